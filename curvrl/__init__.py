@@ -1,0 +1,1 @@
+"""Natural-gradient reinforcement learning with pluggable curvature solvers."""

@@ -1,0 +1,74 @@
+"""What a provider sees of a curvature matrix."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+Tensors = tuple[Tensor, ...]
+#: Multiplies changes of a model's outputs by the loss's Hessian with respect to those outputs.
+OutputHessian = Callable[[Tensors], Tensors]
+
+
+class Curvature(ABC):
+    """A symmetric positive semi-definite matrix on one batch. Products are repeatable and change nothing.
+
+    Attributes:
+        params: the flat parameters at which the matrix is taken.
+        n_samples: the size of the batch.
+        blocks: each layer's slice of `params`.
+    """
+
+    def __init__(self, params: Tensor, n_samples: int, blocks: Sequence[slice]) -> None:
+        self.params = params
+        self.n_samples = n_samples
+        self.blocks = blocks
+
+    @abstractmethod
+    def __call__(self, vector: Tensor) -> Tensor:
+        """The undamped product with a flat vector."""
+
+    @abstractmethod
+    def at(self, params: Tensor) -> "Curvature":
+        """The matrix of the same batch at other parameters."""
+
+    def minibatches(self, size: int) -> Sequence["Curvature"]:
+        """Matrices of disjoint random parts that cover the batch, each of `size` samples or a few more.
+
+        Each call draws new parts. A batch that cannot be split is its own only part.
+        """
+        return [self]
+
+
+class SplittableCurvature(Curvature):
+    """A matrix that is a mean over samples which can be picked out."""
+
+    @abstractmethod
+    def _of_samples(self, indices: Tensor) -> Curvature: ...
+
+    @cached_property
+    def _generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(0)
+
+    def minibatches(self, size: int) -> Sequence[Curvature]:
+        count = self.n_samples // size
+        if count < 2:
+            return [self]
+        order = torch.randperm(self.n_samples, generator=self._generator).to(self.params.device)
+        return [self._of_samples(indices) for indices in order.tensor_split(count)]
+
+
+class MatrixCurvature(Curvature):
+    """An explicit matrix that is the same at all parameters: the curvature of a quadratic."""
+
+    def __init__(self, matrix: Tensor, params: Tensor, n_samples: int) -> None:
+        super().__init__(params, n_samples, [slice(0, len(params))])
+        self._matrix = matrix
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        return self._matrix @ vector
+
+    def at(self, params: Tensor) -> Curvature:
+        return MatrixCurvature(self._matrix, params, self.n_samples)

@@ -1,0 +1,67 @@
+"""The correspondence between a model's parameters and one flat vector."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from curvrl.curvature.base import Tensors
+
+
+class Layout:
+    """Those of a model's parameters that are among `chosen`, in the model's order; a tied one counts once."""
+
+    def __init__(self, model: nn.Module, chosen: Iterable[Tensor]) -> None:
+        wanted = {id(parameter) for parameter in chosen}
+        named = [(name, parameter) for name, parameter in model.named_parameters() if id(parameter) in wanted]
+        self.names = [name for name, _ in named]
+        self.parameters = [parameter for _, parameter in named]
+        self._sizes = [parameter.numel() for parameter in self.parameters]
+        self.blocks: list[slice] = []
+        end = 0
+        for _, layer in itertools.groupby(named, key=lambda item: item[0].rpartition(".")[0]):
+            start, end = end, end + sum(parameter.numel() for _, parameter in layer)
+            self.blocks.append(slice(start, end))
+
+    def position(self, parameter: Tensor) -> int:
+        return next(index for index, own in enumerate(self.parameters) if own is parameter)
+
+    def split(self, flat: Tensor) -> Tensors:
+        """Views of `flat` in the shapes of the parameters."""
+        parts = flat.split_with_sizes(self._sizes)
+        return tuple(part.view(own.shape) for part, own in zip(parts, self.parameters, strict=True))
+
+    def join(self, parts: Sequence[Tensor | None]) -> Tensor:
+        """One vector from a tensor for each parameter, where None stands for zeros."""
+        return torch.cat(
+            [
+                own.new_zeros(own.numel()) if part is None else part.detach().to_dense().reshape(-1)
+                for part, own in zip(parts, self.parameters, strict=True)
+            ]
+        )
+
+    def read(self) -> Tensor:
+        return self.join(self.parameters)
+
+    @torch.no_grad()
+    def write(self, flat: Tensor) -> None:
+        for parameter, values in zip(self.parameters, self.split(flat), strict=True):
+            parameter.copy_(values)
+
+    @contextmanager
+    def substituted(self, flat: Tensor) -> Iterator[None]:
+        """Let the model compute with other values, leaving its own memory untouched.
+
+        Swapping `.data` also reaches parameters that a closure holds by reference, which
+        `torch.func.functional_call` would miss.
+        """
+        originals = [parameter.data for parameter in self.parameters]
+        try:
+            for parameter, values in zip(self.parameters, self.split(flat), strict=True):
+                parameter.data = values
+            yield
+        finally:
+            for parameter, original in zip(self.parameters, originals, strict=True):
+                parameter.data = original

@@ -1,0 +1,119 @@
+"""`Jᵀ H J` for a plain multilayer perceptron, from cached activations and with no autograd graph."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from curvrl.curvature.base import Curvature, OutputHessian, SplittableCurvature, Tensors
+from curvrl.curvature.layout import Layout
+
+# Each activation in place, and the product of a change with its slope, given the activation's result.
+_ACTIVATIONS: dict[type, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
+    nn.Tanh: (torch.tanh_, torch.ops.aten.tanh_backward.default),
+    nn.ReLU: (torch.relu_, lambda change, result: torch.ops.aten.threshold_backward.default(change, result, 0)),
+}
+
+
+@dataclass(frozen=True)
+class MLP:
+    """Linear layers with one kind of activation between them, computing with any values of their weights.
+
+    The values come as a tensor for each parameter of `layout`. The outputs are the last layer's,
+    followed by the `free` parameters (a Gaussian policy's log std), which pass through as they are.
+    """
+
+    layout: Layout
+    activation: type
+    layers: Sequence[tuple[int, int]]  # the positions of each weight and bias in the layout
+    free: Sequence[int]
+
+    @staticmethod
+    def recognise(model: nn.Module, modules: Sequence[nn.Module], free: Iterable[Tensor] = ()) -> "MLP | None":
+        """The MLP that `modules` of `model` form, or None where they are anything else or partly frozen."""
+        linears = [module for module in modules[::2] if type(module) is nn.Linear]
+        kinds: set[type] = {type(module) for module in modules[1::2]} or {nn.Tanh}
+        if 2 * len(linears) - 1 != len(modules) or len(kinds) > 1 or not kinds <= _ACTIVATIONS.keys():
+            return None
+        if any(module._forward_hooks or module._forward_pre_hooks for module in modules):
+            return None
+        free = list(free)
+        parameters = [*free, *(tensor for linear in linears for tensor in (linear.weight, linear.bias))]
+        layout = Layout(model, parameters)
+        if len(layout.parameters) != len(parameters) or not all(p.requires_grad for p in parameters):
+            return None
+        layers = [(layout.position(linear.weight), layout.position(linear.bias)) for linear in linears]
+        return MLP(layout, kinds.pop(), layers, [layout.position(parameter) for parameter in free])
+
+    def forward(self, values: Sequence[Tensor], inputs: Tensor) -> tuple[list[Tensor], Tensors]:
+        """What went into each layer, and the outputs."""
+        activate, _ = _ACTIVATIONS[self.activation]
+        layer_inputs: list[Tensor] = []
+        for weight, bias in self.layers:
+            layer_inputs.append(activate(inputs) if layer_inputs else inputs)
+            inputs = torch.addmm(values[bias], layer_inputs[-1], values[weight].T)
+        return layer_inputs, (inputs, *(values[position] for position in self.free))
+
+    def push(self, values: Sequence[Tensor], layer_inputs: Sequence[Tensor], changes: Tensors) -> Tensors:
+        """`J v`: how the outputs move with `changes` of the parameters."""
+        _, through_activation = _ACTIVATIONS[self.activation]
+        moved = None
+        for (weight, bias), inputs in zip(self.layers, layer_inputs, strict=True):
+            own = torch.addmm(changes[bias], inputs, changes[weight].T)
+            moved = own if moved is None else own.addmm_(through_activation(moved, inputs), values[weight].T)
+        assert moved is not None
+        return (moved, *(changes[position] for position in self.free))
+
+    def pull(self, values: Sequence[Tensor], layer_inputs: Sequence[Tensor], slopes: Tensors) -> list[Tensor]:
+        """`Jᵀu`: the gradient for each parameter, given `slopes` with respect to the outputs."""
+        _, through_activation = _ACTIVATIONS[self.activation]
+        gradients = dict(zip(self.free, slopes[1:], strict=True))
+        slope = slopes[0]
+        for depth in reversed(range(len(self.layers))):
+            weight, bias = self.layers[depth]
+            gradients[weight], gradients[bias] = slope.T @ layer_inputs[depth], slope.sum(0)
+            if depth > 0:
+                slope = through_activation(slope @ values[weight], layer_inputs[depth])
+        return [gradients[position] for position in range(len(values))]
+
+
+class MLPGaussNewton(SplittableCurvature):
+    """The Gauss-Newton matrix of an MLP on `inputs`; `hessian` gives `H` at the MLP's outputs."""
+
+    def __init__(
+        self, mlp: MLP, inputs: Tensor, hessian: Callable[[Tensors], OutputHessian], params: Tensor
+    ) -> None:
+        super().__init__(params, len(inputs), mlp.layout.blocks)
+        self._mlp = mlp
+        self._inputs = inputs
+        self._hessian_at = hessian
+        self._values = mlp.layout.split(params)
+
+    @property
+    def outputs(self) -> Tensors:
+        return self._forward[1]
+
+    def pull(self, slopes: Tensors) -> Tensor:
+        """The flat gradient of a function with these `slopes` with respect to the outputs."""
+        gradients = self._mlp.pull(self._values, self._forward[0], slopes)
+        return torch.cat([gradient.reshape(-1) for gradient in gradients])
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        moved = self._mlp.push(self._values, self._forward[0], self._mlp.layout.split(vector))
+        return self.pull(self._hessian(moved))
+
+    def at(self, params: Tensor) -> "MLPGaussNewton":
+        return MLPGaussNewton(self._mlp, self._inputs, self._hessian_at, params)
+
+    def _of_samples(self, indices: Tensor) -> Curvature:
+        return MLPGaussNewton(self._mlp, self._inputs[indices], self._hessian_at, self.params)
+
+    @cached_property
+    def _forward(self) -> tuple[list[Tensor], Tensors]:
+        return self._mlp.forward(self._values, self._inputs)
+
+    @cached_property
+    def _hessian(self) -> OutputHessian:
+        return self._hessian_at(self.outputs)

@@ -1,0 +1,98 @@
+"""Truncated, warm-started, preconditioned conjugate gradient."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Operator = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The result of a solve of `A x = b`, with the coefficients that reveal `A`'s spectrum."""
+
+    x: Tensor
+    residual: Tensor  # ‖b - A x‖ / ‖b‖
+    _alphas: Tensor  # zero for the steps after convergence
+    _rz: Tensor
+    _z: Tensor | None  # None without a preconditioner, where its rows are orthogonal
+
+    def ritz_values(self, shift: float = 0.0) -> Tensor:
+        """Ascending estimates of the eigenvalues of `M⁻¹(A - shift·I)`, with `M` the preconditioner.
+
+        They are the eigenvalues of `T - shift·ZᵀZ`: `T` is the Lanczos tridiagonal (Saad 2003,
+        6.7.3), and `Z` has the columns `(-1)ⁱ zᵢ / √(rᵢᵀzᵢ)`.
+        """
+        alphas = self._alphas.cpu().double()
+        steps = int(alphas.count_nonzero())
+        alphas, rz = alphas[:steps], self._rz[:steps].cpu().double()
+        if steps == 0:
+            return alphas
+        betas = rz[1:] / rz[:-1]
+        diagonal = 1 / alphas
+        diagonal[1:] += betas / alphas[:-1]
+        beside = betas.sqrt() / alphas[:-1]
+        tridiagonal = diagonal.diag() + beside.diag(1) + beside.diag(-1)
+        if self._z is None or shift == 0:
+            return torch.linalg.eigvalsh(tridiagonal) - shift
+        z = self._z[:steps]
+        scale = (-1.0) ** torch.arange(steps) / rz.sqrt()
+        gram = (z @ z.T).cpu().double() * scale.outer(scale)
+        return torch.linalg.eigvalsh(tridiagonal - shift * gram)
+
+
+def conjugate_gradient(
+    operator: Operator,
+    b: Tensor,
+    *,
+    max_steps: int,
+    start: Tensor | None = None,
+    preconditioner: Tensor | None = None,
+    tolerance: float | None = None,
+) -> Solution:
+    """Approach the solution of `operator(x) = b`, for a symmetric positive definite operator.
+
+    Args:
+        max_steps: the most steps to take. Each costs one product, and so does `start`.
+        start: the first guess, in place of zero.
+        preconditioner: the positive diagonal of a matrix that resembles the operator.
+        tolerance: the relative residual at which to stop; by default, near rounding error.
+    """
+    limits = torch.finfo(b.dtype)
+    tolerance = 10 * limits.eps if tolerance is None else tolerance
+    # Solving for a right-hand side of unit size keeps the squares of a tiny gradient from underflowing.
+    size = b.abs().amax()
+    divisor = size.clamp_min(limits.tiny)
+    b = b / divisor
+    if start is None:
+        x, r = torch.zeros_like(b), b.clone()
+    else:
+        x = start * (size.sign() / divisor)
+        r = b - operator(x)
+
+    z_rows = None if preconditioner is None else b.new_empty(max_steps, len(b))
+    alphas, rz_history = b.new_zeros(max_steps), b.new_zeros(max_steps)
+    enough = tolerance**2 * b.dot(b if preconditioner is None else b / preconditioner)
+    active = torch.ones((), dtype=torch.bool, device=b.device)
+    search = b
+    for step in range(max_steps):
+        z = r if z_rows is None or preconditioner is None else torch.div(r, preconditioner, out=z_rows[step])
+        rz = r.dot(z)
+        active = active & (rz > enough)
+        # Reading `active` would stall a GPU, so there the steps left over run with a length of zero.
+        if b.is_cpu and not active:
+            break
+        if step == 0:
+            search = z.clone()
+        else:
+            search = torch.addcmul(z, search, torch.where(active, rz / rz_history[step - 1], 0))
+        product = operator(search)
+        bend = search.dot(product)
+        active = active & ~(bend <= 0)  # written so that a NaN reaches the caller
+        alpha = torch.where(active, rz / bend, 0)
+        x.addcmul_(search, alpha)
+        r.addcmul_(product, alpha, value=-1)
+        alphas[step], rz_history[step] = alpha, rz
+    return Solution(x * size, r.norm() / b.norm().clamp_min(limits.tiny), alphas, rz_history, z_rows)

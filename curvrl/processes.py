@@ -1,0 +1,46 @@
+"""What curvrl's child processes have in common."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from typing import Any
+
+import psutil
+
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_PARENT = "CURVRL_PARENT_PID"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def start_module(module: str, *arguments: str, **streams: Any) -> "subprocess.Popen[bytes]":
+    """Run `module` on one thread, in a new interpreter that can import what this one can.
+
+    Unlike multiprocessing, this does not import the user's script again, so the script needs no
+    `__main__` guard and the child does not load torch unless it uses it.
+    """
+    environment = {
+        **os.environ,
+        **dict.fromkeys(_THREAD_LIMITS, "1"),
+        "PYTHONPATH": os.pathsep.join(os.path.realpath(entry) for entry in sys.path),
+        _PARENT: str(os.getpid()),
+    }
+    return subprocess.Popen([sys.executable, "-P", "-m", module, *arguments], env=environment, **streams)
+
+
+def exit_with_parent() -> None:
+    """In a child of `start_module`: end this process once the parent is gone, however it went."""
+
+    def watch(parent_id: int) -> None:
+        try:
+            parent = psutil.Process(parent_id)
+            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.25)
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch, args=(int(os.environ[_PARENT]),), daemon=True).start()

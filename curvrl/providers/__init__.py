@@ -1,0 +1,9 @@
+"""Providers turn a gradient and a curvature operator into a natural direction."""
+
+from curvrl.providers.adacurv import AdaCurv
+from curvrl.providers.base import Direction, Provider
+from curvrl.providers.cg import CG
+from curvrl.providers.registry import make_provider
+from curvrl.providers.shp import SHP
+
+__all__ = ["CG", "SHP", "AdaCurv", "Direction", "Provider", "make_provider"]

@@ -1,0 +1,89 @@
+"""The interface between a solver and whoever takes the step."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from curvrl.curvature import Curvature
+
+
+@dataclass
+class Direction:
+    """A provider's answer.
+
+    Attributes:
+        vector: about `C⁻¹ gradient`, flat.
+        damping: the multiple of the identity that the solve added. The agents' step length uses it.
+        decrement: `right-hand side · vector`, where momentum makes that differ from `gradient · vector`.
+        stats: numbers that are logged as `provider/<key>`.
+    """
+
+    vector: Tensor
+    damping: float = 0.0
+    decrement: float | None = None
+    stats: dict[str, float] = field(default_factory=dict)
+
+
+class Provider(ABC):
+    """Turns a gradient and a curvature operator into a direction, and never writes parameters."""
+
+    @abstractmethod
+    def direction(self, gradient: Tensor, curvature: Curvature) -> Direction:
+        """Approximate `C⁻¹ gradient`, leaving both arguments as they are."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What must be saved for a run to continue identically: tensors and plain values only."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Return to a state from `state_dict`."""
+
+
+class StatefulProvider(Provider):
+    """A provider whose whole memory is the dictionary `_state`, empty at the start."""
+
+    _state: dict[str, Any]
+
+    def state_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self._state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = copy.deepcopy(state)
+
+
+class UnusableDirection(ArithmeticError):
+    """A provider's answer that no step can be taken along."""
+
+
+def checked_direction(provider: Provider, gradient: Tensor, curvature: Curvature) -> Direction:
+    """Ask for a direction. If the provider raises or its answer is unusable, its state is put back."""
+    before = provider.state_dict()
+    if not isinstance(provider, StatefulProvider):  # the user's state may share memory with the provider
+        before = copy.deepcopy(before)
+    try:
+        direction = provider.direction(gradient, curvature)
+        if not isinstance(direction, Direction) or direction.vector.shape != gradient.shape:
+            raise TypeError(f"direction() must return a Direction whose vector has shape {tuple(gradient.shape)}")
+        size = float(direction.vector.detach().abs().amax())
+        if not math.isfinite(size + float(direction.damping) + float(direction.decrement or 0)):
+            raise UnusableDirection("the direction is not finite")
+        if size == 0 and gradient.any():
+            raise UnusableDirection("the direction is zero although the gradient is not")
+    except Exception:
+        provider.load_state_dict(before)
+        raise
+    return Direction(direction.vector.detach().to(gradient), direction.damping, direction.decrement, direction.stats)
+
+
+def to_device(state: Any, device: torch.device) -> Any:
+    """A provider's state with its tensors on `device`."""
+    if isinstance(state, dict):
+        return {key: to_device(value, device) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(to_device(value, device) for value in state)
+    return state.to(device) if isinstance(state, Tensor) else state

@@ -1,0 +1,36 @@
+"""The natural direction by damped conjugate gradient."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from curvrl.curvature import Curvature
+from curvrl.errors import require
+from curvrl.providers.base import Direction, StatefulProvider
+from curvrl.providers.solve import solve_damped
+
+
+@dataclass(kw_only=True, eq=False)
+class CG(StatefulProvider):
+    """Solves `(C + damping·I) ν = g` with at most `max_steps` steps of conjugate gradient.
+
+    The solve starts from `warm_start` times the last direction.
+    """
+
+    damping: float = 0.1
+    max_steps: int = 10
+    warm_start: float = 0.0
+
+    def __post_init__(self) -> None:
+        require(self.damping >= 0, f"damping must not be negative, but is {self.damping}.")
+        require(self.max_steps >= 1, f"max_steps must be at least 1, but is {self.max_steps}.")
+        require(0 <= self.warm_start <= 1, f"warm_start must be from 0 to 1, but is {self.warm_start}.")
+        self._state = {}
+
+    def direction(self, gradient: Tensor, curvature: Curvature) -> Direction:
+        last = self._state.get("direction")
+        start = None if last is None else self.warm_start * last
+        solve = solve_damped(curvature, gradient, damping=self.damping, max_steps=self.max_steps, start=start)
+        if self.warm_start:
+            self._state["direction"] = solve.vector.clone()
+        return Direction(solve.vector, self.damping, stats=solve.stats())

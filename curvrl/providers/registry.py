@@ -1,0 +1,78 @@
+"""Providers by name."""
+
+import dataclasses
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, get_type_hints
+
+from curvrl.errors import UserError, require, require_choice, require_keywords
+from curvrl.providers.adacurv import AdaCurv
+from curvrl.providers.base import Provider
+from curvrl.providers.cg import CG
+from curvrl.providers.shp import SHP
+
+BUILT_IN: dict[str, tuple[type[Provider], dict[str, Any]]] = {
+    "cg": (CG, {}),
+    "adacurv-adam": (AdaCurv, {"form": "adam"}),
+    "adacurv-amsgrad": (AdaCurv, {"form": "amsgrad"}),
+    "adacurv-adagrad": (AdaCurv, {"form": "adagrad"}),
+    "shp": (SHP, {}),
+}
+_ACCEPTED: dict[Any, tuple[tuple[type, ...], str]] = {
+    float: ((int, float), "a number"),
+    int: ((int,), "a whole number"),
+    bool: ((bool,), "true or false"),
+}
+
+
+def make_provider(provider: str | Provider, options: Mapping[str, Any] | None = None) -> Provider:
+    """A provider from a built-in name or `module:Class`, given `options`. An instance passes through."""
+    options = dict(options or {})
+    if isinstance(provider, Provider):
+        require(not options, f"Give {', '.join(options)} to the provider's constructor: it is already built.")
+        return provider
+    require(
+        isinstance(provider, str),
+        f"A provider is a name, 'module:Class' or an instance of curvrl.providers.Provider, not {provider!r}.",
+    )
+    if ":" in provider:
+        kind = _import_class(provider)
+        require_keywords(f"option of {provider}", options, kind)
+        return kind(**options)
+    require_choice("provider", provider, BUILT_IN)
+    kind, fixed = BUILT_IN[provider]
+    require_keywords(f"option of {provider}", options, kind)
+    if options.get("shrinkage") is False:  # what YAML makes of `off`
+        options["shrinkage"] = "off"
+    _check_types(kind, options)
+    return kind(**{**fixed, **options})
+
+
+def describe(provider: Provider) -> tuple[str, dict[str, Any]] | None:
+    """The name and options from which `make_provider` rebuilds a built-in provider; None for any other."""
+    for name, (kind, fixed) in BUILT_IN.items():
+        if type(provider) is kind and dataclasses.is_dataclass(provider):
+            options = dataclasses.asdict(provider)
+            if fixed.items() <= options.items():
+                return name, {key: value for key, value in options.items() if key not in fixed}
+    return None
+
+
+def _import_class(path: str) -> type[Provider]:
+    try:
+        kind = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"Cannot load the provider {path!r}: {error}. Write it as module:Class.") from error
+    require(
+        isinstance(kind, type) and issubclass(kind, Provider),
+        f"{path} must be a subclass of curvrl.providers.Provider.",
+    )
+    return kind
+
+
+def _check_types(kind: type, options: Mapping[str, Any]) -> None:
+    hints = get_type_hints(kind)
+    for name, value in options.items():
+        if hints[name] in _ACCEPTED:
+            types, description = _ACCEPTED[hints[name]]
+            require(isinstance(value, types), f"{name} must be {description}, not {value!r}.")

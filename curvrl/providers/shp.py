@@ -1,0 +1,77 @@
+"""A natural direction from an inner epoch of SGD whose rate comes from Stochastic Hessian Projection."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from curvrl.curvature import Curvature
+from curvrl.errors import require
+from curvrl.linalg import lanczos, project_hessian
+from curvrl.providers.base import Direction, StatefulProvider
+
+_LANCZOS_STEPS = 5
+_RETRIES = 6
+
+
+@dataclass(kw_only=True, eq=False)
+class SHP(StatefulProvider):
+    """Minimises `½νᵀ(C + damping·I)ν - gᵀν` by heavy-ball steps on minibatches of the curvature.
+
+    The direction is the mean of the last quarter of the `steps` iterates. A projection of `rank` onto
+    those iterates gives the top eigenvalue `h_max` of `C`, and the next call runs at the rate
+    `1 / 2(h_max + damping)`, or at `max_growth` times the present rate if that is less.
+    """
+
+    damping: float = 0.1
+    steps: int = 64
+    batch_size: int = 128
+    momentum: float = 0.9
+    rank: int = 3
+    max_growth: float = 1.5
+
+    def __post_init__(self) -> None:
+        require(self.damping > 0, f"damping must be positive, but is {self.damping}.")
+        require(self.steps >= 4, f"steps must be at least 4, but is {self.steps}.")
+        require(self.batch_size >= 1, f"batch_size must be at least 1, but is {self.batch_size}.")
+        require(0 <= self.momentum < 1, f"momentum must be at least 0 and below 1, but is {self.momentum}.")
+        require(1 <= self.rank < self.steps, f"rank must be from 1 to steps - 1, but is {self.rank}.")
+        require(self.max_growth > 1, f"max_growth must be above 1, but is {self.max_growth}.")
+        self._state = {}
+
+    def direction(self, gradient: Tensor, curvature: Curvature) -> Direction:
+        size = gradient.abs().amax()
+        if size == 0:
+            return Direction(torch.zeros_like(gradient), self.damping)
+        b = gradient / size
+        rate = self._state.get("rate") or self._rate_from_lanczos(curvature, b)
+        for _ in range(_RETRIES):
+            iterates, slopes = self._inner_epoch(curvature, b, rate)
+            vector = iterates[-(self.steps // 4) :].mean(0)
+            # An epoch that ends above its starting value of zero has diverged: the curvature has jumped.
+            if vector.dot((curvature(vector) + self.damping * vector) / 2 - b) < 0:
+                break
+            rate = min(rate / 2, self._rate_from_lanczos(curvature, b))
+
+        stats = {"rate": rate, "damping": self.damping}
+        damped_top = project_hessian(iterates, slopes, self.rank).h_max
+        if damped_top is not None:
+            stats["h_max"] = max(damped_top - self.damping, 0.0)
+            rate = min(1 / (2 * max(damped_top, self.damping)), self.max_growth * rate)
+        self._state["rate"] = rate
+        return Direction(vector * size, self.damping, stats=stats)
+
+    def _rate_from_lanczos(self, curvature: Curvature, start: Tensor) -> float:
+        return 1 / (2 * (float(lanczos(curvature, start, _LANCZOS_STEPS)[0][-1]) + self.damping))
+
+    def _inner_epoch(self, curvature: Curvature, b: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+        """The iterates, and the minibatch gradient at each."""
+        iterates, slopes = b.new_empty(self.steps, len(b)), b.new_empty(self.steps, len(b))
+        x, velocity = torch.zeros_like(b), torch.zeros_like(b)
+        for step, part in zip(range(self.steps), itertools.cycle(curvature.minibatches(self.batch_size))):
+            iterates[step] = x
+            slope = torch.sub(part(x), b, out=slopes[step]).add_(x, alpha=self.damping)
+            velocity = slope.add(velocity, alpha=self.momentum)
+            x = x.sub(velocity, alpha=rate)
+        return iterates, slopes
