@@ -1,0 +1,148 @@
+"""The basketball task: observation, reward and episode."""
+
+import math
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+
+from curvrl.envs.basketball.court import Court
+from curvrl.envs.basketball.flight import BALL_RADIUS, CONTROL_HZ, TUBE_RADIUS, Hoop, Shot, Vector, free_step
+from curvrl.envs.bullet import check_render_mode
+from curvrl.errors import require, require_choice
+
+_SHOT_CLOCK = 50
+_REACH = 0.6
+_NEAR_RIM = 0.05
+
+
+class BasketballEnv(gym.Env):
+    """Throw the ball through a hoop that stands at a random angle.
+
+    Args:
+        distance: from the robot to the hoop's centre, in metres.
+        arc: the width of the range of angles, in degrees.
+        rim_radius, hoop_height: in metres.
+        velocity_weight: the cost of each step, for each m/s between the ball's velocity and the ideal one.
+        basket_reward: given at the end for a basket.
+        miss_weight: the cost at the end, for each metre by which the throw misses the centre.
+        flight: `instant` settles the flight within the step of release; `stepped` plays it out in
+            steps that ignore the action. The return is the same. The default is `stepped` when rendering.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": CONTROL_HZ}  # noqa: RUF012
+
+    def __init__(
+        self,
+        *,
+        distance: float = 1.5,
+        arc: float = 30.0,
+        rim_radius: float = 0.30,
+        hoop_height: float = 1.0,
+        velocity_weight: float = 1.0,
+        basket_reward: float = 100.0,
+        miss_weight: float = 100.0,
+        flight: Literal["instant", "stepped"] | None = None,
+        render_mode: str | None = None,
+    ) -> None:
+        check_render_mode(render_mode)
+        numbers = (distance, arc, rim_radius, hoop_height, velocity_weight, basket_reward, miss_weight)
+        require(
+            all(isinstance(number, int | float | np.number) and math.isfinite(number) for number in numbers),
+            f"The court's sizes and the reward's weights must be numbers, but are {numbers}.",
+        )
+        require(0 <= arc <= 360, f"arc must be from 0 to 360 degrees, but is {arc}.")
+        require(
+            rim_radius > BALL_RADIUS + TUBE_RADIUS,
+            f"The ball does not fit through a rim_radius of {rim_radius} m: it needs over 0.132 m.",
+        )
+        require(hoop_height > 2 * BALL_RADIUS, f"hoop_height must be over 0.24 m, but is {hoop_height}.")
+        self.flight = flight or ("stepped" if render_mode else "instant")
+        require_choice("flight", self.flight, ("instant", "stepped"))
+        self.distance, self.arc, self.rim_radius, self.hoop_height = distance, arc, rim_radius, hoop_height
+        self.velocity_weight, self.basket_reward, self.miss_weight = velocity_weight, basket_reward, miss_weight
+        self.render_mode = render_mode
+        self.action_space = gym.spaces.Box(-1, 1, (12,), np.float32)
+        self.observation_space = gym.spaces.Box(-100, 100, (31,), np.float32)
+        self._place_hoop(0.0, distance)
+        self.court = Court(rim_radius, hoop_height)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        """`options` may place the hoop for this episode: `angle` in degrees to the left, `distance` in metres."""
+        super().reset(seed=seed)
+        options = options or {}
+        for name in options:
+            require_choice("reset option", name, ("angle", "distance"))
+        angle = options.get("angle", self.np_random.uniform(-self.arc / 2, self.arc / 2))
+        self._place_hoop(math.radians(angle), options.get("distance", self.distance))
+        self.court.reset(self.hoop.centre)
+        self._shot: Shot | None = None
+        self._steps = 0
+        return self._observe(*self.court.ball()), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        court, reward = self.court, 0.0
+        if self._shot is None:
+            court.drive(np.clip(action, -1, 1))
+        court.advance()
+        ball, velocity = court.ball()
+        if self._shot is not None:
+            self._shot.follow(ball, velocity)
+        else:
+            self._steps += 1
+            reward -= self.velocity_weight * math.dist(velocity, self.hoop.ideal_velocity(ball))
+            if court.ball_is_clear():
+                court.drive(0.0)
+                self._shot = Shot(self.hoop, ball, velocity)
+            elif self._steps >= _SHOT_CLOCK:
+                return self._finish(ball, velocity, reward, False, self.hoop.miss(ball, (0, 0, 0)))
+
+        shot = self._shot
+        if shot is not None and self.flight == "instant":
+            ball, velocity = self._fly(shot, ball, velocity)
+        elif shot is None or not (shot.timed_out or (shot.scored is not None and ball[2] < 2 * BALL_RADIUS)):
+            return self._observe(ball, velocity), reward, False, False, {}
+        return self._finish(ball, velocity, reward, bool(shot.scored), shot.miss)
+
+    def render(self) -> np.ndarray | None:  # type: ignore[override]
+        if self.render_mode is None:
+            return None
+        middle = self.distance / 2
+        away = 2.1 + middle
+        return self.court.client.photograph((middle + 0.3 * away, -away, 2.1), (middle, 0, 1.0), (480, 368))
+
+    def close(self) -> None:
+        self.court.client.close()
+
+    def _place_hoop(self, angle: float, distance: float) -> None:
+        nearest = _REACH + self.rim_radius
+        require(math.isfinite(angle), "The hoop's angle must be a finite number of degrees.")
+        require(nearest <= distance <= 10, f"distance must be from {nearest:.2f} to 10 m, but is {distance}.")
+        self._angle = angle
+        self.hoop = Hoop((distance * math.cos(angle), distance * math.sin(angle), self.hoop_height), self.rim_radius)
+
+    def _fly(self, shot: Shot, ball: Vector, velocity: Vector) -> tuple[Vector, Vector]:
+        """Settle the shot: in closed form until the ball nears the rim, and in PyBullet from there."""
+        while shot.scored is None:
+            following = free_step(ball, velocity)
+            if self.hoop.gap(following[0]) < _NEAR_RIM + math.dist(ball, following[0]):
+                self.court.move_ball(ball, velocity)
+                break
+            ball, velocity = following
+            shot.follow(ball, velocity)
+        while shot.scored is None:
+            self.court.advance()
+            ball, velocity = self.court.ball()
+            shot.follow(ball, velocity)
+        return ball, velocity
+
+    def _finish(
+        self, ball: Vector, velocity: Vector, reward: float, scored: bool, miss: float
+    ) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        reward += self.basket_reward * scored - self.miss_weight * miss
+        return self._observe(ball, velocity), reward, True, False, {"is_success": scored, "miss": miss}
+
+    def _observe(self, ball: Vector, velocity: Vector) -> np.ndarray:
+        return np.array([*self.court.joints(), *ball, *velocity, self._angle], np.float32)

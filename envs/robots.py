@@ -1,0 +1,55 @@
+"""What tells the four walking robots apart. The figures are those of PyBullet's locomotion benchmark."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Robot:
+    """
+    Attributes:
+        model: its MJCF file in `pybullet_data`.
+        power: the torque of a full action is `power` times the joint's gear.
+        gears: the joints whose gear is not 100.
+        feet: the links whose contact with the floor is observed.
+        min_height, max_pitch, keep_off_floor: what it must keep to for the bonus of being alive.
+        falls: whether losing that bonus ends the episode.
+    """
+
+    model: str
+    power: float
+    feet: tuple[str, ...]
+    gears: Mapping[str, float] = field(default_factory=dict)
+    min_height: float = -math.inf
+    max_pitch: float = math.inf
+    keep_off_floor: tuple[str, ...] = ()
+    falls: bool = True
+
+
+ROBOTS = {
+    "HopperBulletEnv-v0": Robot("hopper.xml", 0.75, ("foot",), min_height=0.8, max_pitch=1.0),
+    "Walker2DBulletEnv-v0": Robot(
+        "walker2d.xml",
+        0.40,
+        ("foot", "foot_left"),
+        gears={"foot_joint": 30, "foot_left_joint": 30},
+        min_height=0.8,
+        max_pitch=1.0,
+    ),
+    "HalfCheetahBulletEnv-v0": Robot(
+        "half_cheetah.xml",
+        0.90,
+        ("ffoot", "fshin", "fthigh", "bfoot", "bshin", "bthigh"),
+        gears={"bthigh": 120, "bshin": 90, "bfoot": 60, "fthigh": 140, "fshin": 60, "ffoot": 30},
+        max_pitch=1.0,
+        keep_off_floor=("fshin", "fthigh", "bshin", "bthigh"),
+        falls=False,
+    ),
+    "AntBulletEnv-v0": Robot(
+        "ant.xml",
+        2.5,
+        ("front_left_foot", "front_right_foot", "left_back_foot", "right_back_foot"),
+        min_height=0.26,
+    ),
+}
