@@ -1,0 +1,116 @@
+"""The update that NPG and TRPO share: advantages, gradient, direction, step, critic."""
+
+import math
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from stable_baselines3.common.utils import explained_variance
+from torch import Tensor
+
+from curvrl.agents.base import Agent
+from curvrl.agents.critic import fit_critic
+from curvrl.agents.fisher import linearise
+from curvrl.agents.networks import select
+from curvrl.agents.step import Candidate, Surrogate, full_step, line_search
+from curvrl.errors import TrainingError
+from curvrl.providers.base import UnusableDirection, checked_direction
+
+_MAX_FAILURES_IN_A_ROW = 5
+
+
+class _NaturalAgent(Agent):
+    def _choose(self, surrogate: Surrogate, step: Tensor, has_momentum: bool) -> Candidate:
+        raise NotImplementedError
+
+    def _begin_update(self) -> Callable[[], None] | None:
+        self.policy.set_training_mode(False)  # dropout and BatchNorm act as they did in the rollout
+        self._update_learning_rate(self.policy.optimizer)
+        self._n_updates += 1
+        samples = next(self.rollout_buffer.get(None))
+        rows = slice(None, None, self.sub_sampling_factor)
+        advantages = samples.advantages[rows]
+        if self.normalize_advantage:
+            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+        policy = linearise(self.policy, select(samples.observations, rows))
+        surrogate = Surrogate(policy, samples.actions[rows], advantages)
+        self._provider_state.follow(policy.layout.names)
+        try:
+            taken = self._step(surrogate)
+        except Exception as error:  # a provider is the user's code, and may raise anything
+            self._log_update(None)
+            self._skip(error)
+            return None
+        policy.layout.write(taken.params)
+        self._failures_in_a_row = 0
+        self._log_update(taken)
+
+        return partial(
+            fit_critic,
+            self.policy,
+            policy.layout.parameters,
+            samples.observations,
+            samples.returns,
+            epochs=self.n_critic_updates,
+            batch_size=self.batch_size,
+            generator=torch.Generator().manual_seed(int(self._random("critic").integers(2**32))),
+        )
+
+    def _step(self, surrogate: Surrogate) -> Candidate:
+        fisher = surrogate.policy.fisher
+        if not surrogate.gradient.isfinite().all():
+            raise UnusableDirection("the policy gradient is not finite")
+        direction = checked_direction(self.provider, surrogate.gradient.clone(), fisher)
+        for key, value in direction.stats.items():
+            self.logger.record(f"provider/{key}", float(value))
+        if not direction.vector.any():
+            return Candidate(fisher.params, gain=0.0, kl=0.0)
+        step = full_step(direction, fisher, self.target_kl)
+        return self._choose(surrogate, step, has_momentum=direction.decrement is not None)
+
+    def _skip(self, error: Exception) -> None:
+        reason = str(error) if isinstance(error, UnusableDirection) else f"the provider raised {error!r}"
+        self.logger.record("train/skip_reason", reason)
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
+            raise TrainingError(f"{self._failures_in_a_row} updates in a row failed: {reason}.") from error
+        warnings.warn(f"Update {self._n_updates} was skipped: {reason}.", RuntimeWarning, stacklevel=4)
+
+    def _log_update(self, taken: Candidate | None) -> None:
+        record, buffer = self.logger.record, self.rollout_buffer
+        values, returns = buffer.values.ravel(), buffer.returns.ravel()
+        record("train/n_updates", self._n_updates, exclude="tensorboard")
+        record("train/is_line_search_success", float(taken is not None))
+        record("train/kl_divergence_loss", taken.kl if taken else 0.0)
+        record("train/policy_objective", taken.gain if taken else 0.0)
+        record("train/step_cuts", taken.cuts if taken else self.line_search_max_iter)
+        record("train/value_loss", float(((returns - values) ** 2).mean()))
+        record("train/explained_variance", explained_variance(values, returns))
+        if hasattr(self.policy, "log_std"):
+            record("train/std", float(self.policy.log_std.detach().exp().mean()))
+
+
+class NPG(_NaturalAgent):
+    """Natural policy gradient: takes the step whose KL is `target_kl` to second order.
+
+    `Agent` describes the arguments.
+    """
+
+    def _choose(self, surrogate: Surrogate, step: Tensor, has_momentum: bool) -> Candidate:
+        candidate = surrogate.try_step(step)
+        if not math.isfinite(candidate.kl):
+            raise UnusableDirection("the step leads to a policy that is not finite")
+        return candidate
+
+
+class TRPO(_NaturalAgent):
+    """Trust region policy optimization: cuts NPG's step until the measured KL is within `target_kl`.
+
+    `Agent` describes the arguments.
+    """
+
+    def _choose(self, surrogate: Surrogate, step: Tensor, has_momentum: bool) -> Candidate:
+        shares = (self.line_search_shrinking_factor**cuts for cuts in range(self.line_search_max_iter))
+        return line_search(surrogate, step, shares, self.target_kl, has_momentum)

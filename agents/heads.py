@@ -1,0 +1,125 @@
+"""Each action distribution's log-probability, joint KL and Fisher matrix, in terms of the network's outputs."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from stable_baselines3.common import distributions as sb3
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from curvrl.curvature.base import OutputHessian, Tensors
+from curvrl.errors import UserError
+
+
+class Head(ABC):
+    @abstractmethod
+    def outputs(self, distribution: sb3.Distribution) -> Tensors:
+        """The tensors that define `distribution`. SB3 reuses that object; these stay as they are."""
+
+    @abstractmethod
+    def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
+        """For each sample, up to a term that does not depend on the outputs."""
+
+    @abstractmethod
+    def kl(self, old: Tensors, new: Tensors) -> Tensor:
+        """KL(old, new) for each sample, summed over the action's dimensions."""
+
+    @abstractmethod
+    def fisher(self, outputs: Tensors) -> OutputHessian:
+        """The Hessian of the mean KL with respect to the new outputs, where they equal the old."""
+
+
+class Gaussian(Head):
+    """The outputs are the mean and the log std, which is one row for all samples or a row for each."""
+
+    def __init__(self, squashed: bool) -> None:
+        self._squashed = squashed
+
+    def outputs(self, distribution: sb3.Distribution) -> Tensors:
+        normal = distribution.distribution
+        assert isinstance(normal, torch.distributions.Normal)
+        return normal.loc, normal.scale.log()
+
+    def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
+        mean, log_std = outputs
+        if self._squashed:
+            actions = sb3.TanhBijector.inverse(actions)
+        return (-0.5 * ((actions - mean) * (-log_std).exp()).square() - log_std).sum(-1)
+
+    def kl(self, old: Tensors, new: Tensors) -> Tensor:
+        shift, narrowing = (old[0] - new[0]) * (-new[1]).exp(), old[1] - new[1]
+        return (0.5 * (shift.square() + (2 * narrowing).expm1()) - narrowing).sum(-1)
+
+    def fisher(self, outputs: Tensors) -> OutputHessian:
+        mean, log_std = (output.detach() for output in outputs)
+        precision = (-2 * log_std).exp() / len(mean)
+        spread = 2 / math.prod(log_std.shape[:-1])
+        return lambda changes: (changes[0] * precision, changes[1] * spread)
+
+
+class Categorical(Head):
+    """The output is the logits of one or several choices, side by side."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._sizes = [int(size) for size in sizes]
+
+    def outputs(self, distribution: sb3.Distribution) -> Tensors:
+        parts = distribution.distribution
+        return (torch.cat([part.logits for part in (parts if isinstance(parts, list) else [parts])], -1),)  # type: ignore[attr-defined]
+
+    def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
+        choices = zip(self._log_probs(outputs), actions.long().split(1, -1), strict=True)
+        return torch.cat([log_probs.gather(-1, chosen) for log_probs, chosen in choices], -1).sum(-1)
+
+    def kl(self, old: Tensors, new: Tensors) -> Tensor:
+        before, after = torch.cat(self._log_probs(old), -1), torch.cat(self._log_probs(new), -1)
+        return (before.exp() * (before - after)).sum(-1)
+
+    def fisher(self, outputs: Tensors) -> OutputHessian:
+        probabilities = [log_probs.detach().exp() for log_probs in self._log_probs(outputs)]
+
+        def multiply(changes: Tensors) -> Tensors:
+            pairs = zip(probabilities, changes[0].split(self._sizes, -1), strict=True)
+            parts = [p * (change - (p * change).sum(-1, keepdim=True)) for p, change in pairs]
+            return (torch.cat(parts, -1) / len(changes[0]),)
+
+        return multiply
+
+    def _log_probs(self, outputs: Tensors) -> list[Tensor]:
+        return [logits.log_softmax(-1) for logits in outputs[0].split(self._sizes, -1)]
+
+
+class Bernoulli(Head):
+    """The output is a logit for each switch."""
+
+    def outputs(self, distribution: sb3.Distribution) -> Tensors:
+        assert isinstance(distribution.distribution, torch.distributions.Bernoulli)
+        return (distribution.distribution.logits,)
+
+    def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
+        return logsigmoid(outputs[0] * (2 * actions - 1)).sum(-1)
+
+    def kl(self, old: Tensors, new: Tensors) -> Tensor:
+        before, after = (logsigmoid(torch.cat([logits, -logits], -1)) for (logits,) in (old, new))
+        return (before.exp() * (before - after)).sum(-1)
+
+    def fisher(self, outputs: Tensors) -> OutputHessian:
+        logits = outputs[0].detach()
+        variance = logits.sigmoid() * (-logits).sigmoid() / len(logits)
+        return lambda changes: (changes[0] * variance,)
+
+
+def head_for(distribution: sb3.Distribution) -> Head:
+    if isinstance(distribution, sb3.StateDependentNoiseDistribution):
+        return Gaussian(squashed=distribution.bijector is not None)
+    if isinstance(distribution, sb3.DiagGaussianDistribution):
+        return Gaussian(squashed=isinstance(distribution, sb3.SquashedDiagGaussianDistribution))
+    if isinstance(distribution, sb3.CategoricalDistribution):
+        return Categorical([distribution.action_dim])
+    if isinstance(distribution, sb3.MultiCategoricalDistribution):
+        return Categorical(distribution.action_dims)
+    if isinstance(distribution, sb3.BernoulliDistribution):
+        return Bernoulli()
+    raise UserError(f"curvrl does not know the Fisher matrix of a {type(distribution).__name__}.")
