@@ -43,7 +43,9 @@ class TrainingLoop(OnPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> Self:
         name = tb_log_name or type(self).__name__
-        total_timesteps, callback = self._setup_learn(total_timesteps, callback, reset_num_timesteps, name, progress_bar)
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, name, progress_bar
+        )
         callback.on_training_start(locals(), globals())
         assert self.env is not None
         overlap = type(self).train is TrainingLoop.train  # a subclass's own train() must not be bypassed
@@ -54,7 +56,9 @@ class TrainingLoop(OnPolicyAlgorithm):
                     break
                 iteration += 1
                 # The last rollout may pass the total, where SB3's schedules would go negative.
-                self._update_current_progress_remaining(min(self.num_timesteps, total_timesteps), total_timesteps)
+                self._update_current_progress_remaining(
+                    min(self.num_timesteps, total_timesteps), total_timesteps
+                )
                 if overlap:
                     self._unfinished = self._begin_update()
                 else:

@@ -1,10 +1,13 @@
-"""What curvrl's child processes have in common."""
+"""Child processes, and this process's cores and streams."""
 
+import ctypes
 import os
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
@@ -44,3 +47,24 @@ def exit_with_parent() -> None:
             os._exit(1)
 
     threading.Thread(target=watch, args=(int(os.environ[_PARENT]),), daemon=True).start()
+
+
+@contextmanager
+def diverted(descriptor: int, to: int) -> Iterator[None]:
+    """Send what is written to one file descriptor, by C code too, to another."""
+
+    def flush() -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+
+    flush()
+    original = os.dup(descriptor)
+    os.dup2(to, descriptor)
+    try:
+        yield
+    finally:
+        flush()
+        os.dup2(original, descriptor)
+        os.close(original)

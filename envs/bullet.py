@@ -1,14 +1,14 @@
 """PyBullet without its chatter, and its camera."""
 
-import ctypes
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
 from curvrl.errors import require
+from curvrl.processes import diverted
 
 __all__ = ["Client", "check_render_mode", "pybullet", "quiet"]
 
@@ -16,21 +16,8 @@ __all__ = ["Client", "check_render_mode", "pybullet", "quiet"]
 @contextmanager
 def quiet() -> Iterator[None]:
     """Discard what C code prints: PyBullet's banner would spoil the JSON on standard output."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    originals = {stream: os.dup(stream) for stream in (1, 2)}
-    sink = os.open(os.devnull, os.O_WRONLY)
-    try:
-        for stream in originals:
-            os.dup2(sink, stream)
+    with Path(os.devnull).open("wb") as sink, diverted(1, sink.fileno()), diverted(2, sink.fileno()):
         yield
-    finally:
-        if os.name == "posix":
-            ctypes.CDLL(None).fflush(None)
-        for stream, original in originals.items():
-            os.dup2(original, stream)
-            os.close(original)
-        os.close(sink)
 
 
 with quiet():

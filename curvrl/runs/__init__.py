@@ -1,0 +1,1 @@
+"""What the commands do: configuration, run folders, training, evaluation, sweeps and comparison."""

@@ -1,0 +1,5 @@
+import sys
+
+from curvrl.cli import main
+
+sys.exit(main())

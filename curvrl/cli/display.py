@@ -1,0 +1,39 @@
+"""Results go to standard output and everything else to standard error, with no markup read into text."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from curvrl.processes import diverted
+
+
+def progress_bar() -> Progress:
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        refresh_per_second=2,
+    )
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], caption: str = "") -> Table:
+    shown = Table(caption=Text(caption) if caption else None, box=None, pad_edge=False)
+    for name in header:
+        shown.add_column(Text(name), overflow="fold")
+    for row in rows:
+        shown.add_row(*(Text(f"{cell:.4g}" if isinstance(cell, float) else str(cell)) for cell in row))
+    return shown
+
+
+@contextmanager
+def stdout_kept_clean() -> Iterator[None]:
+    """Send what an environment or a library prints, from Python or from C, to standard error."""
+    with diverted(1, to=2), redirect_stdout(sys.stderr):
+        yield

@@ -1,0 +1,61 @@
+"""Train an agent. Flags override the config file, which overrides the preset."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from curvrl.cli.display import progress_bar
+from curvrl.cli.evaluate import summary
+from curvrl.cli.parser import Parser
+from curvrl.errors import require
+from curvrl.runs.config import TrainConfig, make_config, merge
+from curvrl.runs.config_file import read_settings
+from curvrl.runs.folder import Status, file_name, unused_folder
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = Parser("curvrl train", __doc__)
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="The run folder. By default, a new one in runs/."
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="Settings in YAML, JSON or TOML.")
+    parser.add_argument(
+        "--resume", type=Path, metavar="DIR", help="Go on with a run, to its total or to --steps."
+    )
+    parser.add_settings(TrainConfig)
+    given = parser.read(arguments)
+    folder, file, resumed = (given.pop(name, None) for name in ("out", "config", "resume"))
+    require(
+        not (resumed and (folder or file)),
+        "--resume takes neither --out nor --config: the run keeps its own.",
+    )
+    if not resumed:
+        config = make_config(merge(read_settings(file) if file else {}, given))
+        name = file_name(f"{config.algo}_{config.provider}")
+        folder = folder or unused_folder(Path("runs", file_name(config.env), name, f"seed{config.seed}"))
+
+    from curvrl.runs import training
+
+    folder = resumed or folder
+    train = partial(training.resume, folder, given) if resumed else partial(training.start, config, folder)
+    with ExitStack() as stack:
+        bar = progress_bar()
+
+        def report(status: Status) -> None:
+            if not bar.tasks:  # only now, so that a mistake's message stands alone
+                print(f"Training in {folder}. For curves: tensorboard --logdir {folder}", flush=True)
+                stack.enter_context(bar).add_task("", total=status.total)
+            score = "..." if status.training_return is None else f"{status.training_return:.1f}"
+            bar.update(
+                bar.task_ids[0], completed=min(status.steps, status.total), description=f"return {score}"
+            )
+
+        status = train(report)
+    if not status.finished:
+        print(f"Stopped and saved at step {status.steps:,}. To go on: curvrl train --resume {folder}")
+        return 130
+    print(f"Trained for {status.steps:,} steps in {status.seconds:.0f} s. The policy is in {folder}.")
+    if status.evaluation:
+        print(summary(status.evaluation))
+    return 0

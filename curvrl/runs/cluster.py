@@ -1,0 +1,98 @@
+"""A sweep's runs on a Ray cluster. Folders travel as bytes, so the nodes need no shared disk."""
+
+import logging
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from curvrl.errors import TrainingError, UserError, import_extra, require
+from curvrl.files import atomic_write
+from curvrl.runs.folder import LATEST, STATUS, Status, contents, locked
+from curvrl.runs.job import follow
+from curvrl.runs.sweep import Job
+
+_Files = dict[str, bytes]
+_SNAPSHOT_SECONDS = 20.0
+_ATTEMPTS = 4
+
+
+@contextmanager
+def connected(address: str) -> Iterator[int]:
+    """Join the cluster, and give the number of its cores."""
+    require("://" not in address, "Give the cluster's host:port, and run the sweep on one of its machines.")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    ray = import_extra("ray", "ray")
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError) as error:
+        raise UserError(
+            f"Cannot join a Ray cluster at {address}. Start one with: ray start --head"
+        ) from error
+    try:
+        yield max(int(ray.cluster_resources().get("CPU", 0)), 1)
+    finally:
+        ray.shutdown()
+
+
+def run_on_cluster(job: Job, stopping: threading.Event) -> None:
+    import ray
+
+    settings = {"workers": 1, **job.settings}
+    task = ray.remote(num_cpus=settings["workers"], max_retries=0)(_run_on_node)
+    with locked(job.folder):
+        # A run that loses its node starts again from these, so that its result is that of an unbroken run.
+        files = _pack(job.folder)
+        for _ in range(_ATTEMPTS):
+            try:
+                return _receive(task.remote(settings, files), job, stopping)
+            except ray.exceptions.RayTaskError as error:
+                raise TrainingError(str(error.cause)) from error
+            except ray.exceptions.RayError as error:
+                loss = type(error).__name__
+    raise TrainingError(f"The cluster lost this run {_ATTEMPTS} times, last with a {loss}.")
+
+
+def _receive(reports: Any, job: Job, stopping: threading.Event) -> None:
+    import ray
+
+    while not stopping.is_set():
+        if ray.wait([reports], timeout=0.5)[0]:
+            report = next(reports, None)
+            if report is None:
+                return
+            job.status, files = ray.get(report)
+            if files is not None:
+                _unpack(files, job.folder)
+    ray.cancel(reports)
+
+
+def _run_on_node(settings: dict[str, Any], files: _Files) -> Iterator[tuple[Status, _Files | None]]:
+    with tempfile.TemporaryDirectory(prefix="curvrl-") as name:
+        folder, sent_at = Path(name), time.monotonic()
+        _unpack(files, folder)
+        try:
+            for status in follow(settings, folder):
+                due = time.monotonic() - sent_at >= _SNAPSHOT_SECONDS
+                sent_at = time.monotonic() if due else sent_at
+                yield status, _pack(folder) if due else None
+        except TrainingError:
+            yield Status.read(folder), _pack(folder)
+            raise
+        yield Status.read(folder), _pack(folder)
+
+
+def _pack(folder: Path) -> _Files:
+    # The run goes on meanwhile. In this order, no file claims more progress than those after it hold.
+    paths = sorted(contents(folder), key=lambda path: (path.name != STATUS, path.name != LATEST))
+    return {path.name: path.read_bytes() for path in paths if path.is_file()}
+
+
+def _unpack(files: _Files, folder: Path) -> None:
+    for name, data in reversed(files.items()):
+        with atomic_write(folder / Path(name).name) as file:
+            file.write(data)

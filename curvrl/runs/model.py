@@ -1,0 +1,138 @@
+"""From a config to an agent, and from an agent to a checkpoint's contents and back."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from torch import nn
+
+from curvrl.agents import NPG, TRPO
+from curvrl.agents.base import Agent
+from curvrl.agents.support import check_spaces
+from curvrl.errors import require
+from curvrl.providers.registry import describe
+from curvrl.runs.config import TrainConfig
+
+_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+_AGENT_SETTINGS = {
+    "provider",
+    "provider_options",
+    "seed",
+    "device",
+    "n_steps",
+    "target_kl",
+    "gamma",
+    "gae_lambda",
+    "normalize_advantage",
+    "line_search_shrinking_factor",
+    "line_search_max_iter",
+    "sub_sampling_factor",
+    "use_sde",
+    "sde_sample_freq",
+    "learning_rate",
+    "batch_size",
+    "n_critic_updates",
+}
+
+
+def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
+    observations = env.observation_space
+    check_spaces(observations, env.action_space)
+    require(
+        not config.device.startswith("cuda") or torch.cuda.is_available(),
+        "torch sees no CUDA device here. Use --device cpu.",
+    )
+    policy = "CnnPolicy" if is_image_space(observations) else "MlpPolicy"
+    policy_kwargs = {
+        "net_arch": {"pi": list(config.actor_layers), "vf": list(config.critic_layers)},
+        "activation_fn": _ACTIVATIONS[config.actor_activation],
+        "optimizer_kwargs": {"eps": 1e-5, "weight_decay": config.critic_weight_decay},
+    }
+    if config.log_std_init is not None:
+        policy_kwargs["log_std_init"] = config.log_std_init
+    agent = {"trpo": TRPO, "npg": NPG}[config.algo](
+        "MultiInputPolicy" if isinstance(observations, spaces.Dict) else policy,
+        _normalised(env, config.gamma) if config.normalize else env,
+        policy_kwargs=policy_kwargs,
+        **config.model_dump(include=_AGENT_SETTINGS),
+    )
+    critic = agent.policy.mlp_extractor.value_net
+    for position in range(1, len(critic), 2):  # SB3 has one argument for both networks
+        critic[position] = _ACTIVATIONS[config.critic_activation]()
+    return agent
+
+
+def resolved(config: TrainConfig, agent: Agent) -> TrainConfig:
+    """The config with every default spelled out, so that it means the same in later versions."""
+    _, options = describe(agent.provider) or (None, agent.provider_options)
+    chosen = {
+        "n_steps": agent.n_steps,
+        "target_kl": agent.target_kl,
+        "log_std_init": agent.policy.log_std_init,
+    }
+    return config.model_copy(update={**chosen, "provider_options": options})
+
+
+def agent_state(agent: Agent) -> dict[str, Any]:
+    parameters = agent.get_parameters()
+    return {
+        "policy": parameters["policy"],
+        "critic_optimizer": parameters["policy.optimizer"],
+        "provider": parameters["_provider_state"],
+        "statistics": {name: [part.mean, part.var, part.count] for name, part in _statistics(agent).items()},
+        "updates": agent._n_updates,
+        "episodes": [[episode["r"], episode["l"]] for episode in agent.ep_info_buffer or ()],
+        "successes": list(agent.ep_success_buffer or ()),
+    }
+
+
+def restore_policy(agent: Agent, state: dict[str, Any]) -> None:
+    """What acting needs: the weights and the observation statistics."""
+    shapes = [
+        {name: tensor.shape for name, tensor in own.items()}
+        for own in (agent.policy.state_dict(), state["policy"])
+    ]
+    require(
+        shapes[0] == shapes[1],
+        "The environment's spaces are no longer those that this policy was trained on.",
+    )
+    agent.policy.load_state_dict(state["policy"])
+    for name, part in _statistics(agent).items():
+        part.mean, part.var, part.count = state["statistics"][name]
+
+
+def restore_training(agent: Agent, state: dict[str, Any], steps: int) -> None:
+    restore_policy(agent, state)
+    learned = {"policy.optimizer": state["critic_optimizer"], "_provider_state": state["provider"]}
+    agent.set_parameters(learned, exact_match=False)
+    agent.num_timesteps, agent._n_updates = steps, state["updates"]
+    agent.ep_info_buffer = deque(
+        ({"r": r, "l": length} for r, length in state["episodes"]), agent._stats_window_size
+    )
+    agent.ep_success_buffer = deque(state["successes"], agent._stats_window_size)
+    if steps:  # otherwise the run would replay its first episodes
+        agent.set_random_seed(int(np.random.SeedSequence([agent.seed or 0, steps]).generate_state(1)[0]))
+
+
+def _normalised(env: VecEnv, gamma: float) -> VecNormalize:
+    def is_measured(space: spaces.Space) -> bool:
+        return isinstance(space, spaces.Box) and not is_image_space(space)
+
+    if isinstance(env.observation_space, spaces.Dict):
+        keys = [key for key, part in env.observation_space.items() if is_measured(part)]
+        return VecNormalize(env, gamma=gamma, norm_obs=bool(keys), norm_obs_keys=keys)
+    return VecNormalize(env, gamma=gamma, norm_obs=is_measured(env.observation_space))
+
+
+def _statistics(agent: Agent) -> dict[str, RunningMeanStd]:
+    normaliser = agent.get_vec_normalize_env()
+    if normaliser is None:
+        return {}
+    observed = normaliser.obs_rms if normaliser.norm_obs else {}
+    parts = observed if isinstance(observed, dict) else {"": observed}
+    return {"returns": normaliser.ret_rms, **{f"observation/{key}": part for key, part in parts.items()}}

@@ -1,0 +1,127 @@
+"""What a run leaves in its folder as it trains: events, checkpoints and status."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import KVWriter, Logger
+
+from curvrl.agents.base import Agent
+from curvrl.events import SECONDS_TAG, EventWriter
+from curvrl.runs.checkpoint import write_checkpoint
+from curvrl.runs.config import TrainConfig, flat_settings
+from curvrl.runs.evaluation import evaluate
+from curvrl.runs.folder import BEST, LATEST, Status
+from curvrl.runs.model import agent_state
+
+CHECKPOINT_SECONDS = 10.0
+_STATUS_SECONDS = 1.0
+_UPDATES_BETWEEN_BESTS = 10
+
+
+class Recorder(BaseCallback, KVWriter):
+    """Acts between updates, where the agent's state is whole. Setting `stopping` ends the training."""
+
+    needs_each_step = False
+
+    def __init__(
+        self,
+        agent: Agent,
+        config: TrainConfig,
+        folder: Path,
+        report: Callable[[Status], None],
+        seconds_before: float = 0.0,
+        best_score: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.stopping = False
+        self._agent, self._config, self._folder, self._report = agent, config, folder, report
+        self._steps = agent.num_timesteps  # of whole updates only
+        self._started = time.monotonic() - seconds_before
+        self._best_score = best_score
+        self._saved_at = self._told_at = -math.inf
+        self._events = EventWriter(folder)
+        agent.set_logger(Logger(None, [self]))
+        if self._steps == 0:
+            self._events.add_settings(flat_settings(config.model_dump(exclude={"workers"})))
+
+    def write(
+        self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
+    ) -> None:
+        """Called by SB3's logger after each update."""
+        values = {tag: value for tag, value in key_values.items() if "tensorboard" not in key_excluded[tag]}
+        self._events.add(step, {**values, SECONDS_TAG: self._seconds()})
+        before, self._steps = self._steps, step
+        every = self._config.eval_every if self._config.eval_episodes else 0
+        if every and before // every < step // every and step < self._config.steps:
+            self._keep_if_best(self._evaluate()["mean_return"])
+        elif not every and self._agent._n_updates % _UPDATES_BETWEEN_BESTS == 0:
+            self._keep_if_best(self._training_return())
+
+    def _on_rollout_start(self) -> None:
+        if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
+            self.save()
+        status = self._status()
+        self._report(status)
+        if time.monotonic() - self._told_at >= _STATUS_SECONDS:
+            status.write(self._folder)
+            self._told_at = time.monotonic()
+
+    def _on_step(self) -> bool:
+        return not self.stopping
+
+    def save(self) -> Status:
+        self._write_checkpoint(LATEST)
+        self._saved_at = time.monotonic()
+        return self._status()
+
+    def finish(self) -> Status:
+        status = self.save()
+        evaluation = self._evaluate() if self._config.eval_episodes else None
+        by_evaluation = evaluation is not None and self._config.eval_every
+        self._keep_if_best(
+            evaluation["mean_return"] if evaluation and by_evaluation else status.training_return
+        )
+        if not (self._folder / BEST).exists():  # no episode has ended
+            self._write_checkpoint(BEST)
+        return dataclasses.replace(status, finished=True, evaluation=evaluation)
+
+    def close(self) -> None:
+        self._events.close()
+
+    def _evaluate(self) -> dict[str, float]:
+        result = evaluate(self._agent, self._config, self._config.eval_episodes, self._config.seed)
+        tags = {"mean_return": "eval/mean_reward", "success_rate": "eval/success_rate"}
+        values = {tag: result[name] for name, tag in tags.items() if name in result}
+        self._events.add(self._steps, {**values, SECONDS_TAG: self._seconds()})
+        return result
+
+    def _keep_if_best(self, score: float | None) -> None:
+        if score is not None and (self._best_score is None or score > self._best_score):
+            self._best_score = score
+            self._write_checkpoint(BEST)
+
+    def _write_checkpoint(self, name: str) -> None:
+        contents = {
+            "config": self._config.model_dump(),
+            "steps": self._steps,
+            "seconds": self._seconds(),
+            "best_score": self._best_score,
+            "agent": agent_state(self._agent),
+        }
+        write_checkpoint(self._folder / name, contents)
+
+    def _status(self) -> Status:
+        return Status(self._steps, self._config.steps, self._seconds(), self._training_return())
+
+    def _training_return(self) -> float | None:
+        episodes = self._agent.ep_info_buffer
+        return float(np.mean([episode["r"] for episode in episodes])) if episodes else None
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._started
