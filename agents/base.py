@@ -82,9 +82,7 @@ class Agent(TrainingLoop):
         provider_options: Mapping[str, Any] | None = None,
     ) -> None:
         require(n_steps is None or n_steps >= 1, f"n_steps must be at least 1, but is {n_steps}.")
-        require(
-            target_kl is None or 0 < target_kl < math.inf, f"target_kl must be positive, but is {target_kl}."
-        )
+        require(target_kl is None or 0 < target_kl < math.inf, f"target_kl must be positive, but is {target_kl}.")
         if env is not None:  # SB3 passes None when it loads a model
             env = maybe_make_env(env, verbose)
             check_spaces(env.observation_space, env.action_space)
@@ -140,9 +138,7 @@ class Agent(TrainingLoop):
         if self._choose_device and not has_images(self.observation_space):
             self.device = torch.device("cpu")
         self._provider_path = self.provider if isinstance(self.provider, str) else None
-        self.provider_options = (
-            defaults.provider_options(self.provider, self.action_space) | self.provider_options
-        )
+        self.provider_options = defaults.provider_options(self.provider, self.action_space) | self.provider_options
         self.provider = make_provider(self.provider, self.provider_options)
         self._provider_state = ProviderState(self.provider, self.device)
 
@@ -158,13 +154,9 @@ class Agent(TrainingLoop):
         for name in ("batch_size", "line_search_max_iter", "sub_sampling_factor"):
             require(getattr(self, name) >= 1, f"{name} must be at least 1, but is {getattr(self, name)}.")
         for name in ("gamma", "gae_lambda"):
-            require(
-                0 <= getattr(self, name) <= 1, f"{name} must be from 0 to 1, but is {getattr(self, name)}."
-            )
+            require(0 <= getattr(self, name) <= 1, f"{name} must be from 0 to 1, but is {getattr(self, name)}.")
         require(self.n_critic_updates >= 0, "n_critic_updates must not be negative.")
-        require(
-            0 < self.line_search_shrinking_factor < 1, "line_search_shrinking_factor must be between 0 and 1."
-        )
+        require(0 < self.line_search_shrinking_factor < 1, "line_search_shrinking_factor must be between 0 and 1.")
         require(
             self.n_steps * self.n_envs > self.sub_sampling_factor or not self.normalize_advantage,
             "Normalising advantages needs at least 2 samples in an update. Raise n_steps.",
@@ -180,10 +172,7 @@ class Agent(TrainingLoop):
         self._finish_update()
         saved = copy.copy(self)
         # A provider goes by name where it has one; only the user's own instance is pickled.
-        name, options = describe(self.provider) or (
-            self._provider_path or self.provider,
-            self.provider_options,
-        )
+        name, options = describe(self.provider) or (self._provider_path or self.provider, self.provider_options)
         vars(saved).update(provider=name, provider_options=options)
         if isinstance(path, io.BufferedIOBase):
             return TrainingLoop.save(saved, path, exclude, include)

@@ -47,9 +47,7 @@ def linearise(policy: ActorCriticPolicy, observations: PyTorchObs) -> Linearised
         return _linearise_any(policy, head, observations)
     params = mlp.layout.read()
     fisher = MLPGaussNewton(mlp, observations.reshape(len(observations), -1).to(params), head.fisher, params)
-    return LinearisedPolicy(
-        head, mlp.layout, fisher, fisher.outputs, fisher.pull, lambda at: fisher.at(at).outputs
-    )
+    return LinearisedPolicy(head, mlp.layout, fisher, fisher.outputs, fisher.pull, lambda at: fisher.at(at).outputs)
 
 
 def _linearise_any(policy: ActorCriticPolicy, head: Head, observations: PyTorchObs) -> LinearisedPolicy:

@@ -56,9 +56,7 @@ class TrainingLoop(OnPolicyAlgorithm):
                     break
                 iteration += 1
                 # The last rollout may pass the total, where SB3's schedules would go negative.
-                self._update_current_progress_remaining(
-                    min(self.num_timesteps, total_timesteps), total_timesteps
-                )
+                self._update_current_progress_remaining(min(self.num_timesteps, total_timesteps), total_timesteps)
                 if overlap:
                     self._unfinished = self._begin_update()
                 else:

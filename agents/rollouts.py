@@ -52,9 +52,7 @@ class FiniteEnv(VecEnvWrapper):
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
         require_finite("reward", rewards)
-        require_finite(
-            "observation", [observations, *(info.get("terminal_observation", 0) for info in infos)]
-        )
+        require_finite("observation", [observations, *(info.get("terminal_observation", 0) for info in infos)])
         return observations, rewards, dones, infos
 
 
@@ -102,10 +100,7 @@ class WholeRollout:
         values, log_probs, _ = self.policy.evaluate_actions(
             self._tensor(seen[:-1]).flatten(0, 1), self._tensor(rollout.actions).flatten(0, 1)
         )
-        buffer.values[:], buffer.log_probs[:] = (
-            _array(values).reshape(shape),
-            _array(log_probs).reshape(shape),
-        )
+        buffer.values[:], buffer.log_probs[:] = (_array(values).reshape(shape), _array(log_probs).reshape(shape))
         cut_short = [ending for ending in rollout.endings if ending[2]["TimeLimit.truncated"]]
         if cut_short:
             steps, worlds, infos = zip(*cut_short, strict=True)
@@ -113,9 +108,7 @@ class WholeRollout:
             future = _array(self.policy.predict_values(self._tensor(final)))[:, 0]
             buffer.rewards[steps, worlds] += buffer.gamma * future
         buffer.pos, buffer.full = buffer.buffer_size, True
-        buffer.compute_returns_and_advantage(
-            self.policy.predict_values(self._tensor(seen[-1])), rollout.dones[-1]
-        )
+        buffer.compute_returns_and_advantage(self.policy.predict_values(self._tensor(seen[-1])), rollout.dones[-1])
         return rollout, seen[-1]
 
     def _tensor(self, array: np.ndarray) -> Tensor:

@@ -53,6 +53,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(
-            f"This needs {error.name}. In curvrl's folder, run: pip install '.[{extra}]'"
-        ) from error
+        raise UserError(f"This needs {error.name}. In curvrl's folder, run: pip install '.[{extra}]'") from error

@@ -65,9 +65,7 @@ def read_scalars(folder: Path, tag: str, *companions: str) -> Iterator[tuple[int
     for path in sorted(folder.glob(EVENT_FILES)):
         for _, event in _events(path, tag.encode()):
             values = {
-                value.tag: float(make_ndarray(value.tensor).item())
-                if value.HasField("tensor")
-                else value.simple_value
+                value.tag: float(make_ndarray(value.tensor).item()) if value.HasField("tensor") else value.simple_value
                 for value in event.summary.value
                 if value.tag in wanted
             }

@@ -15,9 +15,7 @@ PARTIAL_SUFFIX = ".partial"
 
 def read_text(path: Path, max_bytes: int) -> str:
     require(path.is_file(), f"There is no file {path}.")
-    require(
-        path.stat().st_size <= max_bytes, f"{path} is larger than the limit of {max_bytes / 1e6:,.0f} MB."
-    )
+    require(path.stat().st_size <= max_bytes, f"{path} is larger than the limit of {max_bytes / 1e6:,.0f} MB.")
     text = charset_normalizer.from_path(path).best()
     if text is None:
         raise UserError(f"{path} is not a text file.")

@@ -79,15 +79,11 @@ def _find_spec(env_id: str, options: dict[str, Any]) -> EnvSpec:
         if name not in gym.registry:
             error = unknown_name("environment", name, [*ROBOTS, *gym.registry])
             if "BulletEnv" in name and not has_reference:
-                raise UserError(
-                    f"{error}. The other PyBullet tasks need: pip install pybullet-envs-gymnasium"
-                )
+                raise UserError(f"{error}. The other PyBullet tasks need: pip install pybullet-envs-gymnasium")
             raise error
         spec = gym.registry[name]
         # Workers never run the user's script, so a class defined there has to travel by value.
-        creator = (
-            load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-        )
+        creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise UserError(f"Cannot load the environment {env_id!r}: {error}") from error
     require(creator is not None, f"The environment {env_id!r} was registered without an entry point.")

@@ -77,9 +77,7 @@ class LocomotionWorlds(Worlds):
         # As in the benchmark, contacts reach the observation and the bonus one step late.
         self._contacts, self._distance = np.array(contacts), readings[:, 0]
         self._age += 1
-        return Step(
-            observations, rewards, ~alive & self._robot.falls, self._age >= self.max_episode_steps, {}
-        )
+        return Step(observations, rewards, ~alive & self._robot.falls, self._age >= self.max_episode_steps, {})
 
     def render(self, index: int) -> np.ndarray:
         return self._walkers[index].photograph()

@@ -47,9 +47,6 @@ ROBOTS = {
         falls=False,
     ),
     "AntBulletEnv-v0": Robot(
-        "ant.xml",
-        2.5,
-        ("front_left_foot", "front_right_foot", "left_back_foot", "right_back_foot"),
-        min_height=0.26,
+        "ant.xml", 2.5, ("front_left_foot", "front_right_foot", "left_back_foot", "right_back_foot"), min_height=0.26
     ),
 }

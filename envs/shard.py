@@ -52,9 +52,7 @@ class Shard:
         require_finite("observation", self._observations)
         return self._observations, [info for _, info in starts]
 
-    def step(
-        self, actions: np.ndarray
-    ) -> tuple[Any, np.ndarray, np.ndarray, dict[int, Info], dict[int, Info]]:
+    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, dict[int, Info], dict[int, Info]]:
         """Observations, rewards, dones, infos, and the infos of the resets that followed."""
         if self._observations is None:
             raise gym.error.ResetNeeded("Call reset() before the first step.")

@@ -62,12 +62,7 @@ class ShardedVecEnv(VecEnv):
                 infos[part.start + index].update(info)
             for index, info in after_reset.items():
                 self.reset_infos[part.start + index] = info
-        return (
-            self._stack(observations),
-            np.concatenate(rewards, dtype=np.float32),
-            np.concatenate(dones),
-            infos,
-        )
+        return (self._stack(observations), np.concatenate(rewards, dtype=np.float32), np.concatenate(dones), infos)
 
     def rollout_async(self, actor: Actor, noise: np.ndarray) -> None:
         for shard, part in zip(self._shards, self._slices, strict=True):
@@ -97,15 +92,11 @@ class ShardedVecEnv(VecEnv):
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         self._each(indices, "ask", "set_attr", attr_name, value)
 
-    def env_method(
-        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
-    ) -> list[Any]:
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         return self._each(indices, "call", method_name, args, kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
-        if (
-            wrapper_class is Monitor
-        ):  # shards report episodes as Monitor does, and SB3 asks before trusting them
+        if wrapper_class is Monitor:  # shards report episodes as Monitor does, and SB3 asks before trusting them
             return [True for _ in self._get_indices(indices)]
         return self._each(indices, "ask", "is_wrapped", wrapper_class)
 

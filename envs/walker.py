@@ -35,9 +35,7 @@ class Walker:
             | pybullet.URDF_USE_SELF_COLLISION_EXCLUDE_ALL_PARENTS
             | pybullet.URDF_GOOGLEY_UNDEFINED_COLORS
         )
-        (self._body,) = pybullet.loadMJCF(
-            str(_DATA / "mjcf" / robot.model), flags=flags, physicsClientId=world
-        )
+        (self._body,) = pybullet.loadMJCF(str(_DATA / "mjcf" / robot.model), flags=flags, physicsClientId=world)
 
         self._links = list(range(pybullet.getNumJoints(self._body, world)))
         infos = [pybullet.getJointInfo(self._body, link, world) for link in self._links]

@@ -31,10 +31,7 @@ def run(arguments: Sequence[str]) -> int:
     as_json = given.pop("json", False)
     request = _Request.parse(given)
     video = request.video
-    require(
-        video is None or video.suffix.lower() in (".mp4", ".gif"),
-        "The video's name must end in .mp4 or .gif.",
-    )
+    require(video is None or video.suffix.lower() in (".mp4", ".gif"), "The video's name must end in .mp4 or .gif.")
 
     with stdout_kept_clean():
         from curvrl.runs.evaluation import evaluate, record_video, saved_agent
@@ -48,7 +45,5 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def summary(result: Mapping[str, float]) -> str:
-    text = (
-        f"Return over {result['episodes']} episodes: {result['mean_return']:.1f} ± {result['std_return']:.1f}"
-    )
+    text = f"Return over {result['episodes']} episodes: {result['mean_return']:.1f} ± {result['std_return']:.1f}"
     return text + (f", success rate {result['success_rate']:.1%}" if "success_rate" in result else "")

@@ -14,17 +14,13 @@ class Parser(argparse.ArgumentParser):
     """Gives only the flags that were typed, so that they can be laid over a file or a preset."""
 
     def __init__(self, program: str, description: str | None) -> None:
-        super().__init__(
-            program, description=description, argument_default=argparse.SUPPRESS, allow_abbrev=False
-        )
+        super().__init__(program, description=description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
         self._with_pairs: list[str] = []
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See: {self.prog} --help")
 
-    def add_settings(
-        self, settings: type[Settings], skip: Collection[str] = (), positional: str = ""
-    ) -> None:
+    def add_settings(self, settings: type[Settings], skip: Collection[str] = (), positional: str = "") -> None:
         for name, field in settings.model_fields.items():
             if name in skip:
                 continue
@@ -44,9 +40,7 @@ class Parser(argparse.ArgumentParser):
             shown = " ".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
             has_default = isinstance(shown, str | int | float) and shown is not False
             text = f"{field.description or ''}{f' [{shown}]' if has_default else ''}".replace("%", "%%")
-            self.add_argument(
-                name if name == positional else f"--{name.replace('_', '-')}", help=text, **shape
-            )
+            self.add_argument(name if name == positional else f"--{name.replace('_', '-')}", help=text, **shape)
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         for argument in arguments:
@@ -54,14 +48,10 @@ class Parser(argparse.ArgumentParser):
             if flag.startswith("--") and flag != "--" and flag not in self._option_string_actions:
                 raise unknown_name("flag", flag, self._option_string_actions)
         given = vars(self.parse_args(arguments))
-        return {
-            name: parse_pairs(value) if name in self._with_pairs else value for name, value in given.items()
-        }
+        return {name: parse_pairs(value) if name in self._with_pairs else value for name, value in given.items()}
 
 
-def choose(
-    program: str, kind: str, choices: Mapping[str, str], arguments: Sequence[str]
-) -> tuple[str, Sequence[str]]:
+def choose(program: str, kind: str, choices: Mapping[str, str], arguments: Sequence[str]) -> tuple[str, Sequence[str]]:
     """The first argument and the rest. Only the chosen one is then imported, which keeps help quick."""
     require(arguments, f"Name a {kind}: {', '.join(choices)}. See: {program} --help")
     if arguments[0] in ("-h", "--help"):

@@ -29,9 +29,7 @@ _ROWS = 20
 def run(arguments: Sequence[str]) -> int:
     parser = Parser("curvrl sweep", __doc__)
     for name in _AXES:
-        parser.add_argument(
-            f"--{name}s", nargs="+", metavar=name.upper(), help=f"Values of train's --{name}."
-        )
+        parser.add_argument(f"--{name}s", nargs="+", metavar=name.upper(), help=f"Values of train's --{name}.")
     parser.add_argument(
         "--grid",
         nargs="+",
@@ -41,9 +39,7 @@ def run(arguments: Sequence[str]) -> int:
     )
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="The folder of all the runs.")
     parser.add_argument("--config", type=Path, metavar="FILE", help="Settings for every run.")
-    parser.add_argument(
-        "--jobs", type=int, metavar="N", help="Runs at a time. By default, one for each core."
-    )
+    parser.add_argument("--jobs", type=int, metavar="N", help="Runs at a time. By default, one for each core.")
     parser.add_argument("--ray-address", metavar="HOST:PORT", help="Run on this Ray cluster.")
     parser.add_settings(TrainConfig, skip=_AXES)
     given = parser.read(arguments)
@@ -62,9 +58,7 @@ def run(arguments: Sequence[str]) -> int:
         else:
             cores = usable_cores()
             runner = partial(run_here, workers=max(cores // min(at_once or cores, len(jobs)), 1))
-        stack.callback(
-            signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
-        )
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         live = stack.enter_context(Live(console=Console(), auto_refresh=False))
         run_all(jobs, runner, at_once or cores, lambda: live.update(_progress(jobs, out), refresh=True))
     failed = [job for job in jobs if job.state == "failed"]

@@ -16,20 +16,13 @@ from curvrl.runs.folder import Status, file_name, unused_folder
 
 def run(arguments: Sequence[str]) -> int:
     parser = Parser("curvrl train", __doc__)
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="The run folder. By default, a new one in runs/."
-    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="The run folder. By default, a new one in runs/.")
     parser.add_argument("--config", type=Path, metavar="FILE", help="Settings in YAML, JSON or TOML.")
-    parser.add_argument(
-        "--resume", type=Path, metavar="DIR", help="Go on with a run, to its total or to --steps."
-    )
+    parser.add_argument("--resume", type=Path, metavar="DIR", help="Go on with a run, to its total or to --steps.")
     parser.add_settings(TrainConfig)
     given = parser.read(arguments)
     folder, file, resumed = (given.pop(name, None) for name in ("out", "config", "resume"))
-    require(
-        not (resumed and (folder or file)),
-        "--resume takes neither --out nor --config: the run keeps its own.",
-    )
+    require(not (resumed and (folder or file)), "--resume takes neither --out nor --config: the run keeps its own.")
     if not resumed:
         config = make_config(merge(read_settings(file) if file else {}, given))
         name = file_name(f"{config.algo}_{config.provider}")
@@ -47,9 +40,7 @@ def run(arguments: Sequence[str]) -> int:
                 print(f"Training in {folder}. For curves: tensorboard --logdir {folder}", flush=True)
                 stack.enter_context(bar).add_task("", total=status.total)
             score = "..." if status.training_return is None else f"{status.training_return:.1f}"
-            bar.update(
-                bar.task_ids[0], completed=min(status.steps, status.total), description=f"return {score}"
-            )
+            bar.update(bar.task_ids[0], completed=min(status.steps, status.total), description=f"return {score}")
 
         status = train(report)
     if not status.finished:

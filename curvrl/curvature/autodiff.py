@@ -26,9 +26,7 @@ def vector_jacobian(
         create_graph=keep_graph,
         allow_unused=True,
     )
-    return tuple(
-        torch.zeros_like(tensor) if part is None else part for part, tensor in zip(parts, inputs, strict=True)
-    )
+    return tuple(torch.zeros_like(tensor) if part is None else part for part, tensor in zip(parts, inputs, strict=True))
 
 
 @torch.enable_grad()
@@ -80,8 +78,7 @@ def loss_hessian(loss: Tensor, outputs: Tensors) -> OutputHessian:
         "Return the very tensors that went into the loss, not copies or views made afterwards.",
     )
     known = [
-        torch.zeros_like(output) if slope is None else slope
-        for slope, output in zip(slopes, outputs, strict=True)
+        torch.zeros_like(output) if slope is None else slope for slope, output in zip(slopes, outputs, strict=True)
     ]
 
     def multiply(tangents: Tensors) -> Tensors:

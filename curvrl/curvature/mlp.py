@@ -13,10 +13,7 @@ from curvrl.curvature.layout import Layout
 # Each activation in place, and the product of a change with its slope, given the activation's result.
 _ACTIVATIONS: dict[type, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
     nn.Tanh: (torch.tanh_, torch.ops.aten.tanh_backward.default),
-    nn.ReLU: (
-        torch.relu_,
-        lambda change, result: torch.ops.aten.threshold_backward.default(change, result, 0),
-    ),
+    nn.ReLU: (torch.relu_, lambda change, result: torch.ops.aten.threshold_backward.default(change, result, 0)),
 }
 
 
@@ -34,9 +31,7 @@ class MLP:
     free: Sequence[int]
 
     @staticmethod
-    def recognise(
-        model: nn.Module, modules: Sequence[nn.Module], free: Iterable[Tensor] = ()
-    ) -> "MLP | None":
+    def recognise(model: nn.Module, modules: Sequence[nn.Module], free: Iterable[Tensor] = ()) -> "MLP | None":
         """The MLP that `modules` of `model` form, or None where they are anything else or partly frozen."""
         linears = [module for module in modules[::2] if type(module) is nn.Linear]
         kinds: set[type] = {type(module) for module in modules[1::2]} or {nn.Tanh}
@@ -87,9 +82,7 @@ class MLP:
 class MLPGaussNewton(SplittableCurvature):
     """The Gauss-Newton matrix of an MLP on `inputs`; `hessian` gives `H` at the MLP's outputs."""
 
-    def __init__(
-        self, mlp: MLP, inputs: Tensor, hessian: Callable[[Tensors], OutputHessian], params: Tensor
-    ) -> None:
+    def __init__(self, mlp: MLP, inputs: Tensor, hessian: Callable[[Tensors], OutputHessian], params: Tensor) -> None:
         super().__init__(params, len(inputs), mlp.layout.blocks)
         self._mlp = mlp
         self._inputs = inputs

@@ -20,9 +20,7 @@ def stationary_covariance(hessian: Tensor, noise: Tensor, lr: float) -> Tensor:
     return lr * v @ ((v.T @ noise @ v) / (h[:, None] + h - lr * h.outer(h))) @ v.T
 
 
-def finite_difference_hessian(
-    gradient: Callable[[Tensor], Tensor], params: Tensor, delta: float = 1e-4
-) -> Tensor:
+def finite_difference_hessian(gradient: Callable[[Tensor], Tensor], params: Tensor, delta: float = 1e-4) -> Tensor:
     """The Hessian at flat `params`, whose column `i` is `(∇J(θ + δeᵢ) - ∇J(θ - δeᵢ)) / 2δ`, symmetrised."""
     hessian = params.new_empty(len(params), len(params))
     for index in range(len(params)):

@@ -49,9 +49,7 @@ class RecordedClosure:
         loss, returned = result
         require(isinstance(loss, Tensor) and loss.numel() == 1, "The closure's loss must be a single number.")
         tensors = [returned] if isinstance(returned, Tensor) else list(returned)
-        require(
-            all(isinstance(t, Tensor) for t in tensors), "The outputs must be a tensor or a tuple of them."
-        )
+        require(all(isinstance(t, Tensor) for t in tensors), "The outputs must be a tensor or a tuple of them.")
         outputs = tuple({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
         require(
             outputs and loss.requires_grad,

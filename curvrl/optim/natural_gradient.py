@@ -96,9 +96,7 @@ class NaturalGradient(torch.optim.Optimizer):
         if decrement > 0:
             length = math.sqrt(self.param_groups[0]["lr"] / decrement)
             with torch.no_grad():
-                for own, part, change in zip(
-                    layout.parameters, parts, layout.split(direction.vector), strict=True
-                ):
+                for own, part, change in zip(layout.parameters, parts, layout.split(direction.vector), strict=True):
                     if part is not None:  # as in torch's optimizers, momentum does not move an unused head
                         own.sub_(change, alpha=length)
         return loss

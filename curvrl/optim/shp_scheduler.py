@@ -40,12 +40,8 @@ class SHPScheduler(LRScheduler):
         rest: int | None = None,
     ) -> None:
         require(isinstance(optimizer, torch.optim.SGD), "SHPScheduler schedules torch.optim.SGD only.")
-        require(
-            not any(group["maximize"] for group in optimizer.param_groups), "SHPScheduler needs a minimiser."
-        )
-        require(
-            1 <= rank < window, f"rank must be from 1 to window - 1, but is {rank} with a window of {window}."
-        )
+        require(not any(group["maximize"] for group in optimizer.param_groups), "SHPScheduler needs a minimiser.")
+        require(1 <= rank < window, f"rank must be from 1 to window - 1, but is {rank} with a window of {window}.")
         require(max_growth > 1, f"max_growth must be above 1, but is {max_growth}.")
         require(rest is None or rest >= 0, f"rest must not be negative, but is {rest}.")
         self.window, self.rank, self.max_growth = window, rank, max_growth
@@ -68,9 +64,7 @@ class SHPScheduler(LRScheduler):
         return [group["lr"] * self._factor for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        state = {
-            key: value for key, value in super().state_dict().items() if key not in ("_tracked", "_rows")
-        }
+        state = {key: value for key, value in super().state_dict().items() if key not in ("_tracked", "_rows")}
         filled = max(self._position, 0)
         return copy.deepcopy({**state, "_history": self._history[:, :filled].clone()})
 
@@ -88,9 +82,7 @@ class SHPScheduler(LRScheduler):
         first = self._tracked[0]
         sizes = [parameter.numel() for parameter in self._tracked]
         needed = 2 * self.window * sum(sizes) * first.element_size()
-        free = (
-            torch.cuda.mem_get_info(first.device)[0] if first.is_cuda else psutil.virtual_memory().available
-        )
+        free = torch.cuda.mem_get_info(first.device)[0] if first.is_cuda else psutil.virtual_memory().available
         require(
             needed <= free,
             f"A window of {self.window} steps needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free. "

@@ -68,9 +68,7 @@ def checked_direction(provider: Provider, gradient: Tensor, curvature: Curvature
     try:
         direction = provider.direction(gradient, curvature)
         if not isinstance(direction, Direction) or direction.vector.shape != gradient.shape:
-            raise TypeError(
-                f"direction() must return a Direction whose vector has shape {tuple(gradient.shape)}"
-            )
+            raise TypeError(f"direction() must return a Direction whose vector has shape {tuple(gradient.shape)}")
         size = float(direction.vector.detach().abs().amax())
         if not math.isfinite(size + float(direction.damping) + float(direction.decrement or 0)):
             raise UnusableDirection("the direction is not finite")
@@ -79,9 +77,7 @@ def checked_direction(provider: Provider, gradient: Tensor, curvature: Curvature
     except Exception:
         provider.load_state_dict(before)
         raise
-    return Direction(
-        direction.vector.detach().to(gradient), direction.damping, direction.decrement, direction.stats
-    )
+    return Direction(direction.vector.detach().to(gradient), direction.damping, direction.decrement, direction.stats)
 
 
 def to_device(state: Any, device: torch.device) -> Any:

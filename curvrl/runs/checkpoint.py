@@ -29,15 +29,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             tree = json.loads(arrays["tree"].tobytes())
             if tree["format"] <= FORMAT_VERSION:
                 return _decode(tree["state"], arrays)
-    except (
-        zipfile.BadZipFile,
-        EOFError,
-        KeyError,
-        NotImplementedError,
-        OSError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except (zipfile.BadZipFile, EOFError, KeyError, NotImplementedError, OSError, TypeError, ValueError) as error:
         raise UserError(
             f"{path} is damaged, or is not a curvrl checkpoint. A run folder's best.ckpt can replace its latest.ckpt."
         ) from error

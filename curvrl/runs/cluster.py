@@ -30,9 +30,7 @@ def connected(address: str) -> Iterator[int]:
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError) as error:
-        raise UserError(
-            f"Cannot join a Ray cluster at {address}. Start one with: ray start --head"
-        ) from error
+        raise UserError(f"Cannot join a Ray cluster at {address}. Start one with: ray start --head") from error
     try:
         yield max(int(ray.cluster_resources().get("CPU", 0)), 1)
     finally:

@@ -22,9 +22,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
         raise UserError(f"Cannot read {path}{place}: {getattr(error, 'problem', error)}") from None
-    require(
-        isinstance(values, dict), f"{path} must hold settings, such as 'env: CartPole-v1', one on each line."
-    )
+    require(isinstance(values, dict), f"{path} must hold settings, such as 'env: CartPole-v1', one on each line.")
     settings: dict[str, Any] = {}
     for key, value in values.items():
         name = str(key).strip().lower().replace("-", "_")
@@ -47,9 +45,7 @@ def parse_pairs(pairs: Iterable[str], *, lists: bool = False) -> dict[str, Any]:
         try:
             values[name.replace("-", "_")] = _yaml().load(f"[{text}]" if lists else text)
         except YAMLError:
-            raise UserError(
-                f"Cannot read the value in {pair!r}. Put text in quotes and lists in brackets."
-            ) from None
+            raise UserError(f"Cannot read the value in {pair!r}. Put text in quotes and lists in brackets.") from None
     return values
 
 

@@ -35,11 +35,7 @@ def evaluate(agent: Agent, config: TrainConfig, episodes: int, seed: int) -> dic
             if not any(shares):
                 break
     returns = [info["episode"]["r"] for info in endings]
-    result = {
-        "mean_return": float(np.mean(returns)),
-        "std_return": float(np.std(returns)),
-        "episodes": episodes,
-    }
+    result = {"mean_return": float(np.mean(returns)), "std_return": float(np.std(returns)), "episodes": episodes}
     if any("is_success" in info for info in endings):
         result["success_rate"] = float(np.mean([bool(info.get("is_success")) for info in endings]))
     return result
@@ -50,14 +46,10 @@ def record_video(agent: Agent, config: TrainConfig, episodes: int, seed: int, pa
     with closing(_test_env(config, 1, seed, render_mode="rgb_array")) as env:
         steps = play(agent, env)
         next(steps)
-        require(
-            isinstance(env.get_images()[0], np.ndarray), f"{config.env} draws no frames, so it has no video."
-        )
+        require(isinstance(env.get_images()[0], np.ndarray), f"{config.env} draws no frames, so it has no video.")
         fps = env.metadata.get("render_fps", 30)
         is_gif = path.suffix.lower() == ".gif"
-        timing = (
-            {"duration": max(1000 / fps, 20), "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
-        )
+        timing = {"duration": max(1000 / fps, 20), "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
         path.parent.mkdir(parents=True, exist_ok=True)
         with imageio.get_writer(path, **timing) as video:
             for step, (dones, _) in enumerate(steps):
@@ -84,9 +76,7 @@ def saved_agent(path: Path) -> Iterator[tuple[Agent, TrainConfig]]:
     checkpoint = read_checkpoint(path / LATEST if path.is_dir() else path)
     config = TrainConfig.parse(checkpoint["config"])
     # Acting needs neither the provider, whose module may be gone, nor the device that it trained on.
-    acting = config.model_copy(
-        update={"provider": "cg", "provider_options": {}, "device": "cpu", "n_steps": 2}
-    )
+    acting = config.model_copy(update={"provider": "cg", "provider_options": {}, "device": "cpu", "n_steps": 2})
     with closing(_test_env(config, 1, 0)) as env:
         agent = build_agent(acting.model_copy(update={"sub_sampling_factor": 1}), env)
         restore_policy(agent, checkpoint["agent"])
@@ -94,6 +84,4 @@ def saved_agent(path: Path) -> Iterator[tuple[Agent, TrainConfig]]:
 
 
 def _test_env(config: TrainConfig, count: int, seed: int, **options: Any) -> VecEnv:
-    return make_vec_env(
-        config.env, count, seed + _SEED_OFFSET, workers=1, env_kwargs=config.env_options | options
-    )
+    return make_vec_env(config.env, count, seed + _SEED_OFFSET, workers=1, env_kwargs=config.env_options | options)

@@ -58,10 +58,7 @@ def contents(folder: Path) -> list[Path]:
 def require_empty(folder: Path) -> None:
     require(not folder.is_file(), f"{folder} is a file. Choose another --out.")
     advice = f", or go on with --resume {folder}" if (folder / CONFIG).exists() else ""
-    require(
-        not contents(folder),
-        f"{folder} is not empty, and is never overwritten. Choose another --out{advice}.",
-    )
+    require(not contents(folder), f"{folder} is not empty, and is never overwritten. Choose another --out{advice}.")
 
 
 @contextmanager

@@ -29,9 +29,7 @@ def follow(settings: Mapping[str, Any], folder: Path) -> Generator[Status, None,
     with tempfile.TemporaryFile() as output:
         arguments = (json.dumps(settings), str(folder))
         # In a session of its own, the run hears of Ctrl-C once, from here.
-        process = start_module(
-            "curvrl.runs.job", *arguments, stdout=output, stderr=output, start_new_session=True
-        )
+        process = start_module("curvrl.runs.job", *arguments, stdout=output, stderr=output, start_new_session=True)
         try:
             while process.poll() is None:
                 try:

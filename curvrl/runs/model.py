@@ -70,11 +70,7 @@ def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
 def resolved(config: TrainConfig, agent: Agent) -> TrainConfig:
     """The config with every default spelled out, so that it means the same in later versions."""
     _, options = describe(agent.provider) or (None, agent.provider_options)
-    chosen = {
-        "n_steps": agent.n_steps,
-        "target_kl": agent.target_kl,
-        "log_std_init": agent.policy.log_std_init,
-    }
+    chosen = {"n_steps": agent.n_steps, "target_kl": agent.target_kl, "log_std_init": agent.policy.log_std_init}
     return config.model_copy(update={**chosen, "provider_options": options})
 
 
@@ -94,13 +90,9 @@ def agent_state(agent: Agent) -> dict[str, Any]:
 def restore_policy(agent: Agent, state: dict[str, Any]) -> None:
     """What acting needs: the weights and the observation statistics."""
     shapes = [
-        {name: tensor.shape for name, tensor in own.items()}
-        for own in (agent.policy.state_dict(), state["policy"])
+        {name: tensor.shape for name, tensor in own.items()} for own in (agent.policy.state_dict(), state["policy"])
     ]
-    require(
-        shapes[0] == shapes[1],
-        "The environment's spaces are no longer those that this policy was trained on.",
-    )
+    require(shapes[0] == shapes[1], "The environment's spaces are no longer those that this policy was trained on.")
     agent.policy.load_state_dict(state["policy"])
     for name, part in _statistics(agent).items():
         part.mean, part.var, part.count = state["statistics"][name]
@@ -111,9 +103,7 @@ def restore_training(agent: Agent, state: dict[str, Any], steps: int) -> None:
     learned = {"policy.optimizer": state["critic_optimizer"], "_provider_state": state["provider"]}
     agent.set_parameters(learned, exact_match=False)
     agent.num_timesteps, agent._n_updates = steps, state["updates"]
-    agent.ep_info_buffer = deque(
-        ({"r": r, "l": length} for r, length in state["episodes"]), agent._stats_window_size
-    )
+    agent.ep_info_buffer = deque(({"r": r, "l": length} for r, length in state["episodes"]), agent._stats_window_size)
     agent.ep_success_buffer = deque(state["successes"], agent._stats_window_size)
     if steps:  # otherwise the run would replay its first episodes
         agent.set_random_seed(int(np.random.SeedSequence([agent.seed or 0, steps]).generate_state(1)[0]))

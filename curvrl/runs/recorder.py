@@ -50,9 +50,7 @@ class Recorder(BaseCallback, KVWriter):
         if self._steps == 0:
             self._events.add_settings(flat_settings(config.model_dump(exclude={"workers"})))
 
-    def write(
-        self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0
-    ) -> None:
+    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         """Called by SB3's logger after each update."""
         values = {tag: value for tag, value in key_values.items() if "tensorboard" not in key_excluded[tag]}
         self._events.add(step, {**values, SECONDS_TAG: self._seconds()})
@@ -84,9 +82,7 @@ class Recorder(BaseCallback, KVWriter):
         status = self.save()
         evaluation = self._evaluate() if self._config.eval_episodes else None
         by_evaluation = evaluation is not None and self._config.eval_every
-        self._keep_if_best(
-            evaluation["mean_return"] if evaluation and by_evaluation else status.training_return
-        )
+        self._keep_if_best(evaluation["mean_return"] if evaluation and by_evaluation else status.training_return)
         if not (self._folder / BEST).exists():  # no episode has ended
             self._write_checkpoint(BEST)
         return dataclasses.replace(status, finished=True, evaluation=evaluation)

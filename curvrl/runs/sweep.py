@@ -47,9 +47,7 @@ def plan(fixed: Mapping[str, Any], grid: Mapping[str, Sequence[Any]], out: Path)
         point = dict(zip(names, values, strict=True))
         given = merge(fixed, *(_nested(name, value) for name, value in point.items()))
         config = TrainConfig.parse(given)
-        varied = [
-            f"{name.rpartition('.')[2]}={point[name]}" for name in sorted(point) if name not in _IN_EVERY_NAME
-        ]
+        varied = [f"{name.rpartition('.')[2]}={point[name]}" for name in sorted(point) if name not in _IN_EVERY_NAME]
         group = file_name("_".join([config.algo, config.provider, *varied]))
         folder = out / file_name(config.env) / group / f"seed{config.seed}"
         job = Job(config.model_dump(mode="json", exclude_unset=True) | {"steps": config.steps}, folder)
@@ -100,9 +98,7 @@ def _claim_group(job: Job) -> None:
     if path.exists() and any(path.parent.glob("*/*.ckpt")):
         before = json.loads(path.read_bytes())
         changed = sorted(name for name in {*before, *settings} if before.get(name) != settings.get(name))
-        require(
-            not changed, f"{path.parent} holds runs with another {', '.join(changed)}. Choose another --out."
-        )
+        require(not changed, f"{path.parent} holds runs with another {', '.join(changed)}. Choose another --out.")
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:

@@ -31,18 +31,14 @@ def start(config: TrainConfig, folder: Path, report: Report = lambda _: None) ->
 def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: None) -> Status:
     """Go on from the latest checkpoint. Only the total and the placement can be among `changes`."""
     for name in changes:
-        require(
-            name in ("steps", *PLACEMENT), f"A resumed run keeps its {name}. Start a new run to change it."
-        )
+        require(name in ("steps", *PLACEMENT), f"A resumed run keeps its {name}. Start a new run to change it.")
     require((folder / CONFIG).exists() or (folder / LATEST).exists(), f"{folder} is not a run folder.")
     with locked(folder):
         if (folder / LATEST).exists():
             checkpoint = read_checkpoint(folder / LATEST)
             config = TrainConfig.parse({**checkpoint["config"], **changes})
         else:
-            require(
-                Status.read(folder).steps == 0, f"{folder} has lost its {LATEST}. Its {BEST} can replace it."
-            )
+            require(Status.read(folder).steps == 0, f"{folder} has lost its {LATEST}. Its {BEST} can replace it.")
             checkpoint, config = None, make_config({**read_settings(folder / CONFIG), **changes})
         done = checkpoint["steps"] if checkpoint else 0
         status = Status.read(folder)
@@ -59,27 +55,17 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
 
 @contextmanager
 def _new_agent(config: TrainConfig) -> Iterator[Agent]:
-    env = make_vec_env(
-        config.env, config.n_envs, config.seed, workers=config.workers, env_kwargs=config.env_options
-    )
+    env = make_vec_env(config.env, config.n_envs, config.seed, workers=config.workers, env_kwargs=config.env_options)
     with closing(env):
         yield build_agent(config, env)
 
 
 def _train(
-    agent: Agent,
-    config: TrainConfig,
-    folder: Path,
-    report: Report,
-    seconds: float = 0.0,
-    best: float | None = None,
+    agent: Agent, config: TrainConfig, folder: Path, report: Report, seconds: float = 0.0, best: float | None = None
 ) -> Status:
     config = resolved(config, agent)
     write_settings(folder / CONFIG, config.model_dump(mode="json"))
-    with (
-        closing(Recorder(agent, config, folder, report, seconds, best)) as recorder,
-        _stopping_on_signals(recorder),
-    ):
+    with closing(Recorder(agent, config, folder, report, seconds, best)) as recorder, _stopping_on_signals(recorder):
         recorder.save()
         try:
             agent.learn(config.steps - agent.num_timesteps, recorder, reset_num_timesteps=False)

@@ -46,9 +46,7 @@ class Court:
         self._ball = self._body(
             _BALL_MASS, _BALL_START, (0.95, 0.45, 0.1), shapeType=pybullet.GEOM_SPHERE, radius=BALL_RADIUS
         )
-        self._post = self._body(
-            0, (5, 0, 0), (0.4, 0.4, 0.42), **box, halfExtents=(0.015, 0.015, hoop_height / 2)
-        )
+        self._post = self._body(0, (5, 0, 0), (0.4, 0.4, 0.42), **box, halfExtents=(0.015, 0.015, hoop_height / 2))
         self._rim = self._ring(rim_radius)
         self._rim_radius = rim_radius
         self._start = pybullet.saveState(world)
@@ -86,9 +84,7 @@ class Court:
         return position, pybullet.getBaseVelocity(self._ball, self.client.id)[0]
 
     def ball_is_clear(self) -> bool:
-        return not pybullet.getClosestPoints(
-            self._ball, self._robot, _CLEARANCE, physicsClientId=self.client.id
-        )
+        return not pybullet.getClosestPoints(self._ball, self._robot, _CLEARANCE, physicsClientId=self.client.id)
 
     def move_ball(self, position: Vector, velocity: Vector) -> None:
         """Put a ball in free flight further along, with the spin that it has."""
@@ -116,27 +112,17 @@ class Court:
         collision = pybullet.createCollisionShapeArray(
             **shapes, collisionFramePositions=places, collisionFrameOrientations=turns
         )
-        visual = pybullet.createVisualShapeArray(
-            **shapes, visualFramePositions=places, visualFrameOrientations=turns
-        )
+        visual = pybullet.createVisualShapeArray(**shapes, visualFramePositions=places, visualFrameOrientations=turns)
         return self._place(0, (5, 0, 1), (0.85, 0.1, 0.1), collision, visual)
 
-    def _place(
-        self, mass: float, position: Vector, colour: Sequence[float], collision: int, visual: int
-    ) -> int:
+    def _place(self, mass: float, position: Vector, colour: Sequence[float], collision: int, visual: int) -> int:
         world = self.client.id
         body = pybullet.createMultiBody(
             mass, collision, visual, position, useMaximalCoordinates=True, physicsClientId=world
         )
         # The default damping shortens a throw by a tenth, and a bounce needs restitution on both bodies.
         pybullet.changeDynamics(
-            body,
-            -1,
-            lateralFriction=1.0,
-            restitution=0.7,
-            linearDamping=0,
-            angularDamping=0,
-            physicsClientId=world,
+            body, -1, lateralFriction=1.0, restitution=0.7, linearDamping=0, angularDamping=0, physicsClientId=world
         )
         pybullet.changeVisualShape(body, -1, rgbaColor=(*colour, 1), physicsClientId=world)
         return body

@@ -60,11 +60,7 @@ class BasketballEnv(gym.Env):
         self.flight = flight or ("stepped" if render_mode else "instant")
         require_choice("flight", self.flight, ("instant", "stepped"))
         self.distance, self.arc, self.rim_radius, self.hoop_height = distance, arc, rim_radius, hoop_height
-        self.velocity_weight, self.basket_reward, self.miss_weight = (
-            velocity_weight,
-            basket_reward,
-            miss_weight,
-        )
+        self.velocity_weight, self.basket_reward, self.miss_weight = (velocity_weight, basket_reward, miss_weight)
         self.render_mode = render_mode
         self.action_space = gym.spaces.Box(-1, 1, (12,), np.float32)
         self.observation_space = gym.spaces.Box(-100, 100, (31,), np.float32)
@@ -125,9 +121,7 @@ class BasketballEnv(gym.Env):
         require(math.isfinite(angle), "The hoop's angle must be a finite number of degrees.")
         require(nearest <= distance <= 10, f"distance must be from {nearest:.2f} to 10 m, but is {distance}.")
         self._angle = angle
-        self.hoop = Hoop(
-            (distance * math.cos(angle), distance * math.sin(angle), self.hoop_height), self.rim_radius
-        )
+        self.hoop = Hoop((distance * math.cos(angle), distance * math.sin(angle), self.hoop_height), self.rim_radius)
 
     def _fly(self, shot: Shot, ball: Vector, velocity: Vector) -> tuple[Vector, Vector]:
         """Settle the shot: in closed form until the ball nears the rim, and in PyBullet from there."""

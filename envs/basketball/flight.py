@@ -25,9 +25,7 @@ class Hoop:
 
     def gap(self, ball: Vector) -> float:
         """The room between the ball's surface and the rim."""
-        return (
-            math.hypot(self.offset(ball) - self.radius, ball[2] - self.centre[2]) - BALL_RADIUS - TUBE_RADIUS
-        )
+        return math.hypot(self.offset(ball) - self.radius, ball[2] - self.centre[2]) - BALL_RADIUS - TUBE_RADIUS
 
     def ideal_velocity(self, ball: Vector) -> Vector:
         """The velocity that carries the ball to the centre: at 55°, or steeper from too far below."""

@@ -21,9 +21,7 @@ def test_matches_the_reference_over_several_episodes(env_id):
     assert ours.observation_space.shape == reference.observation_space.shape
     assert ours.action_space == reference.action_space
     for episode in range(4):
-        np.testing.assert_allclose(
-            ours.reset(1, seed=episode)[0], reference.reset(seed=episode)[0], atol=1e-5
-        )
+        np.testing.assert_allclose(ours.reset(1, seed=episode)[0], reference.reset(seed=episode)[0], atol=1e-5)
         done = False
         while not done:
             actions = random.normal(0, 0.2 + 0.4 * episode, (2, *ours.action_space.shape)).astype(np.float32)
