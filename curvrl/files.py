@@ -1,6 +1,8 @@
-"""Reading users' text files, and writing ours safely."""
+"""Reading users' text files, and naming and writing ours safely."""
 
+import itertools
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,3 +36,13 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def file_name(text: str) -> str:
+    """`text` as one harmless part of a path."""
+    return re.sub(r"[^\w.=,+-]+", "-", text).strip(".-") or "run"
+
+
+def unused_folder(wanted: Path) -> Path:
+    numbered = (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2))
+    return next(path for path in itertools.chain([wanted], numbered) if not path.exists())

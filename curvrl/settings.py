@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from curvrl.errors import UserError, require_choice
 
+DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
@@ -24,3 +26,11 @@ class Settings(BaseModel):
             if first["type"] == "missing":
                 raise UserError(f"The setting {name} is required: give --{name.replace('_', '-')}.") from None
             raise UserError(f"{name} cannot be {first['input']!r}: {first['msg']}.") from None
+
+
+def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Each option under a name of its own, such as `provider_options.damping`."""
+    flat = {}
+    for name, value in settings.items():
+        flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+    return flat

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from curvrl.processes import diverted
+from curvrl.tables import format_cell
 
 
 def progress_bar() -> Progress:
@@ -28,8 +29,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], caption: str 
     for name in header:
         shown.add_column(Text(name), overflow="fold")
     for row in rows:
-        shown.add_row(*(Text(f"{cell:.4g}" if isinstance(cell, float) else str(cell)) for cell in row))
+        shown.add_row(*(Text(format_cell(cell)) for cell in row))
     return shown
+
+
+def wide_console() -> Console:
+    """Standard output, where a file or a pipe gets rows that are not folded."""
+    return Console(width=None if sys.stdout.isatty() else 240)
 
 
 @contextmanager

@@ -8,11 +8,10 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
-from curvrl.cli.display import table
+from curvrl.cli.display import table, wide_console
 from curvrl.cli.parser import Parser
 from curvrl.errors import require
 from curvrl.processes import usable_cores
@@ -59,7 +58,7 @@ def run(arguments: Sequence[str]) -> int:
             cores = usable_cores()
             runner = partial(run_here, workers=max(cores // min(at_once or cores, len(jobs)), 1))
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        live = stack.enter_context(Live(console=Console(), auto_refresh=False))
+        live = stack.enter_context(Live(console=wide_console(), auto_refresh=False))
         run_all(jobs, runner, at_once or cores, lambda: live.update(_progress(jobs, out), refresh=True))
     failed = [job for job in jobs if job.state == "failed"]
     for job in failed:

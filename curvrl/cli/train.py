@@ -9,9 +9,10 @@ from curvrl.cli.display import progress_bar
 from curvrl.cli.evaluate import summary
 from curvrl.cli.parser import Parser
 from curvrl.errors import require
+from curvrl.files import file_name, unused_folder
 from curvrl.runs.config import TrainConfig, make_config, merge
 from curvrl.runs.config_file import read_settings
-from curvrl.runs.folder import Status, file_name, unused_folder
+from curvrl.runs.folder import Status
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -84,10 +84,7 @@ def conjugate_gradient(
         # Reading `active` would stall a GPU, so there the steps left over run with a length of zero.
         if b.is_cpu and not active:
             break
-        if step == 0:
-            search = z.clone()
-        else:
-            search = torch.addcmul(z, search, torch.where(active, rz / rz_history[step - 1], 0))
+        search = torch.addcmul(z, search, torch.where(active, rz / rz_history[step - 1], 0)) if step else z.clone()
         product = operator(search)
         bend = search.dot(product)
         active = active & ~(bend <= 0)  # written so that a NaN reaches the caller

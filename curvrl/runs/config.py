@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from curvrl.settings import Settings
+from curvrl.settings import DEVICE_PATTERN, Settings
 
 #: Where a run is carried out, which is no part of the experiment.
 PLACEMENT = ("workers", "device")
@@ -76,7 +76,7 @@ class TrainConfig(Settings):
     """Episodes in each evaluation; 0 for none."""
     workers: PositiveInt | None = None
     """Processes that step the environments. By default, one for each core."""
-    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    device: str = Field("auto", pattern=DEVICE_PATTERN)
     """auto, cpu or cuda. auto takes a GPU only for image observations."""
 
 
@@ -112,14 +112,6 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
             both = isinstance(value, dict) and isinstance(merged.get(name), dict)
             merged[name] = {**merged[name], **value} if both else value
     return merged
-
-
-def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Each option under a name of its own, such as `provider_options.damping`."""
-    flat = {}
-    for name, value in settings.items():
-        flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
-    return flat
 
 
 def make_config(given: Mapping[str, Any]) -> TrainConfig:

@@ -1,9 +1,7 @@
 """The files of a run folder, and who may write them."""
 
 import dataclasses
-import itertools
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -39,16 +37,6 @@ class Status:
     def write(self, folder: Path) -> None:
         with atomic_write(folder / STATUS) as file:
             file.write(json.dumps(dataclasses.asdict(self)).encode() + b"\n")
-
-
-def file_name(text: str) -> str:
-    """`text` as one harmless part of a path."""
-    return re.sub(r"[^\w.=,+-]+", "-", text).strip(".-") or "run"
-
-
-def unused_folder(wanted: Path) -> Path:
-    numbered = (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2))
-    return next(path for path in itertools.chain([wanted], numbered) if not path.exists())
 
 
 def contents(folder: Path) -> list[Path]:

@@ -4,7 +4,6 @@ from collections import deque
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.running_mean_std import RunningMeanStd
@@ -13,7 +12,8 @@ from torch import nn
 
 from curvrl.agents import NPG, TRPO
 from curvrl.agents.base import Agent
-from curvrl.agents.support import check_spaces
+from curvrl.agents.support import check_spaces, has_images
+from curvrl.devices import choose_device
 from curvrl.errors import require
 from curvrl.providers.registry import describe
 from curvrl.runs.config import TrainConfig
@@ -23,7 +23,6 @@ _AGENT_SETTINGS = {
     "provider",
     "provider_options",
     "seed",
-    "device",
     "n_steps",
     "target_kl",
     "gamma",
@@ -43,10 +42,6 @@ _AGENT_SETTINGS = {
 def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
     observations = env.observation_space
     check_spaces(observations, env.action_space)
-    require(
-        not config.device.startswith("cuda") or torch.cuda.is_available(),
-        "torch sees no CUDA device here. Use --device cpu.",
-    )
     policy = "CnnPolicy" if is_image_space(observations) else "MlpPolicy"
     policy_kwargs = {
         "net_arch": {"pi": list(config.actor_layers), "vf": list(config.critic_layers)},
@@ -59,6 +54,7 @@ def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
         "MultiInputPolicy" if isinstance(observations, spaces.Dict) else policy,
         _normalised(env, config.gamma) if config.normalize else env,
         policy_kwargs=policy_kwargs,
+        device=choose_device(config.device, has_images(observations)),
         **config.model_dump(include=_AGENT_SETTINGS),
     )
     critic = agent.policy.mlp_extractor.value_net

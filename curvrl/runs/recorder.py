@@ -14,10 +14,11 @@ from stable_baselines3.common.logger import KVWriter, Logger
 from curvrl.agents.base import Agent
 from curvrl.events import SECONDS_TAG, EventWriter
 from curvrl.runs.checkpoint import write_checkpoint
-from curvrl.runs.config import TrainConfig, flat_settings
+from curvrl.runs.config import TrainConfig
 from curvrl.runs.evaluation import evaluate
 from curvrl.runs.folder import BEST, LATEST, Status
 from curvrl.runs.model import agent_state
+from curvrl.settings import flat_settings
 
 CHECKPOINT_SECONDS = 10.0
 _STATUS_SECONDS = 1.0

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from curvrl.errors import TrainingError, UserError, require
-from curvrl.files import atomic_write
+from curvrl.files import atomic_write, file_name
 from curvrl.runs.config import PLACEMENT, TrainConfig, merge
-from curvrl.runs.folder import Status, file_name
+from curvrl.runs.folder import Status
 
 _MAX_RUNS = 10_000
 _IN_EVERY_NAME = ("env", "algo", "provider", "seed")

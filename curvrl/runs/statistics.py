@@ -1,0 +1,41 @@
+"""Statistics for a few seeds on a few environments, after Agarwal et al. (2021).
+
+A sample is a list with one array for each environment, whose last axis is the seeds.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy import stats
+
+RESAMPLES = 2000
+
+
+def interquartile_mean(*scores: np.ndarray) -> np.ndarray:
+    """The mean of the middle half of all the runs."""
+    return stats.trim_mean(np.concatenate(scores, axis=-1), 0.25, axis=-1)
+
+
+def probability_of_improvement(*scores: np.ndarray) -> np.ndarray:
+    """The chance that a run of one method beats a run of another, in a random environment. Ties count half.
+
+    `scores` are the first method's in each environment, and then the second's.
+    """
+    half = len(scores) // 2
+    signs = (np.sign(x[..., :, None] - y[..., None, :]) for x, y in zip(scores[:half], scores[half:], strict=True))
+    return np.mean([(sign.mean(axis=(-2, -1)) + 1) / 2 for sign in signs], axis=0)
+
+
+def bootstrap_interval(statistic: Callable[..., np.ndarray], strata: Sequence[np.ndarray]) -> tuple[float, float]:
+    """The 95% percentile interval, with the seeds of each stratum resampled apart."""
+    random = np.random.default_rng(0)
+    resamples = [random.choice(scores, (RESAMPLES, len(scores))) for scores in strata]
+    low, high = np.percentile(statistic(*resamples), (2.5, 97.5))
+    return float(low), float(high)
+
+
+def mean_band(curves: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean over the first axis, with the ends of its 95% Student interval. One seed has no band."""
+    mean, seeds = curves.mean(axis=0), len(curves)
+    margin = stats.t.ppf(0.975, seeds - 1) * stats.sem(curves, axis=0) if seeds > 1 else 0.0
+    return mean, mean - margin, mean + margin

@@ -1,0 +1,158 @@
+"""Image classification with any provider or a first-order baseline (thesis 5.3, table D.1)."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from curvrl.devices import choose_device
+from curvrl.errors import require, require_choice
+from curvrl.events import SECONDS_TAG, EventWriter
+from curvrl.optim import NaturalGradient, SHPScheduler
+from curvrl.plots import literal, panels
+from curvrl.providers.registry import BUILT_IN
+from curvrl.settings import DEVICE_PATTERN, flat_settings
+from curvrl.tasks.datasets import Dataset, load_dataset
+from curvrl.tasks.report import Progress, Report, TaskSettings
+
+_FIRST_ORDER: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adam": torch.optim.Adam,
+    "amsgrad": lambda parameters, lr: torch.optim.Adam(parameters, lr, amsgrad=True),
+    "adagrad": torch.optim.Adagrad,
+    "sgd": lambda parameters, lr: torch.optim.SGD(parameters, lr, momentum=0.9),
+    "sgd-shp": torch.optim.SGD,
+}
+
+
+class Classify(TaskSettings):
+    """Train an image classifier."""
+
+    dataset: Literal["mnist", "fashion-mnist", "svhn", "digits"] = "mnist"
+    """digits needs no download."""
+    data_dir: Path | None = None
+    """Read the data set's files from here, and download nothing."""
+    optimizer: str = "adacurv-adam"
+    """A provider's name or module:Class, or adam, amsgrad, adagrad, sgd or sgd-shp."""
+    batch_size: PositiveInt = 500
+    """Images in each step."""
+    epochs: PositiveInt = 10
+    """Passes over the training images."""
+    lr: PositiveFloat | None = None
+    """The first rate, which falls with the root of the epoch. By default, that of the thesis's table D.1."""
+    provider_options: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the provider, such as lag_rule=optimal shrinkage=off."""
+    device: str = Field("auto", pattern=DEVICE_PATTERN)
+    """auto, cpu or cuda. auto takes a GPU for the convolutional network."""
+
+
+def classify(settings: Classify, folder: Path, progress: Progress) -> Report:
+    name = settings.optimizer
+    if ":" not in name:
+        require_choice("optimizer", name, [*BUILT_IN, *_FIRST_ORDER])
+    require(name not in _FIRST_ORDER or not settings.provider_options, f"{name} takes no provider options.")
+    device = choose_device(settings.device, gains_from_gpu=settings.dataset == "fashion-mnist")
+    data = Dataset(*(tensor.to(device) for tensor in load_dataset(settings.dataset, settings.data_dir)))
+    torch.manual_seed(settings.seed)
+    network = make_network(settings.dataset, data.train_images.shape[-1]).to(device)
+    batches = math.ceil(len(data.train_labels) / settings.batch_size)
+    step, end_epoch = _make_trainer(settings, network, batches)
+
+    rows: list[tuple[int, float, float, float]] = []
+    with closing(EventWriter(folder)) as events:
+        events.add_settings(flat_settings(settings.model_dump(mode="json", exclude={"data_dir"})))
+        seconds = 0.0
+        for epoch in range(settings.epochs):
+            started, losses = time.perf_counter(), []
+            for batch in shuffled_batches(len(data.train_labels), settings.batch_size):
+                losses.append(step(data.train_images[batch], data.train_labels[batch]))
+                progress(epoch * batches + len(losses), settings.epochs * batches)
+            loss = float(torch.stack(losses).mean())
+            seconds += time.perf_counter() - started
+            score = accuracy(network, data)
+            rows.append((epoch + 1, loss, score, seconds))
+            values = {"train/loss": loss, "test/accuracy": score, SECONDS_TAG: seconds}
+            events.add((epoch + 1) * batches, values | end_epoch())
+    epochs, _, scores, times = zip(*rows, strict=True)
+    with panels(folder / "accuracy.png", 1, 2) as axes:
+        for panel, points, axis in zip(axes, (epochs, times), ("epoch", "seconds"), strict=True):
+            panel.plot(points, scores, marker="o")
+            panel.set(title=literal(f"{settings.dataset}, {name}"), xlabel=axis, ylabel="test accuracy")
+    summary = {"test_accuracy": scores[-1], "train_seconds": seconds}
+    return Report(("epoch", "train_loss", "test_accuracy", "seconds"), rows, summary=summary)
+
+
+def make_network(dataset: str, side: int) -> nn.Module:
+    if dataset == "fashion-mnist":
+        return nn.Sequential(
+            *(nn.Conv2d(1, 16, 5, stride=2, padding=2), nn.ReLU()),
+            *(nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(32 * math.ceil(side / 4) ** 2, 128), nn.ReLU()),
+            nn.Linear(128, 10),
+        )
+    hidden = 256 if dataset == "svhn" else 100
+    return nn.Sequential(nn.Flatten(), nn.Linear(side * side, hidden), nn.ReLU(), nn.Linear(hidden, 10))
+
+
+def shuffled_batches(count: int, size: int) -> list[Tensor]:
+    """Batches of nearly equal sizes: a small last one would give a poor curvature a full step."""
+    return list(torch.randperm(count).tensor_split(math.ceil(count / size)))
+
+
+@torch.no_grad()
+def accuracy(network: nn.Module, data: Dataset) -> float:
+    guesses = torch.cat([network(images).argmax(1) for images in data.test_images.split(1000)])
+    return int((guesses == data.test_labels).sum()) / len(guesses)
+
+
+def _make_trainer(
+    settings: Classify, network: nn.Module, batches: int
+) -> tuple[Callable[[Tensor, Tensor], Tensor], Callable[[], dict[str, float]]]:
+    """A function that takes a step and returns its loss, and one that ends an epoch and returns what to log."""
+    name, lr = settings.optimizer, settings.lr or _thesis_rate(settings.optimizer, settings.batch_size)
+    if name in _FIRST_ORDER:
+        optimizer = _FIRST_ORDER[name](network.parameters(), lr)
+    else:
+        optimizer = NaturalGradient(network, name, lr, provider_options=settings.provider_options)
+    shp = decay = None
+    if name == "sgd-shp":
+        assert isinstance(optimizer, torch.optim.SGD)
+        shp = SHPScheduler(optimizer, window=min(max(batches // 4, 20), 240))
+    else:
+        decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: (epoch + 1) ** -0.5)
+
+    def step(images: Tensor, labels: Tensor) -> Tensor:
+        def closure() -> tuple[Tensor, Tensor]:
+            logits = network(images)
+            return cross_entropy(logits, labels), logits
+
+        if isinstance(optimizer, NaturalGradient):
+            return optimizer.step(closure)
+        optimizer.zero_grad()
+        loss = closure()[0]
+        loss.backward()
+        optimizer.step()
+        if shp:
+            shp.step()
+        return loss.detach()
+
+    def end_epoch() -> dict[str, float]:
+        stats = {f"provider/{key}": value for key, value in getattr(optimizer, "stats", {}).items()}
+        stats["train/learning_rate"] = optimizer.param_groups[0]["lr"]
+        if decay:
+            decay.step()
+        return stats
+
+    return step, end_epoch
+
+
+def _thesis_rate(optimizer: str, batch_size: int) -> float:
+    if optimizer in ("adacurv-adam", "adacurv-amsgrad") and batch_size <= 250:
+        return 1e-4 if batch_size <= 125 else 5e-4
+    return 1e-3

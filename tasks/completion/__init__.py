@@ -1,0 +1,1 @@
+"""Low-rank matrix completion (thesis 5.5)."""

@@ -1,0 +1,95 @@
+"""A matrix as offsets plus a low-rank product, fitted to its observed cells by Gauss-Newton AdaCurv."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from curvrl.optim import NaturalGradient
+
+_BATCH = 5000  # the thesis's; larger matrices take larger batches, so that an epoch costs as their cells do
+_MOST_BATCHES = 4
+_FIRST_RATE = 0.01
+_PLATEAU = 2e-3  # the relative gain below which an epoch has made no progress
+_MOST_EPOCHS = 60
+
+
+class Cells(NamedTuple):
+    rows: Tensor
+    columns: Tensor
+    values: Tensor
+
+    def take(self, chosen: Tensor) -> "Cells":
+        return Cells(*(part[chosen] for part in self))
+
+
+class LowRank(nn.Module):
+    """`value[i, j] = r[i] + c[j] + A[i]·B[j]`. Each side holds its offsets first, then its factors.
+
+    Parameters are stored times the root of their number of cells. That evens out the curvature between
+    a film with one rating and a film with thousands, which ten steps of CG could not.
+    """
+
+    def __init__(self, shape: tuple[int, int], rank: int, cells: Cells, generator: torch.Generator) -> None:
+        super().__init__()
+        self.sides = nn.ParameterList(torch.zeros(rank + 1, size) for size in shape)
+        self._units = [
+            (torch.bincount(own, minlength=size) + 3.0) ** -0.5 for own, size in zip(cells[:2], shape, strict=True)
+        ]
+        self._generator = generator
+
+    def forward(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The predictions, and each side's offsets and factors."""
+        row_side, column_side = (side * unit for side, unit in zip(self.sides, self._units, strict=True))
+        a, b = row_side.index_select(1, rows), column_side.index_select(1, columns)
+        return _combine(a, b), row_side, column_side
+
+    @torch.no_grad()
+    def rmse(self, cells: Cells) -> float:
+        return float((self(cells.rows, cells.columns)[0] - cells.values).square().mean().sqrt())
+
+    @torch.no_grad()
+    def shake(self, size: float) -> None:
+        """Factors of zero are a saddle, where a ridge that was too strong leaves them."""
+        for side, unit in zip(self.sides, self._units, strict=True):
+            side[1:] += size * torch.randn(side[1:].shape, generator=self._generator) / unit
+
+    def fit(self, cells: Cells, ridge: float, offset_ridges: tuple[float, float]) -> None:
+        """Minimise the squared error plus the ridges. On a plateau the batch grows, and then the rate is cut."""
+        count, rank = len(cells.values), len(self.sides[0]) - 1
+        weights = [torch.tensor([own, *[ridge] * rank])[:, None] / count for own in offset_ridges]
+
+        def loss_on(batch: Cells) -> tuple[Tensor, tuple[Tensor, ...]]:
+            predicted, *sides = self(batch.rows, batch.columns)
+            penalty = sum((weight * side.square()).sum() for weight, side in zip(weights, sides, strict=True))
+            return (predicted - batch.values).square().mean() + penalty, (predicted, *sides)
+
+        with torch.no_grad():
+            best = float(loss_on(cells)[0])
+        options = {"shrinkage": "off", "damping": 0.01 / count, "precondition": False}
+        optimizer = NaturalGradient(self, "adacurv-adam", _FIRST_RATE * best, provider_options=options)
+        batches = min(math.ceil(count / _BATCH), _MOST_BATCHES)
+        for _ in range(_MOST_EPOCHS):
+            for chosen in torch.randperm(count, generator=self._generator).tensor_split(batches):
+                optimizer.step(partial(loss_on, cells.take(chosen.sort().values)))
+            with torch.no_grad():
+                loss = float(loss_on(cells)[0])
+            group = optimizer.param_groups[0]
+            # A step of rate η that is far from the minimum gains about √(η · remaining loss).
+            if loss > best - group["lr"] / 2:
+                if batches > 1:
+                    batches = 1
+                else:
+                    group["lr"] /= 4
+            elif best - loss > 4 * group["lr"]:
+                group["lr"] *= 2
+            best = loss
+            if group["lr"] < _PLATEAU * loss / 10:
+                break
+
+
+def _combine(a: Tensor, b: Tensor) -> Tensor:
+    (row_offset, row_factors), (column_offset, column_factors) = a.split([1, len(a) - 1]), b.split([1, len(b) - 1])
+    return (row_offset + column_offset)[0] + (row_factors * column_factors).sum(0)
