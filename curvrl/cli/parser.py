@@ -29,7 +29,7 @@ class Parser(argparse.ArgumentParser):
                 kind = get_args(kind)[0]
             shape: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
             if kind is bool:
-                shape = {"action": argparse.BooleanOptionalAction if field.default else "store_true"}
+                shape = {"action": "store_true" if field.default is False else argparse.BooleanOptionalAction}
             elif get_origin(kind) is Literal:
                 shape["metavar"] = "|".join(get_args(kind))
             elif get_origin(kind) is tuple:

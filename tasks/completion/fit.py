@@ -20,6 +20,7 @@ MAX_RANK = 200
 _FEWEST_CELLS = 6
 _VALIDATION = 0.1
 _RIDGES = 10
+_CHUNK = 1_000_000  # cells predicted at once
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,8 @@ def _collapsing_ridge(cells: Cells, shape: tuple[int, int]) -> float:
 
 @torch.no_grad()
 def _predict(model: LowRank, scaling: Scaling, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    scaled = model(*(torch.tensor(lines.ravel(), dtype=torch.long) for lines in (rows, columns)))[0]
+    chunks = (torch.tensor(lines.ravel(), dtype=torch.long).split(_CHUNK) for lines in (rows, columns))
+    scaled = torch.cat([model(*chunk)[0] for chunk in zip(*chunks, strict=True)])
     return scaling.undo((rows, columns), scaled.numpy().reshape(rows.shape))
 
 

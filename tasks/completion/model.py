@@ -12,7 +12,7 @@ from curvrl.optim import NaturalGradient
 _BATCH = 5000  # the thesis's; larger matrices take larger batches, so that an epoch costs as their cells do
 _MOST_BATCHES = 4
 _FIRST_RATE = 0.01
-_PLATEAU = 2e-3  # the relative gain below which an epoch has made no progress
+_LAST_RATE = 2e-4  # like the first, a share of the loss
 _MOST_EPOCHS = 60
 
 
@@ -86,7 +86,7 @@ class LowRank(nn.Module):
             elif best - loss > 4 * group["lr"]:
                 group["lr"] *= 2
             best = loss
-            if group["lr"] < _PLATEAU * loss / 10:
+            if group["lr"] < _LAST_RATE * loss:
                 break
 
 

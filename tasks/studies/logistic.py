@@ -1,0 +1,74 @@
+"""The paths of NGD and AdaCurv on a logistic regression with two weights (thesis 5.2)."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from curvrl.optim import NaturalGradient
+from curvrl.plots import panels
+from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
+
+_PROVIDERS = ("cg", "adacurv-adam", "adacurv-amsgrad", "adacurv-adagrad")
+_SAMPLES = 500
+_START = (-2.0, 2.0)
+
+
+class Logistic(TaskSettings):
+    """Draw each optimizer's path on the contours of a logistic regression's loss."""
+
+    steps: PositiveInt = 25
+    """Steps of each optimizer."""
+    batch_size: PositiveInt = 50
+    """Samples in each step, out of 500."""
+    lr: PositiveFloat = 0.003
+    """The rate of every optimizer."""
+
+
+def logistic(settings: Logistic, folder: Path, progress: Progress) -> Report:
+    torch.manual_seed(settings.seed)
+    labels = (torch.arange(_SAMPLES) % 2).float()
+    inputs = torch.randn(_SAMPLES, 2) @ torch.tensor([[1.0, 0.6], [0.0, 0.8]]) + (labels[:, None] - 0.5) * torch.tensor(
+        [1.5, 0]
+    )
+
+    def loss_at(weights: Tensor) -> Tensor:
+        logits = weights @ inputs.T
+        return binary_cross_entropy_with_logits(logits, labels.expand_as(logits), reduction="none").mean(-1)
+
+    grid = torch.stack(torch.meshgrid(torch.linspace(-3, 4, 141), torch.linspace(-3, 3, 121), indexing="xy"), -1)
+    surface, rows = loss_at(grid), []
+    with panels(folder / "logistic.png", 1, 2, (5.5, 4.5)) as (plane, curves):
+        plane.contour(*grid.unbind(-1), surface.log(), 20, colors="lightgrey", linestyles="solid")
+        plane.plot(*grid.flatten(0, 1)[surface.argmin()], "k*", label="minimum")
+        for done, provider in enumerate(_PROVIDERS):
+            path = _path(settings, provider, inputs, labels)
+            losses = loss_at(path).tolist()
+            plane.plot(*path.T, marker=".", label=provider)
+            curves.plot(losses)
+            log_series(folder, provider, range(len(losses)), {"train/loss": losses})
+            rows.append((provider, losses[0], losses[-1]))
+            progress(done + 1, len(_PROVIDERS))
+        plane.set(xlabel="first weight", ylabel="second weight")
+        plane.legend()
+        curves.set(xlabel="step", ylabel="loss")
+    return Report(("provider", "first_loss", "last_loss"), rows, [f"The least loss is about {surface.min():.4f}."])
+
+
+def _path(settings: Logistic, provider: str, inputs: Tensor, labels: Tensor) -> Tensor:
+    model = nn.ParameterList([torch.tensor(_START)])
+    optimizer = NaturalGradient(model, provider, settings.lr)
+    generator = torch.Generator().manual_seed(settings.seed)
+
+    def loss_on(rows: Tensor) -> tuple[Tensor, Tensor]:
+        logits = inputs[rows] @ model[0]
+        return binary_cross_entropy_with_logits(logits, labels[rows]), logits
+
+    path = [model[0].detach().clone()]
+    for _ in range(settings.steps):
+        optimizer.step(partial(loss_on, torch.randperm(_SAMPLES, generator=generator)[: settings.batch_size]))
+        path.append(model[0].detach().clone())
+    return torch.stack(path)
