@@ -24,6 +24,11 @@ class Projection:
         top = float(torch.linalg.eigvalsh(self.hessian)[-1])
         return top if top > 0 else None
 
+    @property
+    def top_direction(self) -> Tensor:
+        """The unit vector that `h_max` belongs to."""
+        return self.basis @ torch.linalg.eigh(self.hessian).eigenvectors[:, -1]
+
 
 def pivot_columns(matrix: Tensor, count: int) -> Tensor:
     """The first `count` pivots of a QR factorisation with column pivoting."""

@@ -13,6 +13,7 @@ from curvrl.providers.base import Direction, StatefulProvider
 
 _LANCZOS_STEPS = 5
 _RETRIES = 6
+_DRIFT_TERMS = 5
 
 
 @dataclass(kw_only=True, eq=False)
@@ -55,10 +56,11 @@ class SHP(StatefulProvider):
             rate = min(rate / 2, self._rate_from_lanczos(curvature, b))
 
         stats = {"rate": rate, "damping": self.damping}
-        damped_top = project_hessian(iterates, slopes, self.rank).h_max
-        if damped_top is not None:
-            stats["h_max"] = max(damped_top - self.damping, 0.0)
-            rate = min(1 / (2 * max(damped_top, self.damping)), self.max_growth * rate)
+        projection = project_hessian(_without_drift(iterates), _without_drift(slopes), self.rank)
+        if (damped_top := projection.h_max) is not None:
+            # The stretch of any unit vector bounds the true value from below, so it can only mend the estimate.
+            stats["h_max"] = max(damped_top - self.damping, float(curvature(projection.top_direction).norm()))
+            rate = min(1 / (2 * (stats["h_max"] + self.damping)), self.max_growth * rate)
         self._state["rate"] = rate
         return Direction(vector * size, self.damping, stats=stats)
 
@@ -75,3 +77,10 @@ class SHP(StatefulProvider):
             velocity = slope.add(velocity, alpha=self.momentum)
             x = x.sub(velocity, alpha=rate)
         return iterates, slopes
+
+
+def _without_drift(window: Tensor) -> Tensor:
+    """The window less a polynomial in time. Its slow travel along flat directions would hide the sharp ones."""
+    time = torch.linspace(-1, 1, len(window), dtype=window.dtype, device=window.device)
+    trends = torch.linalg.qr(torch.vander(time, min(_DRIFT_TERMS, len(window) // 4))).Q
+    return window - trends @ (trends.T @ window)
