@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from curvrl.curvature.base import OutputHessian, Tensors
+from curvrl.curvature.convolution import lean_convolutions
 from curvrl.errors import require
 
 
@@ -33,7 +34,8 @@ def vector_jacobian(
 def jacobian_vector(outputs: Tensors, inputs: Sequence[Tensor]) -> Callable[[Tensors], Tensors]:
     """The map `v -> J v`. `Jᵀu` is linear in `u`, so its own backward pass gives `J v` with no new forward."""
     probes = tuple(torch.zeros_like(output, requires_grad=True) for output in outputs)
-    pulled_back = vector_jacobian(outputs, inputs, probes, keep_graph=True)
+    with lean_convolutions(outputs):
+        pulled_back = vector_jacobian(outputs, inputs, probes, keep_graph=True)
     return lambda tangents: vector_jacobian(pulled_back, probes, tangents)
 
 
