@@ -18,12 +18,14 @@ from curvrl.providers import Provider, make_provider
 from curvrl.providers.base import UnusableDirection, checked_direction, to_device
 
 _THESIS_CG = {"damping": 1e-4, "warm_start": 0.5}
-_THESIS_ADACURV = {**_THESIS_CG, "beta1": 0.1, "beta2": 0.1}
+# Shrinkage's damping fades with the loss, and under the thesis's floor the steps then grow too long.
+_ADAGRAD = {"damping": 0.01}
+_ADAM = {**_ADAGRAD, "beta1": 0.1, "beta2": 0.1}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "cg": _THESIS_CG,
-    "adacurv-adam": _THESIS_ADACURV,
-    "adacurv-amsgrad": _THESIS_ADACURV,
-    "adacurv-adagrad": _THESIS_CG,
+    "adacurv-adam": _ADAM,
+    "adacurv-amsgrad": _ADAM,
+    "adacurv-adagrad": _ADAGRAD,
     "shp": {"damping": 0.01, "steps": 32},
 }
 
@@ -35,7 +37,7 @@ class NaturalGradient(torch.optim.Optimizer):
         model: the module whose trainable parameters are optimised, as one group.
         provider: a name, `module:Class` or an instance.
         lr: the squared length of each step, as the damped curvature measures it.
-        provider_options: arguments for a provider given by name, in place of the thesis's table D.1.
+        provider_options: arguments for a provider given by name.
 
     Attributes:
         stats: what the provider reported in the last step.
