@@ -36,6 +36,8 @@ class Agent(TrainingLoop):
             sb3-contrib averages over them. By default it grows with their number.
         cg_damping, cg_max_steps: short for the provider options `damping` and `max_steps`. The damping
             is added to the Fisher matrix of the joint KL.
+        noise_correlation: between a continuous action's noise in one step and in the next, while training.
+        ent_coef: the weight of the policy's entropy in the objective.
         n_steps: the steps of each environment in one update; by default, 2048 over all of them.
         learning_rate, batch_size, n_critic_updates: the critic's rate, minibatch and epochs.
         device: `auto` takes a GPU only for image observations.
@@ -80,6 +82,8 @@ class Agent(TrainingLoop):
         *,
         provider: str | Provider = "adacurv-adam",
         provider_options: Mapping[str, Any] | None = None,
+        noise_correlation: float = defaults.NOISE_CORRELATION,
+        ent_coef: float = defaults.ENT_COEF,
     ) -> None:
         require(n_steps is None or n_steps >= 1, f"n_steps must be at least 1, but is {n_steps}.")
         require(target_kl is None or 0 < target_kl < math.inf, f"target_kl must be positive, but is {target_kl}.")
@@ -93,7 +97,7 @@ class Agent(TrainingLoop):
             n_steps=n_steps or 0,
             gamma=gamma,
             gae_lambda=gae_lambda,
-            ent_coef=0.0,
+            ent_coef=ent_coef,
             vf_coef=0.0,
             max_grad_norm=0.0,
             use_sde=use_sde,
@@ -108,6 +112,7 @@ class Agent(TrainingLoop):
             device=device,
             _init_setup_model=False,
         )
+        self.noise_correlation = noise_correlation
         self.batch_size = batch_size
         self.n_critic_updates = n_critic_updates
         self.line_search_shrinking_factor = line_search_shrinking_factor
@@ -155,6 +160,8 @@ class Agent(TrainingLoop):
             require(getattr(self, name) >= 1, f"{name} must be at least 1, but is {getattr(self, name)}.")
         for name in ("gamma", "gae_lambda"):
             require(0 <= getattr(self, name) <= 1, f"{name} must be from 0 to 1, but is {getattr(self, name)}.")
+        require(0 <= self.noise_correlation < 1, "noise_correlation must be at least 0 and below 1.")
+        require(0 <= self.ent_coef < math.inf, f"ent_coef must not be negative, but is {self.ent_coef}.")
         require(self.n_critic_updates >= 0, "n_critic_updates must not be negative.")
         require(0 < self.line_search_shrinking_factor < 1, "line_search_shrinking_factor must be between 0 and 1.")
         require(

@@ -6,6 +6,8 @@ from typing import Any
 from gymnasium import spaces
 
 SAMPLES_PER_UPDATE = 2048
+NOISE_CORRELATION = 0.0
+ENT_COEF = 0.0
 
 
 def target_kl(action_space: spaces.Space) -> float:

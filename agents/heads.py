@@ -23,6 +23,10 @@ class Head(ABC):
         """For each sample, up to a term that does not depend on the outputs."""
 
     @abstractmethod
+    def entropy(self, outputs: Tensors) -> Tensor:
+        """Up to a constant, and before any squashing."""
+
+    @abstractmethod
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
         """KL(old, new) for each sample, summed over the action's dimensions."""
 
@@ -48,6 +52,9 @@ class Gaussian(Head):
             actions = sb3.TanhBijector.inverse(actions)
         return (-0.5 * ((actions - mean) * (-log_std).exp()).square() - log_std).sum(-1)
 
+    def entropy(self, outputs: Tensors) -> Tensor:
+        return outputs[1].sum(-1)
+
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
         shift, narrowing = (old[0] - new[0]) * (-new[1]).exp(), old[1] - new[1]
         return (0.5 * (shift.square() + (2 * narrowing).expm1()) - narrowing).sum(-1)
@@ -72,6 +79,10 @@ class Categorical(Head):
     def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
         choices = zip(self._log_probs(outputs), actions.long().split(1, -1), strict=True)
         return torch.cat([log_probs.gather(-1, chosen) for log_probs, chosen in choices], -1).sum(-1)
+
+    def entropy(self, outputs: Tensors) -> Tensor:
+        log_probs = torch.cat(self._log_probs(outputs), -1)
+        return -(log_probs.exp() * log_probs).sum(-1)
 
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
         before, after = torch.cat(self._log_probs(old), -1), torch.cat(self._log_probs(new), -1)
@@ -100,6 +111,10 @@ class Bernoulli(Head):
 
     def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
         return logsigmoid(outputs[0] * (2 * actions - 1)).sum(-1)
+
+    def entropy(self, outputs: Tensors) -> Tensor:
+        log_probs = logsigmoid(torch.cat([outputs[0], -outputs[0]], -1))
+        return -(log_probs.exp() * log_probs).sum(-1)
 
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
         before, after = (logsigmoid(torch.cat([logits, -logits], -1)) for (logits,) in (old, new))

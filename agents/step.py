@@ -9,6 +9,7 @@ from torch import Tensor
 
 from curvrl.agents.fisher import LinearisedPolicy
 from curvrl.curvature import Curvature
+from curvrl.curvature.base import Tensors
 from curvrl.providers import Direction
 from curvrl.providers.base import UnusableDirection
 
@@ -22,16 +23,19 @@ class Candidate:
 
 
 class Surrogate:
-    """The mean of `advantage · π_new(a|s) / π_old(a|s)`, with `π_old` the linearised policy."""
+    """The mean of `advantage · π_new(a|s) / π_old(a|s)`, with `π_old` the linearised policy,
+    plus `ent_coef` times the mean entropy.
+    """
 
-    def __init__(self, policy: LinearisedPolicy, actions: Tensor, advantages: Tensor) -> None:
+    def __init__(self, policy: LinearisedPolicy, actions: Tensor, advantages: Tensor, ent_coef: float) -> None:
         self.policy = policy
-        self._actions, self._advantages = actions, advantages
+        self._actions, self._advantages, self._ent_coef = actions, advantages, ent_coef
         with torch.enable_grad():
             outputs = tuple(output.clone().requires_grad_() for output in policy.outputs)
             log_prob = policy.head.log_prob(outputs, actions)
-            slopes = torch.autograd.grad((advantages * log_prob).mean(), outputs)
-        self._old_log_prob = log_prob.detach()
+            bonus = self._bonus(outputs)
+            slopes = torch.autograd.grad((advantages * log_prob).mean() + bonus, outputs)
+        self._old_log_prob, self._old_bonus = log_prob.detach(), bonus.detach()
         self.gradient = policy.pull(slopes)
         self.rounding = torch.finfo(advantages.dtype).eps * float(advantages.abs().mean())
 
@@ -40,8 +44,11 @@ class Surrogate:
         params = policy.fisher.params + step
         outputs = policy.outputs_at(params)
         log_ratio = policy.head.log_prob(outputs, self._actions) - self._old_log_prob
-        gain = (self._advantages * log_ratio.expm1()).mean()
+        gain = (self._advantages * log_ratio.expm1()).mean() + (self._bonus(outputs) - self._old_bonus)
         return Candidate(params, float(gain), float(policy.head.kl(policy.outputs, outputs).mean()), cuts)
+
+    def _bonus(self, outputs: Tensors) -> Tensor:
+        return self._ent_coef * self.policy.head.entropy(outputs).mean()
 
 
 def full_step(direction: Direction, fisher: Curvature, target_kl: float) -> Tensor:

@@ -54,6 +54,10 @@ class TrainConfig(Settings):
     """The actor's activation."""
     log_std_init: float | None = None
     """The log of the first action noise."""
+    noise_correlation: float = Field(0.0, ge=0, lt=1)
+    """Between a continuous action's noise in one step and in the next."""
+    ent_coef: NonNegativeFloat = 0.0
+    """The weight of the policy's entropy in the objective."""
     use_sde: bool = False
     """State-dependent exploration."""
     sde_sample_freq: int = -1
@@ -93,6 +97,9 @@ _THESIS = {
     "learning_rate": 1e-3,
     "batch_size": 64,
     "n_critic_updates": 2,
+    "log_std_init": 0.0,
+    "noise_correlation": 0.0,
+    "ent_coef": 0.0,
 }
 _THESIS_CG = {"damping": 1e-4, "max_steps": 10}
 _THESIS_ADACURV = {**_THESIS_CG, "beta1": 0.1, "beta2": 0.1, "shrinkage": "lanczos", "lanczos_steps": 5}

@@ -31,6 +31,8 @@ _AGENT_SETTINGS = {
     "line_search_shrinking_factor",
     "line_search_max_iter",
     "sub_sampling_factor",
+    "noise_correlation",
+    "ent_coef",
     "use_sde",
     "sde_sample_freq",
     "learning_rate",
