@@ -36,6 +36,7 @@ class Court:
         )
         self._joints = list(range(pybullet.getNumJoints(self._robot, world)))
         infos = [pybullet.getJointInfo(self._robot, joint, world) for joint in self._joints]
+        self._limits = np.array([info[8:10] for info in infos]).T
         self._torques = [info[10] for info in infos]
         self._top_speeds = np.array([info[11] for info in infos])
         for joint in self._joints:
@@ -53,6 +54,9 @@ class Court:
 
     def reset(self, centre: Vector) -> None:
         world = self.client.id
+        # Pairs that were near each other outlive a restore, and would set the order of the next contacts.
+        pybullet.resetBasePositionAndOrientation(self._ball, (0, 0, 20), _UPRIGHT, world)
+        pybullet.performCollisionDetection(world)
         pybullet.restoreState(self._start, physicsClientId=world)
         x, y, z = centre
         behind = 1 + (self._rim_radius + TUBE_RADIUS) / math.hypot(x, y)
@@ -62,11 +66,14 @@ class Court:
 
     def drive(self, shares: np.ndarray | float) -> None:
         """Set each joint's target velocity, as a share of its top speed."""
+        # PyBullet's limits give way to a motor at full torque, so the motors brake before them.
+        lowest, highest = (self._limits - self.joints()[: len(self._joints)]) * CONTROL_HZ
+        speeds = np.minimum(np.maximum(self._top_speeds * shares, lowest), highest)
         pybullet.setJointMotorControlArray(
             self._robot,
             self._joints,
             pybullet.VELOCITY_CONTROL,
-            targetVelocities=(self._top_speeds * shares).tolist(),
+            targetVelocities=speeds.tolist(),
             forces=self._torques,
             physicsClientId=self.client.id,
         )
@@ -117,8 +124,9 @@ class Court:
 
     def _place(self, mass: float, position: Vector, colour: Sequence[float], collision: int, visual: int) -> int:
         world = self.client.id
+        # Maximal coordinates are cheaper, but a ball in them keeps a trace of its last spin through a restore.
         body = pybullet.createMultiBody(
-            mass, collision, visual, position, useMaximalCoordinates=True, physicsClientId=world
+            mass, collision, visual, position, useMaximalCoordinates=mass == 0, physicsClientId=world
         )
         # The default damping shortens a throw by a tenth, and a bounce needs restitution on both bodies.
         pybullet.changeDynamics(
