@@ -1,0 +1,69 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import toy_envs
+from gymnasium import spaces
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize
+from toy_providers import NAMES
+
+from curvrl.agents import NPG, TRPO
+from curvrl.envs import make_vec_env
+
+
+def best_return(algorithm, policy="MlpPolicy", provider="adacurv-adam", updates=20, policy_kwargs=None, **options):
+    env = make_vec_env(toy_envs.Echo, 8, 0, workers=1, env_kwargs=options)
+    settings = {"n_steps": 16, "n_critic_updates": 2, "target_kl": 0.05, "policy_kwargs": policy_kwargs}
+    agent = algorithm(policy, env, provider=provider, seed=0, **settings).learn(128 * updates)
+    return evaluate_policy(agent, agent.get_env(), 32)[0]
+
+
+@pytest.mark.parametrize("provider", NAMES)
+@pytest.mark.parametrize("algorithm", [NPG, TRPO])
+def test_reaches_the_known_optimum(algorithm, provider):
+    assert best_return(algorithm, provider=provider) > -0.08  # acting at random gives about -0.6
+
+
+@pytest.mark.parametrize("provider", NAMES)
+@pytest.mark.parametrize("algorithm", [NPG, TRPO])
+def test_learns_cartpole(algorithm, provider):
+    env = VecNormalize(make_vec_env("CartPole-v1", 8, 0, workers=1, env_kwargs={"max_episode_steps": 200}))
+    agent = algorithm("MlpPolicy", env, provider=provider, n_steps=64, n_critic_updates=5, seed=0).learn(6000)
+    assert evaluate_policy(agent, env, 8)[0] > 150
+
+
+@pytest.mark.parametrize("actions", ["discrete", "multi-discrete", "multi-binary"])
+def test_every_kind_of_action(actions):
+    assert best_return(TRPO, actions=actions) == 0
+
+
+def test_dict_observations():
+    assert best_return(TRPO, "MultiInputPolicy", actions="discrete", observations="dict", updates=5) == 0
+
+
+def test_image_observations():
+    small = {"features_extractor_kwargs": {"features_dim": 16}}
+    assert best_return(TRPO, "CnnPolicy", actions="discrete", observations="image", updates=4, policy_kwargs=small) == 0
+
+
+def test_takes_an_id_or_a_plain_environment_as_sb3_does():
+    for env in ("Pendulum-v1", gym.make("Pendulum-v1")):
+        agent = TRPO("MlpPolicy", env, n_steps=64).learn(128)
+        assert agent.num_timesteps == 128
+        assert agent.predict(np.zeros(3))[0].shape == (1,)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [spaces.Tuple([spaces.Discrete(2)]), spaces.Box(-np.inf, np.inf), spaces.Discrete(3, start=1), spaces.Text(3)],
+    ids=str,
+)
+def test_an_unsupported_space_is_refused_at_construction(space):
+    with pytest.raises(ValueError, match="space"):
+        TRPO("MlpPolicy", toy_envs.Echo(space))
+
+
+@pytest.mark.parametrize("settings", [{"target_kl": 0}, {"gamma": 2}, {"noise_correlation": 1}, {"n_steps": 0}], ids=str)
+def test_a_setting_out_of_range_is_named(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        TRPO("MlpPolicy", toy_envs.Echo(), **settings)

@@ -1,0 +1,186 @@
+"""One update, against sb3-contrib and against measurements made with torch's own distributions."""
+
+import copy
+
+import dense
+import numpy as np
+import pytest
+import sb3_contrib
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+from torch.distributions import kl_divergence
+from torch.testing import assert_close
+from toy_envs import ACTION_SPACES
+from toy_providers import Faulty, Spy
+
+from curvrl.agents import NPG, TRPO
+from curvrl.agents.fisher import linearise
+from curvrl.envs import make_vec_env
+from curvrl.errors import TrainingError
+
+
+def collected(algorithm=TRPO, actions="box", observations="vector", **settings):
+    """An agent with a full rollout buffer."""
+    env = make_vec_env("Echo-v0", 4, 0, workers=1, env_kwargs={"actions": actions, "observations": observations})
+    agent = algorithm("MultiInputPolicy" if observations == "dict" else "MlpPolicy", env, n_steps=32, **settings)
+    agent.set_logger(Logger(None, []))
+    _, callback = agent._setup_learn(128)
+    agent.collect_rollouts(agent.env, callback, agent.rollout_buffer, 32)
+    return agent
+
+
+def distributions(policy, observations):
+    parts = policy.get_distribution(observations).distribution
+    return parts if isinstance(parts, list) else [parts]
+
+
+def joint_kl(old, new):
+    return sum(kl_divergence(p, q).reshape(len(p.mean), -1).sum(1).mean() for p, q in zip(old, new, strict=True))
+
+
+def measured_kl(agent):
+    observations = next(agent.rollout_buffer.get(None)).observations
+    with torch.no_grad():
+        old = distributions(agent.policy, observations)
+    agent.train()
+    with torch.no_grad():
+        return float(joint_kl(old, distributions(agent.policy, observations)))
+
+
+class Features(BaseFeaturesExtractor):
+    def __init__(self, observation_space, layer=nn.Identity):
+        super().__init__(observation_space, 6)
+        self.value_in_name_only = nn.Sequential(nn.Linear(2, 6), layer(), nn.Tanh())
+
+    def forward(self, observations):
+        return self.value_in_name_only(observations)
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU, nn.ELU], ids=["cached", "cached relu", "general"])
+@pytest.mark.parametrize("actions", ACTION_SPACES)
+def test_the_fisher_matrix_is_the_hessian_of_the_joint_kl(actions, activation):
+    settings = {"net_arch": [4, 3], "activation_fn": activation, "ortho_init": False, "log_std_init": -0.4}
+    policy = collected(actions=actions, policy_kwargs=settings).policy.double()
+    observations = torch.randn(9, 2).float().double()
+    policy.pi_features_extractor.flatten.register_forward_hook(lambda _, __, flat: flat.double())
+    linearised = linearise(policy, observations)
+    with torch.no_grad():
+        old = distributions(policy, observations)
+    parameters = linearised.layout.parameters
+    kl = joint_kl(old, distributions(policy, observations))
+    slope = torch.cat([part.flatten() for part in torch.autograd.grad(kl, parameters, create_graph=True)])
+    vector = torch.randn_like(slope)
+    expected = torch.cat([part.flatten() for part in torch.autograd.grad(slope @ vector, parameters)])
+    assert_close(linearised.fisher(vector), expected)
+    parts = linearised.fisher.minibatches(3)
+    assert len(parts) == 3
+    assert_close(sum(part(vector) for part in parts) / 3, expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the peer averages the losses of no critic update
+@pytest.mark.parametrize("actions, dimensions", [("box", 2), ("discrete", 1), ("multi-binary", 3)])
+def test_trpo_with_cg_takes_the_step_of_sb3_contrib(actions, dimensions):
+    shared = {"actions": actions, "cg_max_steps": 5, "n_critic_updates": 0, "seed": 0}
+    peer = collected(sb3_contrib.TRPO, target_kl=0.01, cg_damping=0.1, **shared)
+    ours = collected(provider="cg", target_kl=0.01 * dimensions, cg_damping=0.1 * dimensions, ent_coef=0, **shared)
+    ours.policy.load_state_dict(peer.policy.state_dict())
+    ours.rollout_buffer = copy.deepcopy(peer.rollout_buffer)
+    before = dense.flat_parameters(peer.policy)
+    peer.train()
+    ours.train()
+    theirs, own = (dense.flat_parameters(agent.policy) - before for agent in (peer, ours))
+    assert (own - theirs).norm() < 0.02 * theirs.norm()
+
+
+@pytest.mark.parametrize("dimensions", [1, 6, 17])
+@pytest.mark.parametrize("algorithm, most", [(TRPO, 1.0), (NPG, 1.15)])
+def test_target_kl_bounds_the_joint_kl(algorithm, most, dimensions):
+    space = spaces.Box(-1, 1, (dimensions,))
+    agent = collected(algorithm, space, target_kl=0.01, provider="cg", cg_damping=1e-3, seed=0)
+    assert 0.005 < measured_kl(agent) <= 0.01 * most
+
+
+def test_the_bound_holds_with_state_dependent_exploration():
+    agent = collected(use_sde=True, target_kl=0.02, seed=0)
+    observations = next(agent.rollout_buffer.get(None)).observations
+    with torch.no_grad():
+        old = distributions(agent.policy, observations)
+    agent.train()
+    assert 0.002 < joint_kl(old, distributions(agent.policy, observations)).item() <= 0.02
+
+
+@pytest.mark.parametrize("actions", ACTION_SPACES)
+def test_the_entropy_bonus_adds_the_gradient_of_the_entropy(actions):
+    gradients = []
+    for weight in (0.0, 0.5):
+        agent = collected(actions=actions, provider=Spy(), ent_coef=weight, seed=0, policy_kwargs={"ortho_init": False})
+        observations = next(agent.rollout_buffer.get(None)).observations
+        parameters = linearise(agent.policy, observations).layout.parameters
+        entropy = agent.policy.get_distribution(observations).entropy().mean()
+        parts = torch.autograd.grad(entropy, parameters, materialize_grads=True)
+        agent.train()
+        gradients.append(agent.provider.gradient)
+    assert_close(gradients[1] - gradients[0], 0.5 * torch.cat([part.flatten() for part in parts]))
+
+
+@pytest.mark.parametrize(
+    "algorithm, fault, reason",
+    [
+        *((algorithm, "nan", "not finite") for algorithm in (NPG, TRPO)),
+        (NPG, "inf", "not finite"),
+        (NPG, "0", "is zero"),
+        (NPG, "raises", "no idea"),
+        (TRPO, "downhill", "no candidate"),
+    ],
+)
+def test_a_failed_update_changes_no_weight_and_repeated_failure_is_an_error(algorithm, fault, reason):
+    agent = collected(algorithm, provider=Faulty(fault), seed=0)
+    before = dense.flat_parameters(agent.policy)
+    with pytest.warns(RuntimeWarning, match=reason), pytest.raises(TrainingError, match=f"in a row.*{reason}"):
+        agent.learn(2000)
+    assert torch.equal(dense.flat_parameters(agent.policy), before)
+    assert reason in agent.logger.name_to_value["train/skip_reason"]
+
+
+def test_a_zero_gradient_gives_a_zero_step():
+    agent = collected(ent_coef=0, n_critic_updates=0)
+    agent.rollout_buffer.advantages[:] = 0
+    before = dense.flat_parameters(agent.policy)
+    agent.train()
+    assert torch.equal(dense.flat_parameters(agent.policy), before)
+
+
+@pytest.mark.parametrize("actions", ["discrete", "multi-discrete", "multi-binary"])
+def test_saturated_logits_stay_finite(actions):
+    agent = collected(actions=actions, seed=0)
+    agent.policy.action_net.bias.data[0] = 500
+    agent.learn(256)
+    assert dense.flat_parameters(agent.policy).isfinite().all()
+    assert np.isfinite(agent.logger.name_to_value["train/kl_divergence_loss"])
+
+
+def test_the_critic_leaves_a_shared_extractor_and_frozen_layers_alone():
+    agent = collected(policy_kwargs={"features_extractor_class": Features}, seed=0)
+    frozen = agent.policy.mlp_extractor.policy_net[0].requires_grad_(False)
+    before = copy.deepcopy(agent.policy)
+    fit_critic = agent._begin_update()
+    stepped = copy.deepcopy(agent.policy)
+    fit_critic()
+    probe = torch.randn(5, 2)
+    assert not torch.equal(*(dense.flat_parameters(policy.features_extractor) for policy in (before, stepped)))
+    assert torch.equal(frozen.weight, before.mlp_extractor.policy_net[0].weight)
+    assert torch.equal(*(distributions(policy, probe)[0].mean for policy in (stepped, agent.policy)))
+    assert not torch.equal(*(policy.predict_values(probe) for policy in (stepped, agent.policy)))
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.BatchNorm1d(6)], ids=["dropout", "batch norm"])
+def test_a_vanishing_step_has_no_kl_with_dropout_or_batch_norm(layer):
+    settings = {"features_extractor_class": Features, "features_extractor_kwargs": {"layer": layer}}
+    agent = collected(NPG, policy_kwargs=settings, target_kl=1e-12, seed=0)
+    agent.policy.set_training_mode(True)
+    agent.train()
+    assert agent.logger.name_to_value["train/kl_divergence_loss"] < 1e-7
+    assert abs(agent.logger.name_to_value["train/policy_objective"]) < 1e-4

@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from curvrl.cli import main
+
+torch.set_num_threads(1)  # the tests run side by side
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def real_data():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real data sets are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture
+def curvrl(tmp_path, monkeypatch, capfd):
+    """Runs the command in an empty folder, and gives its standard output, or its message if it fails as expected."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def run(command, status=0):
+        capfd.readouterr()
+        returned = main(command.split())
+        out, err = capfd.readouterr()
+        assert returned == status, err
+        if status == 2:
+            assert len(err.splitlines()) <= 2 and not out
+        return err if status else out
+
+    return run

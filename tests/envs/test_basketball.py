@@ -1,0 +1,125 @@
+import math
+from contextlib import closing
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env as gymnasium_check
+from stable_baselines3.common.env_checker import check_env as sb3_check
+
+from curvrl.envs import make_vec_env
+from curvrl.envs.bullet import pybullet
+
+ID = "curvrl/Basketball-v0"
+RELEASE = (0.65, 0.0, 1.5)
+STILL = np.zeros(12, np.float32)
+
+
+@pytest.fixture
+def env():
+    with closing(gym.make(ID).unwrapped) as env:
+        yield env
+
+
+def play(env, act=lambda: STILL):
+    total, done = 0.0, False
+    while not done:
+        _, reward, done, _, info = env.step(act())
+        total += reward
+    return total, info["is_success"]
+
+
+def throw(env, angle=0.0, scale=1.0, error=(0, 0, 0)):
+    env.reset(options={"angle": angle})
+    env.court.move_ball(RELEASE, tuple(scale * np.array(env.hoop.ideal_velocity(RELEASE)) + error))
+    return play(env)
+
+
+def test_passes_both_checkers():
+    with closing(gym.make(ID, render_mode="rgb_array").unwrapped) as env:
+        gymnasium_check(env)
+        sb3_check(env)
+        frame = env.render()
+    assert frame.dtype == np.uint8 and frame.flags.c_contiguous and frame.std() > 10
+
+
+def test_the_ideal_velocity_scores_at_every_angle(env):
+    assert all(throw(env, angle)[1] for angle in range(-15, 16))
+
+
+@pytest.mark.parametrize("scale, error", [(0.5, (0, 0, 0)), (1.6, (0, 0, 0)), (1, (0, 0.8, 0))], ids=str)
+def test_a_short_long_or_wide_throw_misses_and_pays_less(env, scale, error):
+    total, scored = throw(env, 0, scale, error)
+    assert not scored and total < throw(env)[0] - 100
+
+
+def test_up_through_the_rim_and_back_is_no_basket(env):
+    env.reset(options={"angle": 0})
+    env.court.move_ball((1.5, 0, 0.6), (0, 0, 4))
+    assert not play(env)[1]
+
+
+def test_doing_nothing_and_random_actions_score_under_one_percent(env):
+    env.reset(seed=0)
+    assert not play(env)[1]
+    env.action_space.seed(0)
+    baskets = 0
+    for _ in range(200):
+        env.reset()
+        baskets += play(env, env.action_space.sample)[1]
+    assert baskets < 2
+
+
+def test_the_closed_form_flight_agrees_with_the_simulated_one(env):
+    errors = np.random.default_rng(0).normal(0, 0.3, (60, 3))
+    with closing(gym.make(ID, flight="stepped").unwrapped) as stepped:
+        instant, simulated = (np.array([throw(own, 5, 1, error) for error in errors]) for own in (env, stepped))
+    assert 10 < instant[:, 1].sum() < 50
+    np.testing.assert_allclose(instant, simulated, atol=1e-6)
+
+
+def test_the_ball_flies_undamped_and_bounces_off_the_rim(env):
+    env.reset(options={"angle": 0})
+    env.court.move_ball((1, 1, 3), (0, 5, 0))
+    for _ in range(24):
+        env.court.advance()
+    assert env.court.ball()[0][1] == pytest.approx(3.5)
+    env.court.move_ball((1.5, 0.3, 1.5), (0, 0, 0))
+    climbs = []
+    for _ in range(24):
+        env.court.advance()
+        climbs.append(env.court.ball()[1][2])
+    assert max(climbs) > 0.5
+
+
+def test_the_ball_is_held_by_contact_alone_and_joints_keep_their_limits(env):
+    env.reset(seed=0)
+    world, robot = env.court.client.id, env.court._robot
+    limits = np.array([pybullet.getJointInfo(robot, joint, world)[8:10] for joint in range(12)])
+    for _ in range(40):
+        env.court.drive(1.0)
+        env.court.advance()
+    angles = np.array(env.court.joints()[:12])
+    assert pybullet.getNumConstraints(world) == 0
+    assert (limits[:, 0] - 0.05 < angles).all() and (angles < limits[:, 1] + 0.05).all()
+
+
+def test_the_hoop_can_be_placed_and_a_used_court_repeats_a_fresh_one(env):
+    def episode():
+        env.reset(seed=1)
+        env.action_space.seed(1)
+        return play(env, env.action_space.sample)
+
+    assert episode() == episode()
+    observation, _ = env.reset(options={"angle": 30, "distance": 2})
+    assert env.hoop.centre == pytest.approx((math.sqrt(3), 1, 1)) and observation[-1] == pytest.approx(math.pi / 6)
+    with pytest.raises(ValueError, match="does not fit"):
+        gym.make(ID, rim_radius=0.1)
+
+
+def test_the_vector_environment_is_the_same_court(env):
+    vector = make_vec_env(ID, workers=1)
+    np.testing.assert_array_equal(env.reset(seed=vector.seed(4)[0])[0], vector.reset()[0])
+    action = np.full(12, 0.1, np.float32)
+    np.testing.assert_array_equal(env.step(action)[0], vector.step(action[None])[0][0])
+    vector.close()

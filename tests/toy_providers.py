@@ -1,0 +1,42 @@
+import torch
+
+from curvrl.providers import CG, Direction, Provider
+
+NAMES = ["cg", "adacurv-adam", "adacurv-amsgrad", "adacurv-adagrad", "shp"]
+
+
+class Spy(CG):
+    """Keeps what it was last asked."""
+
+    def direction(self, gradient, curvature):
+        self.gradient, self.curvature = gradient.clone(), curvature
+        return super().direction(gradient, curvature)
+
+
+class Counting(Provider):
+    """A user's provider with an option and state."""
+
+    def __init__(self, scale=1.0):
+        self.scale, self.calls = scale, 0
+
+    def direction(self, gradient, curvature):
+        self.calls += 1
+        return Direction(self.scale * gradient, damping=0.1, stats={"calls": self.calls})
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+class Faulty(Provider):
+    def __init__(self, fault="raises"):
+        self.fault = fault
+
+    def direction(self, gradient, curvature):
+        if self.fault == "raises":
+            raise KeyError("no idea")
+        if self.fault == "downhill":
+            return Direction(-gradient)
+        return Direction(torch.full_like(gradient, float(self.fault)))
