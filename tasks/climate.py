@@ -49,7 +49,7 @@ def climate(settings: Climate, folder: Path, progress: Progress) -> Report:
     _plot_estimates(matrices, forecasts, slice(None), folder / "forecast.png")
     _plot_estimates(matrices, back_tests, slice(80, 120), folder / "back-test.png")
     notes = [
-        f"The back-test hides all that was observed from {BACK_TEST_YEAR} on. To beat its mean, a row must be 5% better.",
+        f"The back-test hides all observations from {BACK_TEST_YEAR} on. To beat its mean, a row must be 5% better.",
         "A month without a disaster counts as unobserved, so cost and deaths are those of a month that has one.",
     ]
     return Report(("scenario", "row", "hidden_months", "back_test_rmse", "mean_rmse", "verdict"), rows, notes)

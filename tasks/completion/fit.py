@@ -71,10 +71,11 @@ def complete(
         progress: told how many stages are done, and of how many.
     """
     observed = _observed_cells(matrix)
-    most = min(min(observed.shape) - 1, MAX_RANK)
+    height, width = observed.shape
+    most = min(height - 1, width - 1, MAX_RANK)
     require(
         1 <= rank <= most,
-        f"The rank must be from 1 to {most} for {observed.shape[0]} rows and {observed.shape[1]} columns, but is {rank}.",
+        f"The rank must be from 1 to {most} for {height} rows and {width} columns, but is {rank}."
     )
     require(0 <= holdout <= 0.5, f"holdout must be from 0 to 0.5, but is {holdout}.")
     rows, columns, values = observed.row.astype(np.int64), observed.col.astype(np.int64), observed.data

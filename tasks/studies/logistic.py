@@ -31,9 +31,8 @@ class Logistic(TaskSettings):
 def logistic(settings: Logistic, folder: Path, progress: Progress) -> Report:
     torch.manual_seed(settings.seed)
     labels = (torch.arange(_SAMPLES) % 2).float()
-    inputs = torch.randn(_SAMPLES, 2) @ torch.tensor([[1.0, 0.6], [0.0, 0.8]]) + (labels[:, None] - 0.5) * torch.tensor(
-        [1.5, 0]
-    )
+    inputs = torch.randn(_SAMPLES, 2) @ torch.tensor([[1.0, 0.6], [0.0, 0.8]])
+    inputs[:, 0] += 1.5 * (labels - 0.5)
 
     def loss_at(weights: Tensor) -> Tensor:
         logits = weights @ inputs.T
