@@ -30,7 +30,7 @@ class Settings(BaseModel):
 
 def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Each option under a name of its own, such as `provider_options.damping`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
     return flat

@@ -83,11 +83,10 @@ def _find_spec(env_id: str, options: dict[str, Any]) -> EnvSpec:
             raise error
         spec = gym.registry[name]
         # Workers never run the user's script, so a class defined there has to travel by value.
-        creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+        creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
     except (ImportError, gym.error.DependencyNotInstalled) as error:
         raise UserError(f"Cannot load the environment {env_id!r}: {error}") from error
     require(creator is not None, f"The environment {env_id!r} was registered without an entry point.")
-    assert creator is not None
     require_keywords(f"option of {name}", options.keys() - {"max_episode_steps"}, creator)
     return dataclasses.replace(spec, entry_point=creator)
 

@@ -115,7 +115,8 @@ class ShardedVecEnv(VecEnv):
         if isinstance(parts[0], np.ndarray):
             return np.concatenate(parts)
         space = self.observation_space
-        return concatenate(space, list(itertools.chain(*parts)), create_empty_array(space, self.num_envs))
+        stacked: Any = create_empty_array(space, self.num_envs)
+        return concatenate(space, list(itertools.chain(*parts)), stacked)
 
 
 def _close_all(shards: Sequence[_Shard]) -> None:

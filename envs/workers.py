@@ -5,7 +5,6 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -103,7 +102,7 @@ def _serve() -> None:
     exit_with_parent()
     # Ctrl-C reaches the whole process group, and the parent needs us to finish its rollout.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what an environment prints must not mix with the answers
     shard = None
     try:

@@ -40,7 +40,7 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
     """Plain values stay; anything else becomes `{kind: content}`."""
     if isinstance(value, torch.Tensor | np.ndarray):
         name, is_tensor = str(len(arrays)), isinstance(value, torch.Tensor)
-        arrays[name] = value.numpy(force=True) if is_tensor else value
+        arrays[name] = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
         return {"tensor" if is_tensor else "array": name}
     if isinstance(value, Mapping):
         return {"dict": [[_encode(key, arrays), _encode(item, arrays)] for key, item in value.items()]}

@@ -47,7 +47,7 @@ def record_video(agent: Agent, config: TrainConfig, episodes: int, seed: int, pa
         steps = play(agent, env)
         next(steps)
         require(isinstance(env.get_images()[0], np.ndarray), f"{config.env} draws no frames, so it has no video.")
-        fps = env.metadata.get("render_fps", 30)
+        fps: Any = env.metadata.get("render_fps", 30)
         is_gif = path.suffix.lower() == ".gif"
         timing = {"duration": max(1000 / fps, 20), "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +56,7 @@ def record_video(agent: Agent, config: TrainConfig, episodes: int, seed: int, pa
                 episodes -= dones[0]
                 if dones[0] and (episodes == 0 or step >= _VIDEO_STEPS):
                     break
-                video.append_data(env.get_images()[0])
+                video.append_data(np.asarray(env.get_images()[0]))
 
 
 def play(agent: Agent, env: VecEnv) -> Iterator[tuple[np.ndarray, list[dict[str, Any]]]]:

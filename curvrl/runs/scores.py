@@ -68,7 +68,9 @@ def overall_rows(finals: Mapping[str, Mapping[str, np.ndarray]], baseline: str |
 
 def choose_baseline(methods: Sequence[str], wanted: str | None) -> str:
     """The wanted method, or else the first with plain CG, or else the first."""
-    return wanted if wanted in methods else min(methods, key=lambda method: ("cg" not in method.split(), method))
+    if wanted is not None and wanted in methods:
+        return wanted
+    return min(methods, key=lambda method: ("cg" not in method.split(), method))
 
 
 def add_threshold(row: Row, curves: Sequence[Curve], threshold: float) -> None:

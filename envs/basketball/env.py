@@ -106,7 +106,7 @@ class BasketballEnv(gym.Env):
             return self._observe(ball, velocity), reward, False, False, {}
         return self._finish(ball, velocity, reward, bool(shot.scored), shot.miss)
 
-    def render(self) -> np.ndarray | None:  # type: ignore[override]
+    def render(self) -> np.ndarray | None:
         if self.render_mode is None:
             return None
         middle = self.distance / 2

@@ -46,7 +46,8 @@ def complete_file(settings: Complete, folder: Path, progress: Progress) -> Repor
     sheet = read_sheet(settings.file)
     table: LongTable | WideTable
     if settings.layout == "long" or (settings.layout is None and is_long(sheet)):
-        table = LongTable(sheet, settings.header, settings.decimal, settings.cells and read_sheet(settings.cells))
+        asked = read_sheet(settings.cells) if settings.cells else None
+        table = LongTable(sheet, settings.header, settings.decimal, asked)
     else:
         require(settings.cells is None, "--cells is for a long table. A wide one gets all its empty cells filled.")
         table = WideTable(sheet, settings.header, settings.labels, settings.decimal)

@@ -74,8 +74,7 @@ def complete(
     height, width = observed.shape
     most = min(height - 1, width - 1, MAX_RANK)
     require(
-        1 <= rank <= most,
-        f"The rank must be from 1 to {most} for {height} rows and {width} columns, but is {rank}."
+        1 <= rank <= most, f"The rank must be from 1 to {most} for {height} rows and {width} columns, but is {rank}."
     )
     require(0 <= holdout <= 0.5, f"holdout must be from 0 to 0.5, but is {holdout}.")
     rows, columns, values = observed.row.astype(np.int64), observed.col.astype(np.int64), observed.data
@@ -96,7 +95,8 @@ def complete(
 
     # From strong ridges to weak ones, each fit starts at the last, which keeps it out of poor local minima.
     model = best = LowRank(observed.shape, rank, part(known), torch.Generator().manual_seed(seed))
-    ridge, search = _collapsing_ridge(part(training), observed.shape), []
+    ridge = _collapsing_ridge(part(training), observed.shape)
+    search: list[tuple[float, float]] = []
     for stage in range(_RIDGES):
         errors = [error for _, error in search]
         ridge /= 4 if len(errors) > 1 and errors[-1] < 0.7 * errors[-2] else 2

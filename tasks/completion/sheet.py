@@ -32,7 +32,7 @@ class Sheet:
     separator: str
     notes: list[str]
 
-    def place(self, row: int, column: int | None = None) -> str:
+    def place(self, row: int | np.integer, column: int | None = None) -> str:
         return f"{self.path}, line {self.lines[row]}" + ("" if column is None else f", column {column + 1}")
 
     def numbers(self, first_row: int, columns: Sequence[int], decimal: Decimal | None) -> tuple[np.ndarray, np.ndarray]:

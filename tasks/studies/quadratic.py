@@ -18,7 +18,7 @@ from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 
 _DIMENSION, _SAMPLES = 100, 10
 _RATES = (0.03, 0.3, 3.0)
-_METHODS = {
+_METHODS: dict[str, tuple[str, dict[str, object]]] = {
     "newton": ("cg", {"damping": 1e-4}),
     "adacurv": ("adacurv-adam", {"damping": 1e-4, "beta1": 0.9, "beta2": 0.9, "shrinkage": "off"}),
 }

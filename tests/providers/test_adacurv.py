@@ -20,7 +20,7 @@ def dense_adacurv(model, batches, form, lag_rule, shrink, blocks):
     for t, (inputs, labels) in enumerate(batches, 1):
 
         def matrix_at(params, inputs=inputs, labels=labels):
-            jacobian = torch.func.jacrev(lambda at: dense.call_at(model, at, inputs))(params)
+            jacobian = torch.func.jacrev(dense.call_at, argnums=1)(model, params, inputs)
             p = dense.call_at(model, params, inputs).softmax(1)
             hessians = torch.diag_embed(p) - p[:, :, None] * p[:, None]
             return torch.einsum("nip,nij,njq->pq", jacobian, hessians, jacobian) / len(labels)
@@ -92,5 +92,5 @@ def test_the_damping_stays_bounded_on_a_fixed_quadratic(size, n_samples):
     matrix = dense.spd_matrix(torch.logspace(-2, 0, size))
     provider, curvature = AdaCurv(damping=0), MatrixCurvature(matrix, torch.zeros(size), n_samples)
     dampings = torch.tensor([provider.direction(torch.randn(size), curvature).damping for _ in range(1000)])
-    assert 0 < dampings.min() and dampings.max() < 10
+    assert dampings.min() > 0 and dampings.max() < 10
     assert dampings[-100:].mean() < 1.5 * dampings[10:110].mean()
