@@ -35,7 +35,8 @@ class _NaturalAgent(Agent):
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
 
         policy = linearise(self.policy, select(samples.observations, rows))
-        surrogate = Surrogate(policy, samples.actions[rows], advantages, self.ent_coef)
+        ent_coef = self.ent_coef * (self._current_progress_remaining if self.anneal_entropy else 1)
+        surrogate = Surrogate(policy, samples.actions[rows], advantages, ent_coef)
         self._provider_state.follow(policy.layout.names)
         try:
             taken = self._step(surrogate)

@@ -37,7 +37,8 @@ class Agent(TrainingLoop):
         cg_damping, cg_max_steps: short for the provider options `damping` and `max_steps`. The damping
             is added to the Fisher matrix of the joint KL.
         noise_correlation: between a continuous action's noise in one step and in the next, while training.
-        ent_coef: the weight of the policy's entropy in the objective.
+        ent_coef: the weight of the policy's entropy in the objective. By default it follows the action space.
+        anneal_entropy: whether that weight falls in a line to 0 at the end of `learn`.
         n_steps: the steps of each environment in one update; by default, 2048 over all of them.
         learning_rate, batch_size, n_critic_updates: the critic's rate, minibatch and epochs.
         device: `auto` takes a GPU only for image observations.
@@ -82,8 +83,9 @@ class Agent(TrainingLoop):
         *,
         provider: str | Provider = "adacurv-adam",
         provider_options: Mapping[str, Any] | None = None,
-        noise_correlation: float = defaults.NOISE_CORRELATION,
-        ent_coef: float = defaults.ENT_COEF,
+        noise_correlation: float | None = None,
+        ent_coef: float | None = None,
+        anneal_entropy: bool = True,
     ) -> None:
         require(n_steps is None or n_steps >= 1, f"n_steps must be at least 1, but is {n_steps}.")
         require(target_kl is None or 0 < target_kl < math.inf, f"target_kl must be positive, but is {target_kl}.")
@@ -97,7 +99,7 @@ class Agent(TrainingLoop):
             n_steps=n_steps or 0,
             gamma=gamma,
             gae_lambda=gae_lambda,
-            ent_coef=ent_coef,
+            ent_coef=ent_coef,  # type: ignore[arg-type]  # None is settled in _setup_model
             vf_coef=0.0,
             max_grad_norm=0.0,
             use_sde=use_sde,
@@ -112,7 +114,8 @@ class Agent(TrainingLoop):
             device=device,
             _init_setup_model=False,
         )
-        self.noise_correlation = noise_correlation
+        self.noise_correlation = noise_correlation  # type: ignore[assignment]
+        self.anneal_entropy = anneal_entropy
         self.batch_size = batch_size
         self.n_critic_updates = n_critic_updates
         self.line_search_shrinking_factor = line_search_shrinking_factor
@@ -139,6 +142,10 @@ class Agent(TrainingLoop):
         )
         self.n_steps = self.n_steps or math.ceil(defaults.SAMPLES_PER_UPDATE / self.n_envs)
         self.target_kl = self.target_kl or defaults.target_kl(self.action_space)
+        if self.noise_correlation is None:
+            self.noise_correlation = defaults.noise_correlation(self.action_space)
+        if self.ent_coef is None:
+            self.ent_coef = 0.0 if self.use_sde else defaults.ent_coef(self.action_space)
         self._check_settings()
         if self._choose_device and not has_images(self.observation_space):
             self.device = torch.device("cpu")
@@ -147,7 +154,11 @@ class Agent(TrainingLoop):
         self.provider = make_provider(self.provider, self.provider_options)
         self._provider_state = ProviderState(self.provider, self.device)
 
+        given = self.policy_kwargs
+        if self.policy_class in self.policy_aliases.values() and not self.use_sde:
+            self.policy_kwargs = {"log_std_init": defaults.LOG_STD_INIT, **given}
         super()._setup_model()
+        self.policy_kwargs = given  # SB3's load compares these with the caller's
         head_for(self.policy.action_dist)
         self._entropy = int(np.random.randint(2**31)) if self.seed is None else self.seed
         if type(self.policy.optimizer) is torch.optim.Adam:

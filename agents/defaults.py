@@ -5,22 +5,33 @@ from typing import Any
 
 from gymnasium import spaces
 
+from curvrl.providers.registry import BUILT_IN
+
 SAMPLES_PER_UPDATE = 2048
-NOISE_CORRELATION = 0.0
-ENT_COEF = 0.0
+LOG_STD_INIT = -0.5
 
 
 def target_kl(action_space: spaces.Space) -> float:
     return 0.01 * _size(action_space)
 
 
+def noise_correlation(action_space: spaces.Space) -> float:
+    return 0.5 if isinstance(action_space, spaces.Box) else 0.0
+
+
+def ent_coef(action_space: spaces.Space) -> float:
+    """Without a bonus the noise collapses before a gait is found. More actions share the advantages' signal."""
+    return round(min(0.12 / _size(action_space), 0.04), 6) if isinstance(action_space, spaces.Box) else 0.0
+
+
 def provider_options(provider: object, action_space: spaces.Space) -> dict[str, Any]:
-    """The joint KL, and so the Fisher matrix, grows with the number of actions. The damping keeps pace."""
-    if provider in ("cg", "shp"):
-        return {"damping": round(0.1 * _size(action_space), 6)}
-    if provider in ("adacurv-adam", "adacurv-amsgrad", "adacurv-adagrad"):
-        return {"damping": round(0.1 * _size(action_space), 6)}
-    return {}
+    if not (isinstance(provider, str) and provider in BUILT_IN):
+        return {}
+    # The joint KL, and so the Fisher matrix, grows with the number of actions. The damping keeps pace.
+    options = {"damping": round(0.1 * _size(action_space), 6)}
+    if provider.startswith("adacurv") and isinstance(action_space, spaces.Box):
+        options |= {"beta1": 0.2, "beta2": 0.2}  # more momentum drives the noise down too soon
+    return options
 
 
 def _size(action_space: spaces.Space) -> int:

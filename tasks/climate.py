@@ -32,7 +32,7 @@ def climate(settings: Climate, folder: Path, progress: Progress) -> Report:
         forecasts[scenario] = _estimate(matrix, settings)
         progress(2 * done + 1, 2 * len(matrices))
         past = matrix.copy()
-        past[np.ix_([*_FORECAST], YEARS >= BACK_TEST_YEAR)] = np.nan
+        past[np.ix_(np.fromiter(_FORECAST, int), YEARS >= BACK_TEST_YEAR)] = np.nan
         back_tests[scenario] = _estimate(past, settings)
         for row, name in _FORECAST.items():
             hidden = np.isnan(past[row]) & ~np.isnan(matrix[row])
@@ -58,7 +58,7 @@ def climate(settings: Climate, folder: Path, progress: Progress) -> Report:
 def _estimate(matrix: np.ndarray, settings: Climate) -> np.ndarray:
     seasons = Seasons.of(matrix)
     completion = complete(seasons.remove(matrix), settings.rank, holdout=0, seed=settings.seed)
-    rows, months = np.indices(matrix.shape, sparse=True)
+    rows, months = np.arange(len(matrix))[:, None], np.arange(len(YEARS))
     return seasons.restore(completion.predict(rows, months))
 
 

@@ -5,6 +5,8 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any, get_type_hints
 
+from pydantic import TypeAdapter, ValidationError
+
 from curvrl.errors import UserError, require, require_choice, require_keywords
 from curvrl.providers.adacurv import AdaCurv
 from curvrl.providers.base import Provider
@@ -18,11 +20,7 @@ BUILT_IN: dict[str, tuple[type[Provider], dict[str, Any]]] = {
     "adacurv-adagrad": (AdaCurv, {"form": "adagrad"}),
     "shp": (SHP, {}),
 }
-_ACCEPTED: dict[Any, tuple[tuple[type, ...], str]] = {
-    float: ((int, float), "a number"),
-    int: ((int,), "a whole number"),
-    bool: ((bool,), "true or false"),
-}
+_KINDS = {float: "a number", int: "a whole number", bool: "true or false"}
 
 
 def make_provider(provider: str | Provider, options: Mapping[str, Any] | None = None) -> Provider:
@@ -44,8 +42,8 @@ def make_provider(provider: str | Provider, options: Mapping[str, Any] | None = 
     require_keywords(f"option of {provider}", options, kind)
     if options.get("shrinkage") is False:  # what YAML makes of `off`
         options["shrinkage"] = "off"
-    _check_types(kind, options)
-    return kind(**{**fixed, **options})
+    hints = get_type_hints(kind)
+    return kind(**fixed | {name: _typed(name, value, hints[name]) for name, value in options.items()})
 
 
 def describe(provider: Provider) -> tuple[str, dict[str, Any]] | None:
@@ -70,9 +68,8 @@ def _import_class(path: str) -> type[Provider]:
     return kind
 
 
-def _check_types(kind: type, options: Mapping[str, Any]) -> None:
-    hints = get_type_hints(kind)
-    for name, value in options.items():
-        if hints[name] in _ACCEPTED:
-            types, description = _ACCEPTED[hints[name]]
-            require(isinstance(value, types), f"{name} must be {description}, not {value!r}.")
+def _typed(name: str, value: Any, kind: type) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(value) if kind in _KINDS else value
+    except ValidationError:
+        raise UserError(f"{name} must be {_KINDS[kind]}, not {value!r}.") from None

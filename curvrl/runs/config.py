@@ -53,11 +53,13 @@ class TrainConfig(Settings):
     actor_activation: Literal["tanh", "relu"] = "tanh"
     """The actor's activation."""
     log_std_init: float | None = None
-    """The log of the first action noise."""
-    noise_correlation: float = Field(0.0, ge=0, lt=1)
-    """Between a continuous action's noise in one step and in the next."""
-    ent_coef: NonNegativeFloat = 0.0
-    """The weight of the policy's entropy in the objective."""
+    """The log of the first action noise. By default, -0.5."""
+    noise_correlation: float | None = Field(None, ge=0, lt=1)
+    """Between a continuous action's noise in one step and in the next. By default, 0.5."""
+    ent_coef: NonNegativeFloat | None = None
+    """The weight of the policy's entropy in the objective. By default it follows the action space."""
+    anneal_entropy: bool = True
+    """Let that weight fall in a line to 0 at the end of the run."""
     use_sde: bool = False
     """State-dependent exploration."""
     sde_sample_freq: int = -1
@@ -103,10 +105,10 @@ _THESIS = {
 }
 _THESIS_CG = {"damping": 1e-4, "max_steps": 10}
 _THESIS_ADACURV = {**_THESIS_CG, "beta1": 0.1, "beta2": 0.1, "shrinkage": "lanczos", "lanczos_steps": 5}
-_BASKETBALL = {"log_std_init": -1.5, "target_kl": 0.05}
+_BASKETBALL = {"log_std_init": -1.5, "target_kl": 0.05, "noise_correlation": 0.0, "ent_coef": 0.0}
 _BASKETBALL_PROVIDERS: dict[str, dict[str, Any]] = {
     "cg": {"damping": 0.1},
-    "adacurv": {"damping": 0.1},
+    "adacurv": {"damping": 0.1, "beta1": 0.5, "beta2": 0.5},
     "shp": {"damping": 0.1},
 }
 

@@ -33,6 +33,7 @@ _AGENT_SETTINGS = {
     "sub_sampling_factor",
     "noise_correlation",
     "ent_coef",
+    "anneal_entropy",
     "use_sde",
     "sde_sample_freq",
     "learning_rate",
@@ -68,8 +69,8 @@ def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
 def resolved(config: TrainConfig, agent: Agent) -> TrainConfig:
     """The config with every default spelled out, so that it means the same in later versions."""
     _, options = describe(agent.provider) or (None, agent.provider_options)
-    chosen = {"n_steps": agent.n_steps, "target_kl": agent.target_kl, "log_std_init": agent.policy.log_std_init}
-    return config.model_copy(update={**chosen, "provider_options": options})
+    chosen = {name: getattr(agent, name) for name in ("n_steps", "target_kl", "noise_correlation", "ent_coef")}
+    return config.model_copy(update={**chosen, "log_std_init": agent.policy.log_std_init, "provider_options": options})
 
 
 def agent_state(agent: Agent) -> dict[str, Any]:

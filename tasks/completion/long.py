@@ -12,6 +12,7 @@ from curvrl.tasks.completion.numbers import Decimal, is_gap, is_word, rough_valu
 from curvrl.tasks.completion.sheet import Sheet
 
 _VALUE_NAMES = ("value", "rating", "score")
+_SPARE_NAMES = ("", "timestamp")  # pandas writes its index under no name
 _SAMPLE = 2000
 
 
@@ -35,7 +36,9 @@ class LongTable:
             cell = ", ".join(cells[top + again, keys])[:80]
             raise UserError(f"{sheet.place(top + again)} repeats the cell {cell!r} of line {before}. Keep one.")
         self.matrix = scipy.sparse.coo_array((values[seen], tuple(part[seen] for part in self._places)), shape)
-        self.description = f"a long table with its values in column {value + 1}"
+        self.description = (
+            f"a long table: rows in column {keys[0] + 1}, columns in {keys[1] + 1}, values in {value + 1}"
+        )
 
         self._shown = cells.copy()
         self._shown[top:, value] = texts
@@ -75,7 +78,8 @@ def is_long(sheet: Sheet) -> bool:
         labels = sum(bool(cell.strip()) and (rough_value(cell) or 0) % 1 == 0 for cell in sample[:, key])
         if labels < 0.9 * len(sample) or len(set(body[:, key])) > 0.75 * len(body):
             return False
-    numeric = [column for column in sample[:, keys[1] + 1 :].T if any(rough_value(cell) is not None for cell in column)]
+    rest = np.delete(sample, keys, axis=1).T
+    numeric = [column for column in rest if any(rough_value(cell) is not None for cell in column)]
     has_gaps = any(is_gap(cell) for column in numeric for cell in column)
     is_named = sheet.cells[0, value].strip().lower() in _VALUE_NAMES
     are_words = 2 * sum(map(is_word, sample[:, keys[1]])) > len(sample)
@@ -92,6 +96,10 @@ def is_long(sheet: Sheet) -> bool:
 def _roles(sheet: Sheet) -> tuple[int, int, int]:
     """The columns of the row, the column and the value."""
     names = [cell.strip().lower() for cell in sheet.cells[0]]
-    value = next((column for column in range(2, len(names)) if names[column] in _VALUE_NAMES), 2)
-    first = int(value > 2 and not names[0])  # pandas writes its index under no name
-    return first, first + 1, value
+    value = next((column for column, name in enumerate(names) if name in _VALUE_NAMES), None)
+    if value is None:
+        return 0, 1, 2
+    others = [column for column in range(len(names)) if column != value]
+    keys = [column for column in others if names[column] not in _SPARE_NAMES]
+    row, column, *_ = keys if len(keys) >= 2 else others
+    return row, column, value

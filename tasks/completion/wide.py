@@ -10,6 +10,7 @@ from curvrl.tasks.completion.numbers import Decimal, is_gap, is_word, rough_valu
 from curvrl.tasks.completion.sheet import Sheet
 
 _SAMPLE = 1000
+_TOTAL_NAMES = ("total", "totals", "grand total", "sum")
 _LABEL_NAMES = ("id", "index", "year", "no", "nr", "#")
 
 
@@ -23,25 +24,36 @@ class WideTable:
         # A spreadsheet saves the empty columns around a table too. Under a header, they have no name.
         used = [column for column in range(cells.shape[1]) if not top or "".join(cells[:, column]).strip()]
         left = _count_label_columns(sheet, top, used) if labels is None else int(labels)
-        require(left < len(used), f"{sheet.path} has no column of numbers.")
-        self.matrix, self._texts = sheet.numbers(top, used[left:], decimal)
-        self._header, self._labels = cells[:top, used], cells[top:, used[:left]]
+        bottom = len(cells) - (left > 0 and cells[-1, used[0]].strip(" :").lower() in _TOTAL_NAMES)
+        numeric = [column for column in used[left:] if not (top and _is_text(cells[top:bottom, column]))]
+        require(numeric, f"{sheet.path} has no column of numbers.")
+        self.matrix, self._texts = (part[: bottom - top] for part in sheet.numbers(top, numeric, decimal))
+        self._cells, self._top, self._used, self._numeric = cells, top, used, numeric
+        others = len(used) - len(numeric)
         self.description = (
-            f"a wide table with {'a' if top else 'no'} header and {left or 'no'} column{'s' * (left > 1)} of labels"
+            f"a wide table with {'a' if top else 'no'} header and {others or 'no'} column{'s' * (others > 1)} of labels"
+            + ("" if bottom == len(cells) else ", whose last row is a total that stays as it is")
         )
 
         seen = ~np.isnan(self.matrix)
         for row in np.flatnonzero(~seen.any(axis=1)):
-            name = f" ({' '.join(self._labels[row])[:40]!r})" if left else ""
+            name = f" ({' '.join(cells[top + row, used[:left]])[:40]!r})" if left else ""
             raise UserError(f"{sheet.place(top + row)}{name} has no observed value. Remove the row.")
-        for column in np.array(used[left:])[~seen.any(axis=0)]:
+        for column in np.array(numeric)[~seen.any(axis=0)]:
             name = f" ({cells[0, column][:40]!r})" if top else ""
             raise UserError(f"{sheet.path}, column {column + 1}{name} has no observed value. Remove the column.")
 
     def completed_rows(self, completion: Completion) -> Iterator[Sequence[str]]:
-        yield from self._header
-        for labels, texts, values in zip(self._labels, self._texts, completion.filled(), strict=True):
-            yield [*labels, *(text or f"{value:.9g}" for text, value in zip(texts, values, strict=True))]
+        cells = self._cells.copy()
+        for row, texts, values in zip(cells[self._top :], self._texts, completion.filled(), strict=False):
+            row[self._numeric] = [text or f"{value:.9g}" for text, value in zip(texts, values, strict=True)]
+        yield from cells[:, self._used]
+
+
+def _is_text(cells: np.ndarray) -> bool:
+    """Whether a column holds names or remarks, as opposed to numbers with a unit or a typing error."""
+    filled = [cell.strip() for cell in cells if not is_gap(cell)]
+    return len(filled) > 0 and all(cell[0].isalpha() for cell in filled)
 
 
 def _has_header(sheet: Sheet) -> bool:

@@ -1,0 +1,108 @@
+import csv
+from contextlib import closing
+
+import numpy as np
+import pytest
+import sb3_contrib
+from scipy import stats
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from curvrl.events import EventWriter
+from curvrl.runs.curves import read_curve
+from curvrl.runs.statistics import bootstrap_interval, interquartile_mean, mean_band, probability_of_improvement
+
+TAG = "rollout/ep_rew_mean"
+
+
+def write_run(folder, steps, slope):
+    with closing(EventWriter(folder)) as events:
+        for step in steps:
+            events.add(step, {TAG: slope * step})
+
+
+def read_table(folder):
+    with (folder / "table.csv").open() as file:
+        return {(row["environment"], row["method"]): row for row in csv.DictReader(file)}
+
+
+def tensorboard_scalars(folder):
+    return EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload().Scalars(TAG)
+
+
+def test_the_statistics_agree_with_scipy():
+    random = np.random.default_rng(1)
+    ours, theirs = ([random.normal(shift, 2, size).round() for size in (8, 12)] for shift in (1, 0))
+    assert interquartile_mean(*ours) == pytest.approx(np.sort(np.concatenate(ours))[5:15].mean())
+    wins = [stats.mannwhitneyu(x, y).statistic / (len(x) * len(y)) for x, y in zip(ours, theirs, strict=True)]
+    assert probability_of_improvement(*ours, *theirs) == pytest.approx(np.mean(wins))
+
+    def middle(x, y, axis):
+        return stats.trim_mean(np.concatenate([x, y], axis), 0.25, axis)
+
+    strata = [random.normal(shift, 1, 10) for shift in (0, 5)]
+    expected = stats.bootstrap(strata, middle, method="percentile", rng=0).confidence_interval
+    assert bootstrap_interval(interquartile_mean, strata) == pytest.approx(tuple(expected), abs=0.05)
+    band = stats.ttest_1samp(strata[0], 0).confidence_interval()
+    assert mean_band(strata[0])[1:] == pytest.approx(tuple(band))
+
+
+def test_runs_are_compared_on_steps_read_in_full_and_never_extrapolated(curvrl, tmp_path):
+    write_run(tmp_path / "logs/dense_1", range(1, 20_001), slope=1)
+    write_run(tmp_path / "logs/dense_2", range(7, 15_000, 7), slope=3)
+    write_run(tmp_path / "logs/short/seed0", range(100, 5001, 100), slope=4)
+    assert len(read_curve(tmp_path / "logs/dense_1", TAG).steps) == 20_000
+
+    output = curvrl("compare logs --out all --threshold 4000")
+    dense, short = read_table(tmp_path / "all").values()
+    assert (dense["seeds"], dense["steps"], float(dense["final_return"])) == ("2", "5000", 10_000)
+    assert (dense["steps_to_threshold"], short["steps_to_threshold"]) == ("2000", "1000")
+    assert "ends early" in output and short["verdict"] == "too few seeds to tell"
+    means = tensorboard_scalars(next((tmp_path / "all/mean-curves").glob("*/dense")))
+    assert means[-1].step < 15_000 and all(point.value == pytest.approx(2 * point.step) for point in means)
+    assert all((tmp_path / "all" / name).read_bytes()[1:4] == b"PNG" for name in ("steps.png", "seconds.png"))
+
+    assert "is left out" in curvrl("compare logs --out late --at 14000")
+    assert [method for _, method in read_table(tmp_path / "late")] == ["dense"]
+
+
+def test_verdicts_over_several_environments(curvrl, tmp_path):
+    for env, scale in (("A-v0", 1), ("B-v1", 100)):
+        for method, first in (("cg", 1), ("fast", 10), ("same", 1.5)):
+            for seed in range(5):
+                write_run(tmp_path / f"logs/{env}/{method}_{seed}", (1, 2), scale * (first + seed))
+    curvrl("compare logs --out out")
+    table = read_table(tmp_path / "out")
+    for env in ("A-v0", "B-v1", "all (scaled 0 to 1)"):
+        verdicts = [table[env, method]["verdict"] for method in ("cg", "fast", "same")]
+        assert verdicts == ["baseline", "better", "no clear difference"]
+        assert float(table[env, "same"]["p_improvement"]) == pytest.approx(15 / 25)
+
+
+def test_a_file_that_is_cut_off_gives_its_whole_records(tmp_path):
+    write_run(tmp_path, range(1, 6), slope=1)
+    (path,) = tmp_path.iterdir()
+    whole = path.read_bytes()
+    for missing in (1, 5, 30, 45):
+        path.write_bytes(whole[:-missing])
+        assert read_curve(tmp_path, TAG).values.tolist() == [1, 2, 3, 4]
+
+
+def test_our_runs_beside_those_of_sb3_contrib(curvrl, tmp_path):
+    for seed in (0, 1):
+        sb3_contrib.TRPO("MlpPolicy", "CartPole-v1", n_steps=128, seed=seed, tensorboard_log="logs/sb3").learn(384)
+        for kl in (0.01, 0.02):
+            options = f"--target-kl {kl} --seed {seed} --out logs/{kl}{seed}"
+            curvrl(f"train --env CartPole-v1 --n-envs 1 --n-steps 128 --steps 384 --eval-episodes 0 {options}")
+    curvrl("compare logs --out out")
+    table = {method: row for (_, method), row in read_table(tmp_path / "out").items()}
+    assert set(table) == {"sb3 TRPO", "trpo adacurv-adam target_kl=0.01", "trpo adacurv-adam target_kl=0.02"}
+    for method, folders in (("sb3 TRPO", "sb3/*"), ("trpo adacurv-adam target_kl=0.02", "0.02*")):
+        finals = [tensorboard_scalars(folder)[-1].value for folder in tmp_path.glob(f"logs/{folders}")]
+        assert (table[method]["seeds"], float(table[method]["final_return"])) == ("2", pytest.approx(np.mean(finals)))
+
+
+def test_a_folders_name_stays_text(curvrl, tmp_path):
+    write_run(tmp_path / "logs/=1+$\\x$|<b>", (1, 2), slope=1)
+    curvrl("compare logs --out out")
+    assert [method for _, method in read_table(tmp_path / "out")] == ["'=1+$\\x$|<b>"]
+    assert r"\|\<b\>" in (tmp_path / "out/table.md").read_text()

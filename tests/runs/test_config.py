@@ -1,0 +1,56 @@
+import pytest
+
+from curvrl.errors import UserError
+from curvrl.runs.config import make_config
+from curvrl.runs.config_file import read_settings
+
+CLEAN = {"env": "Echo-v0", "target_kl": 0.002, "provider_options": {"damping": 0.3}}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.yaml", b"env: Echo-v0\ntarget_kl: 2e-3\nprovider_options:\n  damping: 0.3\n"),
+        ("a.yml", b"\xef\xbb\xbf# mine\r\nENV: Echo-v0\r\n\r\ntarget-kl: .002\r\nprovider_options: {damping: 0.3}"),
+        ("a.json", '{"env": "Echo-v0", "target_kl": "0.002", "provider_options": {"damping": 0.3}}'.encode("utf-16")),
+        ("a.TOML", b'env = "Echo-v0"\ntarget_kl = 0.002\n[provider_options]\ndamping = 0.3\n'),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert make_config(read_settings(tmp_path / name)) == make_config(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("env: a\nseed: 1\nseed: 2\n", "line 3"),
+        ("env: a\ntarget-kl: 1\ntarget_kl: 2\n", "target_kl twice"),
+        ("env: a\ntargetkl: 1\n", "Nearest: target_kl"),
+        ("env: a\ngamma: 0,99\n", "gamma cannot be '0,99'"),
+        ("env: !!python/object/apply:os.getcwd []\n", "Cannot read"),
+        ("", "must hold settings"),
+        ("#" * 1_000_001, "limit"),
+    ],
+    ids=range(7),
+)
+def test_a_mistake_in_a_file_is_named(tmp_path, content, message):
+    (tmp_path / "a.yaml").write_text(content)
+    with pytest.raises(UserError, match=message):
+        make_config(read_settings(tmp_path / "a.yaml"))
+
+
+def test_flags_lie_over_the_file_and_that_over_the_preset(curvrl, tmp_path):
+    (tmp_path / "a.yaml").write_text("preset: thesis\ngamma: 0.5\nn_steps: 9\nprovider_options: {beta1: '0.3'}\n")
+    curvrl("train --env toy_envs:Echo-v0 --config a.yaml --n-steps 4 --steps 1 --workers 1 --out run")
+    saved = read_settings(tmp_path / "run/config.yaml")
+    assert (saved["n_steps"], saved["gamma"], saved["gae_lambda"]) == (4, 0.5, 0.97)
+    assert (saved["provider_options"]["beta1"], saved["provider_options"]["beta2"]) == (0.3, 0.1)
+
+
+def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp_path):
+    curvrl("train --env toy_envs:Echo-v0 --steps 4000 --workers 1 --out first")
+    curvrl("train --config first/config.yaml --out second")
+    unset = {name for name, value in read_settings(tmp_path / "first/config.yaml").items() if value is None}
+    assert unset == {"preset"}
+    assert curvrl("evaluate first --json") == curvrl("evaluate second --json")

@@ -1,0 +1,159 @@
+import os
+import random
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+from launch import launch, wait_until, weights
+
+from curvrl.events import read_scalars
+from curvrl.runs import checkpoint, recorder, training
+from curvrl.runs.checkpoint import read_checkpoint, write_checkpoint
+from curvrl.runs.config import make_config
+from curvrl.runs.evaluation import saved_agent
+from curvrl.runs.folder import Status, locked
+
+TRAIN = "train --env toy_envs:Echo-v0 --n-envs 2 --n-steps 16 --workers 1 --eval-episodes 2 --out run"
+ALWAYS_SAVING = "from curvrl.runs import recorder; recorder.CHECKPOINT_SECONDS = 0"
+KILLS = int(os.environ.get("KILLS", "3"))
+
+
+def logged(folder, tag="train/kl_divergence_loss"):
+    return {
+        "steps": [step for step, _, _ in read_scalars(folder, tag)],
+        "values": [values[tag] for _, _, values in read_scalars(folder, tag)],
+    }
+
+
+def test_a_stopped_run_ends_at_its_total_with_its_providers_state(curvrl, tmp_path):
+    settings = {"env": "toy_envs:Echo-v0", "provider": "toy_providers:Counting", "n_envs": 2, "n_steps": 16}
+
+    def stop_after_four(status):
+        if status.steps == 4 * 32 and status.training_return is not None and not stopped:
+            stopped.append(True)
+            signal.raise_signal(signal.SIGTERM)
+
+    stopped, run = [], tmp_path / "run"
+    status = training.start(make_config({**settings, "steps": 320, "workers": 1}), run, stop_after_four)
+    assert (status.steps, status.finished) == (128, False)
+    curvrl("train --resume run")
+    assert logged(run, "provider/calls") == {"steps": list(range(32, 321, 32)), "values": list(range(1, 11))}
+    before = weights(run)
+    curvrl("train --resume run")
+    assert weights(run) == before
+    curvrl("train --resume run --steps 384")
+    assert logged(run, "provider/calls")["values"] == list(range(1, 13))
+
+
+def test_a_resumed_run_does_not_replay_its_first_episodes(curvrl, monkeypatch):
+    firsts, finish = [], recorder.Recorder.finish
+
+    def note_cues(self):
+        firsts.append(self.model.rollout_buffer.observations.ravel() > 0)
+        return finish(self)
+
+    monkeypatch.setattr(recorder.Recorder, "finish", note_cues)
+    curvrl(f"{TRAIN} --steps 32 --no-normalize")
+    curvrl("train --resume run --steps 64")
+    assert (firsts[0] != firsts[1]).mean() > 0.2
+
+
+def test_what_was_logged_after_the_checkpoint_is_replaced(curvrl, tmp_path):
+    curvrl(f"{TRAIN} --steps 96")
+    shutil.copy(tmp_path / "run/latest.ckpt", tmp_path)
+    curvrl("train --resume run --steps 160")
+    shutil.copy(tmp_path / "latest.ckpt", tmp_path / "run")
+    curvrl("train --resume run --steps 192")
+    assert logged(tmp_path / "run")["steps"] == list(range(32, 193, 32))
+
+
+def test_kills_at_random_moments_lose_nothing(curvrl, tmp_path):
+    """A checkpoint after every tiny update makes many kills land in a save. Set KILLS for more of them."""
+    run, moments, reached = tmp_path / "run", random.Random(0), 0
+    for kill in range(KILLS):
+        process = launch("train --resume run" if kill else f"{TRAIN} --steps 1000000", tmp_path, ALWAYS_SAVING)
+        wait_until(lambda kill=kill: len(list(run.glob("*tfevents*"))) > kill and any(run.glob("latest*")), process)
+        time.sleep(moments.uniform(0, 0.5))
+        if kill % 2:
+            wait_until(lambda: any(run.glob(".latest*")), process)
+        process.kill()
+        process.communicate()
+        before, reached = reached, read_checkpoint(run / "latest.ckpt")["steps"]
+        assert reached >= before
+    curvrl(f"train --resume run --steps {reached + 64}")
+    assert logged(run)["steps"] == list(range(32, reached + 65, 32))
+    assert Status.read(run).finished and not any(run.glob(".*.partial"))
+
+
+def test_ctrl_c_saves_and_says_how_to_go_on(tmp_path):
+    process = launch(f"{TRAIN} --steps 1000000 --workers 2", tmp_path)
+    wait_until(lambda: len(logged(tmp_path / "run")["steps"]) > 2, process)
+    os.killpg(process.pid, signal.SIGINT)
+    output = process.communicate()[0]
+    assert process.returncode == 130 and "--resume run" in output and "Traceback" not in output
+    assert read_checkpoint(tmp_path / "run/latest.ckpt")["steps"] == logged(tmp_path / "run")["steps"][-1]
+
+
+def test_a_folder_has_one_writer_and_is_never_overwritten(curvrl, tmp_path):
+    curvrl(f"{TRAIN} --steps 32")
+    assert "--resume run" in curvrl(f"{TRAIN} --steps 32", status=2)
+    assert "keeps its gamma" in curvrl("train --resume run --gamma 0.5", status=2)
+    with locked(tmp_path / "run"):
+        assert "Another process" in curvrl("train --resume run --steps 64", status=2)
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(curvrl, tmp_path, monkeypatch):
+    curvrl(f"{TRAIN} --steps 32")
+    path = tmp_path / "run/latest.ckpt"
+    state, whole = read_checkpoint(path), path.read_bytes()
+    for damaged in (b"", whole[: len(whole) // 2], whole[:5000] + bytes(500) + whole[5500:]):
+        path.write_bytes(damaged)
+        assert "damaged" in curvrl("train --resume run --steps 64", status=2)
+    torch.save(state, path)
+    assert "not a curvrl checkpoint" in curvrl("evaluate run", status=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "FORMAT_VERSION", checkpoint.FORMAT_VERSION + 1)
+        write_checkpoint(path, state)
+    assert "newer curvrl" in curvrl("evaluate run", status=2)
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, monkeypatch):
+    def fill_up(file, **_):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    write_checkpoint(tmp_path / "latest.ckpt", {"steps": 1})
+    monkeypatch.setattr(np, "savez", fill_up)
+    with pytest.raises(OSError, match="No space"):
+        write_checkpoint(tmp_path / "latest.ckpt", {"steps": 2})
+    assert [read_checkpoint(path) for path in tmp_path.iterdir()] == [{"steps": 1}]
+
+
+def test_a_nan_from_the_environment_leaves_a_finite_checkpoint(curvrl, tmp_path):
+    command = "train --env toy_envs:Clock-v0 --env-options fault=reward fail_at=40 --n-steps 16 --workers 1 --out run"
+    assert "reward" in curvrl(command, status=1)
+    assert all(np.isfinite(values).all() for values in weights(tmp_path / "run").values())
+
+
+def test_a_checkpoint_alone_acts_as_the_agent_did(curvrl, tmp_path, monkeypatch):
+    observations, actions, finish = np.random.default_rng(0).normal(size=(5, 2)), [], recorder.Recorder.finish
+
+    def act(agent):
+        return agent.predict(agent.get_vec_normalize_env().normalize_obs(observations), deterministic=True)[0]
+
+    monkeypatch.setattr(recorder.Recorder, "finish", lambda self: (actions.append(act(self.model)), finish(self))[1])
+    curvrl(f"{TRAIN} --steps 96")
+    shutil.move(tmp_path / "run/best.ckpt", tmp_path)
+    shutil.rmtree(tmp_path / "run")
+    with saved_agent(tmp_path / "best.ckpt") as (agent, _):
+        np.testing.assert_array_equal(act(agent), actions[0])
+
+
+def test_evaluations_along_the_way_do_not_change_the_run(curvrl, tmp_path):
+    curvrl(f"{TRAIN} --steps 128")
+    curvrl(f"{TRAIN}-evaluated --steps 128 --eval-every 32")
+    assert weights(tmp_path / "run") == weights(tmp_path / "run-evaluated")
+    assert logged(tmp_path / "run-evaluated", "eval/mean_reward")["steps"] == [32, 64, 96, 128]

@@ -1,0 +1,71 @@
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from launch import ENVIRONMENT, launch, wait_until, weights
+
+from curvrl.errors import UserError
+from curvrl.runs.config_file import read_settings
+from curvrl.runs.folder import Status
+from curvrl.runs.sweep import plan
+
+SWEEP = "sweep --envs toy_envs:Echo-v0 --n-envs 2 --n-steps 16 --eval-episodes 2 --workers 1 --out out"
+
+
+def test_the_plan_names_every_combination(tmp_path):
+    grid = {"provider": ["cg", "shp"], "seed": [0, 1], "provider_options.damping": [0.1, 1]}
+    jobs = {
+        job.folder.relative_to(tmp_path).as_posix(): job.settings for job in plan({"env": "a/B-v0"}, grid, tmp_path)
+    }
+    assert len(jobs) == 8
+    assert jobs["a-B-v0/trpo_shp_damping=0.1/seed1"]["provider_options"] == {"damping": 0.1}
+    with pytest.raises(UserError, match="limit"):
+        plan({"env": "B-v0"}, {"seed": range(1000), "n_steps": range(1, 1000)}, tmp_path)
+
+
+def test_a_failure_stops_no_other_run_and_finished_ones_stay_untouched(curvrl, tmp_path):
+    message = curvrl(f"{SWEEP} --providers cg toy_providers:Faulty --steps 320 --grid gamma=0.5", status=1)
+    assert "Faulty_gamma=0.5/seed0 failed" in message and "no idea" in message
+    (run,) = tmp_path.glob("out/*/trpo_cg*/seed0")
+    assert Status.read(run).finished and read_settings(run / "config.yaml")["gamma"] == 0.5
+
+    stamps = {path: path.stat().st_mtime_ns for path in run.iterdir()}
+    assert "1 skipped" in curvrl(f"{SWEEP} --providers cg --steps 320 --grid gamma=0.5")
+    assert {path: path.stat().st_mtime_ns for path in run.iterdir()} == stamps
+    assert "another batch_size" in curvrl(f"{SWEEP} --providers cg --grid gamma=0.5 --batch-size 8", status=2)
+
+
+def test_a_stopped_sweep_leaves_no_process_and_resumes(curvrl, tmp_path):
+    run = tmp_path / "out/toy_envs-Echo-v0/trpo_adacurv-adam/seed0"
+    process = launch(f"{SWEEP} --steps 1000000", tmp_path)
+    wait_until(lambda: Status.read(run).steps > 0, process)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGTERM)
+    process.communicate()
+    assert children and not psutil.wait_procs(children, timeout=10)[1]
+    total = Status.read(run).steps + 64
+    curvrl(f"{SWEEP} --steps {total}")
+    assert (Status.read(run).steps, len(list(run.glob("*tfevents*")))) == (total, 2)
+
+
+def test_a_ray_cluster_that_loses_a_node_gives_the_local_results(curvrl, tmp_path):
+    pytest.importorskip("ray")
+    # Its own network holds only the loopback, and its own process tree ends with the script.
+    isolated = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        pytest.skip("this system gives no private network namespace")
+    sweep = f"{SWEEP} --seeds 0 1 --steps 6400"
+    script = [sys.executable, str(Path(__file__).with_name("two_nodes.py")), *sweep.split(), "--out", "out-ray"]
+    environment = {**ENVIRONMENT, "RAY_USAGE_STATS_ENABLED": "0", "HOME": str(tmp_path)}
+    result = subprocess.run([*isolated, *script], env=environment, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0 and "killed a node" in result.stdout, result.stdout + result.stderr
+
+    curvrl(sweep)
+    for seed in (0, 1):
+        (local,), (remote,) = (tmp_path.glob(f"{out}/*/*/seed{seed}") for out in ("out", "out-ray"))
+        assert weights(local) == weights(remote)
+        assert Status.read(local).evaluation == Status.read(remote).evaluation is not None

@@ -1,0 +1,36 @@
+"""Runs a sweep on two Ray nodes, and kills one of them midway. Start it only in a network namespace of its own."""
+
+import fcntl
+import socket
+import struct
+import sys
+from pathlib import Path
+
+import psutil
+from launch import launch, wait_until
+from ray.cluster_utils import Cluster
+
+from curvrl.runs.folder import Status
+
+SET_FLAGS, UP = 0x8914, 1
+
+
+def runs_of(node):
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+    commands = (child.cmdline() for child in raylet.children(recursive=True) if child.status() != "zombie")
+    return [Path(command[-1]) for command in commands if "curvrl.runs.job" in command]
+
+
+assert [name for _, name in socket.if_nameindex()] == ["lo"]
+fcntl.ioctl(socket.socket(), SET_FLAGS, struct.pack("16sH22x", b"lo", UP))
+cluster = Cluster()
+options = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100_000_000}
+quick_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
+cluster.add_node(**options, include_dashboard=False, _system_config=quick_notice)
+worker = cluster.add_node(**options)
+sweep = launch(" ".join([*sys.argv[1:], "--ray-address", cluster.address]), ".")
+wait_until(lambda: any(0 < Status.read(run).steps < Status.read(run).total for run in runs_of(worker)), sweep)
+cluster.remove_node(worker, allow_graceful=False)
+print("killed a node", sweep.communicate()[0])
+cluster.shutdown()
+sys.exit(sweep.returncode)
