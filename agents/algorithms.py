@@ -18,6 +18,7 @@ from curvrl.errors import TrainingError
 from curvrl.providers.base import UnusableDirection, checked_direction
 
 _MAX_FAILURES_IN_A_ROW = 5
+_LAST_SHARE = 0.05
 
 
 class _NaturalAgent(Agent):
@@ -35,8 +36,7 @@ class _NaturalAgent(Agent):
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
 
         policy = linearise(self.policy, select(samples.observations, rows))
-        ent_coef = self.ent_coef * (self._current_progress_remaining if self.anneal_entropy else 1)
-        surrogate = Surrogate(policy, samples.actions[rows], advantages, ent_coef)
+        surrogate = Surrogate(policy, samples.actions[rows], advantages, self._annealed(self.ent_coef))
         self._provider_state.follow(policy.layout.names)
         try:
             taken = self._step(surrogate)
@@ -68,8 +68,11 @@ class _NaturalAgent(Agent):
             self.logger.record(f"provider/{key}", float(value))
         if not direction.vector.any():
             return Candidate(fisher.params, gain=0.0, kl=0.0)
-        step = full_step(direction, fisher, self.target_kl)
+        step = full_step(direction, fisher, self._annealed(self.target_kl))
         return self._choose(surrogate, step, has_momentum=direction.decrement is not None)
+
+    def _annealed(self, value: float) -> float:
+        return value * (_LAST_SHARE + (1 - _LAST_SHARE) * self._current_progress_remaining) if self.anneal else value
 
     def _skip(self, error: Exception) -> None:
         reason = str(error) if isinstance(error, UnusableDirection) else f"the provider raised {error!r}"
@@ -85,6 +88,7 @@ class _NaturalAgent(Agent):
         record("train/n_updates", self._n_updates, exclude="tensorboard")
         record("train/is_line_search_success", float(taken is not None))
         record("train/kl_divergence_loss", taken.kl if taken else 0.0)
+        record("train/target_kl", self._annealed(self.target_kl))
         record("train/policy_objective", taken.gain if taken else 0.0)
         record("train/step_cuts", taken.cuts if taken else self.line_search_max_iter)
         record("train/value_loss", float(((returns - values) ** 2).mean()))
@@ -114,4 +118,4 @@ class TRPO(_NaturalAgent):
 
     def _choose(self, surrogate: Surrogate, step: Tensor, has_momentum: bool) -> Candidate:
         shares = (self.line_search_shrinking_factor**cuts for cuts in range(self.line_search_max_iter))
-        return line_search(surrogate, step, shares, self.target_kl, has_momentum)
+        return line_search(surrogate, step, shares, self._annealed(self.target_kl), has_momentum)

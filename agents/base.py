@@ -38,7 +38,7 @@ class Agent(TrainingLoop):
             is added to the Fisher matrix of the joint KL.
         noise_correlation: between a continuous action's noise in one step and in the next, while training.
         ent_coef: the weight of the policy's entropy in the objective. By default it follows the action space.
-        anneal_entropy: whether that weight falls in a line to 0 at the end of `learn`.
+        anneal: whether that weight and the KL bound fall in a line over `learn`, to a twentieth at its end.
         n_steps: the steps of each environment in one update; by default, 2048 over all of them.
         learning_rate, batch_size, n_critic_updates: the critic's rate, minibatch and epochs.
         device: `auto` takes a GPU only for image observations.
@@ -85,7 +85,7 @@ class Agent(TrainingLoop):
         provider_options: Mapping[str, Any] | None = None,
         noise_correlation: float | None = None,
         ent_coef: float | None = None,
-        anneal_entropy: bool = True,
+        anneal: bool = False,
     ) -> None:
         require(n_steps is None or n_steps >= 1, f"n_steps must be at least 1, but is {n_steps}.")
         require(target_kl is None or 0 < target_kl < math.inf, f"target_kl must be positive, but is {target_kl}.")
@@ -115,7 +115,7 @@ class Agent(TrainingLoop):
             _init_setup_model=False,
         )
         self.noise_correlation = noise_correlation  # type: ignore[assignment]
-        self.anneal_entropy = anneal_entropy
+        self.anneal = anneal
         self.batch_size = batch_size
         self.n_critic_updates = n_critic_updates
         self.line_search_shrinking_factor = line_search_shrinking_factor

@@ -5,8 +5,10 @@ python benchmarks/fashion.py [--epochs E] [--data-dir DIR]
 
 import tempfile
 import time
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import asdl
 import torch
@@ -30,6 +32,7 @@ def ours(data_dir, optimizer, epochs, lr):
     return {"accuracies": [row[2] for row in report.rows], "seconds": round(time.process_time() - started, 1)}
 
 
+@mock.patch("torch.cuda.nvtx.range", nullcontext)  # ASDL marks its work for a profiler that CPU builds lack
 def kfac(data_dir, optimizer, epochs, lr):
     """Averaged factors that are renewed every 10 steps, with the same normalised step and decay as AdaCurv."""
     started = time.process_time()

@@ -1,27 +1,18 @@
-"""Train sb3-contrib's TRPO with rl-zoo3's settings on the reference PyBullet robots.
+"""The peers: sb3-contrib's TRPO with rl-zoo3's settings, and SB3's PPO, on the reference PyBullet robots."""
 
-    python benchmarks/peer.py [--envs ID...] [--seeds S...]
-
-Each run leaves a summary in benchmarks/results/peer/ and is skipped once it has one.
-"""
-
-import json
+import tempfile
 import time
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import pybullet_envs_gymnasium  # noqa: F401  (registers the reference robots)
-import torch
-import tyro
+from agent_runs import thinned_curve
 from sb3_contrib import TRPO
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-ROBOTS = ("HopperBulletEnv-v0", "Walker2DBulletEnv-v0", "HalfCheetahBulletEnv-v0", "AntBulletEnv-v0")
-RESULTS = Path(__file__).parent / "results" / "peer"
 ZOO_SETTINGS = {
     "n_steps": 1024,
     "batch_size": 128,
@@ -42,53 +33,20 @@ def reference_env(env_id, n_envs, seed, vec_env_cls=DummyVecEnv):
     return make_vec_env(make, n_envs, seed=seed, vec_env_cls=vec_env_cls)
 
 
-class Curve(BaseCallback):
-    """Keeps the training return against steps and processor time, which other jobs do not inflate."""
-
-    def __init__(self):
-        super().__init__()
-        self.points = []
-        self.started = time.process_time()
-
-    def _on_step(self):
-        return True
-
-    def _on_rollout_end(self):
-        returns = [episode["r"] for episode in self.model.ep_info_buffer]
-        if returns:
-            seconds = round(time.process_time() - self.started, 1)
-            self.points.append([self.num_timesteps, seconds, round(float(np.mean(returns)), 1)])
+def make_peer(algo, env_id, seed, vec_env_cls=DummyVecEnv, **options):
+    env = VecNormalize(reference_env(env_id, 2, seed, vec_env_cls))
+    kind, settings = (TRPO, ZOO_SETTINGS) if algo == "trpo" else (PPO, {})
+    return kind("MlpPolicy", env, seed=seed, device="cpu", **settings, **options)
 
 
-def run(env_id, seed, steps):
-    env = VecNormalize(reference_env(env_id, 2, seed))
-    model = TRPO("MlpPolicy", env, seed=seed, device="cpu", **ZOO_SETTINGS)
-    curve = Curve()
-    model.learn(steps, callback=curve)
-    test_env = VecNormalize(reference_env(env_id, 1, seed + 10_000), training=False, norm_reward=False)
-    test_env.obs_rms = env.obs_rms
-    mean, std = evaluate_policy(model, test_env, n_eval_episodes=20)
-    env.close()
+def peer_summary(env, seed, steps):
+    with tempfile.TemporaryDirectory() as logs:
+        started = time.monotonic()
+        model = make_peer("trpo", env, seed, tensorboard_log=logs).learn(steps)
+        seconds, curve = time.monotonic() - started, thinned_curve(Path(model.logger.dir))
+    test_env = VecNormalize(reference_env(env, 1, seed + 10_000), training=False, norm_reward=False)
+    test_env.obs_rms = model.env.obs_rms
+    mean, std = np.round(evaluate_policy(model, test_env, n_eval_episodes=20), 1)
+    model.env.close()
     test_env.close()
-    return {
-        "env": env_id,
-        "seed": seed,
-        "mean_return": round(float(mean), 1),
-        "std_return": round(float(std), 1),
-        "curve_columns": ["steps", "cpu_seconds", "training_return"],
-        "curve": curve.points[::-5][::-1],
-    }
-
-
-def main(envs: tuple[str, ...] = ROBOTS, seeds: tuple[int, ...] = (100, 101, 102), steps: int = 1_000_000):
-    torch.set_num_threads(1)
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    for seed in seeds:
-        for env_id in envs:
-            summary = RESULTS / f"{env_id}-{steps}-seed{seed}.json"
-            if not summary.exists():
-                summary.write_text(json.dumps(run(env_id, seed, steps)) + "\n")
-
-
-if __name__ == "__main__":
-    tyro.cli(main)
+    return {"mean_return": mean, "std_return": std, "seconds": round(seconds, 1), "curve": curve}

@@ -123,7 +123,7 @@ def _make_trainer(
     shp = decay = None
     if name == "sgd-shp":
         assert isinstance(optimizer, torch.optim.SGD)
-        shp = SHPScheduler(optimizer, window=min(max(batches // 4, 20), 240))
+        shp = SHPScheduler(optimizer, window=min(max(batches // 4, 100), 240))
     else:
         decay = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: (epoch + 1) ** -0.5)
 

@@ -20,7 +20,8 @@ class SHPScheduler(LRScheduler):
     others keep their ratio to it.
 
     Args:
-        window: the steps that one estimate is made from.
+        window: the steps that one estimate is made from. Keep it at 100 or more for noisy gradients: a short
+            window reads their noise as curvature, and the rate then stalls or sinks.
         rank: the dimension of the subspace that the Hessian is projected onto.
         max_growth: the most that the rate is multiplied by after one window.
         rest: the steps left unrecorded after a window in which the rate did not grow by `max_growth`.

@@ -33,7 +33,7 @@ _AGENT_SETTINGS = {
     "sub_sampling_factor",
     "noise_correlation",
     "ent_coef",
-    "anneal_entropy",
+    "anneal",
     "use_sde",
     "sde_sample_freq",
     "learning_rate",

@@ -1,0 +1,96 @@
+"""How the agent's parts scale: the Fisher product, workers, the batch, and memory over a long run.
+
+python benchmarks/scaling.py [--parts fisher workers batch memory]
+"""
+
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+import tyro
+from measuring import added_megabytes, in_new_process, median_seconds
+from record import once
+from stable_baselines3.common.logger import Logger
+from torch.nn.utils import parameters_to_vector
+
+from curvrl.agents import TRPO
+from curvrl.agents.fisher import linearise
+from curvrl.agents.rollouts import WholeRollout
+from curvrl.envs import make_vec_env
+from curvrl.runs import training
+from curvrl.runs.config import make_config
+
+ENV = "HopperBulletEnv-v0"
+
+
+def fisher():
+    policy = TRPO("MlpPolicy", make_vec_env(ENV), seed=0).policy
+    observations = torch.randn(2048, *policy.observation_space.shape)
+    ours = linearise(policy, observations)
+    parameters, vector = ours.layout.parameters, torch.randn(len(ours.fisher.params))
+    new = policy.get_distribution(observations).distribution
+    old = torch.distributions.Normal(new.loc.detach(), new.scale.detach())
+    kl = torch.distributions.kl_divergence(old, new).sum(1).mean()
+    slope = parameters_to_vector(torch.autograd.grad(kl, parameters, create_graph=True))
+
+    def double_backward():
+        return torch.cat(
+            [part.flatten() for part in torch.autograd.grad(slope @ vector, parameters, retain_graph=True)]
+        )
+
+    seconds = median_seconds({"cached": lambda: ours.fisher(vector), "double_backward": double_backward}, 500)
+    difference = (ours.fisher(vector) - double_backward()).norm() / double_backward().norm()
+    return {**seconds, "speed_up": seconds["double_backward"] / seconds["cached"], "difference": float(difference)}
+
+
+def workers():
+    def collector(count):
+        model = TRPO("MlpPolicy", make_vec_env(ENV, 16, 0, workers=count), seed=0).learn(0)
+        rollout = WholeRollout.plan(model.env, model.policy)
+        return lambda: (rollout.start(128, np.random.default_rng(0), 0.5), model.env.rollout_wait())
+
+    seconds = median_seconds({"one": collector(1), "two": collector(2)}, 21)
+    return {**seconds, "speed_up": seconds["one"] / seconds["two"]}
+
+
+def _update_cost(n_steps):
+    torch.set_num_threads(1)
+    TRPO("MlpPolicy", make_vec_env(ENV), n_steps=8).learn(8)  # loads what the first update loads
+    with closing(make_vec_env(ENV, 16, 0)) as env:
+        model = TRPO("MlpPolicy", env, n_steps=n_steps, seed=0)
+        model.set_logger(Logger(None, []))
+        model.collect_rollouts(env, model._setup_learn(1)[1], model.rollout_buffer, n_steps)
+        megabytes = added_megabytes(model.train)
+        parts = {"update": model.train, "actor": model._begin_update}
+        return {"megabytes": megabytes, **median_seconds(parts, 7)}
+
+
+def batch():
+    return {str(16 * n_steps): in_new_process(_update_cost, n_steps)[0] for n_steps in (128, 1280)}
+
+
+def _train_long():
+    with tempfile.TemporaryDirectory() as folder:
+        status = training.start(make_config({"env": ENV, "steps": 5_000_000, "workers": 2}), Path(folder))
+    return status.evaluation["mean_return"]
+
+
+def memory():
+    mean_return, samples = in_new_process(_train_long, every=2)
+    tenths = [round(np.median(part)) for part in np.array_split(samples, 10)]
+    return {"megabytes_by_tenth": tenths, "peak": round(max(samples)), "mean_return": mean_return}
+
+
+PARTS = {part.__name__: part for part in (fisher, workers, batch, memory)}
+
+
+def main(parts: tuple[str, ...] = tuple(PARTS)):
+    torch.set_num_threads(1)
+    for name in parts:
+        print(once("scaling", lambda part: PARTS[part](), part=name))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

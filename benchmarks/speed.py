@@ -1,0 +1,94 @@
+"""Steps a second of whole training runs, ours and the peers', one after the other. Run it on an idle machine.
+
+    python benchmarks/speed.py [--envs ID...] [--steps N]
+
+A run's time goes from making its environments to the end of its last update, and leaves out the imports.
+"""
+
+import multiprocessing
+import statistics
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import tyro
+from measuring import in_new_process
+from record import ROBOTS, once, show
+
+from curvrl.envs.bullet import pybullet
+from curvrl.envs.factory import find_worlds
+from curvrl.envs.shard import Shard
+from curvrl.processes import usable_cores
+from curvrl.runs import training
+from curvrl.runs.config import make_config
+
+REPEATS = 3
+
+
+def time_ours(env, steps, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        training.start(make_config({"env": env, "steps": steps, "seed": seed, "eval_episodes": 0}), Path(folder))
+        return time.perf_counter() - started
+
+
+def time_peer(env, steps, seed, algo, subprocesses):
+    from peer import make_peer
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+
+    torch.set_num_threads(1)  # as rl-zoo3 advises for small networks
+    started = time.perf_counter()
+    model = make_peer(algo, env, seed, SubprocVecEnv if subprocesses else DummyVecEnv).learn(steps)
+    seconds = time.perf_counter() - started
+    model.env.close()
+    return seconds
+
+
+def physics_rate(env):
+    """Steps a second of `stepSimulation` alone, under random actions."""
+    simulate, spent = pybullet.stepSimulation, []
+
+    def timed(world):
+        started = time.perf_counter()
+        simulate(world)
+        spent.append(time.perf_counter() - started)
+
+    with closing(Shard(lambda: find_worlds(env, {})(8))) as shard, mock.patch.object(pybullet, "stepSimulation", timed):
+        shard.reset(range(8), [{}] * 8)
+        for actions in np.random.default_rng(0).normal(0, 0.6, (1500, 8, *shard.spaces()[1].shape)):
+            shard.step(actions)
+    return len(spent) / sum(spent)
+
+
+def measure(env, steps, method):
+    if method == "physics":
+        with multiprocessing.get_context("spawn").Pool(usable_cores()) as pool:
+            return {"rates": [round(sum(pool.map(physics_rate, [env] * usable_cores()))) for _ in range(REPEATS)]}
+    if method == "curvrl":
+        runs = [in_new_process(time_ours, env, steps, seed) for seed in range(REPEATS)]
+        extra = {"megabytes": round(max(max(memory) for _, memory in runs))}
+    else:
+        trials = {way: in_new_process(time_peer, env, steps, 0, method, way) for way in (False, True)}
+        way = min(trials, key=lambda way: trials[way][0])
+        runs = [trials[way], *(in_new_process(time_peer, env, steps, seed, method, way) for seed in range(1, REPEATS))]
+        extra = {"subprocesses": way, "other_way": round(steps / trials[not way][0])}
+    return {"rates": [round(steps / seconds) for seconds, _ in runs], **extra}
+
+
+def main(envs: tuple[str, ...] = ROBOTS, steps: int = 40_960):
+    rows = []
+    for env in envs:
+        found = [
+            once("speed", measure, env=env, steps=steps, method=own) for own in ("curvrl", "trpo", "ppo", "physics")
+        ]
+        ours, trpo, ppo, limit = (statistics.median(row["rates"]) for row in found)
+        rows.append([env, ours, trpo, ppo, f"{ours / trpo:.1f}x", limit, f"{ours / limit:.0%}", found[0]["megabytes"]])
+    show(["robot", "curvrl", "sb3-contrib TRPO", "SB3 PPO", "speed-up", "physics alone", "share", "MB"], rows)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

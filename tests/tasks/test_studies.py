@@ -1,0 +1,50 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from curvrl.tasks.climate_data import COST, load_climate
+
+
+@pytest.fixture
+def study(curvrl, tmp_path):
+    def run(command):
+        results = json.loads(curvrl(f"task {command} --json --out out"))["results"]
+        assert all(any((tmp_path / "out").rglob(pattern)) for pattern in ("*.png", "*tfevents*", "table.csv"))
+        return pd.DataFrame(results)
+
+    return run
+
+
+def test_newton_is_blind_to_rotation_and_solves_clean_quadratics(study):
+    clean = study("quadratic --steps 20").query("noise == 0 and sparsity == 0")
+    assert len(clean) == 4 and (clean.newton < 0.05).all()
+
+
+def test_every_path_descends_the_logistic_loss(study):
+    table = study("logistic")
+    assert len(table) == 4 and (table.last_loss < 0.5 * table.first_loss).all()
+
+
+def test_shrinkage_mends_a_small_batchs_fisher(study):
+    flat = study("shrinkage --repeats 3").query("spectrum == 'flat' and parameters == 200").set_index("batch_size")
+    assert flat.shrunk[30] < 0.5 * flat["sample"][30] and flat["sample"].is_monotonic_decreasing
+
+
+def test_shp_follows_finite_differences_and_beats_the_fixed_rate(study):
+    last = study("shp --dataset digits --windows 7").iloc[-1]
+    assert 0.5 < last.h_max / last.finite_differences < 2 and last.accuracy > last.fixed_rate_accuracy
+
+
+def test_the_climate_arrays_are_the_published_tables(real_data):
+    for matrix, name in zip(load_climate(real_data / "climate").values(), ("rcp45", "rcp85"), strict=True):
+        matrix[COST:] = np.expm1(matrix[COST:])
+        table = pd.read_csv(real_data / f"climate/{name}.csv", index_col=0)
+        np.testing.assert_allclose(matrix.T, table, rtol=1e-3, atol=1e-3)
+
+
+def test_the_climate_back_test_gives_its_verdicts(study, real_data):
+    table = study(f"climate --data-dir {real_data / 'climate'}")
+    assert table[table.verdict == "beats its mean"].row.str.startswith("temperature").sum() == 2
+    assert (table[table.row == "log disaster deaths"].verdict == "does not beat its mean").all()
