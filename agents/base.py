@@ -36,8 +36,7 @@ class Agent(TrainingLoop):
             sb3-contrib averages over them. By default it grows with their number.
         cg_damping, cg_max_steps: short for the provider options `damping` and `max_steps`. The damping
             is added to the Fisher matrix of the joint KL.
-        noise_correlation: between a continuous action's noise in one step and in the next, while training.
-        ent_coef: the weight of the policy's entropy in the objective. By default it follows the action space.
+        ent_coef: the weight of the policy's entropy in the objective. By default there is one only with `anneal`.
         anneal: whether that weight and the KL bound fall in a line over `learn`, to a twentieth at its end.
         n_steps: the steps of each environment in one update; by default, 2048 over all of them.
         learning_rate, batch_size, n_critic_updates: the critic's rate, minibatch and epochs.
@@ -83,7 +82,6 @@ class Agent(TrainingLoop):
         *,
         provider: str | Provider = "adacurv-adam",
         provider_options: Mapping[str, Any] | None = None,
-        noise_correlation: float | None = None,
         ent_coef: float | None = None,
         anneal: bool = False,
     ) -> None:
@@ -114,7 +112,6 @@ class Agent(TrainingLoop):
             device=device,
             _init_setup_model=False,
         )
-        self.noise_correlation = noise_correlation  # type: ignore[assignment]
         self.anneal = anneal
         self.batch_size = batch_size
         self.n_critic_updates = n_critic_updates
@@ -142,10 +139,8 @@ class Agent(TrainingLoop):
         )
         self.n_steps = self.n_steps or math.ceil(defaults.SAMPLES_PER_UPDATE / self.n_envs)
         self.target_kl = self.target_kl or defaults.target_kl(self.action_space)
-        if self.noise_correlation is None:
-            self.noise_correlation = defaults.noise_correlation(self.action_space)
         if self.ent_coef is None:
-            self.ent_coef = 0.0 if self.use_sde else defaults.ent_coef(self.action_space)
+            self.ent_coef = defaults.ent_coef(self.action_space) if self.anneal and not self.use_sde else 0.0
         self._check_settings()
         if self._choose_device and not has_images(self.observation_space):
             self.device = torch.device("cpu")
@@ -171,7 +166,6 @@ class Agent(TrainingLoop):
             require(getattr(self, name) >= 1, f"{name} must be at least 1, but is {getattr(self, name)}.")
         for name in ("gamma", "gae_lambda"):
             require(0 <= getattr(self, name) <= 1, f"{name} must be from 0 to 1, but is {getattr(self, name)}.")
-        require(0 <= self.noise_correlation < 1, "noise_correlation must be at least 0 and below 1.")
         require(0 <= self.ent_coef < math.inf, f"ent_coef must not be negative, but is {self.ent_coef}.")
         require(self.n_critic_updates >= 0, "n_critic_updates must not be negative.")
         require(0 < self.line_search_shrinking_factor < 1, "line_search_shrinking_factor must be between 0 and 1.")

@@ -1,19 +1,17 @@
 """The training loop: collect, update, log."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Self
 
 import numpy as np
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from curvrl.agents.noise import correlated_normal, sampling_with
 from curvrl.agents.rollouts import FiniteEnv, WholeRollout, needs_each_step
 from curvrl.envs.shard import require_finite
 
@@ -23,7 +21,6 @@ _SMALL_POLICY = 100_000  # parameters, below which a second thread costs more th
 class TrainingLoop(OnPolicyAlgorithm):
     """SB3's on-policy loop, with rollouts inside the workers and the critic fitted while they run."""
 
-    noise_correlation: float
     _entropy: int
     _unfinished: Callable[[], None] | None = None
 
@@ -79,13 +76,12 @@ class TrainingLoop(OnPolicyAlgorithm):
             whole = WholeRollout.plan(env, self.policy)
         if whole is None:
             self._finish_update()
-            with self._correlating_noise(n_rollout_steps, env.num_envs):
-                return super().collect_rollouts(FiniteEnv(env), callback, rollout_buffer, n_rollout_steps)
+            return super().collect_rollouts(FiniteEnv(env), callback, rollout_buffer, n_rollout_steps)
 
         self.policy.set_training_mode(False)
         callback.on_rollout_start()
         whole = WholeRollout.plan(env, self.policy) or whole  # the callback may have changed the weights
-        whole.start(n_rollout_steps, self._random("noise"), self.noise_correlation)
+        whole.start(n_rollout_steps, self._random("noise"))
         self._finish_update()
         assert self._last_episode_starts is not None
         rollout, self._last_obs = whole.finish(rollout_buffer, self._last_episode_starts)
@@ -102,13 +98,6 @@ class TrainingLoop(OnPolicyAlgorithm):
     def get_parameters(self) -> dict[str, dict]:
         self._finish_update()
         return super().get_parameters()
-
-    def _correlating_noise(self, steps: int, n_envs: int) -> AbstractContextManager[None]:
-        distribution = self.policy.action_dist
-        if not self.noise_correlation or type(distribution) is not DiagGaussianDistribution:
-            return nullcontext()
-        shape = (steps, n_envs, distribution.action_dim)
-        return sampling_with(self.policy, correlated_normal(self._random("noise"), shape, self.noise_correlation))
 
     def _finish_update(self) -> None:
         work, self._unfinished = self._unfinished, None

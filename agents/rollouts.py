@@ -13,7 +13,6 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from torch import Tensor, nn
 
 from curvrl.agents.networks import actor_mlp
-from curvrl.agents.noise import correlated_normal
 from curvrl.curvature.mlp import MLP
 from curvrl.envs.actor import Actor
 from curvrl.envs.shard import Rollout, require_finite
@@ -78,12 +77,12 @@ class WholeRollout:
             return None
         return WholeRollout(inner, normaliser, policy, _copy_actor(policy, mlp, normaliser))
 
-    def start(self, steps: int, random: np.random.Generator, correlation: float) -> None:
+    def start(self, steps: int, random: np.random.Generator) -> None:
         shape = (steps, self.env.num_envs, len(self.actor.layers[-1][1]))
         if self.actor.bounds is None:
             noise = random.gumbel(size=shape)  # the largest of logits plus this is a draw from their softmax
         else:
-            noise = correlated_normal(random, shape, correlation) * np.exp(_array(self.policy.log_std))
+            noise = random.standard_normal(shape) * np.exp(_array(self.policy.log_std))
         self.env.rollout_async(self.actor, noise.astype(np.float32))
 
     @torch.no_grad()

@@ -49,7 +49,7 @@ def workers():
     def collector(count):
         model = TRPO("MlpPolicy", make_vec_env(ENV, 16, 0, workers=count), seed=0).learn(0)
         rollout = WholeRollout.plan(model.env, model.policy)
-        return lambda: (rollout.start(128, np.random.default_rng(0), 0.5), model.env.rollout_wait())
+        return lambda: (rollout.start(128, np.random.default_rng(0)), model.env.rollout_wait())
 
     seconds = median_seconds({"one": collector(1), "two": collector(2)}, 21)
     return {**seconds, "speed_up": seconds["one"] / seconds["two"]}

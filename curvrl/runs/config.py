@@ -54,10 +54,8 @@ class TrainConfig(Settings):
     """The actor's activation."""
     log_std_init: float | None = None
     """The log of the first action noise. By default, -0.5."""
-    noise_correlation: float | None = Field(None, ge=0, lt=1)
-    """Between a continuous action's noise in one step and in the next. By default, 0.5."""
     ent_coef: NonNegativeFloat | None = None
-    """The weight of the policy's entropy in the objective. By default it follows the action space."""
+    """The weight of the policy's entropy in the objective. By default there is one only with anneal."""
     anneal: bool = True
     """Let that weight and the KL bound fall in a line, to a twentieth at the end of the run."""
     use_sde: bool = False
@@ -100,13 +98,12 @@ _THESIS = {
     "batch_size": 64,
     "n_critic_updates": 2,
     "log_std_init": 0.0,
-    "noise_correlation": 0.0,
     "ent_coef": 0.0,
     "anneal": False,
 }
 _THESIS_CG = {"damping": 1e-4, "max_steps": 10}
 _THESIS_ADACURV = {**_THESIS_CG, "beta1": 0.1, "beta2": 0.1, "shrinkage": "lanczos", "lanczos_steps": 5}
-_BASKETBALL = {"log_std_init": -1.5, "target_kl": 0.05, "noise_correlation": 0.0, "ent_coef": 0.0, "anneal": False}
+_BASKETBALL = {"log_std_init": -1.5, "target_kl": 0.05, "ent_coef": 0.0, "anneal": False}
 _BASKETBALL_PROVIDERS: dict[str, dict[str, Any]] = {
     "cg": {"damping": 0.1},
     "adacurv": {"damping": 0.1, "beta1": 0.5, "beta2": 0.5},

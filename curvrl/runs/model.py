@@ -31,7 +31,6 @@ _AGENT_SETTINGS = {
     "line_search_shrinking_factor",
     "line_search_max_iter",
     "sub_sampling_factor",
-    "noise_correlation",
     "ent_coef",
     "anneal",
     "use_sde",
@@ -69,7 +68,7 @@ def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
 def resolved(config: TrainConfig, agent: Agent) -> TrainConfig:
     """The config with every default spelled out, so that it means the same in later versions."""
     _, options = describe(agent.provider) or (None, agent.provider_options)
-    chosen = {name: getattr(agent, name) for name in ("n_steps", "target_kl", "noise_correlation", "ent_coef")}
+    chosen = {name: getattr(agent, name) for name in ("n_steps", "target_kl", "ent_coef")}
     return config.model_copy(update={**chosen, "log_std_init": agent.policy.log_std_init, "provider_options": options})
 
 

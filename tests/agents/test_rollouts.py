@@ -26,13 +26,18 @@ class Watching(BaseCallback):
 PATHS = pytest.mark.parametrize("callback", [lambda: None, Watching], ids=["whole rollouts", "step by step"])
 
 
-def test_both_paths_collect_the_same_samples_and_make_the_same_update():
+def test_both_paths_collect_the_same_samples_and_make_the_same_update(monkeypatch):
+    class WithTheSameNoise(Watching):
+        def _on_rollout_start(self):
+            rows = iter(torch.tensor(self.model._random("noise").standard_normal((32, 3, 1))).float())
+            monkeypatch.setattr(torch.distributions.Normal, "rsample", lambda own: own.loc + own.scale * next(rows))
+
     agents = []
-    for callback in (None, Watching()):
+    for callback in (None, WithTheSameNoise()):
         raw = make_vec_env("Pendulum-v1", 3, 0, workers=1, env_kwargs={"max_episode_steps": 10})
         env = VecNormalize(raw, training=False)
         env.obs_rms.mean[:], env.obs_rms.var[:], env.ret_rms.var = 0.2, 3.0, 40.0
-        agent = TRPO("MlpPolicy", env, n_steps=32, noise_correlation=0.5, cg_max_steps=4, seed=0)
+        agent = TRPO("MlpPolicy", env, n_steps=32, cg_max_steps=4, seed=0)
         agents.append(agent.learn(96, callback))
     for field in ("observations", "actions", "rewards", "values", "log_probs", "advantages", "episode_starts"):
         np.testing.assert_allclose(*(getattr(agent.rollout_buffer, field) for agent in agents), atol=1e-4)
@@ -50,13 +55,13 @@ def test_the_normaliser_catches_up_with_every_sample():
 
 
 @PATHS
-def test_the_noise_has_the_policys_spread_and_the_set_correlation(callback):
+def test_the_noise_has_the_policys_spread_and_no_memory(callback):
     env = make_vec_env(toy_envs.Clock, 50, workers=1)
-    agent = TRPO("MlpPolicy", env, n_steps=100, noise_correlation=0.6, policy_kwargs={"log_std_init": 1.0}, seed=0)
+    agent = TRPO("MlpPolicy", env, n_steps=100, policy_kwargs={"log_std_init": 1.0}, seed=0)
     agent.collect_rollouts(env, agent._setup_learn(1, callback())[1], agent.rollout_buffer, 100)
     actions = agent.rollout_buffer.actions[..., 0]
     assert actions.std() == pytest.approx(np.e, rel=0.05)
-    assert np.corrcoef(actions[1:].ravel(), actions[:-1].ravel())[0, 1] == pytest.approx(0.6, abs=0.04)
+    assert np.corrcoef(actions[1:].ravel(), actions[:-1].ravel())[0, 1] == pytest.approx(0, abs=0.04)
 
 
 @PATHS

@@ -85,7 +85,7 @@ def test_the_fisher_matrix_is_the_hessian_of_the_joint_kl(actions, activation):
 def test_trpo_with_cg_takes_the_step_of_sb3_contrib(actions, dimensions):
     shared = {"actions": actions, "cg_max_steps": 5, "n_critic_updates": 0, "seed": 0}
     peer = collected(sb3_contrib.TRPO, target_kl=0.01, cg_damping=0.1, **shared)
-    ours = collected(provider="cg", target_kl=0.01 * dimensions, cg_damping=0.1 * dimensions, ent_coef=0, **shared)
+    ours = collected(provider="cg", target_kl=0.01 * dimensions, cg_damping=0.1 * dimensions, **shared)
     ours.policy.load_state_dict(peer.policy.state_dict())
     ours.rollout_buffer = copy.deepcopy(peer.rollout_buffer)
     before = dense.flat_parameters(peer.policy)
@@ -101,6 +101,13 @@ def test_target_kl_bounds_the_joint_kl(algorithm, most, dimensions):
     space = spaces.Box(-1, 1, (dimensions,))
     agent = collected(algorithm, space, target_kl=0.01, provider="cg", cg_damping=1e-3, seed=0)
     assert 0.005 < measured_kl(agent) <= 0.01 * most
+
+
+def test_annealing_lowers_the_bound_in_a_line():
+    agent = collected(target_kl=0.02, anneal=True, provider="cg", cg_damping=1e-3, seed=0)
+    for remaining, bound in ((0.5, 0.0105), (0, 0.001)):
+        agent._current_progress_remaining = remaining
+        assert 0.6 * bound < measured_kl(agent) <= bound
 
 
 def test_the_bound_holds_with_state_dependent_exploration():

@@ -105,12 +105,12 @@ def test_the_ball_is_held_by_contact_alone_and_joints_keep_their_limits(env):
 
 
 def test_the_hoop_can_be_placed_and_a_used_court_repeats_a_fresh_one(env):
-    def episode():
-        env.reset(seed=1)
-        env.action_space.seed(1)
+    def episode(seed):
+        env.reset(seed=seed)
+        env.action_space.seed(seed)
         return play(env, env.action_space.sample)
 
-    assert episode() == episode()
+    assert [episode(seed) for seed in range(8)] == [episode(seed) for seed in range(7, -1, -1)][::-1]
     observation, _ = env.reset(options={"angle": 30, "distance": 2})
     assert env.hoop.centre == pytest.approx((math.sqrt(3), 1, 1)) and observation[-1] == pytest.approx(math.pi / 6)
     with pytest.raises(ValueError, match="does not fit"):

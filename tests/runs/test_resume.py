@@ -41,6 +41,8 @@ def test_a_stopped_run_ends_at_its_total_with_its_providers_state(curvrl, tmp_pa
     assert (status.steps, status.finished) == (128, False)
     curvrl("train --resume run")
     assert logged(run, "provider/calls") == {"steps": list(range(32, 321, 32)), "values": list(range(1, 11))}
+    bounds = logged(run, "train/target_kl")["values"]
+    assert bounds == pytest.approx(0.02 * np.linspace(1, 0.05, 11)[1:])
     before = weights(run)
     curvrl("train --resume run")
     assert weights(run) == before

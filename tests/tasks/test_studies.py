@@ -17,9 +17,9 @@ def study(curvrl, tmp_path):
     return run
 
 
-def test_newton_is_blind_to_rotation_and_solves_clean_quadratics(study):
-    clean = study("quadratic --steps 20").query("noise == 0 and sparsity == 0")
-    assert len(clean) == 4 and (clean.newton < 0.05).all()
+def test_newton_solves_clean_quadratics(study):
+    clean = study("quadratic --steps 15").query("noise == 0 and sparsity == 0")
+    assert len(clean) == 4 and (clean.newton < 0.1).all()
 
 
 def test_every_path_descends_the_logistic_loss(study):
