@@ -20,6 +20,7 @@ from curvrl.tasks.classify import Classify, accuracy, classify, make_network, sh
 from curvrl.tasks.datasets import load_dataset
 
 BATCH_SIZE = 250
+CASES = (("k-fac", 1e-3), ("adam", 1e-3), ("adam", 3e-3), ("adacurv-adam", 1e-3), ("adacurv-adam", 1e-2))
 
 
 def ours(data_dir, optimizer, epochs, lr):
@@ -67,10 +68,13 @@ def kfac(data_dir, optimizer, epochs, lr):
 
 def main(epochs: int = 10, data_dir: Path | None = None):
     rows = []
-    for name, train in (("k-fac", kfac), ("adam", ours), ("adacurv-adam", ours)):
-        row = once("fashion", partial(train, data_dir), optimizer=name, epochs=epochs, lr=1e-3)
-        rows.append([name, f"{100 * row['accuracies'][-1]:.2f}", f"{100 * max(row['accuracies']):.2f}", row["seconds"]])
-    show(["optimizer", f"accuracy after {epochs} epochs", "best epoch's", "seconds"], rows)
+    for name, lr in CASES:
+        train = partial(kfac if name == "k-fac" else ours, data_dir)
+        row = once("fashion", train, optimizer=name, epochs=epochs, lr=lr)
+        rows.append(
+            [name, lr, f"{100 * row['accuracies'][-1]:.2f}", f"{100 * max(row['accuracies']):.2f}", row["seconds"]]
+        )
+    show(["optimizer", "rate", f"accuracy after {epochs} epochs", "best epoch's", "seconds"], rows)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ class TrainConfig(Settings):
     """The bound on the joint KL of an update. By default it grows with the number of actions."""
     gamma: float = Field(0.99, ge=0, le=1)
     """The discount."""
-    gae_lambda: float = Field(0.95, ge=0, le=1)
+    gae_lambda: float = Field(0.92, ge=0, le=1)
     """The weight of longer returns in the advantages."""
     normalize: bool = True
     """Scale observations and rewards by running statistics."""
@@ -64,7 +64,7 @@ class TrainConfig(Settings):
     """Steps between draws of that noise; -1 is once a rollout."""
     critic_layers: tuple[PositiveInt, ...] = (64, 64)
     """The widths of the critic's hidden layers."""
-    critic_activation: Literal["tanh", "relu"] = "tanh"
+    critic_activation: Literal["tanh", "relu"] = "relu"
     """The critic's activation."""
     critic_weight_decay: NonNegativeFloat = 0.0
     """The critic's L2 penalty."""
@@ -103,7 +103,13 @@ _THESIS = {
 }
 _THESIS_CG = {"damping": 1e-4, "max_steps": 10}
 _THESIS_ADACURV = {**_THESIS_CG, "beta1": 0.1, "beta2": 0.1, "shrinkage": "lanczos", "lanczos_steps": 5}
-_BASKETBALL = {"log_std_init": -1.5, "target_kl": 0.05, "ent_coef": 0.0, "anneal": False}
+_BASKETBALL = {
+    "log_std_init": -1.5,
+    "target_kl": 0.05,
+    "anneal": False,
+    "gae_lambda": 0.95,
+    "critic_activation": "tanh",
+}
 _BASKETBALL_PROVIDERS: dict[str, dict[str, Any]] = {
     "cg": {"damping": 0.1},
     "adacurv": {"damping": 0.1, "beta1": 0.5, "beta2": 0.5},
