@@ -90,8 +90,10 @@ def plot_trajectories(agent):
     density = gaussian_kde(points.T)(np.reshape(grid, (2, -1))).reshape(grid[0].shape)
     with panels(FIGURES / "basketball-pca.png", size=(6, 4)) as (panel,):
         panel.contourf(*grid, density, 12, cmap="Greys")
-        for colour, name, path in zip(COLOURS, ("left", "middle", "right"), (0, 50, 99), strict=False):
-            panel.plot(*pca.transform(paths[path]).T, ".-", color=colour, label=f"hoop on the {name}")
+        for colour, name, path in zip(
+            COLOURS, ("on the left", "in the middle", "on the right"), (0, 50, 99), strict=False
+        ):
+            panel.plot(*pca.transform(paths[path]).T, ".-", color=colour, label=f"hoop {name}")
         shares = pca.explained_variance_ratio_
         panel.set(xlabel=f"first component ({shares[0]:.0%})", ylabel=f"second component ({shares[1]:.0%})")
         panel.set_title("joint angles in 100 throws")

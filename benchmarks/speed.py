@@ -2,7 +2,8 @@
 
     python benchmarks/speed.py [--envs ID...] [--steps N]
 
-A run's time goes from making its environments to the end of its last update, and leaves out the imports.
+Our time goes from making the environments to the last checkpoint. The peers are spared their start-up and
+their first update, so that a short run of theirs stands for a long one.
 """
 
 import multiprocessing
@@ -27,25 +28,27 @@ from curvrl.runs import training
 from curvrl.runs.config import make_config
 
 REPEATS = 3
+PEER_STEPS = 10_240
 
 
-def time_ours(env, steps, seed):
+def our_rate(env, steps, seed):
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         training.start(make_config({"env": env, "steps": steps, "seed": seed, "eval_episodes": 0}), Path(folder))
-        return time.perf_counter() - started
+        return steps / (time.perf_counter() - started)
 
 
-def time_peer(env, steps, seed, algo, subprocesses):
+def peer_rate(env, seed, algo, subprocesses):
     from peer import make_peer
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
     torch.set_num_threads(1)  # as rl-zoo3 advises for small networks
+    model = make_peer(algo, env, seed, SubprocVecEnv if subprocesses else DummyVecEnv).learn(1)
     started = time.perf_counter()
-    model = make_peer(algo, env, seed, SubprocVecEnv if subprocesses else DummyVecEnv).learn(steps)
+    model.learn(PEER_STEPS, reset_num_timesteps=False)
     seconds = time.perf_counter() - started
     model.env.close()
-    return seconds
+    return PEER_STEPS / seconds
 
 
 def physics_rate(env):
@@ -59,7 +62,7 @@ def physics_rate(env):
 
     with closing(Shard(lambda: find_worlds(env, {})(8))) as shard, mock.patch.object(pybullet, "stepSimulation", timed):
         shard.reset(range(8), [{}] * 8)
-        for actions in np.random.default_rng(0).normal(0, 0.6, (1500, 8, *shard.spaces()[1].shape)):
+        for actions in np.random.default_rng(0).normal(0, 0.6, (800, 8, *shard.spaces()[1].shape)):
             shard.step(actions)
     return len(spent) / sum(spent)
 
@@ -69,17 +72,17 @@ def measure(env, steps, method):
         with multiprocessing.get_context("spawn").Pool(usable_cores()) as pool:
             return {"rates": [round(sum(pool.map(physics_rate, [env] * usable_cores()))) for _ in range(REPEATS)]}
     if method == "curvrl":
-        runs = [in_new_process(time_ours, env, steps, seed) for seed in range(REPEATS)]
+        runs = [in_new_process(our_rate, env, steps, seed) for seed in range(REPEATS)]
         extra = {"megabytes": round(max(max(memory) for _, memory in runs))}
     else:
-        trials = {way: in_new_process(time_peer, env, steps, 0, method, way) for way in (False, True)}
-        way = min(trials, key=lambda way: trials[way][0])
-        runs = [trials[way], *(in_new_process(time_peer, env, steps, seed, method, way) for seed in range(1, REPEATS))]
-        extra = {"subprocesses": way, "other_way": round(steps / trials[not way][0])}
-    return {"rates": [round(steps / seconds) for seconds, _ in runs], **extra}
+        trials = {way: in_new_process(peer_rate, env, 0, method, way) for way in (False, True)}
+        way = max(trials, key=lambda way: trials[way][0])
+        runs = [trials[way], *(in_new_process(peer_rate, env, seed, method, way) for seed in range(1, REPEATS))]
+        extra = {"subprocesses": way, "other_way": round(trials[not way][0])}
+    return {"rates": [round(rate) for rate, _ in runs], **extra}
 
 
-def main(envs: tuple[str, ...] = ROBOTS, steps: int = 40_960):
+def main(envs: tuple[str, ...] = ROBOTS, steps: int = 204_800):
     rows = []
     for env in envs:
         found = [
