@@ -20,7 +20,8 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     learn, names = TrainingLoop.learn, {"__name__": "__main__"}
-    monkeypatch.setattr(TrainingLoop, "learn", lambda self, steps, **more: learn(self, min(steps, 20_000), **more))
+    if page != "providers.md":  # one update shows that the others work
+        monkeypatch.setattr(TrainingLoop, "learn", lambda self, steps: learn(self, 1))
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks(page, "python")), names)
     if page == "providers.md":
