@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
+# Modules are compiled when they are first used, which is far quicker than compiling all of them at install.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: train test lint
 
 train: $(INSTALLED)
@@ -18,5 +21,5 @@ lint: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -r requirements.txt
+	$(BIN)/pip install --no-compile -r requirements.txt
 	touch $@

@@ -45,7 +45,7 @@ NETWORKS = {
         [nn.Conv1d(2, 2, 3, 2, 1, groups=2), nn.Tanh(), nn.ConvTranspose1d(2, 1, 2, 2, bias=False), nn.Flatten()],
         torch.randn(4, 2, 4),
     ),
-    "embedding": lambda: ([nn.Embedding(5, 2), nn.Flatten()], torch.randint(5, (4, 2))),
+    "embedding": lambda: ([nn.Embedding(5, 2), nn.Flatten()], torch.tensor([[0, 3], [1, 4], [3, 1], [4, 4]])),
     "lstm": lambda: ([nn.LSTM(2, 4, batch_first=True), Last()], torch.randn(4, 3, 2)),
     "gru": lambda: ([nn.GRU(2, 4, batch_first=True), Last()], torch.randn(4, 3, 2)),
     "attention": lambda: ([nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True), Last()], torch.randn(4, 3, 4)),
