@@ -60,9 +60,9 @@ def providers(seeds):
 
 def batches(seeds):
     with panels(FIGURES / "basketball-batches.png", 1, 2) as axes:
-        for panel, n_steps in zip(axes, (128, 512), strict=True):
+        for panel, (n_steps, total) in zip(axes, ((128, 163_840), (512, 327_680)), strict=True):
             for provider in ("adacurv-adam", "cg"):
-                key = {"steps": 400_000, "provider": provider, "n_steps": n_steps, "seed": seeds[0]}
+                key = {"steps": total, "provider": provider, "n_steps": n_steps, "seed": seeds[0]}
                 steps, _, rates = np.array(once("basketball-batches", measure, **key)["curve"]).T
                 panel.plot(steps / 1000, rates, label=provider)
             panel.set(
