@@ -20,7 +20,7 @@ from curvrl.runs.curves import read_curve
 from curvrl.runs.evaluation import saved_agent
 
 ENV, TAG = "curvrl/Basketball-v0", "rollout/success_rate"
-DAMPINGS = (0.01, 0.1, 1.0)
+DAMPINGS = (0.01, 0.1, 1.0, 10.0)
 _STRIDE, _MOST_STEPS = 20_480, 409_600
 measure = partial(summary, "basketball", tag=TAG, eval_episodes=200, env=ENV)
 
