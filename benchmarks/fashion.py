@@ -20,7 +20,7 @@ from curvrl.tasks.classify import Classify, accuracy, classify, make_network, sh
 from curvrl.tasks.datasets import load_dataset
 
 BATCH_SIZE = 250
-CASES = (("k-fac", 1e-3), ("adam", 1e-3), ("adam", 3e-3), ("adacurv-adam", 1e-3), ("adacurv-adam", 1e-2))
+CASES = (("k-fac", 1e-3), ("adam", 1e-3), ("adacurv-adam", 1e-3))
 
 
 def ours(data_dir, optimizer, epochs, lr):
