@@ -73,7 +73,7 @@ def scheduler():
         shp = SHPScheduler(sgd, **options) if options else None
 
         def train():
-            for images, labels in itertools.islice(batches, 1200):
+            for images, labels in itertools.islice(batches, 7 * 240):
                 sgd.zero_grad()
                 cross_entropy(network(images), labels).backward()
                 sgd.step()
@@ -84,7 +84,7 @@ def scheduler():
         return train
 
     trainers = {"sgd": trainer(), "shp": trainer(window=240), "shp, no rest": trainer(rest=0)}
-    return relative(median_seconds(trainers, 7), "sgd")
+    return relative(median_seconds(trainers, 5), "sgd")
 
 
 def _step_megabytes(provider, hidden):

@@ -11,6 +11,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from curvrl.errors import require
 from curvrl.linalg import project_hessian
 
+# Enough to lift a rate that is far too low. As a loss nears zero the rate grows for ever, and would never rest.
+_MOST_SKIPPED_RESTS = 10
+
 
 class SHPScheduler(LRScheduler):
     """Sets SGD's rate to `1 / (2 h_max)`, with `h_max` estimated from the last `window` steps.
@@ -24,8 +27,8 @@ class SHPScheduler(LRScheduler):
             window reads their noise as curvature, and the rate then stalls or sinks.
         rank: the dimension of the subspace that the Hessian is projected onto.
         max_growth: the most that the rate is multiplied by after one window.
-        rest: the steps left unrecorded after a window in which the rate did not grow by `max_growth`.
-            It defaults to four windows, which cuts the cost of a settled run to a fifth.
+        rest: the steps left unrecorded after each window, but for the first ten in which the rate grows by
+            `max_growth`. It defaults to six windows, which cuts the cost of a long run to a seventh.
 
     Attributes:
         h_max: the last estimate, or None before the first.
@@ -46,10 +49,11 @@ class SHPScheduler(LRScheduler):
         require(max_growth > 1, f"max_growth must be above 1, but is {max_growth}.")
         require(rest is None or rest >= 0, f"rest must not be negative, but is {rest}.")
         self.window, self.rank, self.max_growth = window, rank, max_growth
-        self.rest = 4 * window if rest is None else rest
+        self.rest = 6 * window if rest is None else rest
         self.h_max: float | None = None
         self._position = 0  # the row that the next step fills; negative while resting
         self._factor = 1.0
+        self._skipped_rests = 0
         self._tracked = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         self._allocate()
         # The gradient may be cleared before step() is called, so the optimizer's own step is recorded.
@@ -58,7 +62,12 @@ class SHPScheduler(LRScheduler):
         super().__init__(optimizer)
 
     def step(self) -> None:  # type: ignore[override]
-        self._factor = self._end_window() if self._position >= self.window else 1.0
+        self._factor = 1.0
+        if self._position >= self.window:
+            self._factor = self._estimate_factor()
+            is_hurrying = self._factor == self.max_growth and self._skipped_rests < _MOST_SKIPPED_RESTS
+            self._skipped_rests += is_hurrying
+            self._position = 0 if is_hurrying else -self.rest
         super().step()
 
     def get_lr(self) -> list[float | Tensor]:
@@ -111,16 +120,12 @@ class SHPScheduler(LRScheduler):
                 rows[1, self._position] = 0 if parameter.grad is None else parameter.grad.detach().to_dense()
         self._position = min(self._position + 1, self.window)
 
-    def _end_window(self) -> float:
-        """Start the next window, and return the factor by which the rate changes."""
-        self._position = 0
+    def _estimate_factor(self) -> float:
+        """The factor by which the full window changes the rate."""
         groups = self.optimizer.param_groups
         h_max = project_hessian(self._history[0], self._history[1], self.rank, self.last_epoch).h_max
         rate = max(float(group["lr"]) for group in groups)
         if h_max is None or rate == 0:
             return 1.0
         self.h_max = h_max + max(group["weight_decay"] for group in groups)
-        factor = 1 / (2 * self.h_max * rate)
-        if factor < self.max_growth:
-            self._position = -self.rest
-        return min(factor, self.max_growth)
+        return min(1 / (2 * self.h_max * rate), self.max_growth)

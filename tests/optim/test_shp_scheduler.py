@@ -44,6 +44,12 @@ def test_growth_is_capped_and_groups_keep_their_ratio():
     assert scheduler.get_last_lr() == pytest.approx([2e-2, 2e-3])
 
 
+def test_a_rate_that_keeps_growing_rests_after_ten_windows():
+    scheduler = scheduled(torch.ones(1, dtype=torch.float64), 1e-6, 4, rank=1, rest=100)
+    descend(scheduler, torch.eye(1, dtype=torch.float64), torch.zeros(100, 1))
+    assert scheduler.get_last_lr() == pytest.approx([2**11 * 1e-6])
+
+
 @pytest.mark.parametrize("curvature, push", [(0, 1), (-1, 0), (0, 0)], ids=["flat", "negative", "unexplored"])
 def test_keeps_the_rate_where_it_learns_nothing(curvature, push):
     scheduler = scheduled(torch.randn(5), 0.01, 10)
