@@ -60,7 +60,7 @@ def _linearise_any(policy: ActorCriticPolicy, head: Head, observations: PyTorchO
         return Batch(layout, len(rows), partial(forward, select(observations, rows)))
 
     def outputs_at(params: Tensor) -> Tensors:
-        with torch.no_grad(), layout.substituted(params):
+        with torch.no_grad(), layout.substituted(layout.split(params)):
             return tuple(output.clone() for output in _outputs(policy, head, observations))
 
     probe = forward(select(observations, slice(2))).outputs

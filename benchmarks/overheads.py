@@ -50,7 +50,7 @@ def relative(seconds, baseline):
 
 
 def optimizer():
-    return relative(median_seconds({name: natural_step(*variant) for name, variant in VARIANTS.items()}, 60), "cg")
+    return relative(median_seconds({name: natural_step(*variant) for name, variant in VARIANTS.items()}, 100), "cg")
 
 
 def agent():

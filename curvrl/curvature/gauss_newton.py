@@ -64,7 +64,11 @@ class GaussNewton(SplittableCurvature):
 
     def _own_parameters(self) -> AbstractContextManager[None]:
         # A graph refers to the parameters themselves, so every backward pass needs the values in place too.
-        return self._batch.layout.substituted(self.params) if self._done is None else nullcontext()
+        return self._batch.layout.substituted(self._parts) if self._done is None else nullcontext()
+
+    @cached_property
+    def _parts(self) -> Tensors:
+        return self._batch.layout.split(self.params)
 
     @cached_property
     def _linearised(self) -> tuple[Tensors, OutputHessian, Callable[[Tensor], Tensors]]:
@@ -78,8 +82,8 @@ class GaussNewton(SplittableCurvature):
     def _central_difference(self, vector: Tensor) -> Tensors:
         limits = torch.finfo(vector.dtype)
         step = limits.eps ** (1 / 3) * self.params.norm().clamp_min(1) / vector.norm().clamp_min(limits.eps)
-        sides = []
+        layout, sides = self._batch.layout, []
         for offset in (step, -step):
-            with self._batch.layout.substituted(self.params + offset * vector):
+            with layout.substituted(layout.split(self.params + offset * vector)):
                 sides.append([output.detach().clone() for output in self._batch.forward().outputs])
         return tuple((ahead - behind) / (2 * step) for ahead, behind in zip(*sides, strict=True))

@@ -51,7 +51,7 @@ class Layout:
             parameter.copy_(values)
 
     @contextmanager
-    def substituted(self, flat: Tensor) -> Iterator[None]:
+    def substituted(self, parts: Tensors) -> Iterator[None]:
         """Let the model compute with other values, leaving its own memory untouched.
 
         Swapping `.data` also reaches parameters that a closure holds by reference, which
@@ -59,7 +59,7 @@ class Layout:
         """
         originals = [parameter.data for parameter in self.parameters]
         try:
-            for parameter, values in zip(self.parameters, self.split(flat), strict=True):
+            for parameter, values in zip(self.parameters, parts, strict=True):
                 parameter.data = values
             yield
         finally:
