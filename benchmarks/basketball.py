@@ -59,16 +59,19 @@ def providers(seeds):
 
 
 def batches(seeds):
+    rows = []
     with panels(FIGURES / "basketball-batches.png", 1, 2) as axes:
         for panel, (n_steps, total) in zip(axes, ((128, 163_840), (512, 327_680)), strict=True):
             for provider in ("adacurv-adam", "cg"):
                 key = {"steps": total, "provider": provider, "n_steps": n_steps, "seed": seeds[0]}
                 steps, _, rates = np.array(once("basketball-batches", measure, **key)["curve"]).T
                 panel.plot(steps / 1000, rates, label=provider)
+                rows.append([16 * n_steps, provider, min(steps[rates >= 0.5], default=None)])
             panel.set(
                 title=f"{16 * n_steps} steps an update", xlabel="thousand steps", ylabel="baskets", ylim=(0, 1.02)
             )
         axes[0].legend()
+    show(["steps an update", "provider", "steps to 50%"], rows)
 
 
 def throw(agent, env, angle):
