@@ -6,11 +6,12 @@ from curvrl.files import file_name
 from curvrl.runs import training
 from curvrl.runs.config import make_config
 from curvrl.runs.curves import read_curve
-from curvrl.runs.folder import CONFIG
+from curvrl.runs.folder import CONFIG, Status
 from curvrl.settings import flat_settings
 
 #: Settings are tuned on seeds 0 to 9, and reported on these.
 SEEDS = (100, 101, 102)
+FIVE_SEEDS = (*SEEDS, 103, 104)
 
 
 def run_folder(study, **settings):
@@ -32,7 +33,12 @@ def thinned_curve(folder, tag="rollout/ep_rew_mean", points=50):
 
 def summary(study, steps, tag="rollout/ep_rew_mean", eval_episodes=20, **settings):
     folder = run_folder(study, **settings, steps=steps)
-    status = train(folder, steps, eval_episodes=eval_episodes, **settings)
+    train(folder, steps, eval_episodes=eval_episodes, **settings)
+    return finished_summary(folder, tag)
+
+
+def finished_summary(folder, tag="rollout/ep_rew_mean"):
+    status = Status.read(folder)
     if not status.finished:
         raise KeyboardInterrupt
     scores = {name: round(value, 3) for name, value in status.evaluation.items()}

@@ -1,48 +1,51 @@
 """The default agent beside sb3-contrib's TRPO, after a million steps.
 
-    taskset -c 0 python benchmarks/locomotion.py [--envs ID...] [--seeds S...] [--peer-seeds S...]
+    python benchmarks/locomotion.py [--envs ID...] [--seeds S...] [--peer-seeds S...]
 
-Give it one core: the peer uses no more, so seconds then compare like with like.
+Every run has one core, since the peer gains nothing from a second.
 """
-
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 import tyro
-from agent_runs import SEEDS, summary
+from agent_runs import FIVE_SEEDS, SEEDS
+from evidence import compare, show_returns, sweep
 from peer import peer_summary
-from record import FIGURES, ROBOTS, once, recorded, show
-
-from curvrl.runs.comparison import plot_curves
-from curvrl.runs.curves import Curve
+from record import ROBOTS, once, recorded, show
 
 STEPS = 1_000_000
-METHODS = {"curvrl": "locomotion", "sb3-contrib TRPO": "peer"}
+OURS, PEER = "curvrl", "sb3-contrib TRPO"
 
 
-def main(
-    envs: tuple[str, ...] = ROBOTS, seeds: tuple[int, ...] = (*SEEDS, 103, 104), peer_seeds: tuple[int, ...] = SEEDS
-):
+def measure_peer(method, **run):
+    return peer_summary(**run)
+
+
+def catching_up(env):
+    """When our mean training return first reaches the one that the peer ends with."""
+    peer = recorded("locomotion", env=env, method=PEER)
+    final = np.mean([row["curve"][-1][2] for row in peer])
+    figures = {"seconds": "hopper-seconds.png"} if env == ROBOTS[0] else {}
+    table = compare(recorded("locomotion", env=env), figures, f"--threshold={final}")
+    (ours,) = (row for row in table if row["method"] == OURS)
+    if not ours["steps_to_threshold"]:
+        return [env, final, "not reached", None, None]
+    seconds = float(ours["seconds_to_threshold"])
+    share = seconds / np.mean([row["seconds"] for row in peer])
+    return [env, final, int(ours["steps_to_threshold"]), round(seconds), f"1/{1 / share:.1f}"]
+
+
+def main(envs: tuple[str, ...] = ROBOTS, seeds: tuple[int, ...] = FIVE_SEEDS, peer_seeds: tuple[int, ...] = SEEDS):
     for env in envs:
         for seed in peer_seeds:
-            once("peer", peer_summary, env=env, seed=seed, steps=STEPS)
-        for seed in seeds:
-            once("locomotion", partial(summary, "locomotion"), env=env, seed=seed, steps=STEPS)
+            once("locomotion", measure_peer, method=PEER, env=env, steps=STEPS, seed=seed)
+        sweep("locomotion", OURS, env, STEPS, seeds)
 
-    rows, groups = [], {}
-    for env in ROBOTS:
-        for method, name in METHODS.items():
-            if runs := sorted(recorded(name, env=env), key=lambda run: run["seed"]):
-                returns = [run["mean_return"] for run in runs]
-                seconds = np.mean([run["seconds"] for run in runs])
-                rows.append([env, method, np.mean(returns), " ".join(f"{own:.0f}" for own in returns), round(seconds)])
-                groups.setdefault(env, {})[method] = [Curve(Path(), *np.array(run["curve"]).T) for run in runs]
-    show(["robot", "method", "mean return", "each seed", "seconds"], rows)
-    for axis in ("steps", "seconds"):
-        plot_curves(groups, axis, "training return", FIGURES / f"locomotion-{axis}.png")
-    if ROBOTS[0] in groups:
-        plot_curves({ROBOTS[0]: groups[ROBOTS[0]]}, "seconds", "training return", FIGURES / "hopper-seconds.png")
+    rows = recorded("locomotion")
+    compare(rows, {axis: f"locomotion-{axis}.png" for axis in ("steps", "seconds")}, "--baseline", PEER)
+    both = [env for env in ROBOTS if {row["method"] for row in rows if row["env"] == env} == {OURS, PEER}]
+    times = [catching_up(env) for env in both]
+    show(["robot", "the peer's final training return", "our steps to it", "our seconds", "of the peer's"], times)
+    show_returns(rows)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import torch
 from agent_runs import thinned_curve
 from sb3_contrib import TRPO
 from stable_baselines3 import PPO
@@ -40,6 +41,7 @@ def make_peer(algo, env_id, seed, vec_env_cls=DummyVecEnv, **options):
 
 
 def peer_summary(env, seed, steps):
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as logs:
         started = time.monotonic()
         model = make_peer("trpo", env, seed, tensorboard_log=logs).learn(steps)

@@ -12,6 +12,7 @@ RESULTS = Path(__file__).resolve().parent / "results"
 RUNS = RESULTS.parents[1] / "runs" / "benchmarks"
 FIGURES = RESULTS.parents[1] / "docs" / "images"
 ROBOTS = ("HopperBulletEnv-v0", "Walker2DBulletEnv-v0", "HalfCheetahBulletEnv-v0", "AntBulletEnv-v0")
+THESIS_ROBOTS = ROBOTS[:3]
 
 
 def recorded(name, **key):
