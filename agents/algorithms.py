@@ -3,40 +3,55 @@
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from stable_baselines3.common.utils import explained_variance
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from curvrl.agents.base import Agent
+from curvrl.agents.bonus import Bonus
 from curvrl.agents.critic import fit_critic
 from curvrl.agents.fisher import linearise
-from curvrl.agents.networks import select
+from curvrl.agents.reuse import KeptRollout, Samples, join
 from curvrl.agents.step import Candidate, Surrogate, full_step, line_search
 from curvrl.errors import TrainingError
 from curvrl.providers.base import UnusableDirection, checked_direction
 
 _MAX_FAILURES_IN_A_ROW = 5
 _LAST_SHARE = 0.05
+_STEERING = 0.6  # the entropy's weight for each unit that the log std lies below its path
 
 
 class _NaturalAgent(Agent):
     def _choose(self, surrogate: Surrogate, step: Tensor, has_momentum: bool) -> Candidate:
         raise NotImplementedError
 
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
+    ) -> bool:
+        is_whole = super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
+        if is_whole and self.reused_rollouts:
+            assert self._last_obs is not None and self._last_episode_starts is not None
+            newest = KeptRollout.copy(rollout_buffer, self._last_obs, self._last_episode_starts)
+            self._kept = [*self._kept[-self.reused_rollouts :], newest]
+        else:
+            self._kept = []
+        return is_whole
+
     def _begin_update(self) -> Callable[[], None] | None:
         self.policy.set_training_mode(False)  # dropout and BatchNorm act as they did in the rollout
         self._update_learning_rate(self.policy.optimizer)
         self._n_updates += 1
         samples = next(self.rollout_buffer.get(None))
-        rows = slice(None, None, self.sub_sampling_factor)
-        advantages = samples.advantages[rows]
-        if self.normalize_advantage:
-            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-
-        policy = linearise(self.policy, select(samples.observations, rows))
-        surrogate = Surrogate(policy, samples.actions[rows], advantages, self._annealed(self.ent_coef))
+        surrogate = self._surrogate(samples)
+        policy = surrogate.policy
         self._provider_state.follow(policy.layout.names)
         try:
             taken = self._step(surrogate)
@@ -58,6 +73,30 @@ class _NaturalAgent(Agent):
             batch_size=self.batch_size,
             generator=torch.Generator().manual_seed(int(self._random("critic").integers(2**32))),
         )
+
+    def _surrogate(self, samples: RolloutBufferSamples) -> Surrogate:
+        newest = Samples(samples.observations, samples.actions, samples.advantages, torch.ones_like(samples.advantages))
+        earlier = [kept.samples(self.policy, self.gamma, self.gae_lambda) for kept in self._kept[:-1]]
+        parts = [part.every(self.sub_sampling_factor) for part in (newest, *earlier)]
+        batch = join(parts) if earlier else parts[0]
+        policy = linearise(self.policy, batch.observations)
+        if earlier:  # the gradient needs the samples more than the damped Fisher does, whose products are the cost
+            policy = replace(policy, fisher=linearise(self.policy, parts[0].observations).fisher)
+        return Surrogate(policy, batch.actions, batch.weighted_advantages(self.normalize_advantage), self._bonus())
+
+    def _bonus(self) -> Bonus:
+        space, ent_coef = self.action_space, self._annealed(self.ent_coef)
+        if not isinstance(space, spaces.Box):
+            return Bonus(ent_coef)
+        if self.final_std_ratio is not None and not self.use_sde:
+            path = self.policy.log_std_init + (1 - self._current_progress_remaining) * math.log(self.final_std_ratio)
+            ent_coef += _STEERING * (path - float(self.policy.log_std.detach().mean()))
+        if not self.bound_coef or self.policy.squash_output:
+            return Bonus(ent_coef)
+        low, high = (
+            torch.tensor(end.ravel(), dtype=torch.float32, device=self.device) for end in (space.low, space.high)
+        )
+        return Bonus(ent_coef, self.bound_coef, (low, high))
 
     def _step(self, surrogate: Surrogate) -> Candidate:
         fisher = surrogate.policy.fisher

@@ -17,6 +17,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from curvrl.agents import defaults
 from curvrl.agents.heads import head_for
 from curvrl.agents.loop import TrainingLoop
+from curvrl.agents.reuse import KeptRollout
 from curvrl.agents.saving import FORMAT_VERSION, ProviderState
 from curvrl.agents.support import check_spaces, has_images
 from curvrl.errors import require
@@ -36,8 +37,12 @@ class Agent(TrainingLoop):
             sb3-contrib averages over them. By default it grows with their number.
         cg_damping, cg_max_steps: short for the provider options `damping` and `max_steps`. The damping
             is added to the Fisher matrix of the joint KL.
-        ent_coef: the weight of the policy's entropy in the objective. By default there is one only with `anneal`.
+        ent_coef: the weight of the policy's entropy in the objective.
         anneal: whether that weight and the KL bound fall in a line over `learn`, to a twentieth at its end.
+        final_std_ratio: steers the action noise, by the entropy's weight, to this share of its first size at the
+            end of `learn`. For a `Box` without `use_sde`.
+        bound_coef: the weight of a penalty on mean actions outside a `Box`.
+        reused_rollouts: how many earlier rollouts the actor learns from again, with importance weights.
         n_steps: the steps of each environment in one update; by default, 2048 over all of them.
         learning_rate, batch_size, n_critic_updates: the critic's rate, minibatch and epochs.
         device: `auto` takes a GPU only for image observations.
@@ -82,8 +87,11 @@ class Agent(TrainingLoop):
         *,
         provider: str | Provider = "adacurv-adam",
         provider_options: Mapping[str, Any] | None = None,
-        ent_coef: float | None = None,
+        ent_coef: float = 0.0,
         anneal: bool = False,
+        final_std_ratio: float | None = None,
+        bound_coef: float = 0.0,
+        reused_rollouts: int = 0,
     ) -> None:
         require(n_steps is None or n_steps >= 1, f"n_steps must be at least 1, but is {n_steps}.")
         require(target_kl is None or 0 < target_kl < math.inf, f"target_kl must be positive, but is {target_kl}.")
@@ -97,7 +105,7 @@ class Agent(TrainingLoop):
             n_steps=n_steps or 0,
             gamma=gamma,
             gae_lambda=gae_lambda,
-            ent_coef=ent_coef,  # type: ignore[arg-type]  # None is settled in _setup_model
+            ent_coef=ent_coef,
             vf_coef=0.0,
             max_grad_norm=0.0,
             use_sde=use_sde,
@@ -113,6 +121,10 @@ class Agent(TrainingLoop):
             _init_setup_model=False,
         )
         self.anneal = anneal
+        self.final_std_ratio = final_std_ratio
+        self.bound_coef = bound_coef
+        self.reused_rollouts = reused_rollouts
+        self._kept: list[KeptRollout] = []
         self.batch_size = batch_size
         self.n_critic_updates = n_critic_updates
         self.line_search_shrinking_factor = line_search_shrinking_factor
@@ -139,8 +151,6 @@ class Agent(TrainingLoop):
         )
         self.n_steps = self.n_steps or math.ceil(defaults.SAMPLES_PER_UPDATE / self.n_envs)
         self.target_kl = self.target_kl or defaults.target_kl(self.action_space)
-        if self.ent_coef is None:
-            self.ent_coef = defaults.ent_coef(self.action_space) if self.anneal and not self.use_sde else 0.0
         self._check_settings()
         if self._choose_device and not has_images(self.observation_space):
             self.device = torch.device("cpu")
@@ -166,8 +176,10 @@ class Agent(TrainingLoop):
             require(getattr(self, name) >= 1, f"{name} must be at least 1, but is {getattr(self, name)}.")
         for name in ("gamma", "gae_lambda"):
             require(0 <= getattr(self, name) <= 1, f"{name} must be from 0 to 1, but is {getattr(self, name)}.")
-        require(0 <= self.ent_coef < math.inf, f"ent_coef must not be negative, but is {self.ent_coef}.")
-        require(self.n_critic_updates >= 0, "n_critic_updates must not be negative.")
+        for name in ("ent_coef", "bound_coef", "n_critic_updates", "reused_rollouts"):
+            require(0 <= getattr(self, name) < math.inf, f"{name} must not be negative, but is {getattr(self, name)}.")
+        ratio = self.final_std_ratio
+        require(ratio is None or 0 < ratio < math.inf, f"final_std_ratio must be positive, but is {ratio}.")
         require(0 < self.line_search_shrinking_factor < 1, "line_search_shrinking_factor must be between 0 and 1.")
         require(
             self.n_steps * self.n_envs > self.sub_sampling_factor or not self.normalize_advantage,
@@ -198,4 +210,4 @@ class Agent(TrainingLoop):
         return ["policy", "policy.optimizer", "_provider_state"], []
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_choose_device", "_failures_in_a_row", "_provider_path"]
+        return [*super()._excluded_save_params(), "_choose_device", "_failures_in_a_row", "_provider_path", "_kept"]

@@ -15,11 +15,6 @@ def target_kl(action_space: spaces.Space) -> float:
     return 0.01 * _size(action_space)
 
 
-def ent_coef(action_space: spaces.Space) -> float:
-    """Without a bonus the noise collapses before a gait is found. More actions share the advantages' signal."""
-    return round(min(0.12 / _size(action_space), 0.035), 6) if isinstance(action_space, spaces.Box) else 0.0
-
-
 def provider_options(provider: object, action_space: spaces.Space) -> dict[str, Any]:
     if not (isinstance(provider, str) and provider in BUILT_IN):
         return {}

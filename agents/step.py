@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from curvrl.agents.bonus import Bonus
 from curvrl.agents.fisher import LinearisedPolicy
 from curvrl.curvature import Curvature
-from curvrl.curvature.base import Tensors
 from curvrl.providers import Direction
 from curvrl.providers.base import UnusableDirection
 
@@ -23,19 +24,17 @@ class Candidate:
 
 
 class Surrogate:
-    """The mean of `advantage · π_new(a|s) / π_old(a|s)`, with `π_old` the linearised policy,
-    plus `ent_coef` times the mean entropy.
-    """
+    """The mean of `advantage · π_new(a|s) / π_old(a|s)`, with `π_old` the linearised policy, plus a bonus."""
 
-    def __init__(self, policy: LinearisedPolicy, actions: Tensor, advantages: Tensor, ent_coef: float) -> None:
+    def __init__(self, policy: LinearisedPolicy, actions: Tensor, advantages: Tensor, bonus: Bonus) -> None:
         self.policy = policy
-        self._actions, self._advantages, self._ent_coef = actions, advantages, ent_coef
+        self._actions, self._advantages, self._bonus = actions, advantages, partial(bonus, policy.head)
         with torch.enable_grad():
             outputs = tuple(output.clone().requires_grad_() for output in policy.outputs)
             log_prob = policy.head.log_prob(outputs, actions)
-            bonus = self._bonus(outputs)
-            slopes = torch.autograd.grad((advantages * log_prob).mean() + bonus, outputs)
-        self._old_log_prob, self._old_bonus = log_prob.detach(), bonus.detach()
+            added = self._bonus(outputs)
+            slopes = torch.autograd.grad((advantages * log_prob).mean() + added, outputs)
+        self._old_log_prob, self._old_bonus = log_prob.detach(), added.detach()
         self.gradient = policy.pull(slopes)
         self.rounding = torch.finfo(advantages.dtype).eps * float(advantages.abs().mean())
 
@@ -46,9 +45,6 @@ class Surrogate:
         log_ratio = policy.head.log_prob(outputs, self._actions) - self._old_log_prob
         gain = (self._advantages * log_ratio.expm1()).mean() + (self._bonus(outputs) - self._old_bonus)
         return Candidate(params, float(gain), float(policy.head.kl(policy.outputs, outputs).mean()), cuts)
-
-    def _bonus(self, outputs: Tensors) -> Tensor:
-        return self._ent_coef * self.policy.head.entropy(outputs).mean()
 
 
 def full_step(direction: Direction, fisher: Curvature, target_kl: float) -> Tensor:

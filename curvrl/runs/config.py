@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from curvrl.settings import DEVICE_PATTERN, Settings
 
 #: Where a run is carried out, which is no part of the experiment.
 PLACEMENT = ("workers", "device")
+#: Settings that some run folders do not list, with the values that those runs had in effect.
+_UNLISTED = {"final_std_ratio": None, "bound_coef": 0.0, "reused_rollouts": 0}
 
 
 class TrainConfig(Settings):
@@ -34,10 +36,12 @@ class TrainConfig(Settings):
     """Steps of each copy in one update. By default, 2048 over all copies."""
     target_kl: PositiveFloat | None = None
     """The bound on the joint KL of an update. By default it grows with the number of actions."""
-    gamma: float = Field(0.99, ge=0, le=1)
-    """The discount."""
+    gamma: float | None = Field(None, ge=0, le=1)
+    """The discount. By default, 0.98 for continuous actions and 0.99 for others."""
     gae_lambda: float = Field(0.92, ge=0, le=1)
     """The weight of longer returns in the advantages."""
+    reused_rollouts: NonNegativeInt | None = None
+    """Earlier rollouts that the actor learns from again. By default, 3 for continuous actions and 0 for others."""
     normalize: bool = True
     """Scale observations and rewards by running statistics."""
     normalize_advantage: bool = True
@@ -54,8 +58,12 @@ class TrainConfig(Settings):
     """The actor's activation."""
     log_std_init: float | None = None
     """The log of the first action noise. By default, -0.5."""
-    ent_coef: NonNegativeFloat | None = None
-    """The weight of the policy's entropy in the objective. By default there is one only with anneal."""
+    final_std_ratio: PositiveFloat | None = 0.5
+    """Steer the action noise to this share of its first size at the end of the run. None leaves it free."""
+    bound_coef: NonNegativeFloat = 1.0
+    """The weight of a penalty on mean actions outside their bounds."""
+    ent_coef: NonNegativeFloat = 0.0
+    """The weight of the policy's entropy in the objective."""
     anneal: bool = True
     """Let that weight and the KL bound fall in a line, to a twentieth at the end of the run."""
     use_sde: bool = False
@@ -83,8 +91,16 @@ class TrainConfig(Settings):
     device: str = Field("auto", pattern=DEVICE_PATTERN)
     """auto, cpu or cuda. auto takes a GPU only for image observations."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_an_older_runs_meaning(cls, values: dict[str, Any]) -> dict[str, Any]:
+        is_spelled_out = cls.model_fields.keys() - _UNLISTED.keys() <= values.keys()
+        return {**_UNLISTED, **values} if is_spelled_out else values
 
+
+_PLAIN_UPDATE = {"anneal": False, "final_std_ratio": None, "bound_coef": 0.0, "reused_rollouts": 0}
 _THESIS = {
+    **_PLAIN_UPDATE,
     "n_envs": 10,
     "n_steps": 500,
     "target_kl": 0.0025,  # the table's rate of 0.005 is twice the KL
@@ -98,15 +114,14 @@ _THESIS = {
     "batch_size": 64,
     "n_critic_updates": 2,
     "log_std_init": 0.0,
-    "ent_coef": 0.0,
-    "anneal": False,
 }
 _THESIS_CG = {"damping": 1e-4, "max_steps": 10}
 _THESIS_ADACURV = {**_THESIS_CG, "beta1": 0.1, "beta2": 0.1, "shrinkage": "lanczos", "lanczos_steps": 5}
 _BASKETBALL = {
+    **_PLAIN_UPDATE,
     "log_std_init": -1.5,
     "target_kl": 0.05,
-    "anneal": False,
+    "gamma": 0.99,
     "gae_lambda": 0.95,
     "critic_activation": "tanh",
 }

@@ -19,13 +19,14 @@ from curvrl.providers.registry import describe
 from curvrl.runs.config import TrainConfig
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+_CONTINUOUS: dict[str, Any] = {"gamma": 0.98, "reused_rollouts": 3}
+_DISCRETE: dict[str, Any] = {"gamma": 0.99, "reused_rollouts": 0}
 _AGENT_SETTINGS = {
     "provider",
     "provider_options",
     "seed",
     "n_steps",
     "target_kl",
-    "gamma",
     "gae_lambda",
     "normalize_advantage",
     "line_search_shrinking_factor",
@@ -33,6 +34,8 @@ _AGENT_SETTINGS = {
     "sub_sampling_factor",
     "ent_coef",
     "anneal",
+    "final_std_ratio",
+    "bound_coef",
     "use_sde",
     "sde_sample_freq",
     "learning_rate",
@@ -52,12 +55,15 @@ def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
     }
     if config.log_std_init is not None:
         policy_kwargs["log_std_init"] = config.log_std_init
+    by_rule = _CONTINUOUS if isinstance(env.action_space, spaces.Box) else _DISCRETE
+    chosen = by_rule | config.model_dump(include=set(by_rule), exclude_none=True)
     agent = {"trpo": TRPO, "npg": NPG}[config.algo](
         "MultiInputPolicy" if isinstance(observations, spaces.Dict) else policy,
-        _normalised(env, config.gamma) if config.normalize else env,
+        _normalised(env, chosen["gamma"]) if config.normalize else env,
         policy_kwargs=policy_kwargs,
         device=choose_device(config.device, has_images(observations)),
         **config.model_dump(include=_AGENT_SETTINGS),
+        **chosen,
     )
     critic = agent.policy.mlp_extractor.value_net
     for position in range(1, len(critic), 2):  # SB3 has one argument for both networks
@@ -68,7 +74,7 @@ def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
 def resolved(config: TrainConfig, agent: Agent) -> TrainConfig:
     """The config with every default spelled out, so that it means the same in later versions."""
     _, options = describe(agent.provider) or (None, agent.provider_options)
-    chosen = {name: getattr(agent, name) for name in ("n_steps", "target_kl", "ent_coef")}
+    chosen = {name: getattr(agent, name) for name in ("n_steps", "target_kl", *_CONTINUOUS)}
     return config.model_copy(update={**chosen, "log_std_init": agent.policy.log_std_init, "provider_options": options})
 
 

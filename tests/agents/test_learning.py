@@ -63,7 +63,11 @@ def test_an_unsupported_space_is_refused_at_construction(space):
         TRPO("MlpPolicy", toy_envs.Echo(space))
 
 
-@pytest.mark.parametrize("settings", [{"target_kl": 0}, {"gamma": 2}, {"ent_coef": -1}, {"n_steps": 0}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{"target_kl": 0}, {"gamma": 2}, {"ent_coef": -1}, {"n_steps": 0}, {"final_std_ratio": 0}, {"reused_rollouts": -1}],
+    ids=str,
+)
 def test_a_setting_out_of_range_is_named(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         TRPO("MlpPolicy", toy_envs.Echo(), **settings)

@@ -133,6 +133,26 @@ def test_the_entropy_bonus_adds_the_gradient_of_the_entropy(actions):
     assert_close(gradients[1] - gradients[0], 0.5 * torch.cat([part.flatten() for part in parts]))
 
 
+def test_only_means_outside_the_bounds_are_penalised():
+    gradients = []
+    for weight in (0.0, 0.5):
+        agent = collected(actions=spaces.Box(-1, 2, (3,)), provider=Spy(), bound_coef=weight, seed=0)
+        agent.policy.action_net.weight.data[:] = 0
+        agent.policy.action_net.bias.data[:] = torch.tensor([-1.5, 1.5, 4])
+        layout = linearise(agent.policy, torch.zeros(2, 2)).layout
+        agent.train()
+        gradients.append(dict(zip(layout.names, layout.split(agent.provider.gradient), strict=True)))
+    assert_close(gradients[1]["action_net.bias"] - gradients[0]["action_net.bias"], torch.tensor([0.5, 0, -2]))
+
+
+@pytest.mark.parametrize("ratio", [0.25, 3])
+def test_the_noise_is_steered_to_its_share_where_the_rewards_do_not_care(ratio):
+    env = make_vec_env("Clock-v0", 4, 0, workers=1)
+    agent = TRPO("MlpPolicy", env, n_steps=32, final_std_ratio=ratio, target_kl=0.1, n_critic_updates=1, seed=0)
+    agent.learn(128 * 30)
+    assert agent.policy.log_std.item() == pytest.approx(-0.5 + np.log(ratio), abs=0.2)
+
+
 @pytest.mark.parametrize(
     "algorithm, fault, reason",
     [

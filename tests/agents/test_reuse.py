@@ -1,0 +1,94 @@
+"""Earlier rollouts in the update, against SB3's advantages and sums written out in full."""
+
+import copy
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.logger import Logger
+from torch.testing import assert_close
+from toy_envs import ACTION_SPACES, Echo
+from toy_providers import Spy
+
+from curvrl.agents import TRPO
+from curvrl.agents.fisher import linearise
+from curvrl.envs import make_vec_env
+
+STEPS, WORLDS = 12, 3
+
+
+class LongEcho(gym.Wrapper):
+    def step(self, action):
+        observation, reward, _, _, info = self.env.step(action)
+        return observation, reward, self.np_random.random() < 0.1, self.np_random.random() < 0.1, info
+
+
+def make_agent(actions="box", observations="vector", **settings):
+    env = make_vec_env(lambda: LongEcho(Echo(actions, observations)), WORLDS, 0, workers=1)
+    policy = {"vector": "MlpPolicy", "dict": "MultiInputPolicy", "image": "CnnPolicy"}[observations]
+    agent = TRPO(policy, env, n_steps=STEPS, seed=0, **{"reused_rollouts": 1, **settings})
+    agent.set_logger(Logger(None, []))
+    return agent
+
+
+def collect(agent):
+    _, callback = agent._setup_learn(1, reset_num_timesteps=False)
+    agent.collect_rollouts(agent.env, callback, agent.rollout_buffer, STEPS)
+    return copy.deepcopy(agent.rollout_buffer)
+
+
+@pytest.mark.parametrize(
+    "actions, observations", [*((actions, "vector") for actions in ACTION_SPACES), ("box", "dict"), ("box", "image")]
+)
+def test_an_unchanged_policy_sees_sb3s_advantages(actions, observations):
+    agent = make_agent(actions, observations)
+    buffer = collect(agent)
+    samples = agent._kept[0].samples(agent.policy, agent.gamma, agent.gae_lambda)
+    assert_close(samples.advantages, torch.tensor(buffer.advantages).flatten(), atol=1e-4, rtol=0)
+    assert_close(samples.weights, torch.ones(STEPS * WORLDS))
+    agent.learn(2 * STEPS * WORLDS)
+    assert agent._failures_in_a_row == 0
+
+
+def test_the_gradient_is_that_of_both_rollouts_and_the_fisher_that_of_the_newest():
+    agent = make_agent(provider=Spy(), normalize_advantage=False, target_kl=0.5)
+    old = collect(agent)
+    agent.train()
+    new = collect(agent)
+    policy = agent.policy
+    seen = torch.tensor(np.concatenate([old.observations, new.observations])).flatten(0, 1)
+    taken = torch.tensor(np.concatenate([old.actions, new.actions])).flatten(0, 1)
+    values, log_probs, _ = policy.evaluate_actions(seen, taken)
+    values = values.detach().numpy().reshape(-1, WORLDS)
+    ratios = np.exp(log_probs.detach().numpy().reshape(-1, WORLDS)[:STEPS] - old.log_probs)
+    assert ratios.min() < 0.7 and ratios.max() > 2
+
+    goes_on = 1 - np.concatenate([old.episode_starts, new.episode_starts])[1:]
+    advantages = np.zeros((STEPS, WORLDS))
+    for first in range(STEPS):
+        for last in range(first, STEPS):
+            error = old.rewards[last] + agent.gamma * goes_on[last] * values[last + 1] - values[last]
+            kept = agent.gamma * agent.gae_lambda * goes_on[first:last] * ratios[first + 1 : last + 1].clip(max=1)
+            advantages[first] += kept.prod(0) * error
+    weights = np.concatenate([ratios.clip(max=2), np.ones_like(ratios)])
+    weighted = np.concatenate([advantages, new.advantages]) * weights / weights.sum()
+    newest = linearise(policy, seen[STEPS * WORLDS :])
+    parts = torch.autograd.grad(
+        log_probs @ torch.tensor(weighted).float().flatten(), linearise(policy, seen).layout.parameters
+    )
+    expected = torch.cat([part.flatten() for part in parts])
+    product = newest.fisher(expected)
+
+    agent.train()
+    assert_close(agent.provider.gradient, expected, atol=1e-5, rtol=1e-4)
+    assert_close(agent.provider.curvature(expected), product, atol=1e-5, rtol=1e-4)
+
+
+def test_only_the_last_rollouts_are_kept_and_none_is_saved(tmp_path):
+    agent = make_agent(reused_rollouts=2)
+    buffers = [collect(agent) for _ in range(5)]
+    np.testing.assert_array_equal([kept.rewards for kept in agent._kept], [own.rewards for own in buffers[2:]])
+    agent.save(tmp_path / "model")
+    loaded = TRPO.load(tmp_path / "model")
+    assert (loaded.reused_rollouts, loaded._kept) == (2, [])
