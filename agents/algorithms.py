@@ -36,6 +36,10 @@ class _NaturalAgent(Agent):
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
+        if self.final_gamma is not None:
+            done = self.num_timesteps / self._total_timesteps
+            fading = (1 - self._first_gamma) ** (1 - done) * (1 - self.final_gamma) ** done
+            self.gamma = rollout_buffer.gamma = 1 - fading
         is_whole = super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
         if is_whole and self.reused_rollouts:
             assert self._last_obs is not None and self._last_episode_starts is not None

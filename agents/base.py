@@ -39,6 +39,7 @@ class Agent(TrainingLoop):
             is added to the Fisher matrix of the joint KL.
         ent_coef: the weight of the policy's entropy in the objective.
         anneal: whether that weight and the KL bound fall in a line over `learn`, to a twentieth at its end.
+        final_gamma: the discount at the end of `learn`. The horizon 1 / (1 - gamma) grows to it geometrically.
         final_std_ratio: steers the action noise, by the entropy's weight, to this share of its first size at the
             end of `learn`. For a `Box` without `use_sde`.
         bound_coef: the weight of a penalty on mean actions outside a `Box`.
@@ -89,6 +90,7 @@ class Agent(TrainingLoop):
         provider_options: Mapping[str, Any] | None = None,
         ent_coef: float = 0.0,
         anneal: bool = False,
+        final_gamma: float | None = None,
         final_std_ratio: float | None = None,
         bound_coef: float = 0.0,
         reused_rollouts: int = 0,
@@ -121,6 +123,7 @@ class Agent(TrainingLoop):
             _init_setup_model=False,
         )
         self.anneal = anneal
+        self._first_gamma, self.final_gamma = gamma, final_gamma
         self.final_std_ratio = final_std_ratio
         self.bound_coef = bound_coef
         self.reused_rollouts = reused_rollouts
@@ -178,6 +181,10 @@ class Agent(TrainingLoop):
             require(0 <= getattr(self, name) <= 1, f"{name} must be from 0 to 1, but is {getattr(self, name)}.")
         for name in ("ent_coef", "bound_coef", "n_critic_updates", "reused_rollouts"):
             require(0 <= getattr(self, name) < math.inf, f"{name} must not be negative, but is {getattr(self, name)}.")
+        require(
+            self.final_gamma is None or (0 <= self.final_gamma < 1 and self.gamma < 1),
+            f"gamma and final_gamma must be from 0 to below 1, but are {self.gamma} and {self.final_gamma}.",
+        )
         ratio = self.final_std_ratio
         require(ratio is None or 0 < ratio < math.inf, f"final_std_ratio must be positive, but is {ratio}.")
         require(0 < self.line_search_shrinking_factor < 1, "line_search_shrinking_factor must be between 0 and 1.")

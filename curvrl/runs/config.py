@@ -10,7 +10,7 @@ from curvrl.settings import DEVICE_PATTERN, Settings
 #: Where a run is carried out, which is no part of the experiment.
 PLACEMENT = ("workers", "device")
 #: Settings that some run folders do not list, with the values that those runs had in effect.
-_UNLISTED = {"final_std_ratio": None, "bound_coef": 0.0, "reused_rollouts": 0}
+_UNLISTED = {"final_gamma": None, "final_std_ratio": None, "bound_coef": 0.0, "reused_rollouts": 0}
 
 
 class TrainConfig(Settings):
@@ -37,7 +37,9 @@ class TrainConfig(Settings):
     target_kl: PositiveFloat | None = None
     """The bound on the joint KL of an update. By default it grows with the number of actions."""
     gamma: float | None = Field(None, ge=0, le=1)
-    """The discount. By default, 0.98 for continuous actions and 0.99 for others."""
+    """The first discount. By default, 0.98 for continuous actions and 0.99 for others."""
+    final_gamma: float | None = Field(None, ge=0, lt=1)
+    """The discount at the end of the run. It stays as it was given, or else rises to 0.993 for continuous actions."""
     gae_lambda: float = Field(0.92, ge=0, le=1)
     """The weight of longer returns in the advantages."""
     reused_rollouts: NonNegativeInt | None = None
@@ -57,8 +59,8 @@ class TrainConfig(Settings):
     actor_activation: Literal["tanh", "relu"] = "tanh"
     """The actor's activation."""
     log_std_init: float | None = None
-    """The log of the first action noise. By default, -0.5."""
-    final_std_ratio: PositiveFloat | None = 0.5
+    """The log of the first action noise. By default, -0.25."""
+    final_std_ratio: PositiveFloat | None = 0.35
     """Steer the action noise to this share of its first size at the end of the run. None leaves it free."""
     bound_coef: NonNegativeFloat = 1.0
     """The weight of a penalty on mean actions outside their bounds."""

@@ -19,8 +19,9 @@ from curvrl.providers.registry import describe
 from curvrl.runs.config import TrainConfig
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
-_CONTINUOUS: dict[str, Any] = {"gamma": 0.98, "reused_rollouts": 3}
-_DISCRETE: dict[str, Any] = {"gamma": 0.99, "reused_rollouts": 0}
+_CONTINUOUS: dict[str, Any] = {"gamma": 0.98, "final_gamma": 0.993, "reused_rollouts": 3}
+_DISCRETE: dict[str, Any] = {"gamma": 0.99, "final_gamma": None, "reused_rollouts": 0}
+_LOG_STD_INIT = -0.25  # wider than the agents' own, since here the noise is steered down
 _AGENT_SETTINGS = {
     "provider",
     "provider_options",
@@ -55,8 +56,12 @@ def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
     }
     if config.log_std_init is not None:
         policy_kwargs["log_std_init"] = config.log_std_init
+    elif not config.use_sde:
+        policy_kwargs["log_std_init"] = _LOG_STD_INIT
     by_rule = _CONTINUOUS if isinstance(env.action_space, spaces.Box) else _DISCRETE
     chosen = by_rule | config.model_dump(include=set(by_rule), exclude_none=True)
+    if config.gamma is not None:
+        chosen["final_gamma"] = config.final_gamma
     agent = {"trpo": TRPO, "npg": NPG}[config.algo](
         "MultiInputPolicy" if isinstance(observations, spaces.Dict) else policy,
         _normalised(env, chosen["gamma"]) if config.normalize else env,

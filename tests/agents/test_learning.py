@@ -65,7 +65,15 @@ def test_an_unsupported_space_is_refused_at_construction(space):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"target_kl": 0}, {"gamma": 2}, {"ent_coef": -1}, {"n_steps": 0}, {"final_std_ratio": 0}, {"reused_rollouts": -1}],
+    [
+        {"target_kl": 0},
+        {"gamma": 2},
+        {"ent_coef": -1},
+        {"n_steps": 0},
+        {"final_std_ratio": 0},
+        {"reused_rollouts": -1},
+        {"final_gamma": 1},
+    ],
     ids=str,
 )
 def test_a_setting_out_of_range_is_named(settings):

@@ -73,6 +73,15 @@ def test_only_a_time_limit_is_bootstrapped(callback, ending):
     np.testing.assert_allclose(agent.rollout_buffer.rewards.ravel(), [1, 1, 1, 1 + future] * 2, rtol=1e-5)
 
 
+@PATHS
+def test_halfway_the_horizon_is_the_geometric_mean_of_its_ends(callback):
+    env = make_vec_env(toy_envs.Clock, workers=1, env_kwargs={"ending": "truncated"})
+    agent = TRPO("MlpPolicy", env, n_steps=4, gamma=0.5, final_gamma=0.98, gae_lambda=1, n_critic_updates=0, seed=0)
+    agent.learn(8, callback())
+    future = agent.policy.predict_values(torch.tensor([[4.0]])).item()
+    assert agent.rollout_buffer.returns[0, 0] == pytest.approx(1 + 0.9 + 0.9**2 + 0.9**3 + 0.9**4 * future, rel=1e-5)
+
+
 @pytest.mark.parametrize("fault", ["reward", "observation"])
 @pytest.mark.parametrize("ours", [True, False], ids=["our vector environment", "sb3's"])
 def test_a_nan_from_the_environment_is_named(fault, ours):

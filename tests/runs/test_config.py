@@ -44,7 +44,7 @@ def test_flags_lie_over_the_file_and_that_over_the_preset(curvrl, tmp_path):
     (tmp_path / "a.yaml").write_text("preset: thesis\ngamma: 0.5\nn_steps: 9\nprovider_options: {beta1: '0.3'}\n")
     curvrl("train --env toy_envs:Echo-v0 --config a.yaml --n-steps 4 --steps 1 --workers 1 --out run")
     saved = read_settings(tmp_path / "run/config.yaml")
-    assert (saved["n_steps"], saved["gamma"], saved["gae_lambda"]) == (4, 0.5, 0.97)
+    assert (saved["n_steps"], saved["gamma"], saved["final_gamma"], saved["gae_lambda"]) == (4, 0.5, None, 0.97)
     assert (saved["provider_options"]["beta1"], saved["provider_options"]["beta2"]) == (0.3, 0.1)
 
 
