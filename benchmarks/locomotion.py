@@ -21,7 +21,7 @@ def measure_peer(method, **run):
 
 
 def catching_up(env):
-    """When our mean training return first reaches the one that the peer ends with."""
+    """When our mean training return first reaches the one that the peer ends with, beside its quickest run."""
     peer = recorded("locomotion", env=env, method=PEER)
     final = np.mean([row["curve"][-1][2] for row in peer])
     figures = {"seconds": "hopper-seconds.png"} if env == ROBOTS[0] else {}
@@ -30,7 +30,7 @@ def catching_up(env):
     if not ours["steps_to_threshold"]:
         return [env, final, "not reached", None, None]
     seconds = float(ours["seconds_to_threshold"])
-    share = seconds / np.mean([row["seconds"] for row in peer])
+    share = seconds / min(row["seconds"] for row in peer)
     return [env, final, int(ours["steps_to_threshold"]), round(seconds), f"1/{1 / share:.1f}"]
 
 

@@ -60,6 +60,8 @@ def run(arguments: Sequence[str]) -> int:
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         live = stack.enter_context(Live(console=wide_console(), auto_refresh=False))
         run_all(jobs, runner, at_once or cores, lambda: live.update(_progress(jobs, out), refresh=True))
+    if not live.console.is_terminal:
+        print()  # Live ends its last line only on a terminal
     failed = [job for job in jobs if job.state == "failed"]
     for job in failed:
         print(f"{job.folder} failed: {job.error}", file=sys.stderr)
