@@ -6,7 +6,7 @@ python benchmarks/hopper.py [--seeds S...]
 from unittest import mock
 
 import tyro
-from agent_runs import SEEDS, summary
+from agent_runs import FIVE_SEEDS, summary
 from evidence import show_returns, sweep
 from record import once
 from solvers import STEPS
@@ -21,7 +21,7 @@ def step_by_step(method, **run):
         return summary(f"hopper {method}", **run)
 
 
-def main(seeds: tuple[int, ...] = SEEDS):
+def main(seeds: tuple[int, ...] = FIVE_SEEDS):
     rows = sweep("solvers", "adacurv-adam", ENV, STEPS, seeds, provider="adacurv-adam")
     rows += sweep("hopper", "npg", ENV, STEPS, seeds, algo="npg")
     rows += [once("hopper", step_by_step, method="step by step", env=ENV, steps=STEPS, seed=seed) for seed in seeds]

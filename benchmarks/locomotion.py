@@ -24,7 +24,7 @@ def catching_up(env):
     """When our mean training return first reaches the one that the peer ends with, beside its quickest run."""
     peer = recorded("locomotion", env=env, method=PEER)
     final = np.mean([row["curve"][-1][2] for row in peer])
-    figures = {"seconds": "hopper-seconds.png"} if env == ROBOTS[0] else {}
+    figures = {"seconds": "walker-seconds.png"} if env == "Walker2DBulletEnv-v0" else {}
     table = compare(recorded("locomotion", env=env), figures, f"--threshold={final}")
     (ours,) = (row for row in table if row["method"] == OURS)
     if not ours["steps_to_threshold"]:
