@@ -59,7 +59,7 @@ class TrainConfig(Settings):
     actor_activation: Literal["tanh", "relu"] = "tanh"
     """The actor's activation."""
     log_std_init: float | None = None
-    """The log of the first action noise. By default, -0.25."""
+    """The log of the first action noise. By default, -0.25, and more for one or two actions."""
     final_std_ratio: PositiveFloat | None = 0.35
     """Steer the action noise to this share of its first size at the end of the run. None leaves it free."""
     bound_coef: NonNegativeFloat = 1.0
@@ -74,8 +74,8 @@ class TrainConfig(Settings):
     """Steps between draws of that noise; -1 is once a rollout."""
     critic_layers: tuple[PositiveInt, ...] = (64, 64)
     """The widths of the critic's hidden layers."""
-    critic_activation: Literal["tanh", "relu"] = "relu"
-    """The critic's activation."""
+    critic_activation: Literal["tanh", "relu"] | None = None
+    """The critic's activation. By default, relu for three or more continuous actions, and otherwise tanh."""
     critic_weight_decay: NonNegativeFloat = 0.0
     """The critic's L2 penalty."""
     learning_rate: PositiveFloat = 1e-3

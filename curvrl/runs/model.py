@@ -1,5 +1,6 @@
 """From a config to an agent, and from an agent to a checkpoint's contents and back."""
 
+import math
 from collections import deque
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 
 from curvrl.agents import NPG, TRPO
 from curvrl.agents.base import Agent
+from curvrl.agents.defaults import action_count
 from curvrl.agents.support import check_spaces, has_images
 from curvrl.devices import choose_device
 from curvrl.errors import require
@@ -22,6 +24,7 @@ _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 _CONTINUOUS: dict[str, Any] = {"gamma": 0.98, "final_gamma": 0.993, "reused_rollouts": 3}
 _DISCRETE: dict[str, Any] = {"gamma": 0.99, "final_gamma": None, "reused_rollouts": 0}
 _LOG_STD_INIT = -0.25  # wider than the agents' own, since here the noise is steered down
+_SEVERAL_ACTIONS = 3
 _AGENT_SETTINGS = {
     "provider",
     "provider_options",
@@ -57,7 +60,7 @@ def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
     if config.log_std_init is not None:
         policy_kwargs["log_std_init"] = config.log_std_init
     elif not config.use_sde:
-        policy_kwargs["log_std_init"] = _LOG_STD_INIT
+        policy_kwargs["log_std_init"] = _log_std_init(env.action_space)
     by_rule = _CONTINUOUS if isinstance(env.action_space, spaces.Box) else _DISCRETE
     chosen = by_rule | config.model_dump(include=set(by_rule), exclude_none=True)
     if config.gamma is not None:
@@ -72,7 +75,7 @@ def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
     )
     critic = agent.policy.mlp_extractor.value_net
     for position in range(1, len(critic), 2):  # SB3 has one argument for both networks
-        critic[position] = _ACTIVATIONS[config.critic_activation]()
+        critic[position] = _ACTIVATIONS[_critic_activation(config, env.action_space)]()
     return agent
 
 
@@ -80,6 +83,7 @@ def resolved(config: TrainConfig, agent: Agent) -> TrainConfig:
     """The config with every default spelled out, so that it means the same in later versions."""
     _, options = describe(agent.provider) or (None, agent.provider_options)
     chosen = {name: getattr(agent, name) for name in ("n_steps", "target_kl", *_CONTINUOUS)}
+    chosen["critic_activation"] = _critic_activation(config, agent.action_space)
     return config.model_copy(update={**chosen, "log_std_init": agent.policy.log_std_init, "provider_options": options})
 
 
@@ -116,6 +120,16 @@ def restore_training(agent: Agent, state: dict[str, Any], steps: int) -> None:
     agent.ep_success_buffer = deque(state["successes"], agent._stats_window_size)
     if steps:  # otherwise the run would replay its first episodes
         agent.set_random_seed(int(np.random.SeedSequence([agent.seed or 0, steps]).generate_state(1)[0]))
+
+
+def _log_std_init(actions: spaces.Space) -> float:
+    """One or two actions share the variance of three, since all the exploring falls to them."""
+    return _LOG_STD_INIT + math.log(max(_SEVERAL_ACTIONS / action_count(actions), 1)) / 2
+
+
+def _critic_activation(config: TrainConfig, actions: spaces.Space) -> str:
+    # ReLU suits the robots. In small swing-up tasks, whose returns start negative, it teaches the policy to hang still.
+    return config.critic_activation or ("relu" if action_count(actions) >= _SEVERAL_ACTIONS else "tanh")
 
 
 def _normalised(env: VecEnv, gamma: float) -> VecNormalize:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from curvrl.errors import UserError
@@ -54,3 +56,18 @@ def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp
     unset = {name for name, value in read_settings(tmp_path / "first/config.yaml").items() if value is None}
     assert unset == {"preset"}
     assert curvrl("evaluate first --json") == curvrl("evaluate second --json")
+
+
+@pytest.mark.parametrize(
+    ("env", "log_std", "activation"),
+    [("Pendulum-v1", 0.299, "tanh"), ("toy_envs:Echo-v0", -0.047, "tanh"), ("HopperBulletEnv-v0", -0.25, "relu")],
+)
+def test_noise_and_critic_follow_the_number_of_actions(curvrl, tmp_path, env, log_std, activation):
+    curvrl(f"train --env {env} --n-envs 1 --n-steps 8 --steps 1 --eval-episodes 0 --workers 1 --out run")
+    saved = read_settings(tmp_path / "run/config.yaml")
+    assert (saved["log_std_init"], saved["critic_activation"]) == (pytest.approx(log_std, abs=1e-3), activation)
+
+
+def test_acrobot_finds_its_goal(curvrl):
+    curvrl("train --env Acrobot-v1 --no-anneal --steps 30000 --seed 4 --eval-episodes 0 --workers 1 --out run")
+    assert json.loads(curvrl("evaluate run --episodes 5 --json"))["mean_return"] > -250
