@@ -59,9 +59,15 @@ def show_returns(rows):
     for (env, method), own in sorted(groups.items()):
         returns = [row["mean_return"] for row in own]
         each = ", ".join(f"{value:.0f}" for value in returns)
-        seconds = round(np.mean([row["seconds"] for row in own]))
-        lines.append([env, method, np.mean(returns), each, seconds, ", ".join({row["processor"] for row in own})])
-    show(["environment", "method", "mean return", "each seed", "seconds", "processor"], lines)
+        lines.append([env, method, np.mean(returns), each, _mean_seconds(own)])
+    show(["environment", "method", "mean return", "each seed", "seconds"], lines)
+
+
+def _mean_seconds(rows):
+    seconds = {}
+    for row in rows:
+        seconds.setdefault(row["processor"], []).append(row["seconds"])
+    return "; ".join(f"{np.mean(own):.0f} ({processor})" for processor, own in seconds.items())
 
 
 def _curvrl(*arguments):
