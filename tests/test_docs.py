@@ -48,5 +48,5 @@ def test_every_command_shown_has_valid_flags(monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", PAGES[page].read_text("utf-8"))
+    links = re.findall(r'(?:\]\(|<img src=")(?!http)([^)#"]+)', PAGES[page].read_text("utf-8"))
     assert [link for link in links if not (PAGES[page].parent / link).exists()] == []
