@@ -116,9 +116,17 @@ _THESIS = {
     "batch_size": 64,
     "n_critic_updates": 2,
     "log_std_init": 0.0,
+    "normalize": False,  # the thesis mentions none
 }
 _THESIS_CG = {"damping": 1e-4, "max_steps": 10}
-_THESIS_ADACURV = {**_THESIS_CG, "beta1": 0.1, "beta2": 0.1, "shrinkage": "lanczos", "lanczos_steps": 5}
+_THESIS_ADACURV = {
+    **_THESIS_CG,
+    "beta1": 0.1,
+    "beta2": 0.1,
+    "shrinkage": "lanczos",
+    "lanczos_steps": 5,
+    "lag_rule": "optimal",  # not in the table, but it is the variant of figure 5.4
+}
 _BASKETBALL = {
     **_PLAIN_UPDATE,
     "log_std_init": -1.5,

@@ -1,10 +1,13 @@
 import json
+from contextlib import closing
 
 import pytest
 
+from curvrl.envs import make_vec_env
 from curvrl.errors import UserError
 from curvrl.runs.config import make_config
 from curvrl.runs.config_file import read_settings
+from curvrl.runs.model import build_agent
 
 CLEAN = {"env": "Echo-v0", "target_kl": 0.002, "provider_options": {"damping": 0.3}}
 
@@ -48,6 +51,26 @@ def test_flags_lie_over_the_file_and_that_over_the_preset(curvrl, tmp_path):
     saved = read_settings(tmp_path / "run/config.yaml")
     assert (saved["n_steps"], saved["gamma"], saved["final_gamma"], saved["gae_lambda"]) == (4, 0.5, None, 0.97)
     assert (saved["provider_options"]["beta1"], saved["provider_options"]["beta2"]) == (0.3, 0.1)
+
+
+@pytest.mark.parametrize("algo", ["npg", "trpo"])
+def test_the_thesis_preset_builds_the_agent_of_table_d2(algo):
+    config = make_config({"env": "HopperBulletEnv-v0", "algo": algo, "preset": "thesis"})
+    with closing(make_vec_env(config.env, config.n_envs, workers=1)) as env:
+        agent = build_agent(config, env)
+
+    def layers(network):
+        return [getattr(layer, "out_features", type(layer).__name__) for layer in network]
+
+    networks, critic, provider = agent.policy.mlp_extractor, agent.policy.optimizer.defaults, agent.provider
+    assert (layers(networks.policy_net), layers(networks.value_net)) == ([64, "Tanh"], [64, "ReLU", 64, "ReLU"])
+    assert (agent.n_steps * agent.n_envs, 2 * agent.target_kl) == (5000, 0.005)
+    assert (agent.gamma, agent.final_gamma, agent.gae_lambda) == (0.995, None, 0.97)
+    assert (agent.batch_size, agent.n_critic_updates, critic["lr"], critic["weight_decay"]) == (64, 2, 1e-3, 1e-3)
+    assert (provider.beta1, provider.beta2, provider.damping, provider.max_steps) == (0.1, 0.1, 1e-4, 10)
+    assert (provider.lag_rule, provider.shrinkage, provider.lanczos_steps) == ("optimal", "lanczos", 5)
+    assert not any([agent.anneal, agent.final_std_ratio, agent.bound_coef, agent.reused_rollouts])
+    assert agent.get_vec_normalize_env() is None
 
 
 def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp_path):
