@@ -1,10 +1,8 @@
-"""An agent's settings, how it is built from them, and how it is saved."""
+"""An agent's settings, and how it is built from them."""
 
-import copy
-import io
 import math
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,17 +14,16 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from curvrl.agents import defaults
 from curvrl.agents.heads import head_for
-from curvrl.agents.loop import TrainingLoop
 from curvrl.agents.reuse import KeptRollout
-from curvrl.agents.saving import FORMAT_VERSION, ProviderState
-from curvrl.agents.support import check_spaces, has_images
+from curvrl.agents.saving import FORMAT_VERSION, SavableAgent, short_options
+from curvrl.agents.support import check_spaces, has_images, stored_space
+from curvrl.envs import make_vec_env
+from curvrl.envs.robots import ROBOTS
 from curvrl.errors import require
-from curvrl.files import atomic_write
-from curvrl.providers import Provider, make_provider
-from curvrl.providers.registry import describe
+from curvrl.providers import Provider
 
 
-class Agent(TrainingLoop):
+class Agent(SavableAgent):
     """
     The arguments are those of sb3-contrib's TRPO, in its order. These are new or differ:
 
@@ -54,7 +51,6 @@ class Agent(TrainingLoop):
         "CnnPolicy": policies.ActorCriticCnnPolicy,
         "MultiInputPolicy": policies.MultiInputActorCriticPolicy,
     }
-    provider: Provider
     target_kl: float
 
     def __init__(
@@ -98,7 +94,7 @@ class Agent(TrainingLoop):
         require(n_steps is None or n_steps >= 1, f"n_steps must be at least 1, but is {n_steps}.")
         require(target_kl is None or 0 < target_kl < math.inf, f"target_kl must be positive, but is {target_kl}.")
         if env is not None:  # SB3 passes None when it loads a model
-            env = maybe_make_env(env, verbose)
+            env = make_vec_env(env) if isinstance(env, str) and env in ROBOTS else maybe_make_env(env, verbose)
             check_spaces(env.observation_space, env.action_space)
         super().__init__(
             policy,
@@ -137,10 +133,9 @@ class Agent(TrainingLoop):
         self.target_kl = target_kl or 0.0
         self.provider = provider  # type: ignore[assignment]  # built in _setup_model, which loading calls too
         self.provider_options = dict(provider_options or {})
-        for option, value in (("max_steps", cg_max_steps), ("damping", cg_damping)):
-            if value is not None:
-                require(option not in self.provider_options, f"The provider's {option} is given twice.")
-                self.provider_options[option] = value
+        for option, value in short_options({"cg_max_steps": cg_max_steps, "cg_damping": cg_damping}).items():
+            require(option not in self.provider_options, f"The provider's {option} is given twice.")
+            self.provider_options[option] = value
         self._format_version = FORMAT_VERSION
         self._choose_device = device == "auto"
         self._failures_in_a_row = 0
@@ -157,16 +152,14 @@ class Agent(TrainingLoop):
         self._check_settings()
         if self._choose_device and not has_images(self.observation_space):
             self.device = torch.device("cpu")
-        self._provider_path = self.provider if isinstance(self.provider, str) else None
-        self.provider_options = defaults.provider_options(self.provider, self.action_space) | self.provider_options
-        self.provider = make_provider(self.provider, self.provider_options)
-        self._provider_state = ProviderState(self.provider, self.device)
+        self._setup_provider()
 
         given = self.policy_kwargs
         if self.policy_class in self.policy_aliases.values() and not self.use_sde:
             self.policy_kwargs = {"log_std_init": defaults.LOG_STD_INIT, **given}
         super()._setup_model()
         self.policy_kwargs = given  # SB3's load compares these with the caller's
+        self.rollout_buffer.observation_space = stored_space(self.observation_space)
         head_for(self.policy.action_dist)
         self._entropy = int(np.random.randint(2**31)) if self.seed is None else self.seed
         if type(self.policy.optimizer) is torch.optim.Adam:
@@ -175,7 +168,11 @@ class Agent(TrainingLoop):
                     group["fused"] = True
 
     def _check_settings(self) -> None:
-        for name in ("batch_size", "line_search_max_iter", "sub_sampling_factor"):
+        sizes = ("n_steps", "batch_size", "line_search_max_iter", "sub_sampling_factor")
+        for name in (*sizes, "n_critic_updates", "reused_rollouts"):
+            value = getattr(self, name)
+            require(isinstance(value, Integral), f"{name} must be an integer, but is {value!r}.")
+        for name in sizes:
             require(getattr(self, name) >= 1, f"{name} must be at least 1, but is {getattr(self, name)}.")
         for name in ("gamma", "gae_lambda"):
             require(0 <= getattr(self, name) <= 1, f"{name} must be from 0 to 1, but is {getattr(self, name)}.")
@@ -193,28 +190,5 @@ class Agent(TrainingLoop):
             "Normalising advantages needs at least 2 samples in an update. Raise n_steps.",
         )
 
-    def save(
-        self,
-        path: str | Path | io.BufferedIOBase,
-        exclude: Iterable[str] | None = None,
-        include: Iterable[str] | None = None,
-    ) -> None:
-        """Save as SB3 does, with the provider. An existing file is replaced only by a whole new one."""
-        self._finish_update()
-        saved = copy.copy(self)
-        # A provider goes by name where it has one; only the user's own instance is pickled.
-        name, options = describe(self.provider) or (self._provider_path or self.provider, self.provider_options)
-        vars(saved).update(provider=name, provider_options=options)
-        if isinstance(path, io.BufferedIOBase):
-            return TrainingLoop.save(saved, path, exclude, include)
-        target = Path(path) if Path(path).suffix else Path(f"{path}.zip")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(target) as file:
-            assert isinstance(file, io.BufferedIOBase)
-            TrainingLoop.save(saved, file, exclude, include)
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer", "_provider_state"], []
-
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_choose_device", "_failures_in_a_row", "_provider_path", "_kept"]
+        return [*super()._excluded_save_params(), "_choose_device", "_failures_in_a_row", "_kept"]

@@ -17,17 +17,26 @@ def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) ->
             f"Continuous actions must be floats with finite bounds, but the space is {action_space}.",
         )
     require(
-        all(_is_simple(part) or isinstance(part, spaces.MultiBinary) for part in _parts(observation_space)),
+        all(_is_simple(part) or isinstance(part, spaces.MultiBinary) for part in parts(observation_space)),
         f"The observation space must be {_KINDS}, or a flat Dict of them, but is {observation_space}. "
         "gymnasium.wrappers.FlattenObservation turns most spaces into a Box.",
     )
 
 
 def has_images(observation_space: spaces.Space) -> bool:
-    return any(is_image_space(part) for part in _parts(observation_space))
+    return any(is_image_space(part) for part in parts(observation_space))
 
 
-def _parts(space: spaces.Space) -> list[spaces.Space]:
+def stored_space(space: spaces.Space) -> spaces.Space:
+    """What the rollout buffer holds. It casts to its space's type, which would round normalised integers."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, stored_space(part)) for key, part in space.items()])
+    if isinstance(space, spaces.Box) and not np.issubdtype(space.dtype, np.floating) and not is_image_space(space):
+        return spaces.Box(-np.inf, np.inf, space.shape)
+    return space
+
+
+def parts(space: spaces.Space) -> list[spaces.Space]:
     return list(space.values()) if isinstance(space, spaces.Dict) else [space]
 
 

@@ -16,6 +16,8 @@ OBSERVATION_SPACES = {
     "vector": spaces.Box(-1, 1, (2,)),
     "dict": spaces.Dict({"cue": spaces.Discrete(2), "rest": spaces.Box(-1, 1, (2,))}),
     "image": spaces.Box(0, 255, (36, 36, 1), np.uint8),
+    "small-image": spaces.Box(0, 255, (7, 7, 3), np.uint8),
+    "counts": spaces.Box(0, 255, (2,), np.uint8),
 }
 
 
@@ -40,8 +42,8 @@ class Echo(gym.Env):
 
     def _show(self):
         self.cue = int(self.np_random.integers(2))
-        if self.kind == "image":
-            return np.full((36, 36, 1), 255 * self.cue, np.uint8)
+        if self.observation_space.dtype == np.uint8:
+            return np.full(self.observation_space.shape, 255 * self.cue, np.uint8)
         noise = self.np_random.uniform(-0.1, 0.1, 2).astype(np.float32)
         return {"cue": self.cue, "rest": noise} if self.kind == "dict" else noise + np.float32(self.cue - 0.5)
 

@@ -92,3 +92,11 @@ def test_only_the_last_rollouts_are_kept_and_none_is_saved(tmp_path):
     agent.save(tmp_path / "model")
     loaded = TRPO.load(tmp_path / "model")
     assert (loaded.reused_rollouts, loaded._kept) == (2, [])
+
+
+@pytest.mark.parametrize(("new_env", "reset", "kept"), [(False, False, 3), (False, True, 1), (True, False, 1)])
+def test_a_new_run_or_environment_reuses_nothing(new_env, reset, kept):
+    agent = TRPO("MlpPolicy", "Pendulum-v1", n_steps=8, reused_rollouts=3).learn(16)
+    if new_env:
+        agent.set_env(gym.make("Pendulum-v1", g=1))
+    assert len(agent.learn(8, reset_num_timesteps=reset)._kept) == kept

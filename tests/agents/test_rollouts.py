@@ -113,3 +113,14 @@ def test_results_do_not_depend_on_the_number_of_workers():
         weights.append(dense.flat_parameters(TRPO("MlpPolicy", env, n_steps=32, seed=0).learn(512).policy))
         env.close()
     assert torch.equal(*weights)
+
+
+@pytest.mark.parametrize("steps", [32, 64], ids=["step by step", "whole"])
+def test_normalised_integers_are_stored_as_the_policy_saw_them(steps):
+    env = VecNormalize(make_vec_env("toy_envs:Echo-v0", 4, workers=1, env_kwargs={"observations": "counts"}))
+    stored = TRPO("MlpPolicy", env, n_steps=8, seed=0).learn(steps).rollout_buffer.observations
+    assert stored.min() < -0.5 and 0.5 < stored.max() < 3
+
+
+def test_a_robot_can_be_given_by_its_id():
+    assert TRPO("MlpPolicy", "HopperBulletEnv-v0", n_steps=8).learn(8).observation_space.shape == (15,)

@@ -4,12 +4,13 @@ import sys
 
 import numpy as np
 import pytest
+import sb3_contrib
 import torch
 import toy_envs
 from toy_providers import Counting
 
 from curvrl.agents import NPG, TRPO
-from curvrl.providers import AdaCurv
+from curvrl.providers import CG, AdaCurv
 
 
 def trained(algorithm=TRPO, **settings):
@@ -62,3 +63,23 @@ def test_a_newer_format_is_refused(tmp_path):
     agent.save(tmp_path / "model")
     with pytest.raises(ValueError, match="newer curvrl"):
         TRPO.load(tmp_path / "model")
+
+
+def test_a_model_of_sb3_contribs_acts_the_same_and_goes_on(tmp_path):
+    peer = sb3_contrib.TRPO("MlpPolicy", toy_envs.Echo(), n_steps=16, batch_size=16, cg_damping=0.7).learn(16)
+    peer.save(tmp_path / "peer")
+    loaded, filled = TRPO.load(tmp_path / "peer", toy_envs.Echo()), trained()
+    filled.set_parameters(tmp_path / "peer")
+    expected, _ = peer.predict(np.ones(2), deterministic=True)
+    for agent in (loaded, filled):
+        np.testing.assert_array_equal(agent.predict(np.ones(2), deterministic=True)[0], expected)
+    provider = loaded.learn(16).provider
+    assert (provider.damping, provider.max_steps, provider.state_dict()["step"]) == (0.7, 15, 1)
+
+
+def test_arguments_of_load_replace_the_saved_settings(tmp_path):
+    trained(final_gamma=0.999).save(tmp_path / "model")
+    agent = TRPO.load(tmp_path / "model", toy_envs.Echo(), cg_damping=5.0, gamma=0.5).learn(16)
+    assert (agent.provider.damping, agent.provider.state_dict()["step"], agent.gamma) == (5.0, 3, 0.5)
+    agent = TRPO.load(tmp_path / "model", provider="cg", cg_max_steps=3)
+    assert (type(agent.provider), agent.provider.max_steps, agent.provider.state_dict()) == (CG, 3, {})
