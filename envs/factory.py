@@ -68,6 +68,10 @@ def find_worlds(env_id: str | Callable[..., gym.Env], options: dict[str, Any]) -
     return partial(GymWorlds, partial(_make, _find_spec(env_id, options), options))
 
 
+def has_time_limit(env_id: str, options: dict[str, Any]) -> bool:
+    return env_id in ROBOTS or bool(options.get("max_episode_steps") or _find_spec(env_id, options).max_episode_steps)
+
+
 def _find_spec(env_id: str, options: dict[str, Any]) -> EnvSpec:
     module, _, name = env_id.rpartition(":")
     has_reference = importlib.util.find_spec(_REFERENCE_PACKAGE) is not None
@@ -92,8 +96,17 @@ def _find_spec(env_id: str, options: dict[str, Any]) -> EnvSpec:
 
 
 def _make(spec: EnvSpec, options: dict[str, Any]) -> gym.Env:
-    if "BulletEnv" not in spec.id:
-        return gym.make(spec, **options)
+    try:
+        return _make_bullet(spec, options) if "BulletEnv" in spec.id else gym.make(spec, **options)
+    except (ImportError, gym.error.DependencyNotInstalled) as error:
+        raise UserError(f"Cannot load the environment {spec.id!r}: {error}") from error
+    except (LookupError, TypeError, ValueError) as error:
+        if not options or isinstance(error, UserError):  # a fault in its own code needs the traceback
+            raise
+        raise UserError(f"{spec.id} cannot be made with the options {options}: {error!r}") from error
+
+
+def _make_bullet(spec: EnvSpec, options: dict[str, Any]) -> gym.Env:
     from curvrl.envs.bullet import quiet
 
     with quiet():  # these connect, noisily, in their first reset

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from curvrl.errors import UserError
+
 Info = dict[str, Any]
 
 
@@ -72,7 +74,10 @@ class GymWorlds(Worlds):
         )
 
     def render(self, index: int) -> Any:
-        return self._envs[index].render()
+        try:
+            return self._envs[index].render()
+        except gym.error.DependencyNotInstalled as error:
+            raise UserError(f"Cannot draw the environment: {error}") from error
 
     def close(self) -> None:
         for env in self._envs:

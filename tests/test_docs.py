@@ -18,11 +18,12 @@ def blocks(page, language):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")  # a skipped update
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_the_python_examples_run(page, tmp_path, monkeypatch):
+def test_the_python_examples_run(page, curvrl, monkeypatch):
+    if page == "experiments.md":
+        curvrl("train --env CartPole-v1 --n-steps 2 --steps 1 --workers 1 --out runs/cartpole")
     learn, names = TrainingLoop.learn, {"__name__": "__main__"}
     if page != "providers.md":  # one update shows that the others work
         monkeypatch.setattr(TrainingLoop, "learn", lambda self, steps: learn(self, 1))
-    monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks(page, "python")), names)
     if page == "providers.md":
         assert max(episode["r"] for episode in names["model"].ep_info_buffer) > 150

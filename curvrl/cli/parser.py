@@ -25,9 +25,11 @@ class Parser(argparse.ArgumentParser):
             if name in skip:
                 continue
             kind: Any = field.annotation
-            if get_origin(kind) in (Union, types.UnionType):
-                kind = get_args(kind)[0]
             shape: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
+            if get_origin(kind) in (Union, types.UnionType):
+                if type(None) in get_args(kind) and field.default is not None:
+                    shape["type"] = lambda text: None if text.lower() in ("none", "null") else text
+                kind = get_args(kind)[0]
             if kind is bool:
                 shape = {"action": "store_true" if field.default is False else argparse.BooleanOptionalAction}
             elif get_origin(kind) is Literal:

@@ -26,9 +26,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     require(path.is_file(), f"There is no checkpoint {path}.")
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+            require("policy.pth" not in arrays, f"{path} is from model.save, not a run. Open it with TRPO.load.")
             tree = json.loads(arrays["tree"].tobytes())
             if tree["format"] <= FORMAT_VERSION:
                 return _decode(tree["state"], arrays)
+    except UserError:
+        raise
     except (zipfile.BadZipFile, EOFError, KeyError, NotImplementedError, OSError, TypeError, ValueError) as error:
         raise UserError(
             f"{path} is damaged, or is not a curvrl checkpoint. A run folder's best.ckpt can replace its latest.ckpt."

@@ -39,7 +39,7 @@ class TrainConfig(Settings):
     gamma: float | None = Field(None, ge=0, le=1)
     """The first discount. By default, 0.98 for continuous actions and 0.99 for others."""
     final_gamma: float | None = Field(None, ge=0, lt=1)
-    """The discount at the end of the run. It stays as it was given, or else rises to 0.993 for continuous actions."""
+    """The discount at the end of the run. By default, 0.993 for continuous actions, unless gamma is given."""
     gae_lambda: float = Field(0.92, ge=0, le=1)
     """The weight of longer returns in the advantages."""
     reused_rollouts: NonNegativeInt | None = None
@@ -59,9 +59,9 @@ class TrainConfig(Settings):
     actor_activation: Literal["tanh", "relu"] = "tanh"
     """The actor's activation."""
     log_std_init: float | None = None
-    """The log of the first action noise. By default, -0.25, and more for one or two actions."""
+    """The log of the first action noise. By default, -0.25; more for one or two actions, and -2 with use_sde."""
     final_std_ratio: PositiveFloat | None = 0.35
-    """Steer the action noise to this share of its first size at the end of the run. None leaves it free."""
+    """Steer the action noise to this share of its first size at the end of the run. None or use_sde leaves it free."""
     bound_coef: NonNegativeFloat = 1.0
     """The weight of a penalty on mean actions outside their bounds."""
     ent_coef: NonNegativeFloat = 0.0

@@ -18,7 +18,8 @@ from curvrl.runs.folder import CONFIG
 from curvrl.settings import flat_settings
 
 AGGREGATES = "mean-curves"  # the folder of a comparison's own TensorBoard runs
-_NOT_THE_METHOD = ("env", "seed", "steps", "eval_every", "eval_episodes", *PLACEMENT)
+_NOT_THE_METHOD = ("env", "seed", "eval_every", "eval_episodes", *PLACEMENT)
+_SCHEDULES = ("anneal", "final_gamma", "final_std_ratio")
 _SEED_IN_NAME = re.compile(r"(?<![a-z])seed[-_= ]?\d+|(^|(?<=/)|_)\d+(?=/|$)", re.IGNORECASE)
 _ENV_IN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*-v\d+")
 
@@ -57,7 +58,7 @@ def read_curve(folder: Path, tag: str) -> Curve | None:
 
 
 def read_groups(roots: Sequence[Path], tag: str) -> tuple[Groups, list[str]]:
-    """Every run under `roots`, and a note for each that has no `tag`."""
+    """Every run under `roots`, and a note for each that is left out."""
     for root in roots:
         require(root.is_dir(), f"There is no folder {root}.")
     folders = {path.parent.resolve() for root in roots for path in root.rglob(EVENT_FILES) if path.is_file()}
@@ -72,7 +73,11 @@ def read_groups(roots: Sequence[Path], tag: str) -> tuple[Groups, list[str]]:
     labels = _method_labels(configs)
     base = Path(os.path.commonpath([root.resolve() for root in roots]))
     groups: Groups = defaultdict(lambda: defaultdict(list))
+    repeats = _repeats([curve for curve in found if curve.folder in configs], configs, labels)
+    notes += [f"{folder} repeats the seed of {kept}, and is left out." for folder, kept in repeats.items()]
     for curve in found:
+        if curve.folder in repeats:
+            continue
         if curve.folder in configs:
             env, label = configs[curve.folder]["env"], labels[curve.folder]
         else:
@@ -86,6 +91,18 @@ def _config(folder: Path) -> dict[str, Any] | None:
     return flat_settings(settings) if {"env", "algo", "provider"} <= settings.keys() else None
 
 
+def _repeats(curves: Sequence[Curve], configs: dict[Path, dict[str, Any]], labels: dict[Path, str]) -> dict[Path, Path]:
+    """Each run that is no new evidence, with the longest run of its method and seed."""
+    longest: dict[tuple[Any, ...], Path] = {}
+    repeats = {}
+    for curve in sorted(curves, key=lambda curve: -curve.steps[-1]):
+        folder, config = curve.folder, configs[curve.folder]
+        kept = longest.setdefault((config["env"], labels[folder], config.get("seed", folder)), folder)
+        if kept != folder:
+            repeats[folder] = kept
+    return repeats
+
+
 def _method_labels(configs: dict[Path, dict[str, Any]]) -> dict[Path, str]:
     """The agent and provider, and whatever else differs from other runs in the same environment."""
     labels = {}
@@ -96,6 +113,8 @@ def _method_labels(configs: dict[Path, dict[str, Any]]) -> dict[Path, str]:
             alike = ("env", "provider") if name.startswith("provider_options.") else ("env",)
             peers = (other for other in configs.values() if all(other[key] == config[key] for key in alike))
             is_named = name in ("algo", "provider", *_NOT_THE_METHOD)
+            if name == "steps" and not any(map(config.get, _SCHEDULES)):  # then a short run is a long one's start
+                continue
             if not is_named and any(other.get(name) != value for other in peers):
                 parts.append(f"{name.rpartition('.')[2]}={value}")
         labels[folder] = " ".join(parts)

@@ -1,5 +1,6 @@
 """Playing a policy's most likely actions, for its raw returns or for a video."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from curvrl.agents.base import Agent
 from curvrl.envs import make_vec_env
+from curvrl.envs.factory import has_time_limit
 from curvrl.errors import require
 from curvrl.runs.checkpoint import read_checkpoint
 from curvrl.runs.config import TrainConfig
@@ -20,6 +22,7 @@ from curvrl.runs.model import build_agent, restore_policy
 _WORLDS = 10
 _SEED_OFFSET = 2**32  # training's seeds are all below this
 _VIDEO_STEPS = 1000
+_LONGEST_EPISODE = 30_000  # for environments without a time limit; Atari ends its own at 27,000
 
 
 def evaluate(agent: Agent, config: TrainConfig, episodes: int, seed: int) -> dict[str, float]:
@@ -34,6 +37,12 @@ def evaluate(agent: Agent, config: TrainConfig, episodes: int, seed: int) -> dic
                     endings.append(infos[world])
             if not any(shares):
                 break
+    if any(info["episode"]["l"] == _LONGEST_EPISODE for info in endings) and not _is_limited(config):
+        warnings.warn(
+            f"Evaluation cut episodes off at {_LONGEST_EPISODE:,} steps, since {config.env} has no time limit. "
+            "Train with --env-options max_episode_steps=N to set one.",
+            stacklevel=2,
+        )
     returns = [info["episode"]["r"] for info in endings]
     result = {"mean_return": float(np.mean(returns)), "std_return": float(np.std(returns)), "episodes": episodes}
     if any("is_success" in info for info in endings):
@@ -83,5 +92,11 @@ def saved_agent(path: Path) -> Iterator[tuple[Agent, TrainConfig]]:
         yield agent, config
 
 
+def _is_limited(config: TrainConfig) -> bool:
+    return has_time_limit(config.env, config.env_options)
+
+
 def _test_env(config: TrainConfig, count: int, seed: int, **options: Any) -> VecEnv:
+    if not _is_limited(config):  # without its noise, a policy may walk into a wall for ever
+        options["max_episode_steps"] = _LONGEST_EPISODE
     return make_vec_env(config.env, count, seed + _SEED_OFFSET, workers=1, env_kwargs=config.env_options | options)

@@ -14,7 +14,7 @@ from torch import nn
 from curvrl.agents import NPG, TRPO
 from curvrl.agents.base import Agent
 from curvrl.agents.defaults import action_count
-from curvrl.agents.support import check_spaces, has_images
+from curvrl.agents.support import check_spaces, has_images, parts
 from curvrl.devices import choose_device
 from curvrl.errors import require
 from curvrl.providers.registry import describe
@@ -24,7 +24,9 @@ _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 _CONTINUOUS: dict[str, Any] = {"gamma": 0.98, "final_gamma": 0.993, "reused_rollouts": 3}
 _DISCRETE: dict[str, Any] = {"gamma": 0.99, "final_gamma": None, "reused_rollouts": 0}
 _LOG_STD_INIT = -0.25  # wider than the agents' own, since here the noise is steered down
+_SDE_LOG_STD_INIT = -2.0  # that noise adds up over the last layer's features
 _SEVERAL_ACTIONS = 3
+_SMALLEST_CNN_SIDE = 36  # pixels that the kernels of SB3's network need
 _AGENT_SETTINGS = {
     "provider",
     "provider_options",
@@ -51,7 +53,6 @@ _AGENT_SETTINGS = {
 def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
     observations = env.observation_space
     check_spaces(observations, env.action_space)
-    policy = "CnnPolicy" if is_image_space(observations) else "MlpPolicy"
     policy_kwargs = {
         "net_arch": {"pi": list(config.actor_layers), "vf": list(config.critic_layers)},
         "activation_fn": _ACTIVATIONS[config.actor_activation],
@@ -59,14 +60,14 @@ def build_agent(config: TrainConfig, env: VecEnv) -> Agent:
     }
     if config.log_std_init is not None:
         policy_kwargs["log_std_init"] = config.log_std_init
-    elif not config.use_sde:
-        policy_kwargs["log_std_init"] = _log_std_init(env.action_space)
+    else:
+        policy_kwargs["log_std_init"] = _SDE_LOG_STD_INIT if config.use_sde else _log_std_init(env.action_space)
     by_rule = _CONTINUOUS if isinstance(env.action_space, spaces.Box) else _DISCRETE
     chosen = by_rule | config.model_dump(include=set(by_rule), exclude_none=True)
     if config.gamma is not None:
         chosen["final_gamma"] = config.final_gamma
     agent = {"trpo": TRPO, "npg": NPG}[config.algo](
-        "MultiInputPolicy" if isinstance(observations, spaces.Dict) else policy,
+        _policy_name(observations),
         _normalised(env, chosen["gamma"]) if config.normalize else env,
         policy_kwargs=policy_kwargs,
         device=choose_device(config.device, has_images(observations)),
@@ -120,6 +121,20 @@ def restore_training(agent: Agent, state: dict[str, Any], steps: int) -> None:
     agent.ep_success_buffer = deque(state["successes"], agent._stats_window_size)
     if steps:  # otherwise the run would replay its first episodes
         agent.set_random_seed(int(np.random.SeedSequence([agent.seed or 0, steps]).generate_state(1)[0]))
+
+
+def _policy_name(observations: spaces.Space) -> str:
+    # An image's shortest axis holds its channels, whether first or last.
+    sides = [sorted(part.shape or ())[1] for part in parts(observations) if is_image_space(part)]
+    fits_cnn = all(side >= _SMALLEST_CNN_SIDE for side in sides)
+    if not isinstance(observations, spaces.Dict):
+        return "CnnPolicy" if sides and fits_cnn else "MlpPolicy"
+    require(
+        fits_cnn,
+        f"Images in a Dict need {_SMALLEST_CNN_SIDE} pixels a side. "
+        "gymnasium.wrappers.FlattenObservation turns smaller ones into a vector.",
+    )
+    return "MultiInputPolicy"
 
 
 def _log_std_init(actions: spaces.Space) -> float:

@@ -29,6 +29,8 @@ def python(*arguments):
         ("train --env CartPole-v1 --steps 0", "steps cannot be"),
         ("train --env Blackjack-v1 --workers 1", "FlattenObservation"),
         ("train --env curvrl/Basketball-v0 --workers 2 --env-options rim_radius=0.1", "does not fit"),
+        ("train --env FrozenLake-v1 --workers 1 --env-options map_name=5x5", "{'map_name': '5x5'}"),
+        ("train --env Hopper-v3 --workers 1", "Cannot load the environment"),
         ("train --config missing.yaml", "no file missing.yaml"),
         ("train --resume nowhere", "not a run folder"),
         ("evaluate nowhere", "no checkpoint"),
@@ -78,3 +80,15 @@ def test_evaluation_gives_raw_returns_and_successes(curvrl):
     }
     curvrl("train --env toy_envs:Echo-v0 --env-options observations=dict --steps 20000 --workers 1 --out echo")
     assert json.loads(curvrl("evaluate echo --json"))["success_rate"] == 1
+
+
+def test_an_episode_that_never_ends_is_cut_off_in_evaluation(curvrl, monkeypatch):
+    monkeypatch.setattr("curvrl.runs.evaluation._LONGEST_EPISODE", 50)
+    with pytest.warns(UserWarning, match="max_episode_steps"):
+        output = curvrl("train --env toy_envs:Clock-v0 --env-options ending=never --n-steps 2 --steps 1 --workers 1")
+    assert "50.0 ± 0.0" in output
+
+
+def test_an_image_too_small_for_the_cnn_is_learned(curvrl):
+    options = "--env-options observations=small-image actions=discrete --n-steps 8"
+    assert "success rate 100" in curvrl(f"train --env toy_envs:Echo-v0 {options} --steps 1500 --workers 1")

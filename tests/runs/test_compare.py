@@ -8,6 +8,7 @@ from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from curvrl.events import EventWriter
+from curvrl.runs.config_file import write_settings
 from curvrl.runs.curves import read_curve
 from curvrl.runs.statistics import bootstrap_interval, interquartile_mean, mean_band, probability_of_improvement
 
@@ -106,3 +107,15 @@ def test_a_folders_name_stays_text(curvrl, tmp_path):
     curvrl("compare logs --out out")
     assert [method for _, method in read_table(tmp_path / "out")] == ["'=1+$\\x$|<b>"]
     assert r"\|\<b\>" in (tmp_path / "out/table.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("anneal", "seeds"), [(False, {"trpo cg": "2"}), (True, {"trpo cg steps=2": "1", "trpo cg steps=4": "2"})]
+)
+def test_a_seed_counts_once_and_a_schedules_length_makes_a_method(curvrl, tmp_path, anneal, seeds):
+    for name, (seed, steps) in enumerate([(0, 2), (0, 4), (0, 4), (1, 4)]):
+        write_run(tmp_path / f"logs/{name}", range(1, steps + 1), slope=1)
+        settings = {"env": "A-v0", "algo": "trpo", "provider": "cg", "seed": seed, "steps": steps, "anneal": anneal}
+        write_settings(tmp_path / f"logs/{name}/config.yaml", settings)
+    assert "repeats the seed" in curvrl("compare logs --out out")
+    assert {method: row["seeds"] for (_, method), row in read_table(tmp_path / "out").items()} == seeds

@@ -91,6 +91,11 @@ def test_noise_and_critic_follow_the_number_of_actions(curvrl, tmp_path, env, lo
     assert (saved["log_std_init"], saved["critic_activation"]) == (pytest.approx(log_std, abs=1e-3), activation)
 
 
+def test_a_flag_turns_the_steering_of_the_noise_off(curvrl, tmp_path):
+    curvrl("train --env toy_envs:Echo-v0 --final-std-ratio None --n-steps 2 --steps 1 --workers 1 --out run")
+    assert read_settings(tmp_path / "run/config.yaml")["final_std_ratio"] is None
+
+
 def test_acrobot_finds_its_goal(curvrl):
     curvrl("train --env Acrobot-v1 --no-anneal --steps 30000 --seed 4 --eval-episodes 0 --workers 1 --out run")
     assert json.loads(curvrl("evaluate run --episodes 5 --json"))["mean_return"] > -250

@@ -11,7 +11,7 @@ import pytest
 from curvrl.agents import TRPO
 from curvrl.events import read_scalars
 from curvrl.runs.checkpoint import read_checkpoint
-from curvrl.runs.evaluation import saved_agent
+from curvrl.runs.policy import load_policy
 
 FORMAT_1 = Path(__file__).resolve().parents[1] / "fixtures" / "format1"
 OBSERVATIONS = np.array([[1, 0, 0.5], [0, -1, -3], [-0.6, 0.8, 7]], np.float32)
@@ -29,8 +29,14 @@ def assert_acts_as_when_saved(agent, observations, name):
 
 @pytest.mark.parametrize("name", ["latest.ckpt", "best.ckpt"])
 def test_a_checkpoint_acts_as_when_saved(name):
-    with saved_agent(FORMAT_1 / "run" / name) as (agent, _):
-        assert_acts_as_when_saved(agent, agent.get_vec_normalize_env().normalize_obs(OBSERVATIONS), name)
+    assert_acts_as_when_saved(load_policy(FORMAT_1 / "run" / name), OBSERVATIONS, name)
+
+
+def test_each_reader_names_the_other_for_its_files():
+    with pytest.raises(ValueError, match="load_policy"):
+        TRPO.load(FORMAT_1 / "run" / "best.ckpt")
+    with pytest.raises(ValueError, match=r"TRPO\.load"):
+        load_policy(FORMAT_1 / "model.zip")
 
 
 def test_a_run_folder_resumes_with_its_provider_and_its_curve(curvrl, tmp_path):
