@@ -1,16 +1,17 @@
 """The default agent beside sb3-contrib's TRPO, after a million steps.
 
-    python benchmarks/locomotion.py [--envs ID...] [--seeds S...] [--peer-seeds S...]
+    python benchmarks/locomotion.py [--envs ID...] [--seeds S...] [--peer-seeds S...] [--alone ID...]
 
-Every run has one core, since the peer gains nothing from a second.
+Every run has one core. The robots of `--alone` are timed again with all the cores, which needs an idle machine.
 """
 
 import numpy as np
 import tyro
-from agent_runs import FIVE_SEEDS, SEEDS
+from agent_runs import FIVE_SEEDS, SEEDS, summary
 from evidence import compare, show_returns, sweep
 from peer import peer_summary
 from record import ROBOTS, once, recorded, show
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
 STEPS = 1_000_000
 OURS, PEER = "curvrl", "sb3-contrib TRPO"
@@ -18,6 +19,10 @@ OURS, PEER = "curvrl", "sb3-contrib TRPO"
 
 def measure_peer(method, **run):
     return peer_summary(**run)
+
+
+def measure_alone(method, **run):
+    return summary("alone", **run) if method == OURS else peer_summary(**run, vec_env_cls=SubprocVecEnv)
 
 
 def timed_alike(rows):
@@ -32,9 +37,19 @@ def reaching(rows, threshold, unit, figures):
     return float(ours[f"{unit}_to_threshold"] or "nan")
 
 
-def two_core_rate(env, method):
-    """Steps a second, from speed.py."""
-    return np.median([rate for row in recorded("speed", env=env, method=method) for rate in row["rates"]])
+def share(seconds, peer):
+    """Our seconds, and what part they are of the peer's quickest whole run."""
+    if np.isnan(seconds):
+        return ["not reached", ""]
+    return [f"{seconds:.0f}", f"1/{min(row['seconds'] for row in peer) / seconds:.1f}"]
+
+
+def share_alone(env, steps):
+    ours, peer = (recorded("alone", env=env, method=method) for method in (OURS, PEER))
+    if not (ours and peer):
+        return ["", ""]
+    peer += recorded("locomotion", env=env, method=PEER)  # it may be quicker on one core
+    return share(np.median([np.interp(steps, *np.transpose(row["curve"])[:2]) for row in ours]), peer)
 
 
 def catching_up(env):
@@ -43,22 +58,28 @@ def catching_up(env):
     final = np.mean([row["curve"][-1][2] for row in peer])
     figures = {"seconds": "walker-seconds.png"} if env == "Walker2DBulletEnv-v0" else {}
     steps, seconds = reaching(rows, final, "steps", {}), reaching(timed_alike(rows), final, "seconds", figures)
-    one_core = min(row["seconds"] for row in peer) / seconds
-    two_cores = (STEPS / two_core_rate(env, "trpo")) / (steps / two_core_rate(env, OURS))
-    return [env, final, f"{steps:.0f}", f"{seconds:.0f}", f"1/{one_core:.1f}", f"1/{two_cores:.1f}"]
+    return [env, final, f"{steps:.0f}", *share(seconds, peer), *share_alone(env, steps)]
 
 
-def main(envs: tuple[str, ...] = ROBOTS, seeds: tuple[int, ...] = FIVE_SEEDS, peer_seeds: tuple[int, ...] = SEEDS):
+def main(
+    envs: tuple[str, ...] = ROBOTS,
+    seeds: tuple[int, ...] = FIVE_SEEDS,
+    peer_seeds: tuple[int, ...] = SEEDS,
+    alone: tuple[str, ...] = ("AntBulletEnv-v0",),
+):
     for env in envs:
         for seed in peer_seeds:
             once("locomotion", measure_peer, method=PEER, env=env, steps=STEPS, seed=seed)
         sweep("locomotion", OURS, env, STEPS, seeds)
+        if env in alone:
+            for method, seed in [(PEER, SEEDS[0]), *((OURS, seed) for seed in SEEDS)]:
+                once("alone", measure_alone, method=method, env=env, steps=STEPS, seed=seed)
 
     rows = recorded("locomotion")
     compare(rows, {"steps": "locomotion-steps.png"}, "--baseline", PEER)
     compare(timed_alike(rows), {"seconds": "locomotion-seconds.png"}, "--baseline", PEER)
     both = [env for env in ROBOTS if {row["method"] for row in rows if row["env"] == env} == {OURS, PEER}]
-    header = ["robot", "the peer's final training return", "our steps", "seconds", "share", "on two cores, derived"]
+    header = ["robot", "the peer's final training return", "our steps", "seconds", "share", "seconds alone", "share"]
     show(header, [catching_up(env) for env in both])
     show_returns(rows)
 

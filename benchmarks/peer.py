@@ -40,11 +40,11 @@ def make_peer(algo, env_id, seed, vec_env_cls=DummyVecEnv, **options):
     return kind("MlpPolicy", env, seed=seed, device="cpu", **settings, **options)
 
 
-def peer_summary(env, seed, steps):
+def peer_summary(env, seed, steps, vec_env_cls=DummyVecEnv):
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as logs:
         started = time.monotonic()
-        model = make_peer("trpo", env, seed, tensorboard_log=logs).learn(steps)
+        model = make_peer("trpo", env, seed, vec_env_cls, tensorboard_log=logs).learn(steps)
         seconds, curve = time.monotonic() - started, thinned_curve(Path(model.logger.dir))
     test_env = VecNormalize(reference_env(env, 1, seed + 10_000), training=False, norm_reward=False)
     test_env.obs_rms = model.env.obs_rms

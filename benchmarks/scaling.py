@@ -68,7 +68,11 @@ def _update_cost(n_steps):
 
 
 def batch():
-    return {str(16 * n_steps): in_new_process(_update_cost, n_steps)[0] for n_steps in (128, 1280)}
+    def median_cost(n_steps):  # a few megabytes depend on what the allocator happens to hold
+        costs = [in_new_process(_update_cost, n_steps)[0] for _ in range(3)]
+        return {name: np.median([cost[name] for cost in costs]) for name in costs[0]}
+
+    return {str(16 * n_steps): median_cost(n_steps) for n_steps in (128, 1280)}
 
 
 def _train_long():
