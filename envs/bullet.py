@@ -1,16 +1,24 @@
-"""PyBullet without its chatter, and its camera."""
+"""PyBullet without its chatter, its window and its camera."""
 
+import math
 import os
+import subprocess
+import time
+import types
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from curvrl.errors import require
-from curvrl.processes import diverted
+from curvrl.envs import clients
+from curvrl.errors import require, require_choice
+from curvrl.processes import diverted, start_module
 
 __all__ = ["Client", "check_render_mode", "pybullet", "quiet"]
+
+_OPENED = "the window opened"
 
 
 @contextmanager
@@ -21,28 +29,66 @@ def quiet() -> Iterator[None]:
 
 
 with quiet():
-    import pybullet
+    import pybullet as _module
+
+# Our calls all name their client, so they skip the routing that gives each world a default one.
+pybullet: Any = types.ModuleType("pybullet")
+vars(pybullet).update(vars(_module) | clients.originals)
 
 
 def check_render_mode(render_mode: str | None) -> None:
-    require(
-        render_mode in (None, "rgb_array"),
-        f"curvrl's robots open no window, so render_mode={render_mode!r} is not available. "
-        "Use render_mode='rgb_array', or record a video with evaluate's --video.",
-    )
+    require_choice("render_mode", render_mode or "rgb_array", ("human", "rgb_array"))
+
+
+def _require_display() -> None:
+    """Where PyBullet cannot open a window it ends the process, so another process tries first."""
+    trial = start_module(__name__, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    try:
+        opened = _OPENED in trial.communicate(timeout=30)[0].decode(errors="replace")
+    except subprocess.TimeoutExpired:
+        opened = False
+    finally:
+        trial.kill()
+        trial.wait()
+    require(opened, "No window can be opened: there is no display with OpenGL. Record a file with evaluate's --video.")
 
 
 class Client:
-    """One physics world. Pass `id` to every call: PyBullet otherwise talks to the first world."""
+    """One physics world. Pass `id` to every call: PyBullet otherwise talks to the first world.
 
-    def __init__(self) -> None:
-        self.id: int = pybullet.connect(pybullet.DIRECT)
+    A process can have one window, which goes to the first client that asks for it.
+    """
+
+    _window_is_taken = False
+
+    def __init__(self, window: bool = False) -> None:
+        self.has_window = window and not Client._window_is_taken
+        self._shown_at = 0.0
+        if not self.has_window:
+            self.id: int = pybullet.connect(pybullet.DIRECT)
+            return
+        _require_display()
+        with quiet():
+            self.id = pybullet.connect(pybullet.GUI)
+            pybullet.configureDebugVisualizer(pybullet.COV_ENABLE_GUI, 0, physicsClientId=self.id)
+        Client._window_is_taken = True
 
     def close(self) -> None:
         # PyBullet hands the id out again, so a second close would end somebody else's world.
         if self.id >= 0:
-            pybullet.disconnect(self.id)
-            self.id = -1
+            with quiet() if self.has_window else nullcontext(), suppress(pybullet.error):  # the user may have closed it
+                pybullet.disconnect(self.id)
+            Client._window_is_taken &= not self.has_window
+            self.id, self.has_window = -1, False
+
+    def show(self, eye: Sequence[float], target: Sequence[float], seconds: float) -> None:
+        """Aim the window's camera, and wait until `seconds` have passed since the last frame."""
+        east, north, up = (far - near for far, near in zip(target, eye, strict=True))
+        yaw, pitch = math.atan2(-east, north), math.atan2(up, math.hypot(east, north))
+        distance = 0.6 * math.dist(eye, target)  # the window's lens is wider than the photograph's
+        pybullet.resetDebugVisualizerCamera(distance, math.degrees(yaw), math.degrees(pitch), target, self.id)
+        time.sleep(max(self._shown_at + seconds - time.monotonic(), 0))
+        self._shown_at = time.monotonic()
 
     def photograph(self, eye: Sequence[float], target: Sequence[float], size: tuple[int, int]) -> np.ndarray:
         width, height = size
@@ -57,3 +103,8 @@ class Client:
             physicsClientId=self.id,
         )[2]
         return np.ascontiguousarray(np.asarray(pixels, np.uint8).reshape(height, width, 4)[:, :, :3])
+
+
+if __name__ == "__main__" and pybullet.connect(pybullet.GUI) >= 0:
+    print(_OPENED, flush=True)
+    os._exit(0)

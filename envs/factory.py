@@ -1,115 +1,114 @@
-"""From an environment's id to a vector environment."""
+"""From an environment's id, maker or vector form to a Stable-Baselines3 vector environment."""
 
 import dataclasses
-import importlib
-import importlib.util
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+import numpy as np
+from gymnasium.vector import VectorEnv
 
-from curvrl.envs.robots import ROBOTS
-from curvrl.envs.worlds import GymWorlds, Worlds
-from curvrl.errors import UserError, require, require_keywords, unknown_name
+from curvrl.envs.episodes import time_limit
+from curvrl.envs.shard import Shard
+from curvrl.envs.sources import Source, find_source
+from curvrl.envs.worlds import Worlds
+from curvrl.errors import require, require_choice
 from curvrl.processes import usable_cores
 
 if TYPE_CHECKING:
-    from stable_baselines3.common.vec_env import VecEnv
-
-_REFERENCE_PACKAGE = "pybullet_envs_gymnasium"
+    from curvrl.envs.vec_env import ShardedVecEnv
 
 
 def make_vec_env(
-    env_id: str | Callable[..., gym.Env],
+    env_id: str | Callable[..., Any] | VectorEnv | Worlds,
     n_envs: int = 1,
     seed: int | None = None,
     *,
     workers: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
-) -> "VecEnv":
+    wrapper_class: Callable[..., gym.Env] | None = None,
+    wrapper_kwargs: Mapping[str, Any] | None = None,
+    monitor_kwargs: Mapping[str, Any] | None = None,
+    info_keys: Sequence[str] = (),
+) -> "ShardedVecEnv":
     """A Stable-Baselines3 VecEnv with raw observations and rewards, whose episodes are monitored.
 
     Args:
-        env_id: a Gymnasium id, `module:id` to import the module first, or a function that makes one world.
-        n_envs: the number of worlds.
+        env_id: a Gymnasium id; a function or class that makes one world; a class of `Worlds`; `module:name` or
+            `file.py:name` for any of these; or a vector environment, or a function that makes one.
+        n_envs: the number of worlds. A vector environment keeps its own, unless its function takes `num_envs`.
         seed: gives every world its own random stream, shared with no other seed.
         workers: the processes to spread the worlds over, by default one for each core. With 1, the
             worlds live in this process. Results do not depend on it.
-        env_kwargs: arguments for each world.
+        env_kwargs: arguments for each world. `max_episode_steps` is always one.
+        wrapper_class, wrapper_kwargs: wrap each world. Episodes are reported as they are beneath the wrapper.
+        monitor_kwargs: `info_keywords` names entries of an episode's last info to copy into `info["episode"]`.
+        info_keys: numbers in `info` whose means over an episode go into `info["episode"]["info"]`.
     """
-    from curvrl.envs.workers import LocalShard, WorkerShard
+    from curvrl.envs.workers import LocalShard, start_workers
 
     require(n_envs >= 1, f"n_envs must be at least 1, but is {n_envs}.")
     require(workers is None or workers >= 1, f"workers must be at least 1, but is {workers}.")
-    make_worlds = find_worlds(env_id, dict(env_kwargs or {}))
+    require(wrapper_class is not None or not wrapper_kwargs, "wrapper_kwargs needs a wrapper_class.")
+    for name in monitor_kwargs or ():  # the last two change nothing where no file is written and resets are free
+        require_choice("entry of monitor_kwargs", name, ("info_keywords", "allow_early_resets", "override_existing"))
+    info_keywords = (monitor_kwargs or {}).get("info_keywords", ())
+    require(str not in (type(info_keywords), type(info_keys)), "info_keywords and info_keys are lists of names.")
+    source = find_source(env_id, dict(env_kwargs or {}))
+    if wrapper_class is not None:
+        source = dataclasses.replace(source, wrapper=partial(wrapper_class, **wrapper_kwargs or {}))
+    if isinstance(env_id, Worlds | VectorEnv):
+        n_envs = 1
+    elif source.kind == "vector" and wrapper_class is None:
+        workers = 1
+    elif source.options.get("render_mode") == "human":
+        workers = workers or 1
     workers = min(workers or usable_cores(), n_envs)
-    counts = [len(range(worker, n_envs, workers)) for worker in range(workers)]
-    kind = LocalShard if workers == 1 else WorkerShard
-    shards = [kind(partial(make_worlds, count)) for count in counts]
+    seeds = iter(world_seeds(seed, n_envs))
+    shares = [list(itertools.islice(seeds, len(range(worker, n_envs, workers)))) for worker in range(workers)]
+    makers = [
+        partial(Shard, partial(source, len(own), own), own[0], source.limit, tuple(info_keywords), tuple(info_keys))
+        for own in shares
+    ]
+    shards = [LocalShard(makers[0])] if workers == 1 else start_workers(makers)
 
     from curvrl.envs.vec_env import ShardedVecEnv  # loads torch, which workers must not, while they start
 
-    env = ShardedVecEnv(shards, counts)
+    env = ShardedVecEnv(shards)
     env.seed(seed)
     return env
 
 
-def find_worlds(env_id: str | Callable[..., gym.Env], options: dict[str, Any]) -> Callable[[int], Worlds]:
-    """What builds a number of these worlds, in this process or another. Refuses unknown names."""
-    if not isinstance(env_id, str):
-        return partial(GymWorlds, partial(env_id, **options))
-    if env_id in ROBOTS:
-        from curvrl.envs.locomotion import LocomotionWorlds
+def as_vec_env(env: Any) -> Any:
+    """A Gymnasium or envpool vector environment, or `Worlds`, as our VecEnv. Anything else comes back as it is."""
+    if not isinstance(env, Worlds | VectorEnv):
+        return env
+    converted = make_vec_env(env)
+    converted._reset_seeds()  # its owner may have seeded it
+    return converted
 
-        require_keywords(f"option of {env_id}", options, LocomotionWorlds)
-        return partial(LocomotionWorlds, ROBOTS[env_id], **options)
-    return partial(GymWorlds, partial(_make, _find_spec(env_id, options), options))
+
+def make_env(env_id: str | Callable[..., Any], **options: Any) -> gym.Env:
+    """One isolated, unmonitored environment, which draws `rgb_array` frames if it can and no mode is named."""
+    env = find_source(env_id, options).single()
+    if "render_mode" not in options and env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):
+        env.unwrapped.render_mode = "rgb_array"
+    return env
+
+
+def find_worlds(env_id: str | Callable[..., Any], options: dict[str, Any]) -> Source:
+    """What builds a number of these worlds, in this process or another. Refuses unknown names."""
+    return find_source(env_id, options)
 
 
 def has_time_limit(env_id: str, options: dict[str, Any]) -> bool:
-    return env_id in ROBOTS or bool(options.get("max_episode_steps") or _find_spec(env_id, options).max_episode_steps)
+    with make_env(env_id, **options) as env:
+        return time_limit(env) is not None
 
 
-def _find_spec(env_id: str, options: dict[str, Any]) -> EnvSpec:
-    module, _, name = env_id.rpartition(":")
-    has_reference = importlib.util.find_spec(_REFERENCE_PACKAGE) is not None
-    if not module and name not in gym.registry and has_reference:
-        module = _REFERENCE_PACKAGE
-    try:
-        if module:
-            importlib.import_module(module)
-        if name not in gym.registry:
-            error = unknown_name("environment", name, [*ROBOTS, *gym.registry])
-            if "BulletEnv" in name and not has_reference:
-                raise UserError(f"{error}. The other PyBullet tasks need: pip install pybullet-envs-gymnasium")
-            raise error
-        spec = gym.registry[name]
-        # Workers never run the user's script, so a class defined there has to travel by value.
-        creator: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-    except (ImportError, gym.error.DependencyNotInstalled) as error:
-        raise UserError(f"Cannot load the environment {env_id!r}: {error}") from error
-    require(creator is not None, f"The environment {env_id!r} was registered without an entry point.")
-    require_keywords(f"option of {name}", options.keys() - {"max_episode_steps"}, creator)
-    return dataclasses.replace(spec, entry_point=creator)
-
-
-def _make(spec: EnvSpec, options: dict[str, Any]) -> gym.Env:
-    try:
-        return _make_bullet(spec, options) if "BulletEnv" in spec.id else gym.make(spec, **options)
-    except (ImportError, gym.error.DependencyNotInstalled) as error:
-        raise UserError(f"Cannot load the environment {spec.id!r}: {error}") from error
-    except (LookupError, TypeError, ValueError) as error:
-        if not options or isinstance(error, UserError):  # a fault in its own code needs the traceback
-            raise
-        raise UserError(f"{spec.id} cannot be made with the options {options}: {error!r}") from error
-
-
-def _make_bullet(spec: EnvSpec, options: dict[str, Any]) -> gym.Env:
-    from curvrl.envs.bullet import quiet
-
-    with quiet():  # these connect, noisily, in their first reset
-        env = gym.make(spec, **options)
-        env.reset(seed=0)
-    return env
+def world_seeds(seed: int | None, count: int) -> list[int]:
+    """A stream for each world. Stable-Baselines3's `seed + i` would share streams between nearby seeds."""
+    require(seed is None or seed >= 0, f"A seed must not be negative, but is {seed}.")
+    return np.random.SeedSequence(seed).generate_state(count).tolist()

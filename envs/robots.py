@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,7 @@ class Robot:
     Attributes:
         model: its MJCF file in `pybullet_data`.
         power: the torque of a full action is `power` times the joint's gear.
-        gears: the joints whose gear is not 100.
+        gears: the driven joints, in the order of the actions, and the gear of each.
         feet: the links whose contact with the floor is observed.
         min_height, max_pitch, keep_off_floor: what it must keep to for the bonus of being alive.
         falls: whether losing that bonus ends the episode.
@@ -20,7 +20,7 @@ class Robot:
     model: str
     power: float
     feet: tuple[str, ...]
-    gears: Mapping[str, float] = field(default_factory=dict)
+    gears: Mapping[str, float]
     min_height: float = -math.inf
     max_pitch: float = math.inf
     keep_off_floor: tuple[str, ...] = ()
@@ -28,12 +28,23 @@ class Robot:
 
 
 ROBOTS = {
-    "HopperBulletEnv-v0": Robot("hopper.xml", 0.75, ("foot",), min_height=0.8, max_pitch=1.0),
+    "HopperBulletEnv-v0": Robot(
+        "hopper.xml",
+        0.75,
+        ("foot",),
+        gears={"thigh_joint": 100, "leg_joint": 100, "foot_joint": 100},
+        min_height=0.8,
+        max_pitch=1.0,
+    ),
     "Walker2DBulletEnv-v0": Robot(
         "walker2d.xml",
         0.40,
         ("foot", "foot_left"),
-        gears={"foot_joint": 30, "foot_left_joint": 30},
+        gears={
+            f"{part}{side}_joint": gear
+            for side in ("", "_left")
+            for part, gear in (("thigh", 100), ("leg", 100), ("foot", 30))
+        },
         min_height=0.8,
         max_pitch=1.0,
     ),
@@ -47,6 +58,10 @@ ROBOTS = {
         falls=False,
     ),
     "AntBulletEnv-v0": Robot(
-        "ant.xml", 2.5, ("front_left_foot", "front_right_foot", "left_back_foot", "right_back_foot"), min_height=0.26
+        "ant.xml",
+        2.5,
+        ("front_left_foot", "front_right_foot", "left_back_foot", "right_back_foot"),
+        gears={f"{joint}_{leg}": 100 for leg in (1, 2, 3, 4) for joint in ("hip", "ankle")},
+        min_height=0.26,
     ),
 }

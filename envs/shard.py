@@ -1,6 +1,5 @@
 """One process's share of a vector environment: episodes, automatic resets and whole rollouts."""
 
-import copy
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,97 +8,216 @@ import gymnasium as gym
 import numpy as np
 
 from curvrl.envs.actor import Actor
-from curvrl.envs.worlds import Info, Worlds
-from curvrl.errors import TrainingError
+from curvrl.envs.batches import column, each, number, require_finite, row, set_row, stack
+from curvrl.envs.gym_worlds import GymWorlds
+from curvrl.envs.isolation import Scope
+from curvrl.envs.worlds import Info, Step, Worlds
+from curvrl.errors import UserError, require
+
+__all__ = ["Description", "Rollout", "Shard", "require_finite"]
+
+Stepped = tuple[Any, np.ndarray, np.ndarray, dict[int, Info], dict[int, Info]]
 
 
 class Rollout(NamedTuple):
     """Raw samples with time along the first axis and worlds along the second."""
 
-    observations: np.ndarray  # one more than the actions: the last is where the next rollout starts
+    observations: Any  # one more than the actions: the last is where the next rollout starts
     actions: np.ndarray
     rewards: np.ndarray
     dones: np.ndarray
-    endings: list[tuple[int, int, Info]]  # the step, world and info of each episode's end
+    endings: list[tuple[int, int, Info]]  # the step, world and info of each done
+    idle: np.ndarray | None = None  # the steps that a world spent on its reset, which are no samples
+    masks: np.ndarray | None = None  # the legal actions, where the worlds tell them
 
 
-def require_finite(what: str, values: Any) -> None:
-    if isinstance(values, dict | list | tuple):
-        for part in values.values() if isinstance(values, dict) else values:
-            require_finite(what, part)
-    elif np.asarray(values).dtype.kind == "f" and not np.isfinite(values).all():
-        kind = "a NaN" if np.isnan(values).any() else "an infinite"
-        raise TrainingError(f"The environment returned {kind} {what}. Training stopped before using it.")
+class Description(NamedTuple):
+    count: int  # type: ignore[assignment]
+    observation_space: gym.Space
+    action_space: gym.Space
+    time_limit: int | None
+    has_masks: bool
+    can_idle: bool
+    is_whole: bool  # a batch whose size is its own, so that there can be no second shard
 
 
 class Shard:
-    def __init__(self, make_worlds: Callable[[], Worlds]) -> None:
-        self._worlds = make_worlds()
-        self._returns = np.zeros(self._worlds.count)
-        self._lengths = np.zeros(self._worlds.count, int)
+    """
+    Args:
+        limit: cuts episodes off, in a batch. Single environments get a wrapper for it.
+        info_keywords: copied from an episode's last info into its record.
+        info_keys: averaged over an episode's infos, into its record's "info".
+    """
+
+    def __init__(
+        self,
+        make_worlds: Callable[[], Worlds],
+        seed: int | None = None,
+        limit: int | None = None,
+        info_keywords: Sequence[str] = (),
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        self._scope = Scope(seed)
+        with self._scope:
+            self._worlds = worlds = make_worlds()
+        self._scope = worlds._scope or self._scope
+        for name in ("count", "observation_space", "action_space"):
+            require(hasattr(worlds, name), f"{type(worlds).__name__} must set {name} in its __init__.")
+        self._limit = None if isinstance(worlds, GymWorlds) else limit
+        self._info_keywords, self._info_keys = info_keywords, info_keys
+        self._returns, self._lengths = np.zeros(worlds.count), np.zeros(worlds.count, int)
+        self._sums: list[dict[str, list[float]]] = [{} for _ in range(worlds.count)]
         self._observations: Any = None
         self._started = time.time()
 
     def spaces(self) -> tuple[gym.Space, gym.Space]:
         return self._worlds.observation_space, self._worlds.action_space
 
+    def describe(self) -> Description:
+        worlds = self._worlds
+        limit = min(filter(None, (worlds._time_limit(), self._limit)), default=None)
+        has_masks = hasattr(worlds, "action_masks")
+        can_idle, is_whole = worlds._idle is not None, worlds._scope is not None
+        return Description(worlds.count, *self.spaces(), limit, has_masks, can_idle, is_whole)
+
     def reset(self, seeds: Sequence[int | None], options: Sequence[Info]) -> tuple[Any, list[Info]]:
-        starts = [self._worlds.reset(index, seed, options[index] or None) for index, seed in enumerate(seeds)]
+        if seeds[0] is not None:
+            self._scope.seed(seeds[0])
+        with self._scope:
+            starts = self._worlds.reset_all(seeds, options)
         self._returns[:], self._lengths[:] = 0, 0
-        self._observations = [observation for observation, _ in starts]
-        if isinstance(space := self._worlds.observation_space, gym.spaces.Box):
-            self._observations = np.array(self._observations, space.dtype)
-        require_finite("observation", self._observations)
+        self._sums = [{} for _ in starts]
+        self._observations = self._checked([observation for observation, _ in starts], len(starts))
         return self._observations, [info for _, info in starts]
 
-    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, dict[int, Info], dict[int, Info]]:
+    def step(self, actions: np.ndarray) -> Stepped:
         """Observations, rewards, dones, infos, and the infos of the resets that followed."""
-        if self._observations is None:
-            raise gym.error.ResetNeeded("Call reset() before the first step.")
-        observations, rewards, terminated, truncated, infos = self._worlds.step(actions)
-        require_finite("reward", rewards)
-        require_finite("observation", observations)
-        self._returns += rewards
-        self._lengths += 1
-        dones = terminated | truncated
-        reset_infos = {}
-        for index in dones.nonzero()[0].tolist():
-            infos.setdefault(index, {}).update(
-                {
-                    "terminal_observation": copy.deepcopy(observations[index]),
-                    "TimeLimit.truncated": not terminated[index],
-                    "episode": {
-                        "r": float(self._returns[index]),
-                        "l": int(self._lengths[index]),
-                        "t": time.time() - self._started,
-                    },
-                }
-            )
-            self._returns[index] = self._lengths[index] = 0
-            observations[index], reset_infos[index] = self._worlds.reset(index)
-            require_finite("observation", observations[index])
-        self._observations = observations
-        return observations, rewards, dones, infos, reset_infos
+        with self._scope:
+            return self._step(actions)
+
+    def masks(self) -> np.ndarray:
+        with self._scope:
+            return self._masks()
 
     def rollout(self, actor: Actor, noise: np.ndarray) -> Rollout:
         """One step for each row of `noise`."""
-        observations, rows, endings = [self._observations], [], []
-        for step, step_noise in enumerate(noise):
-            sampled, bounded = actor.act(self._observations, step_noise)
-            following, rewards, dones, infos, reset_infos = self.step(bounded)
-            observations.append(following)
-            rows.append((sampled, rewards, dones))
-            endings += [(step, index, infos[index]) for index in reset_infos]
-        all_actions, all_rewards, all_dones = (np.array(column) for column in zip(*rows, strict=True))
-        return Rollout(np.array(observations), all_actions, all_rewards, all_dones, endings)
+        observations, rows, endings, masks = [self._observations], [], [], []
+        idle, is_masked = np.zeros(noise.shape[:2], bool), hasattr(self._worlds, "action_masks")
+        with self._scope:
+            for step, step_noise in enumerate(noise):
+                legal = [self._masks()] if is_masked else []
+                masks += legal
+                if self._worlds._idle is not None:
+                    idle[step] = self._worlds._idle
+                sampled, bounded = actor.act(self._observations, step_noise, *legal)
+                following, rewards, dones, infos, reset_infos = self._step(bounded)
+                observations.append(following)
+                rows.append((sampled, rewards, dones))
+                endings += [(step, index, infos[index]) for index in reset_infos]
+        actions, rewards, dones = (np.array(own) for own in zip(*rows, strict=True))
+        seen = each(lambda *steps: np.array(steps), *observations)
+        return Rollout(seen, actions, rewards, dones, endings, idle, np.array(masks) if is_masked else None)
 
-    def ask(self, index: int, method: str, *arguments: Any) -> Any:
-        return getattr(self._worlds, method)(index, *arguments)
+    def ask(self, indices: list[int], method: str, *arguments: Any) -> list[Any]:
+        with self._scope:
+            return [getattr(self._worlds, method)(index, *arguments) for index in indices]
 
-    def call(self, index: int, name: str, arguments: Sequence[Any], keywords: Info) -> Any:
-        if name == "render":
-            return self._worlds.render(index)
-        return self._worlds.get_attr(index, name)(*arguments, **keywords)
+    def has(self, name: str) -> bool:
+        try:
+            self.ask([0], "_get", name)
+        except AttributeError:
+            return False
+        return True
+
+    def set(self, indices: list[int], name: str, value: Any) -> list[None]:
+        with self._scope:
+            self._worlds._set(indices, name, value)
+        return [None] * len(indices)
+
+    def call(self, indices: list[int], name: str, arguments: Sequence[Any], keywords: Info) -> list[Any]:
+        with self._scope:
+            results = self._worlds._call(indices, name, arguments, keywords)
+        if name == "reset" and self._observations is not None:
+            self._observations = each(np.copy, self._observations)
+            for index, (observation, _) in zip(indices, results, strict=True):
+                self._returns[index], self._lengths[index], self._sums[index] = 0, 0, {}
+                set_row(self._observations, index, self._checked([observation], 1))
+        return results
 
     def close(self) -> None:
-        self._worlds.close()
+        with self._scope:
+            self._worlds.close()
+
+    def _step(self, actions: np.ndarray) -> Stepped:
+        if self._observations is None:
+            raise gym.error.ResetNeeded("Call reset() before the first step.")
+        worlds, shape = self._worlds, self._returns.shape
+        idle = None if worlds._idle is None else worlds._idle.nonzero()[0].tolist()
+        step = Step(*worlds.step(actions))
+        observations, infos = self._checked(step.observations, worlds.count), dict(step.infos)
+        rewards = column(step.rewards, shape, float, "reward")
+        require_finite("reward", rewards)
+        terminated = column(step.terminated, shape, bool, "terminated")
+        dones = terminated | column(step.truncated, shape, bool, "truncated")
+        self._returns += rewards
+        self._lengths += 1
+        for index in idle or ():
+            infos[index], self._lengths[index] = {"idle": True}, 0
+        if self._limit is not None:
+            dones |= self._lengths >= self._limit
+        if self._info_keys:
+            self._add_up(infos)
+        ended, reset_infos = dones.nonzero()[0].tolist(), {}
+        if ended:
+            for index in ended:
+                last = {"terminal_observation": row(observations, index), "TimeLimit.truncated": not terminated[index]}
+                infos[index] = infos.get(index, {}) | last
+            for index, (observation, info) in worlds.reset_ended(ended).items():
+                set_row(observations, index, self._checked([observation], 1))
+                if dones[index]:
+                    reset_infos[index] = info
+                    self._record_episode(index, infos[index])
+        self._observations = observations
+        return observations, rewards, dones, infos, reset_infos
+
+    def _record_episode(self, index: int, info: Info) -> None:
+        counted = {"r": float(self._returns[index]), "l": int(self._lengths[index]), "t": time.time() - self._started}
+        self._returns[index] = self._lengths[index] = 0
+        episode = self._worlds._episode(index, counted, info.pop("episode", None))
+        if episode is None:
+            return
+        for key in self._info_keywords:
+            require(key in info, f"info_keywords names {key!r}, which the last info of an episode lacks.")
+            episode[key] = info[key]
+        if self._info_keys:
+            episode["info"] = {key: total / count for key, (total, count) in self._sums[index].items()}
+            self._sums[index] = {}
+        info["episode"] = episode
+
+    def _add_up(self, infos: dict[int, Info]) -> None:
+        for index, info in infos.items():
+            for key in self._info_keys:
+                if (value := info.get(key)) is not None:
+                    entry = self._sums[index].setdefault(key, [0.0, 0])
+                    entry[0] += number(value, f"info[{key!r}]")
+                    entry[1] += 1
+
+    def _masks(self) -> np.ndarray:
+        worlds: Any = self._worlds
+        space, given = worlds.action_space, worlds.action_masks()
+        if isinstance(space, gym.spaces.MultiDiscrete):  # a mask may come as one list for each part
+            given = [np.hstack(own) if isinstance(own, list | tuple) else own for own in given]
+        choices = 2 * space.n if isinstance(space, gym.spaces.MultiBinary) else None
+        if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+            choices = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec.sum()
+        if choices is None:
+            raise UserError(f"The environment has action_masks(), but its actions are not discrete: {space}.")
+        masks = column(given, (worlds.count, int(np.sum(choices))), bool, "action mask")
+        if worlds._idle is not None:
+            masks[worlds._idle] = True  # after its end, a world may allow nothing
+        return masks
+
+    def _checked(self, observations: Any, count: int) -> Any:
+        batch = stack(self._worlds.observation_space, observations, count)
+        require_finite("observation", batch)
+        return batch

@@ -6,38 +6,50 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from curvrl.envs.actor import Actor
+from curvrl.envs.batches import join
+from curvrl.envs.factory import world_seeds
 from curvrl.envs.shard import Rollout
-from curvrl.envs.workers import LocalShard, WorkerShard
+from curvrl.envs.workers import LocalShard, WorkerShard, close_all
 from curvrl.errors import require
 
 _Shard = LocalShard | WorkerShard
 
 
 class ShardedVecEnv(VecEnv):
-    """Steps like any VecEnv, and can also have its shards collect a whole rollout on their own."""
+    """Steps like any VecEnv, and can also have its shards collect a whole rollout on their own.
 
-    def __init__(self, shards: Sequence[_Shard], counts: Sequence[int]) -> None:
-        self._shards = shards
-        self._close = weakref.finalize(self, _close_all, shards)
-        ends = list(itertools.accumulate(counts))
-        self._slices = [slice(end - count, end) for end, count in zip(ends, counts, strict=True)]
-        self._places = [(shard, index) for shard, n in zip(shards, counts, strict=True) for index in range(n)]
+    Attributes:
+        time_limit: the most steps of an episode; None if there is no limit or it is unknown.
+        can_idle: whether a world may spend a step on its reset. The info of such a step is `{"idle": True}`.
+    """
+
+    def __init__(self, shards: Sequence[_Shard]) -> None:
+        self._shards = list(shards)
+        self._close = weakref.finalize(self, close_all, self._shards)
         try:
-            super().__init__(ends[-1], *self._receive()[0])
-            self.metadata = self.get_attr("metadata", 0)[0]
+            descriptions = self._receive()
+            first = descriptions[0]
+            if first.is_whole:
+                close_all(self._shards[1:])
+                del self._shards[1:], descriptions[1:]
+            ends = list(itertools.accumulate(own.count for own in descriptions))
+            self._slices = [slice(end - own.count, end) for end, own in zip(ends, descriptions, strict=True)]
+            self._places = [(shard, index) for shard, own in enumerate(descriptions) for index in range(own.count)]
+            self.time_limit: int | None = first.time_limit
+            self.can_idle: bool = first.can_idle
+            self._has_masks: bool = first.has_masks
+            super().__init__(ends[-1], first.observation_space, first.action_space)
+            self.metadata = dict(self.get_attr("metadata", 0)[0])
         except BaseException:
             self.close()
             raise
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
-        """Give each world its own stream. SB3's `seed + i` would share streams between nearby seeds."""
-        require(seed is None or seed >= 0, f"A seed must not be negative, but is {seed}.")
-        self._seeds = np.random.SeedSequence(seed).generate_state(self.num_envs).tolist()
+        self._seeds = list(world_seeds(seed, self.num_envs))
         return self._seeds
 
     def reset(self) -> VecEnvObs:
@@ -47,7 +59,7 @@ class ShardedVecEnv(VecEnv):
         self.reset_infos = list(itertools.chain(*infos))
         self._reset_seeds()
         self._reset_options()
-        return self._stack(observations)
+        return join(observations)
 
     def step_async(self, actions: np.ndarray) -> None:
         require(len(actions) == self.num_envs, f"Expected {self.num_envs} actions, got {len(actions)}.")
@@ -62,7 +74,7 @@ class ShardedVecEnv(VecEnv):
                 infos[part.start + index].update(info)
             for index, info in after_reset.items():
                 self.reset_infos[part.start + index] = info
-        return (self._stack(observations), np.concatenate(rewards, dtype=np.float32), np.concatenate(dones), infos)
+        return (join(observations), np.concatenate(rewards, dtype=np.float32), np.concatenate(dones), infos)
 
     def rollout_async(self, actor: Actor, noise: np.ndarray) -> None:
         for shard, part in zip(self._shards, self._slices, strict=True):
@@ -70,15 +82,23 @@ class ShardedVecEnv(VecEnv):
 
     def rollout_wait(self) -> Rollout:
         parts = self._receive()
-        observations, actions, rewards, dones = (
-            np.concatenate([part[field] for part in parts], axis=1) for field in range(4)
-        )
         endings = [
             (step, worlds.start + index, info)
             for part, worlds in zip(parts, self._slices, strict=True)
             for step, index, info in part.endings
         ]
-        return Rollout(observations, actions, rewards, dones, sorted(endings, key=lambda ending: ending[:2]))
+        observations, actions, rewards, dones = (join([part[field] for part in parts], 1) for field in range(4))
+        idle = join([part.idle for part in parts], 1)
+        masks = join([part.masks for part in parts], 1) if self._has_masks else None
+        endings.sort(key=lambda ending: ending[:2])
+        return Rollout(observations, actions, rewards, dones, endings, idle, masks)
+
+    def action_masks(self) -> np.ndarray:
+        """The legal actions, as a row of booleans for each world."""
+        require(self._has_masks, "The environment has no action_masks().")
+        for shard in self._shards:
+            shard.send("masks")
+        return np.concatenate(self._receive())
 
     def close(self) -> None:
         self._close()
@@ -86,11 +106,17 @@ class ShardedVecEnv(VecEnv):
     def get_images(self) -> list[np.ndarray | None]:
         return self._each(None, "ask", "render")
 
+    def has_attr(self, attr_name: str) -> bool:
+        if attr_name == "action_masks":
+            return self._has_masks
+        self._shards[0].send("has", attr_name)
+        return self._shards[0].receive()
+
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._each(indices, "ask", "get_attr", attr_name)
+        return self._each(indices, "ask", "_get", attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._each(indices, "ask", "set_attr", attr_name, value)
+        self._each(indices, "set", attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         return self._each(indices, "call", method_name, args, kwargs)
@@ -98,27 +124,15 @@ class ShardedVecEnv(VecEnv):
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         if wrapper_class is Monitor:  # shards report episodes as Monitor does, and SB3 asks before trusting them
             return [True for _ in self._get_indices(indices)]
-        return self._each(indices, "ask", "is_wrapped", wrapper_class)
+        return self._each(indices, "ask", "_is_wrapped", wrapper_class)
 
     def _each(self, indices: VecEnvIndices, method: str, *arguments: Any) -> list[Any]:
-        answers = []
-        for world in self._get_indices(indices):
-            shard, index = self._places[world]
-            shard.send(method, index, *arguments)
-            answers.append(shard.receive())
-        return answers
+        places = [self._places[world] for world in self._get_indices(indices)]
+        asked = {shard: [index for own, index in places if own == shard] for shard in dict(places)}
+        for shard, worlds in asked.items():
+            self._shards[shard].send(method, worlds, *arguments)
+        answers = {shard: iter(self._shards[shard].receive()) for shard in asked}
+        return [next(answers[shard]) for shard, _ in places]
 
     def _receive(self) -> list[Any]:
         return [shard.receive() for shard in self._shards]
-
-    def _stack(self, parts: Sequence[Any]) -> Any:
-        if isinstance(parts[0], np.ndarray):
-            return np.concatenate(parts)
-        space = self.observation_space
-        stacked: Any = create_empty_array(space, self.num_envs)
-        return concatenate(space, list(itertools.chain(*parts)), stacked)
-
-
-def _close_all(shards: Sequence[_Shard]) -> None:
-    for shard in shards:
-        shard.close()

@@ -1,96 +1,114 @@
 """Several copies of an environment in one process."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
-from curvrl.errors import UserError
+from curvrl.errors import require
 
 Info = dict[str, Any]
+Start = tuple[Any, Info]
 
 
 class Step(NamedTuple):
-    observations: Any  # an array with a row for each world, or a list where the space is not a Box
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    infos: dict[int, Info]  # only for the worlds that have something to say
+    """What `Worlds.step` returns. Each array has a row for each world."""
+
+    observations: Any  # a dict of arrays for a Dict space; or a list of single observations
+    rewards: Any
+    terminated: Any
+    truncated: Any
+    infos: Mapping[int, Info] = MappingProxyType({})  # only for the worlds that have something to say
 
 
 class Worlds(ABC):
-    """Worlds that step together and are reset one at a time."""
+    """Worlds that step together and are reset one at a time.
+
+    A subclass is made as `cls(count, **options)` and sets `count` and the spaces, which are those of one world. It may
+    have a method `action_masks()`, which gives a row for each world.
+
+    Attributes:
+        per_world: the attributes that hold a row for each world, which a VecEnv's `get_attr` and `set_attr` reach
+            one by one. The others are shared.
+    """
 
     count: int
     observation_space: gym.Space
     action_space: gym.Space
+    metadata: dict[str, Any] = {"render_modes": []}  # noqa: RUF012
+    render_mode: str | None = None
+    per_world: tuple[str, ...] = ()
 
     @abstractmethod
-    def reset(self, index: int, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]: ...
+    def reset(self, index: int, seed: int | None = None, options: Info | None = None) -> Start:
+        """Start an episode in one world, and give its observation and info."""
 
     @abstractmethod
-    def step(self, actions: np.ndarray) -> Step: ...
-
-    @abstractmethod
-    def render(self, index: int) -> Any: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def get_attr(self, index: int, name: str) -> Any:
-        return getattr(self, name)
-
-    def set_attr(self, index: int, name: str, value: Any) -> None:
-        setattr(self, name, value)
-
-    def is_wrapped(self, index: int, wrapper_class: type) -> bool:
-        return False
-
-
-class GymWorlds(Worlds):
-    """Ordinary Gymnasium environments, stepped in turn."""
-
-    def __init__(self, make: Callable[[], gym.Env], count: int) -> None:
-        self.count = count
-        self._envs = [make() for _ in range(count)]
-        self.observation_space = self._envs[0].observation_space
-        self.action_space = self._envs[0].action_space
-
-    def reset(self, index: int, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
-        return self._envs[index].reset(seed=seed, options=options)
-
     def step(self, actions: np.ndarray) -> Step:
-        results = [env.step(action) for env, action in zip(self._envs, actions, strict=True)]
-        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        space = self.observation_space
-        return Step(
-            np.array(observations, space.dtype) if isinstance(space, gym.spaces.Box) else list(observations),
-            np.array(rewards, float).reshape(self.count),
-            np.array(terminated, bool),
-            np.array(truncated, bool),
-            {index: dict(info) for index, info in enumerate(infos) if info},
-        )
+        """Step all worlds. One that ends gives its last observation, and is reset before the next step."""
+
+    def reset_ended(self, indices: list[int]) -> dict[int, Start]:
+        return {index: self.reset(index) for index in indices}
+
+    def reset_all(self, seeds: Sequence[int | None], options: Sequence[Info | None]) -> list[Start]:
+        return [self.reset(index, seed, options[index] or None) for index, seed in enumerate(seeds)]
 
     def render(self, index: int) -> Any:
-        try:
-            return self._envs[index].render()
-        except gym.error.DependencyNotInstalled as error:
-            raise UserError(f"Cannot draw the environment: {error}") from error
+        return None
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        return None
 
-    def get_attr(self, index: int, name: str) -> Any:
-        return self._envs[index].get_wrapper_attr(name)
+    # The rest is for curvrl's own kinds of worlds.
 
-    def set_attr(self, index: int, name: str, value: Any) -> None:
-        self._envs[index].set_wrapper_attr(name, value)
+    _scope: Any = None  # where they were made, if not in their shard's scope
+    _idle: np.ndarray | None = None  # the worlds that will spend the next step on their reset
 
-    def is_wrapped(self, index: int, wrapper_class: type) -> bool:
-        env = self._envs[index]
-        while isinstance(env, gym.Wrapper) and not isinstance(env, wrapper_class):
-            env = env.env
-        return isinstance(env, wrapper_class)
+    def _episode(self, index: int, counted: Info, reported: Any) -> Info | None:
+        """The true episode that has ended, if any: from the steps that were counted, or by the world's own report."""
+        if isinstance(reported, dict) and "r" in reported and "l" in reported:
+            return {**counted, **reported, "r": float(reported["r"]), "l": int(reported["l"])}
+        return counted
+
+    def _time_limit(self) -> int | None:
+        return self._get(0, "max_episode_steps") if hasattr(self, "max_episode_steps") else None
+
+    def _get(self, index: int, name: str) -> Any:
+        if not hasattr(self, name) and (index, name) in vars(self).get("_added", ()):
+            return vars(self)["_added"][index, name]
+        value = getattr(self, name)
+        if name not in self.per_world:
+            return value
+        return value[index].item() if isinstance(value[index], np.generic) else value[index]
+
+    def _set(self, indices: list[int], name: str, value: Any) -> None:
+        if name in self.per_world:
+            for index in indices:
+                getattr(self, name)[index] = value
+        elif hasattr(self, name) or len(set(indices)) == self.count:
+            self._require_all(indices, name)
+            setattr(self, name, value)
+        else:
+            vars(self).setdefault("_added", {}).update({(index, name): value for index in indices})
+
+    def _call(self, indices: list[int], name: str, arguments: Sequence[Any], keywords: Info) -> list[Any]:
+        method = {"get_wrapper_attr": self._get}.get(name) or getattr(self, name)
+        if name in ("reset", "render", "get_wrapper_attr"):
+            return [method(index, *arguments, **keywords) for index in indices]
+        if name == "action_masks":
+            return list(np.asarray(method())[indices])
+        self._require_all(indices, name)
+        return [method(*arguments, **keywords)] * len(indices)
+
+    def _is_wrapped(self, index: int, wrapper_class: type) -> bool:
+        return False
+
+    def _require_all(self, indices: list[int], name: str) -> None:
+        require(
+            len(set(indices)) == self.count,
+            f"The worlds of {type(self).__name__} share {name!r}, so it cannot be used for only some of them. "
+            "Leave out `indices`, or keep a row for each world in an attribute that `per_world` names.",
+        )

@@ -17,8 +17,9 @@ _UPRIGHT = (0, 0, 0, 1)
 
 
 class Court:
-    def __init__(self, rim_radius: float, hoop_height: float) -> None:
-        self.client = Client()
+    def __init__(self, rim_radius: float, hoop_height: float, window: bool = False) -> None:
+        self.client = Client(window)
+        self._joint_states: list[float] | None = None  # as last read, until the robot moves
         world = self.client.id
         pybullet.setGravity(0, 0, -GRAVITY, world)
         pybullet.setPhysicsEngineParameter(
@@ -58,6 +59,7 @@ class Court:
         pybullet.resetBasePositionAndOrientation(self._ball, (0, 0, 20), _UPRIGHT, world)
         pybullet.performCollisionDetection(world)
         pybullet.restoreState(self._start, physicsClientId=world)
+        self._joint_states = None
         x, y, z = centre
         behind = 1 + (self._rim_radius + TUBE_RADIUS) / math.hypot(x, y)
         turned = pybullet.getQuaternionFromEuler((0, 0, math.atan2(y, x)))
@@ -80,11 +82,14 @@ class Court:
 
     def advance(self) -> None:
         pybullet.stepSimulation(self.client.id)
+        self._joint_states = None
 
     def joints(self) -> list[float]:
         """All angles, then all speeds."""
-        states = pybullet.getJointStates(self._robot, self._joints, self.client.id)
-        return [state[0] for state in states] + [state[1] for state in states]
+        if self._joint_states is None:
+            states = pybullet.getJointStates(self._robot, self._joints, self.client.id)
+            self._joint_states = [state[0] for state in states] + [state[1] for state in states]
+        return self._joint_states
 
     def ball(self) -> tuple[Vector, Vector]:
         position = pybullet.getBasePositionAndOrientation(self._ball, self.client.id)[0]

@@ -30,7 +30,12 @@ class BasketballEnv(gym.Env):
             steps that ignore the action. The return is the same. The default is `stepped` when rendering.
     """
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": CONTROL_HZ}  # noqa: RUF012
+    metadata = {  # noqa: RUF012
+        "render_modes": ["human", "rgb_array"],
+        "render_fps": CONTROL_HZ,
+        "curvrl_preset": "basketball",
+        "curvrl_unwatched_options": {"flight": "instant"},
+    }
 
     def __init__(
         self,
@@ -65,7 +70,7 @@ class BasketballEnv(gym.Env):
         self.action_space = gym.spaces.Box(-1, 1, (12,), np.float32)
         self.observation_space = gym.spaces.Box(-100, 100, (31,), np.float32)
         self._place_hoop(0.0, distance)
-        self.court = Court(rim_radius, hoop_height)
+        self.court = Court(rim_radius, hoop_height, window=render_mode == "human")
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -85,8 +90,10 @@ class BasketballEnv(gym.Env):
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         court, reward = self.court, 0.0
         if self._shot is None:
-            court.drive(np.clip(action, -1, 1))
+            court.drive(np.minimum(np.maximum(action, -1), 1))
         court.advance()
+        if court.client.has_window:
+            court.client.show(*self._camera(), 1 / CONTROL_HZ)
         ball, velocity = court.ball()
         if self._shot is not None:
             self._shot.follow(ball, velocity)
@@ -107,14 +114,15 @@ class BasketballEnv(gym.Env):
         return self._finish(ball, velocity, reward, bool(shot.scored), shot.miss)
 
     def render(self) -> np.ndarray | None:
-        if self.render_mode is None:
-            return None
-        middle = self.distance / 2
-        away = 2.1 + middle
-        return self.court.client.photograph((middle + 0.3 * away, -away, 2.1), (middle, 0, 1.0), (480, 368))
+        return self.court.client.photograph(*self._camera(), (480, 368)) if self.render_mode == "rgb_array" else None
 
     def close(self) -> None:
         self.court.client.close()
+
+    def _camera(self) -> tuple[Vector, Vector]:
+        middle = self.distance / 2
+        away = 2.1 + middle
+        return (middle + 0.3 * away, -away, 2.1), (middle, 0, 1.0)
 
     def _place_hoop(self, angle: float, distance: float) -> None:
         nearest = _REACH + self.rim_radius

@@ -65,17 +65,15 @@ def test_resets_add_no_bodies_or_memory():
     before = psutil.Process().memory_info().rss
     for _ in range(2000):
         worlds.reset(0)
-    assert pybullet.getNumBodies(worlds._walkers[0].client.id) == 2
+    assert pybullet.getNumBodies(worlds.clients[0]) == 2
     assert psutil.Process().memory_info().rss - before < 5e6
     worlds.close()
 
 
-def test_renders_without_a_display_and_refuses_a_window():
+def test_renders_without_a_display():
     env = make_vec_env("AntBulletEnv-v0", env_kwargs={"render_mode": "rgb_array"})
     env.reset()
     frame = env.get_images()[0]
     assert frame.dtype == np.uint8 and frame.shape == (240, 320, 3) and frame.flags.c_contiguous
     assert frame.std() > 10
     env.close()
-    with pytest.raises(ValueError, match="no window"):
-        make_vec_env("AntBulletEnv-v0", env_kwargs={"render_mode": "human"})

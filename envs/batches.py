@@ -1,0 +1,81 @@
+"""Values with a row for each world: an array, or a dict or tuple of them, as the space has it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from curvrl.errors import TrainingError, UserError
+
+
+def stack(space: spaces.Space, rows: Any, count: int, name: str = "observation") -> Any:
+    """A new batch, from a list of rows or from a batch. Names what does not fit the space."""
+    if space.shape is not None:
+        return column(rows, (count, *space.shape), space.dtype, name)
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        batch = {key: stack(part, _part(rows, key, name), count, f"{name}[{key!r}]") for key, part in parts}
+        return batch if isinstance(space, spaces.Dict) else tuple(batch.values())
+    return np.fromiter(rows, object, count)
+
+
+def column(rows: Any, shape: tuple[int, ...], dtype: Any, name: str) -> np.ndarray:
+    try:
+        array = np.array(rows, dtype)
+        return array if array.shape == shape else array.reshape(shape)
+    except (TypeError, ValueError):
+        pass
+    if not hasattr(rows, "__len__") or len(rows) != shape[0]:
+        raise UserError(f"The environment must return one {name} for each of its {shape[0]} worlds, not {rows!r:.80}.")
+    array = np.empty(shape, dtype)
+    for index, own in enumerate(rows):  # rows may differ in form, as 1.0 and [1.0] do
+        try:
+            array[index] = np.reshape(np.asarray(own, dtype), shape[1:])
+        except (TypeError, ValueError):
+            found = f"shape {own.shape}" if isinstance(own, np.ndarray) else f"the value {own!r:.80}"
+            needed = f"its space has shape {shape[1:]}" if shape[1:] else "it must be one number"
+            raise UserError(f"The environment's {name} has {found}, but {needed}.") from None
+    return array
+
+
+def number(value: Any, name: str) -> float:
+    return float(value if isinstance(value, float | int) else column([value], (1,), float, name)[0])
+
+
+def each(function: Callable[..., Any], *batches: Any) -> Any:
+    """Apply `function` to the matching arrays of the batches."""
+    first = batches[0]
+    if isinstance(first, dict):
+        return {key: each(function, *(batch[key] for batch in batches)) for key in first}
+    if isinstance(first, tuple):
+        return tuple(each(function, *parts) for parts in zip(*batches, strict=True))
+    return function(*batches)
+
+
+def join(batches: Any, axis: int = 0) -> Any:
+    return each(lambda *parts: np.concatenate(parts, axis), *batches)
+
+
+def row(batch: Any, index: int) -> Any:
+    return each(lambda array: array[index : index + 1].copy()[0], batch)
+
+
+def set_row(batch: Any, index: int, batch_of_one: Any) -> None:
+    each(lambda array, new: array.__setitem__(index, new[0]), batch, batch_of_one)
+
+
+def require_finite(what: str, values: Any) -> None:
+    if isinstance(values, dict | list | tuple):
+        for part in values.values() if isinstance(values, dict) else values:
+            require_finite(what, part)
+    elif np.asarray(values).dtype.kind == "f" and not np.isfinite(values).all():
+        kind = "a NaN" if np.isnan(values).any() else "an infinite"
+        raise TrainingError(f"The environment returned {kind} {what}. Training stopped before using it.")
+
+
+def _part(rows: Any, key: Any, name: str) -> Any:
+    try:
+        return [own[key] for own in rows] if isinstance(rows, list) else rows[key]
+    except (LookupError, TypeError):
+        raise UserError(f"The environment's {name} lacks the part {key!r}, which its space has.") from None
