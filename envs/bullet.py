@@ -3,6 +3,8 @@
 import math
 import os
 import subprocess
+import sys
+import threading
 import time
 import types
 from collections.abc import Iterator, Sequence
@@ -16,7 +18,7 @@ from curvrl.envs import clients
 from curvrl.errors import require, require_choice
 from curvrl.processes import diverted, start_module
 
-__all__ = ["Client", "check_render_mode", "pybullet", "quiet"]
+__all__ = ["Client", "check_render_mode", "lacks_display", "pybullet", "quiet"]
 
 _OPENED = "the window opened"
 
@@ -40,17 +42,28 @@ def check_render_mode(render_mode: str | None) -> None:
     require_choice("render_mode", render_mode or "rgb_array", ("human", "rgb_array"))
 
 
-def _require_display() -> None:
-    """Where PyBullet cannot open a window it ends the process, so another process tries first."""
-    trial = start_module(__name__, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    try:
-        opened = _OPENED in trial.communicate(timeout=30)[0].decode(errors="replace")
-    except subprocess.TimeoutExpired:
-        opened = False
-    finally:
-        trial.kill()
-        trial.wait()
-    require(opened, "No window can be opened: there is no display with OpenGL. Record a file with evaluate's --video.")
+def lacks_display() -> bool:
+    return sys.platform == "linux" and not os.environ.get("DISPLAY")
+
+
+@contextmanager
+def _tried_display() -> Iterator[None]:
+    """Where PyBullet cannot open a window it ends the process, so another process tries first.
+
+    That one stays while we connect, since an X server may restart when its last client leaves.
+    """
+    with start_module(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as trial:
+        patience = threading.Timer(60, trial.kill)
+        patience.start()
+        try:
+            require(
+                any(_OPENED.encode() in line for line in trial.stdout or ()),
+                "No window can be opened: there is no display with OpenGL. Record a file with evaluate's --video.",
+            )
+            yield
+        finally:
+            patience.cancel()
+            trial.kill()
 
 
 class Client:
@@ -67,10 +80,10 @@ class Client:
         if not self.has_window:
             self.id: int = pybullet.connect(pybullet.DIRECT)
             return
-        _require_display()
-        with quiet():
+        with _tried_display(), quiet():
             self.id = pybullet.connect(pybullet.GUI)
-            pybullet.configureDebugVisualizer(pybullet.COV_ENABLE_GUI, 0, physicsClientId=self.id)
+            for part in (pybullet.COV_ENABLE_GUI, pybullet.COV_ENABLE_RENDERING):  # drawing slows down loading
+                pybullet.configureDebugVisualizer(part, 0, physicsClientId=self.id)
         Client._window_is_taken = True
 
     def close(self) -> None:
@@ -87,6 +100,8 @@ class Client:
         yaw, pitch = math.atan2(-east, north), math.atan2(up, math.hypot(east, north))
         distance = 0.6 * math.dist(eye, target)  # the window's lens is wider than the photograph's
         pybullet.resetDebugVisualizerCamera(distance, math.degrees(yaw), math.degrees(pitch), target, self.id)
+        if not self._shown_at:
+            pybullet.configureDebugVisualizer(pybullet.COV_ENABLE_RENDERING, 1, physicsClientId=self.id)
         time.sleep(max(self._shown_at + seconds - time.monotonic(), 0))
         self._shown_at = time.monotonic()
 
@@ -107,4 +122,5 @@ class Client:
 
 if __name__ == "__main__" and pybullet.connect(pybullet.GUI) >= 0:
     print(_OPENED, flush=True)
-    os._exit(0)
+    pybullet.configureDebugVisualizer(pybullet.COV_ENABLE_RENDERING, 0)
+    sys.stdin.read()

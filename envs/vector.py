@@ -87,7 +87,8 @@ class VectorWorlds(Worlds):
             return dict(zip(waiting, self._rows(*self._env.reset(np.array(waiting)), len(waiting)), strict=True))
         mask = np.zeros(self.count, bool)
         mask[waiting] = True
-        rows = self._rows(*self._env.reset(options={"reset_mask": mask}), self.count, waiting)
+        options = _LastingMask(mask) if self._has_singles and self._env is not self._core else {"reset_mask": mask}
+        rows = self._rows(*self._env.reset(options=options), self.count, waiting)
         return starts | dict(zip(waiting, rows, strict=True))
 
     def render(self, index: int) -> Any:
@@ -143,6 +144,25 @@ class VectorWorlds(Worlds):
 
     def _require_all(self, indices: list[int], name: str) -> None:
         require(len(set(indices)) == self.count, f"This vector environment can use {name!r} only for all its worlds.")
+
+
+class _LastingMask(dict):
+    """Reset options that keep their mask. Gymnasium pops it before its `RecordEpisodeStatistics` looks for it."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        super().__init__(reset_mask=mask)
+        self._mask = mask
+
+    def __contains__(self, key: object) -> bool:
+        return key == "reset_mask"
+
+    def __missing__(self, key: str) -> np.ndarray:
+        if key not in self:
+            raise KeyError(key)
+        return self._mask
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return super().pop(key, self._mask) if key in self else super().pop(key, *default)
 
 
 def _split(batched: Info, count: int) -> list[Info]:

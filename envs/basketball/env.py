@@ -8,7 +8,7 @@ import numpy as np
 
 from curvrl.envs.basketball.court import Court
 from curvrl.envs.basketball.flight import BALL_RADIUS, CONTROL_HZ, TUBE_RADIUS, Hoop, Shot, Vector, free_step
-from curvrl.envs.bullet import check_render_mode
+from curvrl.envs.bullet import check_render_mode, lacks_display
 from curvrl.errors import require, require_choice
 
 _SHOT_CLOCK = 50
@@ -67,6 +67,8 @@ class BasketballEnv(gym.Env):
         self.distance, self.arc, self.rim_radius, self.hoop_height = distance, arc, rim_radius, hoop_height
         self.velocity_weight, self.basket_reward, self.miss_weight = (velocity_weight, basket_reward, miss_weight)
         self.render_mode = render_mode
+        if lacks_display():  # Gymnasium's checker tries every mode that an instance lists
+            self.metadata = self.metadata | {"render_modes": ["rgb_array"]}
         self.action_space = gym.spaces.Box(-1, 1, (12,), np.float32)
         self.observation_space = gym.spaces.Box(-100, 100, (31,), np.float32)
         self._place_hoop(0.0, distance)

@@ -92,16 +92,34 @@ def test_the_ball_flies_undamped_and_bounces_off_the_rim(env):
     assert max(climbs) > 0.5
 
 
-def test_the_ball_is_held_by_contact_alone_and_joints_keep_their_limits(env):
+def test_the_ball_is_held_by_the_hands_alone(env):
+    def height_after(steps):
+        for _ in range(steps):
+            env.court.drive(0.0)
+            env.court.advance()
+        return env.court.ball()[0][2]
+
     env.reset(seed=0)
-    world, robot = env.court.client.id, env.court._robot
-    limits = np.array([pybullet.getJointInfo(robot, joint, world)[8:10] for joint in range(12)])
-    for _ in range(40):
-        env.court.drive(1.0)
-        env.court.advance()
-    angles = np.array(env.court.joints()[:12])
-    assert pybullet.getNumConstraints(world) == 0
-    assert (limits[:, 0] - 0.05 < angles).all() and (angles < limits[:, 1] + 0.05).all()
+    start, court = env.court.ball()[0][2], env.court
+    assert start - 0.05 < height_after(16) <= start  # free, it would fall by half a metre
+    for link in range(-1, 12):
+        pybullet.setCollisionFilterPair(court._robot, court._ball, link, -1, False, court.client.id)
+    assert height_after(16) < start - 0.4
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_joints_reach_their_limits_and_keep_them(env, side):
+    env.reset(seed=0)
+    court = env.court
+    limits = np.array([pybullet.getJointInfo(court._robot, joint, court.client.id)[8:10] for joint in range(12)])
+    court.move_ball((3, 3, 1), (0, 0, 0))
+    angles = []
+    for _ in range(96):
+        court.drive(2.0 * side - 1)
+        court.advance()
+        angles.append(court.joints()[:12])
+    assert (limits[:, 0] - 0.1 < angles).all() and (angles < limits[:, 1] + 0.1).all()
+    np.testing.assert_allclose(angles[-1], limits[:, side], atol=0.02)
 
 
 def test_the_hoop_can_be_placed_and_a_used_court_repeats_a_fresh_one(env):
@@ -122,4 +140,6 @@ def test_the_vector_environment_is_the_same_court(env):
     np.testing.assert_array_equal(env.reset(seed=vector.seed(4)[0])[0], vector.reset()[0])
     action = np.full(12, 0.1, np.float32)
     np.testing.assert_array_equal(env.step(action)[0], vector.step(action[None])[0][0])
+    assert vector.render_mode == "rgb_array" and vector.get_attr("flight") == ["instant"]
+    assert vector.metadata["curvrl_preset"] == "basketball"
     vector.close()

@@ -1,0 +1,150 @@
+from contextlib import closing
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers import vector as wrappers
+
+from curvrl.envs import Step, Worlds, make_vec_env
+from curvrl.envs.factory import as_vec_env, make_env
+from curvrl.errors import UserError
+
+LIMIT = 14  # some episodes fall before it, and some do not
+
+
+class Scripted:
+    """Pushes by the pole's own state, so that a world's actions do not depend on when it idles."""
+
+    def act(self, observations, noise=None):
+        actions = (observations[:, 0] * 1e4).astype(int) % 2
+        return actions, actions
+
+
+def transitions(env, seed=0, steps=90):
+    if seed is not None:
+        env.seed(seed)
+    observations, worlds = env.reset(), [[] for _ in range(env.num_envs)]
+    for _ in range(steps):
+        following, rewards, dones, infos = env.step(Scripted().act(observations)[0])
+        for world, info in enumerate(infos):
+            if info.get("idle"):
+                assert rewards[world] == 0 and not dones[world]
+                continue
+            last = info["terminal_observation"] if dones[world] else following[world]
+            episode = (info["episode"]["r"], info["episode"]["l"]) if dones[world] else (0, 0)
+            row = *observations[world], *last, rewards[world], dones[world], info["TimeLimit.truncated"], *episode
+            worlds[world].append(row)
+        observations = following
+    env.close()
+    return np.array([own[: steps * 2 // 3] for own in worlds])
+
+
+def singles():
+    return transitions(make_vec_env("CartPole-v1", 3, workers=1, env_kwargs={"max_episode_steps": LIMIT}))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("form", ["sync", "async", "wrapped"])
+def test_each_autoreset_mode_gives_the_transitions_of_single_environments(mode, form):
+    kind = "async" if form == "async" else "sync"
+    env = gym.make_vec("CartPole-v1", 3, kind, {"autoreset_mode": mode}, max_episode_steps=LIMIT)
+    env = as_vec_env(wrappers.RecordEpisodeStatistics(wrappers.ClipReward(env, 0, 2)) if form == "wrapped" else env)
+    assert env.time_limit == LIMIT and env.get_attr("gravity") == [9.8] * 3
+    expected = singles()
+    assert {tuple(row) for row in expected[..., 9:11].reshape(-1, 2)} == {(0, 0), (1, 0), (1, 1)}
+    np.testing.assert_array_equal(transitions(env), expected)
+
+
+def native(num_envs):
+    return gym.make_vec("CartPole-v1", num_envs, max_episode_steps=LIMIT)
+
+
+def pool(num_envs, seed):
+    envpool = pytest.importorskip("envpool")
+    return envpool.make_gymnasium("CartPole-v1", num_envs=num_envs, seed=seed, max_episode_steps=LIMIT, num_threads=1)
+
+
+@pytest.mark.parametrize("limit", [LIMIT, 5])
+@pytest.mark.parametrize("make", [native, pool])
+def test_native_and_envpool_transitions_are_cartpoles(make, limit):
+    def made(seed):
+        return make_vec_env(make, 3, seed, env_kwargs={"max_episode_steps": limit})
+
+    found, single = transitions(made(0), None, 240), gym.make("CartPole-v1").unwrapped
+    for world in found:
+        age = 0
+        for row in world:
+            if age == 0:
+                assert np.abs(row[:4]).max() <= 0.05
+                single.reset()
+            single.state, age = row[:4], age + 1
+            following, reward, fell, _, _ = single.step(Scripted().act(np.float32([row[:4]]))[0][0])
+            np.testing.assert_allclose(row[4:9], [*following, reward], atol=1e-5)
+            assert row[9] == (fell or age == limit)
+            if row[9]:
+                assert row[11] == row[12] == age and (row[10] != fell or age == limit)
+                age = 0
+    np.testing.assert_array_equal(transitions(made(0), None, 240), found)
+    assert (transitions(made(1), None, 240) != found).any()
+
+
+def test_a_rollout_marks_the_idle_step_after_each_end():
+    with closing(as_vec_env(native(3))) as env:
+        env.reset()
+        env.rollout_async(Scripted(), np.zeros((40, 3, 2)))
+        rollout = env.rollout_wait()
+    assert env.can_idle and rollout.masks is None and rollout.dones.sum() == len(rollout.endings) >= 6
+    np.testing.assert_array_equal(rollout.idle[1:], rollout.dones[:-1])
+    np.testing.assert_array_equal(rollout.rewards, ~rollout.idle)
+
+
+def test_a_function_without_num_envs_keeps_its_own_worlds_whatever_the_workers():
+    def make():
+        return gym.make_vec("CartPole-v1", 3, "sync", max_episode_steps=LIMIT)
+
+    np.testing.assert_array_equal(transitions(make_vec_env(make, 8, workers=2)), singles())
+    with pytest.raises(UserError, match="makes 3 at once"):
+        make_vec_env(make, wrapper_class=gym.Wrapper)
+    with make_env(make) as env:
+        assert env.reset(seed=0)[0].shape == env.step(0)[0].shape == (4,)
+    assert as_vec_env(env) is env and as_vec_env("CartPole-v1") == "CartPole-v1"
+
+
+class Counters(Worlds):
+    observation_space = gym.spaces.Dict({"count": gym.spaces.Box(0, 99, (1,))})
+    action_space = gym.spaces.Discrete(3)
+
+    def __init__(self, count):
+        self.count, self.values = count, np.zeros((count, 1))
+
+    def reset(self, index, seed=None, options=None):
+        self.values[index] = 0
+        return {"count": self.values[index]}, {}
+
+    def step(self, actions):
+        self.values[:, 0] += actions
+        return Step({"count": self.values}, actions, self.values[:, 0] >= 4, [False] * self.count)
+
+    def action_masks(self):
+        return self.values + np.arange(3) != 2
+
+
+@pytest.mark.parametrize("form", ["class", "instance", "wrapped"])
+def test_worlds_of_ones_own_with_a_limit_and_masks(form):
+    class Largest:
+        def act(self, observations, noise, masks):
+            return [(masks * np.arange(3)).argmax(axis=1)] * 2
+
+    worlds, wrapper = Counters(2) if form == "instance" else Counters, gym.Wrapper if form == "wrapped" else None
+    env = make_vec_env(worlds, 2, workers=1, env_kwargs={"max_episode_steps": 2}, wrapper_class=wrapper)
+    env.reset()
+    assert env.time_limit == 2 and env.has_attr("action_masks") and not env.has_attr("nothing")
+    assert env.action_masks().tolist() == np.stack(env.env_method("action_masks")).tolist() == [[1, 1, 0]] * 2
+    env.rollout_async(Largest(), np.zeros((3, 2, 3)))
+    rollout = env.rollout_wait()
+    assert rollout.observations["count"][:, 0, 0].tolist() == [0, 1, 0, 1]
+    assert rollout.masks[:, 1].tolist() == [[1, 1, 0], [1, 0, 1], [1, 1, 0]]
+    info = rollout.endings[0][2]
+    assert info["TimeLimit.truncated"] and info["terminal_observation"]["count"] == 3 == info["episode"]["r"]
