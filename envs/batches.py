@@ -1,6 +1,6 @@
 """Values with a row for each world: an array, or a dict or tuple of them, as the space has it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from curvrl.errors import TrainingError, UserError
 
 def stack(space: spaces.Space, rows: Any, count: int, name: str = "observation") -> Any:
     """A new batch, from a list of rows or from a batch. Names what does not fit the space."""
-    if space.shape is not None:
-        return column(rows, (count, *space.shape), space.dtype, name)
+    if (shape := space.shape) is not None:
+        return column(rows, (count, *shape), space.dtype, name)
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         batch = {key: stack(part, _part(rows, key, name), count, f"{name}[{key!r}]") for key, part in parts}
@@ -58,18 +58,24 @@ def join(batches: Any, axis: int = 0) -> Any:
 
 
 def row(batch: Any, index: int) -> Any:
-    return each(lambda array: array[index : index + 1].copy()[0], batch)
+    if isinstance(batch, np.ndarray):
+        return batch[index : index + 1].copy()[0]
+    return each(lambda array: row(array, index), batch)
 
 
-def set_row(batch: Any, index: int, batch_of_one: Any) -> None:
-    each(lambda array, new: array.__setitem__(index, new[0]), batch, batch_of_one)
+def set_rows(batch: Any, indices: Iterable[int], rows: Any) -> None:
+    if isinstance(batch, np.ndarray):
+        for place, index in enumerate(indices):
+            batch[index] = rows[place]
+    else:
+        each(lambda array, new: set_rows(array, indices, new), batch, rows)
 
 
 def require_finite(what: str, values: Any) -> None:
-    if isinstance(values, dict | list | tuple):
+    if isinstance(values, (dict, list, tuple)):
         for part in values.values() if isinstance(values, dict) else values:
             require_finite(what, part)
-    elif np.asarray(values).dtype.kind == "f" and not np.isfinite(values).all():
+    elif (array := np.asarray(values)).dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
         kind = "a NaN" if np.isnan(values).any() else "an infinite"
         raise TrainingError(f"The environment returned {kind} {what}. Training stopped before using it.")
 

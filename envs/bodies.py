@@ -24,7 +24,14 @@ class Body:
     """Loads a robot into one client. Its methods serve every client that was filled in the same way."""
 
     def __init__(
-        self, client: int, path: Path, joints: Sequence[str] | None, control: str, strength: Any, fixed: bool, flags: int
+        self,
+        client: int,
+        path: Path,
+        joints: Sequence[str] | None,
+        control: str,
+        strength: Any,
+        fixed: bool,
+        flags: int,
     ) -> None:
         self.id = _load(client, path, fixed, flags)
         infos = [pybullet.getJointInfo(self.id, link, client) for link in range(pybullet.getNumJoints(self.id, client))]
@@ -87,21 +94,21 @@ class Body:
             states += state[:2]
         return states
 
-    def pose(self, client: int, name: str | None) -> tuple[float, ...]:
-        if (link := self._link(name)) == _BASE:
+    def pose(self, client: int, link: int) -> tuple[float, ...]:
+        if link == _BASE:
             position, orientation = pybullet.getBasePositionAndOrientation(self.id, client)
         else:
-            position, orientation = pybullet.getLinkState(self.id, link, 0, 1, client)[4:]
+            _, _, _, _, position, orientation = pybullet.getLinkState(self.id, link, 0, 1, client)
         return position + orientation
 
-    def velocity(self, client: int, name: str | None) -> tuple[float, ...]:
-        if (link := self._link(name)) == _BASE:
+    def velocity(self, client: int, link: int) -> tuple[float, ...]:
+        if link == _BASE:
             linear, angular = pybullet.getBaseVelocity(self.id, client)
         else:
             linear, angular = pybullet.getLinkState(self.id, link, 1, 1, client)[6:]
         return linear + angular
 
-    def _link(self, name: str | None) -> int:
+    def link(self, name: str | None) -> int:
         if name not in self._links:
             raise unknown_name("link", name, filter(None, self._links))
         return self._links[name]

@@ -26,7 +26,7 @@ class Clients:
     def __init__(self) -> None:
         self.opened: set[int] = set()
         self.default = _NO_CLIENT
-        self.uses_default = False
+        self.uses_default = self.names_zero = False
         self.is_batch = False  # of robots, among which a call has to choose
 
     def add(self, client: int) -> None:
@@ -85,7 +85,7 @@ class _Routed:
             return self.__wrapped__(*arguments, **keywords)
         if "physicsClientId" in keywords:  # a 0 that the world was not given means its default
             if world.opened and 0 not in world.opened:
-                keywords["physicsClientId"] = world.default
+                keywords["physicsClientId"], world.names_zero = world.default, True
             return self.__wrapped__(*arguments, **keywords)
         try:
             result = self.__wrapped__(*arguments, **keywords, physicsClientId=world.default)
@@ -114,12 +114,13 @@ class _Connect(_Routed):
 
 
 class _Disconnect(_Routed):
-    def __call__(self, physicsClientId: int = 0) -> None:
-        client = physicsClientId
-        if active is not None and client == 0 and 0 not in active.opened:
+    def __call__(self, physicsClientId: int | None = None) -> None:
+        client = physicsClientId or 0
+        # A named 0 is seldom this world's default: a finaliser of any other world's client may run in here.
+        if active is not None and (physicsClientId is None or (client == 0 and active.names_zero)):
             client = active.default
-            if client == 0:  # borrowed, so it stays open
-                return active.remove(0)
+            if client not in active.opened:  # none, or a borrowed one, which stays open
+                return active.remove(client)
         self.__wrapped__(client)
         if client in _users:
             _users[client].remove(client)

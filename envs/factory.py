@@ -90,7 +90,7 @@ def as_vec_env(env: Any) -> Any:
     return converted
 
 
-def make_env(env_id: str | Callable[..., Any], **options: Any) -> gym.Env:
+def make_env(env_id: str | Callable[..., Any], /, **options: Any) -> gym.Env:
     """One isolated, unmonitored environment, which draws `rgb_array` frames if it can and no mode is named."""
     env = find_source(env_id, options).single()
     if "render_mode" not in options and env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):

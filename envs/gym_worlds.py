@@ -27,7 +27,7 @@ class Isolated(gym.Wrapper):
         if seed is not None:
             self.scope.seed(seed)
         start = self.run(self.env.reset, seed=seed, options=options)
-        if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
+        if not (isinstance(start, tuple | list) and len(start) == 2 and isinstance(start[1], dict | None)):
             raise UserError(f"The environment's reset must return (observation, info), not {start!r:.80}.")
         return start
 
@@ -64,6 +64,7 @@ class GymWorlds(Worlds):
         self.count, self._envs = len(envs), envs
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
         self._tallies = [_tally(env) for env in envs]
+        self._uses_no_globals = all(_uses_no_globals(layer) for env in envs for layer in layers(env.env))
         if envs[0].has_wrapper_attr("action_masks"):
             self._maskers = [env.env.get_wrapper_attr("action_masks") for env in envs]
             self.action_masks = self._masks
@@ -75,6 +76,8 @@ class GymWorlds(Worlds):
         return start
 
     def reset_ended(self, indices: list[int]) -> dict[int, Start]:
+        if self._uses_no_globals:
+            return {index: self._envs[index].env.reset() for index in indices}
         starts = {}
         for index in indices:
             env = self._envs[index]
@@ -86,10 +89,12 @@ class GymWorlds(Worlds):
     def step(self, actions: np.ndarray) -> Step:
         results = []
         for env, action in zip(self._envs, actions, strict=True):
-            scope = env.scope
-            scope.enter()
+            if self._uses_no_globals:
+                results.append(env.env.step(action))
+                continue
+            env.scope.enter()
             results.append(env.env.step(action))
-            scope.leave()
+            env.scope.leave()
         try:
             observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
             said = {index: dict(info) for index, info in enumerate(infos) if info}
@@ -191,6 +196,13 @@ def wrapped(env: gym.Env, wrapper: Callable[[gym.Env], gym.Env]) -> gym.Env:
     result = wrapper(Tally(env))
     require(isinstance(result, gym.Env), f"A wrapper must return a gymnasium.Env, not {result!r:.80}.")
     return result
+
+
+def _uses_no_globals(layer: gym.Env) -> bool:
+    """True of Gymnasium's own environments and ours, which are thus spared the microseconds of a scope."""
+    if isinstance(layer, gym.Wrapper):
+        return type(layer) in (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+    return type(layer).__module__.startswith(("gymnasium.envs.", "curvrl.envs.basketball."))
 
 
 def _tally(env: gym.Env) -> Tally | None:

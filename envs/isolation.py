@@ -11,6 +11,8 @@ from curvrl.envs import clients
 
 _STREAM = 0x636C  # keeps these streams apart from the one that Gymnasium derives from the same seed
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+_NUMPY: Any = np.random.rand.__self__  # type: ignore[attr-defined]
+_FEW_BITS = np.random.PCG64(0)
 
 
 def _state_bytes(generator: random.Random) -> memoryview:
@@ -20,6 +22,26 @@ def _state_bytes(generator: random.Random) -> memoryview:
 
 
 _PYTHON_STATE = _state_bytes(_PYTHON)
+
+
+def _spare_normal(bits: np.random.BitGenerator) -> float | None:
+    """NumPy draws normals in pairs and keeps one, which a change of its `bits` discards."""
+    _NUMPY._bit_generator = _FEW_BITS  # with the usual ones, `get_state` takes 20 times as long
+    try:
+        state = _NUMPY.get_state(legacy=False)
+    finally:
+        _NUMPY._bit_generator = bits
+    return state["gauss"] if state["has_gauss"] else None
+
+
+def _restore_numpy(bits: np.random.BitGenerator, spare: float | None) -> None:
+    np.random.set_bit_generator(bits)  # type: ignore[arg-type]
+    if spare is not None:
+        _NUMPY._bit_generator = _FEW_BITS
+        try:
+            _NUMPY.set_state({**_FEW_BITS.state, "has_gauss": 1, "gauss": spare})
+        finally:
+            _NUMPY._bit_generator = bits
 
 
 class Scope:
@@ -34,7 +56,7 @@ class Scope:
         """Call this from outside the scope."""
         python, numpy = np.random.SeedSequence(seed, spawn_key=(_STREAM,)).spawn(2)
         generator = random.Random(python.generate_state(4).tobytes())
-        self._python, self._numpy = bytes(_state_bytes(generator)), np.random.MT19937(numpy)
+        self._python, self._numpy = memoryview(bytearray(_state_bytes(generator))), np.random.MT19937(numpy)
 
     def enter(self) -> None:
         """With `leave`, a quick way from one world to the next, inside a `with` that puts the caller's state back."""
@@ -44,18 +66,16 @@ class Scope:
         clients.active = self.clients
 
     def leave(self) -> None:
-        self._python = _PYTHON_STATE.tobytes()
+        self._python[:] = _PYTHON_STATE
 
     def __enter__(self) -> None:
         clients.install()
-        numpy = np.random.get_bit_generator(), np.random.get_state(legacy=False)
-        self._outer.append((_PYTHON_STATE.tobytes(), _PYTHON.gauss_next, clients.active, *numpy))
+        bits = np.random.get_bit_generator()
+        self._outer.append((_PYTHON_STATE.tobytes(), _PYTHON.gauss_next, clients.active, bits, _spare_normal(bits)))
         self.enter()
 
     def __exit__(self, *_: object) -> None:
         self.leave()
-        _PYTHON_STATE[:], _PYTHON.gauss_next, clients.active, bits, state = self._outer.pop()
-        np.random.set_bit_generator(bits)
-        if state["has_gauss"]:  # the spare of a pair of normal draws, which changing the bits discards
-            np.random.set_state(state)
+        _PYTHON_STATE[:], _PYTHON.gauss_next, clients.active, bits, spare = self._outer.pop()
+        _restore_numpy(bits, spare)
         clients.install(self.clients)

@@ -116,15 +116,15 @@ class RobotWorlds(Worlds):
 
     def position(self, link: str | None = None) -> np.ndarray:
         """Of a link's frame, or with no name of the base's centre of mass."""
-        return self.read(self._body.pose, link)[:, :3]
+        return self.read(self._body.pose, self._body.link(link))[:, :3]
 
     def orientation(self, link: str | None = None) -> np.ndarray:
         """Quaternions, as x, y, z, w."""
-        return self.read(self._body.pose, link)[:, 3:]
+        return self.read(self._body.pose, self._body.link(link))[:, 3:]
 
     def velocity(self, link: str | None = None) -> np.ndarray:
         """Linear, then angular."""
-        return self.read(self._body.velocity, link)
+        return self.read(self._body.velocity, self._body.link(link))
 
     def read(self, sensor: Sensor, *arguments: Any) -> np.ndarray:
         """The numbers of `sensor(client, *arguments)` in each world. Once asked for, they are read at every step."""
@@ -137,8 +137,7 @@ class RobotWorlds(Worlds):
         readings = self._readings.get((sensor, arguments))
         if readings is None:
             require(len(self._readings) < 200, "Give read() a method or a named function, not a new one each time.")
-            readings = np.array([sensor(client, *arguments) for client in self.clients], float)
-            self._readings[sensor, arguments] = readings
+            readings = self._readings[sensor, arguments] = self._read_all(sensor, arguments)
         return readings
 
     def set_angles(self, world: int, angles: Any) -> None:
@@ -161,14 +160,13 @@ class RobotWorlds(Worlds):
 
     def step(self, actions: np.ndarray) -> Step:
         actions = np.asarray(actions, float)
-        sensors: list[tuple[Sensor, Any, list[Any]]] = [(*key, []) for key in self._readings]
         drive, simulate = self._body.drive, pybullet.stepSimulation
+        # One kind of call for all worlds, then the next: the code stays in the processor's cache.
         for client, targets in zip(self.clients, self._body.targets(actions), strict=True):
             drive(client, targets)
+        for client in self.clients:
             simulate(client)
-            for sensor, arguments, rows in sensors:  # at once, while this world is in the processor's cache
-                rows.append(sensor(client, *arguments))
-        self._readings = {(sensor, arguments): np.array(rows, float) for sensor, arguments, rows in sensors}
+        self._readings = {key: self._read_all(*key) for key in self._readings}
         self._stale.clear()
         if self._connections[0].has_window:
             self._connections[0].show(*self.camera(0), self.step_seconds)
@@ -187,6 +185,9 @@ class RobotWorlds(Worlds):
     def close(self) -> None:
         for connection in self._connections:
             connection.close()
+
+    def _read_all(self, sensor: Sensor, arguments: tuple[Any, ...]) -> np.ndarray:
+        return np.array([sensor(client, *arguments) for client in self.clients], float)
 
     def _load(self, client: int) -> int:
         pybullet.setGravity(0, 0, -9.8, client)

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from curvrl.envs.actor import Actor
-from curvrl.envs.batches import column, each, number, require_finite, row, set_row, stack
+from curvrl.envs.batches import column, each, number, require_finite, row, set_rows, stack
 from curvrl.envs.gym_worlds import GymWorlds
 from curvrl.envs.isolation import Scope
 from curvrl.envs.worlds import Info, Step, Worlds
@@ -141,7 +141,7 @@ class Shard:
             self._observations = each(np.copy, self._observations)
             for index, (observation, _) in zip(indices, results, strict=True):
                 self._returns[index], self._lengths[index], self._sums[index] = 0, 0, {}
-                set_row(self._observations, index, self._checked([observation], 1))
+                set_rows(self._observations, [index], self._checked([observation], 1))
         return results
 
     def close(self) -> None:
@@ -153,7 +153,8 @@ class Shard:
             raise gym.error.ResetNeeded("Call reset() before the first step.")
         worlds, shape = self._worlds, self._returns.shape
         idle = None if worlds._idle is None else worlds._idle.nonzero()[0].tolist()
-        step = Step(*worlds.step(actions))
+        step = worlds.step(actions)
+        step = step if type(step) is Step else Step(*step)
         observations, infos = self._checked(step.observations, worlds.count), dict(step.infos)
         rewards = column(step.rewards, shape, float, "reward")
         require_finite("reward", rewards)
@@ -172,8 +173,9 @@ class Shard:
             for index in ended:
                 last = {"terminal_observation": row(observations, index), "TimeLimit.truncated": not terminated[index]}
                 infos[index] = infos.get(index, {}) | last
-            for index, (observation, info) in worlds.reset_ended(ended).items():
-                set_row(observations, index, self._checked([observation], 1))
+            starts = worlds.reset_ended(ended)
+            set_rows(observations, starts, self._checked([start[0] for start in starts.values()], len(starts)))
+            for index, (_, info) in starts.items():
                 if dones[index]:
                     reset_infos[index] = info
                     self._record_episode(index, infos[index])

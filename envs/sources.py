@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
@@ -108,7 +109,7 @@ def find_source(env: Any, options: dict[str, Any]) -> Source:
     """Refuses unknown names and options."""
     limit = options.get("max_episode_steps")
     require(
-        limit is None or (isinstance(limit, int) and (limit >= 1 or limit == -1)),
+        limit is None or (isinstance(limit, int | np.integer) and (limit >= 1 or limit == -1)),
         f"max_episode_steps must be a whole number of at least 1, not {limit!r}.",
     )
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
@@ -140,21 +141,21 @@ def _from_function(name: str, create: Any, options: dict[str, Any], kind: Any) -
     options, parameters = dict(options), _parameters(create)
     limit = None if "max_episode_steps" in parameters else options.pop("max_episode_steps", None)
     takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
-    if takes_any and limit is not None and kind == "other" and not inspect.isclass(create):
+    if takes_any and limit is not None and kind != "vector":
         create = partial(_offering_limit, create, limit)
     render_mode = None if takes_any or "render_mode" in parameters else options.pop("render_mode", None)
     require_keywords(f"option of {name}", options, create)
     return Source(name, create, kind, options, None if limit == -1 else limit, render_mode)
 
 
-def _offering_limit(create: Callable[..., Any], limit: int, /, **options: Any) -> Any:
-    """A function of any keywords may hand them to `gym.make`, where the limit can also lengthen the episodes."""
+def _offering_limit(create: Callable[..., Any], limit: int, /, *count: int, **options: Any) -> Any:
+    """What takes any keywords may hand them on, as to `gym.make`, where the limit can also lengthen the episodes."""
     try:
-        return create(max_episode_steps=limit, **options)
+        return create(*count, max_episode_steps=limit, **options)
     except TypeError as error:
         if "max_episode_steps" not in str(error):
             raise
-        return create(**options)
+        return create(*count, **options)
 
 
 def _from_spec(spec: EnvSpec, options: dict[str, Any]) -> Source:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from curvrl.envs.batches import row, set_row, stack
+from curvrl.envs.batches import row, set_rows, stack
 from curvrl.envs.worlds import Info, Start, Step, Worlds
 from curvrl.errors import UserError, require
 
@@ -65,7 +65,7 @@ class VectorWorlds(Worlds):
                 self._starts[index] = row(observations, index), info
                 final = stack(self.observation_space, [info.pop("final_obs")], 1)
                 if self._idle is None or not self._idle[index]:
-                    set_row(observations, index, final)
+                    set_rows(observations, [index], final)
                 episode = {"episode": info.pop("episode")} if "episode" in info else {}
                 infos[index] = info.pop("final_info", {}) | episode
         if self._idle is not None and self._idle.any():

@@ -116,7 +116,8 @@ def test_a_connection_from_outside_serves_one_world_and_no_second():
         env = make_vec_env(Drop, 2, workers=1, env_kwargs={"style": "outside"})
         with pytest.raises(UserError, match="would share one PyBullet simulation"):
             env.reset()
-        env._close.detach()
+        env.close()
+        assert p.isConnected()
     p.disconnect(client)
 
 

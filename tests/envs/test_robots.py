@@ -75,6 +75,18 @@ def test_a_mistake_in_the_description_is_named(changes, message):
         make_vec_env(arm(**changes))
 
 
+def test_options_are_passed_on_and_the_limit_can_grow():
+    class Slow(Arm):
+        def __init__(self, count, speed=1, **options):
+            self.strength = speed
+            super().__init__(count, **options)
+
+    with closing(make_vec_env(Slow, env_kwargs={"speed": 0.1, "max_episode_steps": 90})) as env:
+        env.reset()
+        assert env.step(np.ones((1, 7)))[0][0, 7] == pytest.approx(0.1, abs=1e-3)
+        assert env.time_limit == 90 and env.render_mode == "rgb_array"
+
+
 def test_attributes_and_methods_reach_one_robot():
     with closing(make_vec_env("HopperBulletEnv-v0", 4, 0, workers=1)) as env:
         env.set_attr("max_episode_steps", 5, indices=0)
