@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -104,7 +105,7 @@ def find_worlds(env_id: str | Callable[..., Any], options: dict[str, Any]) -> So
 
 
 def has_time_limit(env_id: str, options: dict[str, Any]) -> bool:
-    with make_env(env_id, **options) as env:
+    with closing(make_env(env_id, **options)) as env:
         return time_limit(env) is not None
 
 

@@ -35,7 +35,7 @@ def _spare_normal(bits: np.random.BitGenerator) -> float | None:
 
 
 def _restore_numpy(bits: np.random.BitGenerator, spare: float | None) -> None:
-    np.random.set_bit_generator(bits)  # type: ignore[arg-type]
+    np.random.set_bit_generator(bits)  # type: ignore[attr-defined]
     if spare is not None:
         _NUMPY._bit_generator = _FEW_BITS
         try:
@@ -62,7 +62,7 @@ class Scope:
         """With `leave`, a quick way from one world to the next, inside a `with` that puts the caller's state back."""
         _PYTHON_STATE[:] = self._python
         _PYTHON.gauss_next = None
-        np.random.set_bit_generator(self._numpy)  # type: ignore[arg-type]
+        np.random.set_bit_generator(self._numpy)  # type: ignore[attr-defined]
         clients.active = self.clients
 
     def leave(self) -> None:
@@ -70,7 +70,7 @@ class Scope:
 
     def __enter__(self) -> None:
         clients.install()
-        bits = np.random.get_bit_generator()
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         self._outer.append((_PYTHON_STATE.tobytes(), _PYTHON.gauss_next, clients.active, bits, _spare_normal(bits)))
         self.enter()
 

@@ -9,7 +9,7 @@ import pickle
 import sys
 import warnings
 from contextlib import suppress
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -34,7 +34,9 @@ def load_module(name: str, purpose: str) -> ModuleType:
 
 
 def find_callable(module: ModuleType, name: str) -> Any:
-    found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
     return found if callable(found) else None
 
 

@@ -14,9 +14,9 @@ _OF_SINGLE_ENVIRONMENTS = (SyncVectorEnv, AsyncVectorEnv)
 
 
 class VectorWorlds(Worlds):
-    def __init__(self, env: VectorEnv) -> None:
-        self._env: Any = env
-        self._core: Any = env.unwrapped if isinstance(env.unwrapped, VectorEnv) else env
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._core: Any = env.unwrapped
         self._is_pool = hasattr(self._core, "all_env_ids")
         self._has_singles = isinstance(self._core, _OF_SINGLE_ENVIRONMENTS)
         require(
@@ -45,11 +45,11 @@ class VectorWorlds(Worlds):
     def reset_all(self, seeds: Sequence[int | None], options: Sequence[Info | None]) -> list[Start]:
         require(all(own == options[0] for own in options), "A vector environment takes the same options for all.")
         seed = None if self._is_pool else list(seeds) if self._has_singles else seeds[0]  # envpool is seeded when made
-        observations, infos = self._env.reset(seed=seed, options=dict(options[0]) if options[0] else None)
+        start = self._env.reset(seed=seed, options=dict(options[0]) if options[0] else None)
         self._ended[:] = False
         if self._idle is not None:
             self._idle[:] = False
-        return self._rows(observations, infos, self.count)
+        return self._rows(start, self.count)
 
     def step(self, actions: np.ndarray) -> Step:
         observations, rewards, terminated, truncated, batched = self._env.step(actions)
@@ -84,11 +84,11 @@ class VectorWorlds(Worlds):
                 return dict(enumerate(self.reset_all([None] * self.count, [None])))
             return starts | {index: (row(self._last, index), {}) for index in waiting}
         if self._is_pool:
-            return dict(zip(waiting, self._rows(*self._env.reset(np.array(waiting)), len(waiting)), strict=True))
+            return dict(zip(waiting, self._rows(self._env.reset(np.array(waiting)), len(waiting)), strict=True))
         mask = np.zeros(self.count, bool)
         mask[waiting] = True
         options = _LastingMask(mask) if self._has_singles and self._env is not self._core else {"reset_mask": mask}
-        rows = self._rows(*self._env.reset(options=options), self.count, waiting)
+        rows = self._rows(self._env.reset(options=options), self.count, waiting)
         return starts | dict(zip(waiting, rows, strict=True))
 
     def render(self, index: int) -> Any:
@@ -98,7 +98,8 @@ class VectorWorlds(Worlds):
     def close(self) -> None:
         self._env.close()
 
-    def _rows(self, observations: Any, infos: Info, count: int, wanted: Sequence[int] = ()) -> list[Start]:
+    def _rows(self, start: Start, count: int, wanted: Sequence[int] = ()) -> list[Start]:
+        observations, infos = start
         batch, split = stack(self.observation_space, observations, count), _split(infos, count)
         return [(row(batch, index), split[index]) for index in wanted or range(count)]
 

@@ -95,7 +95,7 @@ class Worlds(ABC):
             vars(self).setdefault("_added", {}).update({(index, name): value for index in indices})
 
     def _call(self, indices: list[int], name: str, arguments: Sequence[Any], keywords: Info) -> list[Any]:
-        method = {"get_wrapper_attr": self._get}.get(name) or getattr(self, name)
+        method: Any = self._get if name == "get_wrapper_attr" else getattr(self, name)
         if name in ("reset", "render", "get_wrapper_attr"):
             return [method(index, *arguments, **keywords) for index in indices]
         if name == "action_masks":

@@ -112,7 +112,7 @@ def _stacked_space(space: Any, count: int) -> spaces.Space:
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, _stacked_space(part, count)) for key, part in space.items()])
     if isinstance(space, spaces.Box):
-        return spaces.Box(repeated(space.low), repeated(space.high), dtype=space.dtype)  # type: ignore[arg-type]
+        return spaces.Box(repeated(space.low), repeated(space.high), dtype=space.dtype)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
         return spaces.MultiDiscrete(repeated(sizes), start=repeated(space.start))
