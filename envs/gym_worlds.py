@@ -29,7 +29,7 @@ class Isolated(gym.Wrapper):
         start = self.run(self.env.reset, seed=seed, options=options)
         if not (isinstance(start, tuple | list) and len(start) == 2 and isinstance(start[1], dict | None)):
             raise UserError(f"The environment's reset must return (observation, info), not {start!r:.80}.")
-        return start[0], start[1]
+        return start[0], start[1] or {}
 
     def step(self, action: Any) -> Any:
         return self.run(self.env.step, action)
