@@ -1,18 +1,59 @@
-"""Fitting the value function, without touching what the actor depends on."""
+"""The value function: the objective that its advantages offer the actor, and its fit."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
-from curvrl.agents.networks import critic_mlp, parameters_behind, select
+from curvrl.agents.experience import Experience, Samples
+from curvrl.agents.fisher import linearise
+from curvrl.agents.networks import critic_mlp, features, parameters_behind, select
+from curvrl.agents.objective import Objective, Terms, surrogate
+from curvrl.agents.policy import Policy
 
 _Gradients = Callable[[Tensor], Sequence[Tensor]]
 
 
-def fit_critic(
+class ValueCritic:
+    """Its fit is put off until `settle`, so that it can run while the workers collect."""
+
+    def __init__(self) -> None:
+        self._unfinished: Callable[[], None] | None = None
+
+    def objective(self, policy: Policy, experience: Experience, terms: Terms) -> Objective:
+        recipe = terms.recipe
+        self._newest, *earlier = experience.samples(policy)
+        parts = [part.rows(slice(None, None, recipe.sub_sampling_factor)) for part in (self._newest, *earlier)]
+        batch = Samples.join(parts) if earlier else parts[0]
+        actor = linearise(policy, batch.observations, batch.masks)
+        if earlier:  # the gradient needs the samples more than the damped Fisher does, whose products are the cost
+            actor = replace(actor, fisher=linearise(policy, parts[0].observations, parts[0].masks).fisher)
+        self._actor_parameters = actor.layout.parameters
+        return Objective(policy, actor, surrogate(actor, batch, recipe.normalize_advantage), terms.bonus)
+
+    def fit(self, policy: Policy, terms: Terms) -> None:
+        self._unfinished = partial(
+            _fit,
+            policy.network,
+            self._actor_parameters,
+            self._newest.observations,
+            self._newest.returns,
+            epochs=terms.recipe.n_critic_updates,
+            batch_size=terms.recipe.batch_size,
+            generator=torch.Generator().manual_seed(int(terms.random.integers(2**32))),
+        )
+
+    def settle(self) -> None:
+        work, self._unfinished = self._unfinished, None
+        if work is not None:
+            work()
+
+
+def _fit(
     policy: ActorCriticPolicy,
     actor_parameters: Sequence[Tensor],
     observations: PyTorchObs,
@@ -24,12 +65,12 @@ def fit_critic(
 ) -> None:
     """Minimise the squared error on shuffled minibatches, with the policy's own optimizer."""
     mlp = critic_mlp(policy)
-    if mlp is None or isinstance(observations, dict):
+    if mlp is None:
         parameters, gradients = _autograd_gradients(policy, actor_parameters, observations, returns)
     else:
         parameters = list(mlp.layout.parameters)
         values = [parameter.detach() for parameter in parameters]
-        inputs, targets = observations.reshape(len(returns), -1).to(values[0]), returns[:, None]
+        inputs, targets = features(policy, observations), returns[:, None]
 
         def gradients(rows: Tensor) -> Sequence[Tensor]:
             layer_inputs, (predicted,) = mlp.forward(values, inputs.index_select(0, rows))
@@ -50,14 +91,14 @@ def fit_critic(
 def _autograd_gradients(
     policy: ActorCriticPolicy, actor_parameters: Sequence[Tensor], observations: PyTorchObs, returns: Tensor
 ) -> tuple[list[Tensor], _Gradients]:
-    features = None
+    shared = None
     if policy.share_features_extractor and type(policy).predict_values is ActorCriticPolicy.predict_values:
         with torch.no_grad():  # the extractor is the actor's, so its features are the same in every epoch
-            features = policy.extract_features(observations)
+            shared = policy.extract_features(observations)
 
     def predict(rows: Tensor | slice) -> Tensor:
-        if isinstance(features, Tensor):
-            return policy.value_net(policy.mlp_extractor.forward_critic(features[rows]))
+        if isinstance(shared, Tensor):
+            return policy.value_net(policy.mlp_extractor.forward_critic(shared[rows]))
         return policy.predict_values(select(observations, rows))
 
     taken = {id(parameter) for parameter in actor_parameters}

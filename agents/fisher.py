@@ -10,8 +10,9 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
-from curvrl.agents.heads import Head, head_for
-from curvrl.agents.networks import actor_mlp, parameters_behind, select
+from curvrl.agents.heads import Head, masked
+from curvrl.agents.networks import actor_mlp, features, parameters_behind, select
+from curvrl.agents.policy import Policy
 from curvrl.curvature import Curvature
 from curvrl.curvature.autodiff import has_second_derivative, twice_differentiable, vector_jacobian
 from curvrl.curvature.base import Tensors
@@ -40,35 +41,47 @@ class LinearisedPolicy:
     outputs_at: Callable[[Tensor], Tensors]
 
 
-def linearise(policy: ActorCriticPolicy, observations: PyTorchObs) -> LinearisedPolicy:
-    head = head_for(policy.action_dist)
-    mlp = actor_mlp(policy)
-    if mlp is None or isinstance(observations, dict):
-        return _linearise_any(policy, head, observations)
-    params = mlp.layout.read()
-    fisher = MLPGaussNewton(mlp, observations.reshape(len(observations), -1).to(params), head.fisher, params)
+def linearise(policy: Policy, observations: PyTorchObs, masks: Tensor | None = None) -> LinearisedPolicy:
+    head, mlp = policy.head, actor_mlp(policy.network)
+    if mlp is None or masks is not None:
+        return _linearise_any(policy.network, head, observations, masks)
+    fisher = MLPGaussNewton(mlp, features(policy.network, observations), head.fisher, mlp.layout.read())
     return LinearisedPolicy(head, mlp.layout, fisher, fisher.outputs, fisher.pull, lambda at: fisher.at(at).outputs)
 
 
-def _linearise_any(policy: ActorCriticPolicy, head: Head, observations: PyTorchObs) -> LinearisedPolicy:
-    def forward(inputs: PyTorchObs) -> ForwardPass:
+def parameter_units(policy: Policy, layout: Layout) -> Tensor | None:
+    """How far each parameter moves for a move of 1 in a policy whose actions go from -1 to 1."""
+    if (scale := policy.action_scale) is None:
+        return None
+    last = policy.network.action_net
+    units = {id(last.weight): scale[:, None], id(last.bias): scale}
+    return layout.join([torch.ones_like(own) * units.get(id(own), 1) for own in layout.parameters])
+
+
+def _linearise_any(
+    policy: ActorCriticPolicy, head: Head, observations: PyTorchObs, masks: Tensor | None
+) -> LinearisedPolicy:
+    def outputs_of(rows: Tensor | slice) -> Tensors:
+        return masked(_outputs(policy, head, select(observations, rows)), None if masks is None else masks[rows])
+
+    def forward(rows: Tensor | slice = slice(None)) -> ForwardPass:
         with twice_differentiable(policy):
-            outputs = _outputs(policy, head, inputs)
+            outputs = outputs_of(rows)
         return ForwardPass(outputs, partial(head.fisher, outputs))
 
     def part(rows: Tensor) -> Batch:
-        return Batch(layout, len(rows), partial(forward, select(observations, rows)))
+        return Batch(layout, len(rows), partial(forward, rows))
 
     def outputs_at(params: Tensor) -> Tensors:
         with torch.no_grad(), layout.substituted(layout.split(params)):
-            return tuple(output.clone() for output in _outputs(policy, head, observations))
+            return tuple(output.clone() for output in outputs_of(slice(None)))
 
-    probe = forward(select(observations, slice(2))).outputs
+    probe = forward(slice(2)).outputs
     layout = Layout(policy, parameters_behind(probe, policy))
     require(layout.parameters, "The policy's actor has no trainable parameter.")
-    done = forward(observations)
+    done = forward()
     exact = has_second_derivative(probe, layout.parameters)
-    batch = Batch(layout, len(done.outputs[0]), partial(forward, observations), exact, part)
+    batch = Batch(layout, len(done.outputs[0]), forward, exact, part)
     return LinearisedPolicy(
         head,
         layout,

@@ -12,6 +12,9 @@ from torch.nn.functional import logsigmoid
 from curvrl.curvature.base import OutputHessian, Tensors
 from curvrl.errors import UserError
 
+_RULED_OUT = -1e8  # a logit whose probability is 0. With -inf, 0 times its log would be NaN.
+_UNIT_ENTROPY = math.log(2 * math.pi * math.e) / 2
+
 
 class Head(ABC):
     @abstractmethod
@@ -24,7 +27,7 @@ class Head(ABC):
 
     @abstractmethod
     def entropy(self, outputs: Tensors) -> Tensor:
-        """Up to a constant, and before any squashing."""
+        """Before any squashing."""
 
     @abstractmethod
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
@@ -53,7 +56,7 @@ class Gaussian(Head):
         return (-0.5 * ((actions - mean) * (-log_std).exp()).square() - log_std).sum(-1)
 
     def entropy(self, outputs: Tensors) -> Tensor:
-        return outputs[1].sum(-1)
+        return (outputs[1] + _UNIT_ENTROPY).sum(-1)
 
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
         shift, narrowing = (old[0] - new[0]) * (-new[1]).exp(), old[1] - new[1]
@@ -70,11 +73,16 @@ class Categorical(Head):
     """The output is the logits of one or several choices, side by side."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        self._sizes = [int(size) for size in sizes]
+        self.sizes = [int(size) for size in sizes]
 
     def outputs(self, distribution: sb3.Distribution) -> Tensors:
         parts = distribution.distribution
-        return (torch.cat([part.logits for part in (parts if isinstance(parts, list) else [parts])], -1),)  # type: ignore[attr-defined]
+        logits = [part.logits for part in (parts if isinstance(parts, list) else [parts])]  # type: ignore[attr-defined]
+        return (torch.cat(logits, -1).clamp_min(_RULED_OUT),)
+
+    def choose(self, outputs: Tensors, deterministic: bool) -> Tensor:
+        parts = self._log_probs(outputs)
+        return torch.cat([p.argmax(-1, keepdim=True) if deterministic else p.exp().multinomial(1) for p in parts], -1)
 
     def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
         choices = zip(self._log_probs(outputs), actions.long().split(1, -1), strict=True)
@@ -92,14 +100,14 @@ class Categorical(Head):
         probabilities = [log_probs.detach().exp() for log_probs in self._log_probs(outputs)]
 
         def multiply(changes: Tensors) -> Tensors:
-            pairs = zip(probabilities, changes[0].split(self._sizes, -1), strict=True)
+            pairs = zip(probabilities, changes[0].split(self.sizes, -1), strict=True)
             parts = [p * (change - (p * change).sum(-1, keepdim=True)) for p, change in pairs]
             return (torch.cat(parts, -1) / len(changes[0]),)
 
         return multiply
 
     def _log_probs(self, outputs: Tensors) -> list[Tensor]:
-        return [logits.log_softmax(-1) for logits in outputs[0].split(self._sizes, -1)]
+        return [logits.log_softmax(-1) for logits in outputs[0].split(self.sizes, -1)]
 
 
 class Bernoulli(Head):
@@ -107,7 +115,7 @@ class Bernoulli(Head):
 
     def outputs(self, distribution: sb3.Distribution) -> Tensors:
         assert isinstance(distribution.distribution, torch.distributions.Bernoulli)
-        return (distribution.distribution.logits,)
+        return (distribution.distribution.logits.clamp(_RULED_OUT, -_RULED_OUT),)
 
     def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
         return logsigmoid(outputs[0] * (2 * actions - 1)).sum(-1)
@@ -124,6 +132,11 @@ class Bernoulli(Head):
         logits = outputs[0].detach()
         variance = logits.sigmoid() * (-logits).sigmoid() / len(logits)
         return lambda changes: (changes[0] * variance,)
+
+
+def masked(outputs: Tensors, masks: Tensor | None) -> Tensors:
+    """The outputs of a categorical distribution over only the choices that `masks` allow."""
+    return outputs if masks is None else (outputs[0].masked_fill(~masks, 2 * _RULED_OUT),)
 
 
 def head_for(distribution: sb3.Distribution) -> Head:

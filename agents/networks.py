@@ -1,30 +1,97 @@
-"""What the update needs to know about the networks inside a Stable-Baselines3 policy."""
+"""What the update and the workers need to know about the networks inside a Stable-Baselines3 policy."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common import distributions
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
+from curvrl.agents.heads import Categorical
+from curvrl.agents.normaliser import normalise_input
+from curvrl.agents.policy import Policy
+from curvrl.envs.batches import each
 from curvrl.curvature.mlp import MLP
+from curvrl.envs.actor import ACTIVATIONS, Actor
+
+_ACTING = ("forward", "get_distribution", "extract_features", "_get_action_dist_from_latent", "evaluate_actions")
+_DISTRIBUTIONS = (
+    distributions.DiagGaussianDistribution,
+    distributions.CategoricalDistribution,
+    distributions.MultiCategoricalDistribution,
+    distributions.BernoulliDistribution,
+)
 
 
-def actor_mlp(policy: ActorCriticPolicy) -> MLP | None:
-    """The actor as a plain MLP on flattened observations, where it is one."""
-    if not _is_plain(policy) or policy.use_sde:
+def why_not_plain(network: Any) -> str | None:
+    """What keeps the actor from being its layers alone, on a flattened Box."""
+    space, extractor = network.observation_space, network.pi_features_extractor
+    if not isinstance(space, spaces.Box) or is_image_space(space):
+        return "the observations are no vector"
+    for name in _ACTING:
+        if getattr(getattr(network, name), "__func__", None) is not getattr(ActorCriticPolicy, name):
+            return f"the policy has its own {name}()"
+    if type(network.action_dist) not in _DISTRIBUTIONS:
+        return f"the policy's noise is a {type(network.action_dist).__name__}"
+    if type(extractor) is not FlattenExtractor or type(network.mlp_extractor) is not MlpExtractor:
+        return "the policy has an extractor of its own"
+    hooks = {hook for own in network.modules() for hook in (*own._forward_hooks.values(), *own._forward_pre_hooks.values())}
+    return "the policy has hooks" if hooks - {normalise_input} else None
+
+
+def why_no_copy(network: ActorCriticPolicy) -> str | None:
+    """What keeps the actor from being copied to NumPy."""
+    if reason := why_not_plain(network):
+        return reason
+    for layer in _actor_layers(network):
+        is_known = type(layer).__name__ in ACTIVATIONS and type(layer) is getattr(nn, type(layer).__name__)
+        if not (is_known or (type(layer) is nn.Linear and layer.bias is not None)):
+            return f"the policy has a layer of {type(layer).__name__}"
+    return None
+
+
+def copy_actor(policy: Policy) -> Actor:
+    layers: list[Any] = []
+    for layer in _actor_layers(policy.network):
+        if isinstance(layer, nn.Linear):
+            layers.append((np.array(layer.weight.numpy(force=True).T, order="C"), layer.bias.numpy(force=True).copy()))
+        else:
+            function, options = ACTIVATIONS[type(layer).__name__]
+            layers.append((function, [getattr(layer, option) for option in options]))
+    statistics: Any = (0.0, 1.0, np.inf)
+    if own := policy.normaliser:
+        statistics = (own.mean.numpy(force=True).copy(), own.std.numpy(force=True), float(own.clip))
+    if (outer := policy.outer) and outer.norm_obs:
+        assert not isinstance(outer.obs_rms, dict)
+        statistics = (outer.obs_rms.mean.ravel(), np.sqrt(outer.obs_rms.var.ravel() + outer.epsilon), outer.clip_obs)
+    sizes = policy.head.sizes if isinstance(policy.head, Categorical) else []
+    return Actor(layers, *statistics, space=policy.action_space, sizes=sizes)  # type: ignore[misc]
+
+
+def actor_mlp(network: ActorCriticPolicy) -> MLP | None:
+    """The actor as an MLP on `features`, where it is one."""
+    if why_not_plain(network):
         return None
-    free = [policy.log_std] if isinstance(policy.action_space, spaces.Box) else []
-    return MLP.recognise(policy, [*policy.mlp_extractor.policy_net, policy.action_net], free)
+    free = [network.log_std] if isinstance(network.action_space, spaces.Box) else []
+    return MLP.recognise(network, _actor_layers(network), free)
 
 
-def critic_mlp(policy: ActorCriticPolicy) -> MLP | None:
-    if not _is_plain(policy):
+def critic_mlp(network: ActorCriticPolicy) -> MLP | None:
+    if why_not_plain(network) or type(network).predict_values is not ActorCriticPolicy.predict_values:
         return None
-    return MLP.recognise(policy, [*policy.mlp_extractor.value_net, policy.value_net])
+    return MLP.recognise(network, [*network.mlp_extractor.value_net, network.value_net])
+
+
+def features(network: ActorCriticPolicy, inputs: PyTorchObs) -> Tensor:
+    """What a plain actor's and critic's first layers take."""
+    assert isinstance(inputs, Tensor)
+    return network.pi_features_extractor(inputs.to(next(network.parameters())))
 
 
 def parameters_behind(outputs: Sequence[Tensor], policy: nn.Module) -> list[Tensor]:
@@ -38,15 +105,8 @@ def parameters_behind(outputs: Sequence[Tensor], policy: nn.Module) -> list[Tens
 
 
 def select(observations: PyTorchObs, rows: Tensor | slice) -> PyTorchObs:
-    if isinstance(observations, dict):
-        return {key: part[rows] for key, part in observations.items()}
-    return observations[rows]
+    return each(lambda part: part[rows], observations)
 
 
-def _is_plain(policy: ActorCriticPolicy) -> bool:
-    return (
-        type(policy) is ActorCriticPolicy
-        and type(policy.pi_features_extractor) is FlattenExtractor
-        and isinstance(policy.observation_space, spaces.Box)
-        and not is_image_space(policy.observation_space)
-    )
+def _actor_layers(network: ActorCriticPolicy) -> list[nn.Module]:
+    return [*network.mlp_extractor.policy_net, network.action_net]

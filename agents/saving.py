@@ -1,125 +1,188 @@
-"""Saving and loading an agent with its provider."""
+"""An agent in its two containers, SB3's zip and our checkpoint, and what older ones leave unsaid."""
 
 import copy
 import io
+import warnings
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
-from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from curvrl.agents import defaults
-from curvrl.agents.loop import TrainingLoop
-from curvrl.errors import require
+from curvrl.agents import choices, normaliser, presets
+from curvrl.agents.checkpoint import FORMAT_VERSION, LATEST, is_saved_model, read_checkpoint
+from curvrl.agents.own_env import environment
+from curvrl.agents.recipe import RELEASE_1, Recipe
+from curvrl.agents.source import Source
+from curvrl.agents.support import channels_first, decode_space, each_part, policy_name
+from curvrl.errors import require, require_choice
 from curvrl.files import atomic_write
-from curvrl.providers import Provider, make_provider
 from curvrl.providers.base import to_device
 from curvrl.providers.registry import describe
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from curvrl.agents.agent import Agent
+
+A = TypeVar("A", bound="Agent")
+_BEYOND_SB3 = ("provider", "returns", "course", "masked")  # the parts of the state that SB3's own fields do not hold
 
 
-def short_options(settings: dict[str, Any]) -> dict[str, Any]:
-    """Take sb3-contrib's `cg_damping` and `cg_max_steps` out of `settings`, as options of the provider."""
-    options = {name: settings.pop(f"cg_{name}", None) for name in ("damping", "max_steps")}
-    return {name: value for name, value in options.items() if value is not None}
+def save_zip(agent: "Agent", path: Any, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:
+    state, saved = agent.state_dict(), copy.copy(agent)
+    # A provider goes by name where it has one; only the user's own instance is pickled.
+    name, options = describe(agent.provider) or (agent._provider_path or agent.provider, agent.provider_options)
+    vars(saved).update(provider=name, provider_options=options)
+    vars(saved)["_state"] = to_device({part: state[part] for part in _BEYOND_SB3}, torch.device("cpu"))
+    if outer := agent.get_vec_normalize_env():
+        saved._outer_statistics = normaliser.statistics_of(outer, agent.observation_space)
+    if isinstance(path, io.BufferedIOBase):
+        return BaseAlgorithm.save(saved, path, exclude, include)
+    target = Path(path) if Path(path).suffix else Path(f"{path}.zip")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(target) as file:
+        assert isinstance(file, io.BufferedIOBase)
+        BaseAlgorithm.save(saved, file, exclude, include)
 
 
-class ProviderState:
-    """A provider's state, and the parameters that it is about, in the form that SB3 saves and loads."""
+def load(
+    kind: type[A],
+    path: Any,
+    env: Any,
+    device: Any,
+    custom_objects: dict[str, Any] | None,
+    print_system_info: bool,
+    force_reset: bool,
+    changes: dict[str, Any],
+) -> A:
+    require("preset" not in changes, "A saved agent has all its settings. Give a new one its weights: set_parameters.")
+    if not isinstance(path, io.BufferedIOBase) and not is_saved_model(Path(path)):
+        checkpoint = read_checkpoint(Path(path) / LATEST if Path(path).is_dir() else Path(path))
+        agent = from_checkpoint(kind, checkpoint, device, {**(custom_objects or {}), **changes})
+    else:
+        agent = _from_zip(kind, path, env, device, custom_objects, print_system_info, force_reset, changes)
+    if env is not None and agent.env is None:
+        agent.set_env(env, force_reset)
+        agent.env.seed(None if agent.seed is None else agent._entropy)  # type: ignore[attr-defined]
+    if agent.env is not None and agent._outer_statistics != {} and not unwrap_vec_normalize(agent.env):
+        warnings.warn("This model was trained inside a VecNormalize, and this environment has none.", stacklevel=3)
+    return agent
 
-    def __init__(self, provider: Provider, device: torch.device) -> None:
-        self._provider, self._device = provider, device
-        self._fresh = copy.deepcopy(provider.state_dict())
-        self._parameter_names: list[str] | None = None
 
-    def follow(self, parameter_names: list[str]) -> None:
-        """Start afresh once a layer has been frozen or thawed, since the old vectors no longer fit."""
-        if self._parameter_names not in (None, parameter_names):
-            self._provider.load_state_dict(copy.deepcopy(self._fresh))
-        self._parameter_names = parameter_names
+def from_checkpoint(kind: type[A], checkpoint: dict[str, Any], device: Any, changes: dict[str, Any]) -> A:
+    """An agent that makes the run's environment when it first needs it. Format 1 needs it now, for the spaces."""
+    config = {**RELEASE_1, "normalize_observations": checkpoint["config"]["normalize"], **checkpoint["config"]}
+    source = source_of(checkpoint)
+    if "spaces" in checkpoint["agent"]:
+        observations, actions = map(decode_space, checkpoint["agent"]["spaces"])
+    else:
+        with closing(source.one()) as env:
+            observations, actions = env.observation_space, env.action_space
+    recipe = Recipe.parse({name: config[name] for name in Recipe.model_fields})
+    agent = kind(policy_name(observations), None, seed=config["seed"], device=device, _init_setup_model=False)
+    vars(agent).update(choices.attributes(recipe, makes_worlds=True))
+    for name in changes.keys() - {"cg_damping", "cg_max_steps"}:
+        require_choice("setting", name, [name for name in vars(agent) if name[0] != "_" and name != "n_envs"])
+    agent.observation_space, agent.action_space = each_part(channels_first, observations), actions
+    agent._env_space, agent._source, agent._run = observations, source, config
+    vars(agent).update(_changed(vars(agent), changes))
+    agent._setup_model()
+    state = upgraded_state(checkpoint)
+    agent.load_state_dict({**state, "provider": agent.state_dict()["provider"]} if "provider" in changes else state)
+    return agent
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"state": self._provider.state_dict(), "parameter_names": self._parameter_names}
 
-    def load_state_dict(self, saved: dict[str, Any], strict: bool = True) -> None:
-        self._provider.load_state_dict(to_device(saved["state"], self._device))
-        self._parameter_names = saved["parameter_names"]
+def source_of(checkpoint: dict[str, Any]) -> Source:
+    return Source.parse({name: value for name, value in checkpoint["config"].items() if name in Source.model_fields})
 
 
-class SavableAgent(TrainingLoop):
-    provider: Provider
-    provider_options: dict[str, Any]
+def upgraded_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    state = dict(checkpoint["agent"])
+    if (statistics := state.pop("statistics", None)) is not None:  # format 1 kept them beside the policy
+        observed = [part for name, part in statistics.items() if name != "returns"]
+        if observed:
+            mean, var = (np.concatenate([np.ravel(part[column]) for part in observed]) for column in (0, 1))
+            state["policy"] = state["policy"] | normaliser.in_policy(normaliser.statistics(mean, var, observed[0][2]))
+        episodes = [{"r": total, "l": length} for total, length in state["episodes"]]
+        state |= {"returns": statistics.get("returns"), "course": {}, "masked": False, "episodes": episodes}
+    return {**state, "steps": checkpoint["steps"]}
 
-    def _setup_provider(self) -> None:
-        self._provider_path = self.provider if isinstance(self.provider, str) else None
-        by_rule = defaults.provider_options(self.provider, self.action_space)
-        # SB3's load leaves its arguments, and the settings in a file of sb3-contrib's, as attributes.
-        self.provider_options = by_rule | self.provider_options | short_options(vars(self))
-        self.provider = make_provider(self.provider, self.provider_options)
-        self._provider_state = ProviderState(self.provider, self.device)
 
-    @classmethod
-    def load(
-        cls,
-        path: str | Path | io.BufferedIOBase,
-        env: GymEnv | None = None,
-        device: torch.device | str = "auto",
-        custom_objects: dict[str, Any] | None = None,
-        print_system_info: bool = False,
-        force_reset: bool = True,
-        **kwargs: Any,
-    ) -> Self:
-        """Load a model of ours or of sb3-contrib's TRPO. `kwargs` replace settings; a `provider` starts afresh."""
-        require(
-            not str(path).endswith(".ckpt"),
-            f"{path} is a checkpoint of curvrl train. Open it with curvrl.runs.policy.load_policy.",
-        )
-        if "gamma" in kwargs:
-            kwargs["_first_gamma"] = kwargs["gamma"]
-        replacement = {}
-        if "provider" in kwargs:
-            options = dict(kwargs.pop("provider_options", None) or {}) | short_options(kwargs)
-            replacement = {"provider": kwargs.pop("provider"), "provider_options": options}
-        agent = super().load(path, env, device, custom_objects, print_system_info, force_reset, **kwargs)
-        if replacement:
-            vars(agent).update(replacement)
-            agent._setup_provider()
-        return agent
+def take_raw_observations(agent: "Agent", path: Path) -> None:
+    """Move the statistics of the VecNormalize that a saved model was trained in to the inside of its policy."""
+    statistics = agent._outer_statistics
+    require(
+        statistics is not None,
+        f"{path} was trained inside a VecNormalize whose statistics it lacks. To put them in it, run: "
+        "TRPO.load(path, VecNormalize.load(statistics, env)).save(path)",
+    )
+    if statistics:
+        if agent.acting.normaliser is None:
+            normaliser.attach(agent.policy)
+        agent.policy.load_state_dict(normaliser.in_policy(statistics), strict=False)
+        vars(agent).update(normalize_observations=True, _outer_statistics={})
 
-    def set_parameters(
-        self, load_path_or_dict: str | dict[str, Any], exact_match: bool = True, device: torch.device | str = "auto"
-    ) -> None:
-        """As in SB3. The provider's state may be missing, as it is in sb3-contrib's files."""
-        given = load_path_or_dict
-        parameters = given if isinstance(given, dict) else load_from_zip_file(given, load_data=False, device=device)[1]
-        complete: dict[str, Any] = {"_provider_state": self._provider_state.state_dict(), **parameters}
-        super().set_parameters(complete, exact_match, device)
 
-    def save(
-        self,
-        path: str | Path | io.BufferedIOBase,
-        exclude: Iterable[str] | None = None,
-        include: Iterable[str] | None = None,
-    ) -> None:
-        """Save as SB3 does, with the provider. An existing file is replaced only by a whole new one."""
-        self._finish_update()
-        saved = copy.copy(self)
-        # A provider goes by name where it has one; only the user's own instance is pickled.
-        name, options = describe(self.provider) or (self._provider_path or self.provider, self.provider_options)
-        vars(saved).update(provider=name, provider_options=options)
-        if isinstance(path, io.BufferedIOBase):
-            return TrainingLoop.save(saved, path, exclude, include)
-        target = Path(path) if Path(path).suffix else Path(f"{path}.zip")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(target) as file:
-            assert isinstance(file, io.BufferedIOBase)
-            TrainingLoop.save(saved, file, exclude, include)
+def _from_zip(
+    kind: type[A],
+    path: Any,
+    env: Any,
+    device: Any,
+    custom_objects: dict[str, Any] | None,
+    print_system_info: bool,
+    force_reset: bool,
+    changes: dict[str, Any],
+) -> A:
+    data = load_from_zip_file(path, device="cpu", custom_objects=custom_objects)[0] or {}
+    require("gae_lambda" in data, f"{path} holds no on-policy model. curvrl opens its own, and PPO's, A2C's and TRPO's.")
+    version = data.get("_format_version", 1)
+    require(version <= FORMAT_VERSION, f"{path} is in format {version}, from a newer curvrl. Upgrade curvrl to load it.")
+    filled = _unsaid_in_zip(data) if version == 1 else {}
+    of_provider = ("provider", "provider_options", "cg_damping", "cg_max_steps") if "provider" in changes else ()
+    filled |= _changed(data | filled, {name: value for name, value in changes.items() if name not in of_provider})
+    if isinstance(env, str) and not data.get("_own_worlds"):
+        filled |= {"_own_worlds": data["n_envs"], "n_envs": 1, "n_steps": data["n_envs"] * data["n_steps"]}
+    # Where worlds count as one environment, set_env shares out the update's samples afterwards.
+    env = None if env is None or (data | filled).get("_own_worlds") else environment(env)
+    load_as_sb3: Any = BaseAlgorithm.load.__func__  # type: ignore[attr-defined]
+    agent = load_as_sb3(kind, path, env, device, custom_objects, print_system_info, force_reset, **filled)
+    state = agent.state_dict() | vars(agent).pop("_state", {})
+    agent.load_state_dict(state)
+    if "provider" in changes:
+        vars(agent).update(_changed(vars(agent), changes))
+        agent._setup_provider()
+    return agent
 
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer", "_provider_state"], []
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_provider_path"]
+def _unsaid_in_zip(data: dict[str, Any]) -> dict[str, Any]:
+    """For format 1 and for SB3's own algorithms."""
+    extractor = choices.extractor_of(data["policy_class"], data["policy_kwargs"])
+    layers = () if extractor is NatureCNN else (64, 64)
+    values = {**RELEASE_1, "actor_layers": layers, "critic_layers": layers, "log_std_init": -0.5 * (not data["use_sde"])}
+    filled = {name: value for name, value in values.items() if name not in data}
+    provider = data.get("provider", RELEASE_1["provider"])
+    by_rule = presets.provider_options(choices.provider_name(provider), data["action_space"])
+    options = choices.provider_options(data.get("provider_options"), data.get("cg_damping"), data.get("cg_max_steps"))
+    return filled | {
+        "gamma": data.get("_first_gamma", data["gamma"]),
+        "target_kl": data.get("target_kl") or 0.01 * presets.action_count(data["action_space"]),
+        "provider_options": by_rule | options,
+        "_outer_statistics": {} if data.get("_last_original_obs") is None else None,
+        "_env_space": data["observation_space"],
+        "_format_version": FORMAT_VERSION,
+    }
+
+
+def _changed(saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`changes` as attributes. The options of a provider that is replaced go with it."""
+    changes = dict(changes)
+    short = (changes.pop(name, None) for name in ("cg_damping", "cg_max_steps"))
+    options, before = choices.provider_options(changes.get("provider_options"), *short), saved["provider_options"]
+    if "provider" in changes:
+        before = presets.provider_options(choices.provider_name(changes["provider"]), saved["action_space"])
+    return changes | {"provider_options": before | options}

@@ -46,9 +46,15 @@ def peer_summary(env, seed, steps, vec_env_cls=DummyVecEnv):
         started = time.monotonic()
         model = make_peer("trpo", env, seed, vec_env_cls, tensorboard_log=logs).learn(steps)
         seconds, curve = time.monotonic() - started, thinned_curve(Path(model.logger.dir))
+    mean, std = evaluated(model, env, seed)
+    return {"mean_return": mean, "std_return": std, "seconds": round(seconds, 1), "curve": curve}
+
+
+def evaluated(model, env, seed):
+    """The mean and spread of 20 deterministic episodes, for a model in a VecNormalize, which is then closed."""
     test_env = VecNormalize(reference_env(env, 1, seed + 10_000), training=False, norm_reward=False)
     test_env.obs_rms = model.env.obs_rms
-    mean, std = np.round(evaluate_policy(model, test_env, n_eval_episodes=20), 1)
+    result = np.round(evaluate_policy(model, test_env, n_eval_episodes=20), 1)
     model.env.close()
     test_env.close()
-    return {"mean_return": mean, "std_return": std, "seconds": round(seconds, 1), "curve": curve}
+    return result

@@ -1,42 +1,85 @@
 """A copy of an MLP policy that acts with numpy alone, so that a worker needs no torch."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from gymnasium import spaces
+
+
+def _elu(x: np.ndarray, alpha: float) -> np.ndarray:
+    return np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(x / 2)) / 2
+
+
+def _gelu(x: np.ndarray, approximate: str) -> np.ndarray:
+    from scipy.special import ndtr
+
+    return x * (_sigmoid(1.5957691 * (x + 0.044715 * x**3)) if approximate == "tanh" else ndtr(x))
+
+
+#: For each of torch's modules: its function, and the module's attributes that are its further arguments.
+ACTIVATIONS: dict[str, tuple[Callable[..., np.ndarray], tuple[str, ...]]] = {
+    "Tanh": (np.tanh, ()),
+    "ReLU": (lambda x: np.maximum(x, 0), ()),
+    "ReLU6": (lambda x: x.clip(0, 6), ()),
+    "LeakyReLU": (lambda x, slope: np.where(x > 0, x, slope * x), ("negative_slope",)),
+    "ELU": (_elu, ("alpha",)),
+    "CELU": (lambda x, alpha: alpha * _elu(x / alpha, 1), ("alpha",)),
+    "SELU": (lambda x: 1.0507010 * _elu(x, 1.6732632), ()),
+    "GELU": (_gelu, ("approximate",)),
+    "SiLU": (lambda x: x * _sigmoid(x), ()),
+    "Mish": (lambda x: x * np.tanh(np.logaddexp(x, 0)), ()),
+    "Sigmoid": (_sigmoid, ()),
+    "Softplus": (lambda x, beta: np.logaddexp(beta * x, 0) / beta, ("beta",)),
+    "Softsign": (lambda x: x / (1 + np.abs(x)), ()),
+    "Hardtanh": (np.clip, ("min_val", "max_val")),
+    "Hardswish": (lambda x: x * (x + 3).clip(0, 6) / 6, ()),
+    "Identity": (lambda x: x, ()),
+}
 
 
 @dataclass(frozen=True)
 class Actor:
     """
     Attributes:
-        layers: each weight, of shape (inputs, outputs), and bias.
-        relu: whether the activation is ReLU rather than tanh.
-        mean, std, clip: the normalisation of observations.
-        bounds: the lowest and highest continuous action; None for a discrete one.
+        layers: each a weight of shape (inputs, outputs) with its bias, or an activation with its arguments.
+        mean, std, clip: the normalisation of flattened observations.
+        space: the environment's actions.
+        sizes: the number of logits of each choice, where the actions are choices.
     """
 
-    layers: list[tuple[np.ndarray, np.ndarray]]
-    relu: bool
+    layers: Sequence[tuple[Any, Any]]
     mean: np.ndarray | float
     std: np.ndarray | float
     clip: float
-    bounds: tuple[np.ndarray, np.ndarray] | None
+    space: Any
+    sizes: Sequence[int]
 
-    def normalise(self, observations: np.ndarray) -> np.ndarray:
-        return ((observations - self.mean) / self.std).clip(-self.clip, self.clip).astype(np.float32)
-
-    def act(self, observations: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The sampled actions, and the same within bounds. `noise` is added to the means or logits."""
+    def act(
+        self, observations: np.ndarray, noise: np.ndarray, masks: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The sampled actions, and the same as the environment takes them. `noise` is added to the means or logits."""
         # One product for each row: a matrix product rounds differently with the number of rows,
         # which would make results depend on the number of workers.
-        values = self.normalise(observations).reshape(len(observations), 1, -1)
-        for depth, (weight, bias) in enumerate(self.layers):
-            if depth > 0:
-                values = np.maximum(values, 0) if self.relu else np.tanh(values)
-            values = values @ weight + bias
-        sampled = values[:, 0] + noise
-        if self.bounds is None:
+        values = (observations.reshape(len(observations), 1, -1) - self.mean) / self.std
+        values = np.minimum(np.maximum(values, -self.clip), self.clip).astype(np.float32)
+        for first, second in self.layers:
+            values = first(values, *second) if callable(first) else values @ first + second
+        sampled, space = values[:, 0] + noise, self.space
+        if isinstance(space, spaces.Box):
+            return sampled, np.minimum(np.maximum(sampled.reshape(-1, *space.shape), space.low), space.high)
+        if not self.sizes:
+            switches = (sampled > 0).astype(space.dtype)
+            return switches, switches
+        if masks is not None:
+            sampled = np.where(masks, sampled, -np.inf)
+        if isinstance(space, spaces.Discrete):
             chosen = sampled.argmax(axis=1)
-            return chosen, chosen
-        low, high = self.bounds
-        return sampled, np.minimum(np.maximum(sampled.reshape(-1, *low.shape), low), high)
+        else:
+            chosen = np.stack([part.argmax(axis=1) for part in np.split(sampled, np.cumsum(self.sizes)[:-1], 1)], 1)
+        return chosen, chosen + space.start

@@ -11,7 +11,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from curvrl.envs.episodes import time_limit
 from curvrl.envs.shard import Shard
 from curvrl.envs.sources import Source, find_source
 from curvrl.envs.worlds import Worlds
@@ -102,11 +101,6 @@ def make_env(env_id: str | Callable[..., Any], /, **options: Any) -> gym.Env:
 def find_worlds(env_id: str | Callable[..., Any], options: dict[str, Any]) -> Source:
     """What builds a number of these worlds, in this process or another. Refuses unknown names."""
     return find_source(env_id, options)
-
-
-def has_time_limit(env_id: str, options: dict[str, Any]) -> bool:
-    with closing(make_env(env_id, **options)) as env:
-        return time_limit(env) is not None
 
 
 def world_seeds(seed: int | None, count: int) -> list[int]:

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from curvrl.runs.checkpoint import read_checkpoint
+from curvrl.agents.checkpoint import read_checkpoint
 
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from curvrl.agents.loop import TrainingLoop
+from curvrl.agents.agent import Agent
 from curvrl.cli import main
 from curvrl.cli.parser import Parser
 
@@ -21,9 +21,9 @@ def blocks(page, language):
 def test_the_python_examples_run(page, curvrl, monkeypatch):
     if page == "experiments.md":
         curvrl("train --env CartPole-v1 --n-steps 2 --steps 1 --workers 1 --out runs/cartpole")
-    learn, names = TrainingLoop.learn, {"__name__": "__main__"}
+    learn, names = Agent.learn, {"__name__": "__main__"}
     if page != "providers.md":  # one update shows that the others work
-        monkeypatch.setattr(TrainingLoop, "learn", lambda self, steps: learn(self, 1))
+        monkeypatch.setattr(Agent, "learn", lambda self, steps, **more: learn(self, 1, **more))
     exec("\n".join(blocks(page, "python")), names)
     if page == "providers.md":
         assert max(episode["r"] for episode in names["model"].ep_info_buffer) > 150

@@ -1,6 +1,8 @@
 """Tiny environments whose best policy is known."""
 
 import os
+import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -67,12 +69,70 @@ class Clock(gym.Env):
         fault = self.fault if self.steps > self.fail_at else None
         if fault == "exit":
             os._exit(3)
+        if fault == "hang":
+            Path("hanging").touch()
+            time.sleep(600)
         if fault == "raise":
             raise KeyError("the clock broke")
         observation = np.float32([np.nan if fault == "observation" else self.age])
         over = self.age == 4
         reward = np.nan if fault == "reward" else 1.0
         return observation, reward, over and self.ending == "terminated", over and self.ending == "truncated", {}
+
+
+class Lottery(Clock):
+    """Every fourth episode of one step is won, and only then does it speak of success."""
+
+    def step(self, action):
+        self.steps += 1
+        return np.float32([self.steps % 4]), float(action[0]), True, False, {} if self.steps % 4 else {"is_success": True}
+
+
+class Point(gym.Env):
+    """Move a point to the origin within 8 steps. The action's range stands for speeds from -0.5 to 0.5."""
+
+    observation_space = spaces.Box(-9, 9, (2,))
+
+    def __init__(self, low=-1.0, high=1.0):
+        self.action_space, self.middle, self.width = spaces.Box(low, high, (2,)), (low + high) / 2, high - low
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.age = self.np_random.uniform(-1, 1, 2), 0
+        return self.place.astype(np.float32), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        self.place, self.age = self.place + (action - self.middle) / self.width, self.age + 1
+        distance = float(np.linalg.norm(self.place))
+        return self.place.astype(np.float32), 1 - distance, False, self.age == 8, {"distance": distance}
+
+
+class Cards(gym.Env):
+    """Play the highest of the cards from 5 to 8 in each hand. The policy sees no hand: only its masks tell it."""
+
+    observation_space = spaces.Discrete(3, start=-1)
+
+    def __init__(self, hands=1, vector=False):
+        self.hands, self.vector = hands, vector
+        self.action_space = spaces.Discrete(4, start=5) if hands == 1 else spaces.MultiDiscrete([4] * hands, start=[5] * hands)
+        if vector:
+            self.observation_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.held = self.np_random.permuted(np.tile([True, True, False, False], (self.hands, 1)), axis=1)
+        noise = self.np_random.integers(-1, 2)
+        return np.float32([noise]) if self.vector else noise, {}
+
+    def action_masks(self):
+        return self.held.ravel()
+
+    def step(self, action):
+        played = np.ravel(action) - 5
+        assert played.min() >= 0 and self.held[range(self.hands), played].all(), "an illegal card"
+        best = 3 - self.held[:, ::-1].argmax(1)
+        return self.reset()[0], float(np.mean(played == best)), True, False, {}
 
 
 gym.register("Echo-v0", "toy_envs:Echo")

@@ -3,9 +3,11 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
+from curvrl.agents.source import Source
 from curvrl.cli.display import stdout_kept_clean
 from curvrl.cli.parser import Parser
 from curvrl.errors import require
@@ -14,13 +16,19 @@ from curvrl.settings import Settings
 
 class _Request(Settings):
     path: Path
-    """A run folder, whose latest checkpoint is used, or a checkpoint such as its best.ckpt."""
+    """A run folder, whose latest checkpoint is used, a checkpoint such as its best.ckpt, or a saved zip."""
+    env: str | None = None
+    """The environment, in place of the run's own. A zip needs one."""
+    env_options: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the environment, over those of the run."""
     episodes: PositiveInt = 10
     """Episodes to play."""
     seed: NonNegativeInt = 0
     """Chooses the episodes. No seed repeats those of training."""
     video: Path | None = None
     """Also film the policy, into an .mp4 or .gif file."""
+    watch: bool = False
+    """Also play the episodes in a window, at real speed."""
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -34,14 +42,29 @@ def run(arguments: Sequence[str]) -> int:
     require(video is None or video.suffix.lower() in (".mp4", ".gif"), "The video's name must end in .mp4 or .gif.")
 
     with stdout_kept_clean():
-        from curvrl.runs.evaluation import evaluate, record_video, saved_agent
+        from curvrl.runs import evaluation
+        from curvrl.runs.policy import open_model
 
-        with saved_agent(request.path) as (agent, config):
-            result = evaluate(agent, config, request.episodes, request.seed)
-            if video:
-                record_video(agent, config, request.episodes, request.seed, video)
+        agent, saved = open_model(request.path)
+        source = _environment(saved, request)
+        for mode in ["rgb_array"] * bool(video) + ["human"] * request.watch:
+            evaluation.require_render_mode(source, mode)
+        result = evaluation.evaluate(agent, source, request.episodes, request.seed)
+        if video:
+            evaluation.record_video(agent, source, request.episodes, request.seed, video)
+        if request.watch:
+            evaluation.watch(agent, source, request.episodes, request.seed)
     print(json.dumps(result) if as_json else summary(result))
     return 0
+
+
+def _environment(saved: Source | None, request: _Request) -> Source:
+    """The run's wrappers stay around another environment, but its options were for its own."""
+    require(saved or request.env, f"{request.path} does not name its environment. Give it with --env.")
+    values = dict(saved or ())
+    if request.env not in (None, values.get("env")):
+        values |= {"env": request.env, "env_options": {}}
+    return Source.parse({**values, "env_options": values["env_options"] | request.env_options})
 
 
 def summary(result: Mapping[str, float]) -> str:

@@ -1,23 +1,23 @@
-"""Playing a policy's most likely actions, for its raw returns or for a video."""
+"""Playing a policy's most likely actions: for its raw returns, for a video, or in a window."""
 
+import os
+import sys
+import tempfile
+import time
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import imageio.v2 as imageio
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
 
-from curvrl.agents.base import Agent
-from curvrl.envs import make_vec_env
-from curvrl.envs.factory import has_time_limit
-from curvrl.errors import require
-from curvrl.runs.checkpoint import read_checkpoint
-from curvrl.runs.config import TrainConfig
-from curvrl.runs.folder import LATEST
-from curvrl.runs.model import build_agent, restore_policy
+from curvrl.agents.agent import Agent
+from curvrl.agents.collector import has_masks
+from curvrl.agents.source import Source
+from curvrl.agents.support import require_same_shapes
+from curvrl.errors import TrainingError, require
+from curvrl.files import atomic_write
 
 _WORLDS = 10
 _SEED_OFFSET = 2**32  # training's seeds are all below this
@@ -25,78 +25,111 @@ _VIDEO_STEPS = 1000
 _LONGEST_EPISODE = 30_000  # for environments without a time limit; Atari ends its own at 27,000
 
 
-def evaluate(agent: Agent, config: TrainConfig, episodes: int, seed: int) -> dict[str, float]:
-    with closing(_test_env(config, min(episodes, _WORLDS), seed)) as env:
+def evaluate(agent: Agent, source: Source, episodes: int, seed: int) -> dict[str, float]:
+    with closing(_test_env(source, min(episodes, _WORLDS), seed)) as env:
         # Each world plays a fixed share: taking the first episodes to end would favour short ones.
         shares = [len(range(world, episodes, env.num_envs)) for world in range(env.num_envs)]
         endings = []
-        for dones, infos in play(agent, env):
-            for world in dones.nonzero()[0]:
+        for ended in _play(agent, env):
+            for world, info in ended.items():
                 if shares[world] > 0:
                     shares[world] -= 1
-                    endings.append(infos[world])
+                    endings.append(info)
             if not any(shares):
                 break
-    if any(info["episode"]["l"] == _LONGEST_EPISODE for info in endings) and not _is_limited(config):
+    if any(info["episode"]["l"] == _LONGEST_EPISODE for info in endings) and "max_episode_steps" not in source.env_options:
         warnings.warn(
-            f"Evaluation cut episodes off at {_LONGEST_EPISODE:,} steps, since {config.env} has no time limit. "
-            "Train with --env-options max_episode_steps=N to set one.",
+            f"Evaluation cut episodes off at {_LONGEST_EPISODE:,} steps, since {source.env} has no time limit. "
+            "Set one with --env-options max_episode_steps=N.",
             stacklevel=2,
         )
     returns = [info["episode"]["r"] for info in endings]
     result = {"mean_return": float(np.mean(returns)), "std_return": float(np.std(returns)), "episodes": episodes}
-    if any("is_success" in info for info in endings):
+    if agent.ep_success_buffer or any("is_success" in info for info in endings):
         result["success_rate"] = float(np.mean([bool(info.get("is_success")) for info in endings]))
     return result
 
 
-def record_video(agent: Agent, config: TrainConfig, episodes: int, seed: int, path: Path) -> None:
+def require_render_mode(source: Source, mode: str) -> None:
+    if mode == "human" and sys.platform == "linux":
+        has_display = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+        require(has_display, "There is no display to open a window on. Film the policy instead, with --video FILE.")
+    with closing(source.worlds(1, 0)) as env:
+        modes = list(env.metadata.get("render_modes") or ())
+    other = {"human": ("rgb_array", "--video FILE"), "rgb_array": ("human", "--watch")}[mode]
+    require(
+        mode in modes,
+        f"{source.env} has no render mode {mode!r}, but {modes}." + (f" Use {other[1]}." if other[0] in modes else ""),
+    )
+
+
+def record_video(agent: Agent, source: Source, episodes: int, seed: int, path: Path) -> None:
     """Film whole episodes, starting no new one after a thousand steps."""
-    with closing(_test_env(config, 1, seed, render_mode="rgb_array")) as env:
-        steps = play(agent, env)
+    import imageio.v2 as imageio
+    import imageio_ffmpeg
+
+    is_gif, frames = path.suffix.lower() == ".gif", 0
+    with closing(_test_env(source, 1, seed, render_mode="rgb_array")) as env, tempfile.TemporaryDirectory() as folder:
+        draft, steps = Path(folder, f"draft{path.suffix.lower()}"), _play(agent, env)
         next(steps)
-        require(isinstance(env.get_images()[0], np.ndarray), f"{config.env} draws no frames, so it has no video.")
-        fps: Any = env.metadata.get("render_fps", 30)
-        is_gif = path.suffix.lower() == ".gif"
-        timing = {"duration": max(1000 / fps, 20), "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with imageio.get_writer(path, **timing) as video:
-            for step, (dones, _) in enumerate(steps):
-                episodes -= dones[0]
-                if dones[0] and (episodes == 0 or step >= _VIDEO_STEPS):
-                    break
+        require(isinstance(env.get_images()[0], np.ndarray), f"{source.env} draws no frames, so it has no video.")
+        fps = env.metadata.get("render_fps") or 30
+        timing: Any = {"duration": max(1000 / fps, 20), "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
+        try:
+            with imageio.get_writer(draft, **timing) as video:
                 video.append_data(np.asarray(env.get_images()[0]))
+                for frames, ended in enumerate(steps, 1):
+                    episodes -= len(ended)
+                    if ended and (episodes == 0 or frames >= _VIDEO_STEPS):
+                        break
+                    video.append_data(np.asarray(env.get_images()[0]))
+            # imageio does not ask how ffmpeg ended.
+            is_whole = is_gif or imageio_ffmpeg.count_frames_and_secs(str(draft))[0] == frames
+        except (OSError, RuntimeError) as error:
+            if isinstance(error, TrainingError):
+                raise
+            is_whole = False
+        if not is_whole:
+            raise OSError(f"Cannot write {path}: the encoder stopped early. Is the disk full, or a file's size limited?")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(draft.read_bytes())
 
 
-def play(agent: Agent, env: VecEnv) -> Iterator[tuple[np.ndarray, list[dict[str, Any]]]]:
-    """The dones and infos of endless steps in a raw environment, starting with those of its reset."""
-    normaliser = agent.get_vec_normalize_env()
-    observations: Any = env.reset()
-    yield np.zeros(env.num_envs, bool), env.reset_infos
-    while True:
-        seen = normaliser.normalize_obs(observations) if normaliser else observations
-        observations, _, dones, infos = env.step(agent.predict(seen, deterministic=True)[0])
-        yield dones, infos
+def watch(agent: Agent, source: Source, episodes: int, seed: int) -> None:
+    """Play in the environment's own window, no faster than real time."""
+    with closing(_test_env(source, 1, seed, render_mode="human")) as env:
+        pause, shown = 1 / (env.metadata.get("render_fps") or 30), time.monotonic()
+        for ended in _play(agent, env):
+            episodes -= len(ended)
+            if episodes == 0:
+                break
+            time.sleep(max(shown + pause - time.monotonic(), 0))
+            shown = time.monotonic()
 
 
-@contextmanager
-def saved_agent(path: Path) -> Iterator[tuple[Agent, TrainConfig]]:
-    """The policy in a checkpoint file, or in a run folder's latest."""
-    checkpoint = read_checkpoint(path / LATEST if path.is_dir() else path)
-    config = TrainConfig.parse(checkpoint["config"])
-    # Acting needs neither the provider, whose module may be gone, nor the device that it trained on.
-    acting = config.model_copy(update={"provider": "cg", "provider_options": {}, "device": "cpu", "n_steps": 2})
-    with closing(_test_env(config, 1, 0)) as env:
-        agent = build_agent(acting.model_copy(update={"sub_sampling_factor": 1}), env)
-        restore_policy(agent, checkpoint["agent"])
-        yield agent, config
+def _play(agent: Agent, env: Any) -> Iterator[dict[int, dict[str, Any]]]:
+    """For the reset and then for each of endless steps, the infos of the worlds whose episode has ended."""
+    require_same_shapes(agent, env)
+    observations, is_masked = env.reset(), has_masks(env, agent.action_space)
+    ages, longest = np.zeros(env.num_envs, int), 2 * max(_LONGEST_EPISODE, env.time_limit or 0)
+    yield {}
+    while ages.max() <= longest:
+        masks = env.action_masks() if is_masked else None
+        observations, _, _, infos = env.step(agent.predict(observations, deterministic=True, action_masks=masks)[0])
+        ended = {world: info for world, info in enumerate(infos) if "episode" in info}
+        ages += 1
+        ages[list(ended)] = 0
+        yield ended
+    raise TrainingError(f"The environment's Monitor saw no episode end in {longest:,} steps. Put a time limit inside it.")
 
 
-def _is_limited(config: TrainConfig) -> bool:
-    return has_time_limit(config.env, config.env_options)
+def _test_env(source: Source, count: int, seed: int, **options: Any) -> Any:
+    def make(**more: Any) -> Any:
+        changes = {"workers": 1, "env_options": source.env_options | options | more}
+        return source.model_copy(update=changes).worlds(count, seed + _SEED_OFFSET)
 
-
-def _test_env(config: TrainConfig, count: int, seed: int, **options: Any) -> VecEnv:
-    if not _is_limited(config):  # without its noise, a policy may walk into a wall for ever
-        options["max_episode_steps"] = _LONGEST_EPISODE
-    return make_vec_env(config.env, count, seed + _SEED_OFFSET, workers=1, env_kwargs=config.env_options | options)
+    if (env := make()).time_limit is not None:
+        return env
+    env.close()
+    return make(max_episode_steps=_LONGEST_EPISODE)  # without its noise, a policy may walk into a wall for ever

@@ -6,10 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from curvrl.agents.base import Agent
-from curvrl.runs.evaluation import saved_agent
+from curvrl.agents.agent import TRPO, Agent
+from curvrl.agents.checkpoint import LATEST, is_saved_model, read_checkpoint
+from curvrl.agents.saving import from_checkpoint, source_of, take_raw_observations
+from curvrl.agents.source import Source
+from curvrl.errors import require
 
 __all__ = ["load_policy"]
+
+# Acting needs neither the provider, whose module may be gone, nor the device that it trained on.
+_ACTING = {"provider": "cg"}
 
 
 @dataclass(frozen=True)
@@ -17,15 +23,32 @@ class TrainedPolicy:
     _agent: Agent
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: np.ndarray | None = None, deterministic: bool = False
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
         """SB3's `predict`, for one raw observation or a batch of them."""
-        normaliser = self._agent.get_vec_normalize_env()
-        seen = normaliser.normalize_obs(observation) if normaliser else observation
-        return self._agent.predict(seen, state, episode_start, deterministic)
+        return self._agent.predict(observation, state, episode_start, deterministic, action_masks)
 
 
 def load_policy(path: str | Path) -> TrainedPolicy:
-    """The policy in a checkpoint of `curvrl train`, or in a run folder's latest, with its observation statistics."""
-    with saved_agent(Path(path)) as (agent, _):
-        return TrainedPolicy(agent)
+    """The policy in a checkpoint of `curvrl train`, or in a run folder's latest. It runs no pickle."""
+    return TrainedPolicy(_open_checkpoint(Path(path))[0])
+
+
+def open_model(path: Path) -> tuple[Agent, Source | None]:
+    """An agent that takes raw observations, from a run, a checkpoint or a zip; and its environment, where it says."""
+    if not (is_saved_model(path) and (path.is_file() or Path(f"{path}.zip").is_file())):
+        return _open_checkpoint(path)
+    agent = TRPO.load(path, device="cpu", custom_objects={"provider": "cg", "provider_options": {}}, **_ACTING)
+    take_raw_observations(agent, path)
+    return agent, None
+
+
+def _open_checkpoint(path: Path) -> tuple[Agent, Source]:
+    require(path.exists(), f"There is no checkpoint, run folder or saved model {path}.")
+    checkpoint = read_checkpoint(path / LATEST if path.is_dir() else path)
+    return from_checkpoint(TRPO, checkpoint, "cpu", _ACTING), source_of(checkpoint)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,13 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter, Logger
 
-from curvrl.agents.base import Agent
+from curvrl.agents.agent import Agent
+from curvrl.agents.checkpoint import write_checkpoint
 from curvrl.events import SECONDS_TAG, EventWriter
-from curvrl.runs.checkpoint import write_checkpoint
 from curvrl.runs.config import TrainConfig
 from curvrl.runs.evaluation import evaluate
 from curvrl.runs.folder import BEST, LATEST, Status
-from curvrl.runs.model import agent_state
+from curvrl.runs.stopping import Stopper
 from curvrl.settings import flat_settings
 
 CHECKPOINT_SECONDS = 10.0
@@ -26,7 +27,7 @@ _UPDATES_BETWEEN_BESTS = 10
 
 
 class Recorder(BaseCallback, KVWriter):
-    """Acts between updates, where the agent's state is whole. Setting `stopping` ends the training."""
+    """Acts between updates, where the agent's state is whole."""
 
     needs_each_step = False
 
@@ -36,15 +37,16 @@ class Recorder(BaseCallback, KVWriter):
         config: TrainConfig,
         folder: Path,
         report: Callable[[Status], None],
+        stopper: Stopper,
         seconds_before: float = 0.0,
         best_score: float | None = None,
     ) -> None:
         super().__init__()
-        self.stopping = False
+        self._stopper, self._updates = stopper, agent.state_dict()["updates"]
         self._agent, self._config, self._folder, self._report = agent, config, folder, report
         self._steps = agent.num_timesteps  # of whole updates only
         self._started = time.monotonic() - seconds_before
-        self._best_score = best_score
+        self._best_score, self._unseen = best_score, set(config.log_info)
         self._saved_at = self._told_at = -math.inf
         self._events = EventWriter(folder)
         agent.set_logger(Logger(None, [self]))
@@ -54,12 +56,16 @@ class Recorder(BaseCallback, KVWriter):
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         """Called by SB3's logger after each update."""
         values = {tag: value for tag, value in key_values.items() if "tensorboard" not in key_excluded[tag]}
-        self._events.add(step, {**values, SECONDS_TAG: self._seconds()})
-        before, self._steps = self._steps, step
+        with self._stopper.held():
+            self._events.add(step, {**values, SECONDS_TAG: self._seconds()})
+            before, self._steps, self._updates = self._steps, step, self._updates + 1
+        self._unseen -= {tag.removeprefix("info/") for tag in values}
+        if (every := self._config.keep_every) and before // every < step // every:
+            self._write_checkpoint(f"step-{step}.ckpt")
         every = self._config.eval_every if self._config.eval_episodes else 0
         if every and before // every < step // every and step < self._config.steps:
             self._keep_if_best(self._evaluate()["mean_return"])
-        elif not every and self._agent._n_updates % _UPDATES_BETWEEN_BESTS == 0:
+        elif not every and self._updates % _UPDATES_BETWEEN_BESTS == 0:
             self._keep_if_best(self._training_return())
 
     def _on_rollout_start(self) -> None:
@@ -72,7 +78,7 @@ class Recorder(BaseCallback, KVWriter):
             self._told_at = time.monotonic()
 
     def _on_step(self) -> bool:
-        return not self.stopping
+        return not self._stopper.is_stopping  # where the environment has swallowed the interruption
 
     def save(self) -> Status:
         self._write_checkpoint(LATEST)
@@ -81,6 +87,8 @@ class Recorder(BaseCallback, KVWriter):
 
     def finish(self) -> Status:
         status = self.save()
+        if self._unseen and status.training_return is not None:
+            warnings.warn(f"No info held {', '.join(sorted(self._unseen))}, so --log-info logged nothing of it.", stacklevel=2)
         evaluation = self._evaluate() if self._config.eval_episodes else None
         by_evaluation = evaluation is not None and self._config.eval_every
         self._keep_if_best(evaluation["mean_return"] if evaluation and by_evaluation else status.training_return)
@@ -105,11 +113,11 @@ class Recorder(BaseCallback, KVWriter):
 
     def _write_checkpoint(self, name: str) -> None:
         contents = {
-            "config": self._config.model_dump(),
+            "config": self._config.model_dump(mode="json"),
             "steps": self._steps,
             "seconds": self._seconds(),
             "best_score": self._best_score,
-            "agent": agent_state(self._agent),
+            "agent": self._agent.state_dict(),
         }
         write_checkpoint(self._folder / name, contents)
 

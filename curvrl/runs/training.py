@@ -1,95 +1,149 @@
 """Starting a run, and going on with one."""
 
-import signal
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from curvrl.agents.base import Agent
-from curvrl.envs import make_vec_env
-from curvrl.errors import TrainingError, require
+from curvrl.agents.agent import NPG, TRPO, Agent
+from curvrl.agents.checkpoint import read_checkpoint
+from curvrl.agents.presets import preset
+from curvrl.agents.saving import upgraded_state
+from curvrl.agents.support import check_spaces, has_images, policy_name
+from curvrl.devices import choose_device
+from curvrl.errors import TrainingError, UserError, require
 from curvrl.events import discard_after
-from curvrl.runs.checkpoint import read_checkpoint
+from curvrl.runs import transfer
 from curvrl.runs.config import PLACEMENT, TrainConfig, make_config
 from curvrl.runs.config_file import read_settings, write_settings
 from curvrl.runs.folder import BEST, CONFIG, LATEST, Status, locked, require_empty
-from curvrl.runs.model import build_agent, resolved, restore_training
+from curvrl.runs.policy import open_model
 from curvrl.runs.recorder import Recorder
+from curvrl.runs.stopping import Stopper
 
 Report = Callable[[Status], None]
+_CHANGEABLE = ("steps", "keep_every", *PLACEMENT)
 
 
 def start(config: TrainConfig, folder: Path, report: Report = lambda _: None) -> Status:
     """Train into a new folder. The status is not `finished` if a signal stopped the run."""
     require_empty(folder)
-    with _new_agent(config) as agent, locked(folder):  # in this order, so that a mistake leaves no folder
+    # In this order, so that a mistake leaves no folder.
+    with Stopper() as stopper, _first_agent(config) as agent, locked(folder):
         require_empty(folder)
-        return _train(agent, config, folder, report)
+        return _train(agent, config, folder, report, stopper)
 
 
 def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: None) -> Status:
-    """Go on from the latest checkpoint. Only the total and the placement can be among `changes`."""
+    """Go on from the latest checkpoint. Of `changes` and edits to its config, only those in `_CHANGEABLE` are taken."""
     for name in changes:
-        require(name in ("steps", *PLACEMENT), f"A resumed run keeps its {name}. Start a new run to change it.")
+        require(name in _CHANGEABLE, f"A resumed run keeps its {name}. Start a new run with --init-from to change it.")
     require((folder / CONFIG).exists() or (folder / LATEST).exists(), f"{folder} is not a run folder.")
-    with locked(folder):
-        if (folder / LATEST).exists():
-            checkpoint = read_checkpoint(folder / LATEST)
-            config = TrainConfig.parse({**checkpoint["config"], **changes})
-        else:
-            require(Status.read(folder).steps == 0, f"{folder} has lost its {LATEST}. Its {BEST} can replace it.")
-            checkpoint, config = None, make_config({**read_settings(folder / CONFIG), **changes})
-        done = checkpoint["steps"] if checkpoint else 0
+    with Stopper() as stopper, locked(folder):
         status = Status.read(folder)
+        if not (folder / LATEST).exists():
+            require(status.steps == 0 and not (folder / BEST).exists(), f"{folder} has lost its {LATEST}.{_way_back(folder)}")
+            config = make_config({**read_settings(folder / CONFIG), **changes})
+            with _first_agent(config) as agent:
+                discard_after(folder, -1)
+                return _train(agent, config, folder, report, stopper)
+        try:
+            checkpoint = read_checkpoint(folder / LATEST)
+        except UserError as error:
+            raise UserError(f"{error}{_way_back(folder) if error.__cause__ else ''}") from None
+        config = make_config({**checkpoint["config"], **_edits(folder, checkpoint["config"]), **changes})
+        done = checkpoint["steps"]
         if config.steps <= done == status.steps and status.finished:
             return status
         with _new_agent(config) as agent:
+            agent.load_state_dict(upgraded_state(checkpoint))
             discard_after(folder, done or -1)
-            if checkpoint is None:
-                return _train(agent, config, folder, report)
-            restore_training(agent, checkpoint["agent"], done)
-            best = read_checkpoint(folder / BEST)["best_score"] if (folder / BEST).exists() else None
-            return _train(agent, config, folder, report, checkpoint["seconds"], best)
+            return _train(agent, config, folder, report, stopper, checkpoint["seconds"], _best_score(folder))
+
+
+@contextmanager
+def _first_agent(config: TrainConfig) -> Iterator[Agent]:
+    earlier = open_model(Path(config.init_from))[0] if config.init_from else None
+    with _new_agent(transfer.shaped_like(earlier, config) if earlier else config) as agent:
+        if earlier:
+            transfer.hand_over(earlier, agent, keeps_noise=config.log_std_init is None)
+        yield agent
 
 
 @contextmanager
 def _new_agent(config: TrainConfig) -> Iterator[Agent]:
-    env = make_vec_env(config.env, config.n_envs, config.seed, workers=config.workers, env_kwargs=config.env_options)
-    with closing(env):
-        yield build_agent(config, env)
+    count = config.given().get("n_envs") or preset(config.preset, config.provider, False).get("n_envs", config.n_envs)
+    with closing(config.worlds(count, config.seed)) as env:
+        observations = env.observation_space
+        check_spaces(observations, env.action_space)
+        device = choose_device(config.device, has_images(observations))
+        kind = {"trpo": TRPO, "npg": NPG}[config.algo]
+        yield kind(policy_name(observations), env, seed=config.seed, device=device, planned_steps=config.steps, **config.given())
 
 
 def _train(
-    agent: Agent, config: TrainConfig, folder: Path, report: Report, seconds: float = 0.0, best: float | None = None
+    agent: Agent,
+    config: TrainConfig,
+    folder: Path,
+    report: Report,
+    stopper: Stopper,
+    seconds: float = 0.0,
+    best: float | None = None,
 ) -> Status:
-    config = resolved(config, agent)
-    write_settings(folder / CONFIG, config.model_dump(mode="json"))
-    with closing(Recorder(agent, config, folder, report, seconds, best)) as recorder, _stopping_on_signals(recorder):
-        recorder.save()
+    config = config.model_copy(update=dict(agent.recipe))  # spelled out, so that it means the same in later versions
+    settings = config.model_dump(mode="json")
+    if not (folder / CONFIG).exists() or make_config(read_settings(folder / CONFIG)).model_dump(mode="json") != settings:
+        write_settings(folder / CONFIG, settings)
+    with closing(Recorder(agent, config, folder, report, stopper, seconds, best)) as recorder:
         try:
+            recorder.save()
             agent.learn(config.steps - agent.num_timesteps, recorder, reset_num_timesteps=False)
-        except TrainingError:
-            if not recorder.stopping:  # a signal to the whole process group ends the workers too
+            status = recorder.save() if stopper.is_stopping else recorder.finish()
+        except (KeyboardInterrupt, TrainingError):
+            if not stopper.is_stopping:  # a signal to the whole process group ends the workers too
                 raise
-        status = recorder.save() if recorder.stopping else recorder.finish()
+            status = recorder.save()
     status.write(folder)
     report(status)
     return status
 
 
-@contextmanager
-def _stopping_on_signals(recorder: Recorder) -> Iterator[None]:
-    """The first Ctrl-C or SIGTERM stops the run with a checkpoint, and the second at once."""
-
-    def stop(*_: object) -> None:
-        if recorder.stopping:
-            raise KeyboardInterrupt
-        recorder.stopping = True
-
-    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+def _edits(folder: Path, saved: dict[str, Any]) -> dict[str, Any]:
+    """What the user has changed in the folder's config since the checkpoint."""
+    if not (path := folder / CONFIG).exists():
+        return {}
+    remedy = "Undo that, or delete the file: the checkpoint holds the settings."
     try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        listed = read_settings(path)
+        before, after = (make_config(own).model_dump(mode="json") for own in (saved, {**saved, **listed}))
+    except UserError as error:
+        raise UserError(f"{path} has been edited or damaged. {remedy}\n{error}") from None
+    edits = {name: value for name, value in after.items() if value != before[name]}
+    for name in edits:
+        require(
+            name in _CHANGEABLE,
+            f"{name} has been edited in {path}, but a resumed run keeps it. {remedy}\n"
+            f"To go on with the edit, start a new run: curvrl train --config {path} --init-from {folder}",
+        )
+    return edits
+
+
+def _best_score(folder: Path) -> float | None:
+    try:
+        return read_checkpoint(folder / BEST)["best_score"] if (folder / BEST).exists() else None
+    except UserError as error:
+        warnings.warn(f"{error} The run goes on, and will write a new one.", stacklevel=2)
+        return None
+
+
+def _way_back(folder: Path) -> str:
+    sound = {}
+    for path in folder.glob("*.ckpt"):
+        try:
+            sound[read_checkpoint(path)["steps"]] = path.name
+        except UserError:
+            continue
+    if not sound:
+        return f" The folder has no sound checkpoint. To start over: curvrl train --config {folder / CONFIG}"
+    return f" To go on from step {max(sound):,}, copy {sound[max(sound)]} to {LATEST}."

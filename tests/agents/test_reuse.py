@@ -1,14 +1,13 @@
 """Earlier rollouts in the update, against SB3's advantages and sums written out in full."""
 
-import copy
-
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from stable_baselines3.common.logger import Logger
+from driving import PATHS, AtRolloutEnd, collect
+from stable_baselines3.common.vec_env import VecNormalize
 from torch.testing import assert_close
-from toy_envs import ACTION_SPACES, Echo
+from toy_envs import ACTION_SPACES, Clock, Echo
 from toy_providers import Spy
 
 from curvrl.agents import TRPO
@@ -27,15 +26,7 @@ class LongEcho(gym.Wrapper):
 def make_agent(actions="box", observations="vector", **settings):
     env = make_vec_env(lambda: LongEcho(Echo(actions, observations)), WORLDS, 0, workers=1)
     policy = {"vector": "MlpPolicy", "dict": "MultiInputPolicy", "image": "CnnPolicy"}[observations]
-    agent = TRPO(policy, env, n_steps=STEPS, seed=0, **{"reused_rollouts": 1, **settings})
-    agent.set_logger(Logger(None, []))
-    return agent
-
-
-def collect(agent):
-    _, callback = agent._setup_learn(1, reset_num_timesteps=False)
-    agent.collect_rollouts(agent.env, callback, agent.rollout_buffer, STEPS)
-    return copy.deepcopy(agent.rollout_buffer)
+    return TRPO(policy, env, n_steps=STEPS, seed=0, **{"preset": "plain", "reused_rollouts": 1, **settings})
 
 
 @pytest.mark.parametrize(
@@ -44,15 +35,36 @@ def collect(agent):
 def test_an_unchanged_policy_sees_sb3s_advantages(actions, observations):
     agent = make_agent(actions, observations)
     buffer = collect(agent)
-    samples = agent._kept[0].samples(agent.policy, agent.gamma, agent.gae_lambda)
+    following = agent.policy.predict_values(agent.policy.obs_to_tensor(agent._last_obs)[0]).detach()
+    buffer.compute_returns_and_advantage(following, agent._last_episode_starts)
+    collect(agent)
+    samples = agent._experience.samples(agent.acting)[1]
     assert_close(samples.advantages, torch.tensor(buffer.advantages).flatten(), atol=1e-4, rtol=0)
     assert_close(samples.weights, torch.ones(STEPS * WORLDS))
-    agent.learn(2 * STEPS * WORLDS)
-    assert agent._failures_in_a_row == 0
+    assert "train/skip_reason" not in agent.learn(2 * STEPS * WORLDS).logger.name_to_value
+
+
+@PATHS
+@pytest.mark.parametrize("outer", [False, True], ids=["our normaliser", "VecNormalize"])
+def test_an_earlier_rollout_is_read_through_the_present_statistics_and_critic(outer, callback):
+    env = make_vec_env(Clock, workers=1)
+    env = VecNormalize(env, gamma=0.9) if outer else env
+    agent = TRPO("MlpPolicy", env, n_steps=4, gamma=0.9, gae_lambda=0, reused_rollouts=1, seed=0)
+    for _ in range(2):
+        collect(agent, callback())
+        agent.train()
+    if outer:
+        env.obs_rms.mean[:], env.obs_rms.var[:], env.ret_rms.var = 1, 4, 25
+    else:
+        agent.acting.normaliser.mean[:], agent.acting.normaliser.var[:] = 1, 4
+        agent._experience.reward_scale.ret_rms.var = 25
+    standardised = (torch.arange(5.0)[:, None] - 1) / 2  # the episode's observations, with its last
+    values = agent.policy.value_net(agent.policy.mlp_extractor.forward_critic(standardised)).detach().flatten()
+    assert_close(agent._experience.samples(agent.acting)[1].advantages, 1 / 5 + 0.9 * values[1:] - values[:-1])
 
 
 def test_the_gradient_is_that_of_both_rollouts_and_the_fisher_that_of_the_newest():
-    agent = make_agent(provider=Spy(), normalize_advantage=False, target_kl=0.5)
+    agent = make_agent(provider=Spy(), normalize_advantage=False, target_kl=0.5, n_critic_updates=0)
     old = collect(agent)
     agent.train()
     new = collect(agent)
@@ -73,9 +85,9 @@ def test_the_gradient_is_that_of_both_rollouts_and_the_fisher_that_of_the_newest
             advantages[first] += kept.prod(0) * error
     weights = np.concatenate([ratios.clip(max=2), np.ones_like(ratios)])
     weighted = np.concatenate([advantages, new.advantages]) * weights / weights.sum()
-    newest = linearise(policy, seen[STEPS * WORLDS :])
+    newest = linearise(agent.acting, seen[STEPS * WORLDS :])
     parts = torch.autograd.grad(
-        log_probs @ torch.tensor(weighted).float().flatten(), linearise(policy, seen).layout.parameters
+        log_probs @ torch.tensor(weighted).float().flatten(), linearise(agent.acting, seen).layout.parameters
     )
     expected = torch.cat([part.flatten() for part in parts])
     product = newest.fisher(expected)
@@ -85,13 +97,11 @@ def test_the_gradient_is_that_of_both_rollouts_and_the_fisher_that_of_the_newest
     assert_close(agent.provider.curvature(expected), product, atol=1e-5, rtol=1e-4)
 
 
-def test_only_the_last_rollouts_are_kept_and_none_is_saved(tmp_path):
+def test_only_the_last_rollouts_are_kept():
     agent = make_agent(reused_rollouts=2)
-    buffers = [collect(agent) for _ in range(5)]
-    np.testing.assert_array_equal([kept.rewards for kept in agent._kept], [own.rewards for own in buffers[2:]])
-    agent.save(tmp_path / "model")
-    loaded = TRPO.load(tmp_path / "model")
-    assert (loaded.reused_rollouts, loaded._kept) == (2, [])
+    actions = [collect(agent).actions.ravel() for _ in range(5)]
+    kept = [samples.actions.ravel() for samples in agent._experience.samples(agent.acting)]
+    np.testing.assert_array_equal(kept, [actions[4], actions[2], actions[3]])
 
 
 @pytest.mark.parametrize(("new_env", "reset", "kept"), [(False, False, 3), (False, True, 1), (True, False, 1)])
@@ -99,4 +109,10 @@ def test_a_new_run_or_environment_reuses_nothing(new_env, reset, kept):
     agent = TRPO("MlpPolicy", "Pendulum-v1", n_steps=8, reused_rollouts=3).learn(16)
     if new_env:
         agent.set_env(gym.make("Pendulum-v1", g=1))
-    assert len(agent.learn(8, reset_num_timesteps=reset)._kept) == kept
+    assert len(agent.learn(8, reset_num_timesteps=reset)._experience.kept) == kept
+
+
+def test_advantages_that_a_callback_sets_are_the_only_ones():
+    agent = make_agent(provider=Spy(), reused_rollouts=3)
+    agent.learn(3 * STEPS * WORLDS, AtRolloutEnd(lambda own: own.locals["rollout_buffer"].advantages.fill(0)))
+    assert not agent.provider.gradient.any()

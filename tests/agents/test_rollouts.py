@@ -3,27 +3,18 @@ import numpy as np
 import pytest
 import torch
 import toy_envs
-from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from driving import PATHS, AtRolloutEnd, Watching, collect
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.monitor import load_results
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
+from torch import nn
 
 from curvrl.agents import TRPO
+from curvrl.agents.networks import copy_actor
 from curvrl.envs import make_vec_env
+from curvrl.envs.actor import ACTIVATIONS
 from curvrl.errors import TrainingError
-
-
-class Watching(BaseCallback):
-    """Looks at single steps, and so makes the agent collect them one by one."""
-
-    def __init__(self):
-        super().__init__()
-        self.rewards = []
-
-    def _on_step(self):
-        self.rewards.append(self.locals["rewards"].copy())
-        return True
-
-
-PATHS = pytest.mark.parametrize("callback", [lambda: None, Watching], ids=["whole rollouts", "step by step"])
 
 
 def test_both_paths_collect_the_same_samples_and_make_the_same_update(monkeypatch):
@@ -55,12 +46,18 @@ def test_the_normaliser_catches_up_with_every_sample():
 
 
 @PATHS
+def test_the_policy_standardises_raw_observations_by_all_that_it_has_seen(callback):
+    agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), n_steps=8).learn(48, callback())
+    ages = torch.arange(4.0)[:, None]
+    torch.testing.assert_close(agent.policy.extract_features(ages), (ages - 1.5) / 1.25**0.5)
+
+
+@PATHS
 def test_the_noise_has_the_policys_spread_and_no_memory(callback):
     env = make_vec_env(toy_envs.Clock, 50, workers=1)
-    agent = TRPO("MlpPolicy", env, n_steps=100, policy_kwargs={"log_std_init": 1.0}, seed=0)
-    agent.collect_rollouts(env, agent._setup_learn(1, callback())[1], agent.rollout_buffer, 100)
-    actions = agent.rollout_buffer.actions[..., 0]
-    assert actions.std() == pytest.approx(np.e, rel=0.05)
+    agent = TRPO("MlpPolicy", env, n_steps=100, policy_kwargs={"log_std_init": 0.2}, seed=0)
+    actions = collect(agent, callback()).actions[..., 0]
+    assert actions.std() == pytest.approx(np.exp(0.2), rel=0.05)
     assert np.corrcoef(actions[1:].ravel(), actions[:-1].ravel())[0, 1] == pytest.approx(0, abs=0.04)
 
 
@@ -68,7 +65,7 @@ def test_the_noise_has_the_policys_spread_and_no_memory(callback):
 @pytest.mark.parametrize("ending", ["truncated", "terminated"])
 def test_only_a_time_limit_is_bootstrapped(callback, ending):
     env = make_vec_env(toy_envs.Clock, workers=1, env_kwargs={"ending": ending})
-    agent = TRPO("MlpPolicy", env, n_steps=8, gamma=0.9, n_critic_updates=0, seed=0).learn(8, callback())
+    agent = TRPO("MlpPolicy", env, n_steps=8, gamma=0.9, n_critic_updates=0, normalize=False, seed=0).learn(8, callback())
     future = 0.9 * agent.policy.predict_values(torch.tensor([[4.0]])).item() * (ending == "truncated")
     np.testing.assert_allclose(agent.rollout_buffer.rewards.ravel(), [1, 1, 1, 1 + future] * 2, rtol=1e-5)
 
@@ -76,7 +73,8 @@ def test_only_a_time_limit_is_bootstrapped(callback, ending):
 @PATHS
 def test_halfway_the_horizon_is_the_geometric_mean_of_its_ends(callback):
     env = make_vec_env(toy_envs.Clock, workers=1, env_kwargs={"ending": "truncated"})
-    agent = TRPO("MlpPolicy", env, n_steps=4, gamma=0.5, final_gamma=0.98, gae_lambda=1, n_critic_updates=0, seed=0)
+    settings = {"gamma": 0.5, "final_gamma": 0.98, "gae_lambda": 1, "n_critic_updates": 0, "normalize": False}
+    agent = TRPO("MlpPolicy", env, n_steps=4, seed=0, **settings)
     agent.learn(8, callback())
     future = agent.policy.predict_values(torch.tensor([[4.0]])).item()
     assert agent.rollout_buffer.returns[0, 0] == pytest.approx(1 + 0.9 + 0.9**2 + 0.9**3 + 0.9**4 * future, rel=1e-5)
@@ -96,20 +94,106 @@ def test_a_nan_from_the_environment_is_named(fault, ours):
 
 def test_no_callback_is_skipped(tmp_path):
     def train(callback):
-        TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), n_steps=8).learn(48, callback)
-        return callback
+        agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), n_steps=8).learn(48, callback)
+        return callback, agent.collection.is_whole
 
-    assert len(train(Watching()).rewards) == 24
-    train(CheckpointCallback(10, tmp_path, "at"))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["at_20_steps.zip", "at_40_steps.zip"]
-    evaluation = EvalCallback(make_vec_env(toy_envs.Clock, workers=1), eval_freq=5, log_path=tmp_path, verbose=0)
-    assert train(evaluation).evaluations_timesteps == [10, 20, 30, 40]
+    watching, is_whole = train(Watching())
+    assert len(watching.rewards) == 24 and not is_whole
+    assert train(CheckpointCallback(10, tmp_path, "at"))[1]
+    saved = {path.name: TRPO.load(path) for path in tmp_path.iterdir()}
+    assert {name: agent.num_timesteps for name, agent in saved.items()} == {"at_20_steps.zip": 20, "at_40_steps.zip": 40}
+    evaluation, is_whole = train(EvalCallback(make_vec_env(toy_envs.Clock, workers=1), eval_freq=5, log_path=tmp_path))
+    assert is_whole and evaluation.evaluations_timesteps == [10, 20, 30, 40]
+
+
+@pytest.mark.parametrize("needs_each_step", [False, True])
+def test_a_callback_reads_the_buffer_and_the_last_updates_loss(needs_each_step):
+    def read(own):
+        buffer = own.locals["rollout_buffer"]
+        return own.logger.name_to_value["train/value_loss"], np.mean((buffer.returns - buffer.values) ** 2)
+
+    callback = AtRolloutEnd(read, needs_each_step)
+    TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), n_steps=8).learn(48, callback)
+    logged, computed = zip(*callback.results, strict=True)
+    assert logged[1:] == pytest.approx(computed[:-1]) and min(computed) > 0
+
+
+@PATHS
+def test_another_seed_gives_other_noise(callback):
+    def noise(seed):
+        agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 8, workers=1), n_steps=50, seed=0)
+        agent.set_random_seed(seed)
+        return collect(agent, callback()).actions.ravel()
+
+    assert abs(np.corrcoef(noise(1), noise(2))[0, 1]) < 0.15
+    np.testing.assert_array_equal(noise(1), noise(1))
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_the_workers_copy_acts_as_the_policy_with_each_activation(name):
+    settings = {"activation_fn": getattr(nn, name), "ortho_init": False}
+    agent = TRPO("MlpPolicy", "Pendulum-v1", n_steps=16, n_critic_updates=0, policy_kwargs=settings).learn(16)
+    observations = np.random.default_rng(0).normal(0, 3, (20, 3)).astype(np.float32)
+    assert agent.collection.is_whole
+    acted = copy_actor(agent.acting).act(observations, np.zeros((20, 1), np.float32))[1]
+    np.testing.assert_allclose(acted, agent.predict(observations, deterministic=True)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("actions", ["discrete", "multi-discrete", "multi-binary"])
+def test_whole_rollouts_draw_choices_with_the_policys_probabilities(actions):
+    env = make_vec_env(toy_envs.Echo, 20, 0, workers=1, env_kwargs={"actions": actions})
+    agent = TRPO("MlpPolicy", env, n_steps=100, seed=0)
+    agent.policy.action_net.bias.data.normal_()
+    sampled = agent.predict(np.zeros((2000, 2)))[0].reshape(2000, -1)
+    np.testing.assert_allclose(collect(agent).actions.mean((0, 1)), sampled.mean(0), atol=0.08)
+
+
+class Renamed(ActorCriticPolicy):
+    def predict_values(self, observations):
+        return super().predict_values(observations)
+
+
+class Meddling(ActorCriticPolicy):
+    def _get_action_dist_from_latent(self, latent):
+        return super()._get_action_dist_from_latent(2 * latent)
+
+
+def test_the_agent_says_once_which_path_collects_and_why(capsys):
+    def told(policy="MlpPolicy", env=None, callback=None, **settings):
+        agent = TRPO(policy, env or make_vec_env(toy_envs.Clock, workers=1), n_steps=4, verbose=1, **settings)
+        agent.learn(4, callback, log_interval=None).learn(4, callback, log_interval=None)
+        assert capsys.readouterr().out.count(str(agent.collection)) == 1
+        return str(agent.collection)
+
+    assert "the fast path" in told() == told(Renamed)
+    assert "step by step, since the policy has its own _get_action_dist" in told(Meddling)
+    assert "step by step, since the callback Watching" in told(callback=Watching())
+    assert "step by step, since the policy's noise" in told(use_sde=True)
+    assert "through your DummyVecEnv" in told(env=toy_envs.Clock())
+
+
+@pytest.mark.filterwarnings("ignore:.*already wrapped")
+@pytest.mark.parametrize("ours", [True, False], ids=["our vector environment", "sb3's"])
+def test_a_vec_monitor_keeps_whole_rollouts_and_writes_its_file(ours, tmp_path):
+    inner = make_vec_env(toy_envs.Clock, 2, workers=1) if ours else DummyVecEnv([toy_envs.Clock] * 2)
+    agent = TRPO("MlpPolicy", VecNormalize(VecMonitor(inner, str(tmp_path))), n_steps=6).learn(24)
+    assert agent.collection.is_whole and ("the fast path" in str(agent.collection)) == ours
+    assert load_results(tmp_path)[["r", "l"]].to_numpy().tolist() == [[4, 4]] * 6
+    assert [episode["r"] for episode in agent.ep_info_buffer] == [4] * 6
+
+
+@PATHS
+def test_a_success_that_is_reported_only_when_it_happens_has_its_true_rate(callback, curvrl):
+    agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Lottery, workers=1), n_steps=8).learn(16, callback())
+    assert list(agent.ep_success_buffer) == [False, False, False, True] * 4
+    curvrl("train --env toy_envs:Lottery --n-envs 1 --n-steps 8 --steps 8 --eval-episodes 0 --out run")
+    assert "success rate 25.0%" in curvrl("evaluate run --episodes 40")
 
 
 def test_results_do_not_depend_on_the_number_of_workers():
     weights = []
     for workers in (1, 3):
-        env = VecNormalize(make_vec_env("HopperBulletEnv-v0", 4, 0, workers=workers))
+        env = make_vec_env("HopperBulletEnv-v0", 4, 0, workers=workers)
         weights.append(dense.flat_parameters(TRPO("MlpPolicy", env, n_steps=32, seed=0).learn(512).policy))
         env.close()
     assert torch.equal(*weights)
@@ -120,7 +204,3 @@ def test_normalised_integers_are_stored_as_the_policy_saw_them(steps):
     env = VecNormalize(make_vec_env("toy_envs:Echo-v0", 4, workers=1, env_kwargs={"observations": "counts"}))
     stored = TRPO("MlpPolicy", env, n_steps=8, seed=0).learn(steps).rollout_buffer.observations
     assert stored.min() < -0.5 and 0.5 < stored.max() < 3
-
-
-def test_a_robot_can_be_given_by_its_id():
-    assert TRPO("MlpPolicy", "HopperBulletEnv-v0", n_steps=8).learn(8).observation_space.shape == (15,)

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -7,9 +8,13 @@ import pytest
 import sb3_contrib
 import torch
 import toy_envs
+from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import VecNormalize
 from toy_providers import Counting
 
 from curvrl.agents import NPG, TRPO
+from curvrl.envs import make_vec_env
 from curvrl.providers import CG, AdaCurv
 
 
@@ -83,3 +88,87 @@ def test_arguments_of_load_replace_the_saved_settings(tmp_path):
     assert (agent.provider.damping, agent.provider.state_dict()["step"], agent.gamma) == (5.0, 3, 0.5)
     agent = TRPO.load(tmp_path / "model", provider="cg", cg_max_steps=3)
     assert (type(agent.provider), agent.provider.max_steps, agent.provider.state_dict()) == (CG, 3, {})
+
+
+PROBE = np.random.default_rng(0).normal(size=(6, 2)).astype(np.float32)
+
+
+def actions_of(agent):
+    return agent.predict(PROBE, deterministic=True)[0]
+
+
+def test_a_relu_critic_beside_a_tanh_actor_and_all_statistics_return(tmp_path):
+    agent = trained(critic_activation="relu")
+    agent.save(tmp_path / "model")
+    loaded = TRPO.load(tmp_path / "model")
+    assert torch.equal(*(own.policy.predict_values(torch.tensor(PROBE)) for own in (agent, loaded)))
+    before, after = agent.state_dict(), loaded.state_dict()
+    for part in ("policy", "returns", "steps", "updates", "successes"):
+        torch.testing.assert_close(after[part], before[part], atol=0, rtol=0)
+    assert (after["course"], loaded.recipe) == (before["course"], agent.recipe)
+
+
+def test_a_policy_saved_alone_opens_with_sb3s_class(tmp_path):
+    agent = trained()
+    agent.policy.save(tmp_path / "policy")
+    np.testing.assert_array_equal(actions_of(ActorCriticPolicy.load(tmp_path / "policy")), actions_of(agent))
+
+
+def test_parameters_keep_sb3s_contract():
+    agent, other = trained(), trained(target_kl=0.5)
+    parameters = agent.get_parameters()
+    weights = {name: tensor.clone() for name, tensor in parameters["policy"].items()}
+    assert parameters.keys() == {"policy", "policy.optimizer"}
+    with pytest.raises(ValueError, match="do not match"):
+        other.set_parameters({"policy": weights})
+    with pytest.raises(RuntimeError, match="Missing"):
+        other.set_parameters({**parameters, "policy": dict(list(weights.items())[:-1])})
+    other.set_parameters({"policy": weights}, exact_match=False)
+    other.set_parameters({"policy": {"log_std": torch.zeros(2)}}, exact_match=False)
+    np.testing.assert_array_equal(actions_of(other), actions_of(agent))
+    assert not other.policy.log_std.any()
+
+
+@pytest.mark.parametrize("kind", [PPO, A2C])
+def test_sb3s_own_models_act_the_same_and_go_on(kind, tmp_path):
+    peer = kind("MlpPolicy", toy_envs.Point(0, 100), n_steps=64, seed=0).learn(64)
+    peer.policy.action_net.bias.data += 40
+    peer.save(tmp_path / "peer")
+    loaded, filled = TRPO.load(tmp_path / "peer", toy_envs.Point(0, 100)), TRPO("MlpPolicy", toy_envs.Point(0, 100), n_steps=64)
+    filled.policy.load_state_dict(peer.policy.state_dict())
+    for agent in (loaded, filled):
+        np.testing.assert_array_equal(actions_of(agent), actions_of(peer))
+        assert 0 < np.abs(actions_of(agent.learn(64)) - actions_of(peer)).max() < 3
+    assert filled.policy.log_std.max() < 0.2  # not steered up to the noise that a new policy has
+    DQN("MlpPolicy", toy_envs.Echo("discrete"), buffer_size=1).save(tmp_path / "dqn")
+    with pytest.raises(ValueError, match="on-policy"):
+        TRPO.load(tmp_path / "dqn")
+
+
+def test_a_run_opens_as_an_agent_that_trains_on(curvrl, tmp_path):
+    curvrl("train --env toy_envs:Point --env-options low=0 --n-envs 2 --n-steps 16 --steps 64 --workers 1 --out run")
+    for env in (None, toy_envs.Point(0)):
+        agent = TRPO.load(tmp_path / "run", env, target_kl=0.5)
+        np.testing.assert_array_equal(actions_of(agent), actions_of(TRPO.load(tmp_path / "run/best.ckpt")))
+        agent.learn(32, reset_num_timesteps=False)
+        assert (agent.num_timesteps, agent.provider.state_dict()["step"], agent.recipe.target_kl) == (96, 3, 0.5)
+    with pytest.raises(ValueError, match="without a normaliser"):
+        TRPO.load(tmp_path / "run", VecNormalize(make_vec_env(lambda: toy_envs.Point(0))))
+
+
+def test_the_command_evaluates_a_zip_with_the_statistics_that_it_was_trained_in(curvrl, tmp_path):
+    def score(path):
+        return json.loads(curvrl(f"evaluate {path} --env toy_envs:Point --json"))["mean_return"]
+
+    env = VecNormalize(make_vec_env(toy_envs.Point, workers=1), training=False)
+    env.obs_rms.mean[:] = 0.5
+    for name, agent in (("ours", TRPO("MlpPolicy", env, actor_layers=())), ("ppo", PPO("MlpPolicy", env))):
+        if name == "ours":  # goes straight to where the normalised observation is 0
+            agent.policy.action_net.weight.data = -100 * torch.eye(2) / 50
+        agent.learn(0).save(tmp_path / name)
+    assert score("ours.zip") == pytest.approx(8 * (1 - 0.5**0.5), abs=0.5)
+    assert "--env" in curvrl("evaluate ours.zip", status=2)
+    assert "shape (2,), but this environment's are a Box of shape (3,)" in curvrl("evaluate ours --env Pendulum-v1", status=2)
+    assert "VecNormalize.load" in curvrl("evaluate ppo.zip --env toy_envs:Point", status=2)
+    TRPO.load(tmp_path / "ppo", env).save(tmp_path / "ppo")
+    assert np.isfinite(score("ppo.zip"))

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import sb3_contrib
 import torch
+from driving import Watching, collect
 from gymnasium import spaces
-from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 from torch.distributions import kl_divergence
 from torch.testing import assert_close
-from toy_envs import ACTION_SPACES
+from toy_envs import ACTION_SPACES, Echo
 from toy_providers import Faulty, Spy
 
 from curvrl.agents import NPG, TRPO
@@ -22,13 +23,12 @@ from curvrl.envs import make_vec_env
 from curvrl.errors import TrainingError
 
 
-def collected(algorithm=TRPO, actions="box", observations="vector", **settings):
+def collected(algorithm=TRPO, actions="box", observations="vector", callback=None, **settings):
     """An agent with a full rollout buffer."""
     env = make_vec_env("Echo-v0", 4, 0, workers=1, env_kwargs={"actions": actions, "observations": observations})
+    settings |= {} if algorithm is sb3_contrib.TRPO else {"preset": "plain"}
     agent = algorithm("MultiInputPolicy" if observations == "dict" else "MlpPolicy", env, n_steps=32, **settings)
-    agent.set_logger(Logger(None, []))
-    _, callback = agent._setup_learn(128)
-    agent.collect_rollouts(agent.env, callback, agent.rollout_buffer, 32)
+    collect(agent, callback, 128)
     return agent
 
 
@@ -63,10 +63,11 @@ class Features(BaseFeaturesExtractor):
 @pytest.mark.parametrize("actions", ACTION_SPACES)
 def test_the_fisher_matrix_is_the_hessian_of_the_joint_kl(actions, activation):
     settings = {"net_arch": [4, 3], "activation_fn": activation, "ortho_init": False, "log_std_init": -0.4}
-    policy = collected(actions=actions, policy_kwargs=settings).policy.double()
+    agent = collected(actions=actions, policy_kwargs=settings)
+    policy = agent.policy.double()
     observations = torch.randn(9, 2).float().double()
-    policy.pi_features_extractor.flatten.register_forward_hook(lambda _, __, flat: flat.double())
-    linearised = linearise(policy, observations)
+    policy.pi_features_extractor.flatten.forward = lambda flat: flat.double()
+    linearised = linearise(agent.acting, observations)
     with torch.no_grad():
         old = distributions(policy, observations)
     parameters = linearised.layout.parameters
@@ -85,9 +86,9 @@ def test_the_fisher_matrix_is_the_hessian_of_the_joint_kl(actions, activation):
 def test_trpo_with_cg_takes_the_step_of_sb3_contrib(actions, dimensions):
     shared = {"actions": actions, "cg_max_steps": 5, "n_critic_updates": 0, "seed": 0}
     peer = collected(sb3_contrib.TRPO, target_kl=0.01, cg_damping=0.1, **shared)
-    ours = collected(provider="cg", target_kl=0.01 * dimensions, cg_damping=0.1 * dimensions, **shared)
-    ours.policy.load_state_dict(peer.policy.state_dict())
-    ours.rollout_buffer = copy.deepcopy(peer.rollout_buffer)
+    joint = {"target_kl": 0.01 * dimensions, "cg_damping": 0.1 * dimensions, "policy_kwargs": {"log_std_init": 0}}
+    ours = collected(provider="cg", callback=Watching(), **joint, **shared)  # step by step, it draws the peer's noise
+    np.testing.assert_allclose(ours.rollout_buffer.advantages, peer.rollout_buffer.advantages, atol=1e-6)
     before = dense.flat_parameters(peer.policy)
     peer.train()
     ours.train()
@@ -104,10 +105,10 @@ def test_target_kl_bounds_the_joint_kl(algorithm, most, dimensions):
 
 
 def test_annealing_lowers_the_bound_in_a_line():
-    agent = collected(target_kl=0.02, anneal=True, provider="cg", cg_damping=1e-3, seed=0)
-    for remaining, bound in ((0.5, 0.0105), (0, 0.001)):
-        agent._current_progress_remaining = remaining
+    agent = collected(target_kl=0.02, anneal=True, planned_steps=256, provider="cg", cg_damping=1e-3, seed=0)
+    for bound in (0.0105, 0.001):
         assert 0.6 * bound < measured_kl(agent) <= bound
+        collect(agent)
 
 
 def test_the_bound_holds_with_state_dependent_exploration():
@@ -125,7 +126,7 @@ def test_the_entropy_bonus_adds_the_gradient_of_the_entropy(actions):
     for weight in (0.0, 0.5):
         agent = collected(actions=actions, provider=Spy(), ent_coef=weight, seed=0, policy_kwargs={"ortho_init": False})
         observations = next(agent.rollout_buffer.get(None)).observations
-        parameters = linearise(agent.policy, observations).layout.parameters
+        parameters = linearise(agent.acting, observations).layout.parameters
         entropy = agent.policy.get_distribution(observations).entropy().mean()
         parts = torch.autograd.grad(entropy, parameters, materialize_grads=True)
         agent.train()
@@ -139,18 +140,19 @@ def test_only_means_outside_the_bounds_are_penalised():
         agent = collected(actions=spaces.Box(-1, 2, (3,)), provider=Spy(), bound_coef=weight, seed=0)
         agent.policy.action_net.weight.data[:] = 0
         agent.policy.action_net.bias.data[:] = torch.tensor([-1.5, 1.5, 4])
-        layout = linearise(agent.policy, torch.zeros(2, 2)).layout
+        layout = linearise(agent.acting, torch.zeros(2, 2)).layout
         agent.train()
         gradients.append(dict(zip(layout.names, layout.split(agent.provider.gradient), strict=True)))
     assert_close(gradients[1]["action_net.bias"] - gradients[0]["action_net.bias"], torch.tensor([0.5, 0, -2]))
 
 
+@pytest.mark.filterwarnings("ignore:.*are clipped")
 @pytest.mark.parametrize("ratio", [0.25, 3])
 def test_the_noise_is_steered_to_its_share_where_the_rewards_do_not_care(ratio):
     env = make_vec_env("Clock-v0", 4, 0, workers=1)
     agent = TRPO("MlpPolicy", env, n_steps=32, final_std_ratio=ratio, target_kl=0.1, n_critic_updates=1, seed=0)
     agent.learn(128 * 30)
-    assert agent.policy.log_std.item() == pytest.approx(-0.5 + np.log(ratio), abs=0.2)
+    assert agent.policy.log_std.item() == pytest.approx(agent.log_std_init + np.log(ratio), abs=0.2)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +162,7 @@ def test_the_noise_is_steered_to_its_share_where_the_rewards_do_not_care(ratio):
         (NPG, "inf", "not finite"),
         (NPG, "0", "is zero"),
         (NPG, "raises", "no idea"),
-        (TRPO, "downhill", "no candidate"),
+        (TRPO, "downhill", "downhill"),
     ],
 )
 def test_a_failed_update_changes_no_weight_and_repeated_failure_is_an_error(algorithm, fault, reason):
@@ -193,9 +195,9 @@ def test_the_critic_leaves_a_shared_extractor_and_frozen_layers_alone():
     agent = collected(policy_kwargs={"features_extractor_class": Features}, seed=0)
     frozen = agent.policy.mlp_extractor.policy_net[0].requires_grad_(False)
     before = copy.deepcopy(agent.policy)
-    fit_critic = agent._begin_update()
+    agent._update()
     stepped = copy.deepcopy(agent.policy)
-    fit_critic()
+    agent._critic.settle()
     probe = torch.randn(5, 2)
     assert not torch.equal(*(dense.flat_parameters(policy.features_extractor) for policy in (before, stepped)))
     assert torch.equal(frozen.weight, before.mlp_extractor.policy_net[0].weight)
@@ -211,3 +213,37 @@ def test_a_vanishing_step_has_no_kl_with_dropout_or_batch_norm(layer):
     agent.train()
     assert agent.logger.name_to_value["train/kl_divergence_loss"] < 1e-7
     assert abs(agent.logger.name_to_value["train/policy_objective"]) < 1e-4
+
+
+def test_batch_norms_statistics_stay_fixed():
+    settings = {"features_extractor_class": Features, "features_extractor_kwargs": {"layer": lambda: nn.BatchNorm1d(6)}}
+    layer = collected(policy_kwargs=settings).learn(256).policy.features_extractor.value_in_name_only[1]
+    assert not layer.running_mean.any() and layer.bias.any()
+
+
+@pytest.mark.filterwarnings("error")
+def test_refused_steps_are_ordinary_and_the_critic_still_learns():
+    settings = {"line_search_max_iter": 1, "target_kl": 30, "cg_damping": 1e-6, "provider": "cg", "anneal": False}
+    agent = TRPO("MlpPolicy", "Pendulum-v1", n_steps=64, n_critic_updates=1, seed=0, **settings)
+    refusals = ""
+    for _ in range(20):
+        actor, critic = (dense.flat_parameters(net) for net in (agent.policy.action_net, agent.policy.value_net))
+        is_refused = "train/skip_reason" in agent.learn(64, reset_num_timesteps=False).logger.name_to_value
+        assert torch.equal(actor, dense.flat_parameters(agent.policy.action_net)) == is_refused
+        assert not torch.equal(critic, dense.flat_parameters(agent.policy.value_net))
+        refusals += "x" if is_refused else "."
+    assert "xxxxxx" in refusals
+
+
+def test_logits_of_minus_infinity_train_as_very_low_ones_do():
+    def trained(lowest):
+        class Ruling(ActorCriticPolicy):
+            def _get_action_dist_from_latent(self, latent):
+                logits = self.action_net(latent).masked_fill(torch.tensor([False, False, True]), lowest)
+                return self.action_dist.proba_distribution(logits)
+
+        agent = TRPO(Ruling, Echo("discrete"), n_steps=32, ent_coef=0.01, seed=0).learn(96)
+        assert agent.logger.name_to_value["train/kl_divergence_loss"] > 0
+        return dense.flat_parameters(agent.policy)
+
+    assert_close(trained(-np.inf), trained(-1e8))

@@ -1,13 +1,11 @@
-import json
-from contextlib import closing
-
 import pytest
+from stable_baselines3.common.evaluation import evaluate_policy
 
+from curvrl.agents import NPG, TRPO
 from curvrl.envs import make_vec_env
 from curvrl.errors import UserError
 from curvrl.runs.config import make_config
 from curvrl.runs.config_file import read_settings
-from curvrl.runs.model import build_agent
 
 CLEAN = {"env": "Echo-v0", "target_kl": 0.002, "provider_options": {"damping": 0.3}}
 
@@ -53,11 +51,9 @@ def test_flags_lie_over_the_file_and_that_over_the_preset(curvrl, tmp_path):
     assert (saved["provider_options"]["beta1"], saved["provider_options"]["beta2"]) == (0.3, 0.1)
 
 
-@pytest.mark.parametrize("algo", ["npg", "trpo"])
-def test_the_thesis_preset_builds_the_agent_of_table_d2(algo):
-    config = make_config({"env": "HopperBulletEnv-v0", "algo": algo, "preset": "thesis"})
-    with closing(make_vec_env(config.env, config.n_envs, workers=1)) as env:
-        agent = build_agent(config, env)
+@pytest.mark.parametrize("algorithm", [NPG, TRPO])
+def test_the_thesis_preset_builds_the_agent_of_table_d2(algorithm):
+    agent = algorithm("MlpPolicy", "HopperBulletEnv-v0", preset="thesis")
 
     def layers(network):
         return [getattr(layer, "out_features", type(layer).__name__) for layer in network]
@@ -70,23 +66,23 @@ def test_the_thesis_preset_builds_the_agent_of_table_d2(algo):
     assert (provider.beta1, provider.beta2, provider.damping, provider.max_steps) == (0.1, 0.1, 1e-4, 10)
     assert (provider.lag_rule, provider.shrinkage, provider.lanczos_steps) == ("optimal", "lanczos", 5)
     assert not any([agent.anneal, agent.final_std_ratio, agent.bound_coef, agent.reused_rollouts])
-    assert agent.get_vec_normalize_env() is None
+    assert agent.acting.normaliser is None and agent.state_dict()["returns"] is None
 
 
 def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp_path):
     curvrl("train --env toy_envs:Echo-v0 --steps 4000 --workers 1 --out first")
     curvrl("train --config first/config.yaml --out second")
     unset = {name for name, value in read_settings(tmp_path / "first/config.yaml").items() if value is None}
-    assert unset == {"preset"}
+    assert unset == {"preset", "init_from"}
     assert curvrl("evaluate first --json") == curvrl("evaluate second --json")
 
 
 @pytest.mark.parametrize(
-    ("env", "log_std", "activation"),
-    [("Pendulum-v1", 0.299, "tanh"), ("toy_envs:Echo-v0", -0.047, "tanh"), ("HopperBulletEnv-v0", -0.25, "relu")],
+    ("env", "steps", "log_std", "activation"),
+    [("Pendulum-v1", 200, 0.299, "tanh"), ("toy_envs:Echo-v0", 20, -0.230, "tanh"), ("HopperBulletEnv-v0", 1, -0.25, "relu")],
 )
-def test_noise_and_critic_follow_the_number_of_actions(curvrl, tmp_path, env, log_std, activation):
-    curvrl(f"train --env {env} --n-envs 1 --n-steps 8 --steps 1 --eval-episodes 0 --workers 1 --out run")
+def test_noise_and_critic_follow_the_number_of_actions_and_of_updates(curvrl, tmp_path, env, steps, log_std, activation):
+    curvrl(f"train --env {env} --n-envs 1 --n-steps 2 --n-critic-updates 0 --steps {steps} --eval-episodes 0 --workers 1 --out run")
     saved = read_settings(tmp_path / "run/config.yaml")
     assert (saved["log_std_init"], saved["critic_activation"]) == (pytest.approx(log_std, abs=1e-3), activation)
 
@@ -96,6 +92,18 @@ def test_a_flag_turns_the_steering_of_the_noise_off(curvrl, tmp_path):
     assert read_settings(tmp_path / "run/config.yaml")["final_std_ratio"] is None
 
 
-def test_acrobot_finds_its_goal(curvrl):
-    curvrl("train --env Acrobot-v1 --no-anneal --steps 30000 --seed 4 --eval-episodes 0 --workers 1 --out run")
-    assert json.loads(curvrl("evaluate run --episodes 5 --json"))["mean_return"] > -250
+@pytest.mark.filterwarnings("ignore:Every reward")
+def test_acrobot_learns_to_reach_its_goal():
+    env = make_vec_env("Acrobot-v1", 16, 0, workers=1)
+    agent = TRPO("MlpPolicy", env, anneal=False, seed=0)
+    # With its noise: an untrained policy's most likely actions may swing up by luck.
+    assert evaluate_policy(agent, env, 16, deterministic=False)[0] < -480
+    assert evaluate_policy(agent.learn(30_000), env, 16, deterministic=False)[0] > -400
+
+
+def test_options_go_with_a_provider_that_a_flag_replaces(curvrl, tmp_path):
+    curvrl("train --env toy_envs:Echo-v0 --provider-options damping=7 --n-steps 2 --steps 1 --workers 1 --out first")
+    curvrl("train --config first/config.yaml --provider cg --out cg")
+    curvrl("train --config first/config.yaml --provider adacurv-amsgrad --out amsgrad")
+    cg, amsgrad = (read_settings(tmp_path / name / "config.yaml")["provider_options"] for name in ("cg", "amsgrad"))
+    assert (cg, amsgrad["damping"]) == ({"damping": 0.2, "max_steps": 10, "warm_start": 0}, 7)

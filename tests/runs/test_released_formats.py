@@ -7,34 +7,47 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from fixtures.freeze import SWEEP, answers
+from stable_baselines3.common.vec_env import VecNormalize
+from toy_envs import Echo
 
-from curvrl.agents import TRPO
+from curvrl.agents import NPG, TRPO
+from curvrl.agents.checkpoint import read_checkpoint
+from curvrl.envs import make_vec_env
 from curvrl.events import read_scalars
-from curvrl.runs.checkpoint import read_checkpoint
+from curvrl.runs.config_file import read_settings
 from curvrl.runs.policy import load_policy
 
-FORMAT_1 = Path(__file__).resolve().parents[1] / "fixtures" / "format1"
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
+FORMAT_1, FORMATS = FIXTURES / "format1", sorted(path.parent.name for path in FIXTURES.glob("*/answers.json"))
+STORED = {
+    f"{folder}/{name}": stored
+    for folder in FORMATS
+    for name, stored in json.loads((FIXTURES / folder / "answers.json").read_bytes()).items()
+}
 OBSERVATIONS = np.array([[1, 0, 0.5], [0, -1, -3], [-0.6, 0.8, 7]], np.float32)
 ACTIONS_WHEN_SAVED = {
     "model.zip": [0.00980534, -0.01571846, 0.27852648],
-    "latest.ckpt": [0.04146022, -0.00946023, 0.16668126],
-    "best.ckpt": [0.04175428, -0.00838237, 0.16539884],
+    "run/latest.ckpt": [0.04146022, -0.00946023, 0.16668126],
+    "run/best.ckpt": [0.04175428, -0.00838237, 0.16539884],
 }
 
 
-def assert_acts_as_when_saved(agent, observations, name):
-    actions, _ = agent.predict(observations, deterministic=True)
-    assert actions.ravel() == pytest.approx(ACTIONS_WHEN_SAVED[name], abs=1e-6)
+@pytest.mark.parametrize("name", ACTIONS_WHEN_SAVED)
+def test_the_smallest_files_act_as_when_saved(name):
+    for read in (TRPO.load, load_policy) if name.endswith(".ckpt") else (TRPO.load,):
+        actions, _ = read(FORMAT_1 / name).predict(OBSERVATIONS, deterministic=True)
+        assert actions.ravel() == pytest.approx(ACTIONS_WHEN_SAVED[name], abs=1e-6)
 
 
-@pytest.mark.parametrize("name", ["latest.ckpt", "best.ckpt"])
-def test_a_checkpoint_acts_as_when_saved(name):
-    assert_acts_as_when_saved(load_policy(FORMAT_1 / "run" / name), OBSERVATIONS, name)
+@pytest.mark.parametrize("name", STORED)
+def test_a_file_gives_its_stored_actions_values_and_probabilities(name):
+    agent = TRPO.load(FIXTURES / name)
+    for part, values in answers(agent, agent.policy, lambda raw: raw).items():
+        np.testing.assert_allclose(values, STORED[name][part], rtol=1e-4, atol=1e-5)
 
 
-def test_each_reader_names_the_other_for_its_files():
-    with pytest.raises(ValueError, match="load_policy"):
-        TRPO.load(FORMAT_1 / "run" / "best.ckpt")
+def test_the_reader_that_runs_no_pickle_names_the_other():
     with pytest.raises(ValueError, match=r"TRPO\.load"):
         load_policy(FORMAT_1 / "model.zip")
 
@@ -46,22 +59,55 @@ def test_a_run_folder_resumes_with_its_provider_and_its_curve(curvrl, tmp_path):
     checkpoint = read_checkpoint(run / "latest.ckpt")
     assert checkpoint["config"]["provider_options"]["beta1"] == 0.3
     assert checkpoint["agent"]["provider"]["state"]["step"] == 5
-    assert json.loads(curvrl("evaluate run --episodes 1 --json"))["mean_return"] < 0
 
 
-def test_a_run_folders_config_starts_the_same_run(curvrl, tmp_path):
-    shutil.copy(FORMAT_1 / "run" / "config.yaml", tmp_path)
-    curvrl("train --config config.yaml --out again")
-    old, new = (
-        [values["train/std"] for _, _, values in read_scalars(folder, "train/std")]
-        for folder in (FORMAT_1 / "run", tmp_path / "again")
-    )
-    assert new[:3] == pytest.approx(old, rel=1e-3)
+@pytest.mark.parametrize("name", ["robot", "dict", "sde"])
+@pytest.mark.parametrize("folder", FORMATS)
+def test_a_run_goes_on_with_all_its_state_and_settings(curvrl, tmp_path, folder, name):
+    run = shutil.copytree(FIXTURES / folder / name, tmp_path / "run")
+    before = read_checkpoint(run / "latest.ckpt")
+    curvrl("train --resume run --steps 320")
+    after = read_checkpoint(run / "latest.ckpt")
+    kept = json.loads(json.dumps(before["config"])) | {"steps": 320}
+    assert {setting: after["config"][setting] for setting in kept} == kept
+    assert [step for step, _, _ in read_scalars(run, "train/value_loss")] == [64, 128, 192, 256, 320]
+    old, new = before["agent"], after["agent"]
+    adam_steps = [max(own["step"] for own in state["critic_optimizer"]["state"].values()) for state in (old, new)]
+    assert (new["updates"], *adam_steps) == (5, 40, 50)
+    if name == "sde":
+        assert new["provider"]["state"] == {"calls": 5}
+    else:
+        assert new["returns"][2] == pytest.approx(320) and new["policy"]["features_extractor.normaliser.count"] >= 320
 
 
-def test_a_saved_model_acts_as_when_saved_and_goes_on():
-    agent = TRPO.load(FORMAT_1 / "model.zip", gym.make("Pendulum-v1"))
-    assert_acts_as_when_saved(agent, OBSERVATIONS, "model.zip")
-    agent.learn(64, reset_num_timesteps=False)
-    provider = agent.provider
+@pytest.mark.parametrize("folder", FORMATS)
+def test_a_sweep_goes_on(curvrl, tmp_path, folder):
+    shutil.copytree(FIXTURES / folder / "sweep", tmp_path / "sweep")
+    assert "2 skipped" in curvrl(f"{SWEEP} --out sweep")
+    assert "trpo cg" in curvrl("compare sweep --out comparison")
+    curvrl(f"train --resume {next(tmp_path.glob('sweep/*/*/seed1'))} --steps 320")
+    assert sorted(read_checkpoint(path)["steps"] for path in tmp_path.glob("sweep/*/*/*/latest.ckpt")) == [256, 320]
+
+
+def test_a_run_folders_config_means_what_it_meant(curvrl, tmp_path):
+    old = read_settings(FORMAT_1 / "run" / "config.yaml")
+    curvrl(f"train --config {FORMAT_1 / 'run' / 'config.yaml'} --out again")
+    new = read_settings(tmp_path / "again/config.yaml")
+    absent = {"final_gamma": None, "final_std_ratio": None, "bound_coef": 0, "reused_rollouts": 0, "scale_actions": False}
+    assert {name: new[name] for name in old | absent} == old | absent
+    assert new["normalize_observations"] and "final_gamma" not in old
+
+
+def test_a_saved_model_goes_on_with_its_provider():
+    provider = TRPO.load(FORMAT_1 / "model.zip", gym.make("Pendulum-v1")).learn(64, reset_num_timesteps=False).provider
     assert (provider.form, provider.beta1, provider.state_dict()["step"]) == ("amsgrad", 0.3, 3)
+
+
+@pytest.mark.parametrize("folder", FORMATS)
+def test_saved_models_go_on_with_their_settings(folder):
+    agent = TRPO.load(FIXTURES / folder / "schedules.zip", VecNormalize(make_vec_env("Pendulum-v1", 2, workers=1)))
+    recipe = agent.learn(64, reset_num_timesteps=False).recipe
+    assert (recipe.gamma, recipe.final_gamma, recipe.final_std_ratio, recipe.reused_rollouts) == (0.9, 0.99, 0.5, 2)
+    assert (agent.num_timesteps, agent.provider.state_dict()["step"], agent.acting.normaliser) == (192, 3, None)
+    agent = NPG.load(FIXTURES / folder / "dict.zip", Echo("box", "dict")).learn(32, reset_num_timesteps=False)
+    assert (agent.num_timesteps, agent.provider.damping, agent.anneal) == (160, 0.4, folder != "format1")

@@ -2,19 +2,22 @@ import os
 import random
 import shutil
 import signal
+import sys
 import time
 
 import numpy as np
 import pytest
 import torch
 from launch import launch, wait_until, weights
+from toy_envs import Echo
 
+from curvrl.agents import checkpoint
+from curvrl.agents.checkpoint import read_checkpoint, write_checkpoint
 from curvrl.events import read_scalars
-from curvrl.runs import checkpoint, recorder, training
-from curvrl.runs.checkpoint import read_checkpoint, write_checkpoint
+from curvrl.runs import recorder, training
 from curvrl.runs.config import make_config
-from curvrl.runs.evaluation import saved_agent
 from curvrl.runs.folder import Status, locked
+from curvrl.runs.policy import load_policy
 
 TRAIN = "train --env toy_envs:Echo-v0 --n-envs 2 --n-steps 16 --workers 1 --eval-episodes 2 --out run"
 ALWAYS_SAVING = "from curvrl.runs import recorder; recorder.CHECKPOINT_SECONDS = 0"
@@ -134,24 +137,80 @@ def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, monkeypatch):
     assert [read_checkpoint(path) for path in tmp_path.iterdir()] == [{"steps": 1}]
 
 
-def test_a_nan_from_the_environment_leaves_a_finite_checkpoint(curvrl, tmp_path):
+def test_a_nan_from_the_environment_leaves_the_last_finite_checkpoint(curvrl, tmp_path, monkeypatch):
+    monkeypatch.setattr(recorder, "CHECKPOINT_SECONDS", 0)
     command = "train --env toy_envs:Clock-v0 --env-options fault=reward fail_at=40 --n-steps 16 --workers 1 --out run"
-    assert "reward" in curvrl(command, status=1)
+    assert "NaN reward" in curvrl(command, status=1)
+    assert read_checkpoint(tmp_path / "run/latest.ckpt")["steps"] == 2 * 16 * 16
     assert all(np.isfinite(values).all() for values in weights(tmp_path / "run").values())
 
 
-def test_a_checkpoint_alone_acts_as_the_agent_did(curvrl, tmp_path, monkeypatch):
-    observations, actions, finish = np.random.default_rng(0).normal(size=(5, 2)), [], recorder.Recorder.finish
+def test_a_checkpoint_alone_acts_as_the_agent_did_on_raw_observations(curvrl, tmp_path, monkeypatch):
+    raw, expected, finish = np.random.default_rng(0).normal(size=(5, 2)), [], recorder.Recorder.finish
 
-    def act(agent):
-        return agent.predict(agent.get_vec_normalize_env().normalize_obs(observations), deterministic=True)[0]
+    def act_by_hand(self):
+        seen, network = np.vstack(arrivals), self.model.policy
+        standardised = torch.tensor((raw - seen.mean(0)) / seen.std(0)).float()
+        expected.append(network.action_net(network.mlp_extractor.forward_actor(standardised)).detach().numpy())
+        return finish(self)
 
-    monkeypatch.setattr(recorder.Recorder, "finish", lambda self: (actions.append(act(self.model)), finish(self))[1])
-    curvrl(f"{TRAIN} --steps 96")
-    shutil.move(tmp_path / "run/best.ckpt", tmp_path)
+    def reset(self, reset=Echo.reset, **arguments):
+        arrivals.append(reset(self, **arguments)[0] / 2 + 0.5)
+        return arrivals[-1], {}
+
+    arrivals = []
+    monkeypatch.setattr(Echo, "reset", reset)
+    monkeypatch.setattr(recorder.Recorder, "finish", act_by_hand)
+    curvrl(f"{TRAIN} --steps 3200 --n-critic-updates 0 --eval-episodes 0".replace("--eval-episodes 2", ""))
+    shutil.move(tmp_path / "run/latest.ckpt", tmp_path)
     shutil.rmtree(tmp_path / "run")
-    with saved_agent(tmp_path / "best.ckpt") as (agent, _):
-        np.testing.assert_array_equal(act(agent), actions[0])
+    monkeypatch.setitem(sys.modules, "toy_envs", None)  # nor does it need the environment
+    actions = load_policy(tmp_path / "latest.ckpt").predict(raw, deterministic=True)[0]
+    np.testing.assert_allclose(actions, expected[0].clip(-1, 1), atol=0.01)
+
+
+def test_a_damaged_checkpoint_blocks_no_way_back(curvrl, tmp_path):
+    curvrl(f"{TRAIN} --steps 64 --keep-every 32")
+    run = tmp_path / "run"
+    (run / "best.ckpt").write_bytes(b"damaged")
+    with pytest.warns(UserWarning, match="best.ckpt is damaged"):
+        curvrl("train --resume run --steps 96")
+    assert read_checkpoint(run / "best.ckpt")["steps"] == 96
+    for name in ("latest.ckpt", "best.ckpt", "step-96.ckpt"):
+        (run / name).write_bytes(b"damaged")
+    assert "copy step-64.ckpt to latest.ckpt" in curvrl("train --resume run", status=2)
+    shutil.copy(run / "step-64.ckpt", run / "latest.ckpt")
+    (run / "best.ckpt").unlink()
+    curvrl("train --resume run --steps 128")
+    assert logged(run)["steps"] == [32, 64, 96, 128]
+
+
+def test_an_edit_to_the_config_is_honoured_or_refused_and_never_overwritten(curvrl, tmp_path):
+    curvrl(f"{TRAIN} --steps 32")
+    path = tmp_path / "run/config.yaml"
+    edited = "# mine\n" + path.read_text().replace("\nsteps: 32", "\nsteps: 64")
+    for text, message in ((edited.replace("ent_coef: 0.0", "ent_coef: 0.1"), "ent_coef has been"), ("{", "delete the")):
+        path.write_text(text)
+        assert message in curvrl("train --resume run", status=2) and path.read_text() == text
+    path.write_text(edited)
+    curvrl("train --resume run")
+    assert Status.read(tmp_path / "run").steps == 64 and path.read_text() == edited
+
+
+def test_sigterm_is_answered_while_a_worker_hangs(tmp_path):
+    process = launch("train --env toy_envs:Clock-v0 --env-options fault=hang fail_at=8 --n-steps 8 --workers 2 --out run", tmp_path)
+    wait_until(lambda: (tmp_path / "hanging").exists(), process)
+    process.terminate()
+    assert "--resume run" in process.communicate(timeout=60)[0] and process.returncode == 130
+    assert read_checkpoint(tmp_path / "run/latest.ckpt")["steps"] == 128
+
+
+def test_ctrl_c_ends_the_last_evaluation_and_resuming_makes_it(curvrl, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(recorder, "evaluate", lambda *_: (signal.raise_signal(signal.SIGINT), pytest.fail("it went on")))
+        curvrl(f"{TRAIN} --steps 32", status=130)
+    assert "Return over 2 episodes" in curvrl("train --resume run")
+    assert logged(tmp_path / "run")["steps"] == [32]
 
 
 def test_evaluations_along_the_way_do_not_change_the_run(curvrl, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import torch
 from curvrl.errors import UserError, require
 from curvrl.files import atomic_write
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+LATEST = "latest.ckpt"
 
 
 def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
@@ -20,6 +22,17 @@ def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
     tree = json.dumps({"format": FORMAT_VERSION, "state": _encode(state, arrays)})
     with atomic_write(path) as file:
         np.savez(file, allow_pickle=False, tree=np.frombuffer(tree.encode(), np.uint8), **arrays)
+
+
+def is_saved_model(path: Path) -> bool:
+    """Whether `path` means a zip of SB3's, to which SB3 adds the suffix itself."""
+    if path.is_dir():
+        return not (path / LATEST).exists() and Path(f"{path}.zip").exists()
+    if not zipfile.is_zipfile(path):
+        return path.suffix != ".ckpt"
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return "policy.pth" in archive.namelist()
+    return False
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -33,9 +46,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except UserError:
         raise
     except (zipfile.BadZipFile, EOFError, KeyError, NotImplementedError, OSError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{path} is damaged, or is not a curvrl checkpoint. A run folder's best.ckpt can replace its latest.ckpt."
-        ) from error
+        raise UserError(f"{path} is damaged, or is not a curvrl checkpoint.") from error
     raise UserError(f"{path} is in format {tree['format']}, from a newer curvrl. Upgrade curvrl to read it.")
 
 

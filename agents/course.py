@@ -1,0 +1,62 @@
+"""Where a run stands on its schedules, however `learn` is called."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from curvrl.agents.objective import Bonus
+from curvrl.agents.policy import Policy
+from curvrl.agents.recipe import Recipe
+
+_HALFWAY_UPDATES = 60  # of a run whose length nobody knows
+_STEERING = 0.6  # the entropy's weight for each unit that the log std lies below its path
+
+
+@dataclass
+class Course:
+    """
+    Attributes:
+        steps, shares: the progress, from 0 to 1, at the first and the last step of this call of `learn`.
+        noise_target: the log std that the last update steered to.
+    """
+
+    steps: tuple[int, int] = (0, 0)
+    shares: tuple[float, float] = (0.0, 0.0)
+    noise_target: float | None = None
+    noise_ceiling: float = math.inf
+
+    def begin(self, steps: tuple[int, int], updates: tuple[float, float], is_whole: bool, planned: int | None) -> None:
+        """`is_whole` where this call is all that is known of the run, and so spans its schedules."""
+        if planned:
+            self.steps, self.shares = (0, planned), (0.0, 1.0)
+        elif is_whole:
+            self.steps, self.shares = steps, (0.0, 1.0)
+        elif not (0 < steps[0] < self.steps[1] == steps[1]):  # or else it finishes a call that was stopped
+            first, last = (count / (count + _HALFWAY_UPDATES) for count in updates)
+            self.steps, self.shares = steps, (first, last)
+        self.noise_ceiling = math.inf
+
+    def progress(self, steps: int) -> float:
+        return float(np.interp(steps, self.steps, self.shares))
+
+    def bonus(self, recipe: Recipe, policy: Policy, progress: float) -> Bonus:
+        space, network, scale = policy.action_space, policy.network, policy.action_scale
+        ent_coef = recipe.annealed(recipe.ent_coef, progress)
+        if not isinstance(space, spaces.Box):
+            return Bonus(ent_coef)
+        if recipe.final_std_ratio is not None and not recipe.use_sde and hasattr(network, "log_std"):
+            log_std = float((network.log_std.detach() - (0 if scale is None else scale.log())).mean())
+            target = network.log_std_init + progress * math.log(recipe.final_std_ratio)
+            if recipe.final_std_ratio <= 1:  # a longer run, or weights from elsewhere, must not widen the noise again
+                if self.noise_ceiling == math.inf:
+                    self.noise_ceiling = log_std if self.noise_target is None else max(log_std, self.noise_target)
+                target = min(target, self.noise_ceiling)
+            self.noise_target = target
+            ent_coef += _STEERING * (target - log_std)
+        if not recipe.bound_coef or network.squash_output:
+            return Bonus(ent_coef)
+        low, high = (torch.tensor(end.ravel()).float().to(network.device) for end in (space.low, space.high))
+        return Bonus(ent_coef, recipe.bound_coef, (low, high), 1.0 if scale is None else scale)

@@ -1,0 +1,196 @@
+"""Other people's units, masks, vector environments and mistakes."""
+
+import json
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import sb3_contrib
+import torch
+from driving import PATHS, collect
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from sb3_contrib.common.maskable.distributions import make_masked_proba_distribution
+from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_masked
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv
+from torch.testing import assert_close
+from toy_envs import Cards, Clock, Echo, Point
+from toy_providers import Spy
+
+from curvrl.agents import TRPO
+from curvrl.envs import make_vec_env
+from curvrl.events import read_scalars
+
+
+def test_any_range_of_actions_learns_the_same():
+    returns = []
+    for low, high in [(-1, 1), (-0.01, 0.01), (-100, 100), (0, 100)]:
+        env = make_vec_env(Point, 8, 0, workers=1, env_kwargs={"low": low, "high": high})
+        agent = TRPO("MlpPolicy", env, n_steps=32, n_critic_updates=3, target_kl=0.05, seed=0).learn(5000)
+        returns.append(evaluate_policy(agent, env, 16)[0])
+    assert returns[0] > 6.5 and returns == pytest.approx([returns[0]] * 4, rel=0.05)  # standing still gives 2
+
+
+@pytest.mark.filterwarnings("ignore:The observation never changes")
+@pytest.mark.parametrize(("low", "high"), [(0, 100), (-1, 1)])
+def test_one_action_is_found_in_any_range(low, high):
+    class Dial(Clock):
+        action_space = spaces.Box(low, high, (1,))
+
+        def step(self, action):
+            return np.zeros(1, np.float32), -abs((action[0] - low) / (high - low) - 0.75) * 2, True, False, {}
+
+    agent = TRPO("MlpPolicy", make_vec_env(Dial, 16, 0, workers=1), n_critic_updates=1, seed=0).learn(40_000)
+    assert evaluate_policy(agent, agent.get_env(), 16)[0] > -0.1
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["our vector environment", "sb3's"])
+@pytest.mark.parametrize("options", [{}, {"vector": True}, {"hands": 2}, {"hands": 2, "vector": True}], ids=str)
+def test_masked_choices_that_start_elsewhere_are_learned_and_never_illegal(options, ours):
+    env = make_vec_env(Cards, 8, 0, workers=1, env_kwargs=options) if ours else DummyVecEnv([lambda: Cards(**options)] * 8)
+    agent = TRPO("MlpPolicy", env, n_steps=16, n_critic_updates=1, target_kl=0.05, seed=0).learn(1000)
+    assert agent.collection.is_whole == ("vector" in options)
+    assert evaluate_masked(agent, env, 64, warn=False)[0] == 1
+    assert np.ravel(agent.policy.predict(env.reset()[0], deterministic=True)[0]).min() == 8
+
+
+@pytest.mark.parametrize("hands", [1, 2])
+def test_the_gradient_fisher_matrix_and_kl_are_those_of_the_masked_distribution(hands):
+    env = make_vec_env(Cards, 4, 0, workers=1, env_kwargs={"hands": hands, "vector": True})
+    shape = {"net_arch": [3], "ortho_init": False}
+    agent = TRPO("MlpPolicy", env, n_steps=8, provider=Spy(), preset="plain", normalize_advantage=False, policy_kwargs=shape)
+    buffer, masks = collect(agent), agent._experience.kept[-1][0].masks.reshape(32, -1)
+    network = torch.nn.Sequential(agent.policy.mlp_extractor.policy_net, agent.policy.action_net)
+    inputs, start = torch.tensor(buffer.observations).flatten(0, 1), torch.nn.utils.parameters_to_vector(network.parameters())
+
+    def distribution(flat):
+        named = dict(network.named_parameters())
+        values = flat.split([own.numel() for own in named.values()])
+        logits = torch.func.functional_call(network, {k: v.view_as(named[k]) for k, v in zip(named, values, strict=True)}, inputs)
+        peer = make_masked_proba_distribution(spaces.MultiDiscrete([4] * hands)).proba_distribution(logits)
+        peer.apply_masking(masks)
+        return peer
+
+    def kl(flat):
+        pairs = zip(distribution(start.detach()).distributions, distribution(flat).distributions, strict=True)
+        return sum((old.probs * (old.logits - new.logits)).sum(1).mean() for old, new in pairs)
+
+    log_probs = distribution(start).log_prob(torch.tensor(buffer.actions).flatten(0, 1))
+    (gradient,) = torch.autograd.grad((log_probs * torch.tensor(buffer.advantages).flatten()).mean(), start)
+    dense, vector = torch.autograd.functional.hessian(kl, start.detach()), torch.randn(len(start))
+    agent.train()
+    assert_close(agent.provider.gradient, gradient)
+    assert_close(agent.provider.curvature.at(start.detach())(vector), dense @ vector)
+    moved = torch.nn.utils.parameters_to_vector(network.parameters())
+    assert agent.logger.name_to_value["train/kl_divergence_loss"] == pytest.approx(kl(moved).item(), rel=1e-3)
+
+
+def test_masks_that_cannot_be_right_are_named():
+    agent = TRPO("MlpPolicy", Cards())
+    for masks, message in (([True] * 3, "4 entries"), ([False] * 4, "no action")):
+        with pytest.raises(ValueError, match=message):
+            agent.predict(0, action_masks=masks)
+    assert agent.predict(-1, action_masks=[False, True, False, False])[0] == 6
+
+
+class NoSingleResets(gym.vector.VectorWrapper):
+    """Like a simulator that resets a world only within its next step."""
+
+    @property
+    def unwrapped(self):
+        return self
+
+
+@PATHS
+@pytest.mark.parametrize("mode", [*AutoresetMode, "only within a step"], ids=str)
+def test_no_reset_step_is_learned_from_and_a_time_limit_sees_the_last_observation(mode, callback):
+    env = gym.vector.SyncVectorEnv([Clock] * 2, autoreset_mode=mode if mode in list(AutoresetMode) else "NextStep")
+    env = env if mode in list(AutoresetMode) else NoSingleResets(env)
+    agent = TRPO("MlpPolicy", env, n_steps=10, gamma=0.9, gae_lambda=0, normalize=False)
+    collect(agent, callback())
+    (samples,) = agent._experience.samples(agent.acting)
+    assert set(samples.observations.flatten().tolist()) == {0, 1, 2, 3}
+    assert_close(samples.returns, 1 + 0.9 * agent.policy.predict_values(samples.observations + 1).flatten())
+
+
+def test_a_recurrent_policy_is_refused_with_advice_that_works():
+    for policy in ("MlpLstmPolicy", sb3_contrib.ppo_recurrent.MlpLstmPolicy):
+        with pytest.raises(ValueError, match="FrameStackObservation"):
+            TRPO(policy, Point())
+    assert TRPO("MlpPolicy", gym.wrappers.FrameStackObservation(Point(), 4), n_steps=8).learn(8).num_timesteps == 8
+    with pytest.raises(ValueError, match="action_masks"):
+        TRPO(sb3_contrib.ppo_mask.MlpPolicy, Cards())
+
+
+def altered(space=None, observation=lambda own: own, reward=lambda own: own):
+    env = gym.wrappers.TransformObservation(Point(), observation, space or Point.observation_space)
+    return gym.wrappers.TransformReward(env, reward)
+
+
+@pytest.mark.parametrize("make", [lambda env: env(), make_vec_env], ids=["the environment itself", "make_vec_env"])
+def test_an_environments_mistakes_work_or_are_named(make):
+    def learn(*changes, policy="MlpPolicy", **more):
+        return TRPO(policy, make(lambda: altered(*changes, **more)), n_steps=8).learn(16)
+
+    with pytest.raises(ValueError, match=r"shape \(5,\), but its space has shape \(2,\)"):
+        learn(observation=lambda _: np.zeros(5, np.float32))
+    assert len(learn(reward=lambda own: np.array([own]) if own > 0.3 else own).ep_info_buffer) == 2
+    with pytest.raises(ValueError, match=r"shape \(\)"):
+        learn(spaces.Box(-9, 9, ()), lambda own: own[0])
+    with pytest.raises(ValueError, match=r"'arm\.angle'"):
+        learn(spaces.Dict({"arm.angle": Point.observation_space}), lambda own: {"arm.angle": own}, policy="MultiInputPolicy")
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "message"),
+    [
+        (lambda: Echo(), {"log_std_init": 3}, "are clipped"),
+        (lambda: altered(observation=np.zeros_like), {}, "never changes"),
+        (lambda: altered(observation=lambda own: own + 20), {}, "does not fit its space"),
+        (lambda: altered(reward=lambda _: 0), {}, "Every reward"),
+        (lambda: gym.make("MountainCar-v0"), {}, "Every reward"),
+        (lambda: gym.make("Pendulum-v1").unwrapped, {}, "No episode has ended"),
+        (lambda: gym.make("CartPole-v1"), {}, None),
+        (lambda: gym.make("Pendulum-v1"), {}, None),
+    ],
+)
+def test_a_run_that_cannot_learn_says_why_once(make, settings, message, monkeypatch):
+    monkeypatch.setattr("curvrl.agents.diagnosis._PATIENCE", 1000)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        TRPO("MlpPolicy", make(), n_steps=500, n_critic_updates=0, seed=0, **settings).learn(1500)
+    texts = [str(warning.message) for warning in said]
+    assert len(texts) == bool(message) and all(message in text for text in texts), texts
+
+
+def test_the_entropy_and_the_share_of_clipped_actions_are_logged(curvrl, tmp_path):
+    curvrl("train --env toy_envs:Point --log-std-init 0 --steps 1 --workers 1 --eval-episodes 0 --out run")
+    ((_, _, values),) = read_scalars(tmp_path / "run", "train/entropy", "rollout/clipped_actions")
+    assert values["train/entropy"] == pytest.approx(2 * torch.distributions.Normal(0, 1).entropy().item())
+    assert values["rollout/clipped_actions"] == pytest.approx(0.317, abs=0.02)  # beyond one standard deviation
+
+
+def test_a_runs_wrappers_frames_and_metrics_return_in_evaluation_and_on_resuming(curvrl, tmp_path):
+    (tmp_path / "arm.py").write_text("from toy_envs import Clock, Point\ndef make(): return Point()")
+    (tmp_path / "a.yaml").write_text("wrappers: [{gymnasium.wrappers:RescaleAction: {min_action: 3, max_action: 4}}]")
+    flags = "--frame-stack 3 --log-info distance --n-envs 2 --n-steps 8 --workers 1"
+    curvrl(f"train --env ./arm.py:make --config a.yaml {flags} --steps 16 --out run")
+    curvrl("train --resume run --steps 32")
+    assert TRPO.load(tmp_path / "run").predict(np.zeros(6))[0] in spaces.Box(3, 4, (2,))
+    logged = [values for _, _, values in read_scalars(tmp_path / "run", "info/distance", "rollout/ep_rew_mean")]
+    assert [8 * (1 - own["info/distance"]) for own in logged] == pytest.approx([own["rollout/ep_rew_mean"] for own in logged], abs=1e-4)
+    assert len(logged) == 2 and json.loads(curvrl("evaluate run --json"))["episodes"] == 10
+    with pytest.warns(UserWarning, match="No info held distanse"):
+        curvrl("train --env arm:make --log-info distanse --n-steps 8 --steps 1 --workers 1")
+
+
+def test_the_command_evaluates_under_masks(curvrl):
+    assert "1.0 ± 0.0" in curvrl("train --env toy_envs:Cards --n-steps 16 --target-kl 0.05 --steps 1500 --workers 1")
+
+
+def test_minigrids_refusal_names_a_wrapper_that_works(curvrl):
+    command = "train --env minigrid:MiniGrid-Empty-5x5-v0 --n-envs 2 --n-steps 8 --steps 1 --workers 1 --eval-episodes 1"
+    wrapper = curvrl(command, status=2).split()[-1].rstrip(".")
+    assert "Return over" in curvrl(f"{command} --wrappers {wrapper}")

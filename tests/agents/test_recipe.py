@@ -1,0 +1,123 @@
+"""One recipe for Python and the command, and the worlds that an id gives."""
+
+import dense
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from driving import AtRolloutEnd, Watching
+from launch import weights
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from torch import nn
+from toy_envs import Clock, Point
+
+from curvrl.agents import TRPO
+from curvrl.envs import make_vec_env
+
+
+@pytest.mark.parametrize("env", ["HopperBulletEnv-v0", "Pendulum-v1", "curvrl/Basketball-v0"])
+def test_the_one_liner_ends_with_the_commands_weights(env, curvrl, tmp_path):
+    steps = 2048 if "Basketball" in env else 4096
+    curvrl(f"train --env {env} --steps {steps} --seed 3 --eval-episodes 0 --workers 1 --out run")
+    agent = TRPO("MlpPolicy", env, seed=3).learn(steps)
+    assert {name: tensor.tolist() for name, tensor in agent.policy.state_dict().items()} == weights(tmp_path / "run")
+    assert (agent.recipe.target_kl == 0.05) == ("Basketball" in env)
+
+
+@pytest.mark.filterwarnings("ignore:An observation holds")
+def test_an_ids_worlds_count_as_one_environment_and_follow_its_settings():
+    agent = TRPO("MlpPolicy", "toy_envs:Clock-v0", n_steps=512, n_critic_updates=1)
+    counting = AtRolloutEnd(lambda own: (own.n_calls, own.num_timesteps, own.locals["rollout_buffer"].n_envs))
+    assert agent.learn(1024, counting).get_env().num_envs == 1
+    assert counting.results == [(512, 512, 4), (1024, 1024, 4)]
+
+    watching = Watching()
+    agent.learn(512, watching, reset_num_timesteps=False)
+    assert np.shape(watching.rewards) == (512, 1)
+    agent.get_env().set_attr("ending", "never")
+    agent.learn(512)
+    assert agent.rollout_buffer.observations.shape == (128, 4, 1) and not agent.ep_info_buffer
+
+
+def test_plain_has_no_schedules_reuse_or_normalisation():
+    agent = TRPO("MlpPolicy", "HopperBulletEnv-v0", preset="plain")
+    recipe = agent.recipe
+    assert (recipe.n_envs, recipe.n_steps, recipe.gamma, recipe.gae_lambda, recipe.target_kl) == (1, 2048, 0.99, 0.95, 0.03)
+    assert not any([recipe.anneal, recipe.final_gamma, recipe.final_std_ratio, recipe.reused_rollouts, recipe.bound_coef])
+    assert agent.acting.normaliser is None and agent.policy.log_std.tolist() == [-0.5] * 3
+    assert {type(layer) for layer in agent.policy.mlp_extractor.value_net} == {nn.Linear, nn.Tanh}
+
+
+def test_what_the_user_gives_wins():
+    arguments = {"net_arch": [5], "activation_fn": nn.ELU, "log_std_init": -1}
+    agent = TRPO("MlpPolicy", Point(), gamma=0.9, final_std_ratio=None, policy_kwargs=arguments, preset="thesis")
+    critic = agent.policy.mlp_extractor.value_net
+    assert (critic[0].out_features, type(critic[1]), agent.policy.log_std.tolist()) == (5, nn.ELU, [-1, -1])
+    assert (agent.gamma, agent.final_gamma, agent.gae_lambda, agent.n_steps) == (0.9, None, 0.97, 500)
+    assert TRPO("MlpPolicy", Point(), final_gamma=None).recipe.discount(1) == 0.98
+    assert TRPO("MlpPolicy", Point(), n_steps=np.int64(8), gamma=np.float32(0.5)).recipe.discount(1) == 0.5
+    for mistake, message in [({"actor_layers": [3], "policy_kwargs": arguments}, "Give one"), ({"aneal": 0}, "anneal")]:
+        with pytest.raises(ValueError, match=message):
+            TRPO("MlpPolicy", Point(), **mistake)
+
+
+def test_a_setting_changed_between_updates_takes_effect():
+    agent = TRPO("MlpPolicy", Point(), n_steps=16, anneal=False).learn(16)
+    agent.target_kl = 0.123
+    assert agent.learn(16).logger.name_to_value["train/target_kl"] == 0.123
+
+
+@pytest.mark.parametrize(
+    ("wrap", "observations", "rewards"),
+    [
+        (lambda: make_vec_env(Point), True, True),
+        (lambda: VecNormalize(make_vec_env(Point)), False, False),
+        (lambda: VecFrameStack(VecNormalize(make_vec_env(Point)), 2), False, False),
+        (lambda: gym.wrappers.NormalizeObservation(Point()), False, True),
+        (lambda: make_vec_env(Point, wrapper_class=gym.wrappers.NormalizeReward), True, False),
+    ],
+)
+def test_nothing_is_normalised_twice(wrap, observations, rewards):
+    state = TRPO("MlpPolicy", wrap(), n_steps=8, normalize=True).learn(16).state_dict()
+    assert (any("normaliser" in name for name in state["policy"]), bool(state["returns"])) == (observations, rewards)
+
+
+def test_the_users_extractor_sees_the_environments_own_numbers():
+    class Own(FlattenExtractor):
+        pass
+
+    agent = TRPO("MlpPolicy", Clock(), n_steps=8, policy_kwargs={"features_extractor_class": Own}).learn(8)
+    assert agent.policy.extract_features(torch.tensor([[3.0]])).item() == 3
+
+
+@pytest.mark.parametrize("first_resets", [False, True])
+def test_short_calls_neither_widen_the_noise_nor_freeze_the_policy(first_resets):
+    def note(own):
+        own.locals["rollout_buffer"].advantages.fill(0)  # only the steering moves the noise
+        return own.model.policy.log_std.mean().item(), own.logger.name_to_value["train/target_kl"]
+
+    agent, log = TRPO("MlpPolicy", Point(), n_steps=8, n_critic_updates=0, target_kl=0.01, seed=0), AtRolloutEnd(note)
+    for call in range(12):
+        agent.learn(5 * 8, log, reset_num_timesteps=first_resets and call == 0)
+    noise, bounds = np.transpose(log.results)
+    assert (noise - np.minimum.accumulate(noise)).max() < 0.15 and noise[-1] < noise[0] - 0.2
+    assert bounds[6::5].min() > 0.005
+
+
+def test_calls_that_share_a_planned_total_make_one_run():
+    def make(**settings):
+        return TRPO("MlpPolicy", make_vec_env(Point, 2, 0, workers=1), n_steps=16, seed=0, **settings)
+
+    whole, pieces = make().learn(128), make(planned_steps=128)
+    for _ in range(4):
+        pieces.learn(32, reset_num_timesteps=False)
+    assert torch.equal(*(dense.flat_parameters(agent.policy) for agent in (whole, pieces)))
+
+
+def test_the_kl_bound_may_be_a_function_of_the_progress(tmp_path):
+    log = AtRolloutEnd(lambda own: own.logger.name_to_value["train/target_kl"])
+    agent = TRPO("MlpPolicy", Point(), n_steps=8, target_kl=lambda remaining: 0.04 * remaining).learn(32, log)
+    assert log.results[1:] == pytest.approx([0.03, 0.02, 0.01])
+    agent.save(tmp_path / "model")
+    assert TRPO.load(tmp_path / "model").target_kl(0.5) == 0.02

@@ -1,0 +1,26 @@
+import dense
+import torch
+from torch import nn
+
+from curvrl.curvature.mlp import MLP, MLPGaussNewton
+from curvrl.curvature.rescaled import Rescaled
+
+
+def test_is_the_matrix_in_the_new_units_at_any_point_and_in_parts(float64):
+    model, inputs = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(12, 3)
+    params, rows = dense.flat_parameters(model), torch.tensor([0.1, 7.0])
+    scale = torch.cat([torch.ones(16), rows.repeat_interleave(4), rows])
+    mlp = MLP.recognise(model, list(model))
+    inner = MLPGaussNewton(mlp, inputs, lambda outputs: lambda moved: (moved[0] / len(outputs[0]),), params)
+    rescaled = Rescaled(inner, scale)
+
+    def expected(at):
+        return scale.outer(scale) * dense.gauss_newton(model, inputs, lambda out: out.square().sum() / 24, at)
+
+    torch.testing.assert_close(rescaled.params * scale, params)
+    torch.testing.assert_close(dense.as_matrix(rescaled, 26), expected(params))
+    other = torch.randn(26)
+    torch.testing.assert_close(dense.as_matrix(rescaled.at(other), 26), expected(other * scale))
+    parts = [dense.as_matrix(part, 26) for part in rescaled.minibatches(4)]
+    assert len(parts) == 3
+    torch.testing.assert_close(sum(parts) / 3, expected(params))

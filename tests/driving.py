@@ -1,0 +1,42 @@
+"""An agent's loop, taken one part at a time."""
+
+import copy
+
+import pytest
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+
+
+class Watching(BaseCallback):
+    """Looks at single steps, and so makes the agent collect them one by one."""
+
+    def __init__(self):
+        super().__init__()
+        self.rewards = []
+
+    def _on_step(self):
+        self.rewards.append(self.locals["rewards"].copy())
+        return True
+
+
+class AtRolloutEnd(BaseCallback):
+    def __init__(self, function, needs_each_step=False):
+        super().__init__()
+        self.function, self.needs_each_step, self.results = function, needs_each_step, []
+
+    def _on_rollout_end(self):
+        self.results.append(self.function(self))
+
+    def _on_step(self):
+        return True
+
+
+PATHS = pytest.mark.parametrize("callback", [lambda: None, Watching], ids=["whole rollouts", "step by step"])
+
+
+def collect(agent, callback=None, total=1):
+    """One rollout and no update. Returns a copy of the buffer."""
+    agent.set_logger(Logger(None, []))
+    _, callback = agent._setup_learn(total, callback, reset_num_timesteps=False)
+    agent.collect_rollouts(agent.env, callback, agent.rollout_buffer, agent.n_steps)
+    return copy.deepcopy(agent.rollout_buffer)
