@@ -10,6 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
+from curvrl.files import atomic_write
+
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _STYLE: Any = {
@@ -29,7 +31,8 @@ def panels(path: Path, rows: int = 1, columns: int = 1, size: tuple[float, float
         figure = Figure((size[0] * columns, size[1] * rows), dpi=100, layout="constrained")
         yield figure.subplots(rows, columns, squeeze=False).ravel()
         path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path)
+        with atomic_write(path) as file:
+            figure.savefig(file, format=path.suffix[1:])
 
 
 def literal(text: str) -> str:
