@@ -21,6 +21,16 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
+def explain(error: BaseException) -> str:
+    """A message that is never empty. Errors other than ours are named by their class."""
+    name, text = type(error).__name__, str(error).strip()
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}."
+    if text and isinstance(error, UserError | TrainingError):
+        return text
+    return f"{name}: {text}" if text else name
+
+
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UserError:
     """An error that lists the valid names nearest to `name`."""
     by_lower_case = {choice.lower(): choice for choice in valid}
