@@ -1,27 +1,35 @@
 """From runs to a table, plots and TensorBoard runs of the mean curves."""
 
 import dataclasses
-import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+import os
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib.ticker import EngFormatter
 from pydantic import PositiveInt
 
-from curvrl.errors import require, require_choice
-from curvrl.events import EventWriter
-from curvrl.files import file_name
-from curvrl.plots import COLOURS, literal, panels
-from curvrl.runs.curves import AGGREGATES, Curve, Groups, read_groups
-from curvrl.runs.scores import ENOUGH_SEEDS, Row, add_threshold, choose_baseline, overall_rows, score_rows
-from curvrl.runs.statistics import mean_band
+from curvrl.errors import require
+from curvrl.files import atomic_write
+from curvrl.runs.curves import RETURN_TAG, Curve
+from curvrl.runs.grouping import find_baseline, read_runs
+from curvrl.runs.mean_curves import MEAN_CURVES, plot_curves, write_means
+from curvrl.runs.naming import UNNAMED, Run
+from curvrl.runs.scores import (
+    ENOUGH_SEEDS,
+    Row,
+    add_threshold,
+    choose_baseline,
+    overall_rows,
+    score_rows,
+    with_interval,
+)
 from curvrl.settings import Settings
 from curvrl.tables import escape_markdown, format_cell, markdown, write_csv
 
 HEADER = ("environment", "method", "seeds", "final", "IQM (95%)", "steps to threshold", "P(improvement)", "verdict")
-_POINTS = 300
+RUNS_HEADER = ("environment", "method", "seed", "last step", "folder")
+_COLUMNS = [field.name for field in dataclasses.fields(Row)]
 
 
 class Comparison(Settings):
@@ -29,7 +37,11 @@ class Comparison(Settings):
     """Folders to search for runs."""
     out: Path
     """The folder for the table, the plots and the mean curves."""
-    tag: str = "rollout/ep_rew_mean"
+    env: tuple[str, ...] = ()
+    """The environment of the runs that name none, or ID=FOLDER for those in a folder, which may have * in it."""
+    group: tuple[str, ...] = ()
+    """NAME=FOLDER makes the runs there the seeds of one method. Repeat the name for more folders."""
+    tag: str = RETURN_TAG
     """What to compare, such as eval/mean_reward or rollout/success_rate."""
     at: PositiveInt | None = None
     """The step of the final scores; shorter runs are left out. By default, the last that all runs reached."""
@@ -39,40 +51,53 @@ class Comparison(Settings):
     """The method that the others are held against. By default, the one with cg."""
 
 
-def compare(request: Comparison) -> tuple[list[Row], list[str]]:
-    """Write the comparison, and return its rows and notes."""
-    groups, notes = read_groups(request.folders, request.tag)
-    if request.baseline is not None:
-        require_choice("baseline", request.baseline, sorted({method for own in groups.values() for method in own}))
+def compare(request: Comparison) -> tuple[list[Row], list[Run], list[str]]:
+    """Write the comparison, and return its rows, the runs behind them and its notes."""
+    out = request.out
+    _require_ours(out)
+    notes: list[str] = []
+    runs = read_runs(request.folders, request.tag, request.env, request.group, notes)
+    baseline = None if request.baseline is None else find_baseline(runs, request.baseline, notes)
+    groups: dict[str, dict[str, list[Curve]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        groups[run.env][run.method].append(run.curve)
+
     rows, finals = [], {}
     for env, methods in sorted(groups.items()):
         steps = _keep_comparable(env, methods, request.at, notes)
         finals[env] = {method: np.array([curve.at(steps) for curve in own]) for method, own in methods.items()}
         scores = {method: [finals[env][method]] for method in sorted(methods)}
-        own_rows = score_rows(env, steps, scores, choose_baseline(list(methods), request.baseline))
-        threshold = min(row.final_return for row in own_rows) if request.threshold is None else request.threshold
-        for row in own_rows:
-            add_threshold(row, methods[row.method], threshold)
-        notes.append(f"{env}: final scores are at step {steps:,}, and the threshold is {format_cell(threshold)}.")
+        chosen = None if env == UNNAMED else choose_baseline(list(methods), baseline)
+        own_rows = score_rows(env, steps, scores, chosen)
+        note = f"{env}: final scores are at step {steps:,}"
+        if chosen is not None or request.threshold is not None:
+            threshold = min(row.final_return for row in own_rows) if request.threshold is None else request.threshold
+            for row in own_rows:
+                add_threshold(row, methods[row.method], threshold)
+            note += f", and the threshold is {format_cell(threshold)}"
+        if chosen is None:
+            note += ". These runs may be of different environments, so they are not ranked. Name theirs with --env ID"
+        elif baseline not in (None, chosen):
+            note += f". It has no {baseline}, so its baseline is {chosen}"
+        notes.append(f"{note}.")
         rows += own_rows
-    rows += overall_rows(finals, request.baseline)
+    rows += overall_rows({env: own for env, own in finals.items() if env != UNNAMED}, baseline)
     if any(row.seeds < ENOUGH_SEEDS for row in rows):
         notes.append(f"Too few seeds to tell methods apart: each needs at least {ENOUGH_SEEDS}.")
+    used = {id(curve) for methods in groups.values() for curves in methods.values() for curve in curves}
+    runs = [run for run in runs if id(run.curve) in used]
 
-    out = request.out
-    write_csv(out / "table.csv", [[field.name for field in dataclasses.fields(Row)], *map(dataclasses.astuple, rows)])
-    text = markdown(HEADER, map(readable, rows)) + "".join(f"\n{escape_markdown(note)}\n" for note in notes)
-    (out / "table.md").write_text(text, "utf-8")
+    write_csv(out / "table.csv", [_COLUMNS, *map(dataclasses.astuple, rows)])
+    parts = [markdown(HEADER, map(readable, rows)), *(f"{escape_markdown(note)}\n" for note in notes)]
+    with atomic_write(out / "table.md") as file:
+        file.write("\n".join([*parts, markdown(RUNS_HEADER, map(origin, runs))]).encode(errors="replace"))
     for axis in ("steps", "seconds"):
         plot_curves(groups, axis, request.tag, out / f"{axis}.png")
-    _write_means(groups, request.tag, out / AGGREGATES)
-    return rows, notes
+    write_means(groups, request.tag, out / MEAN_CURVES)
+    return rows, runs, notes
 
 
 def readable(row: Row) -> list[object]:
-    def with_interval(value: float | None, low: float | None, high: float | None) -> str:
-        return format_cell(value) + ("" if low is None else f" ({format_cell(low)} to {format_cell(high)})")
-
     never = "" if row.threshold is None else "not reached"
     return [
         *(row.environment, row.method, row.seeds, row.final_return),
@@ -83,28 +108,27 @@ def readable(row: Row) -> list[object]:
     ]
 
 
-def plot_curves(groups: Mapping[str, Mapping[str, Sequence[Curve]]], axis: str, quantity: str, path: Path) -> None:
-    """A panel for each environment, in which a method keeps its colour."""
-    methods = sorted({method for own in groups.values() for method in own})
-    columns = min(len(groups), 2 if len(groups) == 4 else 3)
-    with panels(path, -(-len(groups) // columns), columns, (6, 4)) as axes:
-        for panel, (env, own) in zip(axes, sorted(groups.items()), strict=False):
-            for method, curves in sorted(own.items()):
-                lap, place = divmod(methods.index(method), len(COLOURS))
-                points, mean, low, high = _band(curves, axis)
-                label = literal(f"{method} (n={len(curves)})")
-                marker = "o" if len(points) == 1 else None
-                panel.plot(points, mean, ("-", "--", ":")[lap % 3], color=COLOURS[place], label=label, marker=marker)
-                panel.fill_between(points, low, high, color=COLOURS[place], alpha=0.15, linewidth=0)
-            # With few seeds a band can be so wide that it would flatten the curves.
-            seen = np.concatenate([curve.values for curves in own.values() for curve in curves])
-            margin = 0.05 * (np.ptp(seen) or 1)
-            panel.set_ylim(seen.min() - margin, seen.max() + margin)
-            panel.set(title=literal(env), xlabel=axis, ylabel=literal(quantity))
-            panel.xaxis.set_major_formatter(EngFormatter(sep="") if axis == "steps" else "{x:g}")
-            panel.legend()
-        for panel in axes[len(groups) :]:
-            panel.remove()
+def origin(run: Run) -> list[object]:
+    folder = run.curve.folder
+    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    return [run.env, run.method, run.seed, f"{run.curve.steps[-1]:,.0f}", shown]
+
+
+def _require_ours(out: Path) -> None:
+    """Only an earlier comparison is overwritten. Its tables are known by their headers, and the plots by the tables."""
+    require(not out.is_file(), f"{out} is a file. Choose another --out.")
+
+    def starts_with(name: str, header: Sequence[str], separator: str) -> bool:
+        if not (out / name).is_file():
+            return False
+        with (out / name).open("rb") as file:
+            return separator.join(header).encode() in file.readline(1000)
+
+    has_report = starts_with("table.csv", _COLUMNS, ",")
+    ours = dict.fromkeys(("table.csv", "steps.png", "seconds.png"), has_report)
+    for name, is_ours in (ours | {"table.md": starts_with("table.md", HEADER, " | ")}).items():
+        is_free = is_ours or not os.path.lexists(out / name)
+        require(is_free, f"{out / name} is not from a comparison, and is never overwritten. Choose another --out.")
 
 
 def _keep_comparable(env: str, methods: dict[str, list[Curve]], at: int | None, notes: list[str]) -> int:
@@ -122,22 +146,3 @@ def _keep_comparable(env: str, methods: dict[str, list[Curve]], at: int | None, 
             del methods[method]
     require(methods, f"No run of {env} has a value at step {steps:,}. Choose another --at.")
     return steps
-
-
-def _band(curves: Sequence[Curve], axis: str) -> tuple[np.ndarray, ...]:
-    """Over the range that all the seeds cover."""
-    first = max(getattr(curve, axis)[0] for curve in curves)
-    last = min(getattr(curve, axis)[-1] for curve in curves)
-    points = np.unique(np.linspace(first, last, _POINTS if first <= last else 0))
-    points = np.unique(points.round()) if axis == "steps" else points
-    return points, *mean_band(np.array([curve.at(points, axis) for curve in curves]))
-
-
-def _write_means(groups: Groups, tag: str, folder: Path) -> None:
-    if folder.exists():
-        shutil.rmtree(folder)
-    for env, methods in groups.items():
-        for method, curves in methods.items():
-            with closing(EventWriter(folder / file_name(env) / file_name(method))) as events:
-                for step, mean, low, high in zip(*_band(curves, "steps"), strict=True):
-                    events.add(int(step), {tag: mean, f"{tag}_low": low, f"{tag}_high": high})

@@ -22,8 +22,12 @@ def probability_of_improvement(*scores: np.ndarray) -> np.ndarray:
     `scores` are the first method's in each environment, and then the second's.
     """
     half = len(scores) // 2
-    signs = (np.sign(x[..., :, None] - y[..., None, :]) for x, y in zip(scores[:half], scores[half:], strict=True))
-    return np.mean([(sign.mean(axis=(-2, -1)) + 1) / 2 for sign in signs], axis=0)
+    chances = []
+    for own, other in zip(scores[:half], scores[half:], strict=True):  # by ranks, since pairs grow as the square
+        count = own.shape[-1]
+        ranks = stats.rankdata(np.concatenate([own, other], axis=-1), axis=-1)[..., :count]
+        chances.append((ranks.sum(axis=-1) - count * (count + 1) / 2) / (count * other.shape[-1]))
+    return np.mean(chances, axis=0)
 
 
 def bootstrap_interval(statistic: Callable[..., np.ndarray], strata: Sequence[np.ndarray]) -> tuple[float, float]:

@@ -88,6 +88,23 @@ def test_a_file_that_is_cut_off_gives_its_whole_records(tmp_path):
         assert read_curve(tmp_path, TAG).values.tolist() == [1, 2, 3, 4]
 
 
+def test_only_an_earlier_comparison_is_overwritten(curvrl, tmp_path):
+    write_run(tmp_path / "logs/a b", (1, 2), slope=1)
+    write_run(tmp_path / "logs/a-b", (1, 2), slope=2)
+    for name in ("table.csv", "table.md", "steps.png", "seconds.png"):
+        (tmp_path / "logs" / name).write_text("mine")
+        assert name in curvrl("compare logs --out logs", status=2)
+        assert (tmp_path / "logs" / name).read_text() == "mine"
+        (tmp_path / "logs" / name).unlink()
+    write_run(tmp_path / "logs/mean-curves/my/run", (1, 2), slope=3)
+    (tmp_path / "logs/mean-curves/notes.txt").write_text("mine")
+    for _ in range(2):
+        curvrl("compare logs --out logs")
+        assert [method for _, method in read_table(tmp_path / "logs")] == ["a b", "a-b", "mean-curves my run"]
+    assert (tmp_path / "logs/mean-curves/notes.txt").read_text() == "mine"
+    assert len(list(tmp_path.glob("logs/mean-curves/unnamed-environment/*/*tfevents*"))) == 3
+
+
 def test_our_runs_beside_those_of_sb3_contrib(curvrl, tmp_path):
     for seed in (0, 1):
         sb3_contrib.TRPO("MlpPolicy", "CartPole-v1", n_steps=128, seed=seed, tensorboard_log="logs/sb3").learn(384)

@@ -1,0 +1,114 @@
+import gzip
+import io
+import random
+import resource
+import struct
+from contextlib import closing
+
+import pytest
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from curvrl.events import EventWriter, discard_after, read_scalars
+from curvrl.records import record
+from curvrl.runs.curves import RETURN_TAG, read_curves
+from curvrl.runs.folder import Status, locked
+
+TRUE = {step: step + 0.125 for step in range(1, 41)}
+
+
+def write(folder, points=TRUE):
+    with closing(EventWriter(folder)) as events:
+        for step, value in points.items():
+            events.add(step, {RETURN_TAG: value})
+    return max(folder.glob("*.curvrl"))
+
+
+def read(folder):
+    notes = []
+    curves = read_curves(folder, RETURN_TAG, notes)
+    return {step: value for curve in curves for step, value in zip(curve.steps, curve.values, strict=True)}, notes
+
+
+def flipped(data, place, bits=1):
+    return data[:place] + bytes([data[place] ^ bits]) + data[place + 1 :]
+
+
+def test_records_are_those_of_tensorboard():
+    for payload in (b"", b"a", random.Random(0).randbytes(300)):
+        RecordWriter(theirs := io.BytesIO()).write(payload)
+        assert record(payload) == theirs.getvalue()
+
+
+def test_any_cut_or_flipped_byte_gives_true_points_and_a_note(tmp_path):
+    true, draws = dict(list(TRUE.items())[:5]), random.Random(0)
+    path = write(tmp_path, true)
+    whole = path.read_bytes()
+    assert read(tmp_path) == (true, [])
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place])
+        points, notes = read(tmp_path)
+        assert list(points.items()) == list(true.items())[: len(points)] and str(path) in notes[0]
+        assert len(points) == 4 or place < len(whole) - 45
+
+        path.write_bytes(flipped(whole, place, draws.randrange(1, 256)))
+        points, notes = read(tmp_path)
+        assert points.items() <= true.items() and len(points) >= 4 and str(path) in notes[0]
+
+
+def test_a_flipped_bit_in_a_return_drops_only_that_point(tmp_path):
+    path = write(tmp_path)
+    whole = path.read_bytes()
+    path.write_bytes(flipped(whole, whole.index(struct.pack("<f", 21.125)) + 3, 4))
+    points, (note,) = read(tmp_path)
+    assert TRUE.items() - points.items() == {(21, 21.125)} and len(points) == 39 and "damaged in 1 place" in note
+
+
+@pytest.mark.parametrize("damaged", [0, 100, 200, 300])
+def test_resuming_cuts_only_later_records_and_only_of_our_files(tmp_path, damaged):
+    path = write(tmp_path)
+    whole = path.read_bytes()
+    backups = {"events.out.tfevents.1.gz": gzip.compress(whole), f"{path.name}.bak": whole}
+    for name, data in backups.items():
+        (tmp_path / name).write_bytes(data)
+    path.write_bytes(flipped(whole, damaged))
+    discard_after(tmp_path, 38)
+    write(tmp_path, {39: 0, 40: 0})
+    points, notes = read(tmp_path)
+    assert len(points) >= 39 and (points[38], points[39]) == (38.125, 0) and len(notes) == 3
+    assert {name: (tmp_path / name).read_bytes() for name in backups} == backups
+
+
+def test_a_run_that_was_killed_in_a_write_and_resumed_gives_no_note(tmp_path):
+    path = write(tmp_path)
+    path.write_bytes(path.read_bytes()[:-7])
+    discard_after(tmp_path, 39)
+    write(tmp_path, {40: 40.125})
+    assert read(tmp_path) == (TRUE, [])
+    discard_after(tmp_path, -1)
+    assert not list(read_scalars(tmp_path, RETURN_TAG))
+
+
+def test_a_failed_write_names_the_event_file(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"too large.*tfevents"):
+            write(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_the_lock_clears_only_our_own_leftovers(tmp_path):
+    for name in (".latest.ckpt.12.partial", ".thesis.partial", ".thesis.tex.12.partial"):
+        (tmp_path / name).write_text("half")
+    with locked(tmp_path):
+        assert {path.name for path in tmp_path.glob("*.partial")} == {".thesis.partial", ".thesis.tex.12.partial"}
+    (tmp_path / ".lock").write_text("mine")
+    with pytest.raises(ValueError, match="another program's"), locked(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize("text", ["", '{"steps": 6', "[]", '{"steps": "many", "finished": true}'])
+def test_a_damaged_status_counts_as_unfinished(tmp_path, text):
+    (tmp_path / "status.json").write_text(text)
+    assert Status.read(tmp_path) == Status()
