@@ -3,16 +3,15 @@
 import logging
 import os
 import tempfile
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from curvrl.errors import TrainingError, UserError, import_extra, require
+from curvrl.errors import TrainingError, UserError, explain, import_extra, require
 from curvrl.files import atomic_write
-from curvrl.runs.folder import LATEST, STATUS, Status, contents, locked
+from curvrl.runs.folder import LATEST, OWN_FILE, STATUS, Status, contents, locked
 from curvrl.runs.job import follow
 from curvrl.runs.sweep import Job
 
@@ -37,28 +36,40 @@ def connected(address: str) -> Iterator[int]:
         ray.shutdown()
 
 
-def run_on_cluster(job: Job, stopping: threading.Event) -> None:
+def run_on_cluster(job: Job, should_stop: Callable[[], bool]) -> None:
     import ray
 
     settings = {"workers": 1, **job.settings}
-    task = ray.remote(num_cpus=settings["workers"], max_retries=0)(_run_on_node)
+    task = ray.remote(**resources(settings, [node["Resources"] for node in ray.nodes()]), max_retries=0)(_run_on_node)
     with locked(job.folder):
         # A run that loses its node starts again from these, so that its result is that of an unbroken run.
         files = _pack(job.folder)
         for _ in range(_ATTEMPTS):
             try:
-                return _receive(task.remote(settings, files), job, stopping)
+                return _receive(task.remote(settings, files), job, should_stop)
             except ray.exceptions.RayTaskError as error:
-                raise TrainingError(str(error.cause)) from error
+                kind = UserError if isinstance(error.cause, UserError) else TrainingError
+                raise kind(explain(error.cause)) from error
             except ray.exceptions.RayError as error:
                 loss = type(error).__name__
     raise TrainingError(f"The cluster lost this run {_ATTEMPTS} times, last with a {loss}.")
 
 
-def _receive(reports: Any, job: Job, stopping: threading.Event) -> None:
+def resources(settings: dict[str, Any], nodes: list[dict[str, float]]) -> dict[str, Any]:
+    """What a run asks of Ray, which may hide the GPUs from a task that asks for none."""
+    device = settings.get("device", "auto")
+    require(":" not in device, "On a cluster Ray chooses each run's GPU. Give --device cuda.")
+    cpus, gpus = settings["workers"], int(device == "cuda")
+    # Ray would wait for such a machine without end. One core is always asked for, since a cluster may grow.
+    fits = (cpus, gpus) == (1, 0) or any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in nodes)
+    require(fits, f"No machine in the cluster has what --workers {cpus} and --device {device} need.")
+    return {"num_cpus": cpus, "num_gpus": gpus}
+
+
+def _receive(reports: Any, job: Job, should_stop: Callable[[], bool]) -> None:
     import ray
 
-    while not stopping.is_set():
+    while not should_stop():
         if ray.wait([reports], timeout=0.5)[0]:
             report = next(reports, None)
             if report is None:
@@ -78,7 +89,7 @@ def _run_on_node(settings: dict[str, Any], files: _Files) -> Iterator[tuple[Stat
                 due = time.monotonic() - sent_at >= _SNAPSHOT_SECONDS
                 sent_at = time.monotonic() if due else sent_at
                 yield status, _pack(folder) if due else None
-        except TrainingError:
+        except (TrainingError, UserError):
             yield Status.read(folder), _pack(folder)
             raise
         yield Status.read(folder), _pack(folder)
@@ -87,7 +98,7 @@ def _run_on_node(settings: dict[str, Any], files: _Files) -> Iterator[tuple[Stat
 def _pack(folder: Path) -> _Files:
     # The run goes on meanwhile. In this order, no file claims more progress than those after it hold.
     paths = sorted(contents(folder), key=lambda path: (path.name != STATUS, path.name != LATEST))
-    return {path.name: path.read_bytes() for path in paths if path.is_file()}
+    return {path.name: path.read_bytes() for path in paths if OWN_FILE.fullmatch(path.name)}
 
 
 def _unpack(files: _Files, folder: Path) -> None:

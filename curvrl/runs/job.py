@@ -4,23 +4,25 @@ import json
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from curvrl.errors import TrainingError, UserError
+from curvrl.errors import TrainingError, UserError, explain
 from curvrl.processes import exit_with_parent, start_module
 from curvrl.runs.config import PLACEMENT, make_config
-from curvrl.runs.folder import CONFIG, Status
+from curvrl.runs.folder import CONFIG, LATEST, Status
 from curvrl.runs.sweep import Job
 
+_SECONDS_TO_SAVE = 5.0
+_MISTAKE = 2  # an exit status
 
-def run_here(job: Job, stopping: threading.Event, workers: int) -> None:
+
+def run_here(job: Job, should_stop: Callable[[], bool], workers: int) -> None:
     with closing(follow({"workers": workers, **job.settings}, job.folder)) as statuses:
         for job.status in statuses:
-            if stopping.is_set():
+            if should_stop():
                 break
 
 
@@ -37,14 +39,25 @@ def follow(settings: Mapping[str, Any], folder: Path) -> Generator[Status, None,
                 except subprocess.TimeoutExpired:
                     yield Status.read(folder)
         finally:
-            process.terminate()
-            process.wait()
+            _stop(process)
         if process.returncode < 0:
             raise TrainingError(f"The run was ended by signal {-process.returncode}.")
         if process.returncode > 0:
             output.seek(0)
-            raise TrainingError(output.read().decode(errors="replace").strip().rpartition("\n")[2])
+            message = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+            kind = UserError if message and process.returncode == _MISTAKE else TrainingError
+            raise kind(message or f"The run ended with status {process.returncode}, and gave no reason.")
     yield Status.read(folder)
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    """A run that does not answer, like any on Windows, is left with its last periodic checkpoint."""
+    process.terminate()
+    try:
+        process.wait(_SECONDS_TO_SAVE)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
 
 
 def _main(settings: dict[str, Any], folder: Path) -> None:
@@ -52,15 +65,16 @@ def _main(settings: dict[str, Any], folder: Path) -> None:
     from curvrl.runs import training  # the sweep's own process needs no torch
 
     try:
-        if (folder / CONFIG).exists():
+        if (folder / CONFIG).exists() or (folder / LATEST).exists():
             status = training.resume(
                 folder, {name: settings[name] for name in ("steps", *PLACEMENT) if name in settings}
             )
         else:
             status = training.start(make_config(settings), folder)
     except Exception as error:
-        kind = "" if isinstance(error, TrainingError | UserError) else f"{type(error).__name__}: "
-        sys.exit(kind + " ".join(str(error).split()))
+        sys.stdout.flush()  # so that the message is the last line
+        print("\n" + " ".join(explain(error).split()), file=sys.stderr)
+        sys.exit(_MISTAKE if isinstance(error, UserError) else 1)
     sys.exit(None if status.finished else "The run was stopped by a signal.")
 
 

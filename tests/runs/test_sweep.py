@@ -6,12 +6,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+import toy_runs
 from launch import ENVIRONMENT, launch, wait_until, weights
 
 from curvrl.errors import UserError
+from curvrl.runs import job
+from curvrl.runs.cluster import resources
 from curvrl.runs.config_file import read_settings
 from curvrl.runs.folder import Status
-from curvrl.runs.sweep import plan
+from curvrl.runs.sweep import Job, plan
 
 SWEEP = "sweep --envs toy_envs:Echo-v0 --n-envs 2 --n-steps 16 --eval-episodes 2 --workers 1 --out out"
 
@@ -25,6 +28,66 @@ def test_the_plan_names_every_combination(tmp_path):
     assert jobs["a-B-v0/trpo_shp_damping=0.1/seed1"]["provider_options"] == {"damping": 0.1}
     with pytest.raises(UserError, match="limit"):
         plan({"env": "B-v0"}, {"seed": range(1000), "n_steps": range(1, 1000)}, tmp_path)
+
+
+@pytest.fixture
+def toy_sweep(curvrl, monkeypatch):
+    monkeypatch.setattr("curvrl.cli.jobs.run_here", toy_runs.run)
+    return lambda flags, status=0: curvrl(f"sweep --envs A-v0 --steps 100 --out out {flags}", status)
+
+
+def test_repeated_flags_add_runs_and_a_finished_sweep_is_ranked(toy_sweep):
+    output = toy_sweep("--grid target_kl=0.01 --grid target_kl=0.03,1 --seeds 0 --seeds 2")
+    rows = [line.split()[1:5] for line in output.partition("deviation")[2].splitlines()[1:4]]
+    assert [row[:3] for row in rows] == [[f"trpo_adacurv-adam_target_kl={kl}", "2", "100"] for kl in (0.03, 0.01, 1)]
+    assert float(rows[0][3]) == pytest.approx(toy_runs.true_return({"target_kl": 0.03}) + 0.001, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--seeds 0 1 --grid seed=5",
+        "--gamma 0.5 --grid gamma=0.9",
+        "--env-options a=1 --grid env_options.a=2,3",
+        "--env-options a=1 --grid env-options={a:2}",
+    ],
+)
+def test_a_setting_given_in_two_ways_is_refused(toy_sweep, flags):
+    assert "not both" in toy_sweep(flags, status=2)
+
+
+def test_a_damaged_record_of_settings_is_kept_and_its_advice_is_safe(toy_sweep, tmp_path):
+    toy_sweep("--gamma 0.5")
+    (path,) = tmp_path.glob("out/*/*/settings.json")
+    for text in ('{"gam', '{"editor": "mine"}'):
+        path.write_text(text)
+        assert "move that file away" in toy_sweep("--gamma 0.5", status=2) and path.read_text() == text
+    path.unlink()
+    assert "another gamma" in toy_sweep("--gamma 0.9", status=2)
+    assert "1 skipped" in toy_sweep("--gamma 0.5")
+
+
+def test_a_run_that_does_not_answer_is_killed(monkeypatch, tmp_path):
+    (tmp_path / "deaf.py").write_text(
+        "import pathlib, signal, sys, time\n"
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "pathlib.Path(sys.argv[1]).touch()\n"
+        "time.sleep(600)"
+    )
+    deaf = subprocess.Popen([sys.executable, tmp_path / "deaf.py", tmp_path / "ready"])
+    monkeypatch.setattr(job, "start_module", lambda *_, **__: deaf)
+    monkeypatch.setattr(job, "_SECONDS_TO_SAVE", 0.1)
+    job.run_here(Job({}, tmp_path), (tmp_path / "ready").exists, workers=1)
+    assert deaf.returncode == -signal.SIGKILL
+
+
+def test_a_run_asks_ray_for_its_gpu_and_never_for_what_no_machine_has():
+    nodes = [{"CPU": 8}, {"CPU": 2, "GPU": 1}]
+    assert resources({"workers": 2, "device": "cuda"}, nodes) == {"num_cpus": 2, "num_gpus": 1}
+    assert resources({"workers": 8}, nodes) == {"num_cpus": 8, "num_gpus": 0}
+    for settings in ({"workers": 9}, {"workers": 4, "device": "cuda"}, {"workers": 1, "device": "cuda:1"}):
+        with pytest.raises(UserError):
+            resources(settings, nodes)
 
 
 def test_a_failure_stops_no_other_run_and_finished_ones_stay_untouched(curvrl, tmp_path):

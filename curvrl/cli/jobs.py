@@ -1,0 +1,73 @@
+"""What `sweep` and `tune` share: where their runs are carried out, and the table that follows them."""
+
+import signal
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from pydantic import PositiveInt
+from rich.live import Live
+from rich.table import Table
+
+from curvrl.cli.display import table, wide_console
+from curvrl.errors import explain
+from curvrl.processes import usable_cores
+from curvrl.runs.cluster import connected, run_on_cluster
+from curvrl.runs.job import run_here
+from curvrl.runs.sweep import Job, Runner, run_all
+from curvrl.settings import Settings
+
+_ROWS = 20
+_STATES = ("running", "failed", "waiting", "done", "skipped", "pruned")
+
+
+class Batch(Settings):
+    out: Path
+    """The folder of all the runs."""
+    config: Path | None = None
+    """A file of settings for every run."""
+    jobs: PositiveInt | None = None
+    """Runs at a time. By default, one for each core."""
+    ray_address: str | None = None
+    """Run on the Ray cluster at this HOST:PORT."""
+
+
+@contextmanager
+def machines(batch: Batch, runs: int) -> Iterator[tuple[Runner, Callable[[Sequence[Job], Runner], None]]]:
+    """What carries out one job, and what sees a list of them through. SIGTERM acts as Ctrl-C meanwhile."""
+
+    def see_through(jobs: Sequence[Job], runner: Runner) -> None:
+        with Live(console=wide_console(), auto_refresh=False) as live:
+            run_all(jobs, runner, batch.jobs or cores, lambda: live.update(_progress(jobs, batch.out), refresh=True))
+        if not live.console.is_terminal:
+            print()  # Live ends its last line only on a terminal
+        for job in jobs:
+            if job.error:
+                print(f"{job.folder} failed: {explain(job.error)}", file=sys.stderr)
+
+    with ExitStack() as stack:
+        runner: Runner
+        if batch.ray_address:
+            cores, runner = stack.enter_context(connected(batch.ray_address)), run_on_cluster
+        else:
+            cores = usable_cores()
+            runner = partial(run_here, workers=max(cores // min(batch.jobs or cores, runs), 1))
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        yield runner, see_through
+
+
+def _progress(jobs: Sequence[Job], out: Path) -> Table:
+    rows = [
+        (
+            job.folder.relative_to(out),
+            job.state,
+            f"{job.status.steps:,}",
+            "" if job.status.training_return is None else f"{job.status.training_return:.1f}",
+        )
+        for job in sorted(jobs, key=lambda job: _STATES.index(job.state))[:_ROWS]
+    ]
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(job.state for job in jobs).items())
+    return table(("run", "state", "steps", "return"), rows, counts)
