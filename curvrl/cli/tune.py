@@ -1,0 +1,87 @@
+"""Search for better settings, then check the best on fresh seeds. Run it again to finish what is left."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import Field, PositiveInt
+
+from curvrl.cli.display import table, wide_console
+from curvrl.cli.jobs import Batch, machines
+from curvrl.cli.parser import Parser
+from curvrl.errors import import_extra, require
+from curvrl.runs.config import TrainConfig, merge
+from curvrl.runs.config_file import read_settings
+from curvrl.runs.folder import locked
+from curvrl.runs.space import Space, checked
+from curvrl.runs.sweep import job_settings
+from curvrl.settings import flat_settings
+
+_HEADER = ("trial", "in the search", "on fresh seeds", "IQM (95%)", "P(improvement)", "verdict", "changes")
+
+
+class _Request(Batch):
+    config: Path | None = None
+    """A file of the settings to start from. The search may change these, but not those given by flags."""
+    trials: int = Field(30, ge=2, le=1000)
+    """Runs in the search. The first has the starting settings."""
+    space: Path | None = None
+    """A file of the settings to vary, in place of the default ones."""
+    finalists: PositiveInt = 3
+    """The best trials, which run again beside the first."""
+    final_seeds: int = Field(4, ge=1, le=100)
+    """The fresh seeds of each."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = Parser("curvrl tune", __doc__)
+    parser.add_settings(_Request)
+    parser.add_settings(TrainConfig)
+    given = parser.read(arguments)
+    request = _Request.parse({name: given.pop(name) for name in _Request.model_fields if name in given})
+    start = job_settings(merge(read_settings(request.config) if request.config else {}, given))
+    space = checked(read_settings(request.space), start) if request.space else None
+    pinned, out = list(flat_settings(given)), request.out
+    twice = sorted((space or {}).keys() & pinned)
+    require(not twice, f"Give {', '.join(twice)} either in --space or by its own flag, not both.")
+    import_extra("optuna", "tune")
+
+    from curvrl.runs import tuning  # slow to load, and so not for --help
+    from curvrl.runs.scores import with_interval
+    from curvrl.runs.search import RECORD, Search
+
+    with machines(request, request.trials) as (runner, see_through):
+        record = tuning.open_record(start, pinned, space, out, runner)  # first, so that a mistake leaves no folder
+        with locked(out):
+            if (out / RECORD).exists():
+                record = tuning.open_record(start, pinned, space, out, runner)  # as it is now that it is ours
+            begun = max(record.draws, default=0) + 1
+            require(begun <= request.trials, f"{out} already has {begun} trials. Give --trials {begun} or more.")
+            record.write(out)
+            print(f"Searching {_describe(record.space)}.", flush=True)
+            search = Search(record, start, request.trials, out, runner)
+            see_through(search.jobs, search.run)
+            finals = tuning.finals(search, request.finalists, request.final_seeds, out)
+            jobs = [job for own in finals.values() for job in own]
+            see_through(jobs, runner)
+            rows = tuning.conclude(record, finals, out)
+
+    lines = [
+        [
+            *(row.method, search.jobs[int(row.method)].score, row.final_return),
+            with_interval(row.iqm, row.iqm_low, row.iqm_high),
+            with_interval(row.p_improvement, row.p_low, row.p_high),
+            row.verdict,
+            " ".join(f"{name}={value}" for name, value in record.changes(int(row.method)).items()) or "none",
+        ]
+        for row in rows
+    ]
+    wide_console().print("", table(_HEADER, lines))
+    print(f"Trial {rows[0].method} is ahead on fresh seeds. To use it: curvrl train --config {out / tuning.BEST}")
+    return 1 if any(job.error for job in jobs) else 0
+
+
+def _describe(space: Space) -> str:
+    return ", ".join(
+        f"{name} in {values}" if isinstance(values, list) else f"{name} from {values['low']} to {values['high']}"
+        for name, values in space.items()
+    )
