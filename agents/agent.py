@@ -23,19 +23,22 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from curvrl.agents import choices, collector, logs, saving
 from curvrl.agents.checkpoint import FORMAT_VERSION
+from curvrl.agents.collection import Collection, has_masks, peel, step_reader
 from curvrl.agents.course import Course
 from curvrl.agents.critic import ValueCritic
-from curvrl.agents.diagnosis import Diagnosis
+from curvrl.agents.diagnosis import Diagnosis, clipped_share
 from curvrl.agents.experience import Experience
 from curvrl.agents.normaliser import RewardScale
 from curvrl.agents.objective import Terms
 from curvrl.agents.own_env import OwnEnv, environment
+from curvrl.agents.pathwise import QCritic
 from curvrl.agents.policy import ALIASES, Policy, build_network, sample_count, weight_shapes
 from curvrl.agents.recipe import Recipe
+from curvrl.agents.replay import Replay
 from curvrl.agents.source import Source
 from curvrl.agents.support import check_policy, each_part, encode_space, has_images, stored
 from curvrl.agents.update import FullStep, LineSearch, Outcome, Solver, update
-from curvrl.envs.shard import require_finite
+from curvrl.envs.shard import Rollout, require_finite
 from curvrl.errors import TrainingError, require
 from curvrl.providers import Provider, make_provider
 from curvrl.providers.base import UnusableDirection
@@ -43,6 +46,7 @@ from curvrl.providers.registry import describe
 
 _MAX_FAILURES_IN_A_ROW = 5
 _UPDATES_FOR_WIDE_NOISE = 100
+_OF_EPISODES = ("r", "l", "t", "info")  # a Monitor may add anything else
 _SMALL_POLICY = 100_000  # parameters, below which a second thread costs more than it gives
 
 
@@ -131,7 +135,9 @@ class Agent(OnPolicyAlgorithm):
         if self.env is not None:
             recipe = choices.resolve(given, self.env, self.policy_class, self.policy_kwargs)
             vars(self).update(choices.attributes(recipe, OwnEnv.behind(self.env) is not None))
-            self._spare_noise = choices.spare_noise(given, recipe, self.action_space, self.policy_class, self.policy_kwargs)
+            self._spare_noise = choices.spare_noise(
+                given, recipe, self.action_space, self.policy_class, self.policy_kwargs
+            )
         self.provider = provider  # type: ignore[assignment]  # built in _setup_model, which loading calls too
         self.planned_steps = planned_steps
         self._format_version, self._choose_device = FORMAT_VERSION, device == "auto"
@@ -153,7 +159,8 @@ class Agent(OnPolicyAlgorithm):
         both = self.observation_space, self.action_space
         self.policy = build_network(self.policy_class, self.policy_kwargs, recipe, *both, self.lr_schedule)
         self.policy.to(self.device)
-        self._critic, self._course = ValueCritic(), Course()
+        self._critic = QCritic(self.acting, recipe) if recipe.gradient == "pathwise" else ValueCritic()
+        self._course = Course()
         self._experience = Experience(RewardScale(self.gamma) if recipe.normalize else None)
         self._diagnosis = Diagnosis()
         self._worlds: VecEnv | None = None  # what collects
@@ -188,16 +195,21 @@ class Agent(OnPolicyAlgorithm):
         return Recipe.parse(values)
 
     @property
-    def collection(self) -> collector.Collection:
+    def collection(self) -> Collection:
         """Which way rollouts are collected, and why, with the callbacks of the last `learn`. Print it."""
         env = None if self._own_worlds and self.recipe.n_envs > 1 else self.env
-        return collector.Collection.plan(env, self.acting, self.rollout_buffer, self._reader)
+        return Collection.plan(env, self.acting, self.rollout_buffer, self._reader)
 
     @property
     def acting(self) -> Policy:
         """SB3's `policy`, with what lies between it and the environment."""
-        outer = next((layer for layer in collector.peel(self.env)[0] if isinstance(layer, VecNormalize)), None)
+        outer = next((layer for layer in peel(self.env)[0] if isinstance(layer, VecNormalize)), None)
         return Policy(self.policy, self.observation_space, self.action_space, vars(self)["scale_actions"], outer)
+
+    @property
+    def replay(self) -> Replay | None:
+        """That of the pathwise gradient. It is too large to be part of the state, and has files of its own."""
+        return getattr(self._critic, "replay", None)
 
     def predict(
         self,
@@ -216,7 +228,7 @@ class Agent(OnPolicyAlgorithm):
 
         require(
             self.acting.outer is self._vec_normalize_env and (self.env is not None or self._outer_statistics == {}),
-            "The policy needs its VecNormalize to be exported. Give it the environment, with that as its outer wrapper.",
+            "To be exported, the policy needs its environment, with its VecNormalize as the outer wrapper.",
         )
         own = OwnEnv.behind(self.env)
         run = self._run or {"env": own and own.source.env, "algo": type(self).__name__.lower(), "seed": self.seed}
@@ -237,7 +249,7 @@ class Agent(OnPolicyAlgorithm):
             self.n_steps = math.ceil(self.n_steps / self.n_envs)
         choices.refuse_second_normaliser(self.acting, wrapped)
         super().set_env(wrapped, force_reset)
-        self._is_masked |= collector.has_masks(wrapped, self.action_space)
+        self._is_masked |= has_masks(wrapped, self.action_space)
         if own is not None:
             own.share(self._own_worlds or 1)
             if is_new:
@@ -258,14 +270,18 @@ class Agent(OnPolicyAlgorithm):
     ) -> Self:
         """As in SB3. The schedules span a first call; later ones, and one without a reset, follow an open course."""
         name = tb_log_name or type(self).__name__
-        total_timesteps, callback = self._setup_learn(total_timesteps, callback, reset_num_timesteps, name, progress_bar)
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, name, progress_bar
+        )
         callback.on_training_start(locals(), globals())
         assert self._worlds is not None
         train = self._update if type(self).train is Agent.train else self.train  # a subclass's must not be bypassed
         iteration = 0
         with _threads_for(self.policy):
             while self.num_timesteps < total_timesteps:
-                if not self.collect_rollouts(self._worlds, callback, self.rollout_buffer, self.rollout_buffer.buffer_size):
+                if not self.collect_rollouts(
+                    self._worlds, callback, self.rollout_buffer, self.rollout_buffer.buffer_size
+                ):
                     break
                 iteration += 1
                 # The last rollout may pass the total, where SB3's schedules would go negative.
@@ -289,8 +305,10 @@ class Agent(OnPolicyAlgorithm):
         require(env is not None, "The agent has no environment. Give one to load, or call set_env.")
         assert env is not None
         starts_afresh = reset_num_timesteps or self._last_obs is None
-        total, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        self._reader, own = collector.step_reader(callback), OwnEnv.behind(env)
+        total, callback = super()._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+        )
+        self._reader, own = step_reader(callback), OwnEnv.behind(env)
         # A callback that reads single steps expects them from the one environment that it can see.
         worlds = own.worlds if own and self.recipe.n_envs > 1 and not self._reader else env
         has_moved = self._worlds not in (None, worlds) or sample_count(self._last_obs) != worlds.num_envs
@@ -300,11 +318,11 @@ class Agent(OnPolicyAlgorithm):
             self._experience.forget()
         self._worlds, samples = worlds, self.n_steps * self.n_envs
         self._allocate(samples // worlds.num_envs, worlds.num_envs)
-        updates = self._n_updates, self._n_updates + total_timesteps / samples
+        lifetime = self._n_updates * samples, self._n_updates * samples + total_timesteps
         is_whole = reset_num_timesteps and not self._n_updates
         if is_whole:
             self._suit_noise_to(total)
-        self._course.begin((self.num_timesteps, total), updates, is_whole, self.planned_steps)
+        self._course.begin((self.num_timesteps, total), lifetime, samples, is_whole, self.planned_steps)
         if self.verbose >= 1 and self._told != (told := f"Collecting {self.collection}."):
             print(told)
             self._told = told
@@ -313,14 +331,19 @@ class Agent(OnPolicyAlgorithm):
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
-        def count_step(names: dict[str, Any]) -> bool:
-            if names:
-                callback.update_locals({**names, "self": self})
+        def count_step() -> bool:
             for _ in range(env.num_envs // self.n_envs):  # the agent's own worlds count as one environment
                 self.num_timesteps += self.n_envs
                 if not callback.on_step():
                     return False
             return True
+
+        def on_step(names: dict[str, Any]) -> bool:
+            self._last_obs, self._last_episode_starts = names["last_obs"], names["episode_starts"]
+            callback.update_locals({**names, "self": self})
+            goes_on, steps = count_step(), zip(names["dones"], names["infos"], strict=True)
+            logs.note_episodes(self, [info for done, info in steps if done or "episode" in info])
+            return goes_on
 
         require_finite("observation", self._last_obs)
         assert self._last_episode_starts is not None
@@ -332,15 +355,17 @@ class Agent(OnPolicyAlgorithm):
         rollout_buffer.gae_lambda = recipe.gae_lambda
         callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
         callback.on_rollout_start()
-        if collector.Collection.plan(env, policy, rollout_buffer, collector.step_reader(callback)).is_whole:
+        collected: tuple[Rollout, np.ndarray | None] | None
+        if Collection.plan(env, policy, rollout_buffer, step_reader(callback)).is_whole:
             wait = collector.start_whole(env, policy, self._last_obs, n_rollout_steps, self._random("noise"))
             self._critic.settle()
             rollout = wait()
-            collected = (rollout, None) if all(count_step({}) for _ in range(n_rollout_steps)) else None
+            logs.note_episodes(self, [info for _, _, info in rollout.endings])
+            collected = (rollout, None) if all(count_step() for _ in range(n_rollout_steps)) else None
         else:
             self._critic.settle()
             start = self._last_obs, self._last_episode_starts
-            collected = collector.collect_steps(env, policy, rollout_buffer, *start, recipe.sde_sample_freq, count_step)
+            collected = collector.collect_steps(env, policy, rollout_buffer, *start, recipe.sde_sample_freq, on_step)
         if collected is None:
             self._last_obs = None  # the worlds are somewhere in the lost rollout
             return False
@@ -349,7 +374,8 @@ class Agent(OnPolicyAlgorithm):
         experience.add(rollout, log_probs, policy, recipe.reused_rollouts or 0)
         experience.fill(policy, self._last_episode_starts)
         self._last_obs, self._last_episode_starts = policy.seen(collector.last(rollout)), rollout.dones[-1]
-        logs.note_episodes(self, rollout)
+        if (share := clipped_share(rollout, policy)) is not None:
+            self.logger.record("rollout/clipped_actions", share)
         self._diagnosis.examine(rollout, policy, env)
         callback.on_rollout_end()
         return True
@@ -379,6 +405,7 @@ class Agent(OnPolicyAlgorithm):
             if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
                 raise TrainingError(f"{self._failures_in_a_row} updates in a row failed: {failure}.") from failure
             warnings.warn(f"Update {self._n_updates} was skipped: {failure}.", RuntimeWarning, stacklevel=3)
+        outcome.stats |= self._critic.stats(self._experience)
         logs.note_update(self, outcome, step_rule.bound, self._n_updates)
 
     def state_dict(self) -> dict[str, Any]:
@@ -387,6 +414,7 @@ class Agent(OnPolicyAlgorithm):
         return {
             "policy": parameters["policy"],
             "critic_optimizer": parameters["policy.optimizer"],
+            "critic": self._critic.state_dict(),
             "provider": self._solver.state_dict(),
             "returns": scale and [float(scale.ret_rms.mean), float(scale.ret_rms.var), scale.ret_rms.count],
             "course": dataclasses.asdict(self._course),
@@ -394,14 +422,18 @@ class Agent(OnPolicyAlgorithm):
             "spaces": [encode_space(self._env_space), encode_space(self.action_space)],
             "steps": self.num_timesteps,
             "updates": self._n_updates,
-            "episodes": [dict(episode) for episode in self.ep_info_buffer or ()],
+            "episodes": [{key: own[key] for key in _OF_EPISODES if key in own} for own in self.ep_info_buffer or ()],
             "successes": list(self.ep_success_buffer or ()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Return to a state from `state_dict`. Episodes start afresh, and are not those that the run began with."""
-        require(weight_shapes(self.policy.state_dict()) == weight_shapes(state["policy"]), "The environment's spaces are no longer those that this policy was trained on.")
+        require(
+            weight_shapes(self.policy.state_dict()) == weight_shapes(state["policy"]),
+            "The environment's spaces are no longer those that this policy was trained on.",
+        )
         self.set_parameters({"policy": state["policy"], "policy.optimizer": state["critic_optimizer"]})
+        self._critic.load_state_dict(state["critic"])
         self._solver.load_state_dict(state["provider"], self.device)
         if (scale := self._experience.reward_scale) and state["returns"]:
             scale.ret_rms.mean, scale.ret_rms.var, scale.ret_rms.count = state["returns"]
@@ -462,10 +494,12 @@ class Agent(OnPolicyAlgorithm):
         buffer = vars(self).get("rollout_buffer")
         if buffer is None or (buffer.buffer_size, buffer.n_envs) != (steps, worlds):
             is_dict = isinstance(self.observation_space, spaces.Dict)
-            kind = self.rollout_buffer_class = self.rollout_buffer_class or (DictRolloutBuffer if is_dict else RolloutBuffer)
+            kind = self.rollout_buffer_class = self.rollout_buffer_class or (
+                DictRolloutBuffer if is_dict else RolloutBuffer
+            )
             self.rollout_buffer = kind(
                 steps,
-                each_part(stored, self.observation_space),  # type: ignore[arg-type]
+                each_part(stored, self.observation_space),
                 self.action_space,
                 device=self.device,
                 gamma=self.gamma,

@@ -3,14 +3,15 @@
 import inspect
 from typing import Any
 
-from gymnasium import wrappers
+from gymnasium import spaces, wrappers
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from curvrl.agents import presets
 from curvrl.agents.own_env import OwnEnv, world_count
-from curvrl.agents.policy import Policy, has_stock_constructor
+from curvrl.agents.policy import ALIASES, Policy, has_stock_constructor
 from curvrl.agents.recipe import Recipe
+from curvrl.agents.support import has_images
 from curvrl.errors import require
 from curvrl.providers import Provider
 
@@ -53,7 +54,8 @@ def resolve(recipe: Recipe, env: VecEnv, policy_class: type, policy_kwargs: dict
         argument = _POLICY_ARGUMENTS[name]
         require(argument not in policy_kwargs, f"{name} and policy_kwargs' {argument} say the same. Give one.")
         require(is_stock, f"{policy_class.__name__} has its own constructor, so give {name} in policy_kwargs.")
-    chosen = {"preset": env.unwrapped.metadata.get("curvrl_preset"), **given}
+    own_preset = env.unwrapped.metadata.get("curvrl_preset") if recipe.gradient == "score" else None
+    chosen = {"preset": own_preset, **given}
 
     if OwnEnv.behind(env) is None:
         n_envs = chosen.setdefault("n_envs", env.num_envs)
@@ -66,7 +68,9 @@ def resolve(recipe: Recipe, env: VecEnv, policy_class: type, policy_kwargs: dict
     values = dict(Recipe.parse(chosen).resolved(env.action_space, after_cnn=extractor is NatureCNN))
     # An extractor of the user's may need the very numbers that the environment gives, such as ids or pixels.
     is_asked = given.get("normalize") or given.get("normalize_observations")
-    if _is_wrapped(env, wrappers.NormalizeObservation) or not (is_asked or extractor in (FlattenExtractor, CombinedExtractor)):
+    if _is_wrapped(env, wrappers.NormalizeObservation) or not (
+        is_asked or extractor in (FlattenExtractor, CombinedExtractor)
+    ):
         values["normalize_observations"] = False
     if _is_wrapped(env, wrappers.NormalizeReward):
         values["normalize"] = False
@@ -74,12 +78,27 @@ def resolve(recipe: Recipe, env: VecEnv, policy_class: type, policy_kwargs: dict
         values |= {"normalize": False, "normalize_observations": False}
     if "critic_activation" not in given and ("activation_fn" in policy_kwargs or not is_stock):
         values["critic_activation"] = None
+    if recipe.gradient == "pathwise":
+        _check_pathwise(values, env, policy_class is ALIASES["MlpPolicy"] and extractor is FlattenExtractor)
     return Recipe.parse(values)
 
 
-def spare_noise(given: Recipe, recipe: Recipe, actions: Any, policy_class: type, policy_kwargs: dict[str, Any]) -> float:
+def _check_pathwise(values: dict[str, Any], env: VecEnv, is_mlp: bool) -> None:
+    other = 'Use gradient="score" (--gradient score).'
+    require(isinstance(env.action_space, spaces.Box), f"The pathwise gradient needs a Box of actions. {other}")
+    is_vector = isinstance(env.observation_space, spaces.Box) and not has_images(env.observation_space)
+    require(is_vector and is_mlp, f"The pathwise gradient needs MlpPolicy, and observations that are vectors. {other}")
+    for name in ("use_sde", "final_std_ratio", "reused_rollouts", "bound_coef"):
+        require(not values[name], f"The pathwise gradient has no {name}. Leave it out. Or: {other}")
+
+
+def spare_noise(
+    given: Recipe, recipe: Recipe, actions: Any, policy_class: type, policy_kwargs: dict[str, Any]
+) -> float:
     """The part of the first log std that a rule has added for few actions."""
-    is_chosen = given.log_std_init is not None or "log_std_init" in policy_kwargs or not has_stock_constructor(policy_class)
+    is_chosen = (
+        given.log_std_init is not None or "log_std_init" in policy_kwargs or not has_stock_constructor(policy_class)
+    )
     has_other_rule = recipe.preset or recipe.use_sde or recipe.gradient != "score"
     return 0.0 if is_chosen or has_other_rule else presets.spare_noise(actions)
 

@@ -1,97 +1,33 @@
 """The two ways to collect: whole rollouts by a NumPy copy of the actor, or step by step as SB3 does."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common import callbacks
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 
-from curvrl.agents.experience import is_plain
-from curvrl.agents.networks import copy_actor, why_no_copy
+from curvrl.agents.collection import has_masks, peel
+from curvrl.agents.networks import copy_actor
 from curvrl.agents.policy import Policy
 from curvrl.envs.batches import each
 from curvrl.envs.shard import Rollout, require_finite
 from curvrl.envs.vec_env import ShardedVecEnv
 
-# These act on the step count alone, so they can be told of a rollout's steps after it.
-_COUNTING_CALLBACKS = (
-    callbacks.CheckpointCallback,
-    callbacks.LogEveryNTimesteps,
-    callbacks.ProgressBarCallback,
-    callbacks.StopTrainingOnNoModelImprovement,
-    callbacks.StopTrainingOnRewardThreshold,
-)
 
-
-@dataclass(frozen=True)
-class Collection:
-    """Which way collects, and why."""
-
-    is_whole: bool
-    reason: str
-
-    def __str__(self) -> str:
-        return self.reason
-
-    @staticmethod
-    def plan(env: VecEnv | None, policy: Policy, buffer: RolloutBuffer, reader: str | None) -> "Collection":
-        """`env` is None for the agent's own worlds. `reader` names a callback that reads single steps."""
-        reason = why_no_copy(policy.network)
-        if reader:
-            reason = f"the callback {reader} may read each one. If it does not, give it needs_each_step = False"
-        elif not is_plain(buffer):
-            reason = f"the rollout buffer is a {type(buffer).__name__}"
-        if reason:
-            return Collection(False, f"step by step, since {reason}")
-        if env is None or isinstance(inner := peel(env)[1], ShardedVecEnv):
-            return Collection(True, "whole rollouts in the workers, the fast path, since nothing needs single steps")
-        return Collection(
-            True,
-            f"through your {type(inner).__name__}, one step at a time, since it is not from curvrl.envs.make_vec_env",
-        )
-
-
-def step_reader(callback: callbacks.BaseCallback | None) -> str | None:
-    """The name of a callback that may look at single steps. One that does not can say so: `needs_each_step = False`."""
-    kind, children = type(callback), []
-    if callback is None or kind in _COUNTING_CALLBACKS:
-        return None
-    if kind is callbacks.CallbackList:
-        children = callback.callbacks  # type: ignore[attr-defined]
-    elif kind in (callbacks.EvalCallback, callbacks.EveryNTimesteps) or kind.__name__ == "MaskableEvalCallback":
-        children = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
-    elif kind is callbacks.ConvertCallback:
-        function = callback.callback  # type: ignore[attr-defined]
-        return getattr(function, "__name__", "function") if getattr(function, "needs_each_step", function) else None
-    elif getattr(callback, "needs_each_step", True):
-        return kind.__name__
-    return next(filter(None, map(step_reader, children)), None)
-
-
-def has_masks(env: VecEnv, actions: spaces.Space) -> bool:
-    return isinstance(actions, spaces.Discrete | spaces.MultiDiscrete) and env.has_attr("action_masks")
-
-
-def peel(env: Any) -> tuple[list[VecMonitor | VecNormalize], VecEnv]:
-    """The outer wrappers that can catch up after a rollout, innermost first, and what is under them."""
-    layers: list[VecMonitor | VecNormalize] = []
-    while type(env) is VecMonitor or (type(env) is VecNormalize and VecNormalize not in map(type, layers)):
-        layers, env = [env, *layers], env.venv
-    return layers, env
-
-
-def start_whole(env: VecEnv, policy: Policy, first: Any, steps: int, random: np.random.Generator) -> Callable[[], Rollout]:
+def start_whole(
+    env: VecEnv, policy: Policy, first: Any, steps: int, random: np.random.Generator
+) -> Callable[[], Rollout]:
     """Begin a rollout from the observations `first`, and return what waits for it."""
     layers, inner = peel(env)
     actor, space = copy_actor(policy), policy.action_space
     shape = (steps, env.num_envs, len(actor.layers[-1][1]))
-    if isinstance(space, spaces.Box):
+    if actor.is_squashed:
+        noise = random.standard_normal((*shape[:2], shape[2] // 2))
+    elif isinstance(space, spaces.Box):
         noise = random.standard_normal(shape) * policy.network.log_std.exp().numpy(force=True)
     else:  # the largest of logits plus Gumbel noise is a draw from their softmax
         noise = random.gumbel(size=shape) if actor.sizes else random.logistic(size=shape)
@@ -181,7 +117,14 @@ class _Record:
                 require_finite("observation", info.get("terminal_observation", 0))
                 self._endings.append((len(self._rows), world, dict(info)))
         self.observations.append(each(np.array, observations))  # an environment may reuse its arrays
-        self._rows.append((actions, np.array(rewards), np.array(dones, bool), [self._can_idle and info.get("idle") is True for info in infos]))
+        self._rows.append(
+            (
+                actions,
+                np.array(rewards),
+                np.array(dones, bool),
+                [self._can_idle and info.get("idle") is True for info in infos],
+            )
+        )
 
     def rollout(self) -> Rollout:
         actions, rewards, dones, idle = (np.array(column) for column in zip(*self._rows, strict=True))

@@ -11,7 +11,8 @@ from curvrl.agents.objective import Bonus
 from curvrl.agents.policy import Policy
 from curvrl.agents.recipe import Recipe
 
-_HALFWAY_UPDATES = 60  # of a run whose length nobody knows
+# A run of unknown length sets off as one of this length would, and levels off short of the end.
+_OPEN_UPDATES, _OPEN_STEPS, _OPEN_END = 180, 360_000, 0.9
 _STEERING = 0.6  # the entropy's weight for each unit that the log std lies below its path
 
 
@@ -20,24 +21,33 @@ class Course:
     """
     Attributes:
         steps, shares: the progress, from 0 to 1, at the first and the last step of this call of `learn`.
-        noise_target: the log std that the last update steered to.
+        noise_target: the log std that the last update steered to; None for weights that are new.
+        noise_ceiling: the highest that it may steer to.
     """
 
     steps: tuple[int, int] = (0, 0)
     shares: tuple[float, float] = (0.0, 0.0)
     noise_target: float | None = None
     noise_ceiling: float = math.inf
+    has_new_call: bool = True
 
-    def begin(self, steps: tuple[int, int], updates: tuple[float, float], is_whole: bool, planned: int | None) -> None:
-        """`is_whole` where this call is all that is known of the run, and so spans its schedules."""
+    def begin(
+        self, steps: tuple[int, int], lifetime: tuple[int, int], samples: int, is_whole: bool, planned: int | None
+    ) -> None:
+        """`is_whole` where this call is all that is known of the run, and so spans its schedules.
+
+        `lifetime` is `steps` as if they had never been reset, and `samples` are those of an update.
+        """
         if planned:
-            self.steps, self.shares = (0, planned), (0.0, 1.0)
+            start = min(steps[0] - lifetime[0], 0)
+            self.steps, self.shares = (start, start + planned), (0.0, 1.0)
         elif is_whole:
             self.steps, self.shares = steps, (0.0, 1.0)
         elif not (0 < steps[0] < self.steps[1] == steps[1]):  # or else it finishes a call that was stopped
-            first, last = (count / (count + _HALFWAY_UPDATES) for count in updates)
+            length = max(_OPEN_UPDATES * samples, _OPEN_STEPS)
+            first, last = (_OPEN_END * math.tanh(count / (_OPEN_END * length)) for count in lifetime)
             self.steps, self.shares = steps, (first, last)
-        self.noise_ceiling = math.inf
+        self.has_new_call = True
 
     def progress(self, steps: int) -> float:
         return float(np.interp(steps, self.steps, self.shares))
@@ -51,10 +61,12 @@ class Course:
             log_std = float((network.log_std.detach() - (0 if scale is None else scale.log())).mean())
             target = network.log_std_init + progress * math.log(recipe.final_std_ratio)
             if recipe.final_std_ratio <= 1:  # a longer run, or weights from elsewhere, must not widen the noise again
-                if self.noise_ceiling == math.inf:
-                    self.noise_ceiling = log_std if self.noise_target is None else max(log_std, self.noise_target)
+                if self.noise_target is None:
+                    self.noise_ceiling = log_std
+                elif self.has_new_call:  # not down to the noise itself, which the rewards keep below its target
+                    self.noise_ceiling = min(self.noise_ceiling, max(log_std, self.noise_target))
                 target = min(target, self.noise_ceiling)
-            self.noise_target = target
+            self.noise_target, self.has_new_call = target, False
             ent_coef += _STEERING * (target - log_std)
         if not recipe.bound_coef or network.squash_output:
             return Bonus(ent_coef)

@@ -1,12 +1,15 @@
-"""The value function: the objective that its advantages offer the actor, and its fit."""
+"""What a critic is, and the value function, whose advantages weight the score gradient."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.utils import explained_variance
 from torch import Tensor
 
 from curvrl.agents.experience import Experience, Samples
@@ -18,12 +21,38 @@ from curvrl.agents.policy import Policy
 _Gradients = Callable[[Tensor], Sequence[Tensor]]
 
 
-class ValueCritic:
+class Critic(ABC):
     """Its fit is put off until `settle`, so that it can run while the workers collect."""
 
-    def __init__(self) -> None:
-        self._unfinished: Callable[[], None] | None = None
+    _unfinished: Callable[[], None] | None = None
 
+    def take_in(self, experience: Experience, terms: Terms) -> bool:
+        """See the newest rollout, and tell whether there is enough to learn from."""
+        return True
+
+    @abstractmethod
+    def objective(self, policy: Policy, experience: Experience, terms: Terms) -> Objective: ...
+
+    @abstractmethod
+    def fit(self, policy: Policy, terms: Terms) -> None: ...
+
+    @abstractmethod
+    def stats(self, experience: Experience) -> dict[str, float]: ...
+
+    def settle(self) -> None:
+        work, self._unfinished = self._unfinished, None
+        if work is not None:
+            work()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What it holds beyond the policy's own value network."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        return None
+
+
+class ValueCritic(Critic):
     def objective(self, policy: Policy, experience: Experience, terms: Terms) -> Objective:
         recipe = terms.recipe
         self._newest, *earlier = experience.samples(policy)
@@ -47,10 +76,10 @@ class ValueCritic:
             generator=torch.Generator().manual_seed(int(terms.random.integers(2**32))),
         )
 
-    def settle(self) -> None:
-        work, self._unfinished = self._unfinished, None
-        if work is not None:
-            work()
+    def stats(self, experience: Experience) -> dict[str, float]:
+        values, returns = experience.buffer.values.ravel(), experience.buffer.returns.ravel()
+        loss = float(((returns - values) ** 2).mean())
+        return {"train/value_loss": loss, "train/explained_variance": explained_variance(values, returns)}
 
 
 def _fit(

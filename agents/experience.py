@@ -89,7 +89,7 @@ class Experience:
             if outer.training:
                 follow_returns(outer, rollout.rewards, rollout.dones)
             if outer.training and outer.norm_obs:
-                outer.obs_rms.update(np.concatenate(arrivals, dtype=float))  # type: ignore[union-attr]
+                outer.obs_rms.update(np.concatenate(arrivals, dtype=float))
 
     def fill(self, policy: Policy, episode_starts: np.ndarray) -> None:
         """Put the newest rollout in the buffer, as SB3's loop would."""
@@ -172,7 +172,11 @@ def _batch(rollout: Rollout, policy: Policy) -> tuple[PyTorchObs, Tensor, Tensor
 def _samples(rollout: Rollout, policy: Policy, *columns: np.ndarray) -> Samples:
     tensors = (torch.tensor(column.ravel(), dtype=torch.float32, device=policy.network.device) for column in columns)
     samples = Samples(*_batch(rollout, policy), *tensors)
-    return samples.rows(torch.as_tensor(~rollout.idle.ravel())) if rollout.idle is not None and rollout.idle.any() else samples
+    return (
+        samples.rows(torch.as_tensor(~rollout.idle.ravel()))
+        if rollout.idle is not None and rollout.idle.any()
+        else samples
+    )
 
 
 def _table(column: Tensor, rollout: Rollout) -> np.ndarray:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from curvrl.curvature.base import OutputHessian, Tensors
+from curvrl.envs.actor import LOG_STD_MIDDLE, LOG_STD_REACH
 from curvrl.errors import UserError
 
 _RULED_OUT = -1e8  # a logit whose probability is 0. With -inf, 0 times its log would be NaN.
@@ -67,6 +68,52 @@ class Gaussian(Head):
         precision = (-2 * log_std).exp() / len(mean)
         spread = 2 / math.prod(log_std.shape[:-1])
         return lambda changes: (changes[0] * precision, changes[1] * spread)
+
+
+class StateNoise(sb3.SquashedDiagGaussianDistribution):
+    """A squashed Gaussian whose network gives the log std too, after the mean."""
+
+    def proba_distribution(self, mean_actions: Tensor, log_std: Tensor) -> "StateNoise":
+        self.network_output = mean_actions
+        return super().proba_distribution(*SquashedGaussian.parts((mean_actions,)))
+
+
+class SquashedGaussian(Head):
+    """The one output is the mean, beside a log std on its way through a soft bound. Squashing changes no KL."""
+
+    _gaussian = Gaussian(squashed=True)
+
+    @staticmethod
+    def parts(outputs: Tensors) -> Tensors:
+        mean, unbounded = outputs[0].chunk(2, -1)
+        return mean, LOG_STD_MIDDLE + LOG_STD_REACH * (unbounded / LOG_STD_REACH).tanh()
+
+    @staticmethod
+    def sample(outputs: Tensors, noise: Tensor) -> Tensors:
+        """Actions from -1 to 1, and their log-probabilities, both with a gradient."""
+        mean, log_std = SquashedGaussian.parts(outputs)
+        drawn = mean + log_std.exp() * noise
+        log_slope = 2 * (math.log(2) + drawn + logsigmoid(-2 * drawn))  # of tanh
+        return drawn.tanh(), ((1 - noise.square()) / 2 - _UNIT_ENTROPY - log_std - log_slope).sum(-1)
+
+    def outputs(self, distribution: sb3.Distribution) -> Tensors:
+        assert isinstance(distribution, StateNoise)
+        return (distribution.network_output,)
+
+    def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
+        return self._gaussian.log_prob(self.parts(outputs), actions)
+
+    def entropy(self, outputs: Tensors) -> Tensor:
+        return self._gaussian.entropy(self.parts(outputs))
+
+    def kl(self, old: Tensors, new: Tensors) -> Tensor:
+        return self._gaussian.kl(self.parts(old), self.parts(new))
+
+    def fisher(self, outputs: Tensors) -> OutputHessian:
+        log_std = self.parts(outputs)[1].detach()
+        slope = 1 - ((log_std - LOG_STD_MIDDLE) / LOG_STD_REACH).square()
+        diagonal = torch.cat([(-2 * log_std).exp(), 2 * slope.square()], -1) / len(log_std)
+        return lambda changes: (changes[0] * diagonal,)
 
 
 class Categorical(Head):
@@ -140,6 +187,8 @@ def masked(outputs: Tensors, masks: Tensor | None) -> Tensors:
 
 
 def head_for(distribution: sb3.Distribution) -> Head:
+    if isinstance(distribution, StateNoise):
+        return SquashedGaussian()
     if isinstance(distribution, sb3.StateDependentNoiseDistribution):
         return Gaussian(squashed=distribution.bijector is not None)
     if isinstance(distribution, sb3.DiagGaussianDistribution):

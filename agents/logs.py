@@ -1,23 +1,20 @@
 """What an agent logs."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from stable_baselines3.common.utils import explained_variance
 
-from curvrl.agents.diagnosis import clipped_share
 from curvrl.agents.update import Outcome
-from curvrl.envs.shard import Rollout
 
 if TYPE_CHECKING:
     from curvrl.agents.agent import Agent
 
 
-def note_episodes(agent: "Agent", rollout: Rollout) -> None:
+def note_episodes(agent: "Agent", endings: list[dict[str, Any]]) -> None:
     episodes, successes = agent.ep_info_buffer, agent.ep_success_buffer
     assert episodes is not None and successes is not None
-    for _, _, info in rollout.endings:
+    for info in endings:
         # Many environments speak of success only when there is one, so from the first on, silence is a failure.
         if info.get("is_success") is not None and not successes:
             successes.extend([False] * len(episodes))
@@ -25,13 +22,10 @@ def note_episodes(agent: "Agent", rollout: Rollout) -> None:
             successes.append(bool(info.get("is_success")))
         if "episode" in info:
             episodes.append(info["episode"])
-    if (share := clipped_share(rollout, agent.acting)) is not None:
-        agent.logger.record("rollout/clipped_actions", share)
 
 
 def note_update(agent: "Agent", outcome: Outcome, bound: float, number: int) -> None:
     logger, buffer = agent.logger, agent.rollout_buffer
-    values, returns = buffer.values.ravel(), buffer.returns.ravel()
     numbers = {
         "train/is_line_search_success": float(outcome.refusal is None),
         "train/kl_divergence_loss": outcome.kl,
@@ -39,10 +33,8 @@ def note_update(agent: "Agent", outcome: Outcome, bound: float, number: int) -> 
         "train/gamma": buffer.gamma,
         "train/policy_objective": outcome.gain,
         "train/step_cuts": outcome.cuts,
-        "train/value_loss": float(((returns - values) ** 2).mean()),
-        "train/explained_variance": explained_variance(values, returns),
     }
-    if hasattr(agent.policy, "log_std"):
+    if getattr(agent.policy, "log_std", None) is not None:
         numbers["train/std"] = float(agent.policy.log_std.detach().exp().mean())
     for tag, value in (numbers | outcome.stats).items():
         logger.record(tag, value)

@@ -13,15 +13,16 @@ from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
-from curvrl.agents.heads import Categorical
+from curvrl.agents.heads import Categorical, StateNoise
 from curvrl.agents.normaliser import normalise_input
 from curvrl.agents.policy import Policy
-from curvrl.envs.batches import each
 from curvrl.curvature.mlp import MLP
 from curvrl.envs.actor import ACTIVATIONS, Actor
+from curvrl.envs.batches import each
 
 _ACTING = ("forward", "get_distribution", "extract_features", "_get_action_dist_from_latent", "evaluate_actions")
 _DISTRIBUTIONS = (
+    StateNoise,
     distributions.DiagGaussianDistribution,
     distributions.CategoricalDistribution,
     distributions.MultiCategoricalDistribution,
@@ -41,7 +42,9 @@ def why_not_plain(network: Any) -> str | None:
         return f"the policy's noise is a {type(network.action_dist).__name__}"
     if type(extractor) is not FlattenExtractor or type(network.mlp_extractor) is not MlpExtractor:
         return "the policy has an extractor of its own"
-    hooks = {hook for own in network.modules() for hook in (*own._forward_hooks.values(), *own._forward_pre_hooks.values())}
+    hooks = {
+        hook for own in network.modules() for hook in (*own._forward_hooks.values(), *own._forward_pre_hooks.values())
+    }
     return "the policy has hooks" if hooks - {normalise_input} else None
 
 
@@ -71,14 +74,14 @@ def copy_actor(policy: Policy) -> Actor:
         assert not isinstance(outer.obs_rms, dict)
         statistics = (outer.obs_rms.mean.ravel(), np.sqrt(outer.obs_rms.var.ravel() + outer.epsilon), outer.clip_obs)
     sizes = policy.head.sizes if isinstance(policy.head, Categorical) else []
-    return Actor(layers, *statistics, space=policy.action_space, sizes=sizes)  # type: ignore[misc]
+    return Actor(layers, *statistics, space=policy.action_space, sizes=sizes, is_squashed=policy.network.squash_output)  # type: ignore[misc]
 
 
 def actor_mlp(network: ActorCriticPolicy) -> MLP | None:
     """The actor as an MLP on `features`, where it is one."""
     if why_not_plain(network):
         return None
-    free = [network.log_std] if isinstance(network.action_space, spaces.Box) else []
+    free = [network.log_std] if type(network.action_dist) is distributions.DiagGaussianDistribution else []
     return MLP.recognise(network, _actor_layers(network), free)
 
 

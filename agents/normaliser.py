@@ -44,7 +44,9 @@ class Normaliser(nn.Module):
         sizes = list(self.sizes.values())
         for key, mean, std in zip(self.sizes, self.mean.split(sizes), self.std.split(sizes), strict=True):
             part = parts[key]
-            parts[key] = ((part.reshape(-1, len(mean)) - mean) / std).clamp(-self.clip, self.clip).to(part).view_as(part)
+            parts[key] = (
+                ((part.reshape(-1, len(mean)) - mean) / std).clamp(-self.clip, self.clip).to(part).view_as(part)
+            )
         return parts if isinstance(observations, dict) else parts[None]
 
     def update(self, observations: Any, full_pixel: float) -> None:
@@ -55,7 +57,9 @@ class Normaliser(nn.Module):
         running = RunningMeanStd(float(self.count))
         running.mean, running.var = self.mean.numpy(force=True), self.var.numpy(force=True)
         units = {key: full_pixel if key in self._images else 1 for key in self.sizes}
-        running.update(np.hstack([parts[key].reshape(-1, size) / units[key] for key, size in self.sizes.items()], dtype=float))
+        running.update(
+            np.hstack([parts[key].reshape(-1, size) / units[key] for key, size in self.sizes.items()], dtype=float)
+        )
         self.load_state_dict(statistics(running.mean, running.var, running.count, float(self.clip)))
 
     def pass_through(self) -> dict[str, Tensor]:
@@ -88,7 +92,9 @@ def in_policy(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def measured_sizes(space: spaces.Space) -> dict[str | None, int]:
     """A small image is measured too: it is often a grid of codes, which SB3 would shrink to nearly nothing."""
-    return {key: math.prod(part.shape) for key, part in _keyed(space) if isinstance(part, spaces.Box) and not fits_cnn(part)}
+    return {
+        key: math.prod(part.shape) for key, part in _keyed(space) if isinstance(part, spaces.Box) and not fits_cnn(part)
+    }
 
 
 def _keyed(space: spaces.Space) -> Any:

@@ -85,7 +85,7 @@ class Conforming(gym.Wrapper):
 
 def environment(env: Any) -> Any:
     """Whatever the user gave, as something that SB3 takes and whose spaces we support."""
-    env = OwnEnv(Source(env=env)) if isinstance(env, str) else as_vec_env(env)
+    env = OwnEnv(Source.parse({"env": env})) if isinstance(env, str) else as_vec_env(env)
     check_spaces(env.observation_space, env.action_space)
     return Conforming(env) if isinstance(env, gym.Env) and not is_wrapped(env, Monitor) else env
 

@@ -1,5 +1,6 @@
 """The way from a raw observation to an action in the environment's units, and how it is built from a recipe."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,9 +15,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
 from curvrl.agents import normaliser
-from curvrl.agents.heads import Categorical, Head, head_for, masked
+from curvrl.agents.heads import Categorical, Head, StateNoise, head_for, masked
 from curvrl.agents.recipe import Recipe
 from curvrl.agents.support import each_part, from_zero, parts
+from curvrl.envs.actor import LOG_STD_MIDDLE, LOG_STD_REACH
 from curvrl.envs.batches import each
 from curvrl.errors import require
 
@@ -85,7 +87,7 @@ class Policy:
         if not isinstance(space, spaces.Box):
             return sampled + getattr(space, "start", 0)
         if self.network.squash_output:
-            return self.network.unscale_action(sampled)
+            sampled = self.network.unscale_action(sampled)
         return sampled.clip(space.low, space.high)
 
     def evaluate(self, inputs: PyTorchObs, actions: Tensor, masks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -124,7 +126,9 @@ class Policy:
         network = self.network
         if action_masks is None:
             plain = getattr(network, "_orig_mod", network)  # torch.compile's wrapper has no such method in its class
-            actions, state = type(plain).predict(plain, self._from_zero(observation), state, episode_start, deterministic)
+            actions, state = type(plain).predict(
+                plain, self._from_zero(observation), state, episode_start, deterministic
+            )
         else:
             network.set_training_mode(False)
             inputs, is_batch = network.obs_to_tensor(self._from_zero(observation))
@@ -160,11 +164,20 @@ def has_stock_constructor(kind: Any) -> bool:
 
 
 def build_network(
-    kind: Any, arguments: dict[str, Any], recipe: Recipe, observations: spaces.Space, actions: spaces.Space, rate: Schedule
+    kind: Any,
+    arguments: dict[str, Any],
+    recipe: Recipe,
+    observations: spaces.Space,
+    actions: spaces.Space,
+    rate: Schedule,
 ) -> policies.ActorCriticPolicy:
     """The user's `arguments` win over the recipe, and so does a policy class with a constructor of its own."""
+    is_pathwise = recipe.gradient == "pathwise"
     ours: dict[str, Any] = {
-        "net_arch": {"pi": list(recipe.actor_layers or ()), "vf": list(recipe.critic_layers or ())},
+        "net_arch": {
+            "pi": list(recipe.actor_layers or ()),
+            "vf": [] if is_pathwise else list(recipe.critic_layers or ()),
+        },
         "activation_fn": ACTIVATIONS[recipe.actor_activation],
         "log_std_init": recipe.log_std_init,
     }
@@ -172,6 +185,8 @@ def build_network(
         ours["optimizer_kwargs"] = {"eps": 1e-5, "weight_decay": recipe.critic_weight_decay}
     arguments = ours | arguments if has_stock_constructor(kind) else arguments
     network = kind(each_part(from_zero, observations), from_zero(actions), rate, use_sde=recipe.use_sde, **arguments)
+    if is_pathwise:
+        _give_state_noise(network)
     policy = Policy(network, observations, actions, recipe.scale_actions)
     head_for(network.action_dist)  # refuses one whose Fisher matrix is unknown
 
@@ -190,6 +205,19 @@ def build_network(
             if group["fused"] is None and group["foreach"] is None:
                 group["fused"] = True
     return network
+
+
+@torch.no_grad()
+def _give_state_noise(network: Any) -> None:
+    means, count = network.action_net, network.action_net.out_features
+    first = (network.log_std_init - LOG_STD_MIDDLE) / LOG_STD_REACH
+    require(
+        abs(first) < 1, f"With the pathwise gradient, log_std_init must be within {LOG_STD_REACH} of {LOG_STD_MIDDLE}."
+    )
+    network.action_net = both = nn.Linear(means.in_features, 2 * count)
+    both.weight.copy_(torch.cat([means.weight, torch.zeros_like(means.weight)]))
+    both.bias.copy_(torch.cat([means.bias, torch.full((count,), LOG_STD_REACH * math.atanh(first))]))
+    network.action_dist, network._squash_output, network.log_std = StateNoise(count), True, None
 
 
 @torch.no_grad()

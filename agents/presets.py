@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-SAMPLES_PER_UPDATE = 2048
+SAMPLES_PER_UPDATE = {"score": 2048, "pathwise": 256}
 _SEVERAL_ACTIONS = 3
 
 _BARE_UPDATE = {"anneal": False, "final_std_ratio": None, "bound_coef": 0.0, "reused_rollouts": 0}
@@ -67,6 +67,23 @@ def preset(name: str | None, provider: str, use_sde: bool) -> dict[str, Any]:
         return {}
     values = {**_PRESETS[name], "provider_options": _PROVIDER_OPTIONS.get((name, provider.partition("-")[0]), {})}
     return {**values, "log_std_init": 0.0} if name == "plain" and use_sde else values
+
+
+def pathwise(provider: str) -> dict[str, Any]:
+    return {
+        **_BARE_UPDATE,
+        "anneal": True,
+        "target_kl": 0.05,
+        "gamma": 0.99,
+        "log_std_init": -0.25,
+        "actor_layers": (128, 128),
+        "actor_activation": "relu",
+        "critic_layers": (256, 256),
+        "critic_activation": "relu",
+        "critic_weight_decay": 0.01,
+        "n_critic_updates": 8,
+        "provider_options": {"beta1": 0.5, "beta2": 0.5} if _family(provider) == "adacurv" else {},
+    }
 
 
 def by_rule(actions: spaces.Space, provider: str, use_sde: bool, after_cnn: bool) -> dict[str, Any]:

@@ -17,6 +17,9 @@ _LAST_SHARE = 0.05
 RELEASE_1: dict[str, Any] = {
     "provider": "adacurv-adam",
     "preset": None,
+    "gradient": "score",
+    "replay_size": 1_000_000,
+    "target_entropy": -0.5,
     "batch_size": 256,
     "n_critic_updates": 10,
     "line_search_shrinking_factor": 0.8,
@@ -45,6 +48,8 @@ class Recipe(Settings):
     """Arguments of the provider, such as damping=0.3 shrinkage=lanczos."""
     preset: Literal["plain", "thesis", "basketball"] | None = None
     """Other defaults: plain has no schedules, reuse or normalisation, and thesis is the thesis's table D.2."""
+    gradient: Literal["score", "pathwise"] = "score"
+    """score weights the actions by their advantages. pathwise goes through a Q critic, and has its own defaults."""
     n_envs: PositiveInt = 16
     """Copies of an environment that is given by its id."""
     n_steps: PositiveInt | None = None
@@ -102,7 +107,11 @@ class Recipe(Settings):
     batch_size: PositiveInt = 256
     """The critic's minibatch."""
     n_critic_updates: NonNegativeInt = 10
-    """The critic's epochs in each update."""
+    """The critic's epochs in each update; with the pathwise gradient, its minibatches."""
+    replay_size: int = Field(1_000_000, ge=1000)
+    """The most observations that the pathwise gradient replays, in at most 2 GB."""
+    target_entropy: float = Field(-0.5, lt=math.log(2))
+    """The entropy, for each action from -1 to 1, that the pathwise gradient steers to."""
 
     def given(self) -> dict[str, Any]:
         """The recipe's settings that were chosen. None is a choice only where it turns a schedule off."""
@@ -112,11 +121,14 @@ class Recipe(Settings):
     def resolved(self, actions: spaces.Space, after_cnn: bool = False) -> Self:
         """With nothing left to a rule or a preset, so that it means the same in later versions."""
         chosen = presets.merge(presets.preset(self.preset, self.provider, self.use_sde), self.given())
-        values = presets.merge(dict(self), presets.by_rule(actions, self.provider, self.use_sde, after_cnn), chosen)
+        rules = presets.by_rule(actions, self.provider, self.use_sde, after_cnn)
+        if self.gradient == "pathwise":
+            chosen = presets.merge(presets.pathwise(self.provider), chosen)
+        values = presets.merge(dict(self), rules, chosen)
         if "gamma" in chosen:
             values["final_gamma"] = chosen.get("final_gamma")
         require(values["final_gamma"] is None or values["gamma"] < 1, "With a final_gamma, gamma must be below 1.")
-        values["n_steps"] = values["n_steps"] or math.ceil(presets.SAMPLES_PER_UPDATE / values["n_envs"])
+        values["n_steps"] = values["n_steps"] or math.ceil(presets.SAMPLES_PER_UPDATE[self.gradient] / values["n_envs"])
         if values["normalize_observations"] is None:
             values["normalize_observations"] = values["normalize"]
         return self.parse(values)
@@ -129,7 +141,9 @@ class Recipe(Settings):
     def kl_bound(self, progress: float, remaining: float) -> float:
         """A function of the user's gets `remaining`, as SB3's rates do, and is not annealed again."""
         assert self.target_kl is not None
-        bound = float(self.target_kl(remaining)) if callable(self.target_kl) else self.annealed(self.target_kl, progress)
+        bound = (
+            float(self.target_kl(remaining)) if callable(self.target_kl) else self.annealed(self.target_kl, progress)
+        )
         require(0 <= bound < math.inf, f"target_kl must give a number that is not negative, but gave {bound}.")
         return bound
 

@@ -30,7 +30,13 @@ if TYPE_CHECKING:
     from curvrl.agents.agent import Agent
 
 A = TypeVar("A", bound="Agent")
-_BEYOND_SB3 = ("provider", "returns", "course", "masked")  # the parts of the state that SB3's own fields do not hold
+_BEYOND_SB3 = (
+    "critic",
+    "provider",
+    "returns",
+    "course",
+    "masked",
+)  # the parts of the state that SB3's own fields do not hold
 
 
 def save_zip(agent: "Agent", path: Any, exclude: Iterable[str] | None, include: Iterable[str] | None) -> None:
@@ -64,6 +70,8 @@ def load(
     if not isinstance(path, io.BufferedIOBase) and not is_saved_model(Path(path)):
         checkpoint = read_checkpoint(Path(path) / LATEST if Path(path).is_dir() else Path(path))
         agent = from_checkpoint(kind, checkpoint, device, {**(custom_objects or {}), **changes})
+        if agent.replay is not None:
+            agent.replay.load(Path(path) if Path(path).is_dir() else Path(path).parent)
     else:
         agent = _from_zip(kind, path, env, device, custom_objects, print_system_info, force_reset, changes)
     if env is not None and agent.env is None:
@@ -109,7 +117,13 @@ def upgraded_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
             mean, var = (np.concatenate([np.ravel(part[column]) for part in observed]) for column in (0, 1))
             state["policy"] = state["policy"] | normaliser.in_policy(normaliser.statistics(mean, var, observed[0][2]))
         episodes = [{"r": total, "l": length} for total, length in state["episodes"]]
-        state |= {"returns": statistics.get("returns"), "course": {}, "masked": False, "episodes": episodes}
+        state |= {
+            "returns": statistics.get("returns"),
+            "course": {},
+            "critic": {},
+            "masked": False,
+            "episodes": episodes,
+        }
     return {**state, "steps": checkpoint["steps"]}
 
 
@@ -139,9 +153,13 @@ def _from_zip(
     changes: dict[str, Any],
 ) -> A:
     data = load_from_zip_file(path, device="cpu", custom_objects=custom_objects)[0] or {}
-    require("gae_lambda" in data, f"{path} holds no on-policy model. curvrl opens its own, and PPO's, A2C's and TRPO's.")
+    require(
+        "gae_lambda" in data, f"{path} holds no on-policy model. curvrl opens its own, and PPO's, A2C's and TRPO's."
+    )
     version = data.get("_format_version", 1)
-    require(version <= FORMAT_VERSION, f"{path} is in format {version}, from a newer curvrl. Upgrade curvrl to load it.")
+    require(
+        version <= FORMAT_VERSION, f"{path} is in format {version}, from a newer curvrl. Upgrade curvrl to load it."
+    )
     filled = _unsaid_in_zip(data) if version == 1 else {}
     of_provider = ("provider", "provider_options", "cg_damping", "cg_max_steps") if "provider" in changes else ()
     filled |= _changed(data | filled, {name: value for name, value in changes.items() if name not in of_provider})
@@ -163,7 +181,12 @@ def _unsaid_in_zip(data: dict[str, Any]) -> dict[str, Any]:
     """For format 1 and for SB3's own algorithms."""
     extractor = choices.extractor_of(data["policy_class"], data["policy_kwargs"])
     layers = () if extractor is NatureCNN else (64, 64)
-    values = {**RELEASE_1, "actor_layers": layers, "critic_layers": layers, "log_std_init": -0.5 * (not data["use_sde"])}
+    values = {
+        **RELEASE_1,
+        "actor_layers": layers,
+        "critic_layers": layers,
+        "log_std_init": -0.5 * (not data["use_sde"]),
+    }
     filled = {name: value for name, value in values.items() if name not in data}
     provider = data.get("provider", RELEASE_1["provider"])
     by_rule = presets.provider_options(choices.provider_name(provider), data["action_space"])

@@ -37,7 +37,9 @@ def check_spaces(observations: spaces.Space, actions: spaces.Space) -> None:
         try:
             nn.ModuleDict({key: nn.Identity()})
         except (KeyError, TypeError):
-            raise UserError(f"torch takes no {key!r} as a key of the observation. Rename it, or use {_FLATTEN}.") from None
+            raise UserError(
+                f"torch takes no {key!r} as a key of the observation. Rename it, or use {_FLATTEN}."
+            ) from None
 
 
 def check_policy(policy: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from curvrl.agents.critic import ValueCritic
+from curvrl.agents.critic import Critic
 from curvrl.agents.experience import Experience
 from curvrl.agents.objective import Candidate, Objective, Terms
 from curvrl.agents.policy import Policy
@@ -30,9 +30,11 @@ class Outcome:
 
 
 def update(
-    policy: Policy, critic: ValueCritic, experience: Experience, solver: "Solver", step_rule: "FullStep", terms: Terms
+    policy: Policy, critic: Critic, experience: Experience, solver: "Solver", step_rule: "FullStep", terms: Terms
 ) -> Outcome:
     """Raises `UnusableDirection`, with every weight as it was, where the provider fails."""
+    if not critic.take_in(experience, terms):
+        return Outcome()
     objective = critic.objective(policy, experience, terms)
     direction = solver.direction(objective)
     outcome = step_rule.take(direction, objective)

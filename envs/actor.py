@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+LOG_STD_MIDDLE, LOG_STD_REACH = -1.5, 3.5  # of a log std that the network gives
+
 
 def _elu(x: np.ndarray, alpha: float) -> np.ndarray:
     return np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))
@@ -51,6 +53,7 @@ class Actor:
         mean, std, clip: the normalisation of flattened observations.
         space: the environment's actions.
         sizes: the number of logits of each choice, where the actions are choices.
+        is_squashed: whether the last layer also gives a log std, for the noise, and actions go through tanh.
     """
 
     layers: Sequence[tuple[Any, Any]]
@@ -59,6 +62,7 @@ class Actor:
     clip: float
     space: Any
     sizes: Sequence[int]
+    is_squashed: bool = False
 
     def act(
         self, observations: np.ndarray, noise: np.ndarray, masks: np.ndarray | None = None
@@ -70,7 +74,15 @@ class Actor:
         values = np.minimum(np.maximum(values, -self.clip), self.clip).astype(np.float32)
         for first, second in self.layers:
             values = first(values, *second) if callable(first) else values @ first + second
-        sampled, space = values[:, 0] + noise, self.space
+        space = self.space
+        if self.is_squashed:
+            mean, unbounded = np.split(values[:, 0], 2, axis=1)
+            sampled = np.tanh(
+                mean + np.exp(LOG_STD_MIDDLE + LOG_STD_REACH * np.tanh(unbounded / LOG_STD_REACH)) * noise
+            )
+            stretched = space.low + (sampled.reshape(-1, *space.shape) + 1) * (space.high - space.low) / 2
+            return sampled, np.minimum(stretched, space.high)
+        sampled = values[:, 0] + noise
         if isinstance(space, spaces.Box):
             return sampled, np.minimum(np.maximum(sampled.reshape(-1, *space.shape), space.low), space.high)
         if not self.sizes:

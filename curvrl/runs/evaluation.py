@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Iterator
@@ -13,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from curvrl.agents.agent import Agent
-from curvrl.agents.collector import has_masks
+from curvrl.agents.collection import has_masks
 from curvrl.agents.source import Source
 from curvrl.agents.support import require_same_shapes
 from curvrl.errors import TrainingError, require
-from curvrl.files import atomic_write
+from curvrl.runs.video import write_video
 
 _WORLDS = 10
 _SEED_OFFSET = 2**32  # training's seeds are all below this
@@ -37,7 +36,10 @@ def evaluate(agent: Agent, source: Source, episodes: int, seed: int) -> dict[str
                     endings.append(info)
             if not any(shares):
                 break
-    if any(info["episode"]["l"] == _LONGEST_EPISODE for info in endings) and "max_episode_steps" not in source.env_options:
+    if (
+        any(info["episode"]["l"] == _LONGEST_EPISODE for info in endings)
+        and "max_episode_steps" not in source.env_options
+    ):
         warnings.warn(
             f"Evaluation cut episodes off at {_LONGEST_EPISODE:,} steps, since {source.env} has no time limit. "
             "Set one with --env-options max_episode_steps=N.",
@@ -65,35 +67,18 @@ def require_render_mode(source: Source, mode: str) -> None:
 
 def record_video(agent: Agent, source: Source, episodes: int, seed: int, path: Path) -> None:
     """Film whole episodes, starting no new one after a thousand steps."""
-    import imageio.v2 as imageio
-    import imageio_ffmpeg
 
-    is_gif, frames = path.suffix.lower() == ".gif", 0
-    with closing(_test_env(source, 1, seed, render_mode="rgb_array")) as env, tempfile.TemporaryDirectory() as folder:
-        draft, steps = Path(folder, f"draft{path.suffix.lower()}"), _play(agent, env)
-        next(steps)
-        require(isinstance(env.get_images()[0], np.ndarray), f"{source.env} draws no frames, so it has no video.")
-        fps = env.metadata.get("render_fps") or 30
-        timing: Any = {"duration": max(1000 / fps, 20), "loop": 0} if is_gif else {"fps": fps, "macro_block_size": 2}
-        try:
-            with imageio.get_writer(draft, **timing) as video:
-                video.append_data(np.asarray(env.get_images()[0]))
-                for frames, ended in enumerate(steps, 1):
-                    episodes -= len(ended)
-                    if ended and (episodes == 0 or frames >= _VIDEO_STEPS):
-                        break
-                    video.append_data(np.asarray(env.get_images()[0]))
-            # imageio does not ask how ffmpeg ended.
-            is_whole = is_gif or imageio_ffmpeg.count_frames_and_secs(str(draft))[0] == frames
-        except (OSError, RuntimeError) as error:
-            if isinstance(error, TrainingError):
-                raise
-            is_whole = False
-        if not is_whole:
-            raise OSError(f"Cannot write {path}: the encoder stopped early. Is the disk full, or a file's size limited?")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            file.write(draft.read_bytes())
+    def frames(left: int) -> Iterator[np.ndarray]:
+        for step, ended in enumerate(_play(agent, env)):
+            left -= len(ended)
+            if ended and (left == 0 or step >= _VIDEO_STEPS):
+                return
+            frame = env.get_images()[0]
+            require(isinstance(frame, np.ndarray), f"{source.env} draws no frames, so it has no video.")
+            yield frame
+
+    with closing(_test_env(source, 1, seed, render_mode="rgb_array")) as env:
+        write_video(path, frames(episodes), env.metadata.get("render_fps") or 30)
 
 
 def watch(agent: Agent, source: Source, episodes: int, seed: int) -> None:
@@ -121,7 +106,9 @@ def _play(agent: Agent, env: Any) -> Iterator[dict[int, dict[str, Any]]]:
         ages += 1
         ages[list(ended)] = 0
         yield ended
-    raise TrainingError(f"The environment's Monitor saw no episode end in {longest:,} steps. Put a time limit inside it.")
+    raise TrainingError(
+        f"The environment's Monitor saw no episode end in {longest:,} steps. Put a time limit inside it."
+    )
 
 
 def _test_env(source: Source, count: int, seed: int, **options: Any) -> Any:

@@ -16,7 +16,9 @@ from curvrl.errors import UserError, require
 from curvrl.files import PARTIAL_SUFFIX, atomic_write
 
 CONFIG, LATEST, BEST, STATUS, LOCK = "config.yaml", "latest.ckpt", "best.ckpt", "status.json", ".lock"
-OWN_FILE = re.compile(r".+\.ckpt|(config|best)\.yaml|(status|search)\.json|events\.out\.tfevents\.\d{6}\.curvrl")
+OWN_FILE = re.compile(
+    r".+\.ckpt|replay-\d+-\d+\.npy|(config|best)\.yaml|(status|search)\.json|events\.out\.tfevents\.\d{6}\.curvrl"
+)
 _LEFTOVER = re.compile(rf"\.({OWN_FILE.pattern})\.\d+{re.escape(PARTIAL_SUFFIX)}")  # of a write that was killed
 
 

@@ -15,7 +15,7 @@ from curvrl.errors import require
 __all__ = ["load_policy"]
 
 # Acting needs neither the provider, whose module may be gone, nor the device that it trained on.
-_ACTING = {"provider": "cg"}
+_ACTING: dict[str, Any] = {"provider": "cg"}
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,8 @@ class Recorder(BaseCallback, KVWriter):
         return not self._stopper.is_stopping  # where the environment has swallowed the interruption
 
     def save(self) -> Status:
+        if self._agent.replay is not None:  # first, so that a checkpoint never counts on rows that are not there
+            self._agent.replay.save(self._folder)
         self._write_checkpoint(LATEST)
         self._saved_at = time.monotonic()
         return self._status()
@@ -88,7 +90,9 @@ class Recorder(BaseCallback, KVWriter):
     def finish(self) -> Status:
         status = self.save()
         if self._unseen and status.training_return is not None:
-            warnings.warn(f"No info held {', '.join(sorted(self._unseen))}, so --log-info logged nothing of it.", stacklevel=2)
+            warnings.warn(
+                f"No info held {', '.join(sorted(self._unseen))}, so --log-info logged nothing of it.", stacklevel=2
+            )
         evaluation = self._evaluate() if self._config.eval_episodes else None
         by_evaluation = evaluation is not None and self._config.eval_every
         self._keep_if_best(evaluation["mean_return"] if evaluation and by_evaluation else status.training_return)

@@ -43,7 +43,10 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
     with Stopper() as stopper, locked(folder):
         status = Status.read(folder)
         if not (folder / LATEST).exists():
-            require(status.steps == 0 and not (folder / BEST).exists(), f"{folder} has lost its {LATEST}.{_way_back(folder)}")
+            require(
+                status.steps == 0 and not (folder / BEST).exists(),
+                f"{folder} has lost its {LATEST}.{_way_back(folder)}",
+            )
             config = make_config({**read_settings(folder / CONFIG), **changes})
             with _first_agent(config) as agent:
                 discard_after(folder, -1)
@@ -58,6 +61,8 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
             return status
         with _new_agent(config) as agent:
             agent.load_state_dict(upgraded_state(checkpoint))
+            if agent.replay is not None:
+                agent.replay.load(folder)
             discard_after(folder, done or -1)
             return _train(agent, config, folder, report, stopper, checkpoint["seconds"], _best_score(folder))
 
@@ -79,7 +84,14 @@ def _new_agent(config: TrainConfig) -> Iterator[Agent]:
         check_spaces(observations, env.action_space)
         device = choose_device(config.device, has_images(observations))
         kind = {"trpo": TRPO, "npg": NPG}[config.algo]
-        yield kind(policy_name(observations), env, seed=config.seed, device=device, planned_steps=config.steps, **config.given())
+        yield kind(
+            policy_name(observations),
+            env,
+            seed=config.seed,
+            device=device,
+            planned_steps=config.steps,
+            **config.given(),
+        )
 
 
 def _train(
@@ -93,7 +105,10 @@ def _train(
 ) -> Status:
     config = config.model_copy(update=dict(agent.recipe))  # spelled out, so that it means the same in later versions
     settings = config.model_dump(mode="json")
-    if not (folder / CONFIG).exists() or make_config(read_settings(folder / CONFIG)).model_dump(mode="json") != settings:
+    if (
+        not (folder / CONFIG).exists()
+        or make_config(read_settings(folder / CONFIG)).model_dump(mode="json") != settings
+    ):
         write_settings(folder / CONFIG, settings)
     with closing(Recorder(agent, config, folder, report, stopper, seconds, best)) as recorder:
         try:

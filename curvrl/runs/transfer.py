@@ -13,7 +13,8 @@ from curvrl.runs.config import TrainConfig
 
 def shaped_like(earlier: Agent, config: TrainConfig) -> TrainConfig:
     """`config` with the earlier networks' shape. The critic may be given another, and then starts afresh."""
-    networks, inherited = earlier.policy.mlp_extractor, dict[str, Any]()
+    networks: Any = earlier.policy.mlp_extractor
+    inherited: dict[str, Any] = {}
     for role, layers in (("actor", networks.policy_net), ("critic", networks.value_net)):
         names = {type(layer).__name__.lower() for layer in layers[1::2]} or {"tanh"}
         require(
@@ -23,8 +24,11 @@ def shaped_like(earlier: Agent, config: TrainConfig) -> TrainConfig:
         widths = tuple(layer.out_features for layer in layers if isinstance(layer, nn.Linear))
         inherited |= {f"{role}_layers": widths, f"{role}_activation": names.pop()}
     inherited |= {"use_sde": earlier.use_sde, "normalize_observations": earlier.acting.normaliser is not None}
-    given = config.given()
-    for name in ("actor_layers", "actor_activation", "use_sde", "normalize_observations"):
+    given, recipe = config.given(), earlier.recipe
+    inherited["gradient"] = recipe.gradient
+    if recipe.gradient == "pathwise":
+        inherited |= {"critic_layers": recipe.critic_layers, "critic_activation": recipe.critic_activation}
+    for name in ("gradient", "actor_layers", "actor_activation", "use_sde", "normalize_observations"):
         wanted, saved = given.get(name, inherited[name]), inherited[name]
         require(wanted == saved, f"{name} is {wanted}, but the weights of {config.init_from} need {saved}.")
     return TrainConfig.parse({**config.model_dump(exclude_unset=True), **inherited, **given})
@@ -38,11 +42,13 @@ def hand_over(earlier: Agent, agent: Agent, keeps_noise: bool) -> None:
         return {name: part.shape for name, part in own["policy"].items() if ("value_net" in name) == of_critic}
 
     require(
-        shapes(state, False) == shapes(saved, False) and not earlier.policy.squash_output,
+        shapes(state, False) == shapes(saved, False) and earlier.policy.squash_output == agent.policy.squash_output,
         "The saved policy has a network that the command cannot build. Go on in Python, with TRPO.load.",
     )
     names = shapes(state, False).keys() - (() if keeps_noise else ("log_std",))
     if shapes(state, True) == shapes(saved, True):
         names |= shapes(state, True).keys()
         state["returns"] = saved["returns"]  # the units of its values
+    if state["critic"] and earlier.recipe.critic_layers == agent.recipe.critic_layers:
+        state["critic"] = {**saved["critic"], "replayed": 0}
     agent.load_state_dict({**state, "policy": state["policy"] | {name: saved["policy"][name] for name in names}})

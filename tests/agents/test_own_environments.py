@@ -49,7 +49,11 @@ def test_one_action_is_found_in_any_range(low, high):
 @pytest.mark.parametrize("ours", [True, False], ids=["our vector environment", "sb3's"])
 @pytest.mark.parametrize("options", [{}, {"vector": True}, {"hands": 2}, {"hands": 2, "vector": True}], ids=str)
 def test_masked_choices_that_start_elsewhere_are_learned_and_never_illegal(options, ours):
-    env = make_vec_env(Cards, 8, 0, workers=1, env_kwargs=options) if ours else DummyVecEnv([lambda: Cards(**options)] * 8)
+    env = (
+        make_vec_env(Cards, 8, 0, workers=1, env_kwargs=options)
+        if ours
+        else DummyVecEnv([lambda: Cards(**options)] * 8)
+    )
     agent = TRPO("MlpPolicy", env, n_steps=16, n_critic_updates=1, target_kl=0.05, seed=0).learn(1000)
     assert agent.collection.is_whole == ("vector" in options)
     assert evaluate_masked(agent, env, 64, warn=False)[0] == 1
@@ -60,15 +64,22 @@ def test_masked_choices_that_start_elsewhere_are_learned_and_never_illegal(optio
 def test_the_gradient_fisher_matrix_and_kl_are_those_of_the_masked_distribution(hands):
     env = make_vec_env(Cards, 4, 0, workers=1, env_kwargs={"hands": hands, "vector": True})
     shape = {"net_arch": [3], "ortho_init": False}
-    agent = TRPO("MlpPolicy", env, n_steps=8, provider=Spy(), preset="plain", normalize_advantage=False, policy_kwargs=shape)
+    agent = TRPO(
+        "MlpPolicy", env, n_steps=8, provider=Spy(), preset="plain", normalize_advantage=False, policy_kwargs=shape
+    )
     buffer, masks = collect(agent), agent._experience.kept[-1][0].masks.reshape(32, -1)
     network = torch.nn.Sequential(agent.policy.mlp_extractor.policy_net, agent.policy.action_net)
-    inputs, start = torch.tensor(buffer.observations).flatten(0, 1), torch.nn.utils.parameters_to_vector(network.parameters())
+    inputs, start = (
+        torch.tensor(buffer.observations).flatten(0, 1),
+        torch.nn.utils.parameters_to_vector(network.parameters()),
+    )
 
     def distribution(flat):
         named = dict(network.named_parameters())
         values = flat.split([own.numel() for own in named.values()])
-        logits = torch.func.functional_call(network, {k: v.view_as(named[k]) for k, v in zip(named, values, strict=True)}, inputs)
+        logits = torch.func.functional_call(
+            network, {k: v.view_as(named[k]) for k, v in zip(named, values, strict=True)}, inputs
+        )
         peer = make_masked_proba_distribution(spaces.MultiDiscrete([4] * hands)).proba_distribution(logits)
         peer.apply_masking(masks)
         return peer
@@ -140,7 +151,11 @@ def test_an_environments_mistakes_work_or_are_named(make):
     with pytest.raises(ValueError, match=r"shape \(\)"):
         learn(spaces.Box(-9, 9, ()), lambda own: own[0])
     with pytest.raises(ValueError, match=r"'arm\.angle'"):
-        learn(spaces.Dict({"arm.angle": Point.observation_space}), lambda own: {"arm.angle": own}, policy="MultiInputPolicy")
+        learn(
+            spaces.Dict({"arm.angle": Point.observation_space}),
+            lambda own: {"arm.angle": own},
+            policy="MultiInputPolicy",
+        )
 
 
 @pytest.mark.parametrize(
@@ -180,7 +195,9 @@ def test_a_runs_wrappers_frames_and_metrics_return_in_evaluation_and_on_resuming
     curvrl("train --resume run --steps 32")
     assert TRPO.load(tmp_path / "run").predict(np.zeros(6))[0] in spaces.Box(3, 4, (2,))
     logged = [values for _, _, values in read_scalars(tmp_path / "run", "info/distance", "rollout/ep_rew_mean")]
-    assert [8 * (1 - own["info/distance"]) for own in logged] == pytest.approx([own["rollout/ep_rew_mean"] for own in logged], abs=1e-4)
+    assert [8 * (1 - own["info/distance"]) for own in logged] == pytest.approx(
+        [own["rollout/ep_rew_mean"] for own in logged], abs=1e-4
+    )
     assert len(logged) == 2 and json.loads(curvrl("evaluate run --json"))["episodes"] == 10
     with pytest.warns(UserWarning, match="No info held distanse"):
         curvrl("train --env arm:make --log-info distanse --n-steps 8 --steps 1 --workers 1")
@@ -191,6 +208,8 @@ def test_the_command_evaluates_under_masks(curvrl):
 
 
 def test_minigrids_refusal_names_a_wrapper_that_works(curvrl):
-    command = "train --env minigrid:MiniGrid-Empty-5x5-v0 --n-envs 2 --n-steps 8 --steps 1 --workers 1 --eval-episodes 1"
+    command = (
+        "train --env minigrid:MiniGrid-Empty-5x5-v0 --n-envs 2 --n-steps 8 --steps 1 --workers 1 --eval-episodes 1"
+    )
     wrapper = curvrl(command, status=2).split()[-1].rstrip(".")
     assert "Return over" in curvrl(f"{command} --wrappers {wrapper}")

@@ -43,8 +43,16 @@ def test_an_ids_worlds_count_as_one_environment_and_follow_its_settings():
 def test_plain_has_no_schedules_reuse_or_normalisation():
     agent = TRPO("MlpPolicy", "HopperBulletEnv-v0", preset="plain")
     recipe = agent.recipe
-    assert (recipe.n_envs, recipe.n_steps, recipe.gamma, recipe.gae_lambda, recipe.target_kl) == (1, 2048, 0.99, 0.95, 0.03)
-    assert not any([recipe.anneal, recipe.final_gamma, recipe.final_std_ratio, recipe.reused_rollouts, recipe.bound_coef])
+    assert (recipe.n_envs, recipe.n_steps, recipe.gamma, recipe.gae_lambda, recipe.target_kl) == (
+        1,
+        2048,
+        0.99,
+        0.95,
+        0.03,
+    )
+    assert not any(
+        [recipe.anneal, recipe.final_gamma, recipe.final_std_ratio, recipe.reused_rollouts, recipe.bound_coef]
+    )
     assert agent.acting.normaliser is None and agent.policy.log_std.tolist() == [-0.5] * 3
     assert {type(layer) for layer in agent.policy.mlp_extractor.value_net} == {nn.Linear, nn.Tanh}
 
@@ -92,7 +100,9 @@ def test_the_users_extractor_sees_the_environments_own_numbers():
 
 
 @pytest.mark.parametrize("first_resets", [False, True])
-def test_short_calls_neither_widen_the_noise_nor_freeze_the_policy(first_resets):
+def test_short_calls_neither_widen_the_noise_nor_freeze_the_policy(first_resets, monkeypatch):
+    monkeypatch.setattr("curvrl.agents.course._OPEN_STEPS", 0)
+
     def note(own):
         own.locals["rollout_buffer"].advantages.fill(0)  # only the steering moves the noise
         return own.model.policy.log_std.mean().item(), own.logger.name_to_value["train/target_kl"]
@@ -112,6 +122,7 @@ def test_calls_that_share_a_planned_total_make_one_run():
     whole, pieces = make().learn(128), make(planned_steps=128)
     for _ in range(4):
         pieces.learn(32, reset_num_timesteps=False)
+    assert make(planned_steps=128).learn(32).learn(32).logger.name_to_value["train/target_kl"] == pytest.approx(0.0105)
     assert torch.equal(*(dense.flat_parameters(agent.policy) for agent in (whole, pieces)))
 
 

@@ -65,7 +65,9 @@ def test_the_noise_has_the_policys_spread_and_no_memory(callback):
 @pytest.mark.parametrize("ending", ["truncated", "terminated"])
 def test_only_a_time_limit_is_bootstrapped(callback, ending):
     env = make_vec_env(toy_envs.Clock, workers=1, env_kwargs={"ending": ending})
-    agent = TRPO("MlpPolicy", env, n_steps=8, gamma=0.9, n_critic_updates=0, normalize=False, seed=0).learn(8, callback())
+    agent = TRPO("MlpPolicy", env, n_steps=8, gamma=0.9, n_critic_updates=0, normalize=False, seed=0).learn(
+        8, callback()
+    )
     future = 0.9 * agent.policy.predict_values(torch.tensor([[4.0]])).item() * (ending == "truncated")
     np.testing.assert_allclose(agent.rollout_buffer.rewards.ravel(), [1, 1, 1, 1 + future] * 2, rtol=1e-5)
 
@@ -101,7 +103,10 @@ def test_no_callback_is_skipped(tmp_path):
     assert len(watching.rewards) == 24 and not is_whole
     assert train(CheckpointCallback(10, tmp_path, "at"))[1]
     saved = {path.name: TRPO.load(path) for path in tmp_path.iterdir()}
-    assert {name: agent.num_timesteps for name, agent in saved.items()} == {"at_20_steps.zip": 20, "at_40_steps.zip": 40}
+    assert {name: agent.num_timesteps for name, agent in saved.items()} == {
+        "at_20_steps.zip": 20,
+        "at_40_steps.zip": 40,
+    }
     evaluation, is_whole = train(EvalCallback(make_vec_env(toy_envs.Clock, workers=1), eval_freq=5, log_path=tmp_path))
     assert is_whole and evaluation.evaluations_timesteps == [10, 20, 30, 40]
 

@@ -134,7 +134,10 @@ def test_sb3s_own_models_act_the_same_and_go_on(kind, tmp_path):
     peer = kind("MlpPolicy", toy_envs.Point(0, 100), n_steps=64, seed=0).learn(64)
     peer.policy.action_net.bias.data += 40
     peer.save(tmp_path / "peer")
-    loaded, filled = TRPO.load(tmp_path / "peer", toy_envs.Point(0, 100)), TRPO("MlpPolicy", toy_envs.Point(0, 100), n_steps=64)
+    loaded, filled = (
+        TRPO.load(tmp_path / "peer", toy_envs.Point(0, 100)),
+        TRPO("MlpPolicy", toy_envs.Point(0, 100), n_steps=64),
+    )
     filled.policy.load_state_dict(peer.policy.state_dict())
     for agent in (loaded, filled):
         np.testing.assert_array_equal(actions_of(agent), actions_of(peer))
@@ -168,7 +171,9 @@ def test_the_command_evaluates_a_zip_with_the_statistics_that_it_was_trained_in(
         agent.learn(0).save(tmp_path / name)
     assert score("ours.zip") == pytest.approx(8 * (1 - 0.5**0.5), abs=0.5)
     assert "--env" in curvrl("evaluate ours.zip", status=2)
-    assert "shape (2,), but this environment's are a Box of shape (3,)" in curvrl("evaluate ours --env Pendulum-v1", status=2)
+    assert "shape (2,), but this environment's are a Box of shape (3,)" in curvrl(
+        "evaluate ours --env Pendulum-v1", status=2
+    )
     assert "VecNormalize.load" in curvrl("evaluate ppo.zip --env toy_envs:Point", status=2)
     TRPO.load(tmp_path / "ppo", env).save(tmp_path / "ppo")
     assert np.isfinite(score("ppo.zip"))
