@@ -85,7 +85,13 @@ class Lottery(Clock):
 
     def step(self, action):
         self.steps += 1
-        return np.float32([self.steps % 4]), float(action[0]), True, False, {} if self.steps % 4 else {"is_success": True}
+        return (
+            np.float32([self.steps % 4]),
+            float(action[0]),
+            True,
+            False,
+            {} if self.steps % 4 else {"is_success": True},
+        )
 
 
 class Point(gym.Env):
@@ -115,7 +121,9 @@ class Cards(gym.Env):
 
     def __init__(self, hands=1, vector=False):
         self.hands, self.vector = hands, vector
-        self.action_space = spaces.Discrete(4, start=5) if hands == 1 else spaces.MultiDiscrete([4] * hands, start=[5] * hands)
+        self.action_space = (
+            spaces.Discrete(4, start=5) if hands == 1 else spaces.MultiDiscrete([4] * hands, start=[5] * hands)
+        )
         if vector:
             self.observation_space = spaces.Box(-1, 1, (1,))
 

@@ -79,10 +79,16 @@ def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp
 
 @pytest.mark.parametrize(
     ("env", "steps", "log_std", "activation"),
-    [("Pendulum-v1", 200, 0.299, "tanh"), ("toy_envs:Echo-v0", 20, -0.230, "tanh"), ("HopperBulletEnv-v0", 1, -0.25, "relu")],
+    [
+        ("Pendulum-v1", 200, 0.299, "tanh"),
+        ("toy_envs:Echo-v0", 20, -0.230, "tanh"),
+        ("HopperBulletEnv-v0", 1, -0.25, "relu"),
+    ],
 )
-def test_noise_and_critic_follow_the_number_of_actions_and_of_updates(curvrl, tmp_path, env, steps, log_std, activation):
-    curvrl(f"train --env {env} --n-envs 1 --n-steps 2 --n-critic-updates 0 --steps {steps} --eval-episodes 0 --workers 1 --out run")
+def test_noise_and_critic_follow_the_number_of_actions_and_of_updates(
+    curvrl, tmp_path, env, steps, log_std, activation
+):
+    curvrl(f"train --env {env} --n-envs 1 --n-steps 2 --steps {steps} --eval-episodes 0 --provider cg --out run")
     saved = read_settings(tmp_path / "run/config.yaml")
     assert (saved["log_std_init"], saved["critic_activation"]) == (pytest.approx(log_std, abs=1e-3), activation)
 

@@ -93,7 +93,13 @@ def test_a_run_folders_config_means_what_it_meant(curvrl, tmp_path):
     old = read_settings(FORMAT_1 / "run" / "config.yaml")
     curvrl(f"train --config {FORMAT_1 / 'run' / 'config.yaml'} --out again")
     new = read_settings(tmp_path / "again/config.yaml")
-    absent = {"final_gamma": None, "final_std_ratio": None, "bound_coef": 0, "reused_rollouts": 0, "scale_actions": False}
+    absent = {
+        "final_gamma": None,
+        "final_std_ratio": None,
+        "bound_coef": 0,
+        "reused_rollouts": 0,
+        "scale_actions": False,
+    }
     assert {name: new[name] for name in old | absent} == old | absent
     assert new["normalize_observations"] and "final_gamma" not in old
 

@@ -1,0 +1,143 @@
+"""Exporting, fine-tuning, filming and watching."""
+
+import json
+import resource
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from launch import weights
+from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import nn
+from toy_envs import Cards, Clock, Echo, Point
+
+from curvrl.agents import TRPO
+from curvrl.agents.policy import Policy
+from curvrl.envs import make_vec_env
+from curvrl.envs.batches import each
+from curvrl.errors import TrainingError
+from curvrl.runs.config_file import read_settings
+from curvrl.runs.policy import load_policy
+
+TINY = "--n-envs 2 --n-steps 8 --workers 1 --eval-episodes 0"
+PROBE = np.random.default_rng(0).normal(size=(5, 2)).astype(np.float32)
+KINDS = {
+    "an offset box in a VecNormalize": lambda: ("MlpPolicy", VecNormalize(make_vec_env(lambda: Point(0, 10))), {}),
+    "pathwise": lambda: ("MlpPolicy", Point(0, 10), {"gradient": "pathwise"}),
+    "masked choices that start at 5": lambda: ("MlpPolicy", Cards(hands=2), {}),
+    "a dict, and several choices": lambda: ("MultiInputPolicy", Echo("multi-discrete", "dict"), {}),
+    "an image, and one choice": lambda: ("CnnPolicy", Echo("discrete", "image"), {}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_onnxruntime_gives_predicts_actions(kind, tmp_path):
+    policy, env, settings = KINDS[kind]()
+    space = env.observation_space
+    agent = TRPO(policy, env, n_steps=8, seed=0, **settings).learn(16)
+    nn.init.normal_(agent.policy.action_net.weight)  # far enough from its start to be clipped
+    agent.export(tmp_path / "policy.onnx")
+    space.seed(1)
+    raw = each(lambda *rows: np.stack(rows), *(space.sample() for _ in range(7)))
+    inputs = dict(raw) if isinstance(raw, dict) else {"observation": raw}
+    masks = {"action_masks": np.tile([[True, False, True, False]], (7, 2))} if "masked" in kind else {}
+    seen = env.normalize_obs(raw) if isinstance(env, VecNormalize) else raw
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    actions = session.run(None, inputs | masks)[0]
+    np.testing.assert_allclose(actions, agent.predict(seen, deterministic=True, **masks)[0], atol=1e-5, strict=True)
+    assert type(env.action_space).__name__ in json.loads(session.get_modelmeta().custom_metadata_map["action_space"])
+
+
+def test_a_graph_that_is_wrong_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(Policy, "predict", lambda *_, **__: (np.ones((64, 2)), None))
+    with pytest.raises(TrainingError, match="not written"):
+        TRPO("MlpPolicy", Point(), actor_layers=()).export(tmp_path / "policy.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_starts_from_anothers_weights_and_statistics(curvrl, tmp_path):
+    shape = "--actor-layers 5 --critic-activation relu"
+    curvrl(f"train --env toy_envs:Point {shape} --steps 160 --keep-every 64 {TINY} --out a")
+    assert {path.name for path in (tmp_path / "a").glob("step-*")} == {"step-64.ckpt", "step-128.ckpt"}
+    still = "--target-kl 1e-12 --n-critic-updates 0 --steps 16"
+    curvrl(f"train --env toy_envs:Point --env-options high=2 --init-from a --provider cg {still} {TINY} --out b")
+    before, after = weights(tmp_path / "a"), weights(tmp_path / "b")
+    for name in before:
+        if "normaliser" not in name:
+            np.testing.assert_allclose(after[name], before[name], atol=1e-4)
+    assert after["features_extractor.normaliser.count"] == pytest.approx(176)
+    assert read_settings(tmp_path / "b/config.yaml")["critic_activation"] == "relu"
+
+    changes = "--log-std-init 0.5 --critic-layers 3"
+    curvrl(f"train --env toy_envs:Point --init-from a/step-64.ckpt {changes} {still} {TINY} --out c")
+    assert weights(tmp_path / "c")["log_std"] == pytest.approx([0.5, 0.5], abs=1e-4)
+    message = curvrl(f"train --env Pendulum-v1 --init-from a {TINY} --out d", status=2)
+    assert "(2,)" in message and "(3,)" in message and not (tmp_path / "d").exists()
+    assert "need (5,)" in curvrl(f"train --env toy_envs:Point --init-from a --actor-layers 6 {TINY}", status=2)
+
+
+def test_a_run_starts_from_ppos_zip(curvrl, tmp_path):
+    peer = PPO("MlpPolicy", Point(), policy_kwargs={"net_arch": [4], "activation_fn": nn.ELU, "ortho_init": False})
+    peer.save(tmp_path / "ppo")
+    curvrl(f"train --env toy_envs:Point --init-from ppo.zip --target-kl 1e-12 --steps 16 {TINY} --out run")
+    actions = (own.predict(PROBE, deterministic=True)[0] for own in (peer, load_policy(tmp_path / "run")))
+    np.testing.assert_allclose(*actions, atol=1e-4)
+
+
+class Drawn(Clock):
+    metadata = {"render_modes": ["rgb_array", "human"], "render_fps": 2}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, modes=None, pay=1):
+        super().__init__()
+        self.render_mode, self.pay = render_mode, pay
+        self.metadata = {**self.metadata, "render_modes": modes or self.metadata["render_modes"]}
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.pay, *rest
+
+    def render(self):
+        return torch.randint(255, (64, 64, 3), dtype=torch.uint8).numpy()
+
+
+@pytest.fixture
+def drawn(curvrl, monkeypatch):
+    monkeypatch.setitem(sys.modules, "drawn", sys.modules[__name__])
+    curvrl(f"train --env drawn:Drawn --steps 1 {TINY} --out run")
+
+
+def test_evaluation_takes_other_options_and_another_environment(curvrl, drawn):
+    assert "12.0 ± 0.0" in curvrl("evaluate run --env-options pay=3")
+    assert "4.0 ± 0.0" in curvrl("evaluate run --env toy_envs:Clock")
+
+
+def test_watching_keeps_real_time_and_needs_a_display(curvrl, drawn, monkeypatch):
+    pauses = []
+    monkeypatch.setattr("curvrl.runs.evaluation.time.sleep", pauses.append)
+    monkeypatch.setenv("DISPLAY", "unused")
+    curvrl("evaluate run --watch --episodes 2")
+    assert len(pauses) == 8 and 0 < min(pauses) <= max(pauses) <= 0.5
+    monkeypatch.delenv("DISPLAY")
+    monkeypatch.delenv("WAYLAND_DISPLAY", raising=False)
+    assert "--video" in curvrl("evaluate run --watch", status=2)
+
+
+def test_an_environment_that_only_opens_a_window_has_no_video(curvrl, drawn):
+    assert "Use --watch" in curvrl("evaluate run --video a.mp4 --env-options modes=[human]", status=2)
+
+
+@pytest.mark.parametrize(
+    "command", ["evaluate run --video a.mp4", "evaluate run --video a.gif", "train --resume run --steps 32"]
+)
+def test_a_write_that_fails_names_its_file(curvrl, drawn, tmp_path, command):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        message = curvrl(command, status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert ("tfevents" in message or "latest.ckpt" in message) if "train" in command else command.split()[-1] in message
+    assert not list(tmp_path.glob("a.*")) and load_policy(tmp_path / "run")
