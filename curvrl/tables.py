@@ -9,7 +9,7 @@ from pathlib import Path
 
 from curvrl.files import atomic_write
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
