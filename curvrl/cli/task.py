@@ -53,7 +53,8 @@ def run(arguments: Sequence[str]) -> int:
             bar.update(bar.task_ids[0], completed=done, total=total)
 
         report = task(settings, folder, progress)
-    write_csv(folder / "table.csv", [report.header, *report.rows])
+    is_taken = (folder / "table.csv").exists()  # by the user's own --out
+    write_csv(folder / ("summary.csv" if is_taken else "table.csv"), [report.header, *report.rows])
     if as_json:
         rows = [dict(zip(report.header, row, strict=True)) for row in report.rows]
         print(json.dumps(report.summary or {"results": rows}))

@@ -1,18 +1,28 @@
 """From the user's file to the completed one."""
 
+import os
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+import numpy as np
+from pydantic import BeforeValidator, Field, PositiveInt
 
 from curvrl.errors import require
 from curvrl.plots import panels
 from curvrl.tables import write_csv
-from curvrl.tasks.completion.fit import Completion, complete
-from curvrl.tasks.completion.long import LongTable, is_long
-from curvrl.tasks.completion.sheet import read_sheet
+from curvrl.tasks.completion.fit import Completion, UnknownUnits, fit_cells, unseen_lines
+from curvrl.tasks.completion.long import LongTable
+from curvrl.tasks.completion.observed import observed_cells
+from curvrl.tasks.completion.roles import is_long
+from curvrl.tasks.completion.sheet import Sheet, read_sheet
+from curvrl.tasks.completion.values import checked_bounds, suspected_code
 from curvrl.tasks.completion.wide import WideTable
 from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
+
+MAX_PARAMETERS = 5_000_000
+_PLOT, _EVENTS = "ridge.png", "ridge-search"
+_NAMED = 3  # unseen rows or columns in a note
+_Text = Annotated[str, BeforeValidator(str)]
 
 
 class Complete(TaskSettings):
@@ -26,34 +36,54 @@ class Complete(TaskSettings):
     """The number of factors, beside the row and column offsets."""
     holdout: float = Field(0.1, ge=0, le=0.5)
     """The share of cells on which the error is measured."""
+    missing: tuple[_Text, ...] | None = None
+    """Codes that mark an empty cell, such as 99 or -999."""
+    bounds: tuple[_Text, ...] | None = None
+    """LOW HIGH, between which predictions stay; none leaves a side open. By default, ratings stay in their range."""
+    encoding: str | None = None
+    """The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
     layout: Literal["wide", "long"] | None = None
-    """By default it is worked out, as are the next three."""
+    """By default it is worked out, as are the next four."""
     header: bool | None = None
     """Whether the first row holds names."""
     labels: bool | None = None
     """Whether the first column of a wide table holds names."""
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark."""
+    columns: tuple[_Text, ...] | None = None
+    """ROW COLUMN VALUE: the columns of a long table, by name or by number from 1."""
     cells: Path | None = None
     """For a long table, a file with the row and column of each cell to predict. By default, its own."""
 
 
 def complete_file(settings: Complete, folder: Path, progress: Progress) -> Report:
-    out = settings.out
-    inputs = [path.resolve() for path in (settings.file, settings.cells) if path]
-    require(out.resolve() not in inputs, f"{out} is an input, and is never overwritten. Choose another --out.")
-    require(not out.is_dir(), f"{out} is a folder. Give --out the name of a file.")
-    sheet = read_sheet(settings.file)
+    _check_out(settings, folder)
+    given: Any = settings.bounds and [None if side.lower() in ("none", "null") else side for side in settings.bounds]
+    bounds = checked_bounds(given) if given else None
+    sheet = read_sheet(settings.file, settings.encoding, settings.missing or ())
     table: LongTable | WideTable
-    if settings.layout == "long" or (settings.layout is None and is_long(sheet)):
-        asked = read_sheet(settings.cells) if settings.cells else None
-        table = LongTable(sheet, settings.header, settings.decimal, asked)
+    if settings.layout == "long" or (settings.layout is None and _is_long(settings, sheet)):
+        require(settings.labels is None, "--labels is for a wide table. A long one's labels are in its --columns.")
+        asked = read_sheet(settings.cells, settings.encoding) if settings.cells else None
+        table = LongTable(sheet, settings.header, settings.decimal, asked, settings.columns)
     else:
-        require(settings.cells is None, "--cells is for a long table. A wide one gets all its empty cells filled.")
+        require(
+            settings.cells is None and settings.columns is None,
+            f"--cells and --columns are for a long table, but {settings.file} is read as wide. Give --layout long.",
+        )
         table = WideTable(sheet, settings.header, settings.labels, settings.decimal)
+        table.require_gaps()
+    require(
+        sum(table.matrix.shape) * (min(settings.rank, *table.matrix.shape) + 1) <= MAX_PARAMETERS,
+        f"Rows plus columns, times the rank plus 1, are more than the limit of {MAX_PARAMETERS:,}. Lower --rank.",
+    )
 
-    completion = complete(table.matrix, settings.rank, holdout=settings.holdout, seed=settings.seed, progress=progress)
-    write_csv(out, table.completed_rows(completion))
+    observed = observed_cells(table.matrix)
+    try:
+        completion = fit_cells(observed, settings.rank, settings.holdout, settings.seed, bounds, progress)
+    except UnknownUnits as error:
+        raise UnknownUnits(error.axis, error.line, table.name(error.axis, error.line)) from None
+    write_csv(settings.out, table.completed_rows(completion))
     _record_search(completion, folder)
     summary = {
         "rows": table.matrix.shape[0],
@@ -62,14 +92,53 @@ def complete_file(settings: Complete, folder: Path, progress: Progress) -> Repor
         "holdout_rmse": completion.holdout_rmse,
         "mean_rmse": completion.mean_rmse,
     }
-    notes = [*sheet.notes, f"{settings.file} was read as {table.description}. The completed table is {out}."]
+    notes = [*sheet.notes, f"{settings.file} was read as {table.description}.", *table.notes]
+    notes += [*_cautions(table, observed, completion, bounds is None), f"The completed table is {settings.out}."]
     return Report(list(summary), [list(summary.values())], notes, summary)
+
+
+def _is_long(settings: Complete, sheet: Sheet) -> bool:
+    return settings.columns is not None or (settings.labels is None and is_long(sheet))
+
+
+def _check_out(settings: Complete, folder: Path) -> None:
+    """Before the fit, which may take minutes."""
+    out, target = settings.out, settings.out.resolve()
+    is_input = out.exists() and any(
+        path and path.exists() and out.samefile(path) for path in (settings.file, settings.cells)
+    )
+    require(not is_input, f"{out} is an input, and is never overwritten. Choose another --out.")
+    require(out.is_file() or not out.exists(), f"{out} is a folder or a device. Give --out the name of a file.")
+    logs = folder.resolve()
+    is_log = target.parent == logs and target.name.lower() in (_PLOT, _EVENTS)
+    require(not (is_log or logs.is_relative_to(target)), f"The logs need {out}. Choose another --out or --log-dir.")
+    parent = next(parent for parent in target.parents if parent.exists())
+    require(parent.is_dir() and os.access(parent, os.W_OK), f"Cannot write {out} in {parent}. Choose another --out.")
+
+
+def _cautions(table: LongTable | WideTable, observed: Any, completion: Completion, by_default: bool) -> list[str]:
+    notes = []
+    low, high = completion.bounds
+    if by_default and np.isfinite(low):
+        notes.append(f"The values look like ratings, so predictions stay from {low:g} to {high:g}. See --bounds.")
+    if outside := int(((observed.data < low) | (observed.data > high)).sum()):
+        notes.append(f"{outside:,} of the observed values lie outside --bounds, and stay as they are. See --missing.")
+    if code := suspected_code(observed.data):
+        notes.append(f"{code} lies far from the other values. If it marks gaps, give --missing {code}.")
+    for axis, (kind, lines) in enumerate(zip(("row", "column"), unseen_lines(observed), strict=True)):
+        if len(lines):
+            named = "; ".join(table.name(axis, line) for line in lines[:_NAMED]) + "; ..." * (len(lines) > _NAMED)
+            notes.append(
+                f"{len(lines):,} unseen {kind}{'s' * (len(lines) > 1)}, with no observed value: {named}. "
+                f"Predictions there come from the offsets, as for the average {kind}."
+            )
+    return notes
 
 
 def _record_search(completion: Completion, folder: Path) -> None:
     ridges, errors = zip(*completion.search, strict=True)
-    log_series(folder, "ridge-search", range(len(ridges)), {"train/ridge": ridges, "validation/rmse": errors})
-    with panels(folder / "ridge.png") as (panel,):
+    log_series(folder, _EVENTS, range(len(ridges)), {"train/ridge": ridges, "validation/rmse": errors})
+    with panels(folder / _PLOT) as (panel,):
         panel.semilogx(ridges, errors, marker="o")
         panel.axvline(completion.ridge, color="grey")
         panel.set(xlabel="ridge", ylabel="validation RMSE, standardised")

@@ -7,99 +7,88 @@ import pandas as pd
 import scipy.sparse
 
 from curvrl.errors import UserError, require
+from curvrl.tasks.completion.asked import find_labels, find_lookalikes, read_asked
 from curvrl.tasks.completion.fit import Completion
-from curvrl.tasks.completion.numbers import Decimal, is_gap, is_word, rough_value
+from curvrl.tasks.completion.numbers import Decimal
+from curvrl.tasks.completion.roles import find_roles, has_long_header
 from curvrl.tasks.completion.sheet import Sheet
-
-_VALUE_NAMES = ("value", "rating", "score")
-_SPARE_NAMES = ("", "timestamp")  # pandas writes its index under no name
-_SAMPLE = 2000
+from curvrl.tasks.completion.values import number_format
 
 
 class LongTable:
-    """`asked` lists the cells to predict, in place of the table's own."""
+    """`asked` lists the cells to predict, in place of the table's own. Its new labels add empty rows and columns."""
 
-    def __init__(self, sheet: Sheet, header: bool | None, decimal: Decimal | None, asked: Sheet | None) -> None:
+    def __init__(
+        self,
+        sheet: Sheet,
+        header: bool | None,
+        decimal: Decimal | None,
+        asked: Sheet | None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
         cells = sheet.cells
         require(cells.shape[1] >= 3, f"{sheet.path} needs three columns to be long: row, column and value.")
-        *keys, value = _roles(sheet)
-        top = int(is_word(cells[0, value]) if header is None else header)
+        *keys, value = roles = find_roles(sheet, columns)
+        top = int(has_long_header(sheet, roles) if header is None else header)
         values, texts = (part[:, 0] for part in sheet.numbers(top, [value], decimal))
         seen = ~np.isnan(values)
         require(seen.any(), f"{sheet.path}, column {value + 1} has no observed value.")
-        self._names = [pd.Index(sorted({cell.strip() for cell in cells[top:, key][seen]} - {""})) for key in keys]
-        self._places = self._locate(sheet, top, keys)
-        shape = (len(self._names[0]), len(self._names[1]))
-        index = pd.Index(np.ravel_multi_index(self._places, shape))
+        labels = [_labels(sheet, top, key) for key in keys]
+        self.labels = [pd.Index(sorted(set(own)), object) for own in labels]
+        places = [known.get_indexer(own) for known, own in zip(self.labels, labels, strict=True)]
+        index = pd.Index(places[0] * len(self.labels[1]) + places[1])
         for again in np.flatnonzero(index.duplicated()):
             before = sheet.lines[top + np.argmax(index == index[again])]
             cell = ", ".join(cells[top + again, keys])[:80]
             raise UserError(f"{sheet.place(top + again)} repeats the cell {cell!r} of line {before}. Keep one.")
-        self.matrix = scipy.sparse.coo_array((values[seen], tuple(part[seen] for part in self._places)), shape)
-        self.description = (
-            f"a long table: rows in column {keys[0] + 1}, columns in {keys[1] + 1}, values in {value + 1}"
-        )
+        self.description = f"a long table with {_describe(sheet, top, roles)}"
+        pairs = filter(None, map(find_lookalikes, self.labels))
+        self.notes = [f"{one[:40]!r} and {other[:40]!r} are taken for different labels." for one, other in pairs]
 
-        self._shown = cells.copy()
-        self._shown[top:, value] = texts
-        self._top = top
-        if asked is not None:
-            known = [name.strip() in own for name, own in zip(asked.cells[0], self._names, strict=False)]
-            self._top = int(not any(known))
-            self._places, self._shown = self._locate(asked, self._top, [0, 1]), asked.cells
+        if asked is None:
+            self._top, self._places, self._shown = top, places, cells.copy()
+            self._shown[top:, value] = texts
+        else:
+            self._top, asked_keys = read_asked(asked, cells[0, keys].tolist() if top else None, self.labels)
+            require(len(asked.cells) > self._top, f"{asked.path} has only a header, and lists no cell.")
+            self._places = [self._add(axis, _labels(asked, self._top, key)) for axis, key in enumerate(asked_keys)]
+            self._shown = asked.cells
+            self.notes += [*asked.notes, f"{asked.path} was read with {_describe(asked, self._top, asked_keys)}."]
+        shape = (len(self.labels[0]), len(self.labels[1]))
+        self.matrix = scipy.sparse.coo_array((values[seen], tuple(part[seen] for part in places)), shape)
+
+    def name(self, axis: int, line: int) -> str:
+        """A row or column of the matrix, as the user knows it."""
+        return repr(self.labels[axis][line][:40])
 
     def completed_rows(self, completion: Completion) -> Iterator[Sequence[str]]:
+        predictions = completion.predict(*self._places)
+        spelling = number_format(np.concatenate([self.matrix.data, predictions]))
         for names in self._shown[: self._top]:
             yield [*names, "prediction"]
-        for cells, value in zip(self._shown[self._top :], completion.predict(*self._places), strict=True):
-            yield [*cells, f"{value:.9g}"]
+        for cells, value in zip(self._shown[self._top :], predictions, strict=True):
+            yield [*cells, format(value, spelling)]
 
-    def _locate(self, sheet: Sheet, top: int, keys: Sequence[int]) -> tuple[np.ndarray, ...]:
-        places = []
-        for kind, key, names in zip(("row", "column"), keys, self._names, strict=True):
-            labels = [cell.strip() for cell in sheet.cells[top:, key]]
-            places.append(names.get_indexer(labels))
-            for row in np.flatnonzero(places[-1] < 0):
-                fault = (
-                    f"the {kind} {labels[row][:40]!r} has no observed value" if labels[row] else "the label is empty"
-                )
-                raise UserError(f"{sheet.place(top + row, key)}: {fault}. Correct or remove the line.")
-        return tuple(places)
+    def _add(self, axis: int, labels: np.ndarray) -> np.ndarray:
+        """The labels' places, with new ones after the known."""
+        known = self.labels[axis]
+        places = find_labels(known, labels)
+        codes, new = pd.factorize(labels[places < 0])
+        places[places < 0] = len(known) + codes
+        self.labels[axis] = known.append(pd.Index(new, object))
+        return places
 
 
-def is_long(sheet: Sheet) -> bool:
-    """Whether the first two columns are labels that recur, and together name each line."""
-    if sheet.cells.shape[1] < 3 or len(sheet.cells) < 3:
-        return False
-    *keys, value = _roles(sheet)
-    body = sheet.cells[1:]
-    sample = body[:: -(-len(body) // _SAMPLE)]
-    for key in keys:
-        labels = sum(bool(cell.strip()) and (rough_value(cell) or 0) % 1 == 0 for cell in sample[:, key])
-        if labels < 0.9 * len(sample) or len(set(body[:, key])) > 0.75 * len(body):
-            return False
-    rest = np.delete(sample, keys, axis=1).T
-    numeric = [column for column in rest if any(rough_value(cell) is not None for cell in column)]
-    has_gaps = any(is_gap(cell) for column in numeric for cell in column)
-    is_named = sheet.cells[0, value].strip().lower() in _VALUE_NAMES
-    are_words = 2 * sum(map(is_word, sample[:, keys[1]])) > len(sample)
-    name_each_line = len(set(zip(*body[:, keys].T, strict=True))) >= 0.8 * len(body)
-    if is_named or ((are_words or name_each_line) and (len(numeric) <= 1 or not has_gaps)):
-        return True
-    require(
-        has_gaps and not name_each_line,
-        f"{sheet.path} may be a matrix, or lines of row, column and value. Give --layout wide or long.",
-    )
-    return False
+def _labels(sheet: Sheet, top: int, key: int) -> np.ndarray:
+    labels = np.array([cell.strip() for cell in sheet.cells[top:, key]], object)
+    for row in np.flatnonzero(labels == ""):
+        raise UserError(f"{sheet.place(top + row, key)}: the label is empty. Correct or remove the line.")
+    return labels
 
 
-def _roles(sheet: Sheet) -> tuple[int, int, int]:
-    """The columns of the row, the column and the value."""
-    names = [cell.strip().lower() for cell in sheet.cells[0]]
-    value = next((column for column, name in enumerate(names) if name in _VALUE_NAMES), None)
-    if value is None:
-        return 0, 1, 2
-    others = [column for column in range(len(names)) if column != value]
-    keys = [column for column in others if names[column] not in _SPARE_NAMES]
-    row, column, *_ = keys if len(keys) >= 2 else others
-    return row, column, value
+def _describe(sheet: Sheet, top: int, columns: Sequence[int]) -> str:
+    parts = [
+        f"{role} in column {column + 1}" + (f" ({sheet.cells[0, column].strip()[:40]!r})" if top else "")
+        for role, column in zip(("rows", "columns", "values"), columns, strict=False)
+    ]
+    return ", ".join(["a header" if top else "no header", *parts])

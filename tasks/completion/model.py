@@ -1,6 +1,7 @@
 """A matrix as offsets plus a low-rank product, fitted to its observed cells by Gauss-Newton AdaCurv."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from curvrl.optim import NaturalGradient
 
 _BATCH = 5000  # the thesis's; larger matrices take larger batches, so that an epoch costs as their cells do
 _MOST_BATCHES = 4
+_MOST_ENTRIES = 8_000_000  # cells times factors in a batch, which bounds the memory of a step
 _FIRST_RATE = 0.01
 _LAST_RATE = 2e-4  # like the first, a share of the loss
 _MOST_EPOCHS = 60
@@ -39,16 +41,23 @@ class LowRank(nn.Module):
             (torch.bincount(own, minlength=size) + 3.0) ** -0.5 for own, size in zip(cells[:2], shape, strict=True)
         ]
         self._generator = generator
+        self._most_cells = _MOST_ENTRIES // (rank + 1)
 
     def forward(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The predictions, and each side's offsets and factors."""
-        row_side, column_side = (side * unit for side, unit in zip(self.sides, self._units, strict=True))
+        row_side, column_side = self._scaled_sides()
         a, b = row_side.index_select(1, rows), column_side.index_select(1, columns)
         return _combine(a, b), row_side, column_side
 
     @torch.no_grad()
+    def predict(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """One past the last row or column stands for the average one."""
+        row_side, column_side = (torch.cat([side, side.mean(1, keepdim=True)], 1) for side in self._scaled_sides())
+        chunks = zip(rows.split(self._most_cells), columns.split(self._most_cells), strict=True)
+        return torch.cat([_combine(row_side.index_select(1, i), column_side.index_select(1, j)) for i, j in chunks])
+
     def rmse(self, cells: Cells) -> float:
-        return float((self(cells.rows, cells.columns)[0] - cells.values).square().mean().sqrt())
+        return float((self.predict(cells.rows, cells.columns) - cells.values).square().mean().sqrt())
 
     @torch.no_grad()
     def shake(self, size: float) -> None:
@@ -61,26 +70,32 @@ class LowRank(nn.Module):
         count, rank = len(cells.values), len(self.sides[0]) - 1
         weights = [torch.tensor([own, *[ridge] * rank])[:, None] / count for own in offset_ridges]
 
+        def penalty(sides: Sequence[Tensor]) -> Tensor:
+            row_part, column_part = ((own * side.square()).sum() for own, side in zip(weights, sides, strict=True))
+            return row_part + column_part
+
         def loss_on(batch: Cells) -> tuple[Tensor, tuple[Tensor, ...]]:
             predicted, *sides = self(batch.rows, batch.columns)
-            penalty = sum((weight * side.square()).sum() for weight, side in zip(weights, sides, strict=True))
-            return (predicted - batch.values).square().mean() + penalty, (predicted, *sides)
+            return (predicted - batch.values).square().mean() + penalty(sides), (predicted, *sides)
 
-        with torch.no_grad():
-            best = float(loss_on(cells)[0])
+        @torch.no_grad()
+        def whole_loss() -> float:
+            return self.rmse(cells) ** 2 + float(penalty(self._scaled_sides()))
+
+        best = whole_loss()
         options = {"shrinkage": "off", "damping": 0.01 / count, "precondition": False}
         optimizer = NaturalGradient(self, "adacurv-adam", _FIRST_RATE * best, provider_options=options)
-        batches = min(math.ceil(count / _BATCH), _MOST_BATCHES)
+        fewest = math.ceil(count / self._most_cells)
+        batches = max(min(math.ceil(count / _BATCH), _MOST_BATCHES), fewest)
         for _ in range(_MOST_EPOCHS):
             for chosen in torch.randperm(count, generator=self._generator).tensor_split(batches):
                 optimizer.step(partial(loss_on, cells.take(chosen.sort().values)))
-            with torch.no_grad():
-                loss = float(loss_on(cells)[0])
+            loss = whole_loss()
             group = optimizer.param_groups[0]
             # A step of rate η that is far from the minimum gains about √(η · remaining loss).
             if loss > best - group["lr"] / 2:
-                if batches > 1:
-                    batches = 1
+                if batches > fewest:
+                    batches = fewest
                 else:
                     group["lr"] /= 4
             elif best - loss > 4 * group["lr"]:
@@ -88,6 +103,9 @@ class LowRank(nn.Module):
             best = loss
             if group["lr"] < _LAST_RATE * loss:
                 break
+
+    def _scaled_sides(self) -> list[Tensor]:
+        return [side * unit for side, unit in zip(self.sides, self._units, strict=True)]
 
 
 def _combine(a: Tensor, b: Tensor) -> Tensor:

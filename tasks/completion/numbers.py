@@ -2,11 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 Decimal = Literal["point", "comma"]
 
 _GAPS = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "?", "-", "–", "—", ".", ".."}
+GAP_SPELLINGS = {"NaN", *(spell(gap) for gap in _GAPS for spell in (str.lower, str.upper, str.title))}
+_PLAIN = re.compile(r"-?\d{1,20}(?:\.\d+)?", re.ASCII)
 _SPACES = " '’\u00a0\u202f"
 _PATTERNS = {
     decimal: re.compile(
@@ -20,6 +23,8 @@ _PATTERNS = {
 
 def plain_number(cell: str, decimal: Decimal) -> str | None:
     """The same digits with a decimal point and no grouping, or None for anything but a finite number."""
+    if decimal == "point" and _PLAIN.fullmatch(cell):
+        return cell
     match = _PATTERNS[decimal].fullmatch(cell.strip())
     if match is None:
         return None
@@ -39,3 +44,15 @@ def is_gap(cell: str) -> bool:
 
 def is_word(cell: str) -> bool:
     return not is_gap(cell) and rough_value(cell) is None
+
+
+class Codes:
+    """The user's own marks for a gap. A number stands for all its spellings, and a word for any letter case."""
+
+    def __init__(self, codes: Iterable[object] = ()) -> None:
+        self.given = [str(code).strip() for code in codes]
+        self.numbers = {value for value in map(rough_value, self.given) if value is not None}
+        self.words = {code.lower() for code in self.given if rough_value(code) is None}
+
+    def marks_gap(self, cell: str) -> bool:
+        return is_gap(cell) or cell.strip().lower() in self.words or rough_value(cell) in self.numbers

@@ -11,14 +11,19 @@ _ENOUGH_CELLS = 5
 
 @dataclass(frozen=True)
 class Scaling:
-    """`value = centre + spread · scaled`, with a centre and a spread for each row (`axis` 0) or column."""
+    """`value = centre + spread · scaled`, with a centre and a spread for each row (`axis` 0) or column.
+
+    One past the last stands for the average one, which means nothing where each has its own units.
+    """
 
     axis: int
     centres: np.ndarray
     spreads: np.ndarray
 
     @staticmethod
-    def of(places: tuple[np.ndarray, np.ndarray], values: np.ndarray, shape: tuple[int, int]) -> "Scaling":
+    def of(
+        places: tuple[np.ndarray, np.ndarray], values: np.ndarray, shape: tuple[int, int], one_unit: bool
+    ) -> "Scaling":
         """Along the shorter side, where a table has its variables and each has the most cells."""
         axis = int(shape[1] <= shape[0])
         lines = pd.Series(values).groupby(places[axis]).agg(["count", "mean", "std"]).reindex(range(shape[axis]))
@@ -27,9 +32,13 @@ class Scaling:
         if (lines["count"] >= _ENOUGH_CELLS).all() and len(varying):
             centres = lines["mean"].to_numpy()
             spreads[:] = (values - centres[places[axis]]).std()
-            if varying.max() > _OWN_UNITS * varying.min():
+            if not one_unit and varying.max() > _OWN_UNITS * varying.min():
                 spreads = np.maximum(lines["std"].to_numpy(), varying.min() / _OWN_UNITS)
-        return Scaling(axis, centres, spreads)
+        return Scaling(axis, np.append(centres, centres.mean()), np.append(spreads, spreads[0]))
+
+    @property
+    def has_own_units(self) -> bool:
+        return bool(np.ptp(self.spreads) > 0)
 
     def apply(self, places: tuple[np.ndarray, np.ndarray], values: np.ndarray) -> np.ndarray:
         return (values - self.centres[places[self.axis]]) / self.spreads[places[self.axis]]

@@ -2,11 +2,14 @@ import csv
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 
 from curvrl.errors import UserError
 from curvrl.tasks import complete
+from curvrl.tasks.completion.observed import observed_cells
+from curvrl.tasks.completion.values import number_format, rating_range
 
 
 def low_rank(height, width, rank, share):
@@ -40,7 +43,12 @@ def test_noise_is_not_fitted_and_the_held_out_error_is_honest():
         (np.ones((4, 3)), 3, "from 1 to 2"),
         (np.ones(9), 1, "two dimensions"),
         (np.full((3, 3), np.inf), 1, "finite"),
-        (np.ones((4, 3)) * [1, np.nan, 1], 1, "Column 1"),
+        (np.arange(36.0).reshape(12, 3) * [1, np.nan, 1000], 1, "Column 1 .* differ in their units"),
+        (np.ones((4, 3), complex), 1, "real numbers"),
+        (np.ones((4, 3), "datetime64[D]"), 1, "real numbers"),
+        ([[1, 2], [3]], 1, "equally long"),
+        (pd.DataFrame({"a": [1, 2], "city": ["Oslo", "Lima"]}), 1, "column city holds 'Oslo'"),
+        (scipy.sparse.coo_array(([1, 2], ([0, 0], [1, 1]))), 1, "twice"),
     ],
 )
 def test_an_impossible_request_is_refused(matrix, rank, message):
@@ -73,8 +81,118 @@ def test_a_long_file_gets_the_cells_that_are_asked_for(curvrl, tmp_path):
     (tmp_path / "ask.csv").write_text("\n".join(f"u{row},{column}" for row, column in np.argwhere(~seen)))
     curvrl("task complete in.csv --rank 1 --cells ask.csv --out out.csv")
     np.testing.assert_allclose([float(row[2]) for row in read_rows(tmp_path / "out.csv")], truth[~seen], atol=0.02)
-    (tmp_path / "ask.csv").write_text("u1,1\nnobody,2")
-    assert "ask.csv, line 2, column 1" in curvrl("task complete in.csv --cells ask.csv --out out.csv", status=2)
+
+
+GAP = np.eye(3, dtype=bool)
+CODED = np.where(GAP, -999, np.arange(9).reshape(3, 3))
+
+
+@pytest.mark.parametrize(
+    ("matrix", "missing"),
+    [
+        (np.ma.masked_equal(CODED, -999), ()),
+        (list(np.ma.masked_equal(CODED, -999)), ()),
+        (np.ma.array(np.where(GAP, "junk", CODED.astype(object)), mask=GAP), ()),
+        (np.where(GAP, None, CODED).tolist(), ()),
+        (pd.DataFrame(CODED, dtype="Int64").mask(GAP), ()),
+        (pd.DataFrame(np.where(GAP, "n/a", CODED.astype(str))), ()),
+        (pd.DataFrame(np.where(GAP, "Unknown", CODED.astype(object))), "unknown"),
+        (pd.DataFrame(CODED), -999),
+        (np.where(GAP, -999.9, CODED).astype(np.float32), [99, -999.9]),
+        (scipy.sparse.csr_matrix(CODED), {-999}),
+        (scipy.sparse.csr_array(np.where(GAP, np.nan, CODED)), ()),
+    ],
+)
+def test_every_mark_of_a_gap_is_honoured(matrix, missing):
+    observed = observed_cells(matrix, missing)
+    assert observed.nnz == 6
+    np.testing.assert_array_equal(observed.toarray(), np.where(GAP, 0, CODED))
+
+
+def test_masked_cells_are_filled_and_unseen_lines_are_the_average():
+    truth = np.add.outer(np.arange(12.0), np.arange(8) * 1.7)
+    hidden = np.eye(12, 8, dtype=bool)
+    hidden[5], hidden[:, 2] = True, True
+    with pytest.warns(UserWarning, match="No value is observed") as warned:
+        filled = complete(np.ma.array(np.where(hidden, -999, truth), mask=hidden), 1).filled()
+    assert len(warned) == 2
+    truth[5] = np.delete(truth, 5, 0).mean(0)
+    truth[:, 2] = np.delete(truth, 2, 1).mean(1)
+    np.testing.assert_allclose(filled, truth, atol=0.05)
+
+
+def test_ids_and_codes_that_are_taken_for_values_are_pointed_out():
+    frame = pd.DataFrame({"user_id": [1, 2, 3, 4], "a": [1, 99, 2, 3], "b": [2, 2, 1, 3]})
+    with pytest.warns(UserWarning, match="missing=99"), pytest.warns(UserWarning, match="'user_id' is taken for"):
+        complete(frame, 1, holdout=0)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([1, 2, 3, 4, 5] * 3, (1, 5)),
+        ([0.5, 3, 4.5] * 2, (0.5, 4.5)),
+        ([0, 1] * 2, (0, 1)),
+        ([0, 25, 50, 100] * 2, (0, 100)),
+        ([1, 2, 3, 4, 5], None),
+        ([1.1, 2, 3] * 9, None),
+        ([2001, 2002, 2003] * 9, None),
+    ],
+)
+def test_ratings_are_told_from_measurements(values, expected):
+    assert rating_range(np.array(values, float)) == expected
+
+
+def test_ratings_stay_in_their_range_unless_other_bounds_are_given(curvrl, tmp_path):
+    ratings = np.add.outer([0, 1, 2, 3, 0, 1, 2, 1, 2], [0, 1, 2, 3, 1, 2, 1])
+    pd.DataFrame(np.where((ratings < 1) | (ratings > 5), 99, ratings)).to_csv(tmp_path / "in.csv")
+    message = curvrl("task complete in.csv --out out.csv", status=2)
+    assert "No empty cells" in message and "--missing 99" in message
+    assert "low one" in curvrl("task complete in.csv --out out.csv --bounds 5 1", status=2)
+    assert "two numbers" in curvrl("task complete in.csv --out out.csv --bounds 5", status=2)
+    for flags, bounds in (("", (1, 5)), ("--bounds 0.5 none", (0.5, None))):
+        curvrl(f"task complete in.csv --rank 1 --out out.csv --missing -1 99 {flags}")
+        np.testing.assert_allclose(pd.read_csv(tmp_path / "out.csv", index_col=0), ratings.clip(*bounds), atol=0.05)
+
+
+def test_letters_and_digits_survive_beside_the_logs(curvrl, tmp_path):
+    names = ["Tromsø", "São Paulo", *"cdefghij"]
+    table = pd.DataFrame(17_000_000_000 + np.add.outer(np.arange(10), 3 * np.arange(6)), names, [*"uvwxyz"], "Int64")
+    table.iloc[5, 2] = None
+    table.to_csv(tmp_path / "in.csv", encoding="cp1252")
+    assert "encoding cp1252" in curvrl("task complete in.csv --rank 1 --out r/table.csv --log-dir r")
+    rows = read_rows(tmp_path / "r/table.csv")
+    assert [row[0] for row in rows[1:]] == names
+    assert "e" not in rows[6][3] and float(rows[6][3]) == pytest.approx(17_000_000_011, abs=0.05)
+    assert "holdout_rmse" in read_rows(tmp_path / "r/summary.csv")[0]
+
+
+@pytest.mark.parametrize("values", [[17000000011, 2], [1e14 + 1, 1e14 + 9], [52.5200001234, 52.5200001239], [0, 1e-9]])
+def test_a_filled_value_keeps_the_digits_that_matter(values):
+    assert [float(format(value, number_format(np.array(values, float)))) for value in values] == values
+
+
+@pytest.mark.parametrize("out", ["r/ridge.png", "r/ridge-search", "r", "in.csv/out.csv", "link.csv", "."])
+def test_an_output_that_would_be_lost_or_do_harm_is_refused(curvrl, tmp_path, out):
+    (tmp_path / "in.csv").write_text("a,b\n1,\n")
+    (tmp_path / "link.csv").hardlink_to(tmp_path / "in.csv")
+    assert "--out" in curvrl(f"task complete in.csv --out {out} --log-dir r", status=2)
+
+
+def test_movielens_lines_and_unseen_ids(curvrl, tmp_path):
+    lines = [f"{user}::{film}::{user + film / 7}::978300000" for user in range(1, 10) for film in range(1, 8)]
+    (tmp_path / "ratings.dat").write_text("\n".join(lines))
+    (tmp_path / "ask.dat").write_text("50::7\n2::60\n50::60\n")
+    printed = curvrl("task complete ratings.dat --rank 1 --cells ask.dat --out out.csv")
+    assert "1 unseen row, with no observed value: '50'" in printed and "1 unseen column" in printed
+    predictions = [float(row[2]) for row in read_rows(tmp_path / "out.csv")]
+    np.testing.assert_allclose(predictions, [5 + 1, 2 + 4 / 7, 5 + 4 / 7], atol=0.02)
+
+
+def test_batches_that_are_cut_to_fit_the_memory_still_recover_the_matrix(monkeypatch):
+    monkeypatch.setattr("curvrl.tasks.completion.model._MOST_ENTRIES", 200)
+    truth, seen = low_rank(16, 12, 1, 0.9)
+    np.testing.assert_allclose(complete(np.where(seen, truth, np.nan), 1, holdout=0).filled(), truth, atol=0.05)
 
 
 def test_movielens_as_it_is(curvrl, real_data, tmp_path):

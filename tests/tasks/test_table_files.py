@@ -1,9 +1,13 @@
+import csv
+import io
+
 import numpy as np
 import pytest
 
 from curvrl.errors import UserError
 from curvrl.tasks.completion import sheet
-from curvrl.tasks.completion.long import LongTable, is_long
+from curvrl.tasks.completion.long import LongTable
+from curvrl.tasks.completion.roles import is_long
 from curvrl.tasks.completion.wide import WideTable
 
 WIDE = "city,rain,sun,wind\nZürich,1.5,,-3\nOslo,2.25,7,4\nLima,,8.5,1200\n"
@@ -17,20 +21,51 @@ FORMS = {
     "blank rows": lambda text: text.replace("\n", "\n\n,,\n").encode(),
     "NA": lambda text: text.replace(",,", ",NA,").encode(),
     "title": lambda text: f"My table, 2024\n\n{text}".encode(),
+    "units": lambda text: text.replace("\n", "\n-,[mm],(h)\n", 1).encode(),
+    "bars": lambda text: text.replace(",", "|").replace(".", ",").encode(),
     "spaces": lambda text: text.replace(",", ", ").upper().encode(),
 }
 
 
 @pytest.fixture
-def read(tmp_path):
-    def read(content):
-        (tmp_path / "in.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        cells = sheet.read_sheet(tmp_path / "in.csv")
-        if is_long(cells):
-            return LongTable(cells, None, None, None).matrix.toarray()
-        return WideTable(cells, None, None, None).matrix
+def table(tmp_path):
+    def cells_of(name, content, *options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return sheet.read_sheet(tmp_path / name, *options)
+
+    def table(content, asked=None, encoding=None, missing=(), columns=None):
+        cells = cells_of("in.csv", content, encoding, missing)
+        if columns or is_long(cells):
+            return LongTable(cells, None, None, asked and cells_of("ask.csv", asked), columns)
+        return WideTable(cells, None, None, None)
+
+    return table
+
+
+@pytest.fixture
+def read(table):
+    def read(content, **options):
+        matrix = table(content, **options).matrix
+        return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 
     return read
+
+
+class Positions:
+    """In place of a fit: the prediction is 100 times the row plus the column, and a wide table's gaps are -7."""
+
+    def __init__(self, table):
+        self.table = table
+
+    def predict(self, rows, columns):
+        return 100.0 * rows + columns
+
+    def filled(self):
+        return np.nan_to_num(self.table.matrix, nan=-7)
+
+
+def written(table):
+    return [list(row) for row in table.completed_rows(Positions(table))]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -61,12 +96,20 @@ def test_a_named_value_may_stand_in_any_column(read):
     ("text", "message"),
     [
         (WIDE.replace(",7,", ",seven,"), "line 3, column 3: 'seven' is not a number"),
-        (WIDE + "Rome,,,\n", r"line 5 \('Rome'\) has no observed value"),
-        (WIDE.replace(",7,", ",,").replace("8.5", ""), r"column 3 \('sun'\) has no observed value"),
         (WIDE.replace("Zürich", "Zürich, CH"), "line 2 has 5 cells"),
         (LONG + "2,10,1\n", "line 8 repeats the cell '2, 10' of line 4"),
         ("x;a;b\nr;1,234;2\ns;3;4\n", "Give --decimal"),
         ("", "is empty"),
+        (WIDE.replace("Zürich", "東京　").encode("shift-jis"), "give --encoding"),
+        (LONG.encode("utf-16-le"), "give --encoding"),
+        (LONG.replace("user,film,rating", "0,1,2"), "Give --header"),
+        (LONG.replace("user,film,rating", "3,30,five"), "Give --header"),
+        ("Oslo,317,101,422\n" + "".join(f"{name},1.3,,{len(name)}.7\n" for name in ("a", "bb", "c")), "Give --header"),
+        ("area,a,b\n10115,1,\n80331,2,4\n20095,,5\n50667,3,1\n", "Give --labels"),
+        ("area,a,b\n10115,1,\n80331,2,4\n10115,,5\n50667,3,1\n", "Give --labels"),
+        ("who,a,b\n" + "".join(f"{n * 5 % 9},{n},{n % 3 or ''}\n" for n in range(9)), "Give --labels"),
+        ("who,a,b\n17,1.5,\n4,20.2,4.1\n9,,5.5\n12,3.3,1.2\n", "Give --labels"),
+        ("shop," + LONG.replace("\n", "\nx,", 6).replace("x,1", "y,3").replace("x,3", "x,1"), "Give --columns"),
     ],
 )
 def test_a_fault_is_named_with_its_place(read, text, message):
@@ -74,7 +117,162 @@ def test_a_fault_is_named_with_its_place(read, text, message):
         read(text)
 
 
-def test_a_file_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(sheet, "MAX_BYTES", 10)
+@pytest.mark.parametrize(("limit", "most"), [("MAX_BYTES", len(WIDE.encode())), ("MAX_CELLS", 16), ("MAX_FILLED", 14)])
+def test_a_file_past_a_limit_is_refused(read, monkeypatch, limit, most):
+    monkeypatch.setattr(sheet, limit, most)
+    np.testing.assert_array_equal(read(WIDE), MATRIX)
+    monkeypatch.setattr(sheet, limit, most - 1)
     with pytest.raises(UserError, match="limit"):
         read(WIDE)
+
+
+RATINGS = np.array([[1, 5, np.nan, 2], [4, np.nan, 3, 2], [np.nan, 1, 5, 5], [3, 3, 4, np.nan], [2, 4, 1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("header", "labels"),
+    [
+        ("user,101,205,317,422", "ann bob cy di ed"),
+        ("user,4,2,5,3", "5 1 4 2 3"),
+        ("critic,317,101,422,205", "ann bob cy di ed"),
+        (",101,205,317,422", "17 4 9 12 30"),
+        ("postcode,a,b,c,d", "10115 80331 20095 10115 60311"),
+        ("area,a,b,c,d", "01067 80331 20095 50667 60311"),
+        ("city,zip,a,b,c,d", "a,10115 b,80331 c, d,50667 e,60311"),
+        ("101,205,317,422", ""),
+    ],
+)
+def test_numbers_that_are_ids_are_not_values(read, header, labels):
+    starts = [f"{label}," for label in labels.split()] or [""] * 5
+    lines = [start + ",".join(f"{value:g}" for value in row) for start, row in zip(starts, RATINGS, strict=True)]
+    np.testing.assert_array_equal(read("\n".join([header, *lines])), RATINGS)
+
+
+def test_a_code_is_a_gap_only_among_the_values(read, table):
+    text = "id,98,99,100\n98,1,99.0,2\n99,X,3,4\n100,5,6,99\n"
+    assert written(table(text, missing=["99", "x"]))[1:3] == [["98", "1", "-7", "2"], ["99", "-7", "3", "4"]]
+    coded = table(LONG.replace("1,10,1.5", "1,10,1"), missing=["1"])
+    assert list(coded.labels[0]) == ["1", "2", "3"] and coded.matrix.nnz == 4
+    bare = "\n".join(",".join(f"{value:g}" for value in row) for row in np.nan_to_num(RATINGS, nan=99))
+    np.testing.assert_array_equal(read(bare, missing=["99"]), RATINGS)
+
+
+def test_a_footnote_is_not_an_unseen_row(table):
+    wide = table(WIDE + "Rome,,,\nSource: the weather office,,,\nProvisional\n")
+    assert written(wide)[4:] == [["Rome", "-7", "-7", "-7"]]
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "columns"),
+    [
+        ("id,user,film,rating", "{n},{0},{1},{2}", None),
+        (",user,film,stars", "{n},{0},{1},{2}", None),
+        ("user,film,timestamp,stars", "{0},{1},97830{n},{2}", None),
+        ("film,price,stars,user", "{1},9,{2},{0}", ["User", "1", "stars"]),
+    ],
+)
+def test_a_long_tables_other_columns_are_passed_over(read, header, line, columns):
+    lines = [line.format(*own.split(","), n=n) for n, own in enumerate(LONG.split()[1:])]
+    np.testing.assert_array_equal(read("\n".join([header, *lines]), columns=columns), read(LONG))
+
+
+def test_ids_that_seldom_recur_are_known_by_their_names(read):
+    np.testing.assert_array_equal(read("userId,movieId,rating\n1,10,4\n1,20,\n2,30,5"), [[4, 0, 0], [0, 0, 5]])
+
+
+SQUARE = "user,item,rating\n" + "".join(f"{user},{item},3\n" for user in (1, 2, 3) for item in (1, 2, 3, 4))
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        "1,2\n3,1",
+        "item,user\n2,1\n1,3",
+        "Item ID;user_id\n2;1\n1;3",
+        ",when,item,user\n0,4,2,1\n1,4,1,3",
+        "film,user\n2,1\n1,3",
+        "row,column\n1.0,2.0\n03,1",
+    ],
+)
+def test_cells_are_matched_by_name(table, asked):
+    assert [row[-1] for row in written(table(SQUARE, asked))][-2:] == ["1", "200"]
+
+
+@pytest.mark.parametrize("asked", ["4,1\n4,2", "a,b,c\n1,2,3"])
+def test_cells_whose_order_is_in_doubt_are_refused(table, asked):
+    with pytest.raises(UserError, match="Give it the header 'user,item'"):
+        table(SQUARE, asked)
+
+
+def test_labels_that_look_alike_are_kept_apart_with_a_note(table):
+    long = table(SQUARE + "03,1,3\n", "03,4\n3,4\n3.0,4")
+    assert "'03' and '3' are taken for different labels." in long.notes
+    assert [row[-1] for row in written(long)] == ["3", "303", "403"]
+
+
+def test_a_first_line_of_new_ids_is_no_header(table):
+    assert written(table(SQUARE, "u9,i9\n1,2")) == [["u9", "i9", "304"], ["1", "2", "1"]]
+
+
+WESTERN = [
+    "Tromsø",
+    "São Paulo",
+    "Müller\u2019s",
+    "a €5",
+    "Œuvre",
+    "Lima, Peru",
+    "a;b",
+    'say "hi"',
+    "x|y",
+    "two\nlines",
+]
+ALPHABETS = {
+    **dict.fromkeys(["utf-8", "utf-8-sig", "utf-16"], (*WESTERN, "🙂", "🎬🍿", "Москва", "東京", "Łódź")),
+    "cp1252": WESTERN,
+    "cp1250": ["Łódź", "Plzeň", "Győr"],
+    "shift-jis": ["東京", "大阪"],
+}
+
+
+@pytest.mark.parametrize("layout", ["wide", "long"])
+def test_any_spelling_reads_back_as_the_same_matrix_and_labels(table, layout):
+    for seed in range(200):
+        random = np.random.default_rng(seed)
+
+        def pick(*options, random=random):
+            return options[random.integers(len(options))]
+
+        encoding, separator, ending = pick(*ALPHABETS), pick(",", ";", "\t", "|"), pick("\n", "\r\n", "\r")
+        gap, mark, group = pick("", "NA", "#N/A", "null", "?", "-999", "unknown"), pick(".", ","), pick("", " ", "'")
+        shape = random.integers(4, 9, 2)
+        matrix = (random.normal(size=shape) * pick(1, 50, 1e6)).round(2)
+        matrix[np.arange(shape[0]), random.integers(shape[1], size=shape[0])] = np.nan
+        rows, columns = (
+            pick(
+                [f"{pick(*ALPHABETS[encoding])} n{n}" for n in range(size)],
+                [f"{n}" for n in 7 * random.permutation(size)],
+            )
+            for size in shape
+        )
+        marks = str.maketrans({",": group, ".": mark})
+        texts = [[gap if np.isnan(value) else f"{value:,.2f}".translate(marks) for value in row] for row in matrix]
+        if layout == "wide":
+            lines = [["id", *columns], *([row, *own] for row, own in zip(rows, texts, strict=True))]
+        else:
+            cells = [[rows[i], columns[j], texts[i][j]] for i, j in random.permutation([*np.ndindex(*shape)])]
+            lines = [["user", "item", "value"], *cells]
+        file = io.StringIO(newline="")
+        file.write(pick("", f"A title{ending}{ending}"))
+        quoting = csv.QUOTE_ALL if ending == "\r" else pick(csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
+        csv.writer(file, delimiter=separator, lineterminator=ending, quoting=quoting).writerows(lines)
+
+        named = encoding if encoding in ("cp1250", "shift-jis") else pick(None, None, encoding)
+        found = table(file.getvalue().encode(encoding), encoding=named, missing=["-999", "unknown"])
+        if layout == "wide":
+            back, values = written(found), found.matrix
+            assert back[0][1:] == columns and [row[0] for row in back[1:]] == rows, seed
+        else:
+            values = np.full(shape, np.nan)
+            for i, j, value in zip(*found.matrix.coords, found.matrix.data, strict=True):
+                values[rows.index(found.labels[0][i]), columns.index(found.labels[1][j])] = value
+        np.testing.assert_array_equal(values, matrix, f"seed {seed}")
