@@ -1,8 +1,9 @@
-"""Matrix completion with default settings: exact recovery, MovieLens, the climate matrix beside ALS, and scale.
+"""Matrix completion with default settings: exact recovery, MovieLens, the climate matrix, scale and the limits.
 
-python benchmarks/completion.py --ratings ratings.csv [--climate-dir DIR]
+python benchmarks/completion.py --ratings ratings.csv [--climate-dir DIR] [--only PART...]
 """
 
+import resource
 import tempfile
 import time
 from pathlib import Path
@@ -13,9 +14,12 @@ import tyro
 from measuring import added_megabytes, in_new_process
 from record import once
 
+from curvrl.errors import UserError
 from curvrl.tasks import complete
-from curvrl.tasks.climate_data import Seasons, load_climate
-from curvrl.tasks.completion.command import Complete, complete_file
+from curvrl.tasks.climate import BACK_TEST_YEAR, Climate, estimate, known_before, straight_lines
+from curvrl.tasks.climate_data import TEMPERATURE, YEARS, Seasons, load_climate
+from curvrl.tasks.completion.command import MAX_PARAMETERS, Complete, complete_file
+from curvrl.tasks.completion.sheet import MAX_CELLS, MAX_FILLED
 
 
 def rmse(errors):
@@ -53,13 +57,52 @@ def climate(data_dir):
     return {"rmse": ours, "als_rmse": min(als.values()), "mean_rmse": rmse(matrix[hidden])}
 
 
-def _complete_file(path):
+def earlier_back_test(data_dir):
+    """Temperature from 1990 to 2004: a check on the method that leaves the back-test's own years out."""
+    matrix = load_climate(data_dir)["RCP 4.5"]
+    past, months = known_before(matrix, 1990), (YEARS >= 1990) & (YEARS < BACK_TEST_YEAR)
+    guesses = {"rmse": estimate(past, Climate()), "line_rmse": straight_lines(past)}
+    return {name: rmse((guess - matrix)[TEMPERATURE, months]) for name, guess in guesses.items()}
+
+
+def _complete_file(path, layout=None):
     complete(np.eye(8), 1)  # loads what the first fit loads
     with tempfile.TemporaryDirectory() as folder:
-        settings, reports = Complete(file=path, out=Path(folder, "out.csv")), []
-        started = time.perf_counter()
-        megabytes = added_megabytes(lambda: reports.append(complete_file(settings, Path(folder), lambda *_: None)))
-    return {**reports[0].summary, "seconds": round(time.perf_counter() - started, 1), "megabytes": megabytes}
+        settings, result = Complete(file=path, out=Path(folder, "out.csv"), layout=layout), {}
+
+        def run():
+            try:
+                result.update(complete_file(settings, Path(folder), lambda *_: None).summary)
+            except UserError as error:
+                result["refused"] = str(error).replace(str(path), "FILE")
+
+        started = time.process_time()
+        megabytes = added_megabytes(run)
+    peak = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
+    return {**result, "cpu_seconds": round(time.process_time() - started, 1), "megabytes": megabytes, "peak": peak}
+
+
+def wide(share):
+    """`share` of the limits on all cells and on filled ones. Each value has its own text, which costs the most."""
+    random, width = np.random.default_rng(0), 5000
+    columns, filled = random.normal(size=(5, width)), width * MAX_FILLED // MAX_CELLS
+    with tempfile.TemporaryDirectory() as folder:
+        with Path(folder, "wide.csv").open("w") as file:
+            for _ in range(round(share * MAX_CELLS / width)):
+                row, seen = np.full(width, "", object), random.choice(width, filled, replace=False)
+                row[seen] = (random.normal(size=5) @ columns[:, seen] + random.normal(size=filled)).tolist()
+                print(",".join(map(str, row)), file=file)
+        return in_new_process(_complete_file, Path(folder, "wide.csv"))[0]
+
+
+def long():
+    """At the limits on filled cells and on parameters, with two lines to a row."""
+    random, lines = np.random.default_rng(0), np.arange(MAX_FILLED // 3 - 1)
+    users, items = lines % (MAX_PARAMETERS // 6 - 1001), lines % 1001
+    table = pd.DataFrame({"user": users, "item": items, "value": items % 3 + random.normal(size=len(lines))})
+    with tempfile.TemporaryDirectory() as folder:
+        table.to_csv(Path(folder, "long.csv"), index=False)
+        return in_new_process(_complete_file, Path(folder, "long.csv"), "long")[0]
 
 
 def movielens(ratings, copies):
@@ -74,14 +117,19 @@ def movielens(ratings, copies):
         return in_new_process(_complete_file, Path(folder, "ratings.csv") if copies > 1 else ratings)[0]
 
 
-def main(ratings: Path, climate_dir: Path | None = None):
+def main(ratings: Path, climate_dir: Path | None = None, only: tuple[str, ...] = ()):
     parts = {
         "noiseless": noiseless,
         "climate": lambda: climate(climate_dir),
         "movielens": lambda: movielens(ratings, 1),
         "ten movielens": lambda: movielens(ratings, 10),
+        "earlier back-test": lambda: earlier_back_test(climate_dir),
+        "a tenth of the limits": lambda: wide(0.1),
+        "wide at the limits": lambda: wide(1),
+        "past the limits": lambda: wide(1.001),
+        "long at the limits": long,
     }
-    for name in parts:
+    for name in only or parts:
         print(once("completion", lambda part: parts[part](), part=name))
 
 

@@ -11,6 +11,7 @@ from curvrl.tasks.downloads import fetch
 SCENARIOS = ("RCP 4.5", "RCP 8.5")
 YEARS = 1900 + np.arange(201 * 12) / 12
 TEMPERATURE, AIR, SEA, COST, DEATHS = 0, slice(1, 7), slice(7, 13), 13, 14
+MODELS = slice(AIR.start, SEA.stop)
 _ROWS = 15
 _ADDRESS = (
     "https://raw.githubusercontent.com/tpbarron/adacurv/9f0ade8bdafb3b582b226f4c6312301351dbc1f1"

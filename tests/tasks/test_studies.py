@@ -49,4 +49,6 @@ def test_the_climate_back_test_gives_its_verdicts(study, real_data, monkeypatch)
     monkeypatch.setattr("curvrl.tasks.climate.load_climate", lambda path: {"RCP 4.5": load_climate(path)["RCP 4.5"]})
     table = study(f"climate --data-dir {real_data / 'climate'}")
     assert table[table.verdict == "beats its mean"].row.str.startswith("temperature").sum() == 1
+    temperature = table.iloc[0]
+    assert temperature.back_test_rmse <= 0.4 and temperature.line_rmse == pytest.approx(0.32, abs=0.01)
     assert (table[table.row == "log disaster deaths"].verdict == "does not beat its mean").all()
