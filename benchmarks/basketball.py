@@ -17,7 +17,7 @@ from sklearn.decomposition import PCA
 
 from curvrl.plots import COLOURS, panels
 from curvrl.runs.curves import read_curve
-from curvrl.runs.evaluation import saved_agent
+from curvrl.runs.policy import load_policy
 
 ENV, TAG = "curvrl/Basketball-v0", "rollout/success_rate"
 DAMPINGS = (0.01, 0.1, 1.0, 10.0)
@@ -79,7 +79,7 @@ def throw(agent, env, angle):
     observation, done = env.reset(options={"angle": angle})[0], False
     while not done:
         yield observation
-        action, _ = agent.predict(agent.get_vec_normalize_env().normalize_obs(observation), deterministic=True)
+        action, _ = agent.predict(observation, deterministic=True)
         observation, _, done, _, _ = env.step(action)
 
 
@@ -113,9 +113,9 @@ def film(agent):
 
 def pictures(seeds):
     measure(steps=1_000_000, seed=seeds[0])
-    with saved_agent(run_folder("basketball", env=ENV, seed=seeds[0], steps=1_000_000)) as (agent, _):
-        plot_trajectories(agent)
-        film(agent)
+    agent = load_policy(run_folder("basketball", env=ENV, seed=seeds[0], steps=1_000_000))
+    plot_trajectories(agent)
+    film(agent)
 
 
 PARTS = {part.__name__: part for part in (defaults, providers, batches, pictures)}

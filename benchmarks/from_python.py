@@ -7,10 +7,9 @@ import numpy as np
 import torch
 import tyro
 from agent_runs import SEEDS
-from peer import evaluated, reference_env
+from peer import evaluated, make_peer
 from record import once, recorded, show
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecNormalize
 
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
@@ -25,7 +24,7 @@ def training_return(model):
 
 
 def measure_zoo(env, seed, steps):
-    model = TRPO("MlpPolicy", VecNormalize(reference_env(env, 2, seed)), seed=seed).learn(steps)
+    model = make_peer("our import", env, seed).learn(steps)
     return {"training_return": training_return(model), "mean_return": evaluated(model, env, seed)[0]}
 
 

@@ -14,6 +14,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+from curvrl import agents
+
 ZOO_SETTINGS = {
     "n_steps": 1024,
     "batch_size": 128,
@@ -34,9 +36,10 @@ def reference_env(env_id, n_envs, seed, vec_env_cls=DummyVecEnv):
     return make_vec_env(make, n_envs, seed=seed, vec_env_cls=vec_env_cls)
 
 
-def make_peer(algo, env_id, seed, vec_env_cls=DummyVecEnv, **options):
-    env = VecNormalize(reference_env(env_id, 2, seed, vec_env_cls))
-    kind, settings = (TRPO, ZOO_SETTINGS) if algo == "trpo" else (PPO, {})
+def make_peer(algo, env_id, seed, vec_env_cls=DummyVecEnv, n_envs=2, **options):
+    env = VecNormalize(reference_env(env_id, n_envs, seed, vec_env_cls))
+    kind, settings = {"trpo": (TRPO, ZOO_SETTINGS), "ppo": (PPO, {}), "our import": (agents.TRPO, {})}[algo]
+    settings = settings and {**settings, "n_steps": 2048 // n_envs}
     return kind("MlpPolicy", env, seed=seed, device="cpu", **settings, **options)
 
 

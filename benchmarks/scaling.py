@@ -16,8 +16,8 @@ from stable_baselines3.common.logger import Logger
 from torch.nn.utils import parameters_to_vector
 
 from curvrl.agents import TRPO
+from curvrl.agents.collector import start_whole
 from curvrl.agents.fisher import linearise
-from curvrl.agents.rollouts import WholeRollout
 from curvrl.envs import make_vec_env
 from curvrl.runs import training
 from curvrl.runs.config import make_config
@@ -26,9 +26,10 @@ ENV = "HopperBulletEnv-v0"
 
 
 def fisher():
-    policy = TRPO("MlpPolicy", make_vec_env(ENV), seed=0).policy
+    model = TRPO("MlpPolicy", make_vec_env(ENV), seed=0)
+    policy = model.policy
     observations = torch.randn(2048, *policy.observation_space.shape)
-    ours = linearise(policy, observations)
+    ours = linearise(model.acting, observations)
     parameters, vector = ours.layout.parameters, torch.randn(len(ours.fisher.params))
     new = policy.get_distribution(observations).distribution
     old = torch.distributions.Normal(new.loc.detach(), new.scale.detach())
@@ -48,14 +49,17 @@ def fisher():
 def workers():
     def collector(count):
         model = TRPO("MlpPolicy", make_vec_env(ENV, 16, 0, workers=count), seed=0).learn(0)
-        rollout = WholeRollout.plan(model.env, model.policy)
-        return lambda: (rollout.start(128, np.random.default_rng(0)), model.env.rollout_wait())
+        return lambda: start_whole(model.env, model.acting, None, 128, np.random.default_rng(0))()
 
     seconds = median_seconds({"one": collector(1), "two": collector(2)}, 21)
     return {**seconds, "speed_up": seconds["one"] / seconds["two"]}
 
 
 def _update_cost(n_steps):
+    def actor_alone():
+        model._update()
+        model._critic._unfinished = None
+
     torch.set_num_threads(1)
     TRPO("MlpPolicy", make_vec_env(ENV), n_steps=8).learn(8)  # loads what the first update loads
     with closing(make_vec_env(ENV, 16, 0)) as env:
@@ -63,7 +67,7 @@ def _update_cost(n_steps):
         model.set_logger(Logger(None, []))
         model.collect_rollouts(env, model._setup_learn(1)[1], model.rollout_buffer, n_steps)
         megabytes = added_megabytes(model.train)
-        parts = {"update": model.train, "actor": model._begin_update}
+        parts = {"update": model.train, "actor": actor_alone}
         return {"megabytes": megabytes, **median_seconds(parts, 7)}
 
 

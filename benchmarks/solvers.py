@@ -11,7 +11,7 @@ from agent_runs import FIVE_SEEDS
 from evidence import compare, show_returns, sweep
 from record import THESIS_ROBOTS, recorded
 
-from curvrl.agents.defaults import provider_options
+from curvrl.agents.presets import provider_options
 from curvrl.envs import make_vec_env
 
 STEPS = 400_000
