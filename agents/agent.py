@@ -17,9 +17,8 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from curvrl.agents import choices, collector, logs, saving
 from curvrl.agents.checkpoint import FORMAT_VERSION
@@ -27,7 +26,7 @@ from curvrl.agents.collection import Collection, has_masks, peel, step_reader
 from curvrl.agents.course import Course
 from curvrl.agents.critic import ValueCritic
 from curvrl.agents.diagnosis import Diagnosis, clipped_share
-from curvrl.agents.experience import Experience
+from curvrl.agents.experience import Experience, is_plain
 from curvrl.agents.normaliser import RewardScale
 from curvrl.agents.objective import Terms
 from curvrl.agents.own_env import OwnEnv, environment
@@ -159,6 +158,7 @@ class Agent(OnPolicyAlgorithm):
         both = self.observation_space, self.action_space
         self.policy = build_network(self.policy_class, self.policy_kwargs, recipe, *both, self.lr_schedule)
         self.policy.to(self.device)
+        self.normalize_observations, self._first_size = self.acting.normaliser is not None, self.acting.weight_size()
         self._critic = QCritic(self.acting, recipe) if recipe.gradient == "pathwise" else ValueCritic()
         self._course = Course()
         self._experience = Experience(RewardScale(self.gamma) if recipe.normalize else None)
@@ -166,7 +166,11 @@ class Agent(OnPolicyAlgorithm):
         self._worlds: VecEnv | None = None  # what collects
         self._reader: str | None = None  # a callback that reads single steps
         self._failures_in_a_row, self._told, self._is_masked = 0, "", False
-        self._allocate(self.n_steps, self.n_envs)
+        is_dict = isinstance(self.observation_space, spaces.Dict)
+        self.rollout_buffer_class = self.rollout_buffer_class or (DictRolloutBuffer if is_dict else RolloutBuffer)
+        shape: Any = self.n_steps, each_part(stored, self.observation_space), self.action_space
+        options = {"device": self.device, "gamma": self.gamma, "gae_lambda": self.gae_lambda, "n_envs": self.n_envs}
+        self.rollout_buffer = self.rollout_buffer_class(*shape, **options, **self.rollout_buffer_kwargs)
         if self.env is not None:
             self.set_env(self.env, force_reset=False)
         if self.planned_steps:
@@ -185,7 +189,7 @@ class Agent(OnPolicyAlgorithm):
 
     @property
     def recipe(self) -> Recipe:
-        """The settings in effect. Each is also an attribute, which may be changed between updates."""
+        """The settings, which `policy_kwargs` override. Each is also an attribute."""
         own_name = choices.provider_name(self._provider_path or self.provider)
         name, options = describe(self.provider) or (own_name, self.provider_options)
         values = {field: getattr(self, field) for field in Recipe.model_fields}
@@ -197,7 +201,7 @@ class Agent(OnPolicyAlgorithm):
     @property
     def collection(self) -> Collection:
         """Which way rollouts are collected, and why, with the callbacks of the last `learn`. Print it."""
-        env = None if self._own_worlds and self.recipe.n_envs > 1 else self.env
+        env = None if self._is_batched() else self.env
         return Collection.plan(env, self.acting, self.rollout_buffer, self._reader)
 
     @property
@@ -227,7 +231,7 @@ class Agent(OnPolicyAlgorithm):
         from curvrl.agents.export import export
 
         require(
-            self.acting.outer is self._vec_normalize_env and (self.env is not None or self._outer_statistics == {}),
+            self.acting.outer is self._vec_normalize_env and (self.acting.outer or self._outer_statistics == {}),
             "To be exported, the policy needs its environment, with its VecNormalize as the outer wrapper.",
         )
         own = OwnEnv.behind(self.env)
@@ -247,6 +251,10 @@ class Agent(OnPolicyAlgorithm):
         if self._own_worlds and own is None:  # an update keeps its samples
             self.n_envs, self._own_worlds = wrapped.num_envs, None
             self.n_steps = math.ceil(self.n_steps / self.n_envs)
+        elif own is not None and not self._own_worlds:
+            self._own_worlds, self.n_steps, self.n_envs = self.n_envs, self.n_steps * self.n_envs, 1
+        if self._outer_statistics != {} and not unwrap_vec_normalize(wrapped):
+            warnings.warn("This model was trained inside a VecNormalize, and this environment has none.", stacklevel=2)
         choices.refuse_second_normaliser(self.acting, wrapped)
         super().set_env(wrapped, force_reset)
         self._is_masked |= has_masks(wrapped, self.action_space)
@@ -304,25 +312,28 @@ class Agent(OnPolicyAlgorithm):
         env = self.get_env()
         require(env is not None, "The agent has no environment. Give one to load, or call set_env.")
         assert env is not None
+        self._course.earlier_steps += self.num_timesteps * reset_num_timesteps
         starts_afresh = reset_num_timesteps or self._last_obs is None
         total, callback = super()._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         self._reader, own = step_reader(callback), OwnEnv.behind(env)
         # A callback that reads single steps expects them from the one environment that it can see.
-        worlds = own.worlds if own and self.recipe.n_envs > 1 and not self._reader else env
+        worlds = own.worlds if own and self._is_batched() and not self._reader else env
         has_moved = self._worlds not in (None, worlds) or sample_count(self._last_obs) != worlds.num_envs
         if (starts_afresh and worlds is not env) or (has_moved and not starts_afresh):
             self._last_obs, self._last_episode_starts = worlds.reset(), np.ones(worlds.num_envs, bool)  # type: ignore[assignment]
         if starts_afresh or has_moved:
             self._experience.forget()
         self._worlds, samples = worlds, self.n_steps * self.n_envs
-        self._allocate(samples // worlds.num_envs, worlds.num_envs)
-        lifetime = self._n_updates * samples, self._n_updates * samples + total_timesteps
+        # In place, since a callback may hold it already. Each rollout makes its arrays anew.
+        self.rollout_buffer.buffer_size, self.rollout_buffer.n_envs = samples // worlds.num_envs, worlds.num_envs
         is_whole = reset_num_timesteps and not self._n_updates
+        self.acting.spare_trained_weights(self._first_size)
+        self._outer_statistics = {}  # from here on, the present environment's count
         if is_whole:
             self._suit_noise_to(total)
-        self._course.begin((self.num_timesteps, total), lifetime, samples, is_whole, self.planned_steps)
+        self._course.begin((self.num_timesteps, total), samples, is_whole, self.planned_steps)
         if self.verbose >= 1 and self._told != (told := f"Collecting {self.collection}."):
             print(told)
             self._told = told
@@ -376,7 +387,11 @@ class Agent(OnPolicyAlgorithm):
         self._last_obs, self._last_episode_starts = policy.seen(collector.last(rollout)), rollout.dones[-1]
         if (share := clipped_share(rollout, policy)) is not None:
             self.logger.record("rollout/clipped_actions", share)
+        if (own := OwnEnv.behind(self.env)) and env is not self.env:
+            own.monitor(rollout)
         self._diagnosis.examine(rollout, policy, env)
+        following = torch.as_tensor(experience.newest.values[-1, :, None], device=self.device)
+        callback.update_locals({"values": following, "dones": rollout.dones[-1], "new_obs": self._last_obs})
         callback.on_rollout_end()
         return True
 
@@ -433,6 +448,7 @@ class Agent(OnPolicyAlgorithm):
             "The environment's spaces are no longer those that this policy was trained on.",
         )
         self.set_parameters({"policy": state["policy"], "policy.optimizer": state["critic_optimizer"]})
+        self._first_size = self.acting.weight_size()
         self._critic.load_state_dict(state["critic"])
         self._solver.load_state_dict(state["provider"], self.device)
         if (scale := self._experience.reward_scale) and state["returns"]:
@@ -451,10 +467,10 @@ class Agent(OnPolicyAlgorithm):
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
     ) -> None:
-        """As in SB3. A whole policy without observation statistics, such as PPO's, turns ours off."""
-        given = load_path_or_dict
-        parameters = dict(given if isinstance(given, dict) else load_from_zip_file(given, False, device=device)[1])
+        """As in SB3, and from a run too. A whole policy without statistics, such as PPO's, turns ours off."""
         self._critic.settle()
+        given = load_path_or_dict
+        parameters = dict(given) if isinstance(given, dict) else saving.parameters_in(given, self, device)
         if state := parameters.pop("_provider_state", None):  # format 1
             self._solver.load_state_dict(state, self.device)  # type: ignore[arg-type]
         super().set_parameters(parameters, exact_match, device)
@@ -467,6 +483,7 @@ class Agent(OnPolicyAlgorithm):
         include: Iterable[str] | None = None,
     ) -> None:
         """Save SB3's zip, with the whole state. An existing file is replaced only by a whole new one."""
+        self.acting.spare_trained_weights(self._first_size)
         saving.save_zip(self, path, exclude, include)
 
     @classmethod
@@ -486,27 +503,17 @@ class Agent(OnPolicyAlgorithm):
         """
         return saving.load(cls, path, env, device, custom_objects, print_system_info, force_reset, kwargs)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes worlds of its own."""
+        is_batched = self._worlds not in (None, self.env)
+        return vars(self) | ({"_worlds": None, "_last_obs": None} if is_batched else {})
+
     def _excluded_save_params(self) -> list[str]:
         parts = ("_solver", "_critic", "_course", "_experience", "_diagnosis", "_worlds", "_source", "_choose_device")
         return [*super()._excluded_save_params(), *parts]
 
-    def _allocate(self, steps: int, worlds: int) -> None:
-        buffer = vars(self).get("rollout_buffer")
-        if buffer is None or (buffer.buffer_size, buffer.n_envs) != (steps, worlds):
-            is_dict = isinstance(self.observation_space, spaces.Dict)
-            kind = self.rollout_buffer_class = self.rollout_buffer_class or (
-                DictRolloutBuffer if is_dict else RolloutBuffer
-            )
-            self.rollout_buffer = kind(
-                steps,
-                each_part(stored, self.observation_space),
-                self.action_space,
-                device=self.device,
-                gamma=self.gamma,
-                gae_lambda=self.gae_lambda,
-                n_envs=worlds,
-                **self.rollout_buffer_kwargs,
-            )
+    def _is_batched(self) -> bool:
+        return bool(self._own_worlds) and self.recipe.n_envs > 1 and is_plain(self.rollout_buffer)
 
     def _random(self, purpose: str) -> np.random.Generator:
         """A stream that depends on the seed and the counters alone, so that resuming needs no more state."""

@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from gymnasium import spaces, wrappers
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import FlattenExtractor, NatureCNN
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from curvrl.agents import presets
@@ -66,11 +66,9 @@ def resolve(recipe: Recipe, env: VecEnv, policy_class: type, policy_kwargs: dict
 
     extractor = extractor_of(policy_class, policy_kwargs)
     values = dict(Recipe.parse(chosen).resolved(env.action_space, after_cnn=extractor is NatureCNN))
-    # An extractor of the user's may need the very numbers that the environment gives, such as ids or pixels.
-    is_asked = given.get("normalize") or given.get("normalize_observations")
-    if _is_wrapped(env, wrappers.NormalizeObservation) or not (
-        is_asked or extractor in (FlattenExtractor, CombinedExtractor)
-    ):
+    if values["normalize_observations"] and not (given.get("normalize") or given.get("normalize_observations")):
+        values["normalize_observations"] = None  # that depends on the extractor which the policy turns out to have
+    if _is_wrapped(env, wrappers.NormalizeObservation):
         values["normalize_observations"] = False
     if _is_wrapped(env, wrappers.NormalizeReward):
         values["normalize"] = False

@@ -75,13 +75,14 @@ def collect_steps(
         shown = rewards.copy()
         if not on_step(locals()):
             return None
+        rollout_buffer.add(last_obs, actions, rewards, episode_starts, values, log_probs)
+        rewards = rollout_buffer.rewards[n_steps]  # as a callback or a subclass of the buffer has left them
         if outer is None:
             record.add(actions, new_obs, rewards, dones, infos)
         else:
-            edit = outer.unnormalize_reward(rewards - shown)  # a callback's
+            edit = outer.unnormalize_reward(rewards - shown)
             raw_infos = [_with_raw_ending(info, outer) for info in infos]
             record.add(actions, outer.get_original_obs(), outer.get_original_reward() + edit, dones, raw_infos)
-        rollout_buffer.add(last_obs, actions, rewards, episode_starts, values, log_probs)
         last_obs, episode_starts = new_obs, dones
     return record.rollout(), rollout_buffer.log_probs.copy()
 

@@ -21,26 +21,23 @@ class Course:
     """
     Attributes:
         steps, shares: the progress, from 0 to 1, at the first and the last step of this call of `learn`.
+        earlier_steps: those made before the count was last reset.
         noise_target: the log std that the last update steered to; None for weights that are new.
         noise_ceiling: the highest that it may steer to.
     """
 
     steps: tuple[int, int] = (0, 0)
     shares: tuple[float, float] = (0.0, 0.0)
+    earlier_steps: int = 0
     noise_target: float | None = None
     noise_ceiling: float = math.inf
     has_new_call: bool = True
 
-    def begin(
-        self, steps: tuple[int, int], lifetime: tuple[int, int], samples: int, is_whole: bool, planned: int | None
-    ) -> None:
-        """`is_whole` where this call is all that is known of the run, and so spans its schedules.
-
-        `lifetime` is `steps` as if they had never been reset, and `samples` are those of an update.
-        """
-        if planned:
-            start = min(steps[0] - lifetime[0], 0)
-            self.steps, self.shares = (start, start + planned), (0.0, 1.0)
+    def begin(self, steps: tuple[int, int], samples: int, is_whole: bool, planned: int | None) -> None:
+        """A call goes through `steps`, with `samples` an update. It `is_whole` if the run has no other."""
+        lifetime = [self.earlier_steps + own for own in steps]
+        if planned and lifetime[0] < planned:
+            self.steps, self.shares = (-self.earlier_steps, planned - self.earlier_steps), (0.0, 1.0)
         elif is_whole:
             self.steps, self.shares = steps, (0.0, 1.0)
         elif not (0 < steps[0] < self.steps[1] == steps[1]):  # or else it finishes a call that was stopped

@@ -16,6 +16,7 @@ from curvrl.envs.batches import each
 from curvrl.envs.shard import Rollout
 from curvrl.errors import require
 
+_Batch = tuple[PyTorchObs, Tensor, Tensor | None]  # observations, actions and masks
 _MAX_WEIGHT = 2.0  # bounds the variance that a few unlikely actions can add
 
 
@@ -94,7 +95,7 @@ class Experience:
     def fill(self, policy: Policy, episode_starts: np.ndarray) -> None:
         """Put the newest rollout in the buffer, as SB3's loop would."""
         buffer, (rollout, log_probs) = self.buffer, self.kept[-1]
-        self._newest = estimate = self._estimate(rollout, log_probs, policy)
+        self.newest = estimate = self._estimate(rollout, log_probs, policy)
         if not buffer.full:
             seen = policy.seen(each(lambda part: part[:-1], rollout.observations))
             each(lambda stored, part: np.copyto(stored, part.reshape(stored.shape)), buffer.observations, seen)
@@ -116,15 +117,26 @@ class Experience:
             got = next(buffer.get(None))
             ones = torch.ones_like(got.returns)
             return [Samples(got.observations, got.actions, None, got.advantages, got.returns, ones)]
-        advantages, returns = (
-            column.reshape(buffer.n_envs, -1).T if buffer.generator_ready else column
-            for column in (buffer.advantages, buffer.returns)
+
+        def stored(column: np.ndarray) -> np.ndarray:
+            """Time first, which it no longer is once a callback has called `get`."""
+            return (
+                column.reshape(buffer.n_envs, -1, *column.shape[1:]).swapaxes(0, 1)
+                if buffer.generator_ready
+                else column
+            )
+
+        rollout, advantages = self.kept[-1][0], stored(buffer.advantages).reshape(buffer.rewards.shape)
+        rows = each(
+            lambda part, raw: stored(part).reshape(-1, *raw.shape[2:]), buffer.observations, rollout.observations
         )
-        parts = [_samples(self.kept[-1][0], policy, advantages, returns, self._newest.weights)]
-        if np.array_equal(advantages, self._newest.advantages):  # or else the earlier ones would lack the user's edit
+        batch = policy.inputs(rows), *_choices(rollout._replace(actions=stored(buffer.actions)), policy)
+        parts = [_samples(batch, rollout, advantages, stored(buffer.returns), self.newest.weights)]
+        if np.array_equal(advantages, self.newest.advantages):  # or else the earlier ones would lack the user's edit
             for rollout, log_probs in self.kept[:-1]:
                 own = self._estimate(rollout, log_probs, policy)
-                parts.append(_samples(rollout, policy, own.advantages, own.advantages + own.values[:-1], own.weights))
+                columns = own.advantages, own.advantages + own.values[:-1], own.weights
+                parts.append(_samples(_batch(rollout, policy), rollout, *columns))
         return parts
 
     @torch.no_grad()
@@ -162,21 +174,21 @@ def time_limits(rollout: Rollout) -> tuple[tuple[list[int], list[int]], Any]:
     return places, each(joined, rollout.observations, *(final for _, _, final in cuts))
 
 
-def _batch(rollout: Rollout, policy: Policy) -> tuple[PyTorchObs, Tensor, Tensor | None]:
-    count, device = rollout.rewards.size, policy.network.device
-    observations = policy.inputs(policy.seen(each(lambda part: np.concatenate(part[:-1]), rollout.observations)))
-    actions = torch.as_tensor(rollout.actions.reshape(count, -1), dtype=torch.float32, device=device)
-    return observations, actions, None if rollout.masks is None else policy.masks(rollout.masks, count)
+def _batch(rollout: Rollout, policy: Policy) -> _Batch:
+    seen = policy.seen(each(lambda part: np.concatenate(part[:-1]), rollout.observations))
+    return policy.inputs(seen), *_choices(rollout, policy)
 
 
-def _samples(rollout: Rollout, policy: Policy, *columns: np.ndarray) -> Samples:
-    tensors = (torch.tensor(column.ravel(), dtype=torch.float32, device=policy.network.device) for column in columns)
-    samples = Samples(*_batch(rollout, policy), *tensors)
-    return (
-        samples.rows(torch.as_tensor(~rollout.idle.ravel()))
-        if rollout.idle is not None and rollout.idle.any()
-        else samples
-    )
+def _choices(rollout: Rollout, policy: Policy) -> tuple[Tensor, Tensor | None]:
+    count = rollout.rewards.size
+    actions = torch.tensor(rollout.actions.reshape(count, -1), dtype=torch.float32, device=policy.network.device)
+    return actions, None if rollout.masks is None else policy.masks(rollout.masks, count)
+
+
+def _samples(batch: _Batch, rollout: Rollout, *columns: np.ndarray) -> Samples:
+    samples = Samples(*batch, *(batch[1].new_tensor(column.ravel()) for column in columns))
+    has_idled = rollout.idle is not None and rollout.idle.any()
+    return samples.rows(torch.as_tensor(~np.ravel(rollout.idle))) if has_idled else samples
 
 
 def _table(column: Tensor, rollout: Rollout) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.env_util import is_wrapped, unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
@@ -14,6 +14,7 @@ from curvrl.agents.source import Source
 from curvrl.agents.support import check_spaces
 from curvrl.envs.batches import number, row, stack
 from curvrl.envs.factory import as_vec_env
+from curvrl.envs.shard import Rollout
 
 _SHORTEST_SHARE = 128  # steps of a world in one update
 
@@ -55,9 +56,21 @@ class OwnEnv(DummyVecEnv):
             self.worlds.set_attr(attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        if self.count > 1 and method_name not in ("reset", "step", "render", "close", "action_masks"):
+        if self.count > 1 and method_name != "action_masks" and not hasattr(Monitor, method_name):
             self.worlds.env_method(method_name, *args, **kwargs)
         return super().env_method(method_name, *args, indices=indices, **kwargs)
+
+    def monitor(self, rollout: Rollout) -> None:
+        """Add the worlds' episodes to those of this environment's Monitor."""
+        monitor: Any = unwrap_wrapper(self.envs[0], Monitor)
+        monitor.total_steps += rollout.rewards.size
+        for episode in (info["episode"] for _, _, info in rollout.endings if "episode" in info):
+            monitor.episode_returns.append(episode["r"])
+            monitor.episode_lengths.append(episode["l"])
+            monitor.episode_times.append(episode["t"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "worlds"}
 
     def close(self) -> None:
         super().close()

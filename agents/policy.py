@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import policies
-from stable_baselines3.common.torch_layers import MlpExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
@@ -71,6 +71,14 @@ class Policy:
             network.log_std_init -= amount
             network.log_std.fill_(network.log_std_init).add_(offset)
         return network.log_std_init
+
+    def weight_size(self) -> float:
+        return sum(float(own.detach().double().square().sum()) for own in self.network.parameters() if own.ndim > 1)
+
+    def spare_trained_weights(self, first_size: float) -> None:
+        """Weights that were trained on raw observations, as by cloning, would be ruined by the first statistics."""
+        if (own := self.normaliser) and own.count < 1 and not math.isclose(self.weight_size(), first_size):
+            own.load_state_dict(own.pass_through())
 
     def seen(self, raw: Any) -> Any:
         """Raw observations as the agent is shown them now."""
@@ -190,11 +198,11 @@ def build_network(
     policy = Policy(network, observations, actions, recipe.scale_actions)
     head_for(network.action_dist)  # refuses one whose Fisher matrix is unknown
 
-    if recipe.critic_activation and type(network.mlp_extractor) is MlpExtractor:
-        critic = network.mlp_extractor.value_net
-        for position in range(1, len(critic), 2):  # SB3 has one argument for both networks
-            critic[position] = ACTIVATIONS[recipe.critic_activation]()
-    if recipe.normalize_observations:
+    if recipe.critic_activation:
+        set_critic_activation(network, recipe.critic_activation)
+    # An extractor of the user's may need the very numbers that the environment gives, such as ids or pixels.
+    is_stock = type(network.pi_features_extractor) in (FlattenExtractor, CombinedExtractor)
+    if is_stock if recipe.normalize_observations is None else recipe.normalize_observations:
         normaliser.attach(network)
     if recipe.scale_actions and isinstance(actions, spaces.Box) and not network.squash_output:
         _start_in_units(network, actions, policy.action_scale)
@@ -205,6 +213,31 @@ def build_network(
             if group["fused"] is None and group["foreach"] is None:
                 group["fused"] = True
     return network
+
+
+def set_critic_activation(network: Any, name: str | None) -> None:
+    """With None, the actor's. SB3 has one argument for both networks."""
+    if type(networks := network.mlp_extractor) is not MlpExtractor:
+        return
+    of_actor = getattr(network.activation_fn, "of_actor", network.activation_fn)
+    of_critic = ACTIVATIONS[name] if name else of_actor
+    for position in range(1, len(networks.value_net), 2):
+        networks.value_net[position] = of_critic()
+    depth = len(networks.policy_net) // 2
+    network.activation_fn = of_actor if of_critic is of_actor else TwoActivations(of_actor, depth, of_critic)
+
+
+@dataclass
+class TwoActivations:
+    """How SB3 rebuilds, from a file of `policy.save`, which holds this name: the actor, then the critic."""
+
+    of_actor: Any
+    left: int
+    of_critic: Any
+
+    def __call__(self) -> nn.Module:
+        self.left -= 1
+        return (self.of_actor if self.left >= 0 else self.of_critic)()
 
 
 @torch.no_grad()

@@ -2,10 +2,12 @@
 
 import copy
 import io
-import warnings
-from collections.abc import Iterable
-from contextlib import closing
+import json
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -13,15 +15,15 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.torch_layers import NatureCNN
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from curvrl.agents import choices, normaliser, presets
 from curvrl.agents.checkpoint import FORMAT_VERSION, LATEST, is_saved_model, read_checkpoint
 from curvrl.agents.own_env import environment
+from curvrl.agents.policy import set_critic_activation
 from curvrl.agents.recipe import RELEASE_1, Recipe
 from curvrl.agents.source import Source
 from curvrl.agents.support import channels_first, decode_space, each_part, policy_name
-from curvrl.errors import require, require_choice
+from curvrl.errors import UserError, require, require_choice
 from curvrl.files import atomic_write
 from curvrl.providers.base import to_device
 from curvrl.providers.registry import describe
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from curvrl.agents.agent import Agent
 
 A = TypeVar("A", bound="Agent")
+_BUILT_IN = {"n_envs", "gradient", "normalize", "normalize_observations", "actor_layers", "critic_layers", "use_sde"}
 _BEYOND_SB3 = (
     "critic",
     "provider",
@@ -44,7 +47,8 @@ def save_zip(agent: "Agent", path: Any, exclude: Iterable[str] | None, include: 
     # A provider goes by name where it has one; only the user's own instance is pickled.
     name, options = describe(agent.provider) or (agent._provider_path or agent.provider, agent.provider_options)
     vars(saved).update(provider=name, provider_options=options)
-    vars(saved)["_state"] = to_device({part: state[part] for part in _BEYOND_SB3}, torch.device("cpu"))
+    rest = to_device({part: state[part] for part in _BEYOND_SB3}, torch.device("cpu"))
+    vars(saved)["_state"] = SimpleNamespace(**rest)  # a dictionary might go through JSON, which changes keys
     if outer := agent.get_vec_normalize_env():
         saved._outer_statistics = normaliser.statistics_of(outer, agent.observation_space)
     if isinstance(path, io.BufferedIOBase):
@@ -67,9 +71,9 @@ def load(
     changes: dict[str, Any],
 ) -> A:
     require("preset" not in changes, "A saved agent has all its settings. Give a new one its weights: set_parameters.")
-    if not isinstance(path, io.BufferedIOBase) and not is_saved_model(Path(path)):
-        checkpoint = read_checkpoint(Path(path) / LATEST if Path(path).is_dir() else Path(path))
-        agent = from_checkpoint(kind, checkpoint, device, {**(custom_objects or {}), **changes})
+    if not _is_zip(path):
+        replaced = {name: value for name, value in (custom_objects or {}).items() if name in Recipe.model_fields}
+        agent = from_checkpoint(kind, _checkpoint_at(path), device, replaced | changes)
         if agent.replay is not None:
             agent.replay.load(Path(path) if Path(path).is_dir() else Path(path).parent)
     else:
@@ -77,8 +81,6 @@ def load(
     if env is not None and agent.env is None:
         agent.set_env(env, force_reset)
         agent.env.seed(None if agent.seed is None else agent._entropy)  # type: ignore[attr-defined]
-    if agent.env is not None and agent._outer_statistics != {} and not unwrap_vec_normalize(agent.env):
-        warnings.warn("This model was trained inside a VecNormalize, and this environment has none.", stacklevel=3)
     return agent
 
 
@@ -95,7 +97,7 @@ def from_checkpoint(kind: type[A], checkpoint: dict[str, Any], device: Any, chan
     agent = kind(policy_name(observations), None, seed=config["seed"], device=device, _init_setup_model=False)
     vars(agent).update(choices.attributes(recipe, makes_worlds=True))
     for name in changes.keys() - {"cg_damping", "cg_max_steps"}:
-        require_choice("setting", name, [name for name in vars(agent) if name[0] != "_" and name != "n_envs"])
+        require_choice("setting", name, [name for name in vars(agent) if name[0] != "_"])
     agent.observation_space, agent.action_space = each_part(channels_first, observations), actions
     agent._env_space, agent._source, agent._run = observations, source, config
     vars(agent).update(_changed(vars(agent), changes))
@@ -103,6 +105,22 @@ def from_checkpoint(kind: type[A], checkpoint: dict[str, Any], device: Any, chan
     state = upgraded_state(checkpoint)
     agent.load_state_dict({**state, "provider": agent.state_dict()["provider"]} if "provider" in changes else state)
     return agent
+
+
+def parameters_in(path: Any, agent: "Agent", device: Any) -> dict[str, Any]:
+    """A file's weights and optimizer. The agent's critic takes the activation that they were trained with."""
+    if _is_zip(path):
+        with _opened(path) as archive:
+            activation = json.loads(archive.read("data")).get("critic_activation")
+        parameters = load_from_zip_file(path, load_data=False, device=device)[1]
+    else:
+        checkpoint = _checkpoint_at(path)
+        state, activation = upgraded_state(checkpoint), checkpoint["config"]["critic_activation"]
+        parameters = {"policy": state["policy"], "policy.optimizer": state["critic_optimizer"]}
+    if agent.recipe.gradient == "score":
+        set_critic_activation(agent.policy, activation)
+        vars(agent)["critic_activation"] = activation
+    return parameters
 
 
 def source_of(checkpoint: dict[str, Any]) -> Source:
@@ -132,14 +150,32 @@ def take_raw_observations(agent: "Agent", path: Path) -> None:
     statistics = agent._outer_statistics
     require(
         statistics is not None,
-        f"{path} was trained inside a VecNormalize whose statistics it lacks. To put them in it, run: "
-        "TRPO.load(path, VecNormalize.load(statistics, env)).save(path)",
+        f"{path} was trained inside a VecNormalize whose statistics it lacks. If that normalises every vector and no "
+        "image, this adds them: TRPO.load(path, VecNormalize.load(statistics, env)).save(new_path)",
     )
     if statistics:
         if agent.acting.normaliser is None:
             normaliser.attach(agent.policy)
         agent.policy.load_state_dict(normaliser.in_policy(statistics), strict=False)
         vars(agent).update(normalize_observations=True, _outer_statistics={})
+
+
+def _is_zip(path: Any) -> bool:
+    return isinstance(path, io.BufferedIOBase) or is_saved_model(Path(path))
+
+
+def _checkpoint_at(path: str | Path) -> dict[str, Any]:
+    return read_checkpoint(Path(path) / LATEST if Path(path).is_dir() else Path(path))
+
+
+@contextmanager
+def _opened(path: Any) -> Iterator[zipfile.ZipFile]:
+    is_whole_name = isinstance(path, io.BufferedIOBase) or Path(path).is_file()
+    try:
+        with zipfile.ZipFile(path if is_whole_name else f"{path}.zip") as archive:
+            yield archive
+    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        raise UserError(f"{path} is damaged, or is no saved model or checkpoint.") from error
 
 
 def _from_zip(
@@ -152,6 +188,8 @@ def _from_zip(
     force_reset: bool,
     changes: dict[str, Any],
 ) -> A:
+    with _opened(path) as archive:
+        require(archive.testzip() is None and archive.getinfo("data"), "damaged")
     data = load_from_zip_file(path, device="cpu", custom_objects=custom_objects)[0] or {}
     require(
         "gae_lambda" in data, f"{path} holds no on-policy model. curvrl opens its own, and PPO's, A2C's and TRPO's."
@@ -163,13 +201,11 @@ def _from_zip(
     filled = _unsaid_in_zip(data) if version == 1 else {}
     of_provider = ("provider", "provider_options", "cg_damping", "cg_max_steps") if "provider" in changes else ()
     filled |= _changed(data | filled, {name: value for name, value in changes.items() if name not in of_provider})
-    if isinstance(env, str) and not data.get("_own_worlds"):
-        filled |= {"_own_worlds": data["n_envs"], "n_envs": 1, "n_steps": data["n_envs"] * data["n_steps"]}
     # Where worlds count as one environment, set_env shares out the update's samples afterwards.
-    env = None if env is None or (data | filled).get("_own_worlds") else environment(env)
+    env = None if env is None or isinstance(env, str) or data.get("_own_worlds") else environment(env)
     load_as_sb3: Any = BaseAlgorithm.load.__func__  # type: ignore[attr-defined]
     agent = load_as_sb3(kind, path, env, device, custom_objects, print_system_info, force_reset, **filled)
-    state = agent.state_dict() | vars(agent).pop("_state", {})
+    state = agent.state_dict() | vars(vars(agent).pop("_state", SimpleNamespace()))
     agent.load_state_dict(state)
     if "provider" in changes:
         vars(agent).update(_changed(vars(agent), changes))
@@ -203,7 +239,9 @@ def _unsaid_in_zip(data: dict[str, Any]) -> dict[str, Any]:
 
 def _changed(saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """`changes` as attributes. The options of a provider that is replaced go with it."""
-    changes = dict(changes)
+    changes = {"final_gamma": None, **changes} if "gamma" in changes else dict(changes)
+    for name in changes.keys() & _BUILT_IN:
+        require(changes[name] == saved[name], f"A saved agent keeps its {name}. For another, make a new agent.")
     short = (changes.pop(name, None) for name in ("cg_damping", "cg_max_steps"))
     options, before = choices.provider_options(changes.get("provider_options"), *short), saved["provider_options"]
     if "provider" in changes:

@@ -56,7 +56,7 @@ class Scope:
         """Call this from outside the scope."""
         python, numpy = np.random.SeedSequence(seed, spawn_key=(_STREAM,)).spawn(2)
         generator = random.Random(python.generate_state(4).tobytes())
-        self._python, self._numpy = memoryview(bytearray(_state_bytes(generator))), np.random.MT19937(numpy)
+        self._python, self._numpy = bytearray(_state_bytes(generator)), np.random.MT19937(numpy)
 
     def enter(self) -> None:
         """With `leave`, a quick way from one world to the next, inside a `with` that puts the caller's state back."""

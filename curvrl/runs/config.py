@@ -27,6 +27,8 @@ class _Run(Source):
     """The same seed repeats the run."""
     init_from: str | None = None
     """Start from the weights and statistics of a run folder, a checkpoint, or a zip of ours or of PPO, A2C or TRPO."""
+    reset_noise: bool = False
+    """With --init-from, start the action noise at log_std_init, and not as narrow as it had become."""
     keep_every: NonNegativeInt = 0
     """Steps between checkpoints that are kept. With 0, only the latest and the best are."""
     eval_every: NonNegativeInt = 0

@@ -6,6 +6,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from gymnasium.wrappers import NormalizeObservation
+
 from curvrl.agents.agent import NPG, TRPO, Agent
 from curvrl.agents.checkpoint import read_checkpoint
 from curvrl.agents.presets import preset
@@ -72,7 +74,7 @@ def _first_agent(config: TrainConfig) -> Iterator[Agent]:
     earlier = open_model(Path(config.init_from))[0] if config.init_from else None
     with _new_agent(transfer.shaped_like(earlier, config) if earlier else config) as agent:
         if earlier:
-            transfer.hand_over(earlier, agent, keeps_noise=config.log_std_init is None)
+            transfer.hand_over(earlier, agent, keeps_noise=not config.reset_noise)
         yield agent
 
 
@@ -82,6 +84,12 @@ def _new_agent(config: TrainConfig) -> Iterator[Agent]:
     with closing(config.worlds(count, config.seed)) as env:
         observations = env.observation_space
         check_spaces(observations, env.action_space)
+        if env.env_is_wrapped(NormalizeObservation, [0])[0]:
+            problem = "NormalizeObservation's statistics are not saved, so evaluation would see other observations."
+            require(
+                "NormalizeObservation" not in str(config.wrappers), f"{problem} Leave it out: the policy normalises."
+            )
+            warnings.warn(f"{problem} Take it out of the environment: the policy normalises.", stacklevel=2)
         device = choose_device(config.device, has_images(observations))
         kind = {"trpo": TRPO, "npg": NPG}[config.algo]
         yield kind(

@@ -1,5 +1,7 @@
 """One recipe for Python and the command, and the worlds that an id gives."""
 
+import copy
+
 import dense
 import gymnasium as gym
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 import torch
 from driving import AtRolloutEnd, Watching
 from launch import weights
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch import nn
@@ -31,6 +34,9 @@ def test_an_ids_worlds_count_as_one_environment_and_follow_its_settings():
     counting = AtRolloutEnd(lambda own: (own.n_calls, own.num_timesteps, own.locals["rollout_buffer"].n_envs))
     assert agent.learn(1024, counting).get_env().num_envs == 1
     assert counting.results == [(512, 512, 4), (1024, 1024, 4)]
+
+    assert agent.get_env().env_method("get_episode_rewards") == [[4] * 256]
+    assert copy.deepcopy(agent).learn(512, Watching(), reset_num_timesteps=False).num_timesteps == 1536
 
     watching = Watching()
     agent.learn(512, watching, reset_num_timesteps=False)
@@ -95,8 +101,13 @@ def test_the_users_extractor_sees_the_environments_own_numbers():
     class Own(FlattenExtractor):
         pass
 
-    agent = TRPO("MlpPolicy", Clock(), n_steps=8, policy_kwargs={"features_extractor_class": Own}).learn(8)
-    assert agent.policy.extract_features(torch.tensor([[3.0]])).item() == 3
+    class WithOwn(ActorCriticPolicy):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, features_extractor_class=Own, **options)
+
+    for policy, arguments in (("MlpPolicy", {"features_extractor_class": Own}), (WithOwn, {})):
+        agent = TRPO(policy, Clock(), n_steps=8, policy_kwargs=arguments).learn(8)
+        assert agent.policy.extract_features(torch.tensor([[3.0]])).item() == 3
 
 
 @pytest.mark.parametrize("first_resets", [False, True])

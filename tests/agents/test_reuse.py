@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from driving import PATHS, AtRolloutEnd, collect
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.testing import assert_close
 from toy_envs import ACTION_SPACES, Clock, Echo
@@ -116,3 +117,28 @@ def test_advantages_that_a_callback_sets_are_the_only_ones():
     agent = make_agent(provider=Spy(), reused_rollouts=3)
     agent.learn(3 * STEPS * WORLDS, AtRolloutEnd(lambda own: own.locals["rollout_buffer"].advantages.fill(0)))
     assert not agent.provider.gradient.any()
+
+
+def test_a_buffer_subclass_decides_the_rewards():
+    class Generous(RolloutBuffer):
+        def add(self, observation, action, reward, *rest):
+            super().add(observation, action, reward + 6, *rest)
+
+    agent = TRPO("MlpPolicy", Clock("terminated"), n_steps=4, gamma=0, normalize=False, rollout_buffer_class=Generous)
+    assert collect(agent).returns.ravel() == pytest.approx([7] * 4)
+
+
+@pytest.mark.parametrize("needs_each_step", [False, True])
+def test_a_callback_can_compute_the_advantages_again_and_edit_the_samples(needs_each_step):
+    def again(own):
+        buffer = own.locals["rollout_buffer"]
+        before = buffer.advantages.copy()
+        buffer.compute_returns_and_advantage(own.locals["values"], own.locals["dones"])
+        np.testing.assert_allclose(buffer.advantages, before, atol=1e-5)
+        buffer.observations[:] = 0
+        next(buffer.get(None))  # which reorders it
+
+    agent = make_agent(reused_rollouts=0).learn(1, AtRolloutEnd(again, needs_each_step))
+    (samples,) = agent._experience.samples(agent.acting)
+    assert not samples.observations.any()
+    np.testing.assert_array_equal(samples.actions, agent._experience.kept[0][0].actions.reshape(-1, 2))

@@ -155,6 +155,11 @@ def test_a_run_opens_as_an_agent_that_trains_on(curvrl, tmp_path):
         np.testing.assert_array_equal(actions_of(agent), actions_of(TRPO.load(tmp_path / "run/best.ckpt")))
         agent.learn(32, reset_num_timesteps=False)
         assert (agent.num_timesteps, agent.provider.state_dict()["step"], agent.recipe.target_kl) == (96, 3, 0.5)
+    fresh = TRPO("MlpPolicy", toy_envs.Point(0))
+    fresh.set_parameters(tmp_path / "run")
+    np.testing.assert_array_equal(
+        actions_of(fresh), actions_of(TRPO.load(tmp_path / "run", custom_objects={"clip_range": 0}))
+    )
     with pytest.raises(ValueError, match="without a normaliser"):
         TRPO.load(tmp_path / "run", VecNormalize(make_vec_env(lambda: toy_envs.Point(0))))
 
@@ -177,3 +182,43 @@ def test_the_command_evaluates_a_zip_with_the_statistics_that_it_was_trained_in(
     assert "VecNormalize.load" in curvrl("evaluate ppo.zip --env toy_envs:Point", status=2)
     TRPO.load(tmp_path / "ppo", env).save(tmp_path / "ppo")
     assert np.isfinite(score("ppo.zip"))
+
+
+def test_cloned_weights_survive_the_first_rollout(tmp_path):
+    agent = TRPO("MlpPolicy", toy_envs.Point(), n_steps=16, target_kl=1e-12)
+    agent.policy.action_net.weight.data.normal_(0, 0.1)
+    before = actions_of(agent)
+    agent.save(tmp_path / "model")
+    for own in (agent, TRPO.load(tmp_path / "model", toy_envs.Point())):
+        np.testing.assert_allclose(actions_of(own.learn(32)), before, atol=1e-4)
+    TRPO("MlpPolicy", toy_envs.Point(), n_steps=16).save(tmp_path / "untrained")
+    assert TRPO.load(tmp_path / "untrained", toy_envs.Point()).learn(16).acting.normaliser.count == pytest.approx(
+        16, 1e-3
+    )
+
+
+def test_a_critic_keeps_the_activation_that_it_was_trained_with(tmp_path):
+    agent, peer = trained(critic_activation="relu"), PPO("MlpPolicy", toy_envs.Echo())
+    agent.policy.save(tmp_path / "policy")
+    peer.save(tmp_path / "ppo")
+    alone, probe = ActorCriticPolicy.load(tmp_path / "policy"), torch.tensor(PROBE)
+    assert torch.equal(alone.predict_values(probe), agent.policy.predict_values(probe))
+    agent.set_parameters(tmp_path / "ppo")
+    agent.save(tmp_path / "model")
+    torch.testing.assert_close(*(own.policy.predict_values(probe) for own in (peer, TRPO.load(tmp_path / "model"))))
+
+
+def test_what_load_is_given_wins_or_is_refused(curvrl, tmp_path):
+    agent = TRPO(
+        "MlpPolicy", make_vec_env(toy_envs.Echo, 2, workers=1), n_steps=8, planned_steps=32, provider=Counting()
+    )
+    agent.learn(32).provider.calls = {0: (1, 2)}
+    agent.save(tmp_path / "model")
+    assert TRPO.load(tmp_path / "model").provider.calls == {0: (1, 2)}
+    logged = TRPO.load(tmp_path / "model", toy_envs.Echo(), gamma=0.9, provider="cg").learn(8).logger.name_to_value
+    assert logged["train/gamma"] == 0.9 and logged["train/target_kl"] > 0.01  # the plan is spent
+    assert TRPO.load(tmp_path / "model", "toy_envs:Echo-v0").recipe.n_envs == 2
+    with pytest.raises(ValueError, match="keeps its normalize"):
+        TRPO.load(tmp_path / "model", normalize=False)
+    (tmp_path / "cut.zip").write_bytes((tmp_path / "model.zip").read_bytes()[:-100])
+    assert "damaged" in curvrl("evaluate cut.zip --env toy_envs:Echo-v0", status=2)

@@ -31,6 +31,7 @@ def python(*arguments):
         ("train --env curvrl/Basketball-v0 --workers 2 --env-options rim_radius=0.1", "does not fit"),
         ("train --env FrozenLake-v1 --workers 1 --env-options map_name=5x5", "{'map_name': '5x5'}"),
         ("train --env Hopper-v3 --workers 1", "Cannot load the environment"),
+        ("train --env CartPole-v1 --workers 1 --wrappers gymnasium.wrappers:NormalizeObservation", "Leave it out"),
         ("train --config missing.yaml", "no file missing.yaml"),
         ("train --resume nowhere", "not a run folder"),
         ("evaluate nowhere", "no checkpoint"),

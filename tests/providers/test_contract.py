@@ -7,9 +7,9 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from toy_envs import Echo
 from toy_providers import NAMES
 
+from curvrl.agents.checkpoint import read_checkpoint, write_checkpoint
 from curvrl.agents.fisher import linearise
 from curvrl.providers import make_provider
-from curvrl.runs.checkpoint import read_checkpoint, write_checkpoint
 
 VARIANTS = [
     *((name, {}) for name in NAMES),

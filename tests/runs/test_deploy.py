@@ -71,7 +71,7 @@ def test_a_run_starts_from_anothers_weights_and_statistics(curvrl, tmp_path):
     assert after["features_extractor.normaliser.count"] == pytest.approx(176)
     assert read_settings(tmp_path / "b/config.yaml")["critic_activation"] == "relu"
 
-    changes = "--log-std-init 0.5 --critic-layers 3"
+    changes = "--reset-noise --log-std-init 0.5 --critic-layers 3"
     curvrl(f"train --env toy_envs:Point --init-from a/step-64.ckpt {changes} {still} {TINY} --out c")
     assert weights(tmp_path / "c")["log_std"] == pytest.approx([0.5, 0.5], abs=1e-4)
     message = curvrl(f"train --env Pendulum-v1 --init-from a {TINY} --out d", status=2)
@@ -132,7 +132,8 @@ def test_an_environment_that_only_opens_a_window_has_no_video(curvrl, drawn):
 @pytest.mark.parametrize(
     "command", ["evaluate run --video a.mp4", "evaluate run --video a.gif", "train --resume run --steps 32"]
 )
-def test_a_write_that_fails_names_its_file(curvrl, drawn, tmp_path, command):
+def test_a_write_that_fails_names_its_file(curvrl, drawn, tmp_path, command, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # a module imported meanwhile would get a cut .pyc
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
     try:
