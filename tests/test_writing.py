@@ -7,8 +7,6 @@ import torch
 from curvrl.files import atomic_write
 from curvrl.tables import write_csv
 
-resource = pytest.importorskip("resource")
-
 
 def save_tensor(path):
     with atomic_write(path) as file:
@@ -18,16 +16,11 @@ def save_tensor(path):
 @pytest.mark.parametrize(
     "write", [save_tensor, lambda path: write_csv(path, [["cell"]] * 500), lambda path: write_csv(path, [[1]] * 50_000)]
 )
-def test_a_write_that_fails_names_the_file_and_keeps_the_old_one(tmp_path, write):
+def test_a_write_that_fails_names_the_file_and_keeps_the_old_one(tmp_path, write, files_limited_to):
     path = tmp_path / "result"
     path.write_text("old")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
-    try:
-        with pytest.raises(OSError, match=re.escape(str(path))) as raised:
-            write(path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with files_limited_to(2000), pytest.raises(OSError, match=re.escape(str(path))) as raised:
+        write(path)
     assert raised.value.errno == errno.EFBIG
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 

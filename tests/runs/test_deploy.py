@@ -1,7 +1,6 @@
 """Exporting, fine-tuning, filming and watching."""
 
 import json
-import resource
 import sys
 
 import numpy as np
@@ -132,13 +131,8 @@ def test_an_environment_that_only_opens_a_window_has_no_video(curvrl, drawn):
 @pytest.mark.parametrize(
     "command", ["evaluate run --video a.mp4", "evaluate run --video a.gif", "train --resume run --steps 32"]
 )
-def test_a_write_that_fails_names_its_file(curvrl, drawn, tmp_path, command, monkeypatch):
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # a module imported meanwhile would get a cut .pyc
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
-    try:
+def test_a_write_that_fails_names_its_file(curvrl, drawn, tmp_path, command, files_limited_to):
+    with files_limited_to(2000):
         message = curvrl(command, status=1)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert ("tfevents" in message or "latest.ckpt" in message) if "train" in command else command.split()[-1] in message
     assert not list(tmp_path.glob("a.*")) and load_policy(tmp_path / "run")

@@ -1,7 +1,6 @@
 import gzip
 import io
 import random
-import resource
 import struct
 from contextlib import closing
 
@@ -88,14 +87,9 @@ def test_a_run_that_was_killed_in_a_write_and_resumed_gives_no_note(tmp_path):
     assert not list(read_scalars(tmp_path, RETURN_TAG))
 
 
-def test_a_failed_write_names_the_event_file(tmp_path):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
-    try:
-        with pytest.raises(OSError, match=r"too large.*tfevents"):
-            write(tmp_path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+def test_a_failed_write_names_the_event_file(tmp_path, files_limited_to):
+    with files_limited_to(500), pytest.raises(OSError, match=r"too large.*tfevents"):
+        write(tmp_path)
 
 
 def test_the_lock_clears_only_our_own_leftovers(tmp_path):

@@ -220,3 +220,14 @@ def test_evaluations_along_the_way_do_not_change_the_run(curvrl, tmp_path):
     curvrl(f"{TRAIN}-evaluated --steps 128 --eval-every 32")
     assert weights(tmp_path / "run") == weights(tmp_path / "run-evaluated")
     assert logged(tmp_path / "run-evaluated", "eval/mean_reward")["steps"] == [32, 64, 96, 128]
+
+
+def test_resuming_keeps_the_curve_past_a_bad_byte_and_leaves_a_backup_alone(curvrl, tmp_path):
+    curvrl(f"{TRAIN} --steps 320")
+    (path,) = (tmp_path / "run").glob("*tfevents*")
+    data = bytearray(path.read_bytes())
+    data[data.index(b"train/kl_divergence_loss")] ^= 1
+    path.write_bytes(data)
+    (backup := tmp_path / "run/events.out.tfevents.1.gz").write_bytes(b"mine")
+    curvrl("train --resume run --steps 352")
+    assert logged(tmp_path / "run")["steps"] == list(range(64, 353, 32)) and backup.read_bytes() == b"mine"
