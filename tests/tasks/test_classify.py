@@ -39,8 +39,8 @@ def test_the_convolutional_network_learns_from_packed_and_unpacked_files(curvrl,
     for name, suffix in (("train", ".gz"), ("t10k", "")):
         write_idx(tmp_path / f"{name}-images-idx3-ubyte{suffix}", images)
         write_idx(tmp_path / f"{name}-labels-idx1-ubyte{suffix}", labels)
-    command = "task classify --dataset fashion-mnist --data-dir . --batch-size 50 --epochs 5 --lr 0.1 --json"
-    assert json.loads(curvrl(command))["test_accuracy"] > 0.7  # chance is 0.1, and rounding moves a whole class
+    command = "task classify --dataset fashion-mnist --data-dir . --batch-size 50 --epochs 5 --lr 0.03 --json"
+    assert json.loads(curvrl(command))["test_accuracy"] > 0.9
 
     cut = tmp_path / "t10k-images-idx3-ubyte"
     cut.write_bytes(cut.read_bytes()[:-1])
