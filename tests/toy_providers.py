@@ -2,7 +2,7 @@ import torch
 
 from curvrl.providers import CG, Direction, Provider
 
-NAMES = ["cg", "adacurv-adam", "adacurv-amsgrad", "adacurv-adagrad", "shp"]
+NAMES = ["cg", "adacurv-adam", "adacurv-amsgrad", "adacurv-adagrad", "shp", "kfac"]
 
 
 class Spy(CG):

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from curvrl.curvature.base import OutputHessian, Tensors
 from curvrl.curvature.convolution import lean_convolutions
+from curvrl.curvature.graph import graph_nodes
 from curvrl.errors import require
 
 
@@ -56,7 +57,9 @@ def has_second_derivative(outputs: Tensors, inputs: Sequence[Tensor]) -> bool:
     pulled = vector_jacobian(outputs, inputs, u)
     forward = sum(float((a * b).sum()) for a, b in zip(u, pushed, strict=True))
     backward = sum(float((a.to_dense() * b).sum()) for a, b in zip(pulled, v, strict=True))
-    return abs(forward - backward) <= 3e-3 * sum(float(part.norm()) for part in pushed)
+    types = {slot.dtype for node in graph_nodes(outputs) for slot in node._input_metadata}
+    tolerance = max([3e-3, *(8 * torch.finfo(own).eps for own in types if own.is_floating_point)])  # for autocast
+    return abs(forward - backward) <= tolerance * sum(float(part.norm()) for part in pushed)
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from curvrl.curvature.factors import DIAGONAL_PROBES, Factors, LayerFactors, probes
+
 Tensors = tuple[Tensor, ...]
 #: Multiplies changes of a model's outputs by the loss's Hessian with respect to those outputs.
 OutputHessian = Callable[[Tensors], Tensors]
@@ -41,6 +43,15 @@ class Curvature(ABC):
         """
         return [self]
 
+    def factors(self, samples: int, generator: torch.Generator) -> Factors:
+        """An estimate by layers from about `samples` of the batch, drawn with a CPU `generator`.
+
+        An operator that knows no layers gives a diagonal.
+        """
+        roots = probes(lambda parts: (self(parts[0]),), [self.params], DIAGONAL_PROBES, generator)
+        diagonal = torch.stack([root for (root,) in roots]).square().sum(0)
+        return Factors([], [(block, diagonal[block]) for block in self.blocks])
+
 
 class SplittableCurvature(Curvature):
     """A matrix that is a mean over samples which can be picked out."""
@@ -59,6 +70,9 @@ class SplittableCurvature(Curvature):
         order = torch.randperm(self.n_samples, generator=self._generator).to(self.params.device)
         return [self._of_samples(indices) for indices in order.tensor_split(count)]
 
+    def _some_samples(self, count: int, generator: torch.Generator) -> Tensor:
+        return torch.randperm(self.n_samples, generator=generator)[:count].to(self.params.device)
+
 
 class MatrixCurvature(Curvature):
     """An explicit matrix that is the same at all parameters: the curvature of a quadratic."""
@@ -72,3 +86,9 @@ class MatrixCurvature(Curvature):
 
     def at(self, params: Tensor) -> Curvature:
         return MatrixCurvature(self._matrix, params, self.n_samples)
+
+    def factors(self, samples: int, generator: torch.Generator) -> Factors:
+        """The whole matrix, as a layer with one input."""
+        values, vectors = torch.linalg.eigh(self._matrix)
+        root = (vectors * values.clamp_min(0).sqrt()).T
+        return Factors([LayerFactors(self.blocks[0], None, root.new_ones(1, 1), root)], [])

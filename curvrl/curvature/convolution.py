@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from curvrl.curvature.graph import graph_nodes
+
 _Parts = tuple[Tensor | None, ...]  # for a convolution's input, weight and bias
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
@@ -20,7 +22,7 @@ _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "g
 def lean_convolutions(outputs: Sequence[Tensor]) -> Iterator[None]:
     """A backward pass from `outputs` records a graph that leads back to its incoming slopes alone."""
     with ExitStack() as stack:
-        for node in _nodes(outputs):
+        for node in graph_nodes(outputs):
             if node.name() == "ConvolutionBackward0":
                 stack.enter_context(node.register_hook(partial(_reroute, node)))
         yield
@@ -49,13 +51,3 @@ class _Pullback(torch.autograd.Function):
 
 def _reroute(node: Any, parts: _Parts, slopes: _Parts) -> _Parts | None:
     return None if slopes[0] is None else _Pullback.apply(slopes[0], node, parts)
-
-
-def _nodes(outputs: Sequence[Tensor]) -> set[Any]:
-    found, waiting = set(), [output.grad_fn for output in outputs]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in found:
-            found.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return found

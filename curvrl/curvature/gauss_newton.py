@@ -10,7 +10,11 @@ from torch import Tensor
 
 from curvrl.curvature.autodiff import jacobian_vector, vector_jacobian
 from curvrl.curvature.base import Curvature, OutputHessian, SplittableCurvature, Tensors
+from curvrl.curvature.factors import Factors
 from curvrl.curvature.layout import Layout
+from curvrl.curvature.tracing import traced_factors
+
+_ROWS_PER_SAMPLE = 16  # for a layer that runs on many patches or tokens of each sample
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,19 @@ class GaussNewton(SplittableCurvature):
 
     def minibatches(self, size: int) -> Sequence[Curvature]:
         return [self] if self._batch.select is None else super().minibatches(size)
+
+    def factors(self, samples: int, generator: torch.Generator) -> Factors:
+        batch = self._batch
+        if batch.select is not None and samples < self.n_samples:
+            batch = batch.select(self._some_samples(samples, generator))
+
+        def forward() -> tuple[Tensors, OutputHessian]:
+            done = batch.forward()
+            return done.outputs, done.hessian()
+
+        with self._own_parameters():
+            probe_count = samples // batch.n_samples
+            return traced_factors(batch.layout, forward, probe_count, _ROWS_PER_SAMPLE * samples, generator)
 
     def _of_samples(self, indices: Tensor) -> Curvature:
         assert self._batch.select is not None

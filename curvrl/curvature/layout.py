@@ -16,9 +16,12 @@ class Layout:
     def __init__(self, model: nn.Module, chosen: Iterable[Tensor]) -> None:
         wanted = {id(parameter) for parameter in chosen}
         named = [(name, parameter) for name, parameter in model.named_parameters() if id(parameter) in wanted]
+        self.model = model
         self.names = [name for name, _ in named]
         self.parameters = [parameter for _, parameter in named]
         self._sizes = [parameter.numel() for parameter in self.parameters]
+        ends = itertools.accumulate(self._sizes)
+        self.places = [slice(end - size, end) for size, end in zip(self._sizes, ends, strict=True)]
         self.blocks: list[slice] = []
         end = 0
         for _, layer in itertools.groupby(named, key=lambda item: item[0].rpartition(".")[0]):

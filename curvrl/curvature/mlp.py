@@ -1,6 +1,6 @@
 """`Jᵀ H J` for a plain multilayer perceptron, from cached activations and with no autograd graph."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from curvrl.curvature.base import Curvature, OutputHessian, SplittableCurvature, Tensors
+from curvrl.curvature.factors import Factors, LayerFactors, probes
 from curvrl.curvature.layout import Layout
 
 # Each activation in place, and the product of a change with its slope, given the activation's result.
@@ -68,15 +69,21 @@ class MLP:
 
     def pull(self, values: Sequence[Tensor], layer_inputs: Sequence[Tensor], slopes: Tensors) -> list[Tensor]:
         """`Jᵀu`: the gradient for each parameter, given `slopes` with respect to the outputs."""
-        _, through_activation = _ACTIVATIONS[self.activation]
         gradients = dict(zip(self.free, slopes[1:], strict=True))
-        slope = slopes[0]
-        for depth in reversed(range(len(self.layers))):
+        for depth, slope in self.layer_slopes(values, layer_inputs, slopes[0]):
             weight, bias = self.layers[depth]
             gradients[weight], gradients[bias] = slope.T @ layer_inputs[depth], slope.sum(0)
-            if depth > 0:
-                slope = through_activation(slope @ values[weight], layer_inputs[depth])
         return [gradients[position] for position in range(len(values))]
+
+    def layer_slopes(
+        self, values: Sequence[Tensor], layer_inputs: Sequence[Tensor], slope: Tensor
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each layer's depth and the slope at what came out of it, from the last layer's `slope` down."""
+        _, through_activation = _ACTIVATIONS[self.activation]
+        for depth in reversed(range(len(self.layers))):
+            yield depth, slope
+            if depth > 0:
+                slope = through_activation(slope @ values[self.layers[depth][0]], layer_inputs[depth])
 
 
 class MLPGaussNewton(SplittableCurvature):
@@ -104,6 +111,22 @@ class MLPGaussNewton(SplittableCurvature):
 
     def at(self, params: Tensor) -> "MLPGaussNewton":
         return MLPGaussNewton(self._mlp, self._inputs, self._hessian_at, params)
+
+    def factors(self, samples: int, generator: torch.Generator) -> Factors:
+        if samples < self.n_samples:
+            return self._of_samples(self._some_samples(samples, generator)).factors(samples, generator)
+        mlp, places, inputs = self._mlp, self._mlp.layout.places, self._forward[0]
+        drawn = list(probes(self._hessian, self.outputs, samples // self.n_samples, generator))
+        slopes = [dict(mlp.layer_slopes(self._values, inputs, probe[0])) for probe in drawn]
+        layers = [
+            LayerFactors.of_rows(places[weight], places[bias], inputs[depth], torch.cat([own[depth] for own in slopes]))
+            for depth, (weight, bias) in enumerate(mlp.layers)
+        ]
+        diagonals = [
+            (places[position], torch.stack([probe[index].flatten() for probe in drawn]).square().sum(0))
+            for index, position in enumerate(mlp.free, 1)
+        ]
+        return Factors(layers, diagonals)
 
     def _of_samples(self, indices: Tensor) -> Curvature:
         return MLPGaussNewton(self._mlp, self._inputs[indices], self._hessian_at, self.params)

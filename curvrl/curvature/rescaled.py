@@ -1,10 +1,13 @@
 """A curvature in other units of the parameters."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from curvrl.curvature.base import Curvature
+from curvrl.curvature.factors import Factors
 
 
 class Rescaled(Curvature):
@@ -27,3 +30,11 @@ class Rescaled(Curvature):
 
     def minibatches(self, size: int) -> Sequence[Curvature]:
         return [Rescaled(part, self._scale) for part in self._inner.minibatches(size)]
+
+    def factors(self, samples: int, generator: torch.Generator) -> Factors:
+        inner, scale = self._inner.factors(samples, generator), self._scale
+        layers = [
+            replace(layer, slopes=layer.slopes * scale[layer.weight].view(layer.slopes.shape[1], -1)[:, 0])
+            for layer in inner.layers
+        ]
+        return Factors(layers, [(place, diagonal * scale[place].square()) for place, diagonal in inner.diagonals])

@@ -51,6 +51,7 @@ def conjugate_gradient(
     start: Tensor | None = None,
     preconditioner: Tensor | None = None,
     tolerance: float | None = None,
+    reorthogonalise: bool = False,
 ) -> Solution:
     """Approach the solution of `operator(x) = b`, for a symmetric positive definite operator.
 
@@ -59,6 +60,8 @@ def conjugate_gradient(
         start: the first guess, in place of zero.
         preconditioner: the positive diagonal of a matrix that resembles the operator.
         tolerance: the relative residual at which to stop; by default, near rounding error.
+        reorthogonalise: keep each residual, and hold the next ones orthogonal to them. Without that, rounding makes
+            an ill-conditioned solve find its top eigenvectors again and again.
     """
     limits = torch.finfo(b.dtype)
     tolerance = 10 * limits.eps if tolerance is None else tolerance
@@ -73,6 +76,7 @@ def conjugate_gradient(
         r = b - operator(x)
 
     z_rows = None if preconditioner is None else b.new_empty(max_steps, len(b))
+    r_rows = b.new_zeros(max_steps, len(b)) if reorthogonalise else None
     alphas, rz_history = b.new_zeros(max_steps), b.new_zeros(max_steps)
     enough = tolerance**2 * b.dot(b if preconditioner is None else b / preconditioner)
     active = torch.ones((), dtype=torch.bool, device=b.device)
@@ -90,6 +94,11 @@ def conjugate_gradient(
         active = active & ~(bend <= 0)  # written so that a NaN reaches the caller
         alpha = torch.where(active, rz / bend, 0)
         x.addcmul_(search, alpha)
+        if r_rows is not None:
+            r_rows[step] = r * torch.where(active, rz.rsqrt(), 0)
         r.addcmul_(product, alpha, value=-1)
+        if r_rows is not None:
+            known = r_rows[: step + 1]
+            r -= (known @ (r if preconditioner is None else r / preconditioner)) @ known
         alphas[step], rz_history[step] = alpha, rz
     return Solution(x * size, r.norm() / b.norm().clamp_min(limits.tiny), alphas, rz_history, z_rows)

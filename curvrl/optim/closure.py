@@ -34,6 +34,10 @@ class RecordedClosure:
         with self._as_before():
             return self._call()[1]
 
+    def replayed_loss(self) -> Tensor:
+        with self._as_before():
+            return self._call()[0]
+
     @torch.no_grad()
     def undo_buffers(self) -> None:
         for module, name, before in self._buffers_before:

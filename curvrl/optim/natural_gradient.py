@@ -1,10 +1,11 @@
 """Any provider as a `torch.optim` optimizer."""
 
 import copy
+import dataclasses
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,43 +13,40 @@ from torch import Tensor, nn
 from curvrl.curvature.autodiff import has_second_derivative
 from curvrl.curvature.gauss_newton import Batch, GaussNewton
 from curvrl.curvature.layout import Layout
-from curvrl.errors import UserError, require
+from curvrl.errors import UserError, require, require_choice
 from curvrl.optim.closure import Closure, RecordedClosure
-from curvrl.providers import Provider, make_provider
+from curvrl.optim.defaults import PROVIDER_OPTIONS
+from curvrl.optim.line_search import LineSearch, inner
+from curvrl.optim.mistakes import closure_warnings, require_supported
+from curvrl.providers import Direction, Provider, make_provider
 from curvrl.providers.base import UnusableDirection, checked_direction, to_device
-
-_THESIS_CG = {"damping": 1e-4, "warm_start": 0.5}
-# Shrinkage's damping fades with the loss, and under the thesis's floor the steps then grow too long.
-_ADAGRAD = {"damping": 0.01}
-_ADAM = {**_ADAGRAD, "beta1": 0.1, "beta2": 0.1}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "cg": _THESIS_CG,
-    "adacurv-adam": _ADAM,
-    "adacurv-amsgrad": _ADAM,
-    "adacurv-adagrad": _ADAGRAD,
-    "shp": {"damping": 0.01, "steps": 32},
-}
 
 
 class NaturalGradient(torch.optim.Optimizer):
-    """Steps by `θ ← θ - √(lr / gᵀν) ν`, where `ν` is a provider's direction on the Gauss-Newton matrix.
+    """Steps along a provider's direction `ν` on the Gauss-Newton matrix.
 
     Args:
         model: the module whose trainable parameters are optimised, as one group.
         provider: a name, `module:Class` or an instance.
-        lr: the squared length of each step, as the damped curvature measures it.
+        lr: the squared length of each step, as the damped curvature measures it: 0.001 by default.
+        step: "rate" steps by `θ ← θ - √(lr / gᵀν) ν`. "line-search" takes no `lr`: it tries the whole of `ν`,
+            backtracks, and sets the provider's `damping` as Levenberg-Marquardt does.
         provider_options: arguments for a provider given by name.
 
     Attributes:
         stats: what the provider reported in the last step.
     """
 
+    _search: LineSearch | None = None
+    _layout: Layout | None = None
+
     def __init__(
         self,
         model: nn.Module,
         provider: str | Provider = "adacurv-adam",
-        lr: float = 1e-3,
+        lr: float | None = None,
         *,
+        step: Literal["rate", "line-search"] = "rate",
         provider_options: Mapping[str, Any] | None = None,
     ) -> None:
         require(
@@ -56,10 +54,17 @@ class NaturalGradient(torch.optim.Optimizer):
             "NaturalGradient takes the model itself, not parameters or parameter groups. "
             "To leave a layer out, call requires_grad_(False) on it.",
         )
+        require_choice("step", step, PROVIDER_OPTIONS)
+        require(lr is None or step == "rate", "step='line-search' finds each step's length itself. Leave lr out.")
+        if lr is None:
+            lr = 1e-3 if step == "rate" else 1.0
         require(lr >= 0, f"lr must not be negative, but is {lr}.")
         super().__init__(list(model.parameters()), {"lr": lr})
-        defaults = _DEFAULTS.get(provider, {}) if isinstance(provider, str) else {}
+        defaults = PROVIDER_OPTIONS[step].get(provider, {}) if isinstance(provider, str) else {}
         self.provider = make_provider(provider, {**defaults, **(provider_options or {})})
+        if step == "line-search":
+            is_given = "damping" in (provider_options or {})
+            self._search = LineSearch(getattr(self.provider, "damping", None) if is_given else None)
         self.stats: dict[str, float] = {}
         self._model = model
         self._fresh_state = copy.deepcopy(self.provider.state_dict())
@@ -85,18 +90,14 @@ class NaturalGradient(torch.optim.Optimizer):
         try:
             if not (loss + gradient.sum()).isfinite():
                 raise UnusableDirection("the loss or its gradient is not finite")
-            direction = checked_direction(self.provider, gradient, self._curvature(layout, call))
+            direction = self._direction(gradient, self._curvature(layout, call))
         except UnusableDirection as reason:
             call.undo_buffers()
             warnings.warn(f"NaturalGradient skipped a step: {reason}.", RuntimeWarning, stacklevel=3)
             return loss
 
         self.stats = direction.stats
-        decrement = direction.decrement
-        if decrement is None:
-            decrement = float(gradient.double().dot(direction.vector.double()))
-        if decrement > 0:
-            length = math.sqrt(self.param_groups[0]["lr"] / decrement)
+        if length := self._length(layout, call, gradient, direction):
             with torch.no_grad():
                 for own, part, change in zip(layout.parameters, parts, layout.split(direction.vector), strict=True):
                     if part is not None:  # as in torch's optimizers, momentum does not move an unused head
@@ -104,17 +105,24 @@ class NaturalGradient(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "provider": self.provider.state_dict(), "trainable": self._trainable}
+        search = {} if self._search is None else {"line_search": dataclasses.asdict(self._search)}
+        return {**super().state_dict(), "provider": self.provider.state_dict(), "trainable": self._trainable, **search}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         require("provider" in state_dict, "This state was not saved by a NaturalGradient optimizer.")
+        search = state_dict.get("line_search")
+        require(
+            (search is None) == (self._search is None),
+            f"This state was saved with step={'rate' if search is None else 'line-search'!r}. Pass that here too.",
+        )
         super().load_state_dict(state_dict)
+        self._search = None if search is None else LineSearch(**search)
         device = self.param_groups[0]["params"][0].device
         self.provider.load_state_dict(to_device(state_dict["provider"], device))
-        self._trainable = state_dict["trainable"]
+        self._trainable, self._layout = state_dict["trainable"], None
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("provider", "stats", "_model", "_fresh_state", "_trainable", "_exact")
+        own = ("provider", "stats", "_model", "_fresh_state", "_trainable", "_exact", "_search")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
 
     def _current_layout(self) -> Layout:
@@ -123,24 +131,39 @@ class NaturalGradient(torch.optim.Optimizer):
         require(any(trainable), "The model has no parameter that requires a gradient.")
         if self._trainable not in (None, trainable):  # a layer was frozen or thawed: old vectors do not fit
             self.provider.load_state_dict(copy.deepcopy(self._fresh_state))
-            self._exact = None
+            self._exact = self._layout = None
         self._trainable = trainable
-        return Layout(self._model, [parameter for parameter in parameters if parameter.requires_grad])
+        if self._layout is None:
+            require_supported(self._model)
+            self._layout = Layout(self._model, [parameter for parameter in parameters if parameter.requires_grad])
+        return self._layout
 
     def _curvature(self, layout: Layout, call: RecordedClosure) -> GaussNewton:
         outputs = call.forward.outputs
         if self._exact is None:
-            if not any(part.any() for part in call.forward.hessian()(tuple(map(_ramp, outputs)))):
-                warnings.warn(
-                    "The loss has no curvature in the closure's outputs, so only the damping sets the step. "
-                    "For a classifier, return the logits rather than their log-softmax.",
-                    RuntimeWarning,
-                    stacklevel=4,
-                )
+            for message in closure_warnings(layout, call):
+                warnings.warn(message, RuntimeWarning, stacklevel=4)
             self._exact = has_second_derivative(outputs, layout.parameters)
         n_samples = len(outputs[0]) if outputs[0].dim() else 1
         return GaussNewton(Batch(layout, n_samples, call.replay, self._exact), layout.read(), call.forward)
 
+    def _direction(self, gradient: Tensor, curvature: GaussNewton) -> Direction:
+        if self._search is not None:
+            self._search.calibrate(gradient, curvature)
+            if self._search.damping is not None and hasattr(self.provider, "damping"):
+                self.provider.damping = self._search.damping
+        return checked_direction(self.provider, gradient, curvature)
 
-def _ramp(like: Tensor) -> Tensor:
-    return torch.linspace(1, 2, like.numel()).to(like).view(like.shape)
+    def _length(self, layout: Layout, call: RecordedClosure, gradient: Tensor, direction: Direction) -> float:
+        lr, vector = float(self.param_groups[0]["lr"]), direction.vector
+        if self._search is None:
+            decrement = inner(gradient, vector) if direction.decrement is None else direction.decrement
+            return math.sqrt(lr / decrement) if decrement > 0 else 0.0
+
+        def loss_after(length: float) -> float:
+            with layout.substituted(layout.split(layout.read().sub_(vector, alpha=lr * length))):
+                return float(call.replayed_loss().detach())
+
+        length = lr * self._search.length(call.loss.detach(), lr * inner(gradient, vector), loss_after)
+        self.stats = {**self.stats, "step_length": length}
+        return length

@@ -55,6 +55,7 @@ class SHPScheduler(LRScheduler):
         self._factor = 1.0
         self._skipped_rests = 0
         self._tracked = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        require(not any(p.is_complex() for p in self._tracked), "SHPScheduler cannot schedule complex parameters.")
         self._allocate()
         # The gradient may be cleared before step() is called, so the optimizer's own step is recorded.
         optimizer.register_step_pre_hook(self._record_parameters)
@@ -90,15 +91,16 @@ class SHPScheduler(LRScheduler):
 
     def _allocate(self) -> None:
         first = self._tracked[0]
+        dtype = torch.promote_types(first.dtype, torch.float32)  # torch has no QR in half precision
         sizes = [parameter.numel() for parameter in self._tracked]
-        needed = 2 * self.window * sum(sizes) * first.element_size()
+        needed = 2 * self.window * sum(sizes) * dtype.itemsize
         free = torch.cuda.mem_get_info(first.device)[0] if first.is_cuda else psutil.virtual_memory().available
         require(
             needed <= free,
             f"A window of {self.window} steps needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free. "
             f"Use a window below {self.window * free // needed}.",
         )
-        self._history = first.new_empty(2, self.window, sum(sizes))
+        self._history = first.new_empty(2, self.window, sum(sizes), dtype=dtype)
         self._origin = [torch.zeros_like(parameter) for parameter in self._tracked]
         self._rows = [
             part.unflatten(-1, parameter.shape or (1,))

@@ -3,7 +3,8 @@
 from curvrl.providers.adacurv import AdaCurv
 from curvrl.providers.base import Direction, Provider
 from curvrl.providers.cg import CG
+from curvrl.providers.kfac import KFAC
 from curvrl.providers.registry import make_provider
 from curvrl.providers.shp import SHP
 
-__all__ = ["CG", "SHP", "AdaCurv", "Direction", "Provider", "make_provider"]
+__all__ = ["CG", "KFAC", "SHP", "AdaCurv", "Direction", "Provider", "make_provider"]

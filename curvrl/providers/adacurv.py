@@ -36,6 +36,7 @@ class AdaCurv(StatefulProvider):
         lanczos_steps: the number of eigenvalues that Lanczos shrinkage estimates.
         lanczos_every: the number of steps for which they are kept.
         amsgrad_steps: the Lanczos steps for each of the two top eigenvalues that AMSGrad compares.
+        tolerance, reorthogonalise: as in `CG`.
     """
 
     form: Literal["adam", "amsgrad", "adagrad"] = "adam"
@@ -51,12 +52,14 @@ class AdaCurv(StatefulProvider):
     lanczos_steps: int = 10
     lanczos_every: int = 1
     amsgrad_steps: int = 3
+    tolerance: float = 0.0
+    reorthogonalise: bool = False
 
     def __post_init__(self) -> None:
         require_choice("form", self.form, ("adam", "amsgrad", "adagrad"))
         require_choice("lag_rule", self.lag_rule, ("approximate", "optimal"))
         require_choice("shrinkage", self.shrinkage, ("cg", "lanczos", "off"))
-        for name in ("beta1", "beta2"):
+        for name in ("beta1", "beta2", "tolerance"):
             require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and below 1.")
         for name in ("max_steps", "lanczos_steps", "lanczos_every", "amsgrad_steps"):
             require(getattr(self, name) >= 1, f"{name} must be at least 1.")
@@ -118,6 +121,8 @@ class AdaCurv(StatefulProvider):
                 start=start,
                 preconditioner=preconditioner,
                 block_diagonal=self.block_diagonal,
+                tolerance=self.tolerance,
+                reorthogonalise=self.reorthogonalise,
             )
 
         if self.shrinkage == "lanczos" and (state["step"] - 1) % self.lanczos_every == 0:

@@ -11,6 +11,7 @@ from curvrl.errors import UserError, require, require_choice, require_keywords
 from curvrl.providers.adacurv import AdaCurv
 from curvrl.providers.base import Provider
 from curvrl.providers.cg import CG
+from curvrl.providers.kfac import KFAC
 from curvrl.providers.shp import SHP
 
 BUILT_IN: dict[str, tuple[type[Provider], dict[str, Any]]] = {
@@ -19,6 +20,7 @@ BUILT_IN: dict[str, tuple[type[Provider], dict[str, Any]]] = {
     "adacurv-amsgrad": (AdaCurv, {"form": "amsgrad"}),
     "adacurv-adagrad": (AdaCurv, {"form": "adagrad"}),
     "shp": (SHP, {}),
+    "kfac": (KFAC, {}),
 }
 _KINDS = {float: "a number", int: "a whole number", bool: "true or false"}
 

@@ -38,6 +38,8 @@ def solve_damped(
     start: Tensor | None = None,
     preconditioner: Tensor | None = None,
     block_diagonal: bool = False,
+    tolerance: float = 0.0,
+    reorthogonalise: bool = False,
 ) -> DampedSolve:
     def solve_block(block: slice) -> Solution:
         matrix = _diagonal_block(curvature, block) if block_diagonal else curvature
@@ -49,6 +51,8 @@ def solve_damped(
                 max_steps=max_steps,
                 start=guess,
                 preconditioner=None if preconditioner is None else preconditioner[block],
+                tolerance=tolerance or None,
+                reorthogonalise=reorthogonalise,
             )
 
         if start is not None:

@@ -86,10 +86,11 @@ def test_products_match_the_dense_matrix_here_and_elsewhere(network, loss):
 
 
 @pytest.mark.parametrize("network", NETWORKS)
-def test_every_kind_of_network_learns_in_single_precision(network):
+@pytest.mark.parametrize("provider", ["adacurv-adam", "kfac"])
+def test_every_kind_of_network_learns_in_single_precision(network, provider):
     torch.set_default_dtype(torch.float32)
     model, inputs = build(network)
-    optimizer = NaturalGradient(model, lr=0.05)
+    optimizer = NaturalGradient(model, provider, lr=0.05)
 
     def closure():
         logits = model(inputs)

@@ -65,3 +65,12 @@ def test_shrinkage_follows_the_formula_on_a_full_spectrum(n):
     samples = torch.randn(n, 15) * torch.linspace(0.2, 3, 15)
     matrix = samples.T @ samples / n
     assert shrinkage_intensity(torch.linalg.eigvalsh(matrix), 15, n) == pytest.approx(dense.shrinkage(matrix, n))
+
+
+@pytest.mark.parametrize("preconditioned", [False, True])
+def test_reorthogonalised_cg_ends_in_as_many_steps_as_dimensions(float64, preconditioned):
+    matrix, b = dense.spd_matrix(torch.logspace(0, 8, 30)), torch.randn(30)
+    options = {"max_steps": 30, "preconditioner": matrix.diag() if preconditioned else None}
+    plain, held = (conjugate_gradient(matrix.mv, b, reorthogonalise=flag, **options).x for flag in (False, True))
+    exact = torch.linalg.solve(matrix, b)
+    assert (held - exact).norm() < 1e-6 * exact.norm() < 1e-4 * (plain - exact).norm()

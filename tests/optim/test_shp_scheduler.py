@@ -69,8 +69,16 @@ def test_continues_identically_from_the_middle_of_a_window():
     assert first.get_last_lr() == second.get_last_lr() != [0.02] and first.h_max == second.h_max
 
 
+def test_bfloat16_parameters_get_an_estimate():
+    scheduler = scheduled(torch.full((2,), 8.0).bfloat16(), 0.02, 10, rank=1)
+    descend(scheduler, 3 * torch.eye(2).bfloat16(), torch.zeros(10, 2).bfloat16())
+    assert scheduler.h_max == pytest.approx(3, rel=0.05)
+
+
 def test_refuses_a_window_that_cannot_fit_and_other_optimizers():
     with pytest.raises(ValueError, match=r"needs 80000\.0 GB"):
         scheduled(torch.zeros(10**6), 0.1, 10**7)
+    with pytest.raises(ValueError, match="complex"):
+        scheduled(torch.zeros(2, dtype=torch.complex64), 0.1, 10)
     with pytest.raises(ValueError, match="SGD only"):
         SHPScheduler(torch.optim.Adam([nn.Parameter(torch.zeros(1))]))

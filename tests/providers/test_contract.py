@@ -14,6 +14,7 @@ from curvrl.providers import make_provider
 VARIANTS = [
     *((name, {}) for name in NAMES),
     ("cg", {"warm_start": 0.5}),
+    ("cg", {"reorthogonalise": True, "tolerance": 0.01}),
     ("adacurv-adam", {"lag_rule": "optimal", "shrinkage": "lanczos", "lanczos_every": 2}),
     ("adacurv-adam", {"beta1": 0, "shrinkage": "off", "precondition": False}),
     ("adacurv-amsgrad", {"block_diagonal": True}),

@@ -1,0 +1,83 @@
+import copy
+import pickle
+from functools import partial
+
+import dense
+import pytest
+import torch
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.testing import assert_close
+from toy_envs import Echo
+
+from curvrl.agents.fisher import linearise
+from curvrl.curvature import MatrixCurvature
+from curvrl.linalg.kronecker import averaged_spectrum, kronecker_solver, lifted
+from curvrl.optim import NaturalGradient
+from curvrl.providers import KFAC
+
+
+def as_matrix(spectrum):
+    basis, rest = spectrum["basis"], spectrum["rest"]
+    return basis @ torch.diag(spectrum["values"] - rest) @ basis.T + rest * torch.eye(len(basis))
+
+
+@pytest.mark.parametrize("ranks", [(4, 6), (2, 6), (4, 3), (2, 3)])
+def test_the_solve_is_that_of_the_dense_product(float64, ranks):
+    left, right = (
+        lifted(averaged_spectrum(None, torch.randn(9, width), 0, rank, torch.Generator()), 0.2)
+        for width, rank in zip((4, 6), ranks, strict=True)
+    )
+    b = torch.randn(4, 6)
+    solved = kronecker_solver(left, right, 0.3)(b)
+    assert_close(as_matrix(left) @ solved @ as_matrix(right) + 0.3 * solved, b)
+
+
+@pytest.mark.parametrize("rank", [2, 8])
+def test_an_average_keeps_the_leading_directions_and_the_trace(float64, rank):
+    old, new = torch.randn(2, 50, 8) * torch.tensor([30, 20, 1, 1, 1, 1, 1, 1])
+    spectrum = averaged_spectrum(None, old, 0.8, rank, torch.Generator())
+    mixed = as_matrix(averaged_spectrum(spectrum, new, 0.8, rank, torch.Generator()))
+    expected = 0.8 * old.T @ old + 0.2 * new.T @ new
+    assert_close(mixed.trace(), expected.trace())
+    assert (mixed - expected).norm() < (1e-12 if rank == 8 else 2e-3) * expected.norm()
+
+
+def test_an_explicit_matrix_is_solved_and_read_ever_more_rarely(float64):
+    matrix, gradient = dense.spd_matrix([1, 3, 9]), torch.randn(3)
+    provider, refreshed = KFAC(refresh_every=10), []
+
+    class Watched(MatrixCurvature):
+        def factors(self, samples, generator):
+            refreshed.append(step)
+            return super().factors(samples, generator)
+
+    for step in range(25):
+        provider.damping = 1 + step
+        vector = provider.direction(gradient, Watched(matrix, gradient, 1)).vector
+        assert_close(matrix @ vector + provider.damping * vector, gradient)
+    assert refreshed == [0, 1, 2, 4, 8, 10, 20]
+    assert pickle.loads(pickle.dumps(provider)).state_dict()["step"] == 25
+
+
+def test_both_of_a_policys_operators_give_one_direction():
+    policy = ActorCriticPolicy(Echo().observation_space, Echo().action_space, lambda _: 0, [5], ortho_init=False)
+    hooked, observations = copy.deepcopy(policy), torch.randn(2000, 2)
+    hooked.action_net.register_forward_hook(lambda *_: None)
+    fishers = [linearise(own, observations).fisher for own in (policy, hooked)]
+    assert type(fishers[0]) is not type(fishers[1])
+    gradient = torch.randn_like(fishers[0].params)
+    assert dense.cosine(*(KFAC().direction(gradient, fisher).vector for fisher in fishers)) > 0.98
+
+
+def test_a_head_that_joins_between_refreshes_takes_no_wild_step():
+    trunk, heads = nn.Sequential(nn.Linear(4, 8), nn.Tanh()), nn.ModuleList([nn.Linear(8, 2), nn.Linear(8, 2)])
+    optimizer, inputs = NaturalGradient(nn.ModuleList([trunk, heads]), "kfac", 0.01), torch.randn(100, 4)
+
+    def closure(task):
+        logits = heads[task](trunk(inputs))
+        return cross_entropy(logits, (inputs[:, task] > 0).long()), logits
+
+    losses = [optimizer.step(partial(closure, task)) for task in [0] * 10 + [1] * 10]
+    assert losses[10:] == sorted(losses[10:], reverse=True) and losses[-1] < 0.7 * losses[10]
