@@ -45,7 +45,7 @@ class Classify(TaskSettings):
     epochs: PositiveInt = 10
     """Passes over the training images."""
     lr: PositiveFloat | None = None
-    """The first rate, which falls with the root of the epoch. By default, that of the thesis's table D.1."""
+    """The first rate, which falls with the root of the epoch. By default the thesis's, or 0.01 for kfac."""
     provider_options: dict[str, Any] = Field(default_factory=dict)
     """Arguments of the provider, such as lag_rule=optimal shrinkage=off."""
     device: str = Field("auto", pattern=DEVICE_PATTERN)
@@ -62,7 +62,7 @@ def classify(settings: Classify, folder: Path, progress: Progress) -> Report:
     torch.manual_seed(settings.seed)
     network = make_network(settings.dataset, data.train_images.shape[-1]).to(device)
     batches = math.ceil(len(data.train_labels) / settings.batch_size)
-    step, end_epoch = _make_trainer(settings, network, batches)
+    step, end_epoch = make_trainer(settings, network, batches)
 
     rows: list[tuple[int, float, float, float]] = []
     with closing(EventWriter(folder)) as events:
@@ -111,11 +111,11 @@ def accuracy(network: nn.Module, data: Dataset) -> float:
     return int((guesses == data.test_labels).sum()) / len(guesses)
 
 
-def _make_trainer(
+def make_trainer(
     settings: Classify, network: nn.Module, batches: int
 ) -> tuple[Callable[[Tensor, Tensor], Tensor], Callable[[], dict[str, float]]]:
     """A function that takes a step and returns its loss, and one that ends an epoch and returns what to log."""
-    name, lr = settings.optimizer, settings.lr or _thesis_rate(settings.optimizer, settings.batch_size)
+    name, lr = settings.optimizer, settings.lr or _default_rate(settings.optimizer, settings.batch_size)
     if name in _FIRST_ORDER:
         optimizer = _FIRST_ORDER[name](network.parameters(), lr)
     else:
@@ -152,7 +152,7 @@ def _make_trainer(
     return step, end_epoch
 
 
-def _thesis_rate(optimizer: str, batch_size: int) -> float:
+def _default_rate(optimizer: str, batch_size: int) -> float:
     if optimizer in ("adacurv-adam", "adacurv-amsgrad") and batch_size <= 250:
         return 1e-4 if batch_size <= 125 else 5e-4
-    return 1e-3
+    return 1e-2 if optimizer == "kfac" else 1e-3

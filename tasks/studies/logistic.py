@@ -1,4 +1,4 @@
-"""The paths of NGD and AdaCurv on a logistic regression with two weights (thesis 5.2)."""
+"""The paths of NGD and AdaCurv on a logistic regression with two weights (thesis 5.2), with its author's settings."""
 
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,10 @@ from curvrl.optim import NaturalGradient
 from curvrl.plots import panels
 from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 
-_PROVIDERS = ("cg", "adacurv-adam", "adacurv-amsgrad", "adacurv-adagrad")
+_ADACURV = {"damping": 1e-4, "shrinkage": "off", "lag_rule": "optimal"}
+_PROVIDERS = {"cg": {}, "adacurv-adam": _ADACURV, "adacurv-amsgrad": _ADACURV, "adacurv-adagrad": _ADACURV}
 _SAMPLES = 500
-_START = (-2.0, 2.0)
+_START = (-12.5, 2.0)
 
 
 class Logistic(TaskSettings):
@@ -38,7 +39,7 @@ def logistic(settings: Logistic, folder: Path, progress: Progress) -> Report:
         logits = weights @ inputs.T
         return binary_cross_entropy_with_logits(logits, labels.expand_as(logits), reduction="none").mean(-1)
 
-    grid = torch.stack(torch.meshgrid(torch.linspace(-3, 4, 141), torch.linspace(-3, 3, 121), indexing="xy"), -1)
+    grid = torch.stack(torch.meshgrid(torch.linspace(-13, 4, 171), torch.linspace(-4, 8, 121), indexing="xy"), -1)
     surface, rows = loss_at(grid), []
     with panels(folder / "logistic.png", 1, 2, (5.5, 4.5)) as (plane, curves):
         plane.contour(*grid.unbind(-1), surface.log(), 20, colors="lightgrey", linestyles="solid")
@@ -59,7 +60,7 @@ def logistic(settings: Logistic, folder: Path, progress: Progress) -> Report:
 
 def _path(settings: Logistic, provider: str, inputs: Tensor, labels: Tensor) -> Tensor:
     model = nn.ParameterList([torch.tensor(_START)])
-    optimizer = NaturalGradient(model, provider, settings.lr)
+    optimizer = NaturalGradient(model, provider, settings.lr, provider_options=_PROVIDERS[provider])
     generator = torch.Generator().manual_seed(settings.seed)
 
     def loss_on(rows: Tensor) -> tuple[Tensor, Tensor]:

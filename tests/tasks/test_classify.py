@@ -22,7 +22,8 @@ def write_idx(path, array):
 
 
 @pytest.mark.parametrize(
-    "optimizer", ["adacurv-amsgrad --epochs 5", "adam --lr 0.01", "sgd-shp --batch-size 10 --epochs 7"]
+    "optimizer",
+    ["adacurv-amsgrad --epochs 5", "kfac --epochs 3", "adam --lr 0.01", "sgd-shp --batch-size 10 --epochs 7"],
 )
 def test_digits_are_learned(curvrl, tmp_path, optimizer):
     result = json.loads(

@@ -17,10 +17,9 @@ def study(curvrl, tmp_path):
     return run
 
 
-def test_newton_solves_clean_quadratics(study, monkeypatch):
-    monkeypatch.setattr("curvrl.tasks.studies.quadratic._RATES", (3.0,))
-    clean = study("quadratic --steps 15").query("noise == 0 and sparsity == 0")
-    assert len(clean) == 4 and (clean.newton < 0.1).all()
+def test_both_methods_walk_straight_to_a_clean_quadratics_minimum(study):
+    clean = study("quadratic --steps 12 --lr 9").query("noise == 0 and sparsity == 0")
+    assert len(clean) == 4 and (clean[["newton", "adacurv"]] < 0.1).all(axis=None)
 
 
 def test_every_path_descends_the_logistic_loss(study):
