@@ -27,7 +27,7 @@ VARIANTS = {
 }
 ADAM_RATES = (3e-3, 1e-2, 3e-2)
 COLUMNS = {
-    "seeds": [*((name, "") for name in ("adacurv-amsgrad", "adacurv-adam", "cg", "adam")), ("cg", "damping 0.01")],
+    "seeds": [("adacurv-amsgrad", ""), ("adacurv-adam", ""), ("cg", "damping 0.01")],
     "5.1": [
         *((form, "optimal") for form in FORMS),
         *((name, "") for name in ("cg", "adam", "amsgrad", "adagrad", "sgd")),
@@ -52,6 +52,8 @@ def train(data_dir, optimizer, variant, batch_size, seed, lr):
 
 
 def cell(rows):
+    if not rows:
+        return ""
     accuracy = np.mean([row["accuracies"][-1] for row in rows])
     return f"{100 * accuracy:.2f} ({np.mean([row['seconds'] for row in rows]):.0f} s)"
 
@@ -76,11 +78,13 @@ def main(
         seeds, sizes = ((0, 1, 2), (500,)) if table == "seeds" else ((0,), batches)
 
         def runs(optimizer, variant, batch_size, lr=None, seeds=seeds):
+            if variant == "optimal, shrunk" and batch_size == 1000:  # not in the thesis
+                return []
             key = {"optimizer": optimizer, "variant": variant, "batch_size": batch_size, "lr": lr}
             return [once("mnist", partial(train, data_dir), **key, seed=seed) for seed in seeds]
 
         rows = [[" ".join(column), *(cell(runs(*column, size)) for size in sizes)] for column in COLUMNS[table]]
-        if table != "5.2":
+        if table == "5.1":
             tuned = (max(f"{cell(runs('adam', '', size, lr))} at {lr}" for lr in ADAM_RATES) for size in sizes)
             rows.append(["adam at its best rate", *tuned])
         show([table, *(f"batch {size}" for size in sizes)], rows)

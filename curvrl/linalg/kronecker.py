@@ -43,19 +43,14 @@ def averaged_spectrum(
     values, rotation = torch.linalg.eigh(basis.T @ multiply(basis))
     trace = rows.square().sum()
     if past is not None:
-        trace = trace.lerp(width * mean_eigenvalue(past), past_weight)
+        trace = trace.lerp(_trace(past), past_weight)
     rest = (trace - values.sum()) / (width - rank)
     return Spectrum(basis=basis @ rotation, values=values.clamp_min(0), rest=rest.clamp_min(0))
 
 
-def mean_eigenvalue(spectrum: Spectrum) -> Tensor:
-    width, rank = spectrum["basis"].shape
-    return (spectrum["values"].sum() + (width - rank) * spectrum["rest"]) / width
-
-
 def lifted(spectrum: Spectrum, share: float) -> Spectrum:
-    """The matrix plus `share` times its mean eigenvalue."""
-    shift = share * mean_eigenvalue(spectrum)
+    """The matrix plus `share` times its trace, times the identity."""
+    shift = share * _trace(spectrum)
     return Spectrum(basis=spectrum["basis"], values=spectrum["values"] + shift, rest=spectrum["rest"] + shift)
 
 
@@ -80,6 +75,11 @@ def _stretch(spectrum: Spectrum, gains: Tensor) -> Operator:
     if len(rest) == 1:  # the same for every column, so one matrix does it
         return ((basis * gains.T) @ basis.T).matmul
     return lambda b: basis @ (gains * (basis.T @ b))
+
+
+def _trace(spectrum: Spectrum) -> Tensor:
+    width, rank = spectrum["basis"].shape
+    return spectrum["values"].sum() + (width - rank) * spectrum["rest"]
 
 
 def _is_whole(spectrum: Spectrum) -> bool:

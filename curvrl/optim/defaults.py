@@ -16,7 +16,7 @@ PROVIDER_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
         "adacurv-amsgrad": _ADAM,
         "adacurv-adagrad": _ADAGRAD,
         "shp": {"damping": 0.01, "steps": 32},
-        "kfac": {"damping": 1e-6, "input_damping": 10.0, "output_damping": 0.3, "refresh_every": 40},
+        "kfac": {"damping": 1e-6, "input_damping": 0.025, "output_damping": 0.003, "refresh_every": 40},
     },
     "line-search": {
         "cg": _FULL_SOLVE,

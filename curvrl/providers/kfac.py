@@ -19,8 +19,8 @@ class KFAC(StatefulProvider):
     Parameters outside linear and convolutional layers get a diagonal.
 
     Attributes:
-        input_damping, output_damping: the multiples of its mean eigenvalue that are added to `A`, and to `G`.
-            A diagonal gets their sum.
+        input_damping, output_damping: the shares of its trace that damp `A`, and `G`. So a wider factor, whose
+            estimate is poorer, is damped more. With either, a diagonal is damped by its mean.
         samples: the size of the sub-batch that the factors come from.
         refresh_every: the steps from one estimate of the factors to the next. The first ones come sooner.
         decay: the weight of the past factors at a refresh.
@@ -107,7 +107,7 @@ class _Solver:
         is_unknown = torch.ones_like(like, dtype=torch.bool)
         for start, values in state["diagonals"].items():
             place = slice(start, start + len(values))
-            self._diagonal[place] += values + (input_damping + output_damping) * values.mean()
+            self._diagonal[place] += values + values.mean() if input_damping or output_damping else values
             is_unknown[place] = False
         for layer in state["layers"].values():
             left, right = lifted(layer["outputs"], output_damping), lifted(layer["inputs"], input_damping)
