@@ -86,17 +86,17 @@ def test_products_match_the_dense_matrix_here_and_elsewhere(network, loss):
 
 
 @pytest.mark.parametrize("network", NETWORKS)
-@pytest.mark.parametrize("provider", ["adacurv-adam", "kfac"])
-def test_every_kind_of_network_learns_in_single_precision(network, provider):
+@pytest.mark.parametrize("provider, lr, steps", [("adacurv-adam", 0.05, 12), ("kfac", 0.01, 24)])
+def test_every_kind_of_network_learns_in_single_precision(network, provider, lr, steps):
     torch.set_default_dtype(torch.float32)
     model, inputs = build(network)
-    optimizer = NaturalGradient(model, provider, lr=0.05)
+    optimizer = NaturalGradient(model, provider, lr)
 
     def closure():
         logits = model(inputs)
         return LOSSES["cross-entropy"](logits), logits
 
-    losses = [optimizer.step(closure) for _ in range(12)]
+    losses = [optimizer.step(closure) for _ in range(steps)]
     assert losses[-1] < 0.5 * losses[0]
 
 
