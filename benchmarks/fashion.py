@@ -1,9 +1,12 @@
-"""Fashion-MNIST: AdaCurv beside Adam and the K-FAC of the ASDL package, on one network and the same batches.
+"""Fashion-MNIST: AdaCurv beside Adam, `kfac` and the K-FAC of the ASDL package, on the same network and batches.
 
-python benchmarks/fashion.py [--epochs E] [--data-dir DIR]
+    python benchmarks/fashion.py [--parts time small author] [--epochs E] [--data-dir DIR]
+
+`small` trains the network of `curvrl task classify`. `author` trains that of the thesis's code, with its search over
+rates and betas, and takes hours. `time` measures a step on both. Seconds are those of one core.
 """
 
-import tempfile
+import itertools
 import time
 from contextlib import nullcontext
 from functools import partial
@@ -14,67 +17,117 @@ import asdl
 import torch
 import tyro
 from record import once, show
+from torch import nn
 from torch.nn.functional import cross_entropy
 
-from curvrl.tasks.classify import Classify, accuracy, classify, make_network, shuffled_batches
+from curvrl.tasks.classify import Classify, accuracy, make_network, make_trainer, shuffled_batches
 from curvrl.tasks.datasets import load_dataset
 
 BATCH_SIZE = 250
-CASES = (("k-fac", 1e-3), ("adam", 1e-3), ("adacurv-adam", 1e-3))
+UNSHRUNK = {"shrinkage": "off", "damping": 1e-4}
+CASES = {
+    "small": [("asdl", 1e-3, {}), ("kfac", 1e-2, {}), ("adam", 1e-3, {}), ("adacurv-adam", 1e-3, {})],
+    "author": [
+        ("asdl", 1e-3, {}),
+        ("kfac", 1e-2, {}),
+        *(("adam", lr, {}) for lr in (1e-2, 5e-3, 1e-3)),
+        *(("adacurv-adam", lr, UNSHRUNK | {"beta1": b, "beta2": b}) for lr in (1e-3, 5e-4) for b in (0.1, 0.9)),
+    ],
+}
+# The steps left untimed and then timed: for the two K-FACs, one whole period between refreshes.
+TIMED = [("adacurv-adam", UNSHRUNK, 1, 3), ("asdl", {}, 1, 10), ("kfac", {}, 33, 40), ("adam", {}, 1, 10)]
 
 
-def ours(data_dir, optimizer, epochs, lr):
-    settings = Classify(
-        dataset="fashion-mnist", data_dir=data_dir, optimizer=optimizer, batch_size=BATCH_SIZE, epochs=epochs, lr=lr
-    )
-    started = time.process_time()
-    with tempfile.TemporaryDirectory() as folder:
-        report = classify(settings, Path(folder), lambda *_: None)
-    return {"accuracies": [row[2] for row in report.rows], "seconds": round(time.process_time() - started, 1)}
-
-
-@mock.patch("torch.cuda.nvtx.range", nullcontext)  # ASDL marks its work for a profiler that CPU builds lack
-def kfac(data_dir, optimizer, epochs, lr):
-    """Averaged factors that are renewed every 10 steps, with the same normalised step and decay as AdaCurv."""
-    started = time.process_time()
-    data = load_dataset("fashion-mnist", data_dir)
+def build(network):
     torch.manual_seed(0)
-    network = make_network("fashion-mnist", 28)
+    if network == "small":
+        return make_network("fashion-mnist", 28)
+    return nn.Sequential(
+        *(nn.Conv2d(1, 32, 5), nn.ReLU(), nn.MaxPool2d(3, 2)),
+        *(nn.Conv2d(32, 64, 5), nn.ReLU(), nn.MaxPool2d(3, 2)),
+        *(nn.Flatten(), nn.Linear(576, 1024), nn.ReLU(), nn.Linear(1024, 10)),
+    )
+
+
+def trainer(model, optimizer, lr, options):
+    """A function that takes a step, and one that ends an epoch."""
+    if optimizer == "asdl":
+        return asdl_trainer(model, lr)
+    return make_trainer(Classify(optimizer=optimizer, lr=lr, provider_options=options), model, 60_000 // BATCH_SIZE)
+
+
+def asdl_trainer(model, lr):
+    """Averaged factors that are renewed every 10 steps, with the same normalised step and decay as AdaCurv."""
     config = asdl.PreconditioningConfig(
         data_size=BATCH_SIZE, damping=1e-3, ema_decay=0.1, preconditioner_upd_interval=10
     )
-    maker = asdl.KfacGradientMaker(network, config)
-    parameters, accuracies, plain = list(network.parameters()), [], []
+    maker = asdl.KfacGradientMaker(model, config)
+    parameters, plain, rates = list(model.parameters()), [], [lr]
     precondition = maker.precondition
 
     def keep_plain_gradient():
         plain[:] = [parameter.grad.clone() for parameter in parameters]
         precondition()
 
+    def step(images, labels):
+        model.zero_grad()
+        maker.setup_loss_call(cross_entropy, maker.setup_model_call(model, images), labels)
+        maker.forward_and_backward()
+        with torch.no_grad():
+            decrement = sum((own.grad * gradient).sum() for own, gradient in zip(parameters, plain, strict=True))
+            for own in parameters:
+                own -= (rates[-1] / decrement).sqrt() * own.grad
+
     maker.precondition = keep_plain_gradient
-    for epoch in range(1, epochs + 1):
-        for batch in shuffled_batches(len(data.train_labels), BATCH_SIZE):
-            network.zero_grad()
-            logits = maker.setup_model_call(network, data.train_images[batch])
-            maker.setup_loss_call(cross_entropy, logits, data.train_labels[batch])
-            maker.forward_and_backward()
-            with torch.no_grad():
-                decrement = sum((own.grad * gradient).sum() for own, gradient in zip(parameters, plain, strict=True))
-                for own in parameters:
-                    own -= (lr / epoch**0.5 / decrement).sqrt() * own.grad
-        accuracies.append(accuracy(network, data))
+    return step, lambda: rates.append(lr / (len(rates) + 1) ** 0.5)
+
+
+def batches(data):
+    return ((data.train_images[rows], data.train_labels[rows]) for rows in shuffled_batches(60_000, BATCH_SIZE))
+
+
+def train(data, network, optimizer, lr, options, epochs):
+    started, model, accuracies = time.process_time(), build(network), []
+    step, end_epoch = trainer(model, optimizer, lr, options)
+    for _ in range(epochs):
+        for batch in batches(data):
+            step(*batch)
+        end_epoch()
+        accuracies.append(accuracy(model, data))
     return {"accuracies": accuracies, "seconds": round(time.process_time() - started, 1)}
 
 
-def main(epochs: int = 10, data_dir: Path | None = None):
-    rows = []
-    for name, lr in CASES:
-        train = partial(kfac if name == "k-fac" else ours, data_dir)
-        row = once("fashion", train, optimizer=name, epochs=epochs, lr=lr)
-        rows.append(
-            [name, lr, f"{100 * row['accuracies'][-1]:.2f}", f"{100 * max(row['accuracies']):.2f}", row["seconds"]]
-        )
-    show(["optimizer", "rate", f"accuracy after {epochs} epochs", "best epoch's", "seconds"], rows)
+def step_milliseconds(data, network):
+    times = {}
+    for optimizer, options, untimed, timed in TIMED:
+        step, stream = trainer(build(network), optimizer, 1e-3, options)[0], batches(data)
+        for count in (untimed, timed):
+            started = time.process_time()
+            for batch in itertools.islice(stream, count):
+                step(*batch)
+        times[optimizer] = round(1000 * (time.process_time() - started) / timed, 1)
+    return {"milliseconds": times}
+
+
+@mock.patch("torch.cuda.nvtx.range", nullcontext)  # ASDL marks its work for a profiler that CPU builds lack
+def run(parts, epochs, data):
+    if "time" in parts:
+        times = {name: once("fashion-steps", partial(step_milliseconds, data), network=name) for name in CASES}
+        rows = [[name, *row["milliseconds"].values()] for name, row in times.items()]
+        show(["milliseconds a step", *(case[0] for case in TIMED)], rows)
+    for network in [part for part in parts if part != "time"]:
+        rows = []
+        for name, lr, options in CASES[network]:
+            key = {"network": network, "optimizer": name, "lr": lr, "options": options, "epochs": epochs}
+            row = once("fashion", partial(train, data), **key)
+            scores = [f"{100 * score:.2f}" for score in (row["accuracies"][-1], max(row["accuracies"]))]
+            rows.append([name, lr, options.get("beta1", ""), *scores, row["seconds"]])
+        show([network, "rate", "betas", f"accuracy after {epochs} epochs", "best epoch's", "seconds"], rows)
+
+
+def main(parts: tuple[str, ...] = ("time", "small"), epochs: int = 10, data_dir: Path | None = None):
+    torch.set_num_threads(1)
+    run(parts, epochs, load_dataset("fashion-mnist", data_dir))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any
 _ADAGRAD = {"damping": 0.01}
 _ADAM = {**_ADAGRAD, "beta1": 0.1, "beta2": 0.1}
 # A full step needs a fuller solve, and no damping but the line search's own.
-_FULL_SOLVE = {"max_steps": 100, "tolerance": 3e-3, "reorthogonalise": True, "warm_start": 0.0}
+_FULL_SOLVE = {"max_steps": 100, "tolerance": 1e-3, "reorthogonalise": True, "warm_start": 0.0}
 _NEWTON = {**_FULL_SOLVE, "beta1": 0.0, "beta2": 0.1, "shrinkage": "off", "precondition": False}
 
 PROVIDER_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {

@@ -3,6 +3,7 @@
 import itertools
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -16,9 +17,9 @@ from curvrl.providers import Direction, Provider, make_provider
 from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 
 _DIMENSION, _SAMPLES = 100, 10
-_EXACT = {"damping": 0, "max_steps": _DIMENSION, "tolerance": 1e-4}
+_EXACT: dict[str, Any] = {"damping": 0, "max_steps": _DIMENSION, "tolerance": 1e-4}
 # The curvature never changes, so its average is itself and only the gradient's needs a beta.
-_AVERAGED = {"beta1": 0.9, "beta2": 0, "shrinkage": "off", "precondition": False}
+_AVERAGED: dict[str, Any] = {"beta1": 0.9, "beta2": 0, "shrinkage": "off", "precondition": False}
 _METHODS = {"newton": ("cg", _EXACT), "adacurv": ("adacurv-adam", _EXACT | _AVERAGED)}
 _CASES = {"condition": (1, 100), "rotated": (False, True), "noise": (0.0, 0.4), "sparsity": (0.0, 0.1)}
 

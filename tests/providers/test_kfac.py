@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from toy_envs import Echo
 
 from curvrl.agents.fisher import linearise
+from curvrl.agents.policy import Policy
 from curvrl.curvature import MatrixCurvature
 from curvrl.linalg.kronecker import averaged_spectrum, kronecker_solver, lifted
 from curvrl.optim import NaturalGradient
@@ -65,7 +66,10 @@ def test_both_of_a_policys_operators_give_one_direction():
     policy = ActorCriticPolicy(Echo().observation_space, Echo().action_space, lambda _: 0, [5], ortho_init=False)
     hooked, observations = copy.deepcopy(policy), torch.randn(2000, 2)
     hooked.action_net.register_forward_hook(lambda *_: None)
-    fishers = [linearise(own, observations).fisher for own in (policy, hooked)]
+    fishers = [
+        linearise(Policy(own, own.observation_space, own.action_space, False), observations).fisher
+        for own in (policy, hooked)
+    ]
     assert type(fishers[0]) is not type(fishers[1])
     gradient = torch.randn_like(fishers[0].params)
     assert dense.cosine(*(KFAC().direction(gradient, fisher).vector for fisher in fishers)) > 0.98

@@ -5,6 +5,7 @@ from gymnasium.spaces import Box
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from curvrl.agents.fisher import linearise
+from curvrl.agents.policy import Policy
 from curvrl.providers import SHP
 
 
@@ -12,7 +13,7 @@ def settle(policy, observations):
     """SHP's last stats on this policy's Fisher matrix, and that matrix's top eigenvalue."""
     provider = SHP()
     for _ in range(8):
-        linearised = linearise(policy, observations)
+        linearised = linearise(Policy(policy, policy.observation_space, policy.action_space, False), observations)
         gradient = linearised.pull((torch.randn(len(observations), 3) / len(observations), torch.zeros(3)))
         stats = provider.direction(gradient, linearised.fisher).stats
     return stats, float(torch.linalg.eigvalsh(dense.as_matrix(linearised.fisher, len(gradient)))[-1])
@@ -36,7 +37,7 @@ def test_a_jump_in_curvature_does_not_make_it_diverge():
     provider, observations = SHP(), torch.randn(512, 6)
     for log_std in (0.0, -4.0):
         policy.log_std.data.fill_(log_std)
-        fisher = linearise(policy, observations).fisher
+        fisher = linearise(Policy(policy, policy.observation_space, policy.action_space, False), observations).fisher
         gradient = fisher(torch.randn_like(fisher.params))
         vector = provider.direction(gradient, fisher).vector
         assert (fisher(vector) + 0.1 * vector - gradient).norm() < 0.2 * gradient.norm()
