@@ -74,7 +74,7 @@ def checked_direction(provider: Provider, gradient: Tensor, curvature: Curvature
             raise UnusableDirection("the direction is not finite")
         if size == 0 and gradient.any():
             raise UnusableDirection("the direction is zero although the gradient is not")
-    except Exception:
+    except BaseException:  # after Ctrl-C too, since the state is then saved
         provider.load_state_dict(before)
         raise
     return Direction(direction.vector.detach().to(gradient), direction.damping, direction.decrement, direction.stats)
