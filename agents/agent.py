@@ -363,7 +363,7 @@ class Agent(OnPolicyAlgorithm):
         experience.buffer = rollout_buffer
         rollout_buffer.reset()
         rollout_buffer.gamma = recipe.discount(self._course.progress(self.num_timesteps))
-        rollout_buffer.gae_lambda = recipe.gae_lambda
+        rollout_buffer.gae_lambda = self.gae_lambda
         callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
         callback.on_rollout_start()
         collected: tuple[Rollout, np.ndarray | None] | None

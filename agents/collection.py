@@ -54,7 +54,7 @@ class Collection:
 def step_reader(callback: callbacks.BaseCallback | None) -> str | None:
     """The name of a callback that may look at single steps. One that does not can say so: `needs_each_step = False`."""
     kind, children = type(callback), []
-    if callback is None or kind in _COUNTING_CALLBACKS:
+    if callback is None or kind in _COUNTING_CALLBACKS or kind.__name__ == "SaveVecNormalizeCallback":  # rl-zoo3's
         return None
     if kind is callbacks.CallbackList:
         children = callback.callbacks  # type: ignore[attr-defined]

@@ -128,13 +128,12 @@ def _plain(value: Any) -> Any:
 @contextmanager
 def _for_tracing() -> Iterator[None]:
     """The distributions' checks read values, which a trace has none of; and the exporter is talkative."""
-    validates, logger = torch.distributions.Distribution._validate_args, logging.getLogger("torch.onnx")
-    level = logger.level
+    validates, level = torch.distributions.Distribution._validate_args, logging.root.manager.disable
     try:
         torch.distributions.Distribution.set_default_validate_args(False)
-        logger.setLevel(logging.ERROR)
+        logging.disable(logging.WARNING)
         with warnings.catch_warnings(action="ignore"), redirect_stdout(None):
             yield
     finally:
         torch.distributions.Distribution.set_default_validate_args(validates)
-        logger.setLevel(level)
+        logging.disable(level)

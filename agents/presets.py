@@ -88,9 +88,10 @@ def pathwise(provider: str) -> dict[str, Any]:
 
 def by_rule(actions: spaces.Space, provider: str, use_sde: bool, after_cnn: bool) -> dict[str, Any]:
     count, layers = action_count(actions), () if after_cnn else (64, 64)
-    continuous = {"gamma": 0.98, "final_gamma": 0.993, "reused_rollouts": 3}
+    continuous = {"gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.92, "reused_rollouts": 3}
+    discrete = {"gamma": 0.99, "gae_lambda": 0.98, "reused_rollouts": 0}
     return {
-        **(continuous if isinstance(actions, spaces.Box) else {"gamma": 0.99, "reused_rollouts": 0}),
+        **(continuous if isinstance(actions, spaces.Box) else discrete),
         "target_kl": 0.01 * count,
         "provider_options": provider_options(provider, actions),
         # State-dependent noise adds up over the last layer's features.

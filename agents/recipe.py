@@ -60,8 +60,8 @@ class Recipe(Settings):
     """The first discount. By default, 0.98 for continuous actions and 0.99 for others."""
     final_gamma: float | None = Field(None, ge=0, lt=1)
     """The discount at the end of the run. By default, 0.993 for continuous actions, unless gamma is given."""
-    gae_lambda: float = Field(0.92, ge=0, le=1)
-    """The weight of longer returns in the advantages."""
+    gae_lambda: float | None = Field(None, ge=0, le=1)
+    """The weight of longer returns in the advantages. By default, 0.92 for continuous actions and 0.98 for others."""
     reused_rollouts: NonNegativeInt | None = None
     """Earlier rollouts that the actor learns from again. By default, 3 for continuous actions and 0 for others."""
     normalize: bool = True

@@ -1,4 +1,4 @@
-"""The three providers on the thesis's robots, with all else equal and CG's damping tuned.
+"""The providers on the thesis's robots, with all else equal and CG's damping tuned.
 
 python benchmarks/solvers.py [--envs ID...] [--seeds S...]
 """
@@ -33,7 +33,7 @@ def best_damping(env):
 
 def main(envs: tuple[str, ...] = THESIS_ROBOTS, seeds: tuple[int, ...] = FIVE_SEEDS):
     for env in envs:
-        for provider in ("adacurv-adam", "shp"):
+        for provider in ("adacurv-adam", "shp", "kfac"):
             sweep("solvers", provider, env, STEPS, seeds, provider=provider)
         sweep("solvers", "cg", env, STEPS, seeds, provider="cg", provider_options={"damping": best_damping(env)})
     compare(recorded("solvers"), {"steps": "solvers.png"})
