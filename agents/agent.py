@@ -168,9 +168,16 @@ class Agent(OnPolicyAlgorithm):
         self._failures_in_a_row, self._told, self._is_masked = 0, "", False
         is_dict = isinstance(self.observation_space, spaces.Dict)
         self.rollout_buffer_class = self.rollout_buffer_class or (DictRolloutBuffer if is_dict else RolloutBuffer)
-        shape: Any = self.n_steps, each_part(stored, self.observation_space), self.action_space
-        options = {"device": self.device, "gamma": self.gamma, "gae_lambda": self.gae_lambda, "n_envs": self.n_envs}
-        self.rollout_buffer = self.rollout_buffer_class(*shape, **options, **self.rollout_buffer_kwargs)
+        self.rollout_buffer = self.rollout_buffer_class(
+            self.n_steps,
+            each_part(stored, self.observation_space),
+            self.action_space,
+            device=self.device,
+            gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
+            n_envs=self.n_envs,
+            **self.rollout_buffer_kwargs,
+        )
         if self.env is not None:
             self.set_env(self.env, force_reset=False)
         if self.planned_steps:
@@ -472,7 +479,7 @@ class Agent(OnPolicyAlgorithm):
         given = load_path_or_dict
         parameters = dict(given) if isinstance(given, dict) else saving.parameters_in(given, self, device)
         if state := parameters.pop("_provider_state", None):  # format 1
-            self._solver.load_state_dict(state, self.device)  # type: ignore[arg-type]
+            self._solver.load_state_dict(state, self.device)
         super().set_parameters(parameters, exact_match, device)
         self._course.noise_target = None
 

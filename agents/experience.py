@@ -187,8 +187,8 @@ def _choices(rollout: Rollout, policy: Policy) -> tuple[Tensor, Tensor | None]:
 
 def _samples(batch: _Batch, rollout: Rollout, *columns: np.ndarray) -> Samples:
     samples = Samples(*batch, *(batch[1].new_tensor(column.ravel()) for column in columns))
-    has_idled = rollout.idle is not None and rollout.idle.any()
-    return samples.rows(torch.as_tensor(~np.ravel(rollout.idle))) if has_idled else samples
+    idle = rollout.idle
+    return samples.rows(torch.as_tensor(~idle.ravel())) if idle is not None and idle.any() else samples
 
 
 def _table(column: Tensor, rollout: Rollout) -> np.ndarray:

@@ -118,7 +118,6 @@ class Showing(gym.Env):
         (spaces.MultiDiscrete([9, 30]), np.concatenate),
         (spaces.MultiBinary(5), np.concatenate),
     ],
-    ids=str,
 )
 def test_frames_are_stacked_oldest_first(space, join):
     space.seed(0)
