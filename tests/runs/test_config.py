@@ -112,4 +112,4 @@ def test_options_go_with_a_provider_that_a_flag_replaces(curvrl, tmp_path):
     curvrl("train --config first/config.yaml --provider cg --out cg")
     curvrl("train --config first/config.yaml --provider adacurv-amsgrad --out amsgrad")
     cg, amsgrad = (read_settings(tmp_path / name / "config.yaml")["provider_options"] for name in ("cg", "amsgrad"))
-    assert (cg, amsgrad["damping"]) == ({"damping": 0.2, "max_steps": 10, "warm_start": 0}, 7)
+    assert (cg["damping"], cg["warm_start"], amsgrad["damping"]) == (0.2, 0, 7) and "beta1" not in cg

@@ -17,6 +17,7 @@ from curvrl.envs import make_vec_env
 from curvrl.events import read_scalars
 from curvrl.runs.config_file import read_settings
 from curvrl.runs.policy import load_policy
+from curvrl.settings import flat_settings
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 FORMAT_1, FORMATS = FIXTURES / "format1", sorted(path.parent.name for path in FIXTURES.glob("*/answers.json"))
@@ -31,6 +32,11 @@ ACTIONS_WHEN_SAVED = {
     "run/latest.ckpt": [0.04146022, -0.00946023, 0.16668126],
     "run/best.ckpt": [0.04175428, -0.00838237, 0.16539884],
 }
+
+
+def assert_has_all(settings, wanted):
+    settings, wanted = flat_settings(settings), flat_settings(wanted)
+    assert {name: settings[name] for name in wanted} == wanted
 
 
 @pytest.mark.parametrize("name", ACTIONS_WHEN_SAVED)
@@ -69,7 +75,7 @@ def test_a_run_goes_on_with_all_its_state_and_settings(curvrl, tmp_path, folder,
     curvrl("train --resume run --steps 320")
     after = read_checkpoint(run / "latest.ckpt")
     kept = json.loads(json.dumps(before["config"])) | {"steps": 320}
-    assert {setting: after["config"][setting] for setting in kept} == kept
+    assert_has_all(after["config"], kept)
     assert [step for step, _, _ in read_scalars(run, "train/value_loss")] == [64, 128, 192, 256, 320]
     old, new = before["agent"], after["agent"]
     adam_steps = [max(own["step"] for own in state["critic_optimizer"]["state"].values()) for state in (old, new)]
@@ -100,7 +106,7 @@ def test_a_run_folders_config_means_what_it_meant(curvrl, tmp_path):
         "reused_rollouts": 0,
         "scale_actions": False,
     }
-    assert {name: new[name] for name in old | absent} == old | absent
+    assert_has_all(new, old | absent)
     assert new["normalize_observations"] and "final_gamma" not in old
 
 
