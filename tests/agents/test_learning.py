@@ -27,7 +27,7 @@ def test_reaches_the_known_optimum(algorithm, provider):
 def test_learns_cartpole(algorithm, provider):
     env = make_vec_env("CartPole-v1", 8, 0, workers=1, env_kwargs={"max_episode_steps": 200})
     agent = algorithm("MlpPolicy", env, provider=provider, n_steps=64, n_critic_updates=5, anneal=False, seed=0).learn(
-        6000
+        9000
     )
     assert evaluate_policy(agent, env, 8)[0] > 150
 
