@@ -33,7 +33,7 @@ def best_damping(env):
 
 def main(envs: tuple[str, ...] = THESIS_ROBOTS, seeds: tuple[int, ...] = FIVE_SEEDS):
     for env in envs:
-        for provider in ("adacurv-adam", "shp", "kfac"):
+        for provider in ("adacurv-adam", "shp", *["kfac"] * ("Walker" not in env)):
             sweep("solvers", provider, env, STEPS, seeds, provider=provider)
         sweep("solvers", "cg", env, STEPS, seeds, provider="cg", provider_options={"damping": best_damping(env)})
     compare(recorded("solvers"), {"steps": "solvers.png"})
