@@ -54,7 +54,9 @@ class Body:
                 force=0,
                 physicsClientId=client,
             )
-        self._joints, self._control = [info[0] for info in driven], control
+            if not _is_urdf(path):  # MJCF puts each joint on a link with no shape, which would be tested for contacts
+                pybullet.setCollisionFilterGroupMask(self.id, info[0], 0, 0, client)
+        self.joints, self._control = [info[0] for info in driven], control
         self.limits = np.array([info[8:10] if info[8] <= info[9] else (-np.inf, np.inf) for info in driven])
         self._torques = [info[10] for info in driven]
         if strength is None:
@@ -73,7 +75,7 @@ class Body:
         return (targets + self.limits.mean(axis=1) if self._control == "position" else targets).tolist()
 
     def drive(self, client: int, targets: list[float]) -> None:
-        motors, body, joints = pybullet.setJointMotorControlArray, self.id, self._joints
+        motors, body, joints = pybullet.setJointMotorControlArray, self.id, self.joints
         if self._control == "torque":
             motors(body, joints, pybullet.TORQUE_CONTROL, forces=targets, physicsClientId=client)
         elif self._control == "velocity":
@@ -83,14 +85,14 @@ class Body:
             motors(body, joints, pybullet.POSITION_CONTROL, targets, forces=self._torques, physicsClientId=client)
 
     def place(self, client: int, angles: Any) -> None:
-        require(len(angles) == len(self._joints), f"Expected {len(self._joints)} angles, got {len(angles)}.")
-        for joint, angle in zip(self._joints, np.asarray(angles, float).tolist(), strict=True):
+        require(len(angles) == len(self.joints), f"Expected {len(self.joints)} angles, got {len(angles)}.")
+        for joint, angle in zip(self.joints, np.asarray(angles, float).tolist(), strict=True):
             pybullet.resetJointState(self.id, joint, angle, 0, client)
 
     def joint_states(self, client: int) -> list[float]:
         """Each driven joint's position and speed in turn."""
         states: list[float] = []
-        for state in pybullet.getJointStates(self.id, self._joints, client):
+        for state in pybullet.getJointStates(self.id, self.joints, client):
             states += state[:2]
         return states
 
@@ -114,8 +116,12 @@ class Body:
         return self._links[name]
 
 
+def _is_urdf(path: Path) -> bool:
+    return path.suffix.lower() == ".urdf"
+
+
 def _load(client: int, path: Path, fixed: bool, flags: int) -> int:
-    is_urdf = path.suffix.lower() == ".urdf"
+    is_urdf = _is_urdf(path)
     require(is_urdf or not fixed, "fixed_base is for URDF files. An MJCF file fixes a body by giving it no joint.")
     try:
         with quiet():
