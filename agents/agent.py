@@ -21,12 +21,14 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from curvrl.agents import choices, collector, logs, saving
+from curvrl.agents.adapting import adapt
 from curvrl.agents.checkpoint import FORMAT_VERSION
 from curvrl.agents.collection import Collection, has_masks, peel, step_reader
 from curvrl.agents.course import Course
 from curvrl.agents.critic import ValueCritic
 from curvrl.agents.diagnosis import Diagnosis, clipped_share
 from curvrl.agents.experience import Experience, is_plain
+from curvrl.agents.horizon import LONG_GAMMA, Horizon
 from curvrl.agents.normaliser import RewardScale
 from curvrl.agents.objective import Terms
 from curvrl.agents.own_env import OwnEnv, environment
@@ -37,7 +39,7 @@ from curvrl.agents.replay import Replay
 from curvrl.agents.source import Source
 from curvrl.agents.support import check_policy, each_part, encode_space, has_images, stored
 from curvrl.agents.update import FullStep, LineSearch, Outcome, Solver, update
-from curvrl.envs.shard import Rollout, require_finite
+from curvrl.envs.shard import require_finite
 from curvrl.errors import TrainingError, require
 from curvrl.providers import Provider, make_provider
 from curvrl.providers.base import UnusableDirection
@@ -129,11 +131,16 @@ class Agent(OnPolicyAlgorithm):
         self._own_worlds: int | None = None  # how many, where the agent makes them
         self._source: Source | None = None  # of an environment that is made when it is first needed
         self._spare_noise = 0.0
+        self._with_score: dict[str, Any] = {}  # the settings for that gradient, where a rule has chosen the other
         self._run: dict[str, Any] = {}  # the config of the run that it was opened from
         self._outer_statistics: dict[str, torch.Tensor] | None = {}  # of the VecNormalize that it was saved in
         if self.env is not None:
-            recipe = choices.resolve(given, self.env, self.policy_class, self.policy_kwargs)
-            vars(self).update(choices.attributes(recipe, OwnEnv.behind(self.env) is not None))
+            context = self.env, self.policy_class, self.policy_kwargs, rollout_buffer_class
+            recipe, makes_worlds = choices.resolve(given, *context), OwnEnv.behind(self.env) is not None
+            vars(self).update(choices.attributes(recipe, makes_worlds))
+            if recipe.gradient == "pathwise" and given.gradient is None:
+                other = choices.resolve(given.model_copy(update={"gradient": "score"}), *context)
+                self._with_score = choices.attributes(other, makes_worlds) | {"provider": provider}
             self._spare_noise = choices.spare_noise(
                 given, recipe, self.action_space, self.policy_class, self.policy_kwargs
             )
@@ -160,9 +167,9 @@ class Agent(OnPolicyAlgorithm):
         self.policy.to(self.device)
         self.normalize_observations, self._first_size = self.acting.normaliser is not None, self.acting.weight_size()
         self._critic = QCritic(self.acting, recipe) if recipe.gradient == "pathwise" else ValueCritic()
-        self._course = Course()
+        self._course, self._horizon = Course(), Horizon()
         self._experience = Experience(RewardScale(self.gamma) if recipe.normalize else None)
-        self._diagnosis = Diagnosis()
+        self._diagnosis, self._collector = Diagnosis(), collector.Collector()
         self._worlds: VecEnv | None = None  # what collects
         self._reader: str | None = None  # a callback that reads single steps
         self._failures_in_a_row, self._told, self._is_masked = 0, "", False
@@ -328,10 +335,12 @@ class Agent(OnPolicyAlgorithm):
         # A callback that reads single steps expects them from the one environment that it can see.
         worlds = own.worlds if own and self._is_batched() and not self._reader else env
         has_moved = self._worlds not in (None, worlds) or sample_count(self._last_obs) != worlds.num_envs
+        has_moved |= collector.is_ahead(worlds) and not self.collection.is_whole
         if (starts_afresh and worlds is not env) or (has_moved and not starts_afresh):
             self._last_obs, self._last_episode_starts = worlds.reset(), np.ones(worlds.num_envs, bool)  # type: ignore[assignment]
         if starts_afresh or has_moved:
             self._experience.forget()
+            self._horizon.forget()
         self._worlds, samples = worlds, self.n_steps * self.n_envs
         # In place, since a callback may hold it already. Each rollout makes its arrays anew.
         self.rollout_buffer.buffer_size, self.rollout_buffer.n_envs = samples // worlds.num_envs, worlds.num_envs
@@ -365,31 +374,33 @@ class Agent(OnPolicyAlgorithm):
 
         require_finite("observation", self._last_obs)
         assert self._last_episode_starts is not None
-        recipe, policy, experience = self.recipe, self.acting, self._experience
+        recipe = self._horizon.settings(self.recipe, self._course.progress(self.num_timesteps))
+        policy, experience = self.acting, self._experience
         self.policy.set_training_mode(False)
         experience.buffer = rollout_buffer
         rollout_buffer.reset()
-        rollout_buffer.gamma = recipe.discount(self._course.progress(self.num_timesteps))
-        rollout_buffer.gae_lambda = self.gae_lambda
+        rollout_buffer.gamma, rollout_buffer.gae_lambda = recipe.gamma, recipe.gae_lambda  # type: ignore[assignment]
         callback.update_locals({"env": env, "rollout_buffer": rollout_buffer, "n_rollout_steps": n_rollout_steps})
         callback.on_rollout_start()
-        collected: tuple[Rollout, np.ndarray | None] | None
-        if Collection.plan(env, policy, rollout_buffer, step_reader(callback)).is_whole:
-            wait = collector.start_whole(env, policy, self._last_obs, n_rollout_steps, self._random("noise"))
+        collected: collector.Collected | None
+        if is_whole := Collection.plan(env, policy, rollout_buffer, step_reader(callback)).is_whole:
+            is_last = self.num_timesteps + n_rollout_steps * env.num_envs >= self._course.steps[1]
+            noise = self._random("noise")
+            wait = self._collector.start_whole(env, policy, recipe, self._last_obs, n_rollout_steps, noise, is_last)
             self._critic.settle()
-            rollout = wait()
-            logs.note_episodes(self, [info for _, _, info in rollout.endings])
-            collected = (rollout, None) if all(count_step() for _ in range(n_rollout_steps)) else None
+            collected = wait()
+            logs.note_episodes(self, [info for _, _, info in collected[0].endings])
+            collected = collected if all(count_step() for _ in range(n_rollout_steps)) else None
         else:
             self._critic.settle()
             start = self._last_obs, self._last_episode_starts
-            collected = collector.collect_steps(env, policy, rollout_buffer, *start, recipe.sde_sample_freq, on_step)
+            collected = self._collector.collect_steps(env, policy, recipe, rollout_buffer, *start, on_step)
         if collected is None:
             self._last_obs = None  # the worlds are somewhere in the lost rollout
             return False
 
         rollout, log_probs = collected
-        experience.add(rollout, log_probs, policy, recipe.reused_rollouts or 0)
+        experience.add(rollout, log_probs, policy, recipe.reused_rollouts or 0, is_whole)
         experience.fill(policy, self._last_episode_starts)
         self._last_obs, self._last_episode_starts = policy.seen(collector.last(rollout)), rollout.dones[-1]
         if (share := clipped_share(rollout, policy)) is not None:
@@ -397,6 +408,9 @@ class Agent(OnPolicyAlgorithm):
         if (own := OwnEnv.behind(self.env)) and env is not self.env:
             own.monitor(rollout)
         self._diagnosis.examine(rollout, policy, env)
+        logs.note_choices(
+            self, adapt(self.recipe, policy, experience, self._course, self._horizon, not self._n_updates)
+        )
         following = torch.as_tensor(experience.newest.values[-1, :, None], device=self.device)
         callback.update_locals({"values": following, "dones": rollout.dones[-1], "new_obs": self._last_obs})
         callback.on_rollout_end()
@@ -440,6 +454,7 @@ class Agent(OnPolicyAlgorithm):
             "provider": self._solver.state_dict(),
             "returns": scale and [float(scale.ret_rms.mean), float(scale.ret_rms.var), scale.ret_rms.count],
             "course": dataclasses.asdict(self._course),
+            "horizon": dataclasses.asdict(self._horizon),
             "masked": self._is_masked,
             "spaces": [encode_space(self._env_space), encode_space(self.action_space)],
             "steps": self.num_timesteps,
@@ -458,7 +473,9 @@ class Agent(OnPolicyAlgorithm):
         self._first_size = self.acting.weight_size()
         self._critic.load_state_dict(state["critic"])
         self._solver.load_state_dict(state["provider"], self.device)
+        self._horizon = Horizon(**state.get("horizon", {}))
         if (scale := self._experience.reward_scale) and state["returns"]:
+            scale.gamma = LONG_GAMMA if self._horizon.is_long else scale.gamma
             scale.ret_rms.mean, scale.ret_rms.var, scale.ret_rms.count = state["returns"]
         self._course, self._is_masked = Course(**state["course"]), state["masked"]
         self.num_timesteps, self._n_updates = state["steps"], state["updates"]
@@ -477,7 +494,12 @@ class Agent(OnPolicyAlgorithm):
         """As in SB3, and from a run too. A whole policy without statistics, such as PPO's, turns ours off."""
         self._critic.settle()
         given = load_path_or_dict
-        parameters = dict(given) if isinstance(given, dict) else saving.parameters_in(given, self, device)
+        parameters = dict(given) if isinstance(given, dict) else saving.parameters_in(given, device)
+        if self._with_score and not self._n_updates and "log_std" in parameters.get("policy", ()):
+            vars(self).update(self._with_score, _with_score={})  # these weights are of the score gradient's policy
+            self._setup_model()
+        if not isinstance(given, dict):
+            saving.take_critic_activation(given, self)
         if state := parameters.pop("_provider_state", None):  # format 1
             self._solver.load_state_dict(state, self.device)
         super().set_parameters(parameters, exact_match, device)
@@ -516,8 +538,8 @@ class Agent(OnPolicyAlgorithm):
         return vars(self) | ({"_worlds": None, "_last_obs": None} if is_batched else {})
 
     def _excluded_save_params(self) -> list[str]:
-        parts = ("_solver", "_critic", "_course", "_experience", "_diagnosis", "_worlds", "_source", "_choose_device")
-        return [*super()._excluded_save_params(), *parts]
+        parts = ("_solver", "_critic", "_course", "_experience", "_diagnosis", "_collector", "_worlds", "_source")
+        return [*super()._excluded_save_params(), *parts, "_horizon", "_choose_device", "_with_score"]
 
     def _is_batched(self) -> bool:
         return bool(self._own_worlds) and self.recipe.n_envs > 1 and is_plain(self.rollout_buffer)

@@ -48,13 +48,15 @@ def provider_name(provider: Any) -> str:
     return provider if isinstance(provider, str) else f"{type(provider).__module__}:{type(provider).__qualname__}"
 
 
-def resolve(recipe: Recipe, env: VecEnv, policy_class: type, policy_kwargs: dict[str, Any]) -> Recipe:
+def resolve(
+    recipe: Recipe, env: VecEnv, policy_class: type, policy_kwargs: dict[str, Any], buffer_class: type | None
+) -> Recipe:
     given, is_stock = recipe.given(), has_stock_constructor(policy_class)
     for name in given.keys() & _POLICY_ARGUMENTS.keys():
         argument = _POLICY_ARGUMENTS[name]
         require(argument not in policy_kwargs, f"{name} and policy_kwargs' {argument} say the same. Give one.")
         require(is_stock, f"{policy_class.__name__} has its own constructor, so give {name} in policy_kwargs.")
-    own_preset = env.unwrapped.metadata.get("curvrl_preset") if recipe.gradient == "score" else None
+    own_preset = env.unwrapped.metadata.get("curvrl_preset") if recipe.gradient != "pathwise" else None
     chosen = {"preset": own_preset, **given}
 
     if OwnEnv.behind(env) is None:
@@ -65,7 +67,13 @@ def resolve(recipe: Recipe, env: VecEnv, policy_class: type, policy_kwargs: dict
         chosen |= {"n_envs": count, "n_steps": given["n_steps"] // count}
 
     extractor = extractor_of(policy_class, policy_kwargs)
-    values = dict(Recipe.parse(chosen).resolved(env.action_space, after_cnn=extractor is NatureCNN))
+    is_mlp = policy_class is ALIASES["MlpPolicy"] and extractor is FlattenExtractor
+    is_vector = isinstance(env.observation_space, spaces.Box) and not has_images(env.observation_space)
+    is_untouched = not (policy_kwargs or buffer_class or _is_normalised(env))
+    can_replay = is_mlp and is_vector and is_untouched
+    values = dict(Recipe.parse(chosen).resolved(env.action_space, extractor is NatureCNN, can_replay))
+    if "log_std_init" in policy_kwargs or not is_stock:
+        values["adapt_noise"] = given.get("adapt_noise", False)
     if values["normalize_observations"] and not (given.get("normalize") or given.get("normalize_observations")):
         values["normalize_observations"] = None  # that depends on the extractor which the policy turns out to have
     if _is_wrapped(env, wrappers.NormalizeObservation):
@@ -76,16 +84,15 @@ def resolve(recipe: Recipe, env: VecEnv, policy_class: type, policy_kwargs: dict
         values |= {"normalize": False, "normalize_observations": False}
     if "critic_activation" not in given and ("activation_fn" in policy_kwargs or not is_stock):
         values["critic_activation"] = None
-    if recipe.gradient == "pathwise":
-        _check_pathwise(values, env, policy_class is ALIASES["MlpPolicy"] and extractor is FlattenExtractor)
+    if values["gradient"] == "pathwise":
+        _check_pathwise(values, env, is_mlp and is_vector)
     return Recipe.parse(values)
 
 
 def _check_pathwise(values: dict[str, Any], env: VecEnv, is_mlp: bool) -> None:
     other = 'Use gradient="score" (--gradient score).'
     require(isinstance(env.action_space, spaces.Box), f"The pathwise gradient needs a Box of actions. {other}")
-    is_vector = isinstance(env.observation_space, spaces.Box) and not has_images(env.observation_space)
-    require(is_vector and is_mlp, f"The pathwise gradient needs MlpPolicy, and observations that are vectors. {other}")
+    require(is_mlp, f"The pathwise gradient needs MlpPolicy, and observations that are vectors. {other}")
     for name in ("use_sde", "final_std_ratio", "reused_rollouts", "bound_coef"):
         require(not values[name], f"The pathwise gradient has no {name}. Leave it out. Or: {other}")
 
@@ -123,6 +130,12 @@ def refuse_second_normaliser(policy: Policy, env: VecEnv) -> None:
         "This policy has learned to normalise its observations itself. Give it the environment without a normaliser.",
     )
     own.load_state_dict(own.pass_through())
+
+
+def _is_normalised(env: VecEnv) -> bool:
+    """By running statistics, which would leave a replay out of date."""
+    kinds = wrappers.NormalizeObservation, wrappers.NormalizeReward
+    return unwrap_vec_normalize(env) is not None or any(_is_wrapped(env, kind) for kind in kinds)
 
 
 def _is_wrapped(env: VecEnv, wrapper: type) -> bool:

@@ -6,85 +6,120 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 
 from curvrl.agents.collection import has_masks, peel
 from curvrl.agents.networks import copy_actor
+from curvrl.agents.noise import Draws, Noise
 from curvrl.agents.policy import Policy
-from curvrl.envs.batches import each
-from curvrl.envs.shard import Rollout, require_finite
+from curvrl.agents.recipe import Recipe
+from curvrl.envs.actor import Actor
+from curvrl.envs.batches import each, join
+from curvrl.envs.shard import STAGGERED, Rollout, require_finite
 from curvrl.envs.vec_env import ShardedVecEnv
 
-
-def start_whole(
-    env: VecEnv, policy: Policy, first: Any, steps: int, random: np.random.Generator
-) -> Callable[[], Rollout]:
-    """Begin a rollout from the observations `first`, and return what waits for it."""
-    layers, inner = peel(env)
-    actor, space = copy_actor(policy), policy.action_space
-    shape = (steps, env.num_envs, len(actor.layers[-1][1]))
-    if actor.is_squashed:
-        noise = random.standard_normal((*shape[:2], shape[2] // 2))
-    elif isinstance(space, spaces.Box):
-        noise = random.standard_normal(shape) * policy.network.log_std.exp().numpy(force=True)
-    else:  # the largest of logits plus Gumbel noise is a draw from their softmax
-        noise = random.gumbel(size=shape) if actor.sizes else random.logistic(size=shape)
-    noise = noise.astype(np.float32)
-    if isinstance(inner, ShardedVecEnv):
-        inner.rollout_async(actor, noise)
-        return lambda: _monitored(inner.rollout_wait(), layers)
-
-    def collect() -> Rollout:
-        record = _Record(inner, policy, first if policy.outer is None else policy.outer.get_original_obs())
-        for row in noise:
-            masks = record.masks()
-            sampled, taken = actor.act(record.observations[-1], row, None if masks is None else masks.numpy(force=True))
-            record.add(sampled, *inner.step(taken))
-        return _monitored(record.rollout(), layers)
-
-    return collect
+#: A rollout, and the log-probabilities that its actions had, where they are known.
+Collected = tuple[Rollout, np.ndarray | None]
 
 
-def collect_steps(
-    env: VecEnv,
-    policy: Policy,
-    rollout_buffer: RolloutBuffer,
-    last_obs: Any,
-    episode_starts: np.ndarray,
-    sde_sample_freq: int,
-    on_step: Callable[[dict[str, Any]], bool],
-) -> tuple[Rollout, np.ndarray] | None:
-    """SB3's loop, with its names for callbacks to read. Also gives the log-probabilities, or None if it is stopped."""
-    network, outer = policy.network, policy.outer
-    record = _Record(env, policy, last_obs if outer is None else outer.get_original_obs())
-    for n_steps in range(rollout_buffer.buffer_size):
-        if network.use_sde and (n_steps % sde_sample_freq if sde_sample_freq > 0 else n_steps) == 0:
-            network.reset_noise(env.num_envs)
-        with torch.no_grad():
-            obs_tensor, action_masks = policy.inputs(last_obs), record.masks()
-            if action_masks is None:
-                sampled, values, log_probs = network(obs_tensor)
+class Collector:
+    def __init__(self) -> None:
+        self._noise = Noise()
+        self._ahead: Draws | None = None
+
+    def start_whole(
+        self,
+        env: VecEnv,
+        policy: Policy,
+        recipe: Recipe,
+        first: Any,
+        steps: int,
+        random: np.random.Generator,
+        is_last: bool,
+    ) -> Callable[[], Collected]:
+        """Begin a rollout from the observations `first`, and return what waits for it.
+
+        Our worlds then play the start of the next with the same actor, so that they do not wait for the update.
+        """
+        (layers, inner), actor = peel(env), copy_actor(policy)
+
+        def draw(count: int) -> Draws:
+            return self._noise.draw(policy, (count, env.num_envs), recipe.noise_correlation or 0, random)
+
+        if not isinstance(inner, ShardedVecEnv):
+            added, log_probs = draw(steps)
+            return lambda: (_monitored(_step_through(inner, policy, actor, first, added), layers), log_probs)
+
+        if recipe.stagger and (inner.time_limit or 0) > steps:
+            inner.stagger()
+        head = self._ahead
+        if head is None or inner.ahead is not head.added or len(head.added) >= steps:
+            head = None
+        added, log_probs = draw(steps - len(head.added) if head else steps)
+        if head and log_probs is not None:
+            log_probs = join([head.log_probs, log_probs])
+        count = 0 if is_last else int((recipe.overlap or 0) * steps)
+        self._ahead = draw(count) if count else None
+        inner.rollout_async(actor, added, self._ahead.added if self._ahead else None, goes_on=head is not None)
+        return lambda: (_monitored(inner.rollout_wait(), layers), log_probs)
+
+    def collect_steps(
+        self,
+        env: VecEnv,
+        policy: Policy,
+        recipe: Recipe,
+        rollout_buffer: RolloutBuffer,
+        last_obs: Any,
+        episode_starts: np.ndarray,
+        on_step: Callable[[dict[str, Any]], bool],
+    ) -> Collected | None:
+        """SB3's loop, with its names for callbacks to read. Gives None if it is stopped."""
+        network, outer, sde_sample_freq = policy.network, policy.outer, recipe.sde_sample_freq
+        record = _Record(env, policy, last_obs if outer is None else outer.get_original_obs())
+        for n_steps in range(rollout_buffer.buffer_size):
+            if network.use_sde and (n_steps % sde_sample_freq if sde_sample_freq > 0 else n_steps) == 0:
+                network.reset_noise(env.num_envs)
+            with torch.no_grad():
+                obs_tensor, action_masks = policy.inputs(last_obs), record.masks()
+                if action_masks is None:
+                    sampled, values, log_probs = network(obs_tensor)
+                    sampled, log_probs = self._noise.correlate(
+                        network, sampled, log_probs, recipe.noise_correlation or 0
+                    )
+                else:
+                    sampled = policy.choose(obs_tensor, action_masks)
+                    values, log_probs = policy.evaluate(obs_tensor, sampled, action_masks)
+            actions = sampled.numpy(force=True)
+            clipped_actions = policy.in_units(actions)
+            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            shown = rewards.copy()
+            if not on_step(locals()):
+                return None
+            rollout_buffer.add(last_obs, actions, rewards, episode_starts, values, log_probs)
+            rewards = rollout_buffer.rewards[n_steps]  # as a callback or a subclass of the buffer has left them
+            if outer is None:
+                record.add(actions, new_obs, rewards, dones, infos)
             else:
-                sampled = policy.choose(obs_tensor, action_masks)
-                values, log_probs = policy.evaluate(obs_tensor, sampled, action_masks)
-        actions = sampled.numpy(force=True)
-        clipped_actions = policy.in_units(actions)
-        new_obs, rewards, dones, infos = env.step(clipped_actions)
-        shown = rewards.copy()
-        if not on_step(locals()):
-            return None
-        rollout_buffer.add(last_obs, actions, rewards, episode_starts, values, log_probs)
-        rewards = rollout_buffer.rewards[n_steps]  # as a callback or a subclass of the buffer has left them
-        if outer is None:
-            record.add(actions, new_obs, rewards, dones, infos)
-        else:
-            edit = outer.unnormalize_reward(rewards - shown)
-            raw_infos = [_with_raw_ending(info, outer) for info in infos]
-            record.add(actions, outer.get_original_obs(), outer.get_original_reward() + edit, dones, raw_infos)
-        last_obs, episode_starts = new_obs, dones
-    return record.rollout(), rollout_buffer.log_probs.copy()
+                edit = outer.unnormalize_reward(rewards - shown)
+                raw_infos = [_with_raw_ending(info, outer) for info in infos]
+                record.add(actions, outer.get_original_obs(), outer.get_original_reward() + edit, dones, raw_infos)
+            last_obs, episode_starts = new_obs, dones
+        return record.rollout(), rollout_buffer.log_probs.copy()
+
+
+def is_ahead(env: VecEnv) -> bool:
+    """Whether the worlds have gone on from the last observations that they gave."""
+    return isinstance(inner := peel(env)[1], ShardedVecEnv) and inner.ahead is not None
+
+
+def _step_through(env: VecEnv, policy: Policy, actor: Actor, first: Any, noise: np.ndarray) -> Rollout:
+    record = _Record(env, policy, first if policy.outer is None else policy.outer.get_original_obs())
+    for row in noise:
+        masks = record.masks()
+        sampled, taken = actor.act(record.observations[-1], row, None if masks is None else masks.numpy(force=True))
+        record.add(sampled, *env.step(taken))
+    return record.rollout()
 
 
 def last(rollout: Rollout) -> Any:
@@ -149,9 +184,12 @@ def _monitored(rollout: Rollout, layers: list[VecMonitor | VecNormalize]) -> Rol
         inner = layer.venv
         try:
             for step, dones in enumerate(rollout.dones):
-                result = (None, rewards[step], dones, [endings.get((step, world), {}) for world in range(len(dones))])
+                infos = [endings.get((step, world), {}) for world in range(len(dones))]
+                given_up = np.array([STAGGERED in info for info in infos])
+                result = (None, rewards[step], dones & ~given_up, infos)
                 layer.venv = SimpleNamespace(step_wait=lambda result=result: result)  # type: ignore[assignment]
                 infos = layer.step_wait()[3]
+                layer.episode_returns[given_up] = layer.episode_lengths[given_up] = 0
                 endings.update({(step, world): infos[world] for world in dones.nonzero()[0].tolist()})
         finally:
             layer.venv = inner

@@ -24,6 +24,7 @@ class Course:
         earlier_steps: those made before the count was last reset.
         noise_target: the log std that the last update steered to; None for weights that are new.
         noise_ceiling: the highest that it may steer to.
+        noise_cut: how far below its planned path the log std is steered.
     """
 
     steps: tuple[int, int] = (0, 0)
@@ -31,6 +32,7 @@ class Course:
     earlier_steps: int = 0
     noise_target: float | None = None
     noise_ceiling: float = math.inf
+    noise_cut: float = 0.0
     has_new_call: bool = True
 
     def begin(self, steps: tuple[int, int], samples: int, is_whole: bool, planned: int | None) -> None:
@@ -56,7 +58,7 @@ class Course:
             return Bonus(ent_coef)
         if recipe.final_std_ratio is not None and not recipe.use_sde and hasattr(network, "log_std"):
             log_std = float((network.log_std.detach() - (0 if scale is None else scale.log())).mean())
-            target = network.log_std_init + progress * math.log(recipe.final_std_ratio)
+            target = network.log_std_init - self.noise_cut + progress * math.log(recipe.final_std_ratio)
             if recipe.final_std_ratio <= 1:  # a longer run, or weights from elsewhere, must not widen the noise again
                 if self.noise_target is None:
                     self.noise_ceiling = log_std

@@ -74,9 +74,9 @@ class Experience:
             self.reward_scale.returns = np.zeros(1)
 
     @torch.no_grad()
-    def add(self, rollout: Rollout, log_probs: np.ndarray | None, policy: Policy, reused: int) -> None:
-        """Without `log_probs`, the policy and all statistics stood still during the rollout."""
-        outer = policy.outer if log_probs is None else None
+    def add(self, rollout: Rollout, log_probs: np.ndarray | None, policy: Policy, reused: int, is_whole: bool) -> None:
+        """All statistics stood still during a rollout that `is_whole`. `log_probs` are by default the policy's."""
+        outer = policy.outer if is_whole else None
         if log_probs is None:
             log_probs = _table(policy.evaluate(*_batch(rollout, policy))[1], rollout)
         self.kept = [*(self.kept[-reused:] if reused else ()), (rollout, log_probs)]
@@ -152,7 +152,9 @@ class Experience:
         rewards[cuts] += buffer.gamma * future[buffer.n_envs :]
         values = np.vstack([values, future[: buffer.n_envs]])
         discounts = np.float32(buffer.gamma) * ~rollout.dones
-        return Estimate(values, rewards, advantages_of(rewards, values, discounts, weights, buffer.gae_lambda), weights)
+        # The newest lags by one update at most, and cutting its traces would slow the critic's learning.
+        cut = np.ones_like(weights) if rollout is self.kept[-1][0] else weights
+        return Estimate(values, rewards, advantages_of(rewards, values, discounts, cut, buffer.gae_lambda), weights)
 
 
 def is_plain(buffer: RolloutBuffer) -> bool:

@@ -31,6 +31,7 @@ def note_update(agent: "Agent", outcome: Outcome, bound: float, number: int) -> 
         "train/kl_divergence_loss": outcome.kl,
         "train/target_kl": bound,
         "train/gamma": buffer.gamma,
+        "train/gae_lambda": buffer.gae_lambda,
         "train/policy_objective": outcome.gain,
         "train/step_cuts": outcome.cuts,
     }
@@ -42,6 +43,13 @@ def note_update(agent: "Agent", outcome: Outcome, bound: float, number: int) -> 
     logger.record("train/skip_reason", outcome.refusal)
     if outcome.refusal is None:
         del logger.name_to_value["train/skip_reason"], logger.name_to_excluded["train/skip_reason"]
+
+
+def note_choices(agent: "Agent", sentences: dict[str, str]) -> None:
+    for topic, sentence in sentences.items():
+        agent.logger.record(f"choice/{topic}", sentence, exclude=("stdout", "log"))  # their table would cut it short
+        if agent.verbose >= 1:
+            print(sentence)
 
 
 def dump(agent: "Agent", iteration: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from curvrl.agents.critic import Critic
+from curvrl.agents.critic import Critic, with_smaller_fisher
 from curvrl.agents.experience import Experience
 from curvrl.agents.fisher import linearise
 from curvrl.agents.heads import SquashedGaussian
@@ -72,7 +72,8 @@ class QCritic(Critic):
 
     def objective(self, policy: Policy, experience: Experience, terms: Terms) -> Objective:
         inputs = _inputs(policy, self.replay.sample(2 * terms.recipe.batch_size, terms.random).observations)
-        actor, seen = linearise(policy, inputs), features(policy.network, inputs)
+        actor = with_smaller_fisher(linearise(policy, inputs), policy, inputs, None, len(inputs), terms)
+        seen = features(policy.network, inputs)
         noise = self._noise(seen, terms.random)
         # The weight rises while the policy has less entropy than it should.
         entropy = -float(SquashedGaussian.sample(actor.outputs, noise)[1].mean()) / self._actions

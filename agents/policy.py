@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
 from curvrl.agents import normaliser
+from curvrl.agents.adam import Adam
 from curvrl.agents.heads import Categorical, Head, StateNoise, head_for, masked
 from curvrl.agents.recipe import Recipe
 from curvrl.agents.support import each_part, from_zero, parts
@@ -189,8 +190,9 @@ def build_network(
         "activation_fn": ACTIVATIONS[recipe.actor_activation],
         "log_std_init": recipe.log_std_init,
     }
-    if recipe.critic_weight_decay:
-        ours["optimizer_kwargs"] = {"eps": 1e-5, "weight_decay": recipe.critic_weight_decay}
+    if recipe.critic_weight_decay or "optimizer_class" not in arguments:
+        ours["optimizer_class"] = Adam
+        ours["optimizer_kwargs"] = {"eps": 1e-5, "weight_decay": recipe.critic_weight_decay}  # SB3's eps
     arguments = ours | arguments if has_stock_constructor(kind) else arguments
     network = kind(each_part(from_zero, observations), from_zero(actions), rate, use_sde=recipe.use_sde, **arguments)
     if is_pathwise:
@@ -208,7 +210,7 @@ def build_network(
         _start_in_units(network, actions, policy.action_scale)
     if any(np.any(getattr(space, "start", 0)) for space in (actions, *parts(observations))):
         network.predict = policy.predict
-    if type(network.optimizer) is torch.optim.Adam:
+    if type(network.optimizer) in (Adam, torch.optim.Adam):
         for group in network.optimizer.param_groups:
             if group["fused"] is None and group["foreach"] is None:
                 group["fused"] = True

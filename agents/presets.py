@@ -7,9 +7,13 @@ from typing import Any
 from gymnasium import spaces
 
 SAMPLES_PER_UPDATE = {"score": 2048, "pathwise": 256}
-_SEVERAL_ACTIONS = 3
+OF_THE_HORIZON = {"gamma", "final_gamma", "gae_lambda"}
+_SEVERAL_ACTIONS, _FEW_ACTIONS, _MANY_ACTIONS = 3, 4, 13
+#: Whoever gives any other setting has chosen it for on-policy learning.
+_FOR_EITHER_GRADIENT = {"provider", "provider_options", "n_envs", "gamma", "replay_size", "target_entropy"}
 
-_BARE_UPDATE = {"anneal": False, "final_std_ratio": None, "bound_coef": 0.0, "reused_rollouts": 0}
+_ON_POLICY = {"reused_rollouts": 0, "overlap": 0.0, "fisher_share": 1.0, "noise_correlation": 0.0}
+_BARE_UPDATE = {**_ON_POLICY, "anneal": False, "final_std_ratio": None, "bound_coef": 0.0, "stagger": False}
 _PRESETS: dict[str, dict[str, Any]] = {
     "plain": {
         **_BARE_UPDATE,
@@ -69,10 +73,18 @@ def preset(name: str | None, provider: str, use_sde: bool) -> dict[str, Any]:
     return {**values, "log_std_init": 0.0} if name == "plain" and use_sde else values
 
 
+def gradient(actions: spaces.Space, chosen: Mapping[str, Any]) -> str:
+    """The score's noise grows with the number of actions."""
+    is_free = chosen.keys() <= _FOR_EITHER_GRADIENT
+    return "pathwise" if is_free and action_count(actions) >= _MANY_ACTIONS else "score"
+
+
 def pathwise(provider: str) -> dict[str, Any]:
     return {
         **_BARE_UPDATE,
         "anneal": True,
+        "overlap": 0.5,
+        "stagger": True,
         "target_kl": 0.05,
         "gamma": 0.99,
         "log_std_init": -0.25,
@@ -88,18 +100,24 @@ def pathwise(provider: str) -> dict[str, Any]:
 
 def by_rule(actions: spaces.Space, provider: str, use_sde: bool, after_cnn: bool) -> dict[str, Any]:
     count, layers = action_count(actions), () if after_cnn else (64, 64)
-    continuous = {"gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.92, "reused_rollouts": 3}
-    discrete = {"gamma": 0.99, "gae_lambda": 0.98, "reused_rollouts": 0}
+    reuse: dict[str, Any] = {"reused_rollouts": 3, "fisher_share": 0.25}
+    if isinstance(actions, spaces.Box):
+        own = {**reuse, "overlap": 0.5, "gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.92}
+        own |= {"target_kl": 0.01 * count, "noise_correlation": 0.0}
+        # With more actions, lasting noise knocks a robot over, and each sample says more of the Fisher matrix.
+        own |= {"noise_correlation": 0.5, "fisher_share": 0.5} if count <= _FEW_ACTIONS else {}
+    else:
+        own = {**_ON_POLICY, "gamma": 0.99, "gae_lambda": 0.98, "target_kl": 0.01}
+        own |= {} if after_cnn else {**reuse, "target_kl": 0.03, "noise_correlation": 0.5}
     return {
-        **(continuous if isinstance(actions, spaces.Box) else discrete),
-        "target_kl": 0.01 * count,
+        **own,
         "provider_options": provider_options(provider, actions),
         # State-dependent noise adds up over the last layer's features.
         "log_std_init": -2.0 if use_sde else -0.25 + spare_noise(actions),
         "actor_layers": layers,
         "critic_layers": layers,
         # In small swing-up tasks, whose returns start negative, a ReLU critic teaches the policy to hang still.
-        "critic_activation": "relu" if count >= _SEVERAL_ACTIONS else "tanh",
+        "critic_activation": "tanh" if spare_noise(actions) else "relu",
     }
 
 

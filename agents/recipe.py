@@ -30,6 +30,12 @@ RELEASE_1: dict[str, Any] = {
     "final_std_ratio": None,
     "bound_coef": 0.0,
     "reused_rollouts": 0,
+    "overlap": 0.0,
+    "fisher_share": 1.0,
+    "stagger": False,
+    "noise_correlation": 0.0,
+    "adapt_horizon": False,
+    "adapt_noise": False,
     "normalize": False,
     "normalize_observations": False,
     "scale_actions": False,
@@ -48,22 +54,30 @@ class Recipe(Settings):
     """Arguments of the provider, such as damping=0.3 shrinkage=lanczos."""
     preset: Literal["plain", "thesis", "basketball"] | None = None
     """Other defaults: plain has no schedules, reuse or normalisation, and thesis is the thesis's table D.2."""
-    gradient: Literal["score", "pathwise"] = "score"
-    """score weights the actions by their advantages. pathwise goes through a Q critic, and has its own defaults."""
+    gradient: Literal["score", "pathwise"] | None = None
+    """score weights actions by their advantages. pathwise, the default for over 12 actions, goes through a Q critic."""
     n_envs: PositiveInt = 16
     """Copies of an environment that is given by its id."""
     n_steps: PositiveInt | None = None
     """Steps of each copy in one update. By default, 2048 over all copies."""
     target_kl: PositiveFloat | Callable[[float], float] | None = None
-    """The bound on the joint KL of an update. By default it grows with the number of actions."""
+    """The bound on the joint KL of an update. By default, 0.01 for each continuous action, and 0.03 for others."""
     gamma: float | None = Field(None, ge=0, le=1)
     """The first discount. By default, 0.98 for continuous actions and 0.99 for others."""
     final_gamma: float | None = Field(None, ge=0, lt=1)
     """The discount at the end of the run. By default, 0.993 for continuous actions, unless gamma is given."""
+    adapt_horizon: bool | None = None
+    """Lengthen the horizon where the run shows the need. On, unless gamma, final_gamma or gae_lambda is given."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
     """The weight of longer returns in the advantages. By default, 0.92 for continuous actions and 0.98 for others."""
     reused_rollouts: NonNegativeInt | None = None
-    """Earlier rollouts that the actor learns from again. By default, 3 for continuous actions and 0 for others."""
+    """Earlier rollouts that the actor learns from again. By default 3, but 0 for choices from images."""
+    overlap: float | None = Field(None, ge=0, lt=1)
+    """The share of a rollout that workers play during the update before it. By default, half for continuous actions."""
+    fisher_share: float | None = Field(None, gt=0, le=1)
+    """The share of new samples, 256 at least, in the Fisher matrix. By default, with reuse, a half or a quarter."""
+    stagger: bool = True
+    """Give up the worlds' first episodes at different times, so that each rollout holds all stages of an episode."""
     normalize: bool = True
     """Scale rewards, and by default observations, by running statistics, unless the environment does."""
     normalize_observations: bool | None = None
@@ -84,6 +98,10 @@ class Recipe(Settings):
     """The actor's activation."""
     log_std_init: float | None = None
     """The log of the first action noise. By default, -0.25; more for one or two actions, and -2 with use_sde."""
+    adapt_noise: bool | None = None
+    """Narrow that noise if its cost makes it best to end an episode. On, unless log_std_init is given."""
+    noise_correlation: float | None = Field(None, ge=0, lt=1)
+    """Between the action noise of one step and the next. By default 0.5, but 0 for over four continuous actions."""
     final_std_ratio: PositiveFloat | None = 0.35
     """Steer the action noise to this share of its first size at the end of the run. None or use_sde leaves it free."""
     bound_coef: NonNegativeFloat = 1.0
@@ -91,7 +109,7 @@ class Recipe(Settings):
     ent_coef: NonNegativeFloat = 0.0
     """The weight of the policy's entropy in the objective."""
     anneal: bool = True
-    """Let that weight and the KL bound fall in a line, to a twentieth at the end of the run."""
+    """Let that weight, the KL bound and the noise's correlation fall in a line, to a twentieth at the run's end."""
     use_sde: bool = False
     """State-dependent exploration."""
     sde_sample_freq: int = -1
@@ -99,7 +117,7 @@ class Recipe(Settings):
     critic_layers: tuple[PositiveInt, ...] | None = None
     """The widths of the critic's hidden layers, with the same default."""
     critic_activation: Activation | None = None
-    """The critic's activation. By default, relu for three or more continuous actions, and otherwise tanh."""
+    """The critic's activation. By default relu, but tanh for one or two continuous actions."""
     critic_weight_decay: NonNegativeFloat = 0.0
     """The critic's L2 penalty."""
     learning_rate: NonNegativeFloat | Callable[[float], float] = 1e-3
@@ -118,17 +136,25 @@ class Recipe(Settings):
         chosen = {name: getattr(self, name) for name in Recipe.model_fields if name in self.model_fields_set}
         return {name: value for name, value in chosen.items() if value is not None or name.startswith("final_")}
 
-    def resolved(self, actions: spaces.Space, after_cnn: bool = False) -> Self:
-        """With nothing left to a rule or a preset, so that it means the same in later versions."""
+    def resolved(self, actions: spaces.Space, after_cnn: bool = False, can_replay: bool = False) -> Self:
+        """With nothing left to a rule or a preset, so that it means the same in later versions.
+
+        The rule takes the pathwise gradient only for an environment and a policy that `can_replay`.
+        """
         chosen = presets.merge(presets.preset(self.preset, self.provider, self.use_sde), self.given())
         rules = presets.by_rule(actions, self.provider, self.use_sde, after_cnn)
-        if self.gradient == "pathwise":
+        gradient = self.gradient or (presets.gradient(actions, chosen) if can_replay else "score")
+        if gradient == "pathwise":
             chosen = presets.merge(presets.pathwise(self.provider), chosen)
-        values = presets.merge(dict(self), rules, chosen)
+        rules["adapt_horizon"] = chosen.keys().isdisjoint(presets.OF_THE_HORIZON)
+        rules["adapt_noise"] = "log_std_init" not in chosen
+        values = presets.merge(dict(self), rules, chosen, {"gradient": gradient})
         if "gamma" in chosen:
             values["final_gamma"] = chosen.get("final_gamma")
         require(values["final_gamma"] is None or values["gamma"] < 1, "With a final_gamma, gamma must be below 1.")
-        values["n_steps"] = values["n_steps"] or math.ceil(presets.SAMPLES_PER_UPDATE[self.gradient] / values["n_envs"])
+        is_continuous = isinstance(actions, spaces.Box)
+        require(is_continuous or not chosen.get("overlap") or gradient != "score", "overlap needs a Box of actions.")
+        values["n_steps"] = values["n_steps"] or math.ceil(presets.SAMPLES_PER_UPDATE[gradient] / values["n_envs"])
         if values["normalize_observations"] is None:
             values["normalize_observations"] = values["normalize"]
         return self.parse(values)

@@ -38,6 +38,7 @@ _BEYOND_SB3 = (
     "provider",
     "returns",
     "course",
+    "horizon",
     "masked",
 )  # the parts of the state that SB3's own fields do not hold
 
@@ -107,20 +108,26 @@ def from_checkpoint(kind: type[A], checkpoint: dict[str, Any], device: Any, chan
     return agent
 
 
-def parameters_in(path: Any, agent: "Agent", device: Any) -> dict[str, Any]:
-    """A file's weights and optimizer. The agent's critic takes the activation that they were trained with."""
+def parameters_in(path: Any, device: Any) -> dict[str, Any]:
+    """A file's weights and optimizer."""
+    if _is_zip(path):
+        with _opened(path) as archive:
+            archive.getinfo("data")
+            return load_from_zip_file(path, load_data=False, device=device)[1]
+    state = upgraded_state(_checkpoint_at(path))
+    return {"policy": state["policy"], "policy.optimizer": state["critic_optimizer"]}
+
+
+def take_critic_activation(path: Any, agent: "Agent") -> None:
+    """The one that the file's weights were trained with."""
     if _is_zip(path):
         with _opened(path) as archive:
             activation = json.loads(archive.read("data")).get("critic_activation")
-        parameters = load_from_zip_file(path, load_data=False, device=device)[1]
     else:
-        checkpoint = _checkpoint_at(path)
-        state, activation = upgraded_state(checkpoint), checkpoint["config"]["critic_activation"]
-        parameters = {"policy": state["policy"], "policy.optimizer": state["critic_optimizer"]}
+        activation = _checkpoint_at(path)["config"]["critic_activation"]
     if agent.recipe.gradient == "score":
         set_critic_activation(agent.policy, activation)
         vars(agent)["critic_activation"] = activation
-    return parameters
 
 
 def source_of(checkpoint: dict[str, Any]) -> Source:
@@ -198,7 +205,9 @@ def _from_zip(
     require(
         version <= FORMAT_VERSION, f"{path} is in format {version}, from a newer curvrl. Upgrade curvrl to load it."
     )
-    filled = _unsaid_in_zip(data) if version == 1 else {}
+    filled = (
+        _unsaid_in_zip(data) if version == 1 else {name: RELEASE_1[name] for name in RELEASE_1.keys() - data.keys()}
+    )
     of_provider = ("provider", "provider_options", "cg_damping", "cg_max_steps") if "provider" in changes else ()
     filled |= _changed(data | filled, {name: value for name, value in changes.items() if name not in of_provider})
     # Where worlds count as one environment, set_env shares out the update's samples afterwards.
@@ -240,6 +249,8 @@ def _unsaid_in_zip(data: dict[str, Any]) -> dict[str, Any]:
 def _changed(saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """`changes` as attributes. The options of a provider that is replaced go with it."""
     changes = {"final_gamma": None, **changes} if "gamma" in changes else dict(changes)
+    if changes.keys() & presets.OF_THE_HORIZON:
+        changes.setdefault("adapt_horizon", False)
     for name in changes.keys() & _BUILT_IN:
         require(changes[name] == saved[name], f"A saved agent keeps its {name}. For another, make a new agent.")
     short = (changes.pop(name, None) for name in ("cg_damping", "cg_max_steps"))

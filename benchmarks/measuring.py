@@ -12,14 +12,14 @@ from pathlib import Path
 import psutil
 
 
-def median_seconds(functions, repeats):
+def median_seconds(functions, repeats, clock=time.perf_counter):
     """The median time of each function. They take turns, so that a change in the machine's pace hits all alike."""
     times = {name: [] for name in functions}
     for _ in range(repeats + 1):
         for name, function in functions.items():
-            started = time.perf_counter()
+            started = clock()
             function()
-            times[name].append(time.perf_counter() - started)
+            times[name].append(clock() - started)
     return {name: statistics.median(own[1:]) for name, own in times.items()}
 
 

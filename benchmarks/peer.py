@@ -1,4 +1,4 @@
-"""The peers: sb3-contrib's TRPO with rl-zoo3's settings, and SB3's PPO, on the reference PyBullet robots."""
+"""The peers: sb3-contrib's TRPO with rl-zoo3's settings, and SB3's PPO. PyBullet's robots are the reference ones."""
 
 import tempfile
 import time
@@ -31,7 +31,7 @@ ZOO_SETTINGS = {
 
 def reference_env(env_id, n_envs, seed, vec_env_cls=DummyVecEnv):
     def make():
-        return gym.make(f"pybullet_envs_gymnasium:{env_id}")
+        return gym.make(f"pybullet_envs_gymnasium:{env_id}" if "Bullet" in env_id else env_id)
 
     return make_vec_env(make, n_envs, seed=seed, vec_env_cls=vec_env_cls)
 
@@ -39,7 +39,7 @@ def reference_env(env_id, n_envs, seed, vec_env_cls=DummyVecEnv):
 def make_peer(algo, env_id, seed, vec_env_cls=DummyVecEnv, n_envs=2, **options):
     env = VecNormalize(reference_env(env_id, n_envs, seed, vec_env_cls))
     kind, settings = {"trpo": (TRPO, ZOO_SETTINGS), "ppo": (PPO, {}), "our import": (agents.TRPO, {})}[algo]
-    settings = settings and {**settings, "n_steps": 2048 // n_envs}
+    settings = {**settings, "n_steps": 2048 // n_envs}  # the same samples in an update as ours
     return kind("MlpPolicy", env, seed=seed, device="cpu", **settings, **options)
 
 

@@ -4,6 +4,7 @@ python benchmarks/scaling.py [--parts fisher workers batch memory]
 """
 
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from stable_baselines3.common.logger import Logger
 from torch.nn.utils import parameters_to_vector
 
 from curvrl.agents import TRPO
-from curvrl.agents.collector import start_whole
+from curvrl.agents.collector import Collector
 from curvrl.agents.fisher import linearise
 from curvrl.envs import make_vec_env
 from curvrl.runs import training
@@ -49,7 +50,8 @@ def fisher():
 def workers():
     def collector(count):
         model = TRPO("MlpPolicy", make_vec_env(ENV, 16, 0, workers=count), seed=0).learn(0)
-        return lambda: start_whole(model.env, model.acting, None, 128, np.random.default_rng(0))()
+        start, random = Collector().start_whole, np.random.default_rng(0)
+        return lambda: start(model.env, model.acting, model.recipe, None, 128, random, is_last=True)()
 
     seconds = median_seconds({"one": collector(1), "two": collector(2)}, 21)
     return {**seconds, "speed_up": seconds["one"] / seconds["two"]}
@@ -68,7 +70,7 @@ def _update_cost(n_steps):
         model.collect_rollouts(env, model._setup_learn(1)[1], model.rollout_buffer, n_steps)
         megabytes = added_megabytes(model.train)
         parts = {"update": model.train, "actor": actor_alone}
-        return {"megabytes": megabytes, **median_seconds(parts, 7)}
+        return {"megabytes": megabytes, **median_seconds(parts, 7, time.process_time)}
 
 
 def batch():

@@ -1,136 +1,103 @@
 """Steps a second of whole training runs, ours and the peers', one after the other. Run it on an idle machine.
 
-    python benchmarks/speed.py [--parts ways robots] [--envs ID...] [--steps N]
+    python benchmarks/speed.py [--envs ID...] [--earlier CHECKOUT]
 
-Our time goes from making the environments to the last checkpoint. The peers are spared their start-up and
-their first update, so that a short run of theirs stands for a long one.
+Our time is that of the whole command, from the interpreter's start to its end, with no final evaluation. The peers are
+spared their start-up and their first update, so that a short run of theirs stands for a long one. Install mujoco.
+`--earlier` adds the command of a checkout of version 0.1.
 """
 
-import multiprocessing
+import itertools
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from contextlib import closing
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from unittest import mock
 
-import numpy as np
-import torch
+import psutil
 import tyro
-from measuring import in_new_process
+from limits import stepping_rates
+from measuring import family_megabytes, in_new_process
 from record import ROBOTS, once, show
 
-from curvrl.agents import TRPO
-from curvrl.envs.bullet import pybullet
-from curvrl.envs.factory import find_worlds
-from curvrl.envs.shard import Shard
-from curvrl.processes import usable_cores
-from curvrl.runs import training
-from curvrl.runs.config import make_config
+from curvrl.runs.folder import Status
 
 REPEATS = 3
-PEER_STEPS = 10_240
+STEPS, SHORTER_STEPS, PEER_STEPS, TRIAL_STEPS = 300_000, 61_440, 8192, 2048
+HOPPER, HERE = ROBOTS[0], Path(__file__).resolve().parents[1]
+WITH_PEERS = (HOPPER, "HalfCheetah-v5", "CartPole-v1")
+WAYS = list(itertools.product((2, 16, 64), (False, True)))  # environments, and whether each has a process
 
 
-def our_rate(env, steps, seed):
+def command(env, steps, seed, checkout=HERE):
+    """The rates of the whole command and of its training alone, and the most megabytes that its processes held."""
+    flags = f"-m curvrl train --env {env} --steps {steps} --seed {seed} --eval-episodes 0 --out run".split()
     with tempfile.TemporaryDirectory() as folder:
-        started = time.perf_counter()
-        training.start(make_config({"env": env, "steps": steps, "seed": seed, "eval_episodes": 0}), Path(folder))
-        return steps / (time.perf_counter() - started)
+        started, megabytes = time.perf_counter(), 0
+        variables = {**os.environ, "PYTHONPATH": str(checkout)}
+        process = subprocess.Popen([sys.executable, *flags], cwd=folder, env=variables, stdout=subprocess.DEVNULL)
+        while process.poll() is None:
+            with suppress(subprocess.TimeoutExpired, psutil.NoSuchProcess):
+                megabytes = max(megabytes, family_megabytes(psutil.Process(process.pid)))
+                process.wait(1)
+        if process.returncode:
+            raise SystemExit(process.returncode)
+        seconds, training = time.perf_counter() - started, Status.read(Path(folder, "run")).seconds
+    return round(steps / seconds), round(steps / training), round(megabytes)
 
 
-def one_liner_rate(env, steps, seed):
-    started = time.perf_counter()
-    TRPO("MlpPolicy", env, seed=seed).learn(steps)
-    return steps / (time.perf_counter() - started)
-
-
-def zoo_rate(env, seed, algo, subprocesses=False, n_envs=2):
+def peer_rates(env, seed, trials, steps):
+    """For each of `trials`: an algorithm, a number of environments, and whether they are in subprocesses."""
+    import torch
     from peer import make_peer
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
     torch.set_num_threads(1)  # as rl-zoo3 advises for small networks
-    model = make_peer(algo, env, seed, SubprocVecEnv if subprocesses else DummyVecEnv, n_envs).learn(1)
-    started = time.perf_counter()
-    model.learn(PEER_STEPS, reset_num_timesteps=False)
-    seconds = time.perf_counter() - started
-    model.env.close()
-    return PEER_STEPS / seconds
-
-
-def physics_rate(env):
-    """Steps a second of `stepSimulation` alone, under random actions."""
-    simulate, spent = pybullet.stepSimulation, []
-
-    def timed(world):
+    rates = []
+    for algo, n_envs, subprocesses in trials:
+        kind = partial(SubprocVecEnv, start_method="fork") if subprocesses else DummyVecEnv
+        model = make_peer(algo, env, seed, kind, n_envs).learn(1)
         started = time.perf_counter()
-        simulate(world)
-        spent.append(time.perf_counter() - started)
-
-    with closing(Shard(lambda: find_worlds(env, {})(8))) as shard, mock.patch.object(pybullet, "stepSimulation", timed):
-        shard.reset(range(8), [{}] * 8)
-        for actions in np.random.default_rng(0).normal(0, 0.6, (800, 8, *shard.spaces()[1].shape)):
-            shard.step(actions)
-    return len(spent) / sum(spent)
+        model.learn(steps, reset_num_timesteps=False)
+        rates.append(round(steps / (time.perf_counter() - started)))
+        model.env.close()
+    return rates
 
 
-def measure(env, steps, method):
-    if method == "physics":
-        with multiprocessing.get_context("spawn").Pool(usable_cores()) as pool:
-            return {"rates": [round(sum(pool.map(physics_rate, [env] * usable_cores()))) for _ in range(REPEATS)]}
-    if method == "curvrl":
-        runs = [in_new_process(our_rate, env, steps, seed) for seed in range(REPEATS)]
-        extra = {"megabytes": round(max(max(memory) for _, memory in runs))}
-    else:
-        trials = {way: in_new_process(zoo_rate, env, 0, method, way) for way in (False, True)}
-        way = max(trials, key=lambda way: trials[way][0])
-        runs = [trials[way], *(in_new_process(zoo_rate, env, seed, method, way) for seed in range(1, REPEATS))]
-        extra = {"subprocesses": way, "other_way": round(trials[not way][0])}
-    return {"rates": [round(rate) for rate, _ in runs], **extra}
-
-
-def measure_ways(env, steps):
+def measure(env, steps, with_peers, earlier):
     """They take turns, so that a change in the machine's pace hits all alike."""
-    rates = {}
+    row, peers = {"rates": defaultdict(list), "megabytes": 0}, {}
+    if with_peers:  # they collect alike, so the way that is best for one is best for the other
+        tried = in_new_process(peer_rates, env, 0, [("trpo", *way) for way in WAYS], TRIAL_STEPS)[0]
+        row["trials"] = [[*way, rate] for way, rate in zip(WAYS, tried, strict=True)]
+        peers = {algo: (algo, *WAYS[tried.index(max(tried))]) for algo in ("trpo", "ppo")}
+    if env == HOPPER:
+        peers |= {f"{algo}, two environments": (algo, 2, False) for algo in ("trpo", "our import")}
     for seed in range(REPEATS):
-        ways = {
-            "sb3-contrib in rl-zoo3's script": (zoo_rate, env, seed, "trpo"),
-            "sb3-contrib with 16 environments": (zoo_rate, env, seed, "trpo", False, 16),
-            "rl-zoo3's script with our import": (zoo_rate, env, seed, "our import"),
-            "the one-liner": (one_liner_rate, env, steps, seed),
-            "curvrl train": (our_rate, env, steps, seed),
-        }
-        for name, call in ways.items():
-            rates.setdefault(name, []).append(round(in_new_process(*call)[0]))
-    return {"rates": rates}
+        whole, training, megabytes = command(env, steps, seed)
+        turn = {"curvrl": whole, "curvrl, training alone": training}
+        if earlier and env in ROBOTS:
+            turn["0.1"], turn["0.1, training alone"], _ = command(env, steps, seed, earlier)
+        if peers:
+            turn |= zip(peers, in_new_process(peer_rates, env, seed, [*peers.values()], PEER_STEPS)[0], strict=True)
+        for name, rate in turn.items():
+            row["rates"][name].append(rate)
+        row["megabytes"] = max(row["megabytes"], megabytes)
+    return {**row, "limits": stepping_rates(env)}
 
 
-def show_ways(env, steps):
-    rates = {
-        name: statistics.median(own) for name, own in once("ways", measure_ways, env=env, steps=steps)["rates"].items()
-    }
-    show(
-        [env, "steps a second", "speed-up"],
-        [[name, rate, f"{rate / min(rates.values()):.1f}x"] for name, rate in rates.items()],
-    )
-
-
-def show_robots(envs, steps):
-    rows = []
+def main(envs: tuple[str, ...] = (*WITH_PEERS, *ROBOTS[1:]), earlier: Path | None = None):
     for env in envs:
-        found = [
-            once("speed", measure, env=env, steps=steps, method=own) for own in ("curvrl", "trpo", "ppo", "physics")
-        ]
-        ours, trpo, ppo, limit = (statistics.median(row["rates"]) for row in found)
-        rows.append([env, ours, trpo, ppo, f"{ours / trpo:.1f}x", limit, f"{ours / limit:.0%}", found[0]["megabytes"]])
-    show(["robot", "curvrl", "sb3-contrib TRPO", "SB3 PPO", "speed-up", "physics alone", "share", "MB"], rows)
-
-
-def main(parts: tuple[str, ...] = ("ways", "robots"), envs: tuple[str, ...] = ROBOTS, steps: int = 204_800):
-    if "ways" in parts:
-        show_ways(envs[0], steps)
-    if "robots" in parts:
-        show_robots(envs, steps)
+        steps = STEPS if env in WITH_PEERS else SHORTER_STEPS
+        row = once("speed", partial(measure, with_peers=env in WITH_PEERS, earlier=earlier), env=env, steps=steps)
+        rates = {name: statistics.median(own) for name, own in row["rates"].items()} | row["limits"]
+        lines = [[name, rate, f"{rates['curvrl'] / rate:.2f}"] for name, rate in rates.items()]
+        show([env, "steps a second", "our command as a multiple"], lines)
 
 
 if __name__ == "__main__":

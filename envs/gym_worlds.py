@@ -2,7 +2,8 @@
 
 import gc
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -120,6 +121,21 @@ class GymWorlds(Worlds):
             masks.append(masker())
             env.scope.leave()
         return masks
+
+    def _can_cut(self) -> bool:
+        return all(getattr(layer, "allow_early_resets", True) for layer in layers(self._envs[0]))  # SB3's Monitor
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        """With a render mode, LunarLander simulates its exhaust, and takes ten times as long."""
+        drawn = [env.unwrapped for env in self._envs if self._uses_no_globals and env.render_mode == "rgb_array"]
+        for env in drawn:
+            env.render_mode = None
+        try:
+            yield
+        finally:
+            for env in drawn:
+                env.render_mode = "rgb_array"
 
     def _episode(self, index: int, counted: Info, reported: Any) -> Info | None:
         episode, tally = super()._episode(index, counted, reported), self._tallies[index]

@@ -8,14 +8,16 @@ import gymnasium as gym
 import numpy as np
 
 from curvrl.envs.actor import Actor
-from curvrl.envs.batches import column, each, number, require_finite, row, set_rows, stack
+from curvrl.envs.batches import column, each, join, number, require_finite, row, set_rows, stack
 from curvrl.envs.gym_worlds import GymWorlds
 from curvrl.envs.isolation import Scope
 from curvrl.envs.worlds import Info, Step, Worlds
 from curvrl.errors import UserError, require
 
-__all__ = ["Description", "Rollout", "Shard", "require_finite"]
+__all__ = ["STAGGERED", "Description", "Rollout", "Shard", "require_finite"]
 
+#: In the info of an episode that was given up, to put the worlds out of step.
+STAGGERED = "curvrl.staggered"
 Stepped = tuple[Any, np.ndarray, np.ndarray, dict[int, Info], dict[int, Info]]
 
 
@@ -29,6 +31,13 @@ class Rollout(NamedTuple):
     endings: list[tuple[int, int, Info]]  # the step, world and info of each done
     idle: np.ndarray | None = None  # the steps that a world spent on its reset, which are no samples
     masks: np.ndarray | None = None  # the legal actions, where the worlds tell them
+
+    def followed_by(self, later: "Rollout") -> "Rollout":
+        observations = each(lambda old, new: np.concatenate([old[:-1], new]), self.observations, later.observations)
+        endings = self.endings + [(len(self.rewards) + step, world, info) for step, world, info in later.endings]
+        actions, rewards, dones, idle = join([(own.actions, own.rewards, own.dones, own.idle) for own in (self, later)])
+        masks = None if self.masks is None else join([self.masks, later.masks])
+        return Rollout(observations, actions, rewards, dones, endings, idle, masks)
 
 
 class Description(NamedTuple):
@@ -69,6 +78,9 @@ class Shard:
         self._sums: list[dict[str, list[float]]] = [{} for _ in range(worlds.count)]
         self._observations: Any = None
         self._started = time.time()
+        self._cuts: dict[int, int] = {}  # the lengths at which the present episodes are given up
+        self._next: tuple[Actor, np.ndarray] | None = None
+        self._ahead: Rollout | Exception | None = None
 
     def spaces(self) -> tuple[gym.Space, gym.Space]:
         return self._worlds.observation_space, self._worlds.action_space
@@ -86,12 +98,13 @@ class Shard:
         with self._scope:
             starts = self._worlds.reset_all(seeds, options)
         self._returns[:], self._lengths[:] = 0, 0
-        self._sums = [{} for _ in starts]
+        self._sums, self._cuts = [{} for _ in starts], {}
         self._observations = self._checked([observation for observation, _ in starts], len(starts))
         return self._observations, [info for _, info in starts]
 
     def step(self, actions: np.ndarray) -> Stepped:
         """Observations, rewards, dones, infos, and the infos of the resets that followed."""
+        self._cuts = {}
         with self._scope:
             return self._step(actions)
 
@@ -99,24 +112,30 @@ class Shard:
         with self._scope:
             return self._masks()
 
-    def rollout(self, actor: Actor, noise: np.ndarray) -> Rollout:
-        """One step for each row of `noise`."""
-        observations, rows, endings, masks = [self._observations], [], [], []
-        idle, is_masked = np.zeros(noise.shape[:2], bool), hasattr(self._worlds, "action_masks")
-        with self._scope:
-            for step, step_noise in enumerate(noise):
-                legal = [self._masks()] if is_masked else []
-                masks += legal
-                if self._worlds._idle is not None:
-                    idle[step] = self._worlds._idle
-                sampled, bounded = actor.act(self._observations, step_noise, *legal)
-                following, rewards, dones, infos, reset_infos = self._step(bounded)
-                observations.append(following)
-                rows.append((sampled, rewards, dones))
-                endings += [(step, index, infos[index]) for index in reset_infos]
-        actions, rewards, dones = (np.array(own) for own in zip(*rows, strict=True))
-        seen = each(lambda *steps: np.array(steps), *observations)
-        return Rollout(seen, actions, rewards, dones, endings, idle, np.array(masks) if is_masked else None)
+    def rollout(
+        self, actor: Actor, noise: np.ndarray, next_noise: np.ndarray | None = None, goes_on: bool = False
+    ) -> Rollout:
+        """One step for each row of `noise`, after those that were played ahead if it `goes_on` from them."""
+        ahead, self._ahead = self._ahead if goes_on else None, None
+        if isinstance(ahead, Exception):
+            raise ahead
+        rollout = self._play(actor, noise)
+        self._next = None if next_noise is None else (actor, next_noise)
+        return rollout if ahead is None else ahead.followed_by(rollout)
+
+    def stagger(self, lengths: Sequence[int]) -> None:
+        """Have rollouts give up the present episodes at these lengths, where they are not 0, and not count them."""
+        if self._worlds._can_cut():
+            self._cuts = {index: length for index, length in enumerate(lengths) if length}
+
+    def play_ahead(self) -> None:
+        """Begin the next rollout, if the last one came with noise for that. Call this once its answer is on its way."""
+        plan, self._next = self._next, None
+        if plan is not None:
+            try:
+                self._ahead = self._play(*plan)
+            except Exception as error:  # nobody is waiting to hear of it yet
+                self._ahead = error
 
     def ask(self, indices: list[int], method: str, *arguments: Any) -> list[Any]:
         with self._scope:
@@ -148,6 +167,24 @@ class Shard:
         with self._scope:
             self._worlds.close()
 
+    def _play(self, actor: Actor, noise: np.ndarray) -> Rollout:
+        observations, rows, endings, masks = [self._observations], [], [], []
+        idle, is_masked = np.zeros(noise.shape[:2], bool), hasattr(self._worlds, "action_masks")
+        with self._scope, self._worlds._unwatched():
+            for step, step_noise in enumerate(noise):
+                legal = [self._masks()] if is_masked else []
+                masks += legal
+                if self._worlds._idle is not None:
+                    idle[step] = self._worlds._idle
+                sampled, bounded = actor.act(self._observations, step_noise, *legal)
+                following, rewards, dones, infos, reset_infos = self._step(bounded)
+                observations.append(following)
+                rows.append((sampled, rewards, dones))
+                endings += [(step, index, infos[index]) for index in reset_infos]
+        actions, rewards, dones = (np.array(own) for own in zip(*rows, strict=True))
+        seen = each(lambda *steps: np.array(steps), *observations)
+        return Rollout(seen, actions, rewards, dones, endings, idle, np.array(masks) if is_masked else None)
+
     def _step(self, actions: np.ndarray) -> Stepped:
         if self._observations is None:
             raise gym.error.ResetNeeded("Call reset() before the first step.")
@@ -168,9 +205,13 @@ class Shard:
             dones |= self._lengths >= self._limit
         if self._info_keys:
             self._add_up(infos)
+        for index, length in self._cuts.items():
+            if self._lengths[index] >= length and not dones[index]:
+                dones[index], infos[index] = True, {STAGGERED: True}
         ended, reset_infos = dones.nonzero()[0].tolist(), {}
         if ended:
             for index in ended:
+                self._cuts.pop(index, None)
                 last = {"terminal_observation": row(observations, index), "TimeLimit.truncated": not terminated[index]}
                 infos[index] = infos.get(index, {}) | last
             starts = worlds.reset_ended(ended)
@@ -186,7 +227,9 @@ class Shard:
         counted = {"r": float(self._returns[index]), "l": int(self._lengths[index]), "t": time.time() - self._started}
         self._returns[index] = self._lengths[index] = 0
         episode = self._worlds._episode(index, counted, info.pop("episode", None))
-        if episode is None:
+        if STAGGERED in info:
+            self._sums[index] = {}
+        if episode is None or STAGGERED in info:
             return
         for key in self._info_keywords:
             require(key in info, f"info_keywords names {key!r}, which the last info of an episode lacks.")

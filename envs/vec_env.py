@@ -25,10 +25,13 @@ class ShardedVecEnv(VecEnv):
     Attributes:
         time_limit: the most steps of an episode; None if there is no limit or it is unknown.
         can_idle: whether a world may spend a step on its reset. The info of such a step is `{"idle": True}`.
+        ahead: the noise of the steps that the worlds have played beyond their last rollout, if any.
     """
 
     def __init__(self, shards: Sequence[_Shard]) -> None:
         self._shards = list(shards)
+        self.ahead: np.ndarray | None = None
+        self._is_in_step = False
         self._close = weakref.finalize(self, close_all, self._shards)
         try:
             descriptions = self._receive()
@@ -53,6 +56,7 @@ class ShardedVecEnv(VecEnv):
         return self._seeds
 
     def reset(self) -> VecEnvObs:
+        self.ahead, self._is_in_step = None, True
         for shard, part in zip(self._shards, self._slices, strict=True):
             shard.send("reset", self._seeds[part], self._options[part])
         observations, infos = zip(*self._receive(), strict=True)
@@ -63,6 +67,7 @@ class ShardedVecEnv(VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         require(len(actions) == self.num_envs, f"Expected {self.num_envs} actions, got {len(actions)}.")
+        self.ahead = None
         for shard, part in zip(self._shards, self._slices, strict=True):
             shard.send("step", actions[part])
 
@@ -76,12 +81,26 @@ class ShardedVecEnv(VecEnv):
                 self.reset_infos[part.start + index] = info
         return (join(observations), np.concatenate(rewards, dtype=np.float32), np.concatenate(dones), infos)
 
-    def rollout_async(self, actor: Actor, noise: np.ndarray) -> None:
+    def stagger(self) -> None:
+        """Spread worlds that were reset together over the time limit, so that a rollout sees all of an episode."""
+        if self._is_in_step and self.time_limit is not None:
+            lengths = [world * self.time_limit // self.num_envs for world in range(self.num_envs)]
+            for shard, part in zip(self._shards, self._slices, strict=True):
+                shard.send("stagger", lengths[part])
+            self._receive()
+        self._is_in_step = False
+
+    def rollout_async(
+        self, actor: Actor, noise: np.ndarray, next_noise: np.ndarray | None = None, goes_on: bool = False
+    ) -> None:
+        """With `next_noise`, the same actor then plays ahead. A rollout that `goes_on` starts with those steps."""
+        self.ahead, self._next_noise = None, next_noise
         for shard, part in zip(self._shards, self._slices, strict=True):
-            shard.send("rollout", actor, noise[:, part])
+            shard.send("rollout", actor, noise[:, part], None if next_noise is None else next_noise[:, part], goes_on)
 
     def rollout_wait(self) -> Rollout:
         parts = self._receive()
+        self.ahead = self._next_noise
         endings = [
             (step, worlds.start + index, info)
             for part, worlds in zip(parts, self._slices, strict=True)
@@ -119,6 +138,8 @@ class ShardedVecEnv(VecEnv):
         self._each(indices, "set", attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        if method_name == "reset":
+            self.ahead = None
         return self._each(indices, "call", method_name, args, kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:

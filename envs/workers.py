@@ -6,6 +6,7 @@ import pickle
 import select
 import signal
 import subprocess
+import sys
 import time
 import traceback
 import warnings
@@ -23,6 +24,7 @@ from curvrl.processes import exit_with_parent, start_module
 
 SILENCE_SECONDS = 60.0
 _CLOSING_SECONDS, _BUSY_CLOSING_SECONDS = 5.0, 1.0
+_ALL_PIPES_BYTES = 2**21
 _PLAYING = ("reset", "step", "rollout", "masks")
 
 
@@ -37,11 +39,13 @@ class LocalShard:
     def receive(self) -> Any:
         method, arguments = self._request
         try:
-            return getattr(self._shard, method)(*arguments)
+            answer = getattr(self._shard, method)(*arguments)
         except Exception as error:
             if (named := _named(error, method)) is error:
                 raise
             raise named from error
+        self._shard.play_ahead()
+        return answer
 
     def close(self) -> None:
         self._shard.close()
@@ -50,10 +54,15 @@ class LocalShard:
 class WorkerShard:
     """The first answer is the description. A request whose answer was never fetched is dropped at the next."""
 
-    def __init__(self, greeting: bytes) -> None:
+    def __init__(self, greeting: bytes, pipe_bytes: int) -> None:
         self._process = start_module("curvrl.envs.workers", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self._process.stdin is not None and self._process.stdout is not None
         self._requests, self._answers = self._process.stdin, self._process.stdout
+        if sys.platform == "linux":  # a worker whose answer fits the pipe goes on without waiting to be read
+            import fcntl
+
+            with contextlib.suppress(PermissionError):  # a user's pipes have a quota
+                fcntl.fcntl(self._answers, fcntl.F_SETPIPE_SZ, pipe_bytes)
         self._method, self._has_warned, self.owes_answer = "describe", False, False
         self._write(greeting)
 
@@ -133,7 +142,8 @@ def start_workers(makers: Sequence[Callable[[], Shard]]) -> list[WorkerShard]:
     except (TypeError, pickle.PicklingError) as error:
         raise UserError(f"The environment cannot be sent to a worker ({error}). Use one worker.") from error
     # Compressed, a greeting fits the pipe, and we need not wait for its worker to start.
-    return [WorkerShard(zlib.compress(cloudpickle.dumps((registry, maker)), 1)) for maker in pickled]
+    greetings = [zlib.compress(cloudpickle.dumps((registry, maker)), 1) for maker in pickled]
+    return [WorkerShard(greeting, max(_ALL_PIPES_BYTES // len(makers), 2**16)) for greeting in greetings]
 
 
 def close_all(shards: Sequence[LocalShard | WorkerShard]) -> None:
@@ -194,6 +204,8 @@ def _serve() -> None:
                 message = _failure(error)
             pickle.dump(message, answers)
             answers.flush()
+            if shard is not None:
+                shard.play_ahead()
     with contextlib.suppress(BrokenPipeError):
         answers.close()
     if shard is not None:

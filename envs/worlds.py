@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -66,6 +67,14 @@ class Worlds(ABC):
 
     _scope: Any = None  # where they were made, if not in their shard's scope
     _idle: np.ndarray | None = None  # the worlds that will spend the next step on their reset
+
+    def _can_cut(self) -> bool:
+        """Whether a world can be reset in the middle of an episode."""
+        return self._idle is None
+
+    def _unwatched(self) -> AbstractContextManager[None]:
+        """Steps of which nobody can ask for a picture."""
+        return nullcontext()
 
     def _episode(self, index: int, counted: Info, reported: Any) -> Info | None:
         """The true episode that has ended, if any: from the steps that were counted, or by the world's own report."""

@@ -1,5 +1,6 @@
 """The `curvrl` command."""
 
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ _MISTAKES = (UserError, FileExistsError, IsADirectoryError, NotADirectoryError)
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for a mistake in what was asked, 1 for a failure."""
     sys.path.append(str(Path.cwd()))  # for the user's module:Class
+    gc.set_threshold(50_000)  # importing torch makes a million lasting objects, which the default walks many times
     try:
         name, rest = choose("curvrl", "command", _COMMANDS, sys.argv[1:] if arguments is None else arguments)
         return importlib.import_module(f"curvrl.cli.{name}").run(rest)

@@ -17,7 +17,7 @@ from curvrl.settings import flat_settings
 UNNAMED = "unnamed environment"
 _NOT_THE_METHOD = {"env", "algo", "provider", "seed", "eval_every", "eval_episodes", "keep_every", "log_info"}
 _NOT_THE_METHOD |= {*PLACEMENT, "env_id", "gym_id", "exp_name", "track", "cuda", "capture_video", "save_model"}
-_SCHEDULES = ("anneal", "final_gamma", "final_std_ratio")
+_SCHEDULES = ("anneal", "final_gamma", "final_std_ratio", "adapt_horizon")
 _SB3_ALGORITHM = re.compile(r"A2C|ARS|CrossQ|DDPG|(QR)?DQN|(Maskable|Recurrent)?PPO|SAC|TD3|TQC|TRPO|NPG")
 _CLEANRL_NAME = re.compile(r"(?P<env>.+?)__(?P<method>.+)__(?P<seed>\d+)__\d[\d_-]*")
 _SEED = re.compile(r"(?<![a-z])seed[-_= ]?(\d+)", re.IGNORECASE)

@@ -1,28 +1,24 @@
-"""Starting a run, and going on with one."""
+"""Starting a run, and going on with one. What needs torch is imported late, while the workers start."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gymnasium.wrappers import NormalizeObservation
 
-from curvrl.agents.agent import NPG, TRPO, Agent
-from curvrl.agents.checkpoint import read_checkpoint
+from curvrl import agents
 from curvrl.agents.presets import preset
-from curvrl.agents.saving import upgraded_state
-from curvrl.agents.support import check_spaces, has_images, policy_name
-from curvrl.devices import choose_device
 from curvrl.errors import TrainingError, UserError, require
 from curvrl.events import discard_after
-from curvrl.runs import transfer
 from curvrl.runs.config import PLACEMENT, TrainConfig, make_config
 from curvrl.runs.config_file import read_settings, write_settings
 from curvrl.runs.folder import BEST, CONFIG, LATEST, Status, locked, require_empty
-from curvrl.runs.policy import open_model
-from curvrl.runs.recorder import Recorder
 from curvrl.runs.stopping import Stopper
+
+if TYPE_CHECKING:
+    from curvrl.agents.agent import Agent
 
 Report = Callable[[Status], None]
 _CHANGEABLE = ("steps", "keep_every", *PLACEMENT)
@@ -39,6 +35,8 @@ def start(config: TrainConfig, folder: Path, report: Report = lambda _: None) ->
 
 def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: None) -> Status:
     """Go on from the latest checkpoint. Of `changes` and edits to its config, only those in `_CHANGEABLE` are taken."""
+    from curvrl.agents.saving import upgraded_state
+
     for name in changes:
         require(name in _CHANGEABLE, f"A resumed run keeps its {name}. Start a new run with --init-from to change it.")
     require((folder / CONFIG).exists() or (folder / LATEST).exists(), f"{folder} is not a run folder.")
@@ -54,7 +52,7 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
                 discard_after(folder, -1)
                 return _train(agent, config, folder, report, stopper)
         try:
-            checkpoint = read_checkpoint(folder / LATEST)
+            checkpoint = _read_checkpoint(folder / LATEST)
         except UserError as error:
             raise UserError(f"{error}{_way_back(folder) if error.__cause__ else ''}") from None
         config = make_config({**checkpoint["config"], **_edits(folder, checkpoint["config"]), **changes})
@@ -70,18 +68,27 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
 
 
 @contextmanager
-def _first_agent(config: TrainConfig) -> Iterator[Agent]:
-    earlier = open_model(Path(config.init_from))[0] if config.init_from else None
-    with _new_agent(transfer.shaped_like(earlier, config) if earlier else config) as agent:
-        if earlier:
-            transfer.hand_over(earlier, agent, keeps_noise=not config.reset_noise)
+def _first_agent(config: TrainConfig) -> Iterator["Agent"]:
+    if not config.init_from:
+        with _new_agent(config) as agent:
+            yield agent
+        return
+    from curvrl.runs import transfer
+    from curvrl.runs.policy import open_model
+
+    earlier = open_model(Path(config.init_from))[0]
+    with _new_agent(transfer.shaped_like(earlier, config)) as agent:
+        transfer.hand_over(earlier, agent, keeps_noise=not config.reset_noise)
         yield agent
 
 
 @contextmanager
-def _new_agent(config: TrainConfig) -> Iterator[Agent]:
+def _new_agent(config: TrainConfig) -> Iterator["Agent"]:
     count = config.given().get("n_envs") or preset(config.preset, config.provider, False).get("n_envs", config.n_envs)
     with closing(config.worlds(count, config.seed)) as env:
+        from curvrl.agents.support import check_spaces, has_images, policy_name
+        from curvrl.devices import choose_device
+
         observations = env.observation_space
         check_spaces(observations, env.action_space)
         if env.env_is_wrapped(NormalizeObservation, [0])[0]:
@@ -91,7 +98,7 @@ def _new_agent(config: TrainConfig) -> Iterator[Agent]:
             )
             warnings.warn(f"{problem} Take it out of the environment: the policy normalises.", stacklevel=2)
         device = choose_device(config.device, has_images(observations))
-        kind = {"trpo": TRPO, "npg": NPG}[config.algo]
+        kind = {"trpo": agents.TRPO, "npg": agents.NPG}[config.algo]
         yield kind(
             policy_name(observations),
             env,
@@ -103,7 +110,7 @@ def _new_agent(config: TrainConfig) -> Iterator[Agent]:
 
 
 def _train(
-    agent: Agent,
+    agent: "Agent",
     config: TrainConfig,
     folder: Path,
     report: Report,
@@ -111,6 +118,8 @@ def _train(
     seconds: float = 0.0,
     best: float | None = None,
 ) -> Status:
+    from curvrl.runs.recorder import Recorder
+
     config = config.model_copy(update=dict(agent.recipe))  # spelled out, so that it means the same in later versions
     settings = config.model_dump(mode="json")
     if (
@@ -152,9 +161,15 @@ def _edits(folder: Path, saved: dict[str, Any]) -> dict[str, Any]:
     return edits
 
 
+def _read_checkpoint(path: Path) -> dict[str, Any]:
+    from curvrl.agents.checkpoint import read_checkpoint
+
+    return read_checkpoint(path)
+
+
 def _best_score(folder: Path) -> float | None:
     try:
-        return read_checkpoint(folder / BEST)["best_score"] if (folder / BEST).exists() else None
+        return _read_checkpoint(folder / BEST)["best_score"] if (folder / BEST).exists() else None
     except UserError as error:
         warnings.warn(f"{error} The run goes on, and will write a new one.", stacklevel=2)
         return None
@@ -164,7 +179,7 @@ def _way_back(folder: Path) -> str:
     sound = {}
     for path in folder.glob("*.ckpt"):
         try:
-            sound[read_checkpoint(path)["steps"]] = path.name
+            sound[_read_checkpoint(path)["steps"]] = path.name
         except UserError:
             continue
     if not sound:

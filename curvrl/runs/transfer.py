@@ -48,7 +48,7 @@ def hand_over(earlier: Agent, agent: Agent, keeps_noise: bool) -> None:
     names = shapes(state, False).keys() - (() if keeps_noise else ("log_std",))
     if shapes(state, True) == shapes(saved, True):
         names |= shapes(state, True).keys()
-        state["returns"] = saved["returns"]  # the units of its values
+        state |= {"returns": saved["returns"], "horizon": saved["horizon"]}  # the units of its values
     if state["critic"] and earlier.recipe.critic_layers == agent.recipe.critic_layers:
         state["critic"] = {**saved["critic"], "replayed": 0}
     agent.load_state_dict({**state, "policy": state["policy"] | {name: saved["policy"][name] for name in names}})

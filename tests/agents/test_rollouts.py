@@ -4,6 +4,7 @@ import pytest
 import torch
 import toy_envs
 from driving import PATHS, AtRolloutEnd, Watching, collect
+from scipy.stats import norm
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -53,12 +54,15 @@ def test_the_policy_standardises_raw_observations_by_all_that_it_has_seen(callba
 
 
 @PATHS
-def test_the_noise_has_the_policys_spread_and_no_memory(callback):
+@pytest.mark.parametrize("correlation", [0, 0.6])
+def test_the_noise_has_the_policys_spread_and_the_memory_that_is_asked_for(correlation, callback):
     env = make_vec_env(toy_envs.Clock, 50, workers=1)
-    agent = TRPO("MlpPolicy", env, n_steps=100, policy_kwargs={"log_std_init": 0.2}, seed=0)
-    actions = collect(agent, callback()).actions[..., 0]
+    agent = TRPO("MlpPolicy", env, n_steps=100, log_std_init=0.2, noise_correlation=correlation, anneal=False, seed=0)
+    buffer = collect(agent, callback())
+    actions = buffer.actions[..., 0]
+    np.testing.assert_allclose(buffer.log_probs, norm.logpdf(actions, scale=np.exp(0.2)), atol=0.05)
     assert actions.std() == pytest.approx(np.exp(0.2), rel=0.05)
-    assert np.corrcoef(actions[1:].ravel(), actions[:-1].ravel())[0, 1] == pytest.approx(0, abs=0.04)
+    assert np.corrcoef(actions[1:].ravel(), actions[:-1].ravel())[0, 1] == pytest.approx(correlation, abs=0.04)
 
 
 @PATHS
@@ -126,7 +130,7 @@ def test_a_callback_reads_the_buffer_and_the_last_updates_loss(needs_each_step):
 @PATHS
 def test_another_seed_gives_other_noise(callback):
     def noise(seed):
-        agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 8, workers=1), n_steps=50, seed=0)
+        agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 8, workers=1), n_steps=50, noise_correlation=0, seed=0)
         agent.set_random_seed(seed)
         return collect(agent, callback()).actions.ravel()
 
@@ -147,10 +151,12 @@ def test_the_workers_copy_acts_as_the_policy_with_each_activation(name):
 @pytest.mark.parametrize("actions", ["discrete", "multi-discrete", "multi-binary"])
 def test_whole_rollouts_draw_choices_with_the_policys_probabilities(actions):
     env = make_vec_env(toy_envs.Echo, 20, 0, workers=1, env_kwargs={"actions": actions})
-    agent = TRPO("MlpPolicy", env, n_steps=100, seed=0)
+    agent = TRPO("MlpPolicy", env, n_steps=200, noise_correlation=0.4, anneal=False, seed=0)
     agent.policy.action_net.bias.data.normal_()
-    sampled = agent.predict(np.zeros((2000, 2)))[0].reshape(2000, -1)
-    np.testing.assert_allclose(collect(agent).actions.mean((0, 1)), sampled.mean(0), atol=0.08)
+    sampled, taken = agent.predict(np.zeros((8000, 2)))[0].reshape(8000, -1), collect(agent).actions
+    np.testing.assert_allclose(taken.mean((0, 1)), sampled.mean(0), atol=0.08)
+    by_chance = np.mean((sampled[1:] == sampled[:-1]).all(-1))
+    assert np.mean((taken[1:] == taken[:-1]).all(-1)) == pytest.approx(0.4 + 0.6 * by_chance, abs=0.04)
 
 
 class Renamed(ActorCriticPolicy):

@@ -1,0 +1,132 @@
+"""What the agent chooses from the spaces and from what a run measures."""
+
+import math
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize
+from toy_envs import Clock
+
+from curvrl.agents import TRPO
+from curvrl.envs import Step, Worlds, make_vec_env
+
+
+class Pond(Worlds):
+    """The action is the share of fish that is caught. With slow `regrowth`, greed pays only for a while."""
+
+    action_space, observation_space, max_episode_steps = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(0, 1, (1,)), 300
+
+    def __init__(self, count, regrowth=0.005):
+        self.count, self.regrowth, self.stock, self.age = count, regrowth, np.ones(count), np.zeros(count)
+
+    def reset(self, index, seed=None, options=None):
+        self.stock[index], self.age[index] = 1, 0
+        return np.ones(1), {}
+
+    def step(self, actions):
+        catch = self.stock * (actions[:, 0] + 1) * 0.005
+        self.stock, self.age = np.minimum(self.stock - catch + self.regrowth * self.stock, 1), self.age + 1
+        return Step(self.stock[:, None], catch, np.zeros(self.count, bool), self.age >= self.max_episode_steps)
+
+
+def fish(regrowth=0.005, **settings):
+    env = make_vec_env(Pond, 32, 0, workers=1, env_kwargs={"regrowth": regrowth})
+    return TRPO("MlpPolicy", env, n_steps=64, n_critic_updates=2, seed=0, **settings).learn(30 * 2048)
+
+
+def test_a_policy_that_empties_the_pond_gets_a_long_horizon_and_keeps_it(tmp_path):
+    agent = fish()
+    agent.save(tmp_path / "model")
+    again = TRPO.load(tmp_path / "model", agent.env).learn(1, reset_num_timesteps=False)
+    for own in (agent, again):
+        assert (own.rollout_buffer.gamma, own.rollout_buffer.gae_lambda) == (0.999, 0.98)
+    assert TRPO.load(tmp_path / "model", agent.env, gamma=0.9).learn(1).rollout_buffer.gamma == 0.9
+
+
+@pytest.mark.filterwarnings("ignore:The observation never changes")
+def test_a_pond_that_cannot_be_emptied_keeps_the_schedule():
+    assert fish(regrowth=0.05).rollout_buffer.gamma < 0.993
+
+
+@pytest.mark.parametrize("name", ["gamma", "final_gamma", "gae_lambda"])
+def test_a_horizon_that_is_given_is_not_adapted(name):
+    assert not TRPO("MlpPolicy", Clock(), **{name: 0.9}).adapt_horizon
+
+
+@pytest.mark.parametrize(("ending", "horizon"), [("terminated", 200), ("truncated", 1 / 0.007)])
+@pytest.mark.filterwarnings("ignore:Every reward")
+def test_by_the_end_the_horizon_is_half_the_age_at_which_episodes_terminate(ending, horizon):
+    class Fuse(Pond):
+        max_episode_steps = 400
+
+        def step(self, actions):
+            step = super().step(actions)._replace(rewards=np.ones(self.count))
+            return step._replace(terminated=step.truncated & (ending == "terminated"))
+
+    env = make_vec_env(Fuse, 100, workers=1)
+    agent = TRPO("MlpPolicy", env, n_steps=100, n_critic_updates=0, sub_sampling_factor=50, planned_steps=60_000)
+    assert 1 / (1 - agent.learn(70_000).rollout_buffer.gamma) == pytest.approx(horizon, rel=0.15)
+
+
+class Effort(Clock):
+    def __init__(self, count=8, price=0.5, ending="terminated"):
+        super().__init__(ending)
+        self.action_space, self.price = gym.spaces.Box(-3, 3, (count,)), price
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward - self.price * np.square(action / 3).sum(), *rest
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "is_cut"),
+    [
+        ({}, {}, True),
+        ({"price": 0.2}, {}, False),
+        ({"ending": "truncated"}, {}, False),
+        ({}, {"log_std_init": 0}, False),
+    ],
+)
+def test_noise_that_makes_an_early_end_best_is_cut_to_cost_half_of_the_reward(options, settings, is_cut, capsys):
+    agent = TRPO("MlpPolicy", make_vec_env(Effort, 4, workers=1, env_kwargs=options), seed=0, verbose=1, **settings)
+    agent.learn(1)
+    assert ("its log std falls" in capsys.readouterr().out) == is_cut
+    expected = math.log(0.5 / (0.5 * 8)) / 2 if is_cut else agent.log_std_init
+    assert agent._course.noise_target == pytest.approx(expected + math.log(0.35), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("count", "settings", "gradient"),
+    [
+        (12, {}, "score"),
+        (13, {}, "pathwise"),
+        (13, {"gamma": 0.9, "provider": "cg"}, "pathwise"),
+        (13, {"n_steps": 1024}, "score"),
+        (13, {"gae_lambda": 0.95}, "score"),
+        (13, {"preset": "plain"}, "score"),
+        (13, {"policy_kwargs": {"net_arch": [8]}}, "score"),
+        (13, {"gradient": "score"}, "score"),
+    ],
+)
+def test_many_actions_take_the_pathwise_gradient_unless_on_policy_settings_are_given(count, settings, gradient):
+    assert TRPO("MlpPolicy", Effort(count), **settings).recipe.gradient == gradient
+
+
+def test_the_gradient_is_logged_and_is_the_score_in_a_vec_normalize(tmp_path, capsys):
+    TRPO("MlpPolicy", VecNormalize(make_vec_env(lambda: Effort(13), 16, workers=1)), verbose=1).learn(1)
+    assert "The gradient is score." in capsys.readouterr().out
+
+
+def test_on_policy_weights_bring_back_the_score_gradient(tmp_path):
+    earlier = PPO("MlpPolicy", Effort(13))
+    torch.nn.init.normal_(earlier.policy.action_net.weight, std=0.1)
+    earlier.save(tmp_path / "ppo")
+    agent = TRPO("MlpPolicy", Effort(13))
+    agent.set_parameters(tmp_path / "ppo")
+    assert agent.recipe.gradient == "score" and agent.n_steps == 2048
+    ours, theirs = (evaluate_policy(own, agent.get_env(), 1)[0] for own in (agent, earlier))
+    assert ours == pytest.approx(theirs) and ours < 3.99

@@ -1,0 +1,61 @@
+"""The short cuts of the update and of the start, against the long ways."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+from toy_envs import Point
+from toy_providers import Spy
+
+from curvrl.agents import TRPO
+from curvrl.envs import make_vec_env
+
+
+@pytest.mark.parametrize("decay", [0, 0.1])
+def test_the_critics_steps_are_those_of_torchs_adam(decay):
+    def trained(**kind):
+        options = {"optimizer_kwargs": {"eps": 1e-5, "weight_decay": decay}, **kind}
+        settings = {"n_steps": 40, "batch_size": 16, "n_critic_updates": 3, "target_kl": lambda _: 0}
+        return TRPO("MlpPolicy", Point(), policy_kwargs=options, seed=0, **settings).learn(80).policy
+
+    ours, torchs = trained(), trained(optimizer_class=torch.optim.Adam)
+    assert_close(ours.state_dict(), torchs.state_dict())
+    assert_close(ours.optimizer.state_dict()["state"], torchs.optimizer.state_dict()["state"])
+
+
+def test_a_hook_on_the_critics_optimizer_sees_each_step():
+    agent, steps = TRPO("MlpPolicy", Point(), n_steps=40, batch_size=16, n_critic_updates=3), []
+    agent.policy.optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    agent.learn(40)
+    assert len(steps) == 9
+
+
+def test_the_fisher_matrix_of_a_share_of_the_samples_is_near_that_of_all():
+    def curvature(share):
+        env, spy = make_vec_env(Point, 16, 0, workers=1), Spy()
+        return (
+            TRPO("MlpPolicy", env, provider=spy, fisher_share=share, n_critic_updates=0, seed=0)
+            .learn(1)
+            .provider.curvature
+        )
+
+    part, whole = curvature(0.25), curvature(1)
+    vector = torch.randn(len(whole.params))
+    assert (part.n_samples, whole.n_samples) == (512, 2048)
+    assert (part(vector) - whole(vector)).norm() < 0.15 * whole(vector).norm()
+
+
+def test_workers_start_before_torch_is_imported_and_its_compiler_never_is(tmp_path):
+    program = """
+import sys
+from curvrl.cli import main
+from curvrl.envs import workers
+
+start, early = workers.start_workers, []
+workers.start_workers = lambda makers: (early.append("torch" not in sys.modules), start(makers))[1]
+assert main("train --env Pendulum-v1 --steps 1 --n-steps 2 --workers 2 --eval-episodes 0".split()) == 0
+assert early == [True] and "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
