@@ -104,11 +104,13 @@ def by_rule(actions: spaces.Space, provider: str, use_sde: bool, after_cnn: bool
     if isinstance(actions, spaces.Box):
         own = {**reuse, "overlap": 0.5, "gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.92}
         own |= {"target_kl": 0.01 * count, "noise_correlation": 0.0}
-        # With more actions, lasting noise knocks a robot over, and each sample says more of the Fisher matrix.
+        # Few actions have all the exploring to do, and each sample says little of their Fisher matrix.
         own |= {"noise_correlation": 0.5, "fisher_share": 0.5} if count <= _FEW_ACTIONS else {}
     else:
         own = {**_ON_POLICY, "gamma": 0.99, "gae_lambda": 0.98, "target_kl": 0.01}
-        own |= {} if after_cnn else {**reuse, "target_kl": 0.03, "noise_correlation": 0.5}
+        own |= (
+            {} if after_cnn else {**reuse, "target_kl": min(_free_logits(actions), 3) / 100, "noise_correlation": 0.5}
+        )
     return {
         **own,
         "provider_options": provider_options(provider, actions),
@@ -138,6 +140,14 @@ def provider_options(provider: str, actions: spaces.Space) -> dict[str, Any]:
 
 def action_count(actions: spaces.Space) -> int:
     return math.prod(actions.shape) if isinstance(actions, spaces.Box) else 1
+
+
+def _free_logits(actions: spaces.Space) -> int:
+    if isinstance(actions, spaces.Discrete):
+        return max(int(actions.n) - 1, 1)
+    if isinstance(actions, spaces.MultiDiscrete):
+        return max(int((actions.nvec - 1).sum()), 1)
+    return math.prod(actions.shape or ())
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -61,7 +61,7 @@ class Recipe(Settings):
     n_steps: PositiveInt | None = None
     """Steps of each copy in one update. By default, 2048 over all copies."""
     target_kl: PositiveFloat | Callable[[float], float] | None = None
-    """The bound on the joint KL of an update. By default, 0.01 for each continuous action, and 0.03 for others."""
+    """The bound on the joint KL of an update. By default it grows with the number of actions or choices."""
     gamma: float | None = Field(None, ge=0, le=1)
     """The first discount. By default, 0.98 for continuous actions and 0.99 for others."""
     final_gamma: float | None = Field(None, ge=0, lt=1)

@@ -28,7 +28,7 @@ from record import ROBOTS, once, show
 from curvrl.runs.folder import Status
 
 REPEATS = 3
-STEPS, SHORTER_STEPS, PEER_STEPS, TRIAL_STEPS = 300_000, 61_440, 8192, 2048
+STEPS, SHORTER_STEPS, PEER_STEPS, TRIAL_STEPS = 300_000, 40_960, 8192, 2048
 HOPPER, HERE = ROBOTS[0], Path(__file__).resolve().parents[1]
 WITH_PEERS = (HOPPER, "HalfCheetah-v5", "CartPole-v1")
 WAYS = list(itertools.product((2, 16, 64), (False, True)))  # environments, and whether each has a process

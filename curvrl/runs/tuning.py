@@ -39,7 +39,7 @@ def open_record(
     recipe = _resolved(_without(start, searched), runner)
     space = around({name: recipe.get(name) for name in searched})
     require(space, "The flags fix every setting of the default space. Give another with --space.")
-    if recipe["gradient"] == "pathwise" and "gradient" not in start:  # given the space's settings, the rule takes score
+    if recipe.get("gradient") == "pathwise" and "gradient" not in start:  # with these settings the rule takes score
         space["gradient"] = ["pathwise"]
     return Record(experiment, space, is_default_space=True)
 

@@ -199,7 +199,7 @@ def test_an_edit_to_the_config_is_honoured_or_refused_and_never_overwritten(curv
 
 def test_sigterm_is_answered_while_a_worker_hangs(tmp_path):
     process = launch(
-        "train --env toy_envs:Clock-v0 --env-options fault=hang fail_at=8 --n-steps 8 --workers 2 --out run", tmp_path
+        "train --env toy_envs:Clock-v0 --env-options fault=hang fail_at=12 --n-steps 8 --workers 2 --out run", tmp_path
     )
     wait_until(lambda: (tmp_path / "hanging").exists(), process)
     process.terminate()
