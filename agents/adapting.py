@@ -27,7 +27,7 @@ def adapt(
         course.noise_cut = cut
         made["noise"] = f"The noise costs more than a step earns, so its log std falls by {cut:.2f}."
     assert recipe.gamma is not None
-    if recipe.adapt_horizon and horizon.watch(rollout, recipe.gamma):
+    if recipe.adapt_horizon and recipe.gradient == "score" and horizon.watch(rollout, recipe.gamma):
         if experience.reward_scale:  # or else the values would outgrow the critic
             experience.reward_scale = RewardScale(LONG_GAMMA)
         made["horizon"] = f"Only the episodes' first steps have improved, so gamma rises to {LONG_GAMMA}."

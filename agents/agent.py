@@ -430,7 +430,7 @@ class Agent(OnPolicyAlgorithm):
             self._solver = Solver(self.provider)
         recipe, policy, progress = self.recipe, self.acting, self._course.progress(self.num_timesteps)
         step_rule = self.step_rule(recipe.kl_bound(progress, self._current_progress_remaining), recipe)
-        terms = Terms(recipe, self._course.bonus(recipe, policy, progress), self._random("critic"))
+        terms = Terms(recipe, self._course.bonus(recipe, policy, progress), self._random("critic"), progress)
         self._experience.buffer = self.rollout_buffer
         try:
             outcome = update(policy, self._critic, self._experience, self._solver, step_rule, terms)

@@ -71,7 +71,8 @@ def resolve(
     is_vector = isinstance(env.observation_space, spaces.Box) and not has_images(env.observation_space)
     is_untouched = not (policy_kwargs or buffer_class or _is_normalised(env))
     can_replay = is_mlp and is_vector and is_untouched
-    values = dict(Recipe.parse(chosen).resolved(env.action_space, extractor is NatureCNN, can_replay))
+    inputs = spaces.flatdim(env.observation_space) if is_vector else 0
+    values = dict(Recipe.parse(chosen).resolved(env.action_space, extractor is NatureCNN, can_replay, inputs))
     if "log_std_init" in policy_kwargs or not is_stock:
         values["adapt_noise"] = given.get("adapt_noise", False)
     if values["normalize_observations"] and not (given.get("normalize") or given.get("normalize_observations")):

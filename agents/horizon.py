@@ -48,6 +48,8 @@ class Horizon:
     def settings(self, recipe: Recipe, progress: float) -> Recipe:
         """The recipe with the `gamma`, `gae_lambda` and `noise_correlation` that hold now."""
         now = {"gamma": recipe.discount(progress), "noise_correlation": recipe.noise_correlation or 0}
+        if recipe.gradient == "pathwise":  # whose critic has its own rule
+            return recipe.model_copy(update=now)
         if recipe.adapt_horizon and self.is_long:
             now["gae_lambda"] = recipe.gae_lambda or 0
             return recipe.model_copy(update={name: own and max(own, _LONG[name]) for name, own in now.items()})

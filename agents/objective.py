@@ -46,6 +46,7 @@ class Terms(NamedTuple):
     recipe: Recipe
     bonus: Bonus
     random: np.random.Generator
+    progress: float = 0.0
 
 
 class Candidate(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any
 
 from gymnasium import spaces
 
-SAMPLES_PER_UPDATE = {"score": 2048, "pathwise": 256}
 OF_THE_HORIZON = {"gamma", "final_gamma", "gae_lambda"}
+_SAMPLES_PER_CRITIC_STEP, _MANY_INPUTS = 32, 40
 _SEVERAL_ACTIONS, _FEW_ACTIONS, _MANY_ACTIONS = 3, 4, 13
 #: Whoever gives any other setting has chosen it for on-policy learning.
 _FOR_EITHER_GRADIENT = {"provider", "provider_options", "n_envs", "gamma", "replay_size", "target_entropy"}
@@ -79,33 +79,46 @@ def gradient(actions: spaces.Space, chosen: Mapping[str, Any]) -> str:
     return "pathwise" if is_free and action_count(actions) >= _MANY_ACTIONS else "score"
 
 
-def pathwise(provider: str) -> dict[str, Any]:
+def samples_per_update(gradient: str, actions: spaces.Space) -> int:
+    """Frequent pathwise steps learn more, but those of a large robot's actor are costly."""
+    return 2048 if gradient == "score" else 256 if action_count(actions) >= _MANY_ACTIONS else 128
+
+
+def pathwise(actions: spaces.Space, provider: str) -> dict[str, Any]:
+    options: dict[str, Any] = {} if ":" in provider else {"damping": 0.05}
+    if _family(provider) == "adacurv":
+        options |= {"beta1": 0.5, "beta2": 0.5, "max_steps": 7}
     return {
         **_BARE_UPDATE,
         "anneal": True,
         "overlap": 0.5,
         "stagger": True,
-        "target_kl": 0.05,
-        "gamma": 0.99,
+        "fisher_share": 0.5,
+        "target_kl": 0.1,
+        "gamma": 0.97,
+        "final_gamma": 0.98,
         "log_std_init": -0.25,
+        "adapt_noise": False,
         "actor_layers": (128, 128),
         "actor_activation": "relu",
         "critic_layers": (256, 256),
         "critic_activation": "relu",
         "critic_weight_decay": 0.01,
-        "n_critic_updates": 8,
-        "provider_options": {"beta1": 0.5, "beta2": 0.5} if _family(provider) == "adacurv" else {},
+        "n_critic_updates": samples_per_update("pathwise", actions) // _SAMPLES_PER_CRITIC_STEP,
+        "provider_options": options,
     }
 
 
-def by_rule(actions: spaces.Space, provider: str, use_sde: bool, after_cnn: bool) -> dict[str, Any]:
+def by_rule(actions: spaces.Space, provider: str, use_sde: bool, after_cnn: bool, inputs: int) -> dict[str, Any]:
     count, layers = action_count(actions), () if after_cnn else (64, 64)
     reuse: dict[str, Any] = {"reused_rollouts": 3, "fisher_share": 0.25}
     if isinstance(actions, spaces.Box):
         own = {**reuse, "overlap": 0.5, "gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.92}
-        own |= {"target_kl": 0.01 * count, "noise_correlation": 0.0}
+        # With many inputs more of the gradient is noise, so a shorter step gets further.
+        share = min(_MANY_INPUTS / max(inputs, 1), 1)
+        own |= {"target_kl": 0.01 * max(share * count, 1), "noise_correlation": 0.0}
         # Few actions have all the exploring to do, and each sample says little of their Fisher matrix.
-        own |= {"noise_correlation": 0.5, "fisher_share": 0.5} if count <= _FEW_ACTIONS else {}
+        own |= {"noise_correlation": 0.5, "fisher_share": 1.0} if count <= _FEW_ACTIONS else {}
     else:
         own = {**_ON_POLICY, "gamma": 0.99, "gae_lambda": 0.98, "target_kl": 0.01}
         own |= (

@@ -75,7 +75,7 @@ class Recipe(Settings):
     overlap: float | None = Field(None, ge=0, lt=1)
     """The share of a rollout that workers play during the update before it. By default, half for continuous actions."""
     fisher_share: float | None = Field(None, gt=0, le=1)
-    """The share of new samples, 256 at least, in the Fisher matrix. By default, with reuse, a half or a quarter."""
+    """The share of new samples, 256 at least, in the Fisher matrix. By default a quarter; all for a Box of up to 4."""
     stagger: bool = True
     """Give up the worlds' first episodes at different times, so that each rollout holds all stages of an episode."""
     normalize: bool = True
@@ -125,36 +125,40 @@ class Recipe(Settings):
     batch_size: PositiveInt = 256
     """The critic's minibatch."""
     n_critic_updates: NonNegativeInt = 10
-    """The critic's epochs in each update; with the pathwise gradient, its minibatches."""
+    """The critic's epochs in each update; with the pathwise gradient, its minibatches, and up to 6 times more early."""
     replay_size: int = Field(1_000_000, ge=1000)
     """The most observations that the pathwise gradient replays, in at most 2 GB."""
-    target_entropy: float = Field(-0.5, lt=math.log(2))
-    """The entropy, for each action from -1 to 1, that the pathwise gradient steers to."""
+    target_entropy: float = Field(-1.0, lt=math.log(2))
+    """The entropy, for each action from -1 to 1, that the pathwise gradient steers to. With anneal, from 0."""
 
     def given(self) -> dict[str, Any]:
         """The recipe's settings that were chosen. None is a choice only where it turns a schedule off."""
         chosen = {name: getattr(self, name) for name in Recipe.model_fields if name in self.model_fields_set}
         return {name: value for name, value in chosen.items() if value is not None or name.startswith("final_")}
 
-    def resolved(self, actions: spaces.Space, after_cnn: bool = False, can_replay: bool = False) -> Self:
+    def resolved(
+        self, actions: spaces.Space, after_cnn: bool = False, can_replay: bool = False, inputs: int = 0
+    ) -> Self:
         """With nothing left to a rule or a preset, so that it means the same in later versions.
 
         The rule takes the pathwise gradient only for an environment and a policy that `can_replay`.
+        `inputs` is the size of an observation that is a vector.
         """
         chosen = presets.merge(presets.preset(self.preset, self.provider, self.use_sde), self.given())
-        rules = presets.by_rule(actions, self.provider, self.use_sde, after_cnn)
+        rules = presets.by_rule(actions, self.provider, self.use_sde, after_cnn, 0 if self.preset else inputs)
         gradient = self.gradient or (presets.gradient(actions, chosen) if can_replay else "score")
-        if gradient == "pathwise":
-            chosen = presets.merge(presets.pathwise(self.provider), chosen)
         rules["adapt_horizon"] = chosen.keys().isdisjoint(presets.OF_THE_HORIZON)
         rules["adapt_noise"] = "log_std_init" not in chosen
+        if gradient == "pathwise":
+            rules = presets.merge(rules, presets.pathwise(actions, self.provider))
         values = presets.merge(dict(self), rules, chosen, {"gradient": gradient})
         if "gamma" in chosen:
             values["final_gamma"] = chosen.get("final_gamma")
         require(values["final_gamma"] is None or values["gamma"] < 1, "With a final_gamma, gamma must be below 1.")
         is_continuous = isinstance(actions, spaces.Box)
         require(is_continuous or not chosen.get("overlap") or gradient != "score", "overlap needs a Box of actions.")
-        values["n_steps"] = values["n_steps"] or math.ceil(presets.SAMPLES_PER_UPDATE[gradient] / values["n_envs"])
+        samples = presets.samples_per_update(gradient, actions)
+        values["n_steps"] = values["n_steps"] or math.ceil(samples / values["n_envs"])
         if values["normalize_observations"] is None:
             values["normalize_observations"] = values["normalize"]
         return self.parse(values)

@@ -12,6 +12,7 @@ from curvrl.errors import UserError
 from curvrl.files import atomic_write
 
 MOST_BYTES = 2_000_000_000
+_LONG = 300_000  # rows, from which on the newest quarter gives half of a sample
 _FILE = re.compile(r"replay-(\d+)-(\d+)\.npy")
 
 
@@ -62,9 +63,11 @@ class Replay:
         self._append(rows)
 
     def sample(self, count: int, random: np.random.Generator) -> Transitions:
-        places = np.zeros(0, int)
+        """The longer the replay, the more it favours new rows, which would otherwise drown in it."""
+        places, power = np.zeros(0, int), 1 + min(len(self) / _LONG, 1)
         while len(places) < count:
-            drawn = (self.total - 1 - random.integers(len(self), size=2 * count)) % len(self._rows)
+            ages = (len(self) * random.random(2 * count) ** power).astype(int)
+            drawn = (self.total - 1 - ages) % len(self._rows)
             places = np.concatenate([places, drawn[self._rows[drawn, -1] > 0]])[:count]
         rows, seen = self._rows[places], self._observed
         following = self._rows[(places + rows[:, -1].astype(int)) % len(self._rows), :seen]

@@ -1,26 +1,33 @@
 """The final policy's return, with only the environment and the steps given (install mujoco and box2d).
 
-python benchmarks/defaults.py [--envs ID...] [--seeds S...]
+    python benchmarks/defaults.py [--envs ID...] [--seeds S...] [--pathwise]
+
+`--pathwise` adds `--gradient pathwise`, for the environments where the docs advise it.
 """
 
 import tyro
 from agent_runs import FIVE_SEEDS, SEEDS
 from evidence import show_returns, sweep
-from record import recorded
+from record import ROBOTS, recorded
 
 STEPS = {
-    "HopperBulletEnv-v0": 400_000,
-    "HalfCheetahBulletEnv-v0": 400_000,
+    **dict.fromkeys(ROBOTS[:3], 400_000),
+    ROBOTS[3]: 1_000_000,
     "LunarLander-v3": 400_000,
     "Swimmer-v5": 500_000,
     **dict.fromkeys(("Hopper-v5", "BipedalWalker-v3", "Ant-v5", "HalfCheetah-v5", "Humanoid-v5"), 1_000_000),
 }
-MORE_SEEDS = {"HopperBulletEnv-v0": range(105, 110), "HalfCheetahBulletEnv-v0": FIVE_SEEDS}
+MORE_SEEDS = dict.fromkeys(("HopperBulletEnv-v0", "HalfCheetahBulletEnv-v0"), FIVE_SEEDS)
+PATHWISE = {"HalfCheetah-v5": {"gradient": "pathwise"}}
 
 
-def main(envs: tuple[str, ...] = tuple(STEPS), seeds: tuple[int, ...] = ()):
+def measure(env, seeds, **settings):
+    return sweep("defaults", " ".join(["curvrl", *settings.values()]), env, STEPS[env], seeds, **settings)
+
+
+def main(envs: tuple[str, ...] = tuple(STEPS), seeds: tuple[int, ...] = (), pathwise: bool = False):
     for env in envs:
-        sweep("defaults", "curvrl", env, STEPS[env], seeds or MORE_SEEDS.get(env, SEEDS))
+        measure(env, seeds or MORE_SEEDS.get(env, SEEDS), **(PATHWISE.get(env, {}) if pathwise else {}))
     show_returns(recorded("defaults"))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from agent_runs import finished_summary
+from measuring import in_new_process
 from record import FIGURES, RUNS, once, recorded, show
 
 from curvrl import cli
@@ -22,15 +23,18 @@ def sweep(study, method, env, steps, seeds, **settings):
     """A row for each seed. Those not yet recorded are trained now, each on one core."""
     key = {"method": method, "env": env, "steps": steps}
     out = RUNS / study / file_name(f"{method} {steps}")
+    memory = {}
     if missing := [seed for seed in seeds if not recorded(study, **key, seed=seed)]:
         with tempfile.TemporaryDirectory() as folder:
             config = Path(folder) / "settings.yaml"
             write_settings(config, {"steps": steps, "workers": 1, "eval_episodes": 20, **settings})
-            _curvrl("sweep", "--config", config, "--out", out, "--envs", env, "--seeds", *missing)
+            flags = "--config", config, "--out", out, "--envs", env, "--seeds", *missing
+            samples = in_new_process(_curvrl, "sweep", *flags, every=2)[1]
+            memory["megabytes"] = round(max(samples, default=0))  # of all the seeds that ran at once
 
     def read(seed, **_):
         (folder,) = (out / file_name(env)).glob(f"*/seed{seed}")
-        return finished_summary(folder)
+        return finished_summary(folder) | memory
 
     return [once(study, read, **key, seed=seed) for seed in seeds]
 

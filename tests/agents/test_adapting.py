@@ -116,6 +116,15 @@ def test_many_actions_take_the_pathwise_gradient_unless_on_policy_settings_are_g
     assert TRPO("MlpPolicy", Effort(count), **settings).recipe.gradient == gradient
 
 
+@pytest.mark.parametrize(
+    ("inputs", "settings", "bound"), [(40, {}, 0.08), (80, {}, 0.04), (999, {}, 0.01), (80, {"preset": "plain"}, 0.08)]
+)
+def test_many_inputs_shorten_the_step(inputs, settings, bound):
+    env = Effort(8)
+    env.observation_space = gym.spaces.Box(-1, 1, (inputs,))
+    assert TRPO("MlpPolicy", env, **settings).target_kl == pytest.approx(bound)
+
+
 def test_the_gradient_is_logged_and_is_the_score_in_a_vec_normalize(tmp_path, capsys):
     TRPO("MlpPolicy", VecNormalize(make_vec_env(lambda: Effort(13), 16, workers=1)), verbose=1).learn(1)
     assert "The gradient is score." in capsys.readouterr().out

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from toy_envs import Clock, Echo, Point
 from toy_providers import NAMES
 
-from curvrl.agents import NPG, TRPO
+from curvrl.agents import NPG, TRPO, twin_q
 from curvrl.agents.fisher import linearise
 from curvrl.agents.networks import copy_actor
 from curvrl.agents.objective import Bonus, Terms
@@ -56,12 +56,12 @@ def test_on_a_linear_system_the_gradient_is_that_of_the_closed_form():
     settings = {**SMALL, "actor_layers": (), "log_std_init": -1.5, "normalize": False, "gamma": 0.5, "batch_size": 256}
     env = make_vec_env(Linear, 16, 0, workers=1)
     agent = TRPO(
-        "MlpPolicy", env, target_kl=lambda _: 0, n_critic_updates=30, learning_rate=lambda left: 0.01 * left, **settings
+        "MlpPolicy", env, target_kl=lambda _: 0, n_critic_updates=5, learning_rate=lambda left: 0.01 * left, **settings
     )
     agent.policy.action_net.weight.data[:] = 0
     critic = agent._critic
     critic._entropy_weight = 0
-    agent.learn(256 * 40)
+    agent.learn(128 * 40)
     random = np.random.default_rng(0)
     objective = critic.objective(agent.acting, None, Terms(agent.recipe, Bonus(), random))
     gain = dict(zip(objective.actor.layout.names, objective.actor.layout.split(objective.gradient), strict=True))
@@ -101,12 +101,46 @@ def test_the_workers_copy_has_the_policys_mean_and_noise():
 
 
 @pytest.mark.parametrize(("algorithm", "provider"), [(NPG, "adacurv-adam"), *((TRPO, name) for name in NAMES)])
-def test_every_provider_learns_with_it(algorithm, provider):
-    env = make_vec_env(Point, 8, 0, workers=1, env_kwargs={"low": 0, "high": 10})
-    agent = algorithm("MlpPolicy", env, provider=provider, n_steps=4, gamma=0.7, learning_rate=0.01, **SMALL).learn(
-        32 * 45
-    )
-    assert evaluate_policy(agent, env, 16)[0] > 5.5  # standing still gives 2
+def test_every_provider_swings_the_pendulum_up_with_it(algorithm, provider):
+    env = make_vec_env("Pendulum-v1", 8, 0, workers=1)
+    settings = SMALL | {"actor_layers": (32, 32), "critic_layers": (48, 48), "batch_size": 96, "n_critic_updates": 2}
+    agent = algorithm("MlpPolicy", env, provider=provider, n_steps=6, gamma=0.95, learning_rate=0.01, **settings)
+    assert evaluate_policy(agent.learn(4500), env, 8)[0] > -500  # hanging gives -1,200
+
+
+@pytest.mark.parametrize(
+    ("ending", "given", "gamma", "span"),
+    [
+        ("truncated", {}, 1 - math.sqrt(0.03 * 0.02), 1),  # halfway from 0.97 to 0.98
+        ("terminated", {}, 0.99, 3),
+        ("terminated", {"gamma": 0.5}, 0.5, 3),
+    ],
+)
+def test_terminations_make_the_critic_look_further_ahead(ending, given, gamma, span):
+    env = make_vec_env(Clock, 2, workers=1, env_kwargs={"ending": ending})
+    agent = TRPO("MlpPolicy", env, n_steps=4, planned_steps=16, **SMALL, **given).learn(8)
+    agent.load_state_dict(agent.state_dict())  # which empties the replay
+    agent.learn(8, reset_num_timesteps=False)
+    assert agent.logger.name_to_value["train/gamma"] == pytest.approx(gamma)
+    batch = agent.replay.sample(100, np.random.default_rng(0))
+    assert batch.rewards.max() == pytest.approx(sum(gamma**step for step in range(span)))
+
+
+@pytest.mark.parametrize(("rows", "share"), [(1000, 0.25), (400_000, 0.5)])
+def test_a_long_replay_favours_its_newest_quarter(rows, share):
+    replay = Replay(1, 1, size=rows)
+    replay._append(np.column_stack([np.arange(rows), np.zeros((rows, 3)), np.ones(rows)]))
+    drawn = replay.sample(20_000, np.random.default_rng(0)).observations
+    assert np.mean(drawn >= 0.75 * rows) == pytest.approx(share, abs=0.02)
+
+
+@pytest.mark.parametrize(("is_fast", "tolerance"), [(False, 1e-5), (True, 0.03)])
+def test_in_either_precision_the_critics_are_two_separate_networks(is_fast, tolerance, monkeypatch):
+    monkeypatch.setattr(twin_q, "has_fast_bfloat16", lambda _: is_fast)
+    q, inputs = twin_q.TwinQ(5, (16,), torch.nn.ReLU), torch.randn(7, 5)
+    for own, values in enumerate(q(inputs[:, :3], inputs[:, 3:])):
+        hidden = torch.nn.LayerNorm(16)(inputs @ q.weights[0][own] + q.biases[0][own]).relu()
+        assert_close(values, (hidden @ q.weights[1][own] + q.biases[1][own])[:, 0], atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +170,7 @@ def test_a_run_resumes_with_its_critic_and_replay_whatever_came_after_its_checkp
     assert (len(old), len(new)) == (25 * 20, 26 * 20)  # 16 samples, and for each world a last and a final observation
     np.testing.assert_array_equal(new._rows[: len(old)], old._rows[: len(old)])
     steps = [own.state_dict()["critic"]["optimizer"]["state"][0]["step"] for own in (before, after)]
-    assert steps[0] > 0 and steps[1] == steps[0] + 8
+    assert steps[0] > 0 and steps[1] == steps[0] + 6 * 4
 
     after.save(tmp_path / "model")
     assert_close(TRPO.load(tmp_path / "model").state_dict()["critic"]["q"], after.state_dict()["critic"]["q"])
