@@ -9,7 +9,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
-from curvrl.agents.networks import select
+from curvrl.agents.networks import evaluate, select
 from curvrl.agents.normaliser import RewardScale, follow_returns
 from curvrl.agents.policy import Policy
 from curvrl.envs.batches import each
@@ -78,7 +78,7 @@ class Experience:
         """All statistics stood still during a rollout that `is_whole`. `log_probs` are by default the policy's."""
         outer = policy.outer if is_whole else None
         if log_probs is None:
-            log_probs = _table(policy.evaluate(*_batch(rollout, policy))[1], rollout)
+            log_probs = _table(evaluate(policy, *_batch(rollout, policy))[1], rollout)
         self.kept = [*(self.kept[-reused:] if reused else ()), (rollout, log_probs)]
         arrivals = each(lambda part: part[1:], rollout.observations)
         if normaliser := policy.normaliser:
@@ -142,7 +142,7 @@ class Experience:
     @torch.no_grad()
     def _estimate(self, rollout: Rollout, log_probs: np.ndarray, policy: Policy) -> Estimate:
         buffer = self.buffer
-        values, present = (_table(column, rollout) for column in policy.evaluate(*_batch(rollout, policy)))
+        values, present = (_table(column, rollout) for column in evaluate(policy, *_batch(rollout, policy)))
         weights = np.exp(np.minimum(present - log_probs, np.log(_MAX_WEIGHT)), dtype=np.float32)
         scale = policy.outer or self.reward_scale
         rewards = np.array(scale.normalize_reward(rollout.rewards) if scale else rollout.rewards, np.float32)

@@ -1,5 +1,6 @@
 """What the update and the workers need to know about the networks inside a Stable-Baselines3 policy."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -89,6 +90,19 @@ def critic_mlp(network: ActorCriticPolicy) -> MLP | None:
     if why_not_plain(network) or type(network).predict_values is not ActorCriticPolicy.predict_values:
         return None
     return MLP.recognise(network, [*network.mlp_extractor.value_net, network.value_net])
+
+
+@torch.no_grad()
+def evaluate(policy: Policy, inputs: PyTorchObs, actions: Tensor, masks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`policy.evaluate`, which a plain policy does much faster without SB3's modules and distributions."""
+    network = policy.network
+    actor, critic = actor_mlp(network), critic_mlp(network)
+    if actor is None or critic is None or masks is not None or network.squash_output:
+        return policy.evaluate(inputs, actions, masks)
+    seen = features(network, inputs)
+    outputs, (values,) = (mlp.forward(mlp.layout.parameters, seen)[1] for mlp in (actor, critic))
+    left_out = actions.shape[1] * math.log(math.tau) / 2 if actor.free else 0  # by a Gaussian head
+    return values, policy.head.log_prob(outputs, actions.to(seen)) - left_out
 
 
 def features(network: ActorCriticPolicy, inputs: PyTorchObs) -> Tensor:

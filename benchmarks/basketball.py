@@ -1,6 +1,6 @@
 """Basketball: the default agent's baskets, each provider's steps to 50%, and the thesis's figure 5.6.
 
-python benchmarks/basketball.py [--parts defaults providers batches pictures] [--seeds S...]
+python benchmarks/basketball.py [--parts defaults early providers batches pictures] [--seeds S...]
 """
 
 from contextlib import closing
@@ -28,6 +28,16 @@ measure = partial(summary, "basketball", tag=TAG, eval_episodes=200, env=ENV)
 def defaults(seeds):
     runs = [once("basketball", measure, steps=1_000_000, seed=seed) for seed in seeds]
     show(["seed", "baskets", "seconds"], [[run["seed"], run["success_rate"], run["seconds"]] for run in runs])
+
+
+def early(seeds):
+    """The preset has no schedule, so a short run compares with the start of a long one."""
+    rows = []
+    for seed in seeds:
+        short, long = (once("basketball", measure, steps=steps, seed=seed) for steps in (200_000, 1_000_000))
+        steps, _, rates = np.transpose(long["curve"])
+        rows.append([seed, short["success_rate"], short["curve"][-1][2], np.interp(200_000, steps, rates)])
+    show(["seed", "baskets after 200,000 steps", "in training", "the long run's then"], rows)
 
 
 def steps_to_half(provider, damping, seed):
@@ -118,7 +128,7 @@ def pictures(seeds):
     film(agent)
 
 
-PARTS = {part.__name__: part for part in (defaults, providers, batches, pictures)}
+PARTS = {part.__name__: part for part in (defaults, early, providers, batches, pictures)}
 
 
 def main(parts: tuple[str, ...] = tuple(PARTS), seeds: tuple[int, ...] = SEEDS):

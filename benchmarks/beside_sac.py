@@ -22,7 +22,7 @@ from curvrl.envs import make_vec_env
 from curvrl.plots import COLOURS, panels
 
 ENVS = ("Humanoid-v5", "HalfCheetah-v5")
-ADAM_STEPS, ADAM_RATES = 200_000, (1e-3, 3e-4)
+ADAM_STEPS, ADAM_RATES = 100_000, (1e-3, 3e-4)
 
 
 def ours(env, seeds=SEEDS):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,9 +12,21 @@ from curvrl.curvature.base import Curvature, OutputHessian, SplittableCurvature,
 from curvrl.curvature.factors import Factors, LayerFactors, probes
 from curvrl.curvature.layout import Layout
 
+_THIN = 8  # a product with fewer columns is several times as fast when it is transposed
+
+
+def _tanh_(values: Tensor) -> Tensor:
+    """On AMD's processors torch's takes ten times as long as NumPy's."""
+    if values.requires_grad or not values.is_cpu or values.dtype != torch.float32:
+        return values.tanh_()
+    shared = values.numpy()
+    np.tanh(shared, out=shared)
+    return values
+
+
 # Each activation in place, and the product of a change with its slope, given the activation's result.
 _ACTIVATIONS: dict[type, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
-    nn.Tanh: (torch.tanh_, torch.ops.aten.tanh_backward.default),
+    nn.Tanh: (_tanh_, torch.ops.aten.tanh_backward.default),
     nn.ReLU: (torch.relu_, lambda change, result: torch.ops.aten.threshold_backward.default(change, result, 0)),
 }
 
@@ -72,7 +85,10 @@ class MLP:
         gradients = dict(zip(self.free, slopes[1:], strict=True))
         for depth, slope in self.layer_slopes(values, layer_inputs, slopes[0]):
             weight, bias = self.layers[depth]
-            gradients[weight], gradients[bias] = slope.T @ layer_inputs[depth], slope.sum(0)
+            inputs = layer_inputs[depth]
+            is_thin = inputs.shape[1] < _THIN <= slope.shape[1]
+            gradients[weight] = (inputs.T @ slope).T.contiguous() if is_thin else slope.T @ inputs
+            gradients[bias] = slope.sum(0)
         return [gradients[position] for position in range(len(values))]
 
     def layer_slopes(

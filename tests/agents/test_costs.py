@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from torch.testing import assert_close
-from toy_envs import Point
+from toy_envs import ACTION_SPACES, Echo, Point
 from toy_providers import Spy
 
 from curvrl.agents import TRPO
