@@ -60,7 +60,8 @@ def report(envs):
                 for row in own:
                     panel.plot(*np.transpose(row["curve"])[1:], "-", color=colour, label=name if row is own[0] else "")
             panel.set(title=env, xlabel="seconds of one core", ylabel="training return")
-            rate, (steps, seconds, reached) = STEPS[env] / np.mean([row["seconds"] for row in rows]), peer["curve"][-1]
+            rate = STEPS[env] / np.mean([row["seconds"] for row in rows if row["processor"] == peer["processor"]])
+            steps, seconds, reached = peer["curve"][-1]
             megabytes = max(row["megabytes"] for row in rows)
             speeds.append([env, rate, steps / seconds, rate * seconds / steps, steps, reached, megabytes])
             natural = [round(np.interp(ADAM_STEPS, *np.transpose(row["curve"])[::2])) for row in rows]

@@ -1,9 +1,10 @@
 """Fashion-MNIST: AdaCurv beside Adam, `kfac` and the K-FAC of the ASDL package, on the same network and batches.
 
-    python benchmarks/fashion.py [--parts time small author] [--epochs E] [--data-dir DIR]
+    python benchmarks/fashion.py [--parts time small author search] [--epochs E] [--data-dir DIR]
 
-`small` trains the network of `curvrl task classify`. `author` trains that of the thesis's code, with its search over
-rates and betas, and takes hours. `time` measures a step on both. Seconds are those of one core.
+`small` trains the network of `curvrl task classify`. `author` trains that of the thesis's code with the rate and betas
+that the thesis states, and `search` with the others that the code tries. Both take hours. `time` measures a step on the
+two networks. Seconds are those of one core.
 """
 
 import itertools
@@ -25,14 +26,18 @@ from curvrl.tasks.datasets import load_dataset
 
 BATCH_SIZE = 250
 UNSHRUNK = {"shrinkage": "off", "damping": 1e-4}
+NETWORKS = ("small", "author")
+
+
+def adacurv(lr, beta):
+    return "adacurv-adam", lr, UNSHRUNK | {"beta1": beta, "beta2": beta}
+
+
+RIVALS = [("asdl", 1e-3, {}), ("kfac", 1e-2, {}), ("adam", 1e-3, {})]
 CASES = {
-    "small": [("asdl", 1e-3, {}), ("kfac", 1e-2, {}), ("adam", 1e-3, {}), ("adacurv-adam", 1e-3, {})],
-    "author": [
-        ("asdl", 1e-3, {}),
-        ("kfac", 1e-2, {}),
-        *(("adam", lr, {}) for lr in (1e-2, 5e-3, 1e-3)),
-        *(("adacurv-adam", lr, UNSHRUNK | {"beta1": b, "beta2": b}) for lr in (1e-3, 5e-4) for b in (0.1, 0.9)),
-    ],
+    "small": [*RIVALS, ("adacurv-adam", 1e-3, {})],
+    "author": [adacurv(1e-3, 0.1), *RIVALS],
+    "search": [("adam", 1e-2, {}), ("adam", 5e-3, {}), adacurv(1e-3, 0.9), adacurv(5e-4, 0.1), adacurv(5e-4, 0.9)],
 }
 # The steps left untimed and then timed: for the two K-FACs, one whole period between refreshes.
 TIMED = [("adacurv-adam", UNSHRUNK, 1, 3), ("asdl", {}, 1, 10), ("kfac", {}, 33, 40), ("adam", {}, 1, 10)]
@@ -42,9 +47,9 @@ def build(network):
     torch.manual_seed(0)
     if network == "small":
         return make_network("fashion-mnist", 28)
-    return nn.Sequential(
-        *(nn.Conv2d(1, 32, 5), nn.ReLU(), nn.MaxPool2d(3, 2)),
-        *(nn.Conv2d(32, 64, 5), nn.ReLU(), nn.MaxPool2d(3, 2)),
+    return nn.Sequential(  # ReLU after the pooling is the same function as before it, and cheaper
+        *(nn.Conv2d(1, 32, 5), nn.MaxPool2d(3, 2), nn.ReLU()),
+        *(nn.Conv2d(32, 64, 5), nn.MaxPool2d(3, 2), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(576, 1024), nn.ReLU(), nn.Linear(1024, 10)),
     )
 
@@ -94,6 +99,7 @@ def train(data, network, optimizer, lr, options, epochs):
             step(*batch)
         end_epoch()
         accuracies.append(accuracy(model, data))
+        print(f"{optimizer}, epoch {len(accuracies)}: {accuracies[-1]:.2%}", flush=True)
     return {"accuracies": accuracies, "seconds": round(time.process_time() - started, 1)}
 
 
@@ -112,12 +118,12 @@ def step_milliseconds(data, network):
 @mock.patch("torch.cuda.nvtx.range", nullcontext)  # ASDL marks its work for a profiler that CPU builds lack
 def run(parts, epochs, data):
     if "time" in parts:
-        times = {name: once("fashion-steps", partial(step_milliseconds, data), network=name) for name in CASES}
+        times = {name: once("fashion-steps", partial(step_milliseconds, data), network=name) for name in NETWORKS}
         rows = [[name, *row["milliseconds"].values()] for name, row in times.items()]
         show(["milliseconds a step", *(case[0] for case in TIMED)], rows)
-    for network in [part for part in parts if part != "time"]:
-        rows = []
-        for name, lr, options in CASES[network]:
+    for part in [part for part in parts if part != "time"]:
+        network, rows = "small" if part == "small" else "author", []
+        for name, lr, options in CASES[part]:
             key = {"network": network, "optimizer": name, "lr": lr, "options": options, "epochs": epochs}
             row = once("fashion", partial(train, data), **key)
             scores = [f"{100 * score:.2f}" for score in (row["accuracies"][-1], max(row["accuracies"]))]

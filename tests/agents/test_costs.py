@@ -10,6 +10,7 @@ from toy_envs import ACTION_SPACES, Echo, Point
 from toy_providers import Spy
 
 from curvrl.agents import TRPO
+from curvrl.agents.networks import evaluate
 from curvrl.envs import make_vec_env
 
 
@@ -23,6 +24,14 @@ def test_the_critics_steps_are_those_of_torchs_adam(decay):
     ours, torchs = trained(), trained(optimizer_class=torch.optim.Adam)
     assert_close(ours.state_dict(), torchs.state_dict())
     assert_close(ours.optimizer.state_dict()["state"], torchs.optimizer.state_dict()["state"])
+
+
+@pytest.mark.parametrize("actions", ACTION_SPACES)
+def test_values_and_log_probabilities_are_those_of_sb3(actions):
+    agent, seen = TRPO("MlpPolicy", Echo(actions), n_steps=40, seed=0).learn(40), torch.randn(9, 2)
+    taken, values, log_probs = agent.policy(seen)
+    ours = evaluate(agent.acting, seen, taken.reshape(9, -1), None)
+    assert_close(ours, (values, log_probs))
 
 
 def test_a_hook_on_the_critics_optimizer_sees_each_step():
