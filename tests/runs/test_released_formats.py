@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from fixtures.freeze import SWEEP, answers
 from stable_baselines3.common.vec_env import VecNormalize
+from torch.testing import assert_close
 from toy_envs import Echo
 
 from curvrl.agents import NPG, TRPO
@@ -84,6 +85,15 @@ def test_a_run_goes_on_with_all_its_state_and_settings(curvrl, tmp_path, folder,
         assert new["provider"]["state"] == {"calls": 5}
     else:
         assert new["returns"][2] == pytest.approx(320) and new["policy"]["features_extractor.normaliser.count"] >= 320
+
+
+def test_a_pathwise_run_goes_on_with_its_replay_and_its_critic(curvrl, tmp_path):
+    run = shutil.copytree(FIXTURES / "format2" / "pathwise", tmp_path / "run")
+    stored, agent = read_checkpoint(run / "latest.ckpt")["agent"]["critic"], TRPO.load(run)
+    assert len(agent._critic.replay) == stored["replayed"] > 640 and stored["optimizer"]["state"]
+    assert_close(agent._critic.q.state_dict(), stored["q"])
+    curvrl("train --resume run --steps 704")
+    assert read_checkpoint(run / "latest.ckpt")["agent"]["critic"]["replayed"] > stored["replayed"]
 
 
 @pytest.mark.parametrize("folder", FORMATS)
