@@ -25,8 +25,8 @@ ENVS = ("Humanoid-v5", "HalfCheetah-v5")
 ADAM_STEPS, ADAM_RATES = 100_000, (1e-3, 3e-4)
 
 
-def ours(env, seeds=SEEDS):
-    return measure(env, seeds, **PATHWISE.get(env, {}))
+def ours(env):
+    return measure(env, SEEDS, **PATHWISE.get(env, {}))
 
 
 def curve_of(model, stride, is_over):
@@ -41,7 +41,7 @@ def curve_of(model, stride, is_over):
 
 
 def sac(method, env, seed):
-    budget = ours(env, [seed])[0]["seconds"]
+    budget = np.mean([row["seconds"] for row in ours(env)])
     return curve_of(SAC("MlpPolicy", env, seed=seed, device="cpu"), 1000, lambda _, seconds: seconds >= budget)
 
 
