@@ -17,7 +17,7 @@ STEPS = {
     "Swimmer-v5": 500_000,
     **dict.fromkeys(("Hopper-v5", "BipedalWalker-v3", "Ant-v5", "HalfCheetah-v5", "Humanoid-v5"), 1_000_000),
 }
-MORE_SEEDS = dict.fromkeys(("HopperBulletEnv-v0", "HalfCheetahBulletEnv-v0"), FIVE_SEEDS)
+MORE_SEEDS = dict.fromkeys(ROBOTS[:3], FIVE_SEEDS)
 PATHWISE = {"HalfCheetah-v5": {"gradient": "pathwise"}}
 
 
