@@ -111,19 +111,18 @@ def pathwise(actions: spaces.Space, provider: str) -> dict[str, Any]:
 
 def by_rule(actions: spaces.Space, provider: str, use_sde: bool, after_cnn: bool, inputs: int) -> dict[str, Any]:
     count, layers = action_count(actions), () if after_cnn else (64, 64)
-    reuse: dict[str, Any] = {"reused_rollouts": 3, "fisher_share": 0.25}
+    own: dict[str, Any]
     if isinstance(actions, spaces.Box):
-        own = {**reuse, "overlap": 0.5, "gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.92}
+        own = {"reused_rollouts": 3, "overlap": 0.5, "gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.92}
+        own["fisher_share"] = 1.0  # with less, a robot that can fall finds its gait later
         # With many inputs more of the gradient is noise, so a shorter step gets further.
-        share = min(_MANY_INPUTS / max(inputs, 1), 1)
-        own |= {"target_kl": 0.01 * max(share * count, 1), "noise_correlation": 0.0}
-        # Few actions have all the exploring to do, and each sample says little of their Fisher matrix.
-        own |= {"noise_correlation": 0.5, "fisher_share": 1.0} if count <= _FEW_ACTIONS else {}
+        own["target_kl"] = 0.01 * max(min(_MANY_INPUTS / max(inputs, 1), 1) * count, 1)
+        own["noise_correlation"] = 0.5 if count <= _FEW_ACTIONS else 0.0  # few have all the exploring to do
     else:
+        # The long horizon finds a reward that only the episode's end pays, as a landing's.
+        from_vectors = {"reused_rollouts": 3, "fisher_share": 0.25, "noise_correlation": 0.5, "gamma": 0.997}
         own = {**_ON_POLICY, "gamma": 0.99, "gae_lambda": 0.98, "target_kl": 0.01}
-        own |= (
-            {} if after_cnn else {**reuse, "target_kl": min(_free_logits(actions), 3) / 100, "noise_correlation": 0.5}
-        )
+        own |= {} if after_cnn else {**from_vectors, "target_kl": min(_free_logits(actions), 3) / 100}
     return {
         **own,
         "provider_options": provider_options(provider, actions),

@@ -63,7 +63,7 @@ class Recipe(Settings):
     target_kl: PositiveFloat | Callable[[float], float] | None = None
     """The bound on the joint KL of an update. By default it grows with the number of actions or choices."""
     gamma: float | None = Field(None, ge=0, le=1)
-    """The first discount. By default, 0.98 for continuous actions and 0.99 for others."""
+    """The first discount. By default, 0.98 for continuous actions and 0.997 for others, but 0.99 from images."""
     final_gamma: float | None = Field(None, ge=0, lt=1)
     """The discount at the end of the run. By default, 0.993 for continuous actions, unless gamma is given."""
     adapt_horizon: bool | None = None
@@ -75,7 +75,7 @@ class Recipe(Settings):
     overlap: float | None = Field(None, ge=0, lt=1)
     """The share of a rollout that workers play during the update before it. By default, half for continuous actions."""
     fisher_share: float | None = Field(None, gt=0, le=1)
-    """The share of new samples, 256 at least, in the Fisher matrix. By default a quarter; all for a Box of up to 4."""
+    """The share of new samples, 256 at least, in the Fisher matrix. By default all, but a quarter for choices."""
     stagger: bool = True
     """Give up the worlds' first episodes at different times, so that each rollout holds all stages of an episode."""
     normalize: bool = True

@@ -11,8 +11,7 @@ from evidence import show_returns, sweep
 from record import ROBOTS, recorded
 
 STEPS = {
-    **dict.fromkeys(ROBOTS[:3], 400_000),
-    ROBOTS[3]: 1_000_000,
+    **dict(zip(ROBOTS, (400_000, 1_000_000, 400_000, 1_000_000), strict=True)),
     "LunarLander-v3": 400_000,
     "Swimmer-v5": 500_000,
     **dict.fromkeys(("Hopper-v5", "BipedalWalker-v3", "Ant-v5", "HalfCheetah-v5", "Humanoid-v5"), 1_000_000),

@@ -26,7 +26,7 @@ def test_reaches_the_known_optimum(algorithm, provider):
 @pytest.mark.parametrize(("algorithm", "provider"), [(NPG, "adacurv-adam"), *((TRPO, name) for name in NAMES)])
 def test_learns_cartpole(algorithm, provider):
     env = make_vec_env("CartPole-v1", 8, 0, workers=1, env_kwargs={"max_episode_steps": 200})
-    settings = {"n_steps": 64, "n_critic_updates": 5, "gae_lambda": 0.95}
+    settings = {"n_steps": 64, "n_critic_updates": 5, "gamma": 0.99, "gae_lambda": 0.95}
     agent = algorithm("MlpPolicy", env, provider=provider, seed=0, **settings).learn(15_000)
     assert evaluate_policy(agent, env, 8)[0] > 150
 

@@ -63,6 +63,14 @@ def test_plain_has_no_schedules_reuse_or_normalisation():
     assert {type(layer) for layer in agent.policy.mlp_extractor.value_net} == {nn.Linear, nn.Tanh}
 
 
+@pytest.mark.parametrize(
+    ("env", "fisher_share", "gamma"), [("Walker2DBulletEnv-v0", 1, 0.98), ("CartPole-v1", 0.25, 0.997)]
+)
+def test_a_robot_keeps_its_whole_fisher_matrix_and_choices_look_far_ahead(env, fisher_share, gamma):
+    recipe = TRPO("MlpPolicy", env, n_envs=1).recipe
+    assert (recipe.fisher_share, recipe.gamma) == (fisher_share, gamma)
+
+
 def test_what_the_user_gives_wins():
     arguments = {"net_arch": [5], "activation_fn": nn.ELU, "log_std_init": -1}
     agent = TRPO("MlpPolicy", Point(), gamma=0.9, final_std_ratio=None, policy_kwargs=arguments, preset="thesis")
