@@ -51,10 +51,10 @@ def train(data_dir, optimizer, variant, batch_size, seed, lr):
     return {"accuracies": [row[2] for row in report.rows], "seconds": round(time.process_time() - started, 1)}
 
 
-def cell(rows):
+def cell(rows, best=False):
     if not rows:
         return ""
-    accuracy = np.mean([row["accuracies"][-1] for row in rows])
+    accuracy = np.mean([max(row["accuracies"]) if best else row["accuracies"][-1] for row in rows])
     return f"{100 * accuracy:.2f} ({np.mean([row['seconds'] for row in rows]):.0f} s)"
 
 
@@ -83,7 +83,8 @@ def main(
             key = {"optimizer": optimizer, "variant": variant, "batch_size": batch_size, "lr": lr}
             return [once("mnist", partial(train, data_dir), **key, seed=seed) for seed in seeds]
 
-        rows = [[" ".join(column), *(cell(runs(*column, size)) for size in sizes)] for column in COLUMNS[table]]
+        best = table == "5.2"  # as the thesis reports it
+        rows = [[" ".join(column), *(cell(runs(*column, size), best) for size in sizes)] for column in COLUMNS[table]]
         if table == "5.1":
             tuned = (max(f"{cell(runs('adam', '', size, lr))} at {lr}" for lr in ADAM_RATES) for size in sizes)
             rows.append(["adam at its best rate", *tuned])
