@@ -1,4 +1,4 @@
-"""Noticing that the discount is too short-sighted for a task."""
+"""Fitting how far the discount and the advantages look ahead to a task."""
 
 import math
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ _ENDING_WEIGHT = 0.05
 
 @dataclass
 class Horizon:
-    """Two signs that the undiscounted return needs a longer horizon than the schedule's.
+    """It watches for two signs that the undiscounted return needs a longer horizon than the schedule's.
 
     Episodes may end far beyond it, as when a robot that has learned to run falls. And learning may raise the rewards
     of an episode's first horizon and not the later ones: the policy is spending what it starts with.
@@ -29,12 +29,14 @@ class Horizon:
         ending_age: the running mean length of the episodes that terminate.
         first_window: the first openings' mean reward, that mean's variance, and the mean reward of later steps.
         is_long: whether the second sign has been seen.
+        short_lambda: what stands for `gae_lambda` until then, where the state changes quickly.
     """
 
     ending_age: float = 0.0
     first_window: list[float] = field(default_factory=list)
     is_long: bool = False
     is_watching: bool = True
+    short_lambda: float | None = None
 
     def __post_init__(self) -> None:
         self._in_a_row = self._ended = self._late_count = 0
@@ -54,6 +56,8 @@ class Horizon:
             now["gae_lambda"] = recipe.gae_lambda or 0
             return recipe.model_copy(update={name: own and max(own, _LONG[name]) for name, own in now.items()})
         now["noise_correlation"] = recipe.annealed(now["noise_correlation"], progress)
+        if recipe.adapt_horizon and self.short_lambda is not None:
+            now["gae_lambda"] = self.short_lambda
         if recipe.adapt_horizon:  # endings count late in a run: a robot that fears them from the start stands still
             now["gamma"] = max(now["gamma"], min(1 - 1 / max(progress**2 * self.ending_age / 2, 1), LONG_GAMMA))
         return recipe.model_copy(update=now)

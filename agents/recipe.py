@@ -67,7 +67,7 @@ class Recipe(Settings):
     final_gamma: float | None = Field(None, ge=0, lt=1)
     """The discount at the end of the run. By default, 0.993 for continuous actions, unless gamma is given."""
     adapt_horizon: bool | None = None
-    """Lengthen the horizon where the run shows the need. On, unless gamma, final_gamma or gae_lambda is given."""
+    """Fit the discount and gae_lambda to what the run shows. On, unless gamma, final_gamma or gae_lambda is given."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
     """The weight of longer returns in the advantages. By default, 0.92 for continuous actions and 0.98 for others."""
     reused_rollouts: NonNegativeInt | None = None

@@ -72,6 +72,63 @@ def test_by_the_end_the_horizon_is_half_the_age_at_which_episodes_terminate(endi
     assert 1 / (1 - agent.learn(70_000).rollout_buffer.gamma) == pytest.approx(horizon, rel=0.15)
 
 
+class Drift(Worlds):
+    """Each observed number has a known correlation with its next value. A reset draws it afresh."""
+
+    max_episode_steps = 10
+
+    def __init__(self, count, correlations=(0.85,), actions=5, is_dict=False):
+        self.count, self.kept, self.is_dict = count, np.array(correlations), is_dict
+        self.random, self.state = np.random.default_rng(0), np.zeros((count, len(correlations)))
+        numbers = gym.spaces.Box(-np.inf, np.inf, self.kept.shape)
+        self.observation_space = gym.spaces.Dict({"numbers": numbers}) if is_dict else numbers
+        self.action_space = gym.spaces.Box(-1, 1, (actions,))
+
+    def seen(self, state):
+        shown = np.where(self.kept == 1, 3.0, state)
+        return {"numbers": shown} if self.is_dict else shown
+
+    def reset(self, index, seed=None, options=None):
+        self.state[index] = self.random.normal(size=len(self.kept))
+        return self.seen(self.state[index]), {}
+
+    def step(self, actions):
+        self.state = self.kept * self.state + np.sqrt(1 - self.kept**2) * self.random.normal(size=self.state.shape)
+        return Step(self.seen(self.state), actions[:, 0], np.zeros(self.count, bool), np.zeros(self.count, bool))
+
+
+def drift(options, **settings):
+    env = make_vec_env(Drift, 128, workers=1, env_kwargs=options)
+    policy = "MultiInputPolicy" if options.get("is_dict") else "MlpPolicy"
+    return TRPO(policy, env, n_steps=32, n_critic_updates=0, sub_sampling_factor=20, seed=0, **settings).learn(8192)
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "expected"),
+    [
+        ({}, {}, 0.85),
+        ({"is_dict": True}, {}, 0.85),
+        ({"correlations": (0.0, 0.85, 0.99, 1, 1, 1)}, {}, 0.85),
+        ({"correlations": (0.3,)}, {}, 0.8),
+        ({"correlations": (0.97,)}, {}, 0.92),
+        ({"actions": 4}, {}, 0.92),
+        ({}, {"use_sde": True}, 0.92),
+        ({}, {"gae_lambda": 0.95}, 0.95),
+    ],
+)
+def test_lambda_falls_to_the_persistence_of_the_observations_where_the_noise_is_brief(options, settings, expected):
+    assert drift(options, **settings).rollout_buffer.gae_lambda == pytest.approx(expected, abs=0.015)
+
+
+def test_the_shorter_lambda_is_told_and_saved_and_yields_to_a_given_one(tmp_path, capsys):
+    agent = drift({"correlations": (0.3,)}, verbose=1)
+    assert capsys.readouterr().out.count("gae_lambda falls to 0.8.") == 1
+    agent.save(tmp_path / "model")
+    for given, expected in (({}, 0.8), ({"gae_lambda": 0.9}, 0.9)):
+        again = TRPO.load(tmp_path / "model", agent.env, **given).learn(1, reset_num_timesteps=False)
+        assert again.rollout_buffer.gae_lambda == expected
+
+
 class Effort(Clock):
     def __init__(self, count=8, price=0.5, ending="terminated"):
         super().__init__(ending)
