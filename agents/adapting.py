@@ -11,7 +11,7 @@ from curvrl.agents.horizon import LONG_GAMMA, Horizon
 from curvrl.agents.normaliser import RewardScale
 from curvrl.agents.policy import Policy
 from curvrl.agents.recipe import Recipe
-from curvrl.envs.shard import Rollout
+from curvrl.envs.pool.shard import Rollout
 
 _FEWEST_STEPS = 200
 _LOWEST_LAMBDA = 0.8

@@ -36,10 +36,10 @@ from curvrl.agents.pathwise import QCritic
 from curvrl.agents.policy import ALIASES, Policy, build_network, sample_count, weight_shapes
 from curvrl.agents.recipe import Recipe
 from curvrl.agents.replay import Replay
-from curvrl.agents.source import Source
 from curvrl.agents.support import check_policy, each_part, encode_space, has_images, stored
 from curvrl.agents.update import FullStep, LineSearch, Outcome, Solver, update
-from curvrl.envs.shard import require_finite
+from curvrl.envs.source import Source
+from curvrl.envs.worlds.batches import require_finite
 from curvrl.errors import TrainingError, require
 from curvrl.providers import Provider, make_provider
 from curvrl.providers.base import UnusableDirection

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from curvrl.common.files import atomic_write
 from curvrl.errors import UserError, require
-from curvrl.files import atomic_write
 
 FORMAT_VERSION = 2
 LATEST = "latest.ckpt"

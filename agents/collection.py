@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize
 from curvrl.agents.experience import is_plain
 from curvrl.agents.networks import why_no_copy
 from curvrl.agents.policy import Policy
-from curvrl.envs.vec_env import ShardedVecEnv
+from curvrl.envs.pool.vec_env import ShardedVecEnv
 
 # These act on the step count alone, so they can be told of a rollout's steps after it.
 _COUNTING_CALLBACKS = (

@@ -14,10 +14,10 @@ from curvrl.agents.networks import copy_actor
 from curvrl.agents.noise import Draws, Noise
 from curvrl.agents.policy import Policy
 from curvrl.agents.recipe import Recipe
-from curvrl.envs.actor import Actor
-from curvrl.envs.batches import each, join
-from curvrl.envs.shard import STAGGERED, Rollout, require_finite
-from curvrl.envs.vec_env import ShardedVecEnv
+from curvrl.envs.pool.actor import Actor
+from curvrl.envs.pool.shard import STAGGERED, Rollout
+from curvrl.envs.pool.vec_env import ShardedVecEnv
+from curvrl.envs.worlds.batches import each, join, require_finite
 
 #: A rollout, and the log-probabilities that its actions had, where they are known.
 Collected = tuple[Rollout, np.ndarray | None]

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from curvrl.agents.policy import Policy
-from curvrl.envs.shard import Rollout
+from curvrl.envs.pool.shard import Rollout
 
 _PATIENCE = 10_000  # samples before anything is said for want of a change
 _LONG_EPISODE = 1000

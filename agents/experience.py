@@ -12,8 +12,8 @@ from torch import Tensor
 from curvrl.agents.networks import evaluate, select
 from curvrl.agents.normaliser import RewardScale, follow_returns
 from curvrl.agents.policy import Policy
-from curvrl.envs.batches import each
-from curvrl.envs.shard import Rollout
+from curvrl.envs.pool.shard import Rollout
+from curvrl.envs.worlds.batches import each
 from curvrl.errors import require
 
 _Batch = tuple[PyTorchObs, Tensor, Tensor | None]  # observations, actions and masks

@@ -18,8 +18,8 @@ from curvrl.agents.heads import Categorical, masked
 from curvrl.agents.normaliser import Normaliser, statistics_of
 from curvrl.agents.policy import Policy, each
 from curvrl.agents.support import encode_space
+from curvrl.common.files import atomic_write
 from curvrl.errors import TrainingError, import_extra, require
-from curvrl.files import atomic_write
 
 _CHECKS = 64
 _TOLERANCE = 1e-4  # of an action's range

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from curvrl.curvature.base import OutputHessian, Tensors
-from curvrl.envs.actor import LOG_STD_MIDDLE, LOG_STD_REACH
+from curvrl.envs.pool.actor import LOG_STD_MIDDLE, LOG_STD_REACH
 from curvrl.errors import UserError
 
 _RULED_OUT = -1e8  # a logit whose probability is 0. With -inf, 0 times its log would be NaN.

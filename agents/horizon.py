@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from curvrl.agents.recipe import Recipe
-from curvrl.envs.shard import Rollout
+from curvrl.envs.pool.shard import Rollout
 
 LONG_GAMMA = 0.999
 _LONG = {"gamma": LONG_GAMMA, "gae_lambda": 0.98, "noise_correlation": 0.8}

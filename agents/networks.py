@@ -18,8 +18,8 @@ from curvrl.agents.heads import Categorical, StateNoise
 from curvrl.agents.normaliser import normalise_input
 from curvrl.agents.policy import Policy
 from curvrl.curvature.mlp import MLP
-from curvrl.envs.actor import ACTIVATIONS, Actor
-from curvrl.envs.batches import each
+from curvrl.envs.pool.actor import ACTIVATIONS, Actor
+from curvrl.envs.worlds.batches import each
 
 _ACTING = ("forward", "get_distribution", "extract_features", "_get_action_dist_from_latent", "evaluate_actions")
 _DISTRIBUTIONS = (

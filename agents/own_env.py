@@ -10,11 +10,11 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
-from curvrl.agents.source import Source
 from curvrl.agents.support import check_spaces
-from curvrl.envs.batches import number, row, stack
 from curvrl.envs.factory import as_vec_env
-from curvrl.envs.shard import Rollout
+from curvrl.envs.pool.shard import Rollout
+from curvrl.envs.source import Source
+from curvrl.envs.worlds.batches import number, row, stack
 
 _SHORTEST_SHARE = 128  # steps of a world in one update
 

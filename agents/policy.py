@@ -19,8 +19,8 @@ from curvrl.agents.adam import Adam
 from curvrl.agents.heads import Categorical, Head, StateNoise, head_for, masked
 from curvrl.agents.recipe import Recipe
 from curvrl.agents.support import each_part, from_zero, parts
-from curvrl.envs.actor import LOG_STD_MIDDLE, LOG_STD_REACH
-from curvrl.envs.batches import each
+from curvrl.envs.pool.actor import LOG_STD_MIDDLE, LOG_STD_REACH
+from curvrl.envs.worlds.batches import each
 from curvrl.errors import require
 
 ALIASES: dict[str, type[policies.BasePolicy]] = {

@@ -8,8 +8,8 @@ from gymnasium import spaces
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from curvrl.agents import presets
+from curvrl.common.settings import Settings
 from curvrl.errors import require
-from curvrl.settings import Settings
 
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu", "leakyrelu"]
 _LAST_SHARE = 0.05

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from curvrl.agents.experience import time_limits
-from curvrl.envs.shard import Rollout
+from curvrl.common.files import atomic_write
+from curvrl.envs.pool.shard import Rollout
 from curvrl.errors import UserError
-from curvrl.files import atomic_write
 
 MOST_BYTES = 2_000_000_000
 _LONG = 300_000  # rows, from which on the newest quarter gives half of a sample

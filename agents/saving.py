@@ -21,10 +21,10 @@ from curvrl.agents.checkpoint import FORMAT_VERSION, LATEST, is_saved_model, rea
 from curvrl.agents.own_env import environment
 from curvrl.agents.policy import set_critic_activation
 from curvrl.agents.recipe import RELEASE_1, Recipe
-from curvrl.agents.source import Source
 from curvrl.agents.support import channels_first, decode_space, each_part, policy_name
+from curvrl.common.files import atomic_write
+from curvrl.envs.source import Source
 from curvrl.errors import UserError, require, require_choice
-from curvrl.files import atomic_write
 from curvrl.providers.base import to_device
 from curvrl.providers.registry import describe
 

@@ -2,12 +2,12 @@
 
 from record import RUNS
 
-from curvrl.files import file_name
-from curvrl.runs import training
-from curvrl.runs.config import make_config
-from curvrl.runs.curves import read_curve
-from curvrl.runs.folder import CONFIG, Status
-from curvrl.settings import flat_settings
+from curvrl.common.files import file_name
+from curvrl.common.settings import flat_settings
+from curvrl.runs.compare.curves import read_curve
+from curvrl.runs.run import training
+from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.folder import CONFIG, Status
 
 #: Settings are tuned on seeds 0 to 9, and reported on these.
 SEEDS = (100, 101, 102)
@@ -21,7 +21,7 @@ def run_folder(study, **settings):
 def train(folder, steps, **settings):
     if (folder / CONFIG).exists():
         return training.resume(folder, {"steps": steps})
-    return training.start(make_config({"eval_episodes": 20, **settings, "steps": steps}), folder)
+    return training.start(TrainConfig.parse({"eval_episodes": 20, **settings, "steps": steps}), folder)
 
 
 def thinned_curve(folder, tag="rollout/ep_rew_mean", points=50):

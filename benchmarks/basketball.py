@@ -15,8 +15,8 @@ from record import FIGURES, once, show
 from scipy.stats import gaussian_kde
 from sklearn.decomposition import PCA
 
-from curvrl.plots import COLOURS, panels
-from curvrl.runs.curves import read_curve
+from curvrl.common.plots import COLOURS, panels
+from curvrl.runs.compare.curves import read_curve
 from curvrl.runs.policy import load_policy
 
 ENV, TAG = "curvrl/Basketball-v0", "rollout/success_rate"

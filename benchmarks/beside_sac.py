@@ -18,8 +18,8 @@ from record import FIGURES, once, recorded, show
 from stable_baselines3 import SAC
 
 from curvrl.agents import TRPO
+from curvrl.common.plots import COLOURS, panels
 from curvrl.envs import make_vec_env
-from curvrl.plots import COLOURS, panels
 
 ENVS = ("Humanoid-v5", "HalfCheetah-v5")
 ADAM_STEPS, ADAM_RATES = 100_000, (1e-3, 3e-4)

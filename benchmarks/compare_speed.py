@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from record import once, show
 
-from curvrl.events import SECONDS_TAG, EventWriter
-from curvrl.runs.config import make_config
-from curvrl.runs.config_file import write_settings
+from curvrl.common.events import SECONDS_TAG, EventWriter
+from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.config_file import write_settings
 
 POINTS = 1000
 
@@ -29,7 +29,7 @@ def measure(runs, points):
                 for step, value in enumerate(np.random.default_rng(run).normal(1, 5, points).cumsum(), 1):
                     # No two runs share their steps, which is the costly case.
                     events.add(2048 * step + run, {"rollout/ep_rew_mean": value, SECONDS_TAG: step / 5, **others})
-            config = make_config({"env": "Hopper-v5", "seed": run, "target_kl": (1 + run % 5) / 100})
+            config = TrainConfig.parse({"env": "Hopper-v5", "seed": run, "target_kl": (1 + run % 5) / 100})
             write_settings(folder / "config.yaml", config.model_dump(mode="json"))
         command = [sys.executable, "-m", "curvrl", "compare", "logs", "--out", "out"]
         before = _cpu_seconds()

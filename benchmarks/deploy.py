@@ -12,11 +12,11 @@ import tyro
 from agent_runs import SEEDS, run_folder, train
 from record import once, show
 
-from curvrl.runs import training
-from curvrl.runs.config import make_config
-from curvrl.runs.curves import read_curve
-from curvrl.runs.evaluation import evaluate
+from curvrl.runs.compare.curves import read_curve
 from curvrl.runs.policy import open_model
+from curvrl.runs.run import training
+from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.evaluation import evaluate
 
 HOPPER, COURT, EPISODES = "HopperBulletEnv-v0", "curvrl/Basketball-v0", 20
 FIRST_STEPS, MOST_STEPS, FURTHER, GOAL = 250_000, 1_000_000, 2.0, 0.9
@@ -55,7 +55,7 @@ def steps_to_goal(start, seed):
         curve = read_curve(folder, "rollout/success_rate")
         return [] if curve is None else curve.steps[curve.values >= GOAL]
 
-    training.start(make_config(settings), folder, lambda _: len(reached()) and stop_once(folder / "stopped"))
+    training.start(TrainConfig.parse(settings), folder, lambda _: len(reached()) and stop_once(folder / "stopped"))
     return {"steps": int(reached()[0]) if len(reached()) else None}
 
 

@@ -12,9 +12,9 @@ from measuring import in_new_process
 from record import FIGURES, RUNS, once, recorded, show
 
 from curvrl import cli
-from curvrl.events import SECONDS_TAG, EventWriter
-from curvrl.files import file_name
-from curvrl.runs.config_file import write_settings
+from curvrl.common.events import SECONDS_TAG, EventWriter
+from curvrl.common.files import file_name
+from curvrl.runs.run.config_file import write_settings
 
 _TAG = "rollout/ep_rew_mean"
 

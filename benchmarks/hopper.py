@@ -11,7 +11,7 @@ from evidence import show_returns, sweep
 from record import once
 from solvers import STEPS
 
-from curvrl.runs.recorder import Recorder
+from curvrl.runs.run.recorder import Recorder
 
 ENV = "HopperBulletEnv-v0"
 

@@ -9,10 +9,10 @@ import gymnasium as gym
 import numpy as np
 from record import ROBOTS
 
-from curvrl.envs.bullet import pybullet
-from curvrl.envs.factory import find_worlds
-from curvrl.envs.shard import Shard
-from curvrl.processes import usable_cores
+from curvrl.common.processes import usable_cores
+from curvrl.envs.making.makers import find_source
+from curvrl.envs.pool.shard import Shard
+from curvrl.envs.robots.bullet import pybullet
 
 WORLDS, STEPS = 8, 800  # of each process
 
@@ -26,7 +26,7 @@ def physics(env):
         simulate(world)
         spent.append(time.perf_counter() - started)
 
-    with closing(Shard(lambda: find_worlds(env, {})(WORLDS))) as shard:
+    with closing(Shard(lambda: find_source(env, {})(WORLDS))) as shard:
         shard.reset(range(WORLDS), [{}] * WORLDS)
         with mock.patch.object(pybullet, "stepSimulation", timed):
             for actions in np.random.default_rng(0).normal(0, 0.6, (STEPS, WORLDS, *shard.spaces()[1].shape)):

@@ -14,7 +14,7 @@ import numpy as np
 import tyro
 from record import FIGURES, once, recorded, show
 
-from curvrl.plots import panels
+from curvrl.common.plots import panels
 from curvrl.tasks.classify import Classify, classify
 
 FORMS = ("adacurv-adam", "adacurv-amsgrad", "adacurv-adagrad")

@@ -5,8 +5,8 @@ import platform
 import re
 from pathlib import Path
 
-from curvrl.processes import usable_cores
-from curvrl.tables import markdown
+from curvrl.common.processes import usable_cores
+from curvrl.common.tables import markdown
 
 RESULTS = Path(__file__).resolve().parent / "results"
 RUNS = RESULTS.parents[1] / "runs" / "benchmarks"

@@ -20,8 +20,8 @@ from curvrl.agents import TRPO
 from curvrl.agents.collector import Collector
 from curvrl.agents.fisher import linearise
 from curvrl.envs import make_vec_env
-from curvrl.runs import training
-from curvrl.runs.config import make_config
+from curvrl.runs.run import training
+from curvrl.runs.run.config import TrainConfig
 
 ENV = "HopperBulletEnv-v0"
 
@@ -83,7 +83,7 @@ def batch():
 
 def _train_long():
     with tempfile.TemporaryDirectory() as folder:
-        status = training.start(make_config({"env": ENV, "steps": 5_000_000, "workers": 2}), Path(folder))
+        status = training.start(TrainConfig.parse({"env": ENV, "steps": 5_000_000, "workers": 2}), Path(folder))
     return status.evaluation["mean_return"]
 
 

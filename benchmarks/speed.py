@@ -25,7 +25,7 @@ from limits import stepping_rates
 from measuring import family_megabytes, in_new_process
 from record import ROBOTS, once, show
 
-from curvrl.runs.folder import Status
+from curvrl.runs.run.folder import Status
 
 REPEATS = 3
 STEPS, SHORTER_STEPS, PEER_STEPS, TRIAL_STEPS = 300_000, 40_960, 8192, 2048

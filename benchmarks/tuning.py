@@ -12,8 +12,8 @@ from pathlib import Path
 
 from record import once, show
 
-from curvrl.runs.config_file import read_settings, write_settings
-from curvrl.runs.folder import LATEST, Status
+from curvrl.runs.run.config_file import read_settings, write_settings
+from curvrl.runs.run.folder import LATEST, Status
 
 POOR = {"target_kl": 1e-4, "gamma": 0.5, "learning_rate": 1e-5}
 

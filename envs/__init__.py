@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 from curvrl.envs.factory import make_vec_env
-from curvrl.envs.worlds import Step, Worlds
+from curvrl.envs.worlds.base import Step, Worlds
 
 if TYPE_CHECKING:
-    from curvrl.envs.robot_worlds import RobotWorlds
+    from curvrl.envs.robots.robot_worlds import RobotWorlds
 
 __all__ = ["RobotWorlds", "Step", "Worlds", "make_vec_env"]
 
@@ -18,6 +18,6 @@ gymnasium.register("curvrl/Basketball-v0", entry_point="curvrl.envs.basketball.e
 def __getattr__(name: str) -> Any:
     if name != "RobotWorlds":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from curvrl.envs.robot_worlds import RobotWorlds  # loads PyBullet, which other environments do without
+    from curvrl.envs.robots.robot_worlds import RobotWorlds  # loads PyBullet, which other environments do without
 
     return RobotWorlds

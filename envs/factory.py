@@ -10,14 +10,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from curvrl.envs.shard import Shard
-from curvrl.envs.sources import Source, find_source
-from curvrl.envs.worlds import Worlds
+from curvrl.common.processes import usable_cores
+from curvrl.envs.making.makers import find_source
+from curvrl.envs.pool.shard import Shard
+from curvrl.envs.worlds.base import Worlds
 from curvrl.errors import require, require_choice
-from curvrl.processes import usable_cores
 
 if TYPE_CHECKING:
-    from curvrl.envs.vec_env import ShardedVecEnv
+    from curvrl.envs.pool.vec_env import ShardedVecEnv
 
 
 def make_vec_env(
@@ -46,7 +46,7 @@ def make_vec_env(
         monitor_kwargs: `info_keywords` names entries of an episode's last info to copy into `info["episode"]`.
         info_keys: numbers in `info` whose means over an episode go into `info["episode"]["info"]`.
     """
-    from curvrl.envs.workers import LocalShard, start_workers
+    from curvrl.envs.pool.workers import LocalShard, start_workers
 
     require(n_envs >= 1, f"n_envs must be at least 1, but is {n_envs}.")
     require(workers is None or workers >= 1, f"workers must be at least 1, but is {workers}.")
@@ -73,7 +73,7 @@ def make_vec_env(
     ]
     shards = [LocalShard(makers[0])] if workers == 1 else start_workers(makers)
 
-    from curvrl.envs.vec_env import ShardedVecEnv  # loads torch, which workers must not, while they start
+    from curvrl.envs.pool.vec_env import ShardedVecEnv  # loads torch, which workers must not, while they start
 
     env = ShardedVecEnv(shards)
     env.seed(seed)
@@ -95,11 +95,6 @@ def make_env(env_id: str | Callable[..., Any], /, **options: Any) -> gym.Env:
     if "render_mode" not in options and env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):
         env.unwrapped.render_mode = "rgb_array"
     return env
-
-
-def find_worlds(env_id: str | Callable[..., Any], options: dict[str, Any]) -> Source:
-    """What builds a number of these worlds, in this process or another. Refuses unknown names."""
-    return find_source(env_id, options)
 
 
 def world_seeds(seed: int | None, count: int) -> list[int]:

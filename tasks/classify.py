@@ -12,13 +12,13 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from curvrl.devices import choose_device
+from curvrl.common.devices import choose_device
+from curvrl.common.events import SECONDS_TAG, EventWriter
+from curvrl.common.plots import literal, panels
+from curvrl.common.settings import DEVICE_PATTERN, flat_settings
 from curvrl.errors import require, require_choice
-from curvrl.events import SECONDS_TAG, EventWriter
 from curvrl.optim import NaturalGradient, SHPScheduler
-from curvrl.plots import literal, panels
 from curvrl.providers.registry import BUILT_IN
-from curvrl.settings import DEVICE_PATTERN, flat_settings
 from curvrl.tasks.datasets import Dataset, load_dataset
 from curvrl.tasks.report import Progress, Report, TaskSettings
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import PositiveInt
 
-from curvrl.plots import COLOURS, panels
+from curvrl.common.plots import COLOURS, panels
 from curvrl.tasks.climate_data import AIR, COST, DEATHS, MODELS, SEA, TEMPERATURE, YEARS, Seasons, load_climate
 from curvrl.tasks.completion.fit import complete
 from curvrl.tasks.report import Progress, Report, TaskSettings, log_series

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import Field
 
-from curvrl.events import EventWriter
-from curvrl.files import file_name
-from curvrl.settings import Settings
+from curvrl.common.events import EventWriter
+from curvrl.common.files import file_name
+from curvrl.common.settings import Settings
 
 #: Told how much is done, and of how much.
 Progress = Callable[[int, int], None]

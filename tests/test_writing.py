@@ -4,8 +4,8 @@ import re
 import pytest
 import torch
 
-from curvrl.files import atomic_write
-from curvrl.tables import write_csv
+from curvrl.common.files import atomic_write
+from curvrl.common.tables import write_csv
 
 
 def save_tensor(path):

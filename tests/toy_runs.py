@@ -6,9 +6,9 @@ import signal
 from contextlib import closing
 from pathlib import Path
 
-from curvrl.events import EventWriter, discard_after
-from curvrl.runs.config_file import write_settings
-from curvrl.runs.folder import Status
+from curvrl.common.events import EventWriter, discard_after
+from curvrl.runs.run.config_file import write_settings
+from curvrl.runs.run.folder import Status
 
 DEFAULTS = {"target_kl": 0.02, "gamma": 0.95, "n_steps": 128, "seed": 0}
 

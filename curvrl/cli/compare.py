@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from curvrl.cli.display import table, wide_console
 from curvrl.cli.parser import Parser
-from curvrl.runs.comparison import HEADER, RUNS_HEADER, Comparison, compare, origin, readable
+from curvrl.runs.compare.comparison import HEADER, RUNS_HEADER, Comparison, compare, origin, readable
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -9,8 +9,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from curvrl.processes import diverted
-from curvrl.tables import format_cell
+from curvrl.common.processes import diverted
+from curvrl.common.tables import format_cell
 
 
 def progress_bar() -> Progress:

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from curvrl.agents.source import Source
 from curvrl.cli.display import stdout_kept_clean
 from curvrl.cli.parser import Parser
+from curvrl.common.settings import Settings
+from curvrl.envs.source import Source
 from curvrl.errors import require
-from curvrl.settings import Settings
 
 
 class _Request(Settings):
@@ -42,8 +42,8 @@ def run(arguments: Sequence[str]) -> int:
     require(video is None or video.suffix.lower() in (".mp4", ".gif"), "The video's name must end in .mp4 or .gif.")
 
     with stdout_kept_clean():
-        from curvrl.runs import evaluation
         from curvrl.runs.policy import open_model
+        from curvrl.runs.run import evaluation
 
         agent, saved = open_model(request.path)
         source = _environment(saved, request)

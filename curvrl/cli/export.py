@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from curvrl.cli.parser import Parser
+from curvrl.common.settings import Settings
 from curvrl.errors import require
-from curvrl.settings import Settings
 
 
 class _Request(Settings):

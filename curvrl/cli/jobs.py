@@ -13,12 +13,12 @@ from rich.live import Live
 from rich.table import Table
 
 from curvrl.cli.display import table, wide_console
+from curvrl.common.processes import usable_cores
+from curvrl.common.settings import Settings
 from curvrl.errors import explain
-from curvrl.processes import usable_cores
-from curvrl.runs.cluster import connected, run_on_cluster
-from curvrl.runs.job import run_here
-from curvrl.runs.sweep import Job, Runner, run_all
-from curvrl.settings import Settings
+from curvrl.runs.sweep.cluster import connected, run_on_cluster
+from curvrl.runs.sweep.grid import Job, Runner, run_all
+from curvrl.runs.sweep.job import run_here
 
 _ROWS = 20
 _STATES = ("running", "failed", "waiting", "done", "skipped", "pruned")

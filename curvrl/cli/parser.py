@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from curvrl.common.settings import Settings, alternatives
 from curvrl.errors import UserError, require, require_choice, unknown_name
-from curvrl.runs.config_file import parse_pairs, parse_value
-from curvrl.settings import Settings, alternatives
+from curvrl.runs.run.config_file import parse_pairs, parse_value
 
 
 class Parser(argparse.ArgumentParser):

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
+from curvrl.agents.presets import merge
 from curvrl.cli.display import table, wide_console
 from curvrl.cli.jobs import Batch, machines
 from curvrl.cli.parser import Parser
+from curvrl.common.settings import flat_settings
 from curvrl.errors import UserError, require
-from curvrl.runs.config import TrainConfig, merge
-from curvrl.runs.config_file import parse_pairs, read_settings
-from curvrl.runs.sweep import RANKING, plan, ranking
-from curvrl.settings import flat_settings
+from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.config_file import parse_pairs, read_settings
+from curvrl.runs.sweep.grid import RANKING, plan, ranking
 
 _AXES = ("env", "algo", "provider", "seed")
 

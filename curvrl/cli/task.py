@@ -10,9 +10,9 @@ from typing import get_type_hints
 
 from curvrl.cli.display import progress_bar, stdout_kept_clean, table, wide_console
 from curvrl.cli.parser import Parser, choose
+from curvrl.common.files import unused_folder
+from curvrl.common.tables import write_csv
 from curvrl.errors import require
-from curvrl.files import unused_folder
-from curvrl.tables import write_csv
 
 _TASKS = {
     "classify": ("classify:classify", "train an image classifier with any provider"),

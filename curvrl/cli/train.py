@@ -5,14 +5,15 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from curvrl.agents.presets import merge
 from curvrl.cli.display import progress_bar
 from curvrl.cli.evaluate import summary
 from curvrl.cli.parser import Parser
+from curvrl.common.files import file_name, unused_folder
 from curvrl.errors import require
-from curvrl.files import file_name, unused_folder
-from curvrl.runs.config import TrainConfig, make_config, merge
-from curvrl.runs.config_file import read_settings
-from curvrl.runs.folder import Status
+from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.config_file import read_settings
+from curvrl.runs.run.folder import Status
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -25,11 +26,11 @@ def run(arguments: Sequence[str]) -> int:
     folder, file, resumed = (given.pop(name, None) for name in ("out", "config", "resume"))
     require(not (resumed and (folder or file)), "--resume takes neither --out nor --config: the run keeps its own.")
     if not resumed:
-        config = make_config(merge(read_settings(file) if file else {}, given))
+        config = TrainConfig.parse(merge(read_settings(file) if file else {}, given))
         name = file_name(f"{config.algo}_{config.provider}")
         folder = folder or unused_folder(Path("runs", file_name(config.env), name, f"seed{config.seed}"))
 
-    from curvrl.runs import training
+    from curvrl.runs.run import training
 
     folder = resumed or folder
     train = partial(training.resume, folder, given) if resumed else partial(training.start, config, folder)

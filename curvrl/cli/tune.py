@@ -5,16 +5,17 @@ from pathlib import Path
 
 from pydantic import Field, PositiveInt
 
+from curvrl.agents.presets import merge
 from curvrl.cli.display import table, wide_console
 from curvrl.cli.jobs import Batch, machines
 from curvrl.cli.parser import Parser
+from curvrl.common.settings import flat_settings
 from curvrl.errors import import_extra, require
-from curvrl.runs.config import TrainConfig, merge
-from curvrl.runs.config_file import read_settings
-from curvrl.runs.folder import locked
-from curvrl.runs.space import Space, checked
-from curvrl.runs.sweep import job_settings
-from curvrl.settings import flat_settings
+from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.config_file import read_settings
+from curvrl.runs.run.folder import locked
+from curvrl.runs.sweep.grid import job_settings
+from curvrl.runs.sweep.space import Space, checked
 
 _HEADER = ("trial", "in the search", "on fresh seeds", "IQM (95%)", "P(improvement)", "verdict", "changes")
 
@@ -45,9 +46,9 @@ def run(arguments: Sequence[str]) -> int:
     require(not twice, f"Give {', '.join(twice)} either in --space or by its own flag, not both.")
     import_extra("optuna", "tune")
 
-    from curvrl.runs import tuning  # slow to load, and so not for --help
-    from curvrl.runs.scores import with_interval
-    from curvrl.runs.search import RECORD, Search
+    from curvrl.runs.compare.scores import with_interval
+    from curvrl.runs.sweep import tuning  # slow to load, and so not for --help
+    from curvrl.runs.sweep.search import RECORD, Search
 
     with machines(request, request.trials) as (runner, see_through):
         record = tuning.open_record(start, pinned, space, out, runner)  # first, so that a mistake leaves no folder

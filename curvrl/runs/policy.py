@@ -9,7 +9,7 @@ import numpy as np
 from curvrl.agents.agent import TRPO, Agent
 from curvrl.agents.checkpoint import LATEST, is_saved_model, read_checkpoint
 from curvrl.agents.saving import from_checkpoint, source_of, take_raw_observations
-from curvrl.agents.source import Source
+from curvrl.envs.source import Source
 from curvrl.errors import require
 
 __all__ = ["load_policy"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from curvrl.envs.basketball.flight import BALL_RADIUS, CONTROL_HZ, GRAVITY, SUBSTEPS, TUBE_RADIUS, Vector
-from curvrl.envs.bullet import Client, pybullet
+from curvrl.envs.robots.bullet import Client, pybullet
 
 _BALL_START = (0.42, 0.0, 1.09)
 _BALL_MASS = 0.6

@@ -8,7 +8,7 @@ import numpy as np
 
 from curvrl.envs.basketball.court import Court
 from curvrl.envs.basketball.flight import BALL_RADIUS, CONTROL_HZ, TUBE_RADIUS, Hoop, Shot, Vector, free_step
-from curvrl.envs.bullet import check_render_mode, lacks_display
+from curvrl.envs.robots.bullet import check_render_mode, lacks_display
 from curvrl.errors import require, require_choice
 
 _SHOT_CLOCK = 50

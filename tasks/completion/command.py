@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveInt
 
+from curvrl.common.plots import panels
+from curvrl.common.tables import write_csv
 from curvrl.errors import require
-from curvrl.plots import panels
-from curvrl.tables import write_csv
 from curvrl.tasks.completion.fit import Completion, UnknownUnits, fit_cells, unseen_lines
 from curvrl.tasks.completion.long import LongTable
 from curvrl.tasks.completion.observed import observed_cells

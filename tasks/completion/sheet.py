@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from curvrl.common.files import NotText, read_encoded
 from curvrl.errors import UserError, require
-from curvrl.files import NotText, read_encoded
 from curvrl.tasks.completion.numbers import GAP_SPELLINGS, Codes, Decimal, is_gap, is_word, plain_number, rough_value
 
 MAX_BYTES = 200_000_000

@@ -8,8 +8,8 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from curvrl.common.plots import panels
 from curvrl.optim import NaturalGradient
-from curvrl.plots import panels
 from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 
 _ADACURV = {"damping": 1e-4, "shrinkage": "off", "lag_rule": "optimal"}

@@ -10,9 +10,9 @@ from pydantic import PositiveFloat, PositiveInt
 from scipy.stats import special_ortho_group
 from torch import Tensor, nn
 
+from curvrl.common.plots import panels
 from curvrl.curvature import Curvature, MatrixCurvature
 from curvrl.optim import NaturalGradient
-from curvrl.plots import panels
 from curvrl.providers import Direction, Provider, make_provider
 from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, cross_entropy
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+from curvrl.common.plots import panels
 from curvrl.linalg import finite_difference_hessian
 from curvrl.optim import SHPScheduler
-from curvrl.plots import panels
 from curvrl.tasks.classify import accuracy
 from curvrl.tasks.datasets import Dataset, load_dataset
 from curvrl.tasks.report import Progress, Report, TaskSettings, log_series

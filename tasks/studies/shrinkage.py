@@ -7,8 +7,8 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from curvrl.common.plots import COLOURS, panels
 from curvrl.linalg import lanczos, shrinkage_intensity
-from curvrl.plots import COLOURS, panels
 from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 
 _DIMENSIONS = (10, 50, 200)

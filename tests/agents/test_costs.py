@@ -60,7 +60,7 @@ def test_workers_start_before_torch_is_imported_and_its_compiler_never_is(tmp_pa
     program = """
 import sys
 from curvrl.cli import main
-from curvrl.envs import workers
+from curvrl.envs.pool import workers
 
 start, early = workers.start_workers, []
 workers.start_workers = lambda makers: (early.append("torch" not in sys.modules), start(makers))[1]

@@ -20,8 +20,8 @@ from toy_envs import Cards, Clock, Echo, Point
 from toy_providers import Spy
 
 from curvrl.agents import TRPO
+from curvrl.common.events import read_scalars
 from curvrl.envs import make_vec_env
-from curvrl.events import read_scalars
 
 
 def test_any_range_of_actions_learns_the_same():

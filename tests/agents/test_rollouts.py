@@ -14,7 +14,7 @@ from torch import nn
 from curvrl.agents import TRPO
 from curvrl.agents.networks import copy_actor
 from curvrl.envs import make_vec_env
-from curvrl.envs.actor import ACTIVATIONS
+from curvrl.envs.pool.actor import ACTIVATIONS
 from curvrl.errors import TrainingError
 
 

@@ -52,7 +52,7 @@ def test_a_mistake_gets_a_line_and_leaves_nothing(curvrl, tmp_path, command, mes
     ("code", "unwanted"),
     [
         ("import curvrl.optim", {"pybullet", "stable_baselines3"}),
-        ("import curvrl.envs.workers", {"torch"}),
+        ("import curvrl.envs.pool.workers", {"torch"}),
         ("from curvrl.cli import main; main(['--help'])", {"torch"}),
         ("from curvrl.cli import main; main(['train', '--help'])", {"torch"}),
     ],
@@ -84,7 +84,7 @@ def test_evaluation_gives_raw_returns_and_successes(curvrl):
 
 
 def test_an_episode_that_never_ends_is_cut_off_in_evaluation(curvrl, monkeypatch):
-    monkeypatch.setattr("curvrl.runs.evaluation._LONGEST_EPISODE", 50)
+    monkeypatch.setattr("curvrl.runs.run.evaluation._LONGEST_EPISODE", 50)
     with pytest.warns(UserWarning, match="max_episode_steps"):
         output = curvrl("train --env toy_envs:Clock-v0 --env-options ending=never --n-steps 2 --steps 1 --workers 1")
     assert "50.0 ± 0.0" in output

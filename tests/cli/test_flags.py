@@ -5,9 +5,9 @@ import pytest
 
 from curvrl.cli.parser import Parser
 from curvrl.errors import UserError
-from curvrl.runs.config import TrainConfig
-from curvrl.runs.config_file import read_settings, write_settings
-from curvrl.runs.sweep import job_settings
+from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.config_file import read_settings, write_settings
+from curvrl.runs.sweep.grid import job_settings
 
 
 def from_flags(*flags):

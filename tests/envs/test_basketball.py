@@ -8,7 +8,7 @@ from gymnasium.utils.env_checker import check_env as gymnasium_check
 from stable_baselines3.common.env_checker import check_env as sb3_check
 
 from curvrl.envs import make_vec_env
-from curvrl.envs.bullet import pybullet
+from curvrl.envs.robots.bullet import pybullet
 
 ID = "curvrl/Basketball-v0"
 RELEASE = (0.65, 0.0, 1.5)

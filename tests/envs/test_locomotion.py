@@ -4,9 +4,9 @@ import psutil
 import pytest
 
 from curvrl.envs import make_vec_env
-from curvrl.envs.bullet import pybullet
-from curvrl.envs.locomotion import LocomotionWorlds
-from curvrl.envs.robots import ROBOTS
+from curvrl.envs.robots.bullet import pybullet
+from curvrl.envs.robots.locomotion import LocomotionWorlds
+from curvrl.envs.robots.walkers import ROBOTS
 
 HOPPER = ROBOTS["HopperBulletEnv-v0"]
 

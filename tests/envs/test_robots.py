@@ -120,7 +120,7 @@ def test_without_a_display_a_window_is_refused(env_id, monkeypatch):
 
 WATCH = """
 import contextlib, numpy as np, pybullet
-from curvrl.envs import bullet
+from curvrl.envs.robots import bullet
 from curvrl.envs.factory import make_env
 for name in ("HopperBulletEnv-v0", "curvrl/Basketball-v0"):
     with make_env(name, render_mode="human") as shown, make_env(name, render_mode="rgb_array") as hidden:

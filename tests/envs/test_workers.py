@@ -8,7 +8,8 @@ import psutil
 import pytest
 import toy_envs
 
-from curvrl.envs import make_vec_env, workers
+from curvrl.envs import make_vec_env
+from curvrl.envs.pool import workers
 from curvrl.errors import TrainingError
 
 SCRIPT = """

@@ -11,7 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 
 from curvrl.envs import make_vec_env
 from curvrl.envs.factory import make_env
-from curvrl.envs.wrappers import named_wrappers
+from curvrl.envs.making.wrappers import named_wrappers
 from curvrl.errors import UserError
 
 

@@ -7,10 +7,10 @@ import sb3_contrib
 from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from curvrl.events import EventWriter
-from curvrl.runs.config_file import write_settings
-from curvrl.runs.curves import read_curve
-from curvrl.runs.statistics import bootstrap_interval, interquartile_mean, mean_band, probability_of_improvement
+from curvrl.common.events import EventWriter
+from curvrl.runs.compare.curves import read_curve
+from curvrl.runs.compare.statistics import bootstrap_interval, interquartile_mean, mean_band, probability_of_improvement
+from curvrl.runs.run.config_file import write_settings
 
 TAG = "rollout/ep_rew_mean"
 

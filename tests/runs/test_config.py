@@ -4,8 +4,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from curvrl.agents import NPG, TRPO
 from curvrl.envs import make_vec_env
 from curvrl.errors import UserError
-from curvrl.runs.config import make_config
-from curvrl.runs.config_file import read_settings
+from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.config_file import read_settings
 
 CLEAN = {"env": "Echo-v0", "target_kl": 0.002, "provider_options": {"damping": 0.3}}
 
@@ -21,7 +21,7 @@ CLEAN = {"env": "Echo-v0", "target_kl": 0.002, "provider_options": {"damping": 0
 )
 def test_files_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert make_config(read_settings(tmp_path / name)) == make_config(CLEAN)
+    assert TrainConfig.parse(read_settings(tmp_path / name)) == TrainConfig.parse(CLEAN)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
 def test_a_mistake_in_a_file_is_named(tmp_path, content, message):
     (tmp_path / "a.yaml").write_text(content)
     with pytest.raises(UserError, match=message):
-        make_config(read_settings(tmp_path / "a.yaml"))
+        TrainConfig.parse(read_settings(tmp_path / "a.yaml"))
 
 
 def test_flags_lie_over_the_file_and_that_over_the_preset(curvrl, tmp_path):

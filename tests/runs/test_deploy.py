@@ -16,10 +16,10 @@ from toy_envs import Cards, Clock, Echo, Point
 from curvrl.agents import TRPO
 from curvrl.agents.policy import Policy
 from curvrl.envs import make_vec_env
-from curvrl.envs.batches import each
+from curvrl.envs.worlds.batches import each
 from curvrl.errors import TrainingError
-from curvrl.runs.config_file import read_settings
 from curvrl.runs.policy import load_policy
+from curvrl.runs.run.config_file import read_settings
 
 TINY = "--n-envs 2 --n-steps 8 --workers 1 --eval-episodes 0"
 PROBE = np.random.default_rng(0).normal(size=(5, 2)).astype(np.float32)
@@ -115,7 +115,7 @@ def test_evaluation_takes_other_options_and_another_environment(curvrl, drawn):
 
 def test_watching_keeps_real_time_and_needs_a_display(curvrl, drawn, monkeypatch):
     pauses = []
-    monkeypatch.setattr("curvrl.runs.evaluation.time.sleep", pauses.append)
+    monkeypatch.setattr("curvrl.runs.run.evaluation.time.sleep", pauses.append)
     monkeypatch.setenv("DISPLAY", "unused")
     curvrl("evaluate run --watch --episodes 2")
     assert len(pauses) == 8 and 0 < min(pauses) <= max(pauses) <= 0.5

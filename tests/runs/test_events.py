@@ -7,10 +7,10 @@ from contextlib import closing
 import pytest
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from curvrl.events import EventWriter, discard_after, read_scalars
-from curvrl.records import record
-from curvrl.runs.curves import RETURN_TAG, read_curves
-from curvrl.runs.folder import Status, locked
+from curvrl.common.events import EventWriter, discard_after, read_scalars
+from curvrl.common.records import record
+from curvrl.runs.compare.curves import RETURN_TAG, read_curves
+from curvrl.runs.run.folder import Status, locked
 
 TRUE = {step: step + 0.125 for step in range(1, 41)}
 

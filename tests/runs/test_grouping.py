@@ -5,11 +5,11 @@ from contextlib import closing
 import pytest
 from torch.utils.tensorboard import SummaryWriter
 
+from curvrl.common.events import EventWriter
 from curvrl.errors import UserError
-from curvrl.events import EventWriter
-from curvrl.runs import comparison
-from curvrl.runs.config_file import write_settings
-from curvrl.runs.curves import EPISODE_TAG, RETURN_TAG
+from curvrl.runs.compare import comparison
+from curvrl.runs.compare.curves import EPISODE_TAG, RETURN_TAG
+from curvrl.runs.run.config_file import write_settings
 
 UNNAMED = "unnamed environment"
 

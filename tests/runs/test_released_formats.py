@@ -14,11 +14,11 @@ from toy_envs import Echo
 
 from curvrl.agents import NPG, TRPO
 from curvrl.agents.checkpoint import read_checkpoint
+from curvrl.common.events import read_scalars
+from curvrl.common.settings import flat_settings
 from curvrl.envs import make_vec_env
-from curvrl.events import read_scalars
-from curvrl.runs.config_file import read_settings
 from curvrl.runs.policy import load_policy
-from curvrl.settings import flat_settings
+from curvrl.runs.run.config_file import read_settings
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 FORMAT_1, FORMATS = FIXTURES / "format1", sorted(path.parent.name for path in FIXTURES.glob("*/answers.json"))

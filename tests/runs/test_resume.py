@@ -13,14 +13,14 @@ from toy_envs import Echo
 
 from curvrl.agents import checkpoint
 from curvrl.agents.checkpoint import read_checkpoint, write_checkpoint
-from curvrl.events import read_scalars
-from curvrl.runs import recorder, training
-from curvrl.runs.config import make_config
-from curvrl.runs.folder import Status, locked
+from curvrl.common.events import read_scalars
 from curvrl.runs.policy import load_policy
+from curvrl.runs.run import recorder, training
+from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.folder import Status, locked
 
 TRAIN = "train --env toy_envs:Echo-v0 --n-envs 2 --n-steps 16 --workers 1 --eval-episodes 2 --out run"
-ALWAYS_SAVING = "from curvrl.runs import recorder; recorder.CHECKPOINT_SECONDS = 0"
+ALWAYS_SAVING = "from curvrl.runs.run import recorder; recorder.CHECKPOINT_SECONDS = 0"
 KILLS = int(os.environ.get("KILLS", "3"))
 
 
@@ -40,7 +40,7 @@ def test_a_stopped_run_ends_at_its_total_with_its_providers_state(curvrl, tmp_pa
             signal.raise_signal(signal.SIGTERM)
 
     stopped, run = [], tmp_path / "run"
-    status = training.start(make_config({**settings, "steps": 320, "workers": 1}), run, stop_after_four)
+    status = training.start(TrainConfig.parse({**settings, "steps": 320, "workers": 1}), run, stop_after_four)
     assert (status.steps, status.finished) == (128, False)
     curvrl("train --resume run")
     assert logged(run, "provider/calls") == {"steps": list(range(32, 321, 32)), "values": list(range(1, 11))}

@@ -10,11 +10,11 @@ import toy_runs
 from launch import ENVIRONMENT, launch, wait_until, weights
 
 from curvrl.errors import UserError
-from curvrl.runs import job
-from curvrl.runs.cluster import resources
-from curvrl.runs.config_file import read_settings
-from curvrl.runs.folder import Status
-from curvrl.runs.sweep import Job, plan
+from curvrl.runs.run.config_file import read_settings
+from curvrl.runs.run.folder import Status
+from curvrl.runs.sweep import job
+from curvrl.runs.sweep.cluster import resources
+from curvrl.runs.sweep.grid import Job, plan
 
 SWEEP = "sweep --envs toy_envs:Echo-v0 --n-envs 2 --n-steps 16 --eval-episodes 2 --workers 1 --out out"
 

@@ -9,13 +9,13 @@ import toy_runs
 from launch import launch
 
 from curvrl.errors import TrainingError
-from curvrl.runs.config import make_config
-from curvrl.runs.config_file import read_settings
-from curvrl.runs.folder import Status
-from curvrl.runs.job import run_here
-from curvrl.runs.space import checked
-from curvrl.runs.sweep import with_values
-from curvrl.runs.tuning import open_record
+from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.config_file import read_settings
+from curvrl.runs.run.folder import Status
+from curvrl.runs.sweep.grid import with_values
+from curvrl.runs.sweep.job import run_here
+from curvrl.runs.sweep.space import checked
+from curvrl.runs.sweep.tuning import open_record
 
 TUNE = "tune --env A-v0 --steps 100 --jobs 1 --out out"
 WITH_TOY_RUNS = "import toy_runs; from curvrl.cli import jobs; jobs.run_here = toy_runs.run"
@@ -42,7 +42,7 @@ def test_a_search_prunes_poor_trials_and_reports_fresh_seeds(curvrl, toy, tmp_pa
     assert pruned and {Status.read(folder).steps for folder in pruned} == {30}
     best = read_settings(tmp_path / "out/best.yaml")
     assert toy_runs.true_return(best) == max(map(toy_runs.true_return, others)) > -0.2
-    assert make_config(best).batch_size == 32
+    assert TrainConfig.parse(best).batch_size == 32
     assert Counter(folder.name for folder in tmp_path.glob("out/finals/*/*")) == {f"seed{n}": 4 for n in (1, 2, 3, 4)}
     assert output.count(" better ") == 3 and "--config out/best.yaml" in output
 
@@ -128,4 +128,4 @@ def test_the_default_space_is_valid_and_lies_around_the_real_recipe(tmp_path):
     } <= space.keys() and "learning_rate" not in space
     assert space["target_kl"]["low"] > 1e-5
     for end in ("low", "high"):
-        make_config(with_values(start, {name: ends[end] for name, ends in space.items()}))
+        TrainConfig.parse(with_values(start, {name: ends[end] for name, ends in space.items()}))

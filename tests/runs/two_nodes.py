@@ -10,7 +10,7 @@ import psutil
 from launch import launch, wait_until
 from ray.cluster_utils import Cluster
 
-from curvrl.runs.folder import Status
+from curvrl.runs.run.folder import Status
 
 SET_FLAGS, UP = 0x8914, 1
 
@@ -18,7 +18,7 @@ SET_FLAGS, UP = 0x8914, 1
 def runs_of(node):
     raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
     commands = (child.cmdline() for child in raylet.children(recursive=True) if child.status() != "zombie")
-    return [Path(command[-1]) for command in commands if "curvrl.runs.job" in command]
+    return [Path(command[-1]) for command in commands if "curvrl.runs.sweep.job" in command]
 
 
 assert [name for _, name in socket.if_nameindex()] == ["lo"]

@@ -1,0 +1,1 @@
+"""Plumbing that several folders share: files, processes, settings, tables and events."""

@@ -1,0 +1,43 @@
+"""Tables as CSV and Markdown, in which a user's text stays text."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from curvrl.common.files import atomic_write
+
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    """Comma-separated, or tab-separated for a .tsv file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        writer = csv.writer(text, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", lineterminator="\n")
+        writer.writerows(map(_not_a_formula, row) for row in rows)
+        text.detach()
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [" | ".join(escape_markdown(format_cell(cell)) for cell in row) for row in itertools.chain([header], rows)]
+    lines.insert(1, " | ".join(["---"] * len(header)))
+    return "".join(f"| {line} |\n" for line in lines)
+
+
+def escape_markdown(text: str) -> str:
+    return re.sub(r"([\\`*|<>\[\]$&~]|\b_|_\b)", r"\\\1", " ".join(text.split()))
+
+
+def format_cell(cell: object) -> str:
+    if isinstance(cell, float):
+        return f"{cell:,.0f}" if abs(cell) >= 1000 else f"{cell:.4g}"
+    return "" if cell is None else str(cell)
+
+
+def _not_a_formula(cell: object) -> object:
+    is_formula = isinstance(cell, str) and cell.lstrip()[:1] in ("=", "+", "-", "@") and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell

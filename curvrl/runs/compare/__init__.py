@@ -1,0 +1,1 @@
+"""From the runs' events to curves and a table with error bars."""

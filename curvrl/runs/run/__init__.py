@@ -1,0 +1,1 @@
+"""One run: its config, its folder, its training and its evaluation."""

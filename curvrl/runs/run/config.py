@@ -1,0 +1,45 @@
+"""The settings of a training run: a recipe, an environment, and what only a run has."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from curvrl.agents.recipe import RELEASE_1, Recipe
+from curvrl.common.settings import DEVICE_PATTERN
+from curvrl.envs.source import Source
+
+#: Where a run is carried out, which is no part of the experiment.
+PLACEMENT = ("workers", "device")
+#: Nobody types all of these, but a run folder's config lists them.
+_SPELLED_OUT = {"preset", "line_search_max_iter", "sde_sample_freq", "critic_weight_decay", "normalize", *PLACEMENT}
+
+
+class _Run(Source):
+    algo: Literal["trpo", "npg"] = "trpo"
+    """The agent."""
+    steps: PositiveInt = 1_000_000
+    """Environment steps in all, rounded up to whole updates."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """The same seed repeats the run."""
+    init_from: str | None = None
+    """Start from the weights and statistics of a run folder, a checkpoint, or a zip of ours or of PPO, A2C or TRPO."""
+    reset_noise: bool = False
+    """With --init-from, start the action noise at log_std_init, and not as narrow as it had become."""
+    keep_every: NonNegativeInt = 0
+    """Steps between checkpoints that are kept. With 0, only the latest and the best are."""
+    eval_every: NonNegativeInt = 0
+    """Steps between evaluations, which then choose the best checkpoint. With 0, only at the end."""
+    eval_episodes: NonNegativeInt = 10
+    """Episodes in each evaluation; 0 for none."""
+    device: str = Field("auto", pattern=DEVICE_PATTERN)
+    """auto, cpu or cuda. auto takes a GPU only for image observations."""
+
+
+class TrainConfig(Recipe, _Run):
+    n_envs: int = Field(16, ge=1, le=4096)
+    """Copies of the environment."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_an_older_runs_meaning(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {**RELEASE_1, "normalize_observations": None, **values} if values.keys() >= _SPELLED_OUT else values

@@ -1,0 +1,136 @@
+"""What a run leaves in its folder as it trains: events, checkpoints and status."""
+
+import dataclasses
+import math
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import KVWriter, Logger
+
+from curvrl.agents.agent import Agent
+from curvrl.agents.checkpoint import write_checkpoint
+from curvrl.common.events import SECONDS_TAG, EventWriter
+from curvrl.common.settings import flat_settings
+from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.evaluation import evaluate
+from curvrl.runs.run.folder import BEST, LATEST, Status
+from curvrl.runs.run.stopping import Stopper
+
+CHECKPOINT_SECONDS = 10.0
+_STATUS_SECONDS = 1.0
+_UPDATES_BETWEEN_BESTS = 10
+
+
+class Recorder(BaseCallback, KVWriter):
+    """Acts between updates, where the agent's state is whole."""
+
+    needs_each_step = False
+
+    def __init__(
+        self,
+        agent: Agent,
+        config: TrainConfig,
+        folder: Path,
+        report: Callable[[Status], None],
+        stopper: Stopper,
+        seconds_before: float = 0.0,
+        best_score: float | None = None,
+    ) -> None:
+        super().__init__()
+        self._stopper, self._updates = stopper, agent.state_dict()["updates"]
+        self._agent, self._config, self._folder, self._report = agent, config, folder, report
+        self._steps = agent.num_timesteps  # of whole updates only
+        self._started = time.monotonic() - seconds_before
+        self._best_score, self._unseen = best_score, set(config.log_info)
+        self._saved_at = self._told_at = -math.inf
+        self._events = EventWriter(folder)
+        agent.set_logger(Logger(None, [self]))
+        if self._steps == 0:
+            self._events.add_settings(flat_settings(config.model_dump(exclude={"workers"})))
+
+    def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
+        """Called by SB3's logger after each update."""
+        values = {tag: value for tag, value in key_values.items() if "tensorboard" not in key_excluded[tag]}
+        with self._stopper.held():
+            self._events.add(step, {**values, SECONDS_TAG: self._seconds()})
+            before, self._steps, self._updates = self._steps, step, self._updates + 1
+        self._unseen -= {tag.removeprefix("info/") for tag in values}
+        if (every := self._config.keep_every) and before // every < step // every:
+            self._write_checkpoint(f"step-{step}.ckpt")
+        every = self._config.eval_every if self._config.eval_episodes else 0
+        if every and before // every < step // every and step < self._config.steps:
+            self._keep_if_best(self._evaluate()["mean_return"])
+        elif not every and self._updates % _UPDATES_BETWEEN_BESTS == 0:
+            self._keep_if_best(self._training_return())
+
+    def _on_rollout_start(self) -> None:
+        if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
+            self.save()
+        status = self._status()
+        self._report(status)
+        if time.monotonic() - self._told_at >= _STATUS_SECONDS:
+            status.write(self._folder)
+            self._told_at = time.monotonic()
+
+    def _on_step(self) -> bool:
+        return not self._stopper.is_stopping  # where the environment has swallowed the interruption
+
+    def save(self) -> Status:
+        if self._agent.replay is not None:  # first, so that a checkpoint never counts on rows that are not there
+            self._agent.replay.save(self._folder)
+        self._write_checkpoint(LATEST)
+        self._saved_at = time.monotonic()
+        return self._status()
+
+    def finish(self) -> Status:
+        status = self.save()
+        if self._unseen and status.training_return is not None:
+            warnings.warn(
+                f"No info held {', '.join(sorted(self._unseen))}, so --log-info logged nothing of it.", stacklevel=2
+            )
+        evaluation = self._evaluate() if self._config.eval_episodes else None
+        by_evaluation = evaluation is not None and self._config.eval_every
+        self._keep_if_best(evaluation["mean_return"] if evaluation and by_evaluation else status.training_return)
+        if not (self._folder / BEST).exists():  # no episode has ended
+            self._write_checkpoint(BEST)
+        return dataclasses.replace(status, finished=True, evaluation=evaluation)
+
+    def close(self) -> None:
+        self._events.close()
+
+    def _evaluate(self) -> dict[str, float]:
+        result = evaluate(self._agent, self._config, self._config.eval_episodes, self._config.seed)
+        tags = {"mean_return": "eval/mean_reward", "success_rate": "eval/success_rate"}
+        values = {tag: result[name] for name, tag in tags.items() if name in result}
+        self._events.add(self._steps, {**values, SECONDS_TAG: self._seconds()})
+        return result
+
+    def _keep_if_best(self, score: float | None) -> None:
+        if score is not None and (self._best_score is None or score > self._best_score):
+            self._best_score = score
+            self._write_checkpoint(BEST)
+
+    def _write_checkpoint(self, name: str) -> None:
+        contents = {
+            "config": self._config.model_dump(mode="json"),
+            "steps": self._steps,
+            "seconds": self._seconds(),
+            "best_score": self._best_score,
+            "agent": self._agent.state_dict(),
+        }
+        write_checkpoint(self._folder / name, contents)
+
+    def _status(self) -> Status:
+        return Status(self._steps, self._config.steps, self._seconds(), self._training_return())
+
+    def _training_return(self) -> float | None:
+        episodes = self._agent.ep_info_buffer
+        return float(np.mean([episode["r"] for episode in episodes])) if episodes else None
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._started

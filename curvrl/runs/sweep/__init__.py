@@ -1,0 +1,1 @@
+"""Many runs: grids and searches, here or on a cluster."""

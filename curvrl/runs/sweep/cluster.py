@@ -1,0 +1,107 @@
+"""A sweep's runs on a Ray cluster. Folders travel as bytes, so the nodes need no shared disk."""
+
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from curvrl.common.files import atomic_write
+from curvrl.errors import TrainingError, UserError, explain, import_extra, require
+from curvrl.runs.run.folder import LATEST, OWN_FILE, STATUS, Status, contents, locked
+from curvrl.runs.sweep.grid import Job
+from curvrl.runs.sweep.job import follow
+
+_Files = dict[str, bytes]
+_SNAPSHOT_SECONDS = 20.0
+_ATTEMPTS = 4
+
+
+@contextmanager
+def connected(address: str) -> Iterator[int]:
+    """Join the cluster, and give the number of its cores."""
+    require("://" not in address, "Give the cluster's host:port, and run the sweep on one of its machines.")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    ray = import_extra("ray", "ray")
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"Cannot join a Ray cluster at {address}. Start one with: ray start --head") from error
+    try:
+        yield max(int(ray.cluster_resources().get("CPU", 0)), 1)
+    finally:
+        ray.shutdown()
+
+
+def run_on_cluster(job: Job, should_stop: Callable[[], bool]) -> None:
+    import ray
+
+    settings = {"workers": 1, **job.settings}
+    task = ray.remote(**resources(settings, [node["Resources"] for node in ray.nodes()]), max_retries=0)(_run_on_node)
+    with locked(job.folder):
+        # A run that loses its node starts again from these, so that its result is that of an unbroken run.
+        files = _pack(job.folder)
+        for _ in range(_ATTEMPTS):
+            try:
+                return _receive(task.remote(settings, files), job, should_stop)
+            except ray.exceptions.RayTaskError as error:
+                kind = UserError if isinstance(error.cause, UserError) else TrainingError
+                raise kind(explain(error.cause)) from error
+            except ray.exceptions.RayError as error:
+                loss = type(error).__name__
+    raise TrainingError(f"The cluster lost this run {_ATTEMPTS} times, last with a {loss}.")
+
+
+def resources(settings: dict[str, Any], nodes: list[dict[str, float]]) -> dict[str, Any]:
+    """What a run asks of Ray, which may hide the GPUs from a task that asks for none."""
+    device = settings.get("device", "auto")
+    require(":" not in device, "On a cluster Ray chooses each run's GPU. Give --device cuda.")
+    cpus, gpus = settings["workers"], int(device == "cuda")
+    # Ray would wait for such a machine without end. One core is always asked for, since a cluster may grow.
+    fits = (cpus, gpus) == (1, 0) or any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in nodes)
+    require(fits, f"No machine in the cluster has what --workers {cpus} and --device {device} need.")
+    return {"num_cpus": cpus, "num_gpus": gpus}
+
+
+def _receive(reports: Any, job: Job, should_stop: Callable[[], bool]) -> None:
+    import ray
+
+    while not should_stop():
+        if ray.wait([reports], timeout=0.5)[0]:
+            report = next(reports, None)
+            if report is None:
+                return
+            job.status, files = ray.get(report)
+            if files is not None:
+                _unpack(files, job.folder)
+    ray.cancel(reports)
+
+
+def _run_on_node(settings: dict[str, Any], files: _Files) -> Iterator[tuple[Status, _Files | None]]:
+    with tempfile.TemporaryDirectory(prefix="curvrl-") as name:
+        folder, sent_at = Path(name), time.monotonic()
+        _unpack(files, folder)
+        try:
+            for status in follow(settings, folder):
+                due = time.monotonic() - sent_at >= _SNAPSHOT_SECONDS
+                sent_at = time.monotonic() if due else sent_at
+                yield status, _pack(folder) if due else None
+        except (TrainingError, UserError):
+            yield Status.read(folder), _pack(folder)
+            raise
+        yield Status.read(folder), _pack(folder)
+
+
+def _pack(folder: Path) -> _Files:
+    # The run goes on meanwhile. In this order, no file claims more progress than those after it hold.
+    paths = sorted(contents(folder), key=lambda path: (path.name != STATUS, path.name != LATEST))
+    return {path.name: path.read_bytes() for path in paths if OWN_FILE.fullmatch(path.name)}
+
+
+def _unpack(files: _Files, folder: Path) -> None:
+    for name, data in reversed(files.items()):
+        with atomic_write(folder / Path(name).name) as file:
+            file.write(data)

@@ -1,0 +1,163 @@
+"""A grid of runs: planning it, and seeing each run to its end."""
+
+import itertools
+import json
+import statistics
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from curvrl.agents.presets import merge
+from curvrl.common.files import atomic_write, file_name
+from curvrl.common.settings import flat_settings
+from curvrl.errors import TrainingError, UserError, require
+from curvrl.runs.run.config import PLACEMENT, TrainConfig
+from curvrl.runs.run.config_file import read_settings
+from curvrl.runs.run.folder import CONFIG, Status
+
+RANKING = ("environment", "settings", "seeds", "steps", "mean return", "deviation")
+MAX_RUNS = 10_000
+_IN_EVERY_NAME = ("env", "algo", "provider", "seed")
+_GROUP_SETTINGS = "settings.json"
+
+
+@dataclass
+class Job:
+    """One run of a sweep. `state` is waiting, running, done, skipped, pruned or failed."""
+
+    settings: dict[str, Any]
+    folder: Path
+    state: str = "waiting"
+    status: Status = field(default_factory=Status)
+    error: Exception | None = None
+
+    @property
+    def score(self) -> float | None:
+        """The return of a finished run: in its last evaluation, or else in training."""
+        if not self.status.finished:
+            return None
+        return (self.status.evaluation or {}).get("mean_return", self.status.training_return)
+
+
+#: Carries out a job, keeping its status fresh. It raises if the run fails, and gives up once the function says to.
+Runner = Callable[[Job, Callable[[], bool]], None]
+
+
+def plan(fixed: Mapping[str, Any], grid: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
+    """A job for each combination in `grid`, whose names may be options, as in `provider_options.damping`."""
+    count = 1
+    for name, values in grid.items():
+        require(values, f"Give at least one value for {name}.")
+        count *= len(values)
+    require(count <= MAX_RUNS, f"This sweep has {count:,} runs, and the limit is {MAX_RUNS:,}.")
+    names = sorted(grid, key=lambda name: name != "seed")  # every group gets its first seed early
+    jobs: dict[Path, Job] = {}
+    for values in itertools.product(*(grid[name] for name in names)):
+        point = dict(zip(names, values, strict=True))
+        given = with_values(fixed, point)
+        config = TrainConfig.parse(given)
+        varied = [f"{name.rpartition('.')[2]}={point[name]}" for name in sorted(point) if name not in _IN_EVERY_NAME]
+        group = file_name("_".join([config.algo, config.provider, *varied]))
+        folder = out / file_name(config.env) / group / f"seed{config.seed}"
+        job = Job(job_settings(given), folder)
+        require(jobs.setdefault(folder, job) == job, f"Two different runs would both be named {folder}.")
+    groups = {job.folder.parent: _shared(job.settings) for job in jobs.values()}
+    for folder, settings in groups.items():
+        _require_same_settings(folder, settings)
+    for folder, settings in groups.items():
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_write(folder / _GROUP_SETTINGS) as file:
+            file.write(json.dumps(settings).encode() + b"\n")
+    return list(jobs.values())
+
+
+def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` under `values`, whose names may be options, as in `provider_options.damping`."""
+    parts = ((*name.partition("."), value) for name, value in values.items())
+    return merge(settings, *({outer: {inner: value} if dot else value} for outer, dot, inner, value in parts))
+
+
+def job_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The given settings and the total, checked and in JSON's types."""
+    config = TrainConfig.parse(given)
+    return config.model_dump(mode="json", exclude_unset=True) | {"steps": config.steps}
+
+
+def require_same(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changed = sorted(name for name in {*before, *now} if before.get(name, ...) != now.get(name, ...))
+    require(not changed, f"{folder} holds runs with another {', '.join(changed)}. Choose another --out.")
+
+
+def run_all(jobs: Sequence[Job], runner: Runner, at_once: int, refresh: Callable[[], None]) -> None:
+    stopping = threading.Event()
+
+    def attend(job: Job) -> None:
+        job.state = "running"
+        try:
+            runner(job, stopping.is_set)
+            if job.state == "running":
+                job.state = "done" if job.status.finished else "waiting"
+        except (OSError, TrainingError, UserError) as error:
+            job.state, job.error = "failed", error
+
+    for job in jobs:
+        job.status = Status.read(job.folder)
+        if job.state == "waiting" and job.status.finished and job.status.steps >= job.settings["steps"]:
+            job.state = "skipped"
+    pool = ThreadPoolExecutor(at_once)
+    try:
+        futures = {pool.submit(attend, job) for job in jobs if job.state == "waiting"}
+        while futures:
+            ended, futures = wait(futures, timeout=0.5, return_when=FIRST_EXCEPTION)
+            for future in ended:
+                future.result()
+            refresh()
+    finally:
+        stopping.set()
+        pool.shutdown(cancel_futures=True)
+        refresh()
+
+
+def ranking(jobs: Sequence[Job]) -> list[tuple[str, str, int, str, float, float | None]]:
+    """The rows of `RANKING`: in each environment, the groups of seeds from the best mean return down."""
+    groups = defaultdict(list)
+    for job in jobs:
+        if job.state != "failed" and job.score is not None:
+            groups[job.settings["env"], job.folder.parent.name].append((job.score, job.status.steps))
+    rows = []
+    for (env, name), own in groups.items():
+        scores, steps = zip(*own, strict=True)
+        lengths = " to ".join(f"{end:,}" for end in sorted({min(steps), max(steps)}))
+        spread = statistics.stdev(scores) if len(own) > 1 else None
+        rows.append((env, name, len(own), lengths, statistics.fmean(scores), spread))
+    return sorted(rows, key=lambda row: (row[0], -row[4]))
+
+
+def _shared(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in ("steps", *PLACEMENT, *_IN_EVERY_NAME)}
+
+
+def _require_same_settings(folder: Path, settings: dict[str, Any]) -> None:
+    """Keep seeds that were run with other settings from passing for this sweep's."""
+    path, configs = folder / _GROUP_SETTINGS, list(folder.glob(f"*/{CONFIG}"))
+    if path.exists():
+        try:
+            before = json.loads(path.read_bytes())
+        except ValueError:
+            before = None
+        require(
+            isinstance(before, dict) and before.keys() <= TrainConfig.model_fields.keys(),
+            f"{path} is damaged, or is not a sweep's. If this command made the runs beside it, move that file away "
+            "and run it again. If not, choose another --out.",
+        )
+        if configs or any(folder.glob("*/*.ckpt")):
+            require_same(folder, before, settings)
+        return
+    given = {name: value for name, value in flat_settings(settings).items() if value is not None}
+    for config in configs:  # each spells out its defaults, so only the given settings can be held against it
+        saved = flat_settings(read_settings(config))
+        require_same(folder, {name: saved.get(name) for name in given}, given)

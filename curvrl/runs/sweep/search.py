@@ -1,0 +1,137 @@
+"""A search's trials. Their draws are on disk before they start and their results are in their run folders,
+so Optuna keeps no state, and a kill loses nothing."""
+
+import json
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from curvrl.common.files import atomic_write
+from curvrl.errors import UserError, import_extra
+from curvrl.runs.compare.curves import RETURN_TAG, read_curve
+from curvrl.runs.sweep.grid import Job, Runner, job_settings, with_values
+from curvrl.runs.sweep.space import Space, distributions, values_of
+
+RECORD = "search.json"
+#: The shares of a trial at which its training return is held against the median of the finished ones.
+_RUNGS = (0.3, 0.5, 0.7)
+_FINISHED_BEFORE_PRUNING = 3
+_RANDOM_TRIALS = 8
+
+
+@dataclass
+class Record:
+    """`start` is the settings of trial 0, and `draws` has what each later trial changes."""
+
+    start: dict[str, Any]
+    space: Space
+    is_default_space: bool
+    draws: dict[int, dict[str, Any]] = field(default_factory=dict)
+    pruned: list[int] = field(default_factory=list)
+
+    @staticmethod
+    def read(out: Path) -> "Record":
+        try:
+            return TypeAdapter(Record).validate_json((out / RECORD).read_bytes())
+        except ValueError:
+            raise UserError(
+                f"{out / RECORD} is damaged, or is not a search's. Choose another --out. "
+                f"The trials so far can still be read with: curvrl compare {out}"
+            ) from None
+
+    def write(self, out: Path) -> None:
+        with atomic_write(out / RECORD) as file:
+            file.write(json.dumps(asdict(self), indent=1).encode() + b"\n")
+
+    def changes(self, number: int) -> dict[str, Any]:
+        return values_of(self.space, self.draws.get(number, {}))
+
+
+class Search:
+    """Its `jobs` get their settings only as they start, so that each learns from those before it."""
+
+    def __init__(self, record: Record, start: Mapping[str, Any], trials: int, out: Path, runner: Runner) -> None:
+        self._optuna = import_extra("optuna", "tune")
+        self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
+        self._record, self._start, self._out, self._runner = record, start, out, runner
+        self._distributions = distributions(record.space)
+        self._lock = threading.Lock()
+        self._reports: dict[int, dict[int, float]] = {}
+        self.jobs = [Job(self.settings(number), out / "trials" / f"{number:03d}") for number in range(trials)]
+        for number in record.pruned:
+            self.jobs[number].state = "pruned"
+
+    def settings(self, number: int) -> dict[str, Any]:
+        return job_settings(with_values(self._start, self._record.changes(number)))
+
+    def run(self, job: Job, should_stop: Callable[[], bool]) -> None:
+        """A `Runner` for one of `jobs`."""
+        number, judged = int(job.folder.name), 0
+        with self._lock:
+            if number and number not in self._record.draws:
+                self._record.draws[number] = self._draw(number)
+                self._record.write(self._out)
+            job.settings = self.settings(number)
+
+        def is_pruned() -> bool:
+            nonlocal judged
+            reached = sum(job.status.steps >= share * job.settings["steps"] for share in _RUNGS)
+            if number == 0 or reached <= judged or job.status.finished:
+                return False
+            reports = _read_reports(job)
+            if reached - 1 not in reports:  # no episode has ended, or the events are still on another machine
+                return False
+            judged = reached
+            with self._lock:
+                if self._is_poor(reports):
+                    self._record.pruned.append(number)
+                    self._record.write(self._out)
+                    job.state = "pruned"
+            return job.state == "pruned"
+
+        self._runner(job, lambda: should_stop() or is_pruned())
+
+    def _draw(self, number: int) -> dict[str, Any]:
+        seed = int(np.random.SeedSequence([self._start.get("seed", 0), number]).generate_state(1)[0])
+        sampler = self._optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
+        study = self._optuna.create_study(direction="maximize", sampler=sampler)
+        states = self._optuna.trial.TrialState
+        for other, draws in self._record.draws.items():
+            job = self.jobs[other]
+            known: dict[str, Any] = {"params": draws, "distributions": self._distributions}
+            if job.state == "pruned":
+                known |= {"state": states.PRUNED, "intermediate_values": self._final_reports(other)}
+            elif job.state == "failed":  # as a failure it would be ignored, and its kind drawn again
+                known |= {"state": states.PRUNED}
+            elif job.score is not None:
+                known |= {"value": job.score}
+            else:
+                continue
+            study.add_trial(self._optuna.trial.create_trial(**known))
+        return study.ask(self._distributions).params
+
+    def _is_poor(self, reports: dict[int, float]) -> bool:
+        create = self._optuna.trial.create_trial
+        study = self._optuna.create_study(direction="maximize")
+        for number, job in enumerate(self.jobs):
+            if job.state != "pruned" and job.score is not None:
+                study.add_trial(create(value=job.score, intermediate_values=self._final_reports(number)))
+        running = create(state=self._optuna.trial.TrialState.RUNNING, intermediate_values=reports)
+        return self._optuna.pruners.MedianPruner(_FINISHED_BEFORE_PRUNING).prune(study, running)
+
+    def _final_reports(self, number: int) -> dict[int, float]:
+        if number not in self._reports:
+            self._reports[number] = _read_reports(self.jobs[number])
+        return self._reports[number]
+
+
+def _read_reports(job: Job) -> dict[int, float]:
+    """The training return at each rung that the job's events reach."""
+    curve = read_curve(job.folder, RETURN_TAG)
+    values = curve.at(np.array(_RUNGS) * job.settings["steps"]) if curve else np.empty(0)
+    return {rung: float(value) for rung, value in enumerate(values) if np.isfinite(value)}

@@ -1,0 +1,94 @@
+"""The settings that a search varies, and over what."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from curvrl.common.settings import Settings
+from curvrl.errors import UserError, import_extra, require
+from curvrl.runs.run.config import PLACEMENT
+from curvrl.runs.sweep.grid import job_settings, with_values
+
+#: For each setting, a list of its values, or the fields of a `_Range`.
+Space = dict[str, Any]
+
+#: The default space goes this factor to either side of the recipe: of a value, or of its distance from 1.
+_FACTORS = {"target_kl": 5, "provider_options.damping": 5, "learning_rate": 4, "n_steps": 4}
+_FACTORS_FROM_ONE = {"gamma": 4, "gae_lambda": 3}
+SEARCHED = (*_FACTORS, *_FACTORS_FROM_ONE)
+_FIXED = ("env", "seed", "steps", "eval_episodes", *PLACEMENT)
+
+
+class _Range(Settings):
+    low: int | float
+    high: int | float
+    log: bool = False
+
+
+def around(recipe: Mapping[str, Any]) -> Space:
+    """The default space, around these flat settings of a run."""
+    space: Space = {}
+    for name, factor in _FACTORS.items():
+        if isinstance(value := recipe.get(name), int | float) and value > 0:
+            space[name] = {"low": _rounded(value / factor), "high": _rounded(value * factor), "log": True}
+            if name == "n_steps":
+                space[name] |= {"low": min(max(int(value) // factor, 2), value), "high": value * factor}
+    for name, factor in _FACTORS_FROM_ONE.items():
+        if isinstance(value := recipe.get(name), float) and 0 < value < 1:
+            low, high = max(1 - (1 - value) * factor, 0.0), 1 - (1 - value) / factor
+            space[name] = {"low": round(low, 6), "high": round(high, 6)}
+    return space
+
+
+def checked(space: Mapping[str, Any], start: Mapping[str, Any]) -> Space:
+    """A user's space, each of whose listed values and ends must be a valid setting."""
+    result: Space = {}
+    for name, values in space.items():
+        if isinstance(values, dict) and name.endswith("_options"):
+            result |= checked({f"{name}.{option}": item for option, item in values.items()}, start)
+            continue
+        require(name not in _FIXED, f"A search keeps its {name} fixed. Take it out of the space.")
+        shape = f"In a space, give {name} a list such as [1, 2] or a range such as {{low: 0.1, high: 1.0, log: true}}."
+        require(values and isinstance(values, list | dict), shape)
+        if isinstance(values, dict):
+            try:
+                ends = _Range.parse(values)
+            except UserError:
+                raise UserError(shape) from None
+            require(ends.low < ends.high, f"The range of {name} must have its low below its high.")
+            require(ends.low > 0 or not ends.log, f"The range of {name} is logarithmic, so it must be above 0.")
+            values = ends.model_dump()
+        for value in values if isinstance(values, list) else (values["low"], values["high"]):
+            parsed = job_settings(with_values(start, {name: value})).get(name, value)
+            if isinstance(values, dict) and isinstance(parsed, int | float):  # gamma from 0 to 1 is not two values
+                values |= {end: type(parsed)(values[end]) for end in ("low", "high") if values[end] == value}
+        result[name] = values
+    require(result, "The space names no setting.")
+    return result
+
+
+def distributions(space: Space) -> dict[str, Any]:
+    """Optuna's form of the space. It is told only a listed value's place, since that value may be a list."""
+    kinds = import_extra("optuna", "tune").distributions
+    result = {}
+    for name, values in space.items():
+        if isinstance(values, list):
+            result[name] = kinds.CategoricalDistribution(range(len(values)))
+        else:
+            is_whole = isinstance(values["low"], int) and isinstance(values["high"], int)
+            result[name] = (kinds.IntDistribution if is_whole else kinds.FloatDistribution)(**values)
+    return result
+
+
+def values_of(space: Space, drawn: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that Optuna's draws stand for."""
+    values = {}
+    for name, draw in drawn.items():
+        if isinstance(own := space[name], list):
+            values[name] = own[draw]
+        else:
+            values[name] = min(max(_rounded(draw), own["low"]), own["high"]) if isinstance(draw, float) else draw
+    return values
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")

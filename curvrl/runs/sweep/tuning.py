@@ -1,0 +1,90 @@
+"""Tuning from end to end: the search, the best trials again on fresh seeds, and the winner's settings."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from curvrl.common.settings import flat_settings
+from curvrl.errors import TrainingError, UserError, require
+from curvrl.runs.compare.scores import Row, score_rows
+from curvrl.runs.run.config import PLACEMENT
+from curvrl.runs.run.config_file import read_settings, write_settings
+from curvrl.runs.run.folder import CONFIG, require_empty
+from curvrl.runs.sweep.grid import Job, Runner, require_same, with_values
+from curvrl.runs.sweep.search import RECORD, Record, Search
+from curvrl.runs.sweep.space import SEARCHED, Space, around
+
+BEST = "best.yaml"
+
+
+def open_record(
+    start: Mapping[str, Any], pinned: Sequence[str], space: Space | None, out: Path, runner: Runner
+) -> Record:
+    """The search in `out`, or a new one. The default space leaves the `pinned` settings alone."""
+    experiment = {name: value for name, value in start.items() if name not in PLACEMENT}
+    if (out / RECORD).exists():
+        record = Record.read(out)
+        before = {**flat_settings(record.start), "--space": None if record.is_default_space else record.space}
+        require_same(out, before, {**flat_settings(experiment), "--space": space})
+        require(not record.space.keys() & pinned, f"The search in {out} varies a setting that a flag now fixes.")
+        return record
+    require_empty(out)
+    if space is not None:
+        _resolved(start, runner)  # a mistake would otherwise fail every trial in turn
+        return Record(experiment, space, is_default_space=False)
+    searched = [name for name in SEARCHED if name not in pinned]
+    recipe = _resolved(_without(start, searched), runner)
+    space = around({name: recipe.get(name) for name in searched})
+    require(space, "The flags fix every setting of the default space. Give another with --space.")
+    if recipe.get("gradient") == "pathwise" and "gradient" not in start:  # with these settings the rule takes score
+        space["gradient"] = ["pathwise"]
+    return Record(experiment, space, is_default_space=True)
+
+
+def finals(search: Search, finalists: int, seeds: int, out: Path) -> dict[int, list[Job]]:
+    """Jobs for trial 0 and for the best of the others, on seeds that the search did not see."""
+    scores = {
+        number: job.score
+        for number, job in enumerate(search.jobs)
+        if number and job.state in ("done", "skipped") and job.score is not None
+    }
+    if not scores:
+        if all(isinstance(job.error, UserError) for job in search.jobs[1:]):
+            raise UserError("Every trial was refused. Mend the space, and choose another --out.")
+        raise TrainingError("No trial gave a return. Each must run to its end, and finish an episode.")
+    jobs = {}
+    for number in [0, *sorted(scores, key=lambda number: -scores[number])[:finalists]]:
+        settings = search.settings(number)
+        fresh = [(settings.get("seed", 0) + offset) % 2**32 for offset in range(1, seeds + 1)]
+        jobs[number] = [Job(settings | {"seed": seed}, out / f"finals/{number:03d}/seed{seed}") for seed in fresh]
+    return jobs
+
+
+def conclude(record: Record, jobs: Mapping[int, Sequence[Job]], out: Path) -> list[Row]:
+    """Rank the finalists that finished every seed, each named by its number, and write the winner's settings."""
+    scores = {
+        str(number): [np.array([job.score for job in own])]
+        for number, own in jobs.items()
+        if all(job.score is not None and job.error is None for job in own)
+    }
+    if not scores:
+        raise TrainingError("No finalist finished all of its seeds. Run the command again to retry them.")
+    rows = score_rows(record.start["env"], record.start["steps"], scores, "0" if "0" in scores else None)
+    rows.sort(key=lambda row: -row.final_return)
+    write_settings(out / BEST, with_values(record.start, record.changes(int(rows[0].method))))
+    return rows
+
+
+def _resolved(settings: Mapping[str, Any], runner: Runner) -> dict[str, Any]:
+    """The flat settings with every default spelled out, which takes the environment: a run is started and stopped."""
+    with tempfile.TemporaryDirectory(prefix="curvrl-") as name:
+        job = Job(dict(settings), Path(name))
+        runner(job, (job.folder / CONFIG).exists)
+        return flat_settings(read_settings(job.folder / CONFIG))
+
+
+def _without(settings: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return with_values({}, {name: value for name, value in flat_settings(settings).items() if name not in names})

@@ -1,0 +1,124 @@
+"""Wrappers that are named in plain data, and the stacking of observations."""
+
+import inspect
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from curvrl.envs.making.names import callables, find_callable, load_module
+from curvrl.envs.worlds.base import Info, Start
+from curvrl.envs.worlds.batches import row, stack
+from curvrl.errors import UserError, require, require_keywords, unknown_name
+
+_Wrapper = tuple[str, Callable[..., gym.Env], dict[str, Any]]
+
+
+def named_wrappers(
+    entries: Sequence[str | Mapping[str, Any]] = (), frame_stack: int = 1
+) -> Callable[[gym.Env], gym.Env] | None:
+    """A `wrapper_class` for `make_vec_env`, or None if there is nothing to wrap.
+
+    Args:
+        entries: each `"module:Class"` or `{"module:Class": {arguments}}`, the innermost first.
+        frame_stack: how many of the latest observations are shown, after the other wrappers.
+    """
+    require(isinstance(entries, list | tuple), f"The wrappers must be a list, not {entries!r:.80}.")
+    require(
+        isinstance(frame_stack, int) and frame_stack >= 1,
+        f"frame_stack must be a whole number of at least 1, not {frame_stack!r}.",
+    )
+    wrappers = [_find(entry) for entry in entries]
+    if frame_stack > 1:
+        wrappers.append(("frame_stack", FrameStack, {"count": frame_stack}))
+    return partial(_apply, wrappers) if wrappers else None
+
+
+def _find(entry: Any) -> _Wrapper:
+    name, arguments = next(iter(entry.items())) if isinstance(entry, Mapping) and len(entry) == 1 else (entry, None)
+    require(
+        isinstance(name, str) and ":" in name and isinstance(arguments, Mapping | None),
+        f"A wrapper is written module:Class, or {{module:Class: {{argument: value}}}}, not {entry!r:.80}.",
+    )
+    where, _, attribute = name.rpartition(":")
+    module, arguments = load_module(where, f"the wrapper {name!r}"), dict(arguments or {})
+    wrapper = find_callable(module, attribute)
+    if wrapper is None:
+        raise unknown_name(f"wrapper in {where}", attribute, callables(module))
+    require_keywords(f"argument of {name}", arguments, wrapper)
+    try:
+        inspect.signature(wrapper).bind(None, **arguments)
+    except TypeError as error:
+        raise UserError(f"The wrapper {name}: {error}. Write it as {{{name}: {{argument: value}}}}.") from None
+    return name, wrapper, arguments
+
+
+def _apply(wrappers: list[_Wrapper], env: gym.Env) -> gym.Env:
+    for name, wrapper, arguments in wrappers:
+        try:
+            env = wrapper(env, **arguments)
+        except UserError:
+            raise
+        except (AssertionError, LookupError, NotImplementedError, TypeError, ValueError, gym.error.Error) as error:
+            raise UserError(f"The wrapper {name} does not fit this environment: {error!r:.300}") from error
+        require(isinstance(env, gym.Env), f"The wrapper {name} must return a gymnasium.Env, not {env!r:.80}.")
+    return env
+
+
+class FrameStack(gym.Wrapper):
+    """Shows the last `count` observations, oldest first: along an image's channels, and otherwise the last axis.
+
+    An episode starts with copies of its first observation.
+    """
+
+    def __init__(self, env: gym.Env, count: int) -> None:
+        super().__init__(env)
+        self.observation_space = _stacked_space(env.observation_space, count)
+        self._frames: deque[Any] = deque(maxlen=count)
+        self._count = count
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> Start:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._show(observation, self._count), info
+
+    def step(self, action: Any) -> Any:
+        observation, *rest = self.env.step(action)
+        return self._show(observation, 1), *rest
+
+    def _show(self, observation: Any, times: int) -> Any:
+        space = self.env.observation_space
+        self._frames.extend([row(stack(space, [observation], 1), 0)] * times)  # a copy: it may reuse its array
+        return _joined(space, self._frames)
+
+
+def _joined(space: Any, frames: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _joined(part, [frame[key] for frame in frames]) for key, part in space.items()}
+    is_picture = isinstance(space, spaces.Box) and space.dtype == np.uint8
+    if not space.shape or (is_picture and len(space.shape) == 2):
+        return np.stack(frames, axis=-1)
+    has_channels_first = is_picture and len(space.shape) == 3 and np.argmin(space.shape) == 0  # as SB3 guesses
+    return np.concatenate(frames, axis=0 if has_channels_first else -1)
+
+
+def _stacked_space(space: Any, count: int) -> spaces.Space:
+    def repeated(value: Any) -> np.ndarray:
+        return _joined(space, [value] * count)
+
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _stacked_space(part, count)) for key, part in space.items()])
+    if isinstance(space, spaces.Box):
+        return spaces.Box(repeated(space.low), repeated(space.high), dtype=space.dtype)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return spaces.MultiDiscrete(repeated(sizes), start=repeated(space.start))
+    require(
+        isinstance(space, spaces.MultiBinary),
+        f"Observations of {type(space).__name__} cannot be stacked. Name a wrapper that turns them into numbers.",
+    )
+    shape = repeated(np.zeros(space.shape)).shape
+    return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)

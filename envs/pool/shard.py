@@ -1,0 +1,266 @@
+"""One process's share of a vector environment: episodes, automatic resets and whole rollouts."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from curvrl.envs.pool.actor import Actor
+from curvrl.envs.worlds.base import Info, Step, Worlds
+from curvrl.envs.worlds.batches import column, each, join, number, require_finite, row, set_rows, stack
+from curvrl.envs.worlds.gym_worlds import GymWorlds
+from curvrl.envs.worlds.isolation import Scope
+from curvrl.errors import UserError, require
+
+#: In the info of an episode that was given up, to put the worlds out of step.
+STAGGERED = "curvrl.staggered"
+Stepped = tuple[Any, np.ndarray, np.ndarray, dict[int, Info], dict[int, Info]]
+
+
+class Rollout(NamedTuple):
+    """Raw samples with time along the first axis and worlds along the second."""
+
+    observations: Any  # one more than the actions: the last is where the next rollout starts
+    actions: np.ndarray
+    rewards: np.ndarray
+    dones: np.ndarray
+    endings: list[tuple[int, int, Info]]  # the step, world and info of each done
+    idle: np.ndarray | None = None  # the steps that a world spent on its reset, which are no samples
+    masks: np.ndarray | None = None  # the legal actions, where the worlds tell them
+
+    def followed_by(self, later: "Rollout") -> "Rollout":
+        observations = each(lambda old, new: np.concatenate([old[:-1], new]), self.observations, later.observations)
+        endings = self.endings + [(len(self.rewards) + step, world, info) for step, world, info in later.endings]
+        actions, rewards, dones, idle = join([(own.actions, own.rewards, own.dones, own.idle) for own in (self, later)])
+        masks = None if self.masks is None else join([self.masks, later.masks])
+        return Rollout(observations, actions, rewards, dones, endings, idle, masks)
+
+
+class Description(NamedTuple):
+    count: int  # type: ignore[assignment]
+    observation_space: gym.Space
+    action_space: gym.Space
+    time_limit: int | None
+    has_masks: bool
+    can_idle: bool
+    is_whole: bool  # a batch whose size is its own, so that there can be no second shard
+
+
+class Shard:
+    """
+    Args:
+        limit: cuts episodes off, in a batch. Single environments get a wrapper for it.
+        info_keywords: copied from an episode's last info into its record.
+        info_keys: averaged over an episode's infos, into its record's "info".
+    """
+
+    def __init__(
+        self,
+        make_worlds: Callable[[], Worlds],
+        seed: int | None = None,
+        limit: int | None = None,
+        info_keywords: Sequence[str] = (),
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        self._scope = Scope(seed)
+        with self._scope:
+            self._worlds = worlds = make_worlds()
+        self._scope = worlds._scope or self._scope
+        for name in ("count", "observation_space", "action_space"):
+            require(hasattr(worlds, name), f"{type(worlds).__name__} must set {name} in its __init__.")
+        self._limit = None if isinstance(worlds, GymWorlds) else limit
+        self._info_keywords, self._info_keys = info_keywords, info_keys
+        self._returns, self._lengths = np.zeros(worlds.count), np.zeros(worlds.count, int)
+        self._sums: list[dict[str, list[float]]] = [{} for _ in range(worlds.count)]
+        self._observations: Any = None
+        self._started = time.time()
+        self._cuts: dict[int, int] = {}  # the lengths at which the present episodes are given up
+        self._next: tuple[Actor, np.ndarray] | None = None
+        self._ahead: Rollout | Exception | None = None
+
+    def spaces(self) -> tuple[gym.Space, gym.Space]:
+        return self._worlds.observation_space, self._worlds.action_space
+
+    def describe(self) -> Description:
+        worlds = self._worlds
+        limit = min(filter(None, (worlds._time_limit(), self._limit)), default=None)
+        has_masks = hasattr(worlds, "action_masks")
+        can_idle, is_whole = worlds._idle is not None, worlds._scope is not None
+        return Description(worlds.count, *self.spaces(), limit, has_masks, can_idle, is_whole)
+
+    def reset(self, seeds: Sequence[int | None], options: Sequence[Info]) -> tuple[Any, list[Info]]:
+        if seeds[0] is not None:
+            self._scope.seed(seeds[0])
+        with self._scope:
+            starts = self._worlds.reset_all(seeds, options)
+        self._returns[:], self._lengths[:] = 0, 0
+        self._sums, self._cuts = [{} for _ in starts], {}
+        self._observations = self._checked([observation for observation, _ in starts], len(starts))
+        return self._observations, [info for _, info in starts]
+
+    def step(self, actions: np.ndarray) -> Stepped:
+        """Observations, rewards, dones, infos, and the infos of the resets that followed."""
+        self._cuts = {}
+        with self._scope:
+            return self._step(actions)
+
+    def masks(self) -> np.ndarray:
+        with self._scope:
+            return self._masks()
+
+    def rollout(
+        self, actor: Actor, noise: np.ndarray, next_noise: np.ndarray | None = None, goes_on: bool = False
+    ) -> Rollout:
+        """One step for each row of `noise`, after those that were played ahead if it `goes_on` from them."""
+        ahead, self._ahead = self._ahead if goes_on else None, None
+        if isinstance(ahead, Exception):
+            raise ahead
+        rollout = self._play(actor, noise)
+        self._next = None if next_noise is None else (actor, next_noise)
+        return rollout if ahead is None else ahead.followed_by(rollout)
+
+    def stagger(self, lengths: Sequence[int]) -> None:
+        """Have rollouts give up the present episodes at these lengths, where they are not 0, and not count them."""
+        if self._worlds._can_cut():
+            self._cuts = {index: length for index, length in enumerate(lengths) if length}
+
+    def play_ahead(self) -> None:
+        """Begin the next rollout, if the last one came with noise for that. Call this once its answer is on its way."""
+        plan, self._next = self._next, None
+        if plan is not None:
+            try:
+                self._ahead = self._play(*plan)
+            except Exception as error:  # nobody is waiting to hear of it yet
+                self._ahead = error
+
+    def ask(self, indices: list[int], method: str, *arguments: Any) -> list[Any]:
+        with self._scope:
+            return [getattr(self._worlds, method)(index, *arguments) for index in indices]
+
+    def has(self, name: str) -> bool:
+        try:
+            self.ask([0], "_get", name)
+        except AttributeError:
+            return False
+        return True
+
+    def set(self, indices: list[int], name: str, value: Any) -> list[None]:
+        with self._scope:
+            self._worlds._set(indices, name, value)
+        return [None] * len(indices)
+
+    def call(self, indices: list[int], name: str, arguments: Sequence[Any], keywords: Info) -> list[Any]:
+        with self._scope:
+            results = self._worlds._call(indices, name, arguments, keywords)
+        if name == "reset" and self._observations is not None:
+            self._observations = each(np.copy, self._observations)
+            for index, (observation, _) in zip(indices, results, strict=True):
+                self._returns[index], self._lengths[index], self._sums[index] = 0, 0, {}
+                set_rows(self._observations, [index], self._checked([observation], 1))
+        return results
+
+    def close(self) -> None:
+        with self._scope:
+            self._worlds.close()
+
+    def _play(self, actor: Actor, noise: np.ndarray) -> Rollout:
+        observations, rows, endings, masks = [self._observations], [], [], []
+        idle, is_masked = np.zeros(noise.shape[:2], bool), hasattr(self._worlds, "action_masks")
+        with self._scope, self._worlds._unwatched():
+            for step, step_noise in enumerate(noise):
+                legal = [self._masks()] if is_masked else []
+                masks += legal
+                if self._worlds._idle is not None:
+                    idle[step] = self._worlds._idle
+                sampled, bounded = actor.act(self._observations, step_noise, *legal)
+                following, rewards, dones, infos, reset_infos = self._step(bounded)
+                observations.append(following)
+                rows.append((sampled, rewards, dones))
+                endings += [(step, index, infos[index]) for index in reset_infos]
+        actions, rewards, dones = (np.array(own) for own in zip(*rows, strict=True))
+        seen = each(lambda *steps: np.array(steps), *observations)
+        return Rollout(seen, actions, rewards, dones, endings, idle, np.array(masks) if is_masked else None)
+
+    def _step(self, actions: np.ndarray) -> Stepped:
+        if self._observations is None:
+            raise gym.error.ResetNeeded("Call reset() before the first step.")
+        worlds, shape = self._worlds, self._returns.shape
+        idle = None if worlds._idle is None else worlds._idle.nonzero()[0].tolist()
+        step = worlds.step(actions)
+        step = step if type(step) is Step else Step(*step)
+        observations, infos = self._checked(step.observations, worlds.count), dict(step.infos)
+        rewards = column(step.rewards, shape, float, "reward")
+        require_finite("reward", rewards)
+        terminated = column(step.terminated, shape, bool, "terminated")
+        dones = terminated | column(step.truncated, shape, bool, "truncated")
+        self._returns += rewards
+        self._lengths += 1
+        for index in idle or ():
+            infos[index], self._lengths[index] = {"idle": True}, 0
+        if self._limit is not None:
+            dones |= self._lengths >= self._limit
+        if self._info_keys:
+            self._add_up(infos)
+        for index, length in self._cuts.items():
+            if self._lengths[index] >= length and not dones[index]:
+                dones[index], infos[index] = True, {STAGGERED: True}
+        ended, reset_infos = dones.nonzero()[0].tolist(), {}
+        if ended:
+            for index in ended:
+                self._cuts.pop(index, None)
+                last = {"terminal_observation": row(observations, index), "TimeLimit.truncated": not terminated[index]}
+                infos[index] = infos.get(index, {}) | last
+            starts = worlds.reset_ended(ended)
+            set_rows(observations, starts, self._checked([start[0] for start in starts.values()], len(starts)))
+            for index, (_, info) in starts.items():
+                if dones[index]:
+                    reset_infos[index] = info
+                    self._record_episode(index, infos[index])
+        self._observations = observations
+        return observations, rewards, dones, infos, reset_infos
+
+    def _record_episode(self, index: int, info: Info) -> None:
+        counted = {"r": float(self._returns[index]), "l": int(self._lengths[index]), "t": time.time() - self._started}
+        self._returns[index] = self._lengths[index] = 0
+        episode = self._worlds._episode(index, counted, info.pop("episode", None))
+        if STAGGERED in info:
+            self._sums[index] = {}
+        if episode is None or STAGGERED in info:
+            return
+        for key in self._info_keywords:
+            require(key in info, f"info_keywords names {key!r}, which the last info of an episode lacks.")
+            episode[key] = info[key]
+        if self._info_keys:
+            episode["info"] = {key: total / count for key, (total, count) in self._sums[index].items()}
+            self._sums[index] = {}
+        info["episode"] = episode
+
+    def _add_up(self, infos: dict[int, Info]) -> None:
+        for index, info in infos.items():
+            for key in self._info_keys:
+                if (value := info.get(key)) is not None:
+                    entry = self._sums[index].setdefault(key, [0.0, 0])
+                    entry[0] += number(value, f"info[{key!r}]")
+                    entry[1] += 1
+
+    def _masks(self) -> np.ndarray:
+        worlds: Any = self._worlds
+        space, given = worlds.action_space, worlds.action_masks()
+        if isinstance(space, gym.spaces.MultiDiscrete):  # a mask may come as one list for each part
+            given = [np.hstack(own) if isinstance(own, list | tuple) else own for own in given]
+        choices = 2 * space.n if isinstance(space, gym.spaces.MultiBinary) else None
+        if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+            choices = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec.sum()
+        if choices is None:
+            raise UserError(f"The environment has action_masks(), but its actions are not discrete: {space}.")
+        masks = column(given, (worlds.count, int(np.sum(choices))), bool, "action mask")
+        if worlds._idle is not None:
+            masks[worlds._idle] = True  # after its end, a world may allow nothing
+        return masks
+
+    def _checked(self, observations: Any, count: int) -> Any:
+        batch = stack(self._worlds.observation_space, observations, count)
+        require_finite("observation", batch)
+        return batch

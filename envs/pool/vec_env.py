@@ -1,0 +1,159 @@
+"""Shards as one Stable-Baselines3 vector environment."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from curvrl.envs.factory import world_seeds
+from curvrl.envs.pool.actor import Actor
+from curvrl.envs.pool.shard import Rollout
+from curvrl.envs.pool.workers import LocalShard, WorkerShard, close_all
+from curvrl.envs.worlds.batches import join
+from curvrl.errors import require
+
+_Shard = LocalShard | WorkerShard
+
+
+class ShardedVecEnv(VecEnv):
+    """Steps like any VecEnv, and can also have its shards collect a whole rollout on their own.
+
+    Attributes:
+        time_limit: the most steps of an episode; None if there is no limit or it is unknown.
+        can_idle: whether a world may spend a step on its reset. The info of such a step is `{"idle": True}`.
+        ahead: the noise of the steps that the worlds have played beyond their last rollout, if any.
+    """
+
+    def __init__(self, shards: Sequence[_Shard]) -> None:
+        self._shards = list(shards)
+        self.ahead: np.ndarray | None = None
+        self._is_in_step = False
+        self._close = weakref.finalize(self, close_all, self._shards)
+        try:
+            descriptions = self._receive()
+            first = descriptions[0]
+            if first.is_whole:
+                close_all(self._shards[1:])
+                del self._shards[1:], descriptions[1:]
+            ends = list(itertools.accumulate(own.count for own in descriptions))
+            self._slices = [slice(end - own.count, end) for end, own in zip(ends, descriptions, strict=True)]
+            self._places = [(shard, index) for shard, own in enumerate(descriptions) for index in range(own.count)]
+            self.time_limit: int | None = first.time_limit
+            self.can_idle: bool = first.can_idle
+            self._has_masks: bool = first.has_masks
+            super().__init__(ends[-1], first.observation_space, first.action_space)
+            self.metadata = dict(self.get_attr("metadata", 0)[0])
+        except BaseException:
+            self.close()
+            raise
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        self._seeds = list(world_seeds(seed, self.num_envs))
+        return self._seeds
+
+    def reset(self) -> VecEnvObs:
+        self.ahead, self._is_in_step = None, True
+        for shard, part in zip(self._shards, self._slices, strict=True):
+            shard.send("reset", self._seeds[part], self._options[part])
+        observations, infos = zip(*self._receive(), strict=True)
+        self.reset_infos = list(itertools.chain(*infos))
+        self._reset_seeds()
+        self._reset_options()
+        return join(observations)
+
+    def step_async(self, actions: np.ndarray) -> None:
+        require(len(actions) == self.num_envs, f"Expected {self.num_envs} actions, got {len(actions)}.")
+        self.ahead = None
+        for shard, part in zip(self._shards, self._slices, strict=True):
+            shard.send("step", actions[part])
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards, dones, step_infos, reset_infos = zip(*self._receive(), strict=True)
+        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
+        for part, after_step, after_reset in zip(self._slices, step_infos, reset_infos, strict=True):
+            for index, info in after_step.items():
+                infos[part.start + index].update(info)
+            for index, info in after_reset.items():
+                self.reset_infos[part.start + index] = info
+        return (join(observations), np.concatenate(rewards, dtype=np.float32), np.concatenate(dones), infos)
+
+    def stagger(self) -> None:
+        """Spread worlds that were reset together over the time limit, so that a rollout sees all of an episode."""
+        if self._is_in_step and self.time_limit is not None:
+            lengths = [world * self.time_limit // self.num_envs for world in range(self.num_envs)]
+            for shard, part in zip(self._shards, self._slices, strict=True):
+                shard.send("stagger", lengths[part])
+            self._receive()
+        self._is_in_step = False
+
+    def rollout_async(
+        self, actor: Actor, noise: np.ndarray, next_noise: np.ndarray | None = None, goes_on: bool = False
+    ) -> None:
+        """With `next_noise`, the same actor then plays ahead. A rollout that `goes_on` starts with those steps."""
+        self.ahead, self._next_noise = None, next_noise
+        for shard, part in zip(self._shards, self._slices, strict=True):
+            shard.send("rollout", actor, noise[:, part], None if next_noise is None else next_noise[:, part], goes_on)
+
+    def rollout_wait(self) -> Rollout:
+        parts = self._receive()
+        self.ahead = self._next_noise
+        endings = [
+            (step, worlds.start + index, info)
+            for part, worlds in zip(parts, self._slices, strict=True)
+            for step, index, info in part.endings
+        ]
+        observations, actions, rewards, dones = (join([part[field] for part in parts], 1) for field in range(4))
+        idle = join([part.idle for part in parts], 1)
+        masks = join([part.masks for part in parts], 1) if self._has_masks else None
+        endings.sort(key=lambda ending: ending[:2])
+        return Rollout(observations, actions, rewards, dones, endings, idle, masks)
+
+    def action_masks(self) -> np.ndarray:
+        """The legal actions, as a row of booleans for each world."""
+        require(self._has_masks, "The environment has no action_masks().")
+        for shard in self._shards:
+            shard.send("masks")
+        return np.concatenate(self._receive())
+
+    def close(self) -> None:
+        self._close()
+
+    def get_images(self) -> list[np.ndarray | None]:
+        return self._each(None, "ask", "render")
+
+    def has_attr(self, attr_name: str) -> bool:
+        if attr_name == "action_masks":
+            return self._has_masks
+        self._shards[0].send("has", attr_name)
+        return self._shards[0].receive()
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return self._each(indices, "ask", "_get", attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._each(indices, "set", attr_name, value)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        if method_name == "reset":
+            self.ahead = None
+        return self._each(indices, "call", method_name, args, kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        if wrapper_class is Monitor:  # shards report episodes as Monitor does, and SB3 asks before trusting them
+            return [True for _ in self._get_indices(indices)]
+        return self._each(indices, "ask", "_is_wrapped", wrapper_class)
+
+    def _each(self, indices: VecEnvIndices, method: str, *arguments: Any) -> list[Any]:
+        places = [self._places[world] for world in self._get_indices(indices)]
+        asked = {shard: [index for own, index in places if own == shard] for shard in dict(places)}
+        for shard, worlds in asked.items():
+            self._shards[shard].send(method, worlds, *arguments)
+        answers = {shard: iter(self._shards[shard].receive()) for shard in asked}
+        return [next(answers[shard]) for shard, _ in places]
+
+    def _receive(self) -> list[Any]:
+        return [shard.receive() for shard in self._shards]

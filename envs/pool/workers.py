@@ -1,0 +1,216 @@
+"""A shard that answers requests, in this process or in a worker of its own."""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+
+from curvrl.common.processes import exit_with_parent, start_module
+from curvrl.envs.making.names import adopt_registry, portable_registry
+from curvrl.envs.pool.shard import Shard
+from curvrl.errors import TrainingError, UserError
+
+SILENCE_SECONDS = 60.0
+_CLOSING_SECONDS, _BUSY_CLOSING_SECONDS = 5.0, 1.0
+_ALL_PIPES_BYTES = 2**21
+_PLAYING = ("reset", "step", "rollout", "masks")
+
+
+class LocalShard:
+    def __init__(self, make_shard: Callable[[], Shard]) -> None:
+        self._shard = make_shard()
+        self._request: tuple[str, tuple[Any, ...]] = ("describe", ())
+
+    def send(self, method: str, *arguments: Any) -> None:
+        self._request = (method, arguments)
+
+    def receive(self) -> Any:
+        method, arguments = self._request
+        try:
+            answer = getattr(self._shard, method)(*arguments)
+        except Exception as error:
+            if (named := _named(error, method)) is error:
+                raise
+            raise named from error
+        self._shard.play_ahead()
+        return answer
+
+    def close(self) -> None:
+        self._shard.close()
+
+
+class WorkerShard:
+    """The first answer is the description. A request whose answer was never fetched is dropped at the next."""
+
+    def __init__(self, greeting: bytes, pipe_bytes: int) -> None:
+        self._process = start_module("curvrl.envs.pool.workers", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._requests, self._answers = self._process.stdin, self._process.stdout
+        if sys.platform == "linux":  # a worker whose answer fits the pipe goes on without waiting to be read
+            import fcntl
+
+            with contextlib.suppress(PermissionError):  # a user's pipes have a quota
+                fcntl.fcntl(self._answers, fcntl.F_SETPIPE_SZ, pipe_bytes)
+        self._method, self._has_warned, self.owes_answer = "describe", False, False
+        self._write(greeting)
+
+    def send(self, method: str, *arguments: Any) -> None:
+        if self.owes_answer:
+            self._read()
+        self._method = method
+        self._write(cloudpickle.dumps((method, arguments)))
+
+    def receive(self) -> Any:
+        succeeded, answer = self._read()
+        if succeeded:
+            return answer
+        if (named := _named(answer, self._method)) is answer:
+            raise answer
+        raise named from answer
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._requests.close()  # the worker closes its worlds at the end of its input
+        self._answers.close()
+
+    def end(self, deadline: float) -> None:
+        try:
+            self._process.wait(max(deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            pass
+        finally:
+            self._process.kill()
+            self._process.wait()
+
+    def _write(self, message: bytes) -> None:
+        try:
+            pickle.dump(message, self._requests)  # as bytes, so that what cannot be unpickled leaves no remains
+            self._requests.flush()
+        except BrokenPipeError:
+            raise self._death() from None
+        except BaseException:
+            self._process.kill()  # half a message cannot be taken back
+            raise
+        self.owes_answer = True
+
+    def _read(self) -> tuple[bool, Any]:
+        if os.name == "posix":
+            self._await_answer()
+        try:
+            message = pickle.load(self._answers)
+        except (EOFError, pickle.UnpicklingError):
+            raise self._death() from None
+        self.owes_answer = False
+        return pickle.loads(message)
+
+    def _await_answer(self) -> None:
+        poll, started = select.poll(), time.monotonic()
+        poll.register(self._answers, select.POLLIN)
+        while not poll.poll(250):  # a signal that another thread took is handled only between waits
+            if not self._has_warned and time.monotonic() - started > SILENCE_SECONDS:
+                self._has_warned = True
+                warnings.warn(
+                    f"An environment worker (process {self._process.pid}) has not answered for {SILENCE_SECONDS:g} "
+                    "seconds. The environment hangs or is very slow. With one worker, Ctrl-C shows where.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+
+    def _death(self) -> TrainingError:
+        self.end(time.monotonic() + _BUSY_CLOSING_SECONDS)
+        return TrainingError(
+            f"An environment worker (process {self._process.pid}) died with status {self._process.wait()}. "
+            "If the environment itself crashes, one worker shows where."
+        )
+
+
+def start_workers(makers: Sequence[Callable[[], Shard]]) -> list[WorkerShard]:
+    try:
+        registry, pickled = portable_registry(), [cloudpickle.dumps(maker) for maker in makers]
+    except (TypeError, pickle.PicklingError) as error:
+        raise UserError(f"The environment cannot be sent to a worker ({error}). Use one worker.") from error
+    # Compressed, a greeting fits the pipe, and we need not wait for its worker to start.
+    greetings = [zlib.compress(cloudpickle.dumps((registry, maker)), 1) for maker in pickled]
+    return [WorkerShard(greeting, max(_ALL_PIPES_BYTES // len(makers), 2**16)) for greeting in greetings]
+
+
+def close_all(shards: Sequence[LocalShard | WorkerShard]) -> None:
+    workers = [shard for shard in shards if isinstance(shard, WorkerShard)]
+    is_busy = any(worker.owes_answer for worker in workers)
+    deadline = time.monotonic() + (_BUSY_CLOSING_SECONDS if is_busy else _CLOSING_SECONDS)
+    for shard in shards:
+        shard.hang_up() if isinstance(shard, WorkerShard) else shard.close()
+    for worker in workers:
+        worker.end(deadline)
+
+
+def _named(error: Exception, method: str) -> Exception:
+    """A `TrainingError` that names the environment's exception, and that its own type still catches."""
+    if method not in _PLAYING or isinstance(error, UserError | TrainingError | gym.error.ResetNeeded):
+        return error
+    message = f"The environment raised {traceback.format_exception_only(error)[0].strip()}"
+    members = {"__str__": lambda _: message, "__reduce__": lambda _: (TrainingError, (message,))}
+    try:
+        kind: Any = type(type(error).__name__, (type(error), TrainingError), members)
+        named = kind.__new__(kind)
+    except TypeError:
+        return TrainingError(message)
+    named.args = error.args
+    vars(named).update(vars(error))
+    return named
+
+
+def _failure(error: Exception) -> bytes:
+    error.add_note("In the worker:\n" + traceback.format_exc())
+    try:
+        message = cloudpickle.dumps((False, error))
+        pickle.loads(message)
+    except Exception:  # an exception with its own constructor may not survive pickling
+        message = pickle.dumps((False, TrainingError(f"The environment raised {error!r}.")))
+    return message
+
+
+def _serve() -> None:
+    exit_with_parent()
+    # Ctrl-C reaches the whole process group, and the parent needs us to finish its rollout.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what an environment prints must not mix with the answers
+    shard = None
+    with contextlib.suppress(BrokenPipeError):
+        while requests.peek(1):
+            request = pickle.load(requests)
+            try:
+                if shard is None:
+                    registry, maker = pickle.loads(zlib.decompress(request))
+                    adopt_registry(registry)
+                    shard, method, arguments = pickle.loads(maker)(), "describe", ()
+                else:
+                    method, arguments = pickle.loads(request)
+                message = cloudpickle.dumps((True, getattr(shard, method)(*arguments)))
+            except Exception as error:
+                message = _failure(error)
+            pickle.dump(message, answers)
+            answers.flush()
+            if shard is not None:
+                shard.play_ahead()
+    with contextlib.suppress(BrokenPipeError):
+        answers.close()
+    if shard is not None:
+        shard.close()
+
+
+if __name__ == "__main__":
+    _serve()

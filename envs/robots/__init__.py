@@ -1,0 +1,1 @@
+"""Robots from their files, in many worlds at once."""

@@ -1,0 +1,129 @@
+"""PyBullet's locomotion benchmark, with observations and rewards computed for many worlds at once."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pybullet_data
+
+from curvrl.envs.robots.bullet import pybullet
+from curvrl.envs.robots.centre import Centre
+from curvrl.envs.robots.robot_worlds import RobotWorlds
+from curvrl.envs.robots.walkers import Robot
+
+_DATA = Path(pybullet_data.getDataPath())
+_TARGET_X = 1000.0
+# The columns of an observation. A reading starts with its first eight, but has the way to the target for the bearing.
+_HEIGHT, _SINE, _COSINE, _VELOCITY, _PITCH = 0, 1, 2, slice(3, 6), 7
+_ANGLES, _SPEEDS = slice(8, None, 2), slice(9, None, 2)
+_WAY, _YAW, _ROTATION, _FEET = slice(1, 3), 8, slice(9, 15), slice(15, None)
+_centres: dict[str, Centre] = {}
+
+
+class LocomotionWorlds(RobotWorlds):
+    metadata = RobotWorlds.metadata | {"render_fps": 60}
+    step_seconds, substeps, solver_iterations = 0.0165, 4, 5
+    load_flags = (
+        pybullet.URDF_USE_SELF_COLLISION
+        | pybullet.URDF_USE_SELF_COLLISION_EXCLUDE_ALL_PARENTS
+        | pybullet.URDF_GOOGLEY_UNDEFINED_COLORS
+    )
+
+    def __init__(
+        self, robot: Robot, count: int, *, render_mode: str | None = None, max_episode_steps: int | None = None
+    ) -> None:
+        self._robot, self.model, self.joints = robot, _DATA / "mjcf" / robot.model, list(robot.gears)
+        self.strength = [robot.power * gear for gear in robot.gears.values()]
+        super().__init__(count, render_mode=render_mode, max_episode_steps=max_episode_steps)
+
+    def build(self, client: int) -> None:
+        pybullet.setDefaultContactERP(0.9, client)
+        (self._floor,) = pybullet.loadSDF(str(_DATA / "plane_stadium.sdf"), physicsClientId=client)
+        pybullet.changeDynamics(self._floor, -1, lateralFriction=0.8, restitution=0.5, physicsClientId=client)
+
+    def setup(self) -> None:
+        robot, client = self._robot, self.clients[0]
+        links = range(pybullet.getNumJoints(self.body, client))
+        link_named = {pybullet.getJointInfo(self.body, link, client)[12].decode(): link for link in links}
+        self._feet = [link_named[name] for name in robot.feet]
+        self._torso = link_named.get("torso")  # None where the torso is the free base
+        if robot.model not in _centres:
+            anchor, is_free = self._torso or 0, self._torso is None
+            _centres[robot.model] = Centre.fit(client, self.body, anchor, is_free, self._body.joints)
+        # The benchmark's position is the mean over all links, a free base, and the floor, which lies at the origin.
+        self._centre, self._part_share = _centres[robot.model], 1 / (len(links) + 1 + (self._torso is None))
+        self._links_share = len(links) * self._part_share
+        self._forbidden_feet = [robot.feet.index(name) for name in robot.keep_off_floor]
+        self._sensed = 8 + 2 * len(self.limits)
+        self._scale = np.ones(self._sensed)
+        self._scale[_VELOCITY], self._scale[_SPEEDS] = 0.3, 0.1
+        self._scale[_ANGLES] = 2 / (self.limits[:, 1] - self.limits[:, 0])
+        self._origin = np.zeros((self.count, self._sensed))  # the height is that at the episode's start
+        self._origin[:, _ANGLES] = self.limits.mean(axis=1)
+        self._last_distance = np.zeros(self.count)
+        self._starting: list[int] = []
+        self._contacts = np.zeros((self.count, len(robot.feet)), bool)
+
+    def start(self, world: int, random: np.random.Generator) -> None:
+        self.set_angles(world, random.uniform(-0.1, 0.1, len(self.limits)))
+        self._starting.append(world)
+        self._contacts[world] = False
+
+    def observe(self) -> np.ndarray:
+        readings = self.read(self._sense)
+        sensed = np.concatenate([readings[:, :8], self.read(self._body.joint_states)], 1)
+        # PyBullet gives the links where they were before the last substep, and so the benchmark has them there.
+        earlier = sensed[:, _ANGLES] - self.step_seconds / self.substeps * sensed[:, _SPEEDS]
+        offset = self._centre.offset(earlier, readings[:, _ROTATION].reshape(-1, 2, 3))
+        ahead, aside = (readings[:, _WAY] - self._links_share * offset).T
+        bearing = np.arctan2(aside, ahead) - readings[:, _YAW]
+        self._distance, sensed[:, _SINE], sensed[:, _COSINE] = np.hypot(ahead, aside), np.sin(bearing), np.cos(bearing)
+        while self._starting:
+            world = self._starting.pop()
+            self._last_distance[world], self._origin[world, _HEIGHT] = self._distance[world], sensed[world, _HEIGHT]
+        self._unclipped = np.concatenate([(sensed - self._origin) * self._scale, self._contacts], 1, dtype=np.float32)
+        self._observations = np.minimum(np.maximum(self._unclipped, -5), 5)
+        return self._observations
+
+    def reward(self, actions: np.ndarray) -> np.ndarray:
+        readings = self.read(self._sense)
+        alive = self._observations[:, _HEIGHT] + self._origin[:, _HEIGHT] > self._robot.min_height
+        alive &= np.abs(readings[:, _PITCH]) < self._robot.max_pitch
+        if self._forbidden_feet:
+            alive &= ~self._contacts[:, self._forbidden_feet].any(axis=1)
+        joints = self._unclipped[:, : self._sensed]
+        electricity = 2 * np.abs(actions * joints[:, _SPEEDS]) + 0.1 * actions * actions
+        costs = electricity / actions.shape[1] + 0.1 * (np.abs(joints[:, _ANGLES]) > 0.99)
+        progress = (self._last_distance - self._distance) / self.step_seconds
+        # As in the benchmark, contacts reach the observation and the bonus one step late.
+        self._alive, self._contacts, self._last_distance = alive, readings[:, _FEET] > 0, self._distance
+        return (2.0 * alive - 1) + progress - costs.sum(axis=1)
+
+    def terminated(self) -> np.ndarray:
+        return ~self._alive & self._robot.falls
+
+    def camera(self, world: int) -> tuple[Sequence[float], Sequence[float]]:
+        if self._torso is None:
+            x, y, _ = pybullet.getBasePositionAndOrientation(self.body, self.clients[world])[0]
+        else:
+            x, y, _ = pybullet.getLinkState(self.body, self._torso, 0, 0, self.clients[world])[0]
+        return (x, y - 3.2, 1.6), (x, y, 0.7)
+
+    def _sense(self, client: int) -> list[float]:
+        """Height, the way to the target, velocity, roll, pitch, yaw, the anchor's rotation, and the feet's contacts."""
+        body, share = self.body, self._links_share
+        if self._torso is None:
+            (x, y, z), orientation = pybullet.getBasePositionAndOrientation(body, client)
+            vx, vy, vz = pybullet.getBaseVelocity(body, client)[0]
+            anchor, turn = pybullet.getLinkState(body, 0, 0, 0, client)[:2]
+            x, y = self._part_share * x + share * anchor[0], self._part_share * y + share * anchor[1]
+        else:
+            (x, y, z), turn, _, _, _, _, (vx, vy, vz), _ = pybullet.getLinkState(body, self._torso, 1, 0, client)
+            x, y, orientation = share * x, share * y, turn
+        roll, pitch, yaw = pybullet.getEulerFromQuaternion(orientation)
+        cos, sin = math.cos(yaw), math.sin(yaw)
+        readings = [z, _TARGET_X - x, -y, cos * vx + sin * vy, cos * vy - sin * vx, vz, roll, pitch, yaw]
+        readings += pybullet.getMatrixFromQuaternion(turn)[:6]
+        touching = [point[3] for point in pybullet.getContactPoints(body, self._floor, -2, -2, client)]
+        return readings + [1.0 if foot in touching else 0.0 for foot in self._feet]

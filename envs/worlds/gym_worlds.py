@@ -1,0 +1,228 @@
+"""Ordinary Gymnasium environments as worlds, and a world as an ordinary environment."""
+
+import gc
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from curvrl.envs.worlds.base import Info, Start, Step, Worlds
+from curvrl.envs.worlds.batches import row, stack
+from curvrl.envs.worlds.episodes import Tally, innermost_monitor, layers, time_limit
+from curvrl.envs.worlds.isolation import Scope
+from curvrl.errors import UserError, require
+
+
+class Isolated(gym.Wrapper):
+    """An environment that runs in a scope of its own, which a reset with a seed also seeds."""
+
+    def __init__(self, env: gym.Env, scope: Scope) -> None:
+        super().__init__(env)
+        self.scope = scope
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> Start:
+        if seed is not None:
+            self.scope.seed(seed)
+        start = self.run(self.env.reset, seed=seed, options=options)
+        if not (isinstance(start, tuple | list) and len(start) == 2 and isinstance(start[1], dict | None)):
+            raise UserError(f"The environment's reset must return (observation, info), not {start!r:.80}.")
+        return start[0], start[1] or {}
+
+    def step(self, action: Any) -> Any:
+        return self.run(self.env.step, action)
+
+    def render(self) -> Any:
+        try:
+            return self.run(self.env.render)
+        except gym.error.DependencyNotInstalled as error:
+            raise UserError(f"Cannot draw the environment: {error}") from error
+
+    def close(self) -> None:
+        with self.scope:
+            self.env.close()
+            if self.scope.clients.uses_default and hasattr(self.env.unwrapped, "__del__"):
+                self.env = gym.Env()  # later, a disconnect in its finaliser would reach somebody else's client
+                gc.collect()
+        self.scope.clients.close()
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        value = self.run(self.env.get_wrapper_attr, name)
+        return partial(self.run, value) if inspect.ismethod(value) else value
+
+    def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        with self.scope:
+            return function(*arguments, **keywords)
+
+
+class GymWorlds(Worlds):
+    """Environments that are stepped in turn. Use them inside a `Scope`, which protects the caller's state."""
+
+    def __init__(self, envs: Sequence[Isolated]) -> None:
+        self.count, self._envs = len(envs), envs
+        self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
+        self._tallies = [_tally(env) for env in envs]
+        self._uses_no_globals = all(_uses_no_globals(layer) for env in envs for layer in layers(env.env))
+        if envs[0].has_wrapper_attr("action_masks"):
+            self._maskers = [env.env.get_wrapper_attr("action_masks") for env in envs]
+            self.action_masks = self._masks
+
+    def reset(self, index: int, seed: int | None = None, options: Info | None = None) -> Start:
+        start = self._envs[index].reset(seed=seed, options=options)
+        if tally := self._tallies[index]:
+            tally.finished = None
+        return start
+
+    def reset_ended(self, indices: list[int]) -> dict[int, Start]:
+        if self._uses_no_globals:
+            return {index: self._envs[index].env.reset() for index in indices}
+        starts = {}
+        for index in indices:
+            env = self._envs[index]
+            env.scope.enter()
+            starts[index] = env.env.reset()
+            env.scope.leave()
+        return starts
+
+    def step(self, actions: np.ndarray) -> Step:
+        results = []
+        for env, action in zip(self._envs, actions, strict=True):
+            if self._uses_no_globals:
+                results.append(env.env.step(action))
+                continue
+            env.scope.enter()
+            results.append(env.env.step(action))
+            env.scope.leave()
+        try:
+            observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+            said = {index: dict(info) for index, info in enumerate(infos) if info}
+        except (TypeError, ValueError):
+            raise UserError(
+                "The environment's step must return (observation, reward, terminated, truncated, info), "
+                f"not {results[0]!r:.80}."
+            ) from None
+        return Step(list(observations), rewards, terminated, truncated, said)
+
+    def render(self, index: int) -> Any:
+        return self._envs[index].render()
+
+    def close(self) -> None:
+        self._tallies = self._maskers = []
+        for env in self._envs:
+            env.close()
+
+    def _masks(self) -> list[Any]:
+        masks = []
+        for env, masker in zip(self._envs, self._maskers, strict=True):
+            env.scope.enter()
+            masks.append(masker())
+            env.scope.leave()
+        return masks
+
+    def _can_cut(self) -> bool:
+        return all(getattr(layer, "allow_early_resets", True) for layer in layers(self._envs[0]))  # SB3's Monitor
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        """With a render mode, LunarLander simulates its exhaust, and takes ten times as long."""
+        drawn = [env.unwrapped for env in self._envs if self._uses_no_globals and env.render_mode == "rgb_array"]
+        for env in drawn:
+            env.render_mode = None
+        try:
+            yield
+        finally:
+            for env in drawn:
+                env.render_mode = "rgb_array"
+
+    def _episode(self, index: int, counted: Info, reported: Any) -> Info | None:
+        episode, tally = super()._episode(index, counted, reported), self._tallies[index]
+        if tally is None or episode is None:
+            return episode
+        finished, tally.finished = tally.finished, None
+        return finished and episode | finished
+
+    def _time_limit(self) -> int | None:
+        return time_limit(self._envs[0])
+
+    def _get(self, index: int, name: str) -> Any:
+        env = self._envs[index]
+        return env.run(env.env.get_wrapper_attr, name)
+
+    def _set(self, indices: list[int], name: str, value: Any) -> None:
+        for index in indices:
+            env = self._envs[index]
+            env.run(env.env.set_wrapper_attr, name, value)
+
+    def _call(self, indices: list[int], name: str, arguments: Sequence[Any], keywords: Info) -> list[Any]:
+        if name in ("reset", "render"):
+            return super()._call(indices, name, arguments, keywords)
+        return [self._envs[index].run(self._get(index, name), *arguments, **keywords) for index in indices]
+
+    def _is_wrapped(self, index: int, wrapper_class: type) -> bool:
+        return any(isinstance(layer, wrapper_class) for layer in layers(self._envs[index]))
+
+
+class WorldView(gym.Env):
+    """The first of some worlds as an environment. Any others take the same actions, unseen."""
+
+    def __init__(self, worlds: Worlds) -> None:
+        self.worlds = worlds
+        self.observation_space, self.action_space = worlds.observation_space, worlds.action_space
+        self.metadata, self.render_mode = worlds.metadata, worlds.render_mode
+        if hasattr(worlds, "action_masks"):
+            self.action_masks = lambda: np.asarray(worlds.action_masks()[0])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "worlds":
+            raise AttributeError(name)
+        return self.worlds._get(0, name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        if name in vars(self) or not hasattr(self.worlds, name):
+            return super().set_wrapper_attr(name, value, force=force)
+        self.worlds._set(list(range(self.worlds.count)), name, value)
+        return True
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> Start:
+        super().reset(seed=seed)
+        observation, info = self.worlds.reset_all([seed] * self.worlds.count, [options] * self.worlds.count)[0]
+        return row(stack(self.observation_space, [observation], 1), 0), info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+        count = self.worlds.count
+        step = Step(*self.worlds.step(np.array([action] * count)))
+        observation = row(stack(self.observation_space, step.observations, count), 0)
+        result = float(step.rewards[0]), bool(step.terminated[0]), bool(step.truncated[0]), dict(step.infos.get(0, {}))
+        if others := [index for index in range(1, count) if step.terminated[index] or step.truncated[index]]:
+            self.worlds.reset_ended(others)
+        return observation, *result
+
+    def render(self) -> Any:
+        return self.worlds.render(0)
+
+    def close(self) -> None:
+        self.worlds.close()
+
+
+def wrapped(env: gym.Env, wrapper: Callable[[gym.Env], gym.Env]) -> gym.Env:
+    """As in Stable-Baselines3, the episodes that count are those beneath `wrapper`."""
+    result = wrapper(Tally(env))
+    require(isinstance(result, gym.Env), f"A wrapper must return a gymnasium.Env, not {result!r:.80}.")
+    return result
+
+
+def _uses_no_globals(layer: gym.Env) -> bool:
+    """True of Gymnasium's own environments and ours, which are thus spared the microseconds of a scope."""
+    if isinstance(layer, gym.Wrapper):
+        return type(layer) in (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+    return type(layer).__module__.startswith(("gymnasium.envs.", "curvrl.envs.basketball."))
+
+
+def _tally(env: gym.Env) -> Tally | None:
+    if monitor := innermost_monitor(env):
+        monitor.env = Tally(monitor.env)
+        return monitor.env
+    return next((layer for layer in layers(env) if isinstance(layer, Tally)), None)
