@@ -88,7 +88,7 @@ def load(
 def from_checkpoint(kind: type[A], checkpoint: dict[str, Any], device: Any, changes: dict[str, Any]) -> A:
     """An agent that makes the run's environment when it first needs it. Format 1 needs it now, for the spaces."""
     config = {**RELEASE_1, "normalize_observations": checkpoint["config"]["normalize"], **checkpoint["config"]}
-    source = source_of(checkpoint)
+    source = Source.from_file(checkpoint["config"])
     if "spaces" in checkpoint["agent"]:
         observations, actions = map(decode_space, checkpoint["agent"]["spaces"])
     else:
@@ -128,10 +128,6 @@ def take_critic_activation(path: Any, agent: "Agent") -> None:
     if agent.recipe.gradient == "score":
         set_critic_activation(agent.policy, activation)
         vars(agent)["critic_activation"] = activation
-
-
-def source_of(checkpoint: dict[str, Any]) -> Source:
-    return Source.parse({name: value for name, value in checkpoint["config"].items() if name in Source.model_fields})
 
 
 def upgraded_state(checkpoint: dict[str, Any]) -> dict[str, Any]:

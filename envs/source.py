@@ -1,19 +1,26 @@
 """An environment as plain values, from which an agent or a command makes its worlds."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium as gym
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
 from curvrl.common.settings import Settings
 from curvrl.envs.factory import make_env, make_vec_env
+from curvrl.envs.making.admission import File, admit
+from curvrl.envs.making.origins import Code
 from curvrl.envs.making.wrappers import named_wrappers
+from curvrl.errors import require
 
 if TYPE_CHECKING:
     from curvrl.envs.pool.vec_env import ShardedVecEnv
 
 
 class Source(Settings):
+    """`parse` is for what the user typed, and may name any function. What was read comes through `from_file`."""
+
     env: str
     """A Gymnasium id. Or module:NAME or file.py:NAME, for an id that it registers or a function that makes a world."""
     env_options: dict[str, Any] = Field(default_factory=dict)
@@ -26,12 +33,64 @@ class Source(Settings):
     """Numbers in the environment's info, whose mean over an episode is logged as info/KEY."""
     workers: PositiveInt | None = None
     """Processes that step the environments. By default, one for each core."""
+    code: dict[str, dict[Literal["folder", "sha256"], str]] = Field(
+        default_factory=dict, json_schema_extra={"flag": False}
+    )
+    """Where the user's own files behind these names were found, and what they held."""
+    _file: File | None = None
+
+    @field_validator("code")
+    @classmethod
+    def _require_whole_origins(cls, code: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+        require(all(len(origin) == 2 for origin in code.values()), "Each needs a folder and a sha256")
+        return code
+
+    @staticmethod
+    def from_file(values: Mapping[str, Any], path: str | Path | None = None) -> "Source":
+        """From the settings in the checkpoint or run folder at `path`. Nothing is imported until worlds are made."""
+        source = Source.parse({name: value for name, value in values.items() if name in Source.model_fields})
+        place = Path(path).resolve() if path else None
+        source._file = File(place.parent if place and not place.is_dir() else place)
+        return source
+
+    def with_typed(self, typed: Mapping[str, Any]) -> "Source":
+        """Checked, under what the user has just given. Another environment keeps the wrappers, but not the options."""
+        values, given = self.plain(), Source.parse({"env": self.env, **typed}).plain()
+        typed = {name: given[name] for name in typed}
+        options = values["env_options"] if is_same_name(given["env"], self.env) else {}
+        values |= typed | {"env_options": options | given["env_options"]}
+        return Source.parse(admit(values, typed, self._file) if self._file else values)
 
     def worlds(self, count: int, seed: int | None) -> "ShardedVecEnv":
-        wrapper = named_wrappers(self.wrappers, self.frame_stack)
+        env, wrapper = self._parts()
         options: dict[str, Any] = {"env_kwargs": self.env_options, "wrapper_class": wrapper, "info_keys": self.log_info}
-        return make_vec_env(self.env, count, seed, workers=self.workers, **options)
+        return make_vec_env(env, count, seed, workers=self.workers, **options)
 
     def one(self) -> gym.Env:
-        env, wrapper = make_env(self.env, **self.env_options), named_wrappers(self.wrappers, self.frame_stack)
+        name, wrapper = self._parts()
+        env = make_env(name, **self.env_options)
         return env if wrapper is None else wrapper(env)
+
+    def _parts(self) -> tuple[str, Callable[[gym.Env], gym.Env] | None]:
+        code = self.with_typed({}).code if self._file else self.code
+        places = {where: Code(where, origin["folder"]).enter() for where, origin in code.items()}
+
+        def own(text: str) -> str:
+            where, colon, name = text.rpartition(":")
+            return places.get(where, where) + colon + name
+
+        wrappers = [
+            own(entry) if isinstance(entry, str) else {own(name): options for name, options in entry.items()}
+            for entry in self.wrappers
+        ]
+        return own(self.env), named_wrappers(wrappers, self.frame_stack)
+
+
+def is_same_name(one: str, other: str) -> bool:
+    """Whether two names differ at most in the folder of their file."""
+
+    def short(text: str) -> tuple[str, str]:
+        where, _, name = text.rpartition(":")
+        return PurePath(where).stem if where.endswith(".py") else where, name
+
+    return short(one) == short(other)

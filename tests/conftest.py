@@ -1,4 +1,6 @@
+import os
 import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,11 +10,19 @@ import torch
 from curvrl.cli import main
 
 torch.set_num_threads(1)  # the tests run side by side
+# For fixtures that outlive a test, and for commands in other processes.
+_STATE = tempfile.TemporaryDirectory(prefix="curvrl-state-")
+os.environ["CURVRL_STATE_DIR"] = _STATE.name
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def nothing_typed_yet(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("CURVRL_STATE_DIR", str(tmp_path_factory.mktemp("state")))
 
 
 @pytest.fixture

@@ -21,6 +21,8 @@ class _Request(Settings):
     """The environment, in place of the run's own. A zip needs one."""
     env_options: dict[str, Any] = Field(default_factory=dict)
     """Arguments of the environment, over those of the run."""
+    wrappers: tuple[str | dict[str, dict[str, Any]], ...] | None = None
+    """Wrappers, in place of the run's own."""
     episodes: PositiveInt = 10
     """Episodes to play."""
     seed: NonNegativeInt = 0
@@ -59,12 +61,9 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _environment(saved: Source | None, request: _Request) -> Source:
-    """The run's wrappers stay around another environment, but its options were for its own."""
+    typed = request.model_dump(include={"env", "env_options", "wrappers"}, exclude_unset=True, exclude_none=True)
     require(saved or request.env, f"{request.path} does not name its environment. Give it with --env.")
-    values = dict(saved or ())
-    if request.env not in (None, values.get("env")):
-        values |= {"env": request.env, "env_options": {}}
-    return Source.parse({**values, "env_options": values["env_options"] | request.env_options})
+    return saved.with_typed(typed) if saved else Source.parse(typed)
 
 
 def summary(result: Mapping[str, float]) -> str:

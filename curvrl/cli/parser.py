@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_settings(self, settings: type[Settings], skip: Collection[str] = (), positional: str = "") -> None:
         for name, field in settings.model_fields.items():
-            if name in skip:
+            if name in skip or field.json_schema_extra == {"flag": False}:
                 continue
             kind = alternatives(field.annotation)[0]
             shape: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}

@@ -5,15 +5,14 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from curvrl.agents.presets import merge
 from curvrl.cli.display import progress_bar
 from curvrl.cli.evaluate import summary
 from curvrl.cli.parser import Parser
 from curvrl.common.files import file_name, unused_folder
 from curvrl.errors import require
 from curvrl.runs.run.config import TrainConfig
-from curvrl.runs.run.config_file import read_settings
 from curvrl.runs.run.folder import Status
+from curvrl.runs.run.given import new_settings
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -26,7 +25,7 @@ def run(arguments: Sequence[str]) -> int:
     folder, file, resumed = (given.pop(name, None) for name in ("out", "config", "resume"))
     require(not (resumed and (folder or file)), "--resume takes neither --out nor --config: the run keeps its own.")
     if not resumed:
-        config = TrainConfig.parse(merge(read_settings(file) if file else {}, given))
+        config = TrainConfig.parse(new_settings(file, given))
         name = file_name(f"{config.algo}_{config.provider}")
         folder = folder or unused_folder(Path("runs", file_name(config.env), name, f"seed{config.seed}"))
 

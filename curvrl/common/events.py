@@ -49,7 +49,7 @@ class EventWriter:
     def add_settings(self, settings: Mapping[str, Any]) -> None:
         """Show these in the HParams tab."""
         shown = {
-            name: value if isinstance(value, str | int | float) else json.dumps(value, default=str)
+            name: value if isinstance(value, str | int | float) else json.dumps(value, default=str, skipkeys=True)
             for name, value in settings.items()
         }
         self._write(summary=Summary.FromString(hparams_pb(shown).SerializeToString()))

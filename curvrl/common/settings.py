@@ -36,6 +36,11 @@ class Settings(BaseModel):
                 raise UserError(f"The setting {name} is required: give --{name.replace('_', '-')}.") from None
             raise UserError(f"{name} cannot be {first['input']!r}: {reason}.") from None
 
+    def plain(self, *, only_given: bool = False) -> dict[str, Any]:
+        """As files hold them. Options stay exactly as they are, where JSON's types would turn their keys to text."""
+        values = self.model_dump(exclude_unset=only_given)
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
 
 def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Each option under a name of its own, such as `provider_options.damping`."""

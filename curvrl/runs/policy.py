@@ -8,7 +8,7 @@ import numpy as np
 
 from curvrl.agents.agent import TRPO, Agent
 from curvrl.agents.checkpoint import LATEST, is_saved_model, read_checkpoint
-from curvrl.agents.saving import from_checkpoint, source_of, take_raw_observations
+from curvrl.agents.saving import from_checkpoint, take_raw_observations
 from curvrl.envs.source import Source
 from curvrl.errors import require
 
@@ -51,4 +51,4 @@ def open_model(path: Path) -> tuple[Agent, Source | None]:
 def _open_checkpoint(path: Path) -> tuple[Agent, Source]:
     require(path.exists(), f"There is no checkpoint, run folder or saved model {path}.")
     checkpoint = read_checkpoint(path / LATEST if path.is_dir() else path)
-    return from_checkpoint(TRPO, checkpoint, "cpu", _ACTING), source_of(checkpoint)
+    return from_checkpoint(TRPO, checkpoint, "cpu", _ACTING), Source.from_file(checkpoint["config"], path)

@@ -48,6 +48,7 @@ def from_config(curve: Curve, notes: list[str]) -> Run | None:
             notes.append(f"{path} is missing or incomplete. The run is named after its folder.")
         return None
     seed = settings["seed"] if isinstance(settings.get("seed"), int) else None
+    settings.pop("code", None)
     if not any(map(settings.get, _SCHEDULES)):  # then a short run is a long one's start
         settings.pop("steps", None)
     return Run(curve, settings["env"], f"{settings['algo']} {settings['provider']}", seed, flat_settings(settings))

@@ -14,7 +14,7 @@ from curvrl.common.files import atomic_write, read_text
 from curvrl.errors import UserError, require
 
 _MAX_BYTES = 1_000_000
-_TEXT = "tag:yaml.org,2002:str"
+_TEXT, _TUPLE = "tag:yaml.org,2002:str", "tag:yaml.org,2002:python/tuple"
 #: YAML 1.2 reads 1e-3 as a number, but these as text, and an environment would take the text "no" for true.
 _WORDS: dict[str, bool | None] = {"None": None} | {
     spelling: meaning
@@ -88,23 +88,36 @@ class _Constructor(SafeConstructor):
     def text(self, node: Any) -> str:
         return node.value if node.style else _Unquoted(node.value)
 
+    def fixed_list(self, node: Any) -> tuple[Any, ...]:
+        return tuple(self.construct_sequence(node, deep=True))
+
 
 class _Representer(SafeRepresenter):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def fixed_list(self, items: tuple[Any, ...]) -> Any:
+        return self.represent_sequence(_TUPLE, items, flow_style=True)
+
     def text(self, text: str) -> Any:
         return self.represent_scalar(_TEXT, text, style="'" if text in _WORDS else None)
 
 
 _Constructor.add_constructor(_TEXT, _Constructor.text)
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.text)
+_Constructor.add_constructor(_TUPLE, _Constructor.fixed_list)
 _Representer.add_representer(str, _Representer.text)
+_Representer.add_representer(tuple, _Representer.fixed_list)
 
 
 def _plain(value: Any, name: str = "") -> Any:
     """With its words read, and with dates as text, which is all that a checkpoint can hold."""
     if isinstance(value, dict):
-        return {str(key) if isinstance(key, str) else key: _plain(item, str(key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item, name) for item in value]
+        return {
+            str(key) if isinstance(key, str) else _plain(key): _plain(item, str(key)) for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return type(value)(_plain(item, name) for item in value)
     if isinstance(value, _Unquoted):
         return str(value) if value == "off" and name.endswith(_TAKES_OFF_AS_A_WORD) else _WORDS.get(value, str(value))
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value

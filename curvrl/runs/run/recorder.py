@@ -51,7 +51,7 @@ class Recorder(BaseCallback, KVWriter):
         self._events = EventWriter(folder)
         agent.set_logger(Logger(None, [self]))
         if self._steps == 0:
-            self._events.add_settings(flat_settings(config.model_dump(exclude={"workers"})))
+            self._events.add_settings(flat_settings(config.model_dump(exclude={"workers", "code"})))
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         """Called by SB3's logger after each update."""
@@ -117,7 +117,7 @@ class Recorder(BaseCallback, KVWriter):
 
     def _write_checkpoint(self, name: str) -> None:
         contents = {
-            "config": self._config.model_dump(mode="json"),
+            "config": self._config.plain(),
             "steps": self._steps,
             "seconds": self._seconds(),
             "best_score": self._best_score,

@@ -11,10 +11,13 @@ from gymnasium.wrappers import NormalizeObservation
 from curvrl import agents
 from curvrl.agents.presets import preset
 from curvrl.common.events import discard_after
+from curvrl.common.exact import differing
+from curvrl.envs.making.origins import here
 from curvrl.errors import TrainingError, UserError, require
 from curvrl.runs.run.config import PLACEMENT, TrainConfig
 from curvrl.runs.run.config_file import read_settings, write_settings
 from curvrl.runs.run.folder import BEST, CONFIG, LATEST, Status, locked, require_empty
+from curvrl.runs.run.given import NAMES, resumed_settings
 from curvrl.runs.run.stopping import Stopper
 
 if TYPE_CHECKING:
@@ -38,7 +41,10 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
     from curvrl.agents.saving import upgraded_state
 
     for name in changes:
-        require(name in _CHANGEABLE, f"A resumed run keeps its {name}. Start a new run with --init-from to change it.")
+        require(
+            name in (*_CHANGEABLE, *NAMES),
+            f"A resumed run keeps its {name}. Start a new run with --init-from to change it.",
+        )
     require((folder / CONFIG).exists() or (folder / LATEST).exists(), f"{folder} is not a run folder.")
     with Stopper() as stopper, locked(folder):
         status = Status.read(folder)
@@ -47,7 +53,7 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
                 status.steps == 0 and not (folder / BEST).exists(),
                 f"{folder} has lost its {LATEST}.{_way_back(folder)}",
             )
-            config = TrainConfig.parse({**read_settings(folder / CONFIG), **changes})
+            config = TrainConfig.parse(resumed_settings(read_settings(folder / CONFIG), changes, folder))
             with _first_agent(config) as agent:
                 discard_after(folder, -1)
                 return _train(agent, config, folder, report, stopper)
@@ -55,7 +61,8 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
             checkpoint = _read_checkpoint(folder / LATEST)
         except UserError as error:
             raise UserError(f"{error}{_way_back(folder) if error.__cause__ else ''}") from None
-        config = TrainConfig.parse({**checkpoint["config"], **_edits(folder, checkpoint["config"]), **changes})
+        saved = {**checkpoint["config"], **_edits(folder, checkpoint["config"])}
+        config = TrainConfig.parse(resumed_settings(saved, changes, folder))
         done = checkpoint["steps"]
         if config.steps <= done == status.steps and status.finished:
             return status
@@ -76,7 +83,7 @@ def _first_agent(config: TrainConfig) -> Iterator["Agent"]:
     from curvrl.runs.policy import open_model
     from curvrl.runs.run import transfer
 
-    earlier = open_model(Path(config.init_from))[0]
+    earlier = open_model(here(config.init_from))[0]
     with _new_agent(transfer.shaped_like(earlier, config)) as agent:
         transfer.hand_over(earlier, agent, keeps_noise=not config.reset_noise)
         yield agent
@@ -121,11 +128,8 @@ def _train(
     from curvrl.runs.run.recorder import Recorder
 
     config = config.model_copy(update=dict(agent.recipe))  # spelled out, so that it means the same in later versions
-    settings = config.model_dump(mode="json")
-    if (
-        not (folder / CONFIG).exists()
-        or TrainConfig.parse(read_settings(folder / CONFIG)).model_dump(mode="json") != settings
-    ):
+    settings = config.plain()
+    if not (folder / CONFIG).exists() or differing(TrainConfig.parse(read_settings(folder / CONFIG)).plain(), settings):
         write_settings(folder / CONFIG, settings)
     with closing(Recorder(agent, config, folder, report, stopper, seconds, best)) as recorder:
         try:
@@ -148,10 +152,10 @@ def _edits(folder: Path, saved: dict[str, Any]) -> dict[str, Any]:
     remedy = "Undo that, or delete the file: the checkpoint holds the settings."
     try:
         listed = read_settings(path)
-        before, after = (TrainConfig.parse(own).model_dump(mode="json") for own in (saved, {**saved, **listed}))
+        before, after = (TrainConfig.parse(own).plain() for own in (saved, {**saved, **listed}))
     except UserError as error:
         raise UserError(f"{path} has been edited or damaged. {remedy}\n{error}") from None
-    edits = {name: value for name, value in after.items() if value != before[name]}
+    edits = {name: after[name] for name in differing(before, after) if name != "code"}
     for name in edits:
         require(
             name in _CHANGEABLE,

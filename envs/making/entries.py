@@ -1,0 +1,95 @@
+"""The names among a run's settings, and the recording of which files they meant when the user gave them."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from curvrl.common import typed
+from curvrl.envs.making.origins import Code
+from curvrl.errors import require
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An environment, a wrapper or a provider. `setting` is env, wrappers or provider."""
+
+    setting: str
+    text: str
+    options: Mapping[Any, Any]
+
+    @property
+    def where(self) -> str:
+        return self.text.rpartition(":")[0]
+
+    @property
+    def name(self) -> str:
+        return self.text.rpartition(":")[2]
+
+    def facts(self, code: Code | None) -> list[tuple[Any, ...]]:
+        """What is kept of a name that was typed. A file is known again after a move, or after an edit."""
+        if code is None:
+            return [(self.setting, self.text)]
+        place = str(code.files.get("")), [str(root) for root in code.outline.roots]
+        return [(self.setting, self.name, code.digest), (self.setting, self.name, place)]
+
+    def option_fact(self, name: Any) -> tuple[Any, ...]:
+        return self.setting, self.name, name, self.options[name]
+
+
+def entries(values: Mapping[str, Any]) -> Iterator[Entry]:
+    """Of settings that have been validated."""
+    for setting in ("env", "provider"):
+        if setting in values:
+            yield Entry(setting, values[setting], values.get(f"{setting}_options", {}))
+    for wrapper in values.get("wrappers", ()):
+        for text, options in ({wrapper: {}} if isinstance(wrapper, str) else wrapper).items():
+            yield Entry("wrappers", text, options)
+
+
+def code_of(entry: Entry, values: Mapping[str, Any]) -> Code | None:
+    origin = values.get("code", {}).get(entry.where)
+    return Code(entry.where, origin["folder"]) if origin else Code.typed(entry.where)
+
+
+def pinned(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With the origin of each of the user's own files in `code`. One that it lacks is taken as seen from here."""
+    known = values.get("code", {})
+    origins = {
+        entry.where: known.get(entry.where) or code.origin()
+        for entry in entries(values)
+        if (code := code_of(entry, values))
+    }
+    return {name: value for name, value in values.items() if name != "code"} | ({"code": origins} if origins else {})
+
+
+def remember(values: Mapping[str, Any]) -> None:
+    """Let files name from now on what these settings name."""
+    for entry in entries(values):
+        for fact in entry.facts(code_of(entry, values)) if entry.where else ():
+            typed.keep(*fact)
+        for name, value in entry.options.items():
+            if entry.where or isinstance(value, str | list | tuple | dict):  # nothing else can be refused
+                typed.keep(*entry.option_fact(name))
+
+
+def require_unchanged(values: Mapping[str, Any]) -> None:
+    for where, origin in values.get("code", {}).items():
+        is_same = Code(where, origin["folder"]).digest == origin["sha256"]
+        require(is_same, f"{where}, or a file that it imports, has changed since the command began.")
+
+
+def flag(setting: str, values: Mapping[str, Any]) -> str:
+    """How the user types this setting's present value."""
+    items = values[setting] if setting == "wrappers" else [values[setting]]
+    return shlex.join([f"--{setting}", *(item if isinstance(item, str) else as_text(item) for item in items)])
+
+
+def as_text(value: Any) -> str:
+    """On one line, as YAML reads it."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{as_text(key)}: {as_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "!!python/tuple " * isinstance(value, tuple) + "[" + ", ".join(map(as_text, value)) + "]"
+    return json.dumps(value, default=repr)
