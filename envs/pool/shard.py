@@ -10,6 +10,7 @@ import numpy as np
 from curvrl.envs.pool.actor import Actor
 from curvrl.envs.worlds.base import Info, Step, Worlds
 from curvrl.envs.worlds.batches import column, each, join, number, require_finite, row, set_rows, stack
+from curvrl.envs.worlds.chains import fold
 from curvrl.envs.worlds.gym_worlds import GymWorlds
 from curvrl.envs.worlds.isolation import Scope
 from curvrl.errors import UserError, require
@@ -138,6 +139,9 @@ class Shard:
     def ask(self, indices: list[int], method: str, *arguments: Any) -> list[Any]:
         with self._scope:
             return [getattr(self._worlds, method)(index, *arguments) for index in indices]
+
+    def fold(self, function: Callable[..., Any]) -> Any:
+        return fold(self._worlds, function)
 
     def has(self, name: str) -> bool:
         try:

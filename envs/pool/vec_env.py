@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -146,6 +146,11 @@ class ShardedVecEnv(VecEnv):
         if wrapper_class is Monitor:  # shards report episodes as Monitor does, and SB3 asks before trusting them
             return [True for _ in self._get_indices(indices)]
         return self._each(indices, "ask", "_is_wrapped", wrapper_class)
+
+    def _fold_beneath(self, function: Callable[..., Any]) -> list[Any]:
+        for shard in self._shards:
+            shard.send("fold", function)
+        return self._receive()
 
     def _each(self, indices: VecEnvIndices, method: str, *arguments: Any) -> list[Any]:
         places = [self._places[world] for world in self._get_indices(indices)]

@@ -12,7 +12,8 @@ import numpy as np
 
 from curvrl.envs.worlds.base import Info, Start, Step, Worlds
 from curvrl.envs.worlds.batches import row, stack
-from curvrl.envs.worlds.episodes import Tally, innermost_monitor, layers, time_limit
+from curvrl.envs.worlds.chains import fold
+from curvrl.envs.worlds.episodes import Tally, layers, tally, time_limit
 from curvrl.envs.worlds.isolation import Scope
 from curvrl.errors import UserError, require
 
@@ -64,7 +65,7 @@ class GymWorlds(Worlds):
     def __init__(self, envs: Sequence[Isolated]) -> None:
         self.count, self._envs = len(envs), envs
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
-        self._tallies = [_tally(env) for env in envs]
+        self._tallies = [tally(env) for env in envs]
         self._uses_no_globals = all(_uses_no_globals(layer) for env in envs for layer in layers(env.env))
         if envs[0].has_wrapper_attr("action_masks"):
             self._maskers = [env.env.get_wrapper_attr("action_masks") for env in envs]
@@ -72,8 +73,8 @@ class GymWorlds(Worlds):
 
     def reset(self, index: int, seed: int | None = None, options: Info | None = None) -> Start:
         start = self._envs[index].reset(seed=seed, options=options)
-        if tally := self._tallies[index]:
-            tally.finished = None
+        if own := self._tallies[index]:
+            own.finished = None
         return start
 
     def reset_ended(self, indices: list[int]) -> dict[int, Start]:
@@ -138,14 +139,17 @@ class GymWorlds(Worlds):
                 env.render_mode = "rgb_array"
 
     def _episode(self, index: int, counted: Info, reported: Any) -> Info | None:
-        episode, tally = super()._episode(index, counted, reported), self._tallies[index]
-        if tally is None or episode is None:
+        episode, own = super()._episode(index, counted, reported), self._tallies[index]
+        if own is None or episode is None:
             return episode
-        finished, tally.finished = tally.finished, None
+        finished, own.finished = own.finished, None
         return finished and episode | finished
 
+    def _fold_beneath(self, function: Callable[..., Any]) -> list[Any]:
+        return [fold(env.env, function) for env in self._envs]
+
     def _time_limit(self) -> int | None:
-        return time_limit(self._envs[0])
+        return fold(self._envs[0], time_limit)
 
     def _get(self, index: int, name: str) -> Any:
         env = self._envs[index]
@@ -206,6 +210,9 @@ class WorldView(gym.Env):
     def close(self) -> None:
         self.worlds.close()
 
+    def _fold_beneath(self, function: Callable[..., Any]) -> list[Any]:
+        return [fold(self.worlds, function)]
+
 
 def wrapped(env: gym.Env, wrapper: Callable[[gym.Env], gym.Env]) -> gym.Env:
     """As in Stable-Baselines3, the episodes that count are those beneath `wrapper`."""
@@ -219,10 +226,3 @@ def _uses_no_globals(layer: gym.Env) -> bool:
     if isinstance(layer, gym.Wrapper):
         return type(layer) in (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
     return type(layer).__module__.startswith(("gymnasium.envs.", "curvrl.envs.basketball."))
-
-
-def _tally(env: gym.Env) -> Tally | None:
-    if monitor := innermost_monitor(env):
-        monitor.env = Tally(monitor.env)
-        return monitor.env
-    return next((layer for layer in layers(env) if isinstance(layer, Tally)), None)

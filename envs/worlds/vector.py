@@ -1,13 +1,18 @@
 """A Gymnasium vector environment, or envpool's, as worlds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, update_wrapper
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from curvrl.envs.worlds.base import Info, Start, Step, Worlds
 from curvrl.envs.worlds.batches import row, set_rows, stack
+from curvrl.envs.worlds.chains import fold
+from curvrl.envs.worlds.episodes import time_limit
+from curvrl.envs.worlds.vector_episodes import RAW_RETURN, count_in_worlds, is_pool, vector_tally
 from curvrl.errors import UserError, require
 
 _OF_SINGLE_ENVIRONMENTS = (SyncVectorEnv, AsyncVectorEnv)
@@ -17,7 +22,7 @@ class VectorWorlds(Worlds):
     def __init__(self, env: Any) -> None:
         self._env = env
         self._core: Any = env.unwrapped
-        self._is_pool = hasattr(self._core, "all_env_ids")
+        self._is_pool = is_pool(self._core)
         self._has_singles = isinstance(self._core, _OF_SINGLE_ENVIRONMENTS)
         require(
             not (self._is_pool and self._core.is_async),
@@ -29,11 +34,19 @@ class VectorWorlds(Worlds):
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         # A wrapper may keep state on the assumption that resets come in the announced way.
         is_bare = env is self._core and (self._has_singles or self._is_pool)
+        # Without shared memory, Gymnasium's workers reset on the next step even if they have been reset since.
+        is_bare &= self._mode is AutoresetMode.SAME_STEP or getattr(self._core, "shared_memory", True)
         self._resets_singly = is_bare or self._mode is AutoresetMode.DISABLED
+        if self._resets_singly and self._has_singles:
+            fold(self._core, _without_empty_options)
         self._idle = None if self._resets_singly else np.zeros(self.count, bool)
         self._ended = np.zeros(self.count, bool)
         self._starts: dict[int, Start] = {}
         self._is_monitored = self._singles_have("get_episode_rewards")
+        self._worlds_count = self._has_singles and fold(self._core, count_in_worlds)
+        self._tally = None if self._worlds_count else vector_tally(env, self._mode is AutoresetMode.NEXT_STEP)
+        self._stepped: Any = self._tally if self._tally is not None and is_bare else env
+        self._true: dict[int, Info] = {}  # what is known better than our own count, of each present episode
         if hasattr(env, "action_masks") or hasattr(self._core, "action_masks"):
             self.action_masks = getattr(env, "action_masks", None) or self._core.action_masks
         elif self._singles_have("action_masks"):
@@ -45,14 +58,14 @@ class VectorWorlds(Worlds):
     def reset_all(self, seeds: Sequence[int | None], options: Sequence[Info | None]) -> list[Start]:
         require(all(own == options[0] for own in options), "A vector environment takes the same options for all.")
         seed = None if self._is_pool else list(seeds) if self._has_singles else seeds[0]  # envpool is seeded when made
-        start = self._env.reset(seed=seed, options=dict(options[0]) if options[0] else None)
+        start = self._stepped.reset(seed=seed, options=dict(options[0]) if options[0] else None)
         self._ended[:] = False
         if self._idle is not None:
             self._idle[:] = False
         return self._rows(start, self.count)
 
     def step(self, actions: np.ndarray) -> Step:
-        observations, rewards, terminated, truncated, batched = self._env.step(actions)
+        observations, rewards, terminated, truncated, batched = self._stepped.step(actions)
         self._last = observations = stack(self.observation_space, observations, self.count)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         ended, infos = terminated | truncated, dict(enumerate(_split(batched, self.count)))
@@ -67,7 +80,12 @@ class VectorWorlds(Worlds):
                 if self._idle is None or not self._idle[index]:
                     set_rows(observations, [index], final)
                 episode = {"episode": info.pop("episode")} if "episode" in info else {}
-                infos[index] = info.pop("final_info", {}) | episode
+                infos[index] = info.pop("final_info", {}) | ({} if self._worlds_count else episode)
+        if (tally := self._tally) is not None:
+            counts = enumerate(zip(tally.returns.tolist(), tally.lengths.tolist(), strict=True))
+            self._true = {index: {"r": total, "l": length} for index, (total, length) in counts}
+        elif self._worlds_count:
+            self._true = {index: {"r": float(own.pop(RAW_RETURN))} for index, own in infos.items() if RAW_RETURN in own}
         if self._idle is not None and self._idle.any():
             idle, self._idle = self._idle, self._idle & ~restarted
             rewards, terminated, truncated = np.where(idle, 0.0, rewards), terminated & ~idle, truncated & ~idle
@@ -84,7 +102,7 @@ class VectorWorlds(Worlds):
                 return dict(enumerate(self.reset_all([None] * self.count, [None])))
             return starts | {index: (row(self._last, index), {}) for index in waiting}
         if self._is_pool:
-            return dict(zip(waiting, self._rows(self._env.reset(np.array(waiting)), len(waiting)), strict=True))
+            return self._restart_pool(waiting)
         mask = np.zeros(self.count, bool)
         mask[waiting] = True
         options = _LastingMask(mask) if self._has_singles and self._env is not self._core else {"reset_mask": mask}
@@ -98,6 +116,22 @@ class VectorWorlds(Worlds):
     def close(self) -> None:
         self._env.close()
 
+    def _restart_pool(self, indices: list[int]) -> dict[int, Start]:
+        """After a lost life a reset would begin a new game, while a step goes on to the next life."""
+        starts: dict[int, Start] = {}
+        tally, space = self._tally, self.action_space
+        lives = [] if tally is None else [index for index in indices if self._ended[index] and not tally.is_over[index]]
+        if tally is not None and lives:
+            actions = np.zeros((len(lives), *(space.shape or ())), space.dtype)
+            observations, *_, infos = self._core.step(actions, np.array(lives))
+            starts.update(zip(lives, self._rows((observations, infos), len(lives)), strict=True))
+            tally.will_idle[lives] = False
+        if others := [index for index in indices if index not in starts]:
+            starts.update(zip(others, self._rows(self._core.reset(np.array(others)), len(others)), strict=True))
+            if tally is not None:
+                tally.forget(others)
+        return starts
+
     def _rows(self, start: Start, count: int, wanted: Sequence[int] = ()) -> list[Start]:
         observations, infos = start
         batch, split = stack(self.observation_space, observations, count), _split(infos, count)
@@ -107,13 +141,20 @@ class VectorWorlds(Worlds):
         return self._has_singles and all(self._core.call("has_wrapper_attr", name))
 
     def _episode(self, index: int, counted: Info, reported: Any) -> Info | None:
-        if self._is_monitored and reported is None and self._ended[index]:
-            return None
-        return super()._episode(index, counted, reported)
+        if self._ended[index]:  # perhaps only a life
+            if self._is_monitored and reported is None:
+                return None
+            is_reset_by_us = self._mode is AutoresetMode.DISABLED
+            if self._tally is not None and not self._tally.is_over[index] and not is_reset_by_us:
+                return None
+        return (super()._episode(index, counted, reported) or {}) | self._true.get(index, {})
+
+    def _fold_beneath(self, function: Callable[..., Any]) -> list[Any]:
+        return [fold(self._env, function)]
 
     def _time_limit(self) -> int | None:
-        if self._singles_have("_max_episode_steps"):
-            return self._get(0, "_max_episode_steps")
+        if self._has_singles:
+            return fold(self._core, time_limit)
         limit = self._core.config["max_episode_steps"] if self._is_pool else getattr(self._core, "max_episode_steps", 0)
         return int(limit) if limit and limit < 2**31 - 1 else None  # envpool's way to say none
 
@@ -166,8 +207,22 @@ class _LastingMask(dict):
         return super().pop(key, self._mask) if key in self else super().pop(key, *default)
 
 
-def _split(batched: Info, count: int) -> list[Info]:
-    """An info for each world, from arrays of which `_key`, where it exists, marks the rows that `key` has."""
+def _without_empty_options(layer: Any, beneath: list[None]) -> None:
+    """For `fold`. Gymnasium takes the mask out of our options and hands `{}` on, where a world expects `None`."""
+    if isinstance(layer, gym.Env) and getattr(layer.reset, "func", None) is not _reset:
+        layer.reset = update_wrapper(partial(_reset, layer.reset), layer.reset)  # type: ignore[method-assign]
+
+
+def _reset(reset: Callable[..., Start], *arguments: Any, **keywords: Any) -> Start:
+    if keywords.get("options") == {}:
+        keywords["options"] = None
+    return reset(*arguments, **keywords)
+
+
+def _split(batched: Info | Sequence[Info], count: int) -> list[Info]:
+    """An info for each world, from a list, or from arrays of which `_key`, if any, marks the rows that `key` has."""
+    if not isinstance(batched, Mapping):
+        return [dict(own) for own in batched] or [{} for _ in range(count)]
     infos: list[Info] = [{} for _ in range(count)]
     for key, values in batched.items():
         if isinstance(key, str) and key.startswith("_") and key[1:] in batched:

@@ -148,3 +148,53 @@ def test_worlds_of_ones_own_with_a_limit_and_masks(form):
     assert rollout.masks[:, 1].tolist() == [[1, 1, 0], [1, 0, 1], [1, 1, 0]]
     info = rollout.endings[0][2]
     assert info["TimeLimit.truncated"] and info["terminal_observation"]["count"] == 3 == info["episode"]["r"]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_infos_may_come_as_a_list(mode):
+    env = gym.make_vec("CartPole-v1", 3, "sync", {"autoreset_mode": mode}, max_episode_steps=LIMIT)
+    env = as_vec_env(wrappers.DictInfoToList(wrappers.RecordEpisodeStatistics(env)))
+    np.testing.assert_array_equal(transitions(env), singles())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(
+    "kind, options",
+    [("sync", {}), ("async", {"autoreset_mode": AutoresetMode.DISABLED}), ("async", {"shared_memory": False})],
+)
+def test_a_world_that_is_reset_alone_is_given_no_options(kind, options):
+    class Strict(gym.Wrapper):
+        def reset(self, *, seed=None, options=None):
+            return self.env.reset(seed=seed, options=None if options is None else options["inner"])
+
+    env = as_vec_env(gym.make_vec("CartPole-v1", 3, kind, options, [Strict], max_episode_steps=LIMIT))
+    np.testing.assert_array_equal(transitions(env), singles())
+
+
+def test_a_miscount_of_gymnasiums_is_not_passed_on():
+    class Old(wrappers.RecordEpisodeStatistics):
+        """As before Gymnasium 1.4, it takes the first step of an episode for a reset."""
+
+        def step(self, actions):
+            restarted, result = self.prev_dones, super().step(actions)
+            self.episode_returns[restarted] = self.episode_lengths[restarted] = 0
+            return result
+
+    env = gym.make_vec("CartPole-v1", 3, "sync", {"autoreset_mode": AutoresetMode.SAME_STEP}, max_episode_steps=LIMIT)
+    np.testing.assert_array_equal(transitions(as_vec_env(Old(env))), singles())
+
+
+@pytest.mark.parametrize("wrapper", [lambda env: env, wrappers.RecordEpisodeStatistics])
+def test_every_life_of_envpools_atari_is_played_and_the_whole_games_score_is_reported(wrapper):
+    envpool = pytest.importorskip("envpool")
+    options = {"num_envs": 1, "num_threads": 1, "seed": 0, "episodic_life": True, "reward_clip": True}
+    with closing(as_vec_env(wrapper(envpool.make_gymnasium("SpaceInvaders-v5", **options)))) as env:
+        env.reset()
+        for _ in range(2):
+            lives, score, paid, steps, info = [], 0, 0, 0, {}
+            while "episode" not in info:
+                _, rewards, dones, (info,) = env.step(np.ones(1, int))
+                score, paid, steps = score + info.get("reward", 0), paid + rewards[0], steps + ("idle" not in info)
+                lives += [info["lives"]] if dones[0] else []
+            assert lives == [2, 1, 0] and 0 < paid < score
+            assert (info["episode"]["r"], info["episode"]["l"]) == (score, steps)

@@ -1,0 +1,105 @@
+"""Gymnasium's running normalisers as pass-throughs, for an agent that keeps the statistics in its policy."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import wrappers
+from gymnasium.vector import VectorObservationWrapper, VectorRewardWrapper
+from gymnasium.wrappers import vector
+from gymnasium.wrappers.utils import RunningMeanStd
+
+from curvrl.envs.worlds.chains import fold
+from curvrl.envs.worlds.probing import trying
+
+_NORMALISERS: dict[str, tuple[Any, str]] = {
+    "observations": ((wrappers.NormalizeObservation, vector.NormalizeObservation), "obs_rms"),
+    "rewards": ((wrappers.NormalizeReward, vector.NormalizeReward), "return_rms"),
+}
+#: The wrappers that can clip, with what they change and the method that does it.
+_TRANSFORMS = (
+    (gym.ObservationWrapper, "observations", "observation"),
+    (VectorObservationWrapper, "observations", "observations"),
+    (gym.RewardWrapper, "rewards", "reward"),
+    (VectorRewardWrapper, "rewards", "rewards"),
+)
+_SIZES = np.array([1e-3, 1e-2, 0.1, 0.3, 1, 3, 10, 100, 1e4, 1e12, 1e15])
+_LADDER = np.concatenate([-_SIZES[::-1], [0], _SIZES])
+
+
+def bypass_normalisers(env: Any, observations: bool = True, rewards: bool = True) -> set[str]:
+    """Make each running `NormalizeObservation` and `NormalizeReward` pass its values on, and so each clip above one.
+
+    One whose `update_running_mean` is off is a fixed transform, and stays. Reset the environment afterwards.
+
+    Args:
+        env: a vector environment of Stable-Baselines3 or Gymnasium, or a single environment.
+
+    Returns:
+        Those of "observations" and "rewards" that were asked for and are bypassed, by this call or an earlier one.
+    """
+    wanted = {name for name, is_wanted in (("observations", observations), ("rewards", rewards)) if is_wanted}
+    return fold(env, partial(_bypass, wanted))
+
+
+class _Standard(RunningMeanStd):
+    """A mean of 0 and a variance of 1, whatever it sees."""
+
+    def update(self, x: Any) -> None:
+        return None
+
+
+def _bypass(wanted: set[str], layer: Any, beneath: list[set[str]]) -> set[str]:
+    found = set().union(*beneath)
+    for name in wanted:
+        kinds, attribute = _NORMALISERS[name]
+        if isinstance(layer, kinds):
+            old = getattr(layer, attribute)
+            if layer.update_running_mean or isinstance(old, _Standard):
+                setattr(layer, attribute, _Standard(shape=np.shape(old.mean)))
+                layer.epsilon = 0.0
+                found.add(name)
+    for kind, name, method in _TRANSFORMS:
+        if name in found and isinstance(layer, kind):
+            _stop_clipping(layer, name, method)
+    return found
+
+
+def _stop_clipping(layer: Any, name: str, method: str) -> None:
+    if name == "rewards":
+        shape: Any = (layer.num_envs,) if method == "rewards" else ()
+    elif (shape := layer.env.observation_space.shape) is None:
+        return
+    try:
+        with trying(layer) as trial:
+            clipped = _clipped_shape(getattr(trial.wrapper, method), shape)
+    except Exception:  # it needs more than a value, so it is no clip
+        return
+    if clipped is None:
+        return
+    setattr(layer, method, partial(_as_it_is, clipped))
+    if isinstance(layer, vector.VectorizeTransformObservation):  # which takes another way for a last observation
+        layer.wrapper.observation = partial(_as_it_is, clipped[1:])  # type: ignore[method-assign]
+
+
+def _clipped_shape(function: Any, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape of the results, if each number rises with its own input alone and some level off: a clip, hard or soft.
+
+    A step such as the sign is no clip, and means the same at any scale.
+    """
+    results = np.array([np.array(function(np.full(shape, value)[()]), float) for value in _LADDER])
+    table = results.reshape(len(_LADDER), -1)
+    rises = np.diff(table, axis=0)
+    is_flat = np.isclose(table[[0, -1]], table[[1, -2]], rtol=1e-6, atol=0).any(axis=0)
+    if table.shape[1] != np.prod(shape) or not (rises >= 0).all() or not (is_flat & ((rises > 0).sum(0) > 2)).any():
+        return None
+    for picks in np.random.default_rng(0).integers(len(_LADDER), size=(8, table.shape[1])):
+        found = np.ravel(function(_LADDER[picks].reshape(shape)[()]))
+        if not np.allclose(found, table[picks, np.arange(len(picks))]):
+            return None
+    return results.shape[1:]
+
+
+def _as_it_is(shape: tuple[int, ...], values: Any) -> Any:
+    return np.reshape(values, shape) if shape else values
