@@ -1,0 +1,128 @@
+"""What wrappers do to an action on its way to the environment, as plain data."""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import VectorActionWrapper, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+
+from curvrl.envs.worlds.action_steps import Steps, fit_steps
+from curvrl.envs.worlds.chains import fold, is_sb3
+from curvrl.envs.worlds.probing import Trial, trying
+
+_STEPPING = ("step", "step_async")
+
+
+class _Map(NamedTuple):
+    space: Any
+    steps: Steps | None  # None if they cannot be told
+    wrapper: str  # the outermost that changes actions, or the one that cannot be told
+
+
+def action_map(env: Any) -> dict[str, Any] | None:
+    """How an action of `env` becomes one of the environment beneath all wrappers. Asking changes nothing.
+
+    Args:
+        env: a vector environment of Stable-Baselines3 or Gymnasium, or a single environment.
+
+    Returns:
+        None if no wrapper changes actions. Otherwise the innermost action `"space"` and the `"steps"`, outermost first:
+        `{"affine": [scale, shift]}`, `{"clip": [low, high]}`, or `{"table": array}`, whose rows an action indexes.
+        Or `{"refused": name}`, for a wrapper that these cannot express, or that differs from world to world.
+    """
+    found = fold(env, _map)
+    if found.steps is None:
+        return {"refused": found.wrapper}
+    return {"space": found.space, "steps": found.steps} if found.steps else None
+
+
+def _map(layer: Any, beneath: list[_Map]) -> _Map:
+    if not beneath:
+        return _Map(_space(layer), [], "")
+    inner = beneath[0]
+    for other in beneath[1:]:
+        if not data_equivalence(other.steps, inner.steps, exact=True):
+            return _Map(None, None, inner.wrapper or other.wrapper)
+    if inner.steps is None or (steps := _steps(layer)) == []:
+        return inner
+    return _Map(inner.space, None if steps is None else steps + inner.steps, type(layer).__name__)
+
+
+def _space(layer: Any) -> Any:
+    return getattr(layer, "single_action_space" if isinstance(layer, VectorEnv) else "action_space", None)
+
+
+def _steps(layer: Any) -> Steps | None:
+    kind: type = type(layer)
+    if is_sb3(layer, "VecEnvWrapper"):
+        return None if _alters_actions(kind) or layer.action_space != _space(layer.venv) else []
+    if not isinstance(layer, gym.Wrapper | VectorWrapper):
+        return []
+    outer, inner = _space(layer), _space(layer.env)
+    # A `step` may also log or count, so it is not run without cause.
+    if not (isinstance(layer, gym.ActionWrapper | VectorActionWrapper) or _alters_actions(kind) or outer != inner):
+        return []
+    try:
+        with trying(layer) as trial:
+            steps = fit_steps(partial(_passed_on, trial, outer, inner), trial.wrapper.reset, outer, inner)
+            return None if trial.has_drawn() else steps
+    except Exception:  # it needs more than an action, such as the environment's state
+        return None
+
+
+def _passed_on(trial: Trial, outer: Any, inner: Any, action: Any) -> Any:
+    wrapper = trial.wrapper
+    is_vector = isinstance(wrapper, VectorEnv)
+    if is_vector and isinstance(action, np.ndarray):
+        action = np.array([action] * wrapper.num_envs)
+    elif is_vector:
+        empty: Any = create_empty_array(outer, wrapper.num_envs)
+        action = concatenate(outer, [action] * wrapper.num_envs, empty)
+    trial.actions.clear()
+    try:
+        wrapper.step(action)
+    except Exception:  # once the action is handed on, it may miss what a true step returns
+        if not trial.actions:
+            raise
+    rows = trial.actions
+    if is_vector:
+        rows = [row for batch in rows for row in iterate(wrapper.env.action_space, batch)]
+    if not all(data_equivalence(row, rows[0], exact=True) for row in rows[1:]):
+        raise ValueError("One action became several.")
+    return rows[0]
+
+
+@cache
+def _alters_actions(kind: type) -> bool:
+    """Whether the source of a wrapper's `step` shows it to hand on anything but the action that it was given."""
+    methods = [vars(parent).get(name) for parent in kind.__mro__ for name in _STEPPING]
+    return any(_alters(method) for method in methods if inspect.isfunction(method))
+
+
+def _alters(method: Callable[..., Any]) -> bool:
+    try:
+        function: Any = ast.parse(textwrap.dedent(inspect.getsource(method))).body[0]
+        name = [*function.args.posonlyargs, *function.args.args][1].arg
+    except (OSError, SyntaxError, AttributeError, IndexError):  # typed into a prompt, say: so it has to be tried
+        return True
+
+    def is_action(node: Any) -> bool:
+        return isinstance(node, ast.Name) and node.id == name
+
+    for node in ast.walk(function):
+        if isinstance(getattr(node, "ctx", None), ast.Store) and is_action(getattr(node, "value", node)):
+            return True
+        if isinstance(node, ast.keyword) and node.arg == "out" and is_action(node.value):
+            return True
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _STEPPING:
+            given = [*node.args, *(keyword.value for keyword in node.keywords)]
+            if given and not is_action(given[-1]):
+                return True
+    return False

@@ -1,0 +1,177 @@
+import pickle
+import random
+import sys
+from contextlib import closing
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces, wrappers
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.wrappers import vector
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecCheckNan, VecNormalize
+
+from curvrl.envs import make_vec_env
+from curvrl.envs.worlds.actions import action_map
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # importing this in a worker would load torch
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+UNIT, SHARED = spaces.Box(-1, 1, (2,)), np.random.default_rng(0)
+
+
+class Mirror(gym.Env):
+    """Shows the action that reached it."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Box(np.float32([10, -0.3]), np.float32([20, 0.9]))
+    position = 0.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action):
+        return np.float32(action), 0.0, False, False, {}
+
+
+def rescaled():
+    return wrappers.ClipAction(wrappers.RescaleAction(Mirror(), np.float32(-1), np.float32(1)))
+
+
+class Gears(gym.ActionWrapper):
+    calls = 0
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.action_space = spaces.Discrete(3, start=-1)
+
+    def action(self, action):
+        self.calls += 1
+        return np.float32([action**2, action / 2])
+
+
+class Halved(gym.Wrapper):
+    def step(self, action):
+        *result, info = self.env.step(np.clip(action, 11, 15) / 2)
+        return *result, info | {"position": self.unwrapped.position}
+
+
+class Delayed(gym.Wrapper):
+    last = np.zeros(2)
+
+    def step(self, action):
+        action, self.last = self.last, action
+        return self.env.step(action)
+
+
+class Logged(gym.Wrapper):
+    log = []  # noqa: RUF012
+
+    def step(self, action):
+        self.log.append(action)
+        return super().step(action)
+
+
+def mapped(steps, action):
+    for step in steps:
+        if "table" in step:
+            action = step["table"][action]
+        elif "clip" in step:
+            action = np.clip(action, *step["clip"])
+        else:
+            action = action * step["affine"][0] + step["affine"][1]
+    return action
+
+
+def around():
+    return vector.ClipAction(vector.RescaleAction(SyncVectorEnv([Mirror] * 2), np.float32(-1), np.float32(1)))
+
+
+EXPRESSED = {
+    "ours": lambda: make_vec_env(rescaled, 2, workers=1),
+    "workers": lambda: VecCheckNan(make_vec_env(rescaled, 2, workers=2, wrapper_class=Gears)),
+    "dummy": lambda: DummyVecEnv([lambda: Monitor(rescaled())]),
+    "subprocess": lambda: SubprocVecEnv([rescaled] * 2, "fork"),
+    "async": lambda: make_vec_env(vector.TransformAction(AsyncVectorEnv([rescaled] * 2), lambda a: -3 * a)),
+    "around": lambda: make_vec_env(around()),
+    "step": lambda: make_vec_env(Mirror, wrapper_class=Halved),
+    "function": lambda: make_vec_env(lambda: wrappers.TransformAction(Mirror(), lambda a: np.maximum(a, 0) + 7, UNIT)),
+    "bins": lambda: make_vec_env(lambda: wrappers.DiscretizeAction(Mirror(), (2, 5))),
+    "bins apart": lambda: make_vec_env(lambda: wrappers.DiscretizeAction(Mirror(), (2, 5), multidiscrete=True)),
+}
+
+
+@pytest.mark.parametrize("form", EXPRESSED)
+def test_the_steps_give_the_action_that_reaches_the_environment(form):
+    if form.startswith("bins") and not hasattr(wrappers, "DiscretizeAction"):
+        pytest.skip("an older Gymnasium")
+    with closing(EXPRESSED[form]()) as env:
+        found = action_map(env)
+        assert found["space"] == Mirror.action_space
+        env.reset(), env.action_space.seed(1)
+        for _ in range(20):
+            action = env.action_space.sample()
+            reached = env.step(np.array([action] * env.num_envs))[0][0]
+            np.testing.assert_allclose(mapped(found["steps"], action), reached, rtol=1e-5, atol=1e-6)
+
+
+def test_wrappers_that_leave_actions_alone_give_no_map_and_are_not_run():
+    env = make_vec_env(lambda: Logged(Monitor(wrappers.TransformAction(Mirror(), np.float32, None))))
+    assert action_map(VecNormalize(env)) is action_map(object()) is None and not Logged.log
+
+
+def changing(function, **methods):
+    return type("Own", (gym.ActionWrapper,), {"action": function, **methods})
+
+
+def smoothed(self, action):
+    self.last = 0.1 * getattr(self, "last", action) + 0.9 * action
+    return self.last
+
+
+def drawing_a_gain(self, **keywords):
+    self.gain = self.np_random.uniform()
+    return self.env.reset(**keywords)
+
+
+@pytest.mark.parametrize(
+    "wrapper, name",
+    [
+        (lambda env: wrappers.StickyAction(env, 0.001), "StickyAction"),
+        (Delayed, "Delayed"),
+        (lambda env: wrappers.TransformAction(env, np.tanh, UNIT), "TransformAction"),
+        (lambda env: wrappers.TransformAction(env, lambda a: a + 0 * env.np_random.random(), None), "TransformAction"),
+        (changing(lambda self, a: a[::-1]), "Own"),
+        (changing(lambda self, a: a * (np.abs(a) > 0.01)), "Own"),
+        (changing(lambda self, a: a + self.unwrapped.position), "Own"),
+        (changing(lambda self, a: a * (np.random.rand() + random.random() + SHARED.random() > 1e-3)), "Own"),
+        (changing(smoothed), "Own"),
+        (changing(lambda self, a: a * self.gain, reset=drawing_a_gain), "Own"),
+    ],
+)
+def test_what_the_steps_cannot_express_is_refused_and_left_as_it_was(wrapper, name):
+    env = DummyVecEnv([lambda: wrappers.ClipAction(wrapper(Mirror()))])
+    env.seed(0), env.reset()
+
+    def state():
+        own = {key: value for key, value in vars(env.envs[0].env).items() if not callable(value) and key != "env"}
+        own.pop("_saved_kwargs", None)
+        return pickle.dumps((own, env.envs[0].np_random, SHARED, random.getstate(), np.random.get_state()))
+
+    before = state()
+    assert action_map(env) == {"refused": name}
+    assert state() == before
+
+
+def test_worlds_that_differ_and_a_vec_env_wrapper_that_changes_actions_are_refused():
+    class Doubled(VecCheckNan):
+        def step_async(self, actions):
+            self.venv.step_async(2 * actions)
+
+    envs = [lambda gain=gain: wrappers.TransformAction(Mirror(), lambda a: gain * a, UNIT) for gain in (2, 3)]
+    assert action_map(DummyVecEnv(envs)) == {"refused": "TransformAction"}
+    assert action_map(Doubled(DummyVecEnv([Mirror]))) == {"refused": "Doubled"}
+    env = Gears(Mirror())
+    assert action_map(env)["steps"][-1]["table"].tolist() == [[1, -0.5], [0, 0], [1, 0.5]] and env.calls == 0
