@@ -14,7 +14,8 @@ from curvrl.common.processes import usable_cores
 from curvrl.envs.making.makers import find_source
 from curvrl.envs.pool.shard import Shard
 from curvrl.envs.worlds.base import Worlds
-from curvrl.errors import require, require_choice
+from curvrl.envs.worlds.clients import CopiedName
+from curvrl.errors import UserError, require, require_choice
 
 if TYPE_CHECKING:
     from curvrl.envs.pool.vec_env import ShardedVecEnv
@@ -46,7 +47,7 @@ def make_vec_env(
         monitor_kwargs: `info_keywords` names entries of an episode's last info to copy into `info["episode"]`.
         info_keys: numbers in `info` whose means over an episode go into `info["episode"]["info"]`.
     """
-    from curvrl.envs.pool.workers import LocalShard, start_workers
+    from curvrl.envs.pool.workers import LocalShard, WorkerShard, start_workers
 
     require(n_envs >= 1, f"n_envs must be at least 1, but is {n_envs}.")
     require(workers is None or workers >= 1, f"workers must be at least 1, but is {workers}.")
@@ -71,7 +72,13 @@ def make_vec_env(
         partial(Shard, partial(source, len(own), own), own[0], source.limit, tuple(info_keywords), tuple(info_keys))
         for own in shares
     ]
-    shards = [LocalShard(makers[0])] if workers == 1 else start_workers(makers)
+    try:
+        shards: Sequence[LocalShard | WorkerShard] = [LocalShard(makers[0])] if workers == 1 else start_workers(makers)
+    except CopiedName as error:  # in a new process, we get to PyBullet before the environment's imports do
+        try:
+            shards = start_workers(makers)
+        except UserError:
+            raise error from None
 
     from curvrl.envs.pool.vec_env import ShardedVecEnv  # loads torch, which workers must not, while they start
 

@@ -3,7 +3,9 @@
 import dataclasses
 import importlib.util
 import inspect
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -19,6 +21,7 @@ from curvrl.envs.worlds.base import Worlds
 from curvrl.envs.worlds.episodes import with_time_limit
 from curvrl.envs.worlds.gym_worlds import GymWorlds, Isolated, WorldView, wrapped
 from curvrl.envs.worlds.isolation import Scope
+from curvrl.envs.worlds.routing import routing
 from curvrl.envs.worlds.vector import VectorWorlds
 from curvrl.errors import UserError, require, require_keywords, unknown_name
 
@@ -33,6 +36,7 @@ class Source:
         kind: `create` is a class of `Worlds`; a function of `num_envs`; or anything else, which shows what it is
             only by what it returns.
         limit, render_mode: options that `create` does not take, and that are applied to what it returns.
+        is_gymnasiums: whether it makes one of Gymnasium's own environments, which needs no scope.
     """
 
     name: str
@@ -42,30 +46,52 @@ class Source:
     limit: int | None = None
     render_mode: str | None = None
     wrapper: Callable[[gym.Env], gym.Env] | None = None
+    is_gymnasiums: bool = False
 
     def __call__(self, count: int, seeds: Sequence[int | None] = ()) -> Worlds:
         """`count` worlds, unless it makes a batch whose size is its own."""
         seeds = seeds or [None] * count
         if self.kind != "other" and self.wrapper is None:
-            made = self._make(count, seeds[0])
-            if isinstance(made, Worlds):
-                return made
-            made.close()
-        envs = []
-        for seed in seeds:
-            scope = Scope(seed)
-            with scope:
-                made = self._make(1, seed)
-                if isinstance(made, Worlds) and self.wrapper is None and self.kind == "other":
+            with self._scope(seeds[0]) as scope:
+                made = self._make(count, seeds[0])
+                if isinstance(made, Worlds):
                     made._scope = scope
                     return made
-                envs.append(Isolated(self._dress(made), scope))
+                made.close()
+        envs: list[Isolated] = []
+        with ExitStack() as on_failure:
+            for seed in seeds:
+                with self._scope(seed) as scope:
+                    made = self._make(1, seed)
+                    if isinstance(made, Worlds) and self.wrapper is None and self.kind == "other":
+                        made._scope, made._is_whole = scope, True
+                        return made
+                    envs.append(Isolated(self._dress(made), scope))
+                on_failure.callback(envs[-1].close)
+            on_failure.pop_all()
         return GymWorlds(envs)
 
     def single(self) -> gym.Env:
-        scope = Scope()
-        with scope:
+        with self._scope(None) as scope:
             return Isolated(self._dress(self._make(1, None)), scope)
+
+    def _code(self) -> list[Any]:
+        parts = [self.create, self.wrapper, *self.options.values()]
+        for part in parts:  # which grows
+            if isinstance(part, partial):
+                parts += [part.func, *part.args]
+            elif isinstance(part, EnvSpec):
+                parts.append(part.entry_point)
+        return [part for part in parts if callable(part) and not isinstance(part, partial)]
+
+    @contextmanager
+    def _scope(self, seed: int | None) -> Iterator[Scope]:
+        scope = Scope(seed, is_needed=self.wrapper is not None or not self.is_gymnasiums)
+        with scope:
+            if scope.is_needed and "pybullet" in sys.modules:
+                scope.clients.begin()
+                scope.read(*self._code())
+            yield scope
 
     def _make(self, count: int, seed: int | None) -> gym.Env | Worlds:
         create = partial(self.create, count) if self.kind == "worlds" else self.create
@@ -162,7 +188,8 @@ def _from_spec(spec: EnvSpec, options: dict[str, Any]) -> Source:
     entry = spec.entry_point or spec.vector_entry_point
     require(entry is not None, f"The environment {spec.id!r} was registered without an entry point.")
     try:  # workers never run the user's script, so a class defined there has to travel by value
-        creator: Any = load_env_creator(entry) if isinstance(entry, str) else entry
+        with nullcontext() if _is_gymnasiums(entry) else routing():
+            creator: Any = load_env_creator(entry) if isinstance(entry, str) else entry
     except (ImportError, AttributeError, gym.error.DependencyNotInstalled) as error:
         raise UserError(f"Cannot load the environment {spec.id!r}: {error}") from error
     if spec.entry_point is None or (inspect.isclass(creator) and issubclass(creator, Worlds)):
@@ -172,7 +199,12 @@ def _from_spec(spec: EnvSpec, options: dict[str, Any]) -> Source:
     # The shard checks shapes and the order of calls itself.
     bare = dataclasses.replace(spec, entry_point=creator, disable_env_checker=True, order_enforce=False)
     drawable = options if "render_mode" in spec.kwargs else _drawable(creator, options, spec.kwargs)
-    return Source(spec.id, partial(_make, bare, options), "other", drawable)
+    is_gymnasiums = _is_gymnasiums(entry) and not spec.additional_wrappers
+    return Source(spec.id, partial(_make, bare, options), "other", drawable, is_gymnasiums=is_gymnasiums)
+
+
+def _is_gymnasiums(entry: Any) -> bool:
+    return isinstance(entry, str) and entry.startswith("gymnasium.")
 
 
 def _make(spec: EnvSpec, chosen: dict[str, Any], /, **options: Any) -> gym.Env:
@@ -213,7 +245,10 @@ def _look_up(text: str) -> Any:
     has_reference = importlib.util.find_spec(_REFERENCE_PACKAGE) is not None
     if not where and name not in gym.registry and has_reference:
         load_module(_REFERENCE_PACKAGE, f"the environment {text!r}")
-    module = load_module(where, f"the environment {text!r}") if where else None
+    module = None
+    if where:
+        with routing():  # so that what it imports from PyBullet is routed
+            module = load_module(where, f"the environment {text!r}")
     if found := gym.registry.get(name) or (module and find_callable(module, name)):
         return found
     error = unknown_name("environment", name, [*(callables(module) if module else ()), *ROBOTS, *gym.registry])

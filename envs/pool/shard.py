@@ -65,10 +65,9 @@ class Shard:
         info_keywords: Sequence[str] = (),
         info_keys: Sequence[str] = (),
     ) -> None:
-        self._scope = Scope(seed)
-        with self._scope:
-            self._worlds = worlds = make_worlds()
-        self._scope = worlds._scope or self._scope
+        self._worlds = worlds = make_worlds()
+        self._scope = worlds._scope or Scope(seed, stream=1)
+        self._scope.is_needed = not worlds._is_known()
         for name in ("count", "observation_space", "action_space"):
             require(hasattr(worlds, name), f"{type(worlds).__name__} must set {name} in its __init__.")
         self._limit = None if isinstance(worlds, GymWorlds) else limit
@@ -88,7 +87,7 @@ class Shard:
         worlds = self._worlds
         limit = min(filter(None, (worlds._time_limit(), self._limit)), default=None)
         has_masks = hasattr(worlds, "action_masks")
-        can_idle, is_whole = worlds._idle is not None, worlds._scope is not None
+        can_idle, is_whole = worlds._idle is not None, worlds._is_whole
         return Description(worlds.count, *self.spaces(), limit, has_masks, can_idle, is_whole)
 
     def reset(self, seeds: Sequence[int | None], options: Sequence[Info]) -> tuple[Any, list[Info]]:

@@ -20,6 +20,8 @@ import gymnasium as gym
 from curvrl.common.processes import exit_with_parent, start_module
 from curvrl.envs.making.names import adopt_registry, portable_registry
 from curvrl.envs.pool.shard import Shard
+from curvrl.envs.worlds import isolation
+from curvrl.envs.worlds.routing import routing
 from curvrl.errors import TrainingError, UserError
 
 SILENCE_SECONDS = 60.0
@@ -184,6 +186,7 @@ def _failure(error: Exception) -> bytes:
 
 def _serve() -> None:
     exit_with_parent()
+    isolation.has_caller = False
     # Ctrl-C reaches the whole process group, and the parent needs us to finish its rollout.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
@@ -196,7 +199,9 @@ def _serve() -> None:
                 if shard is None:
                     registry, maker = pickle.loads(zlib.decompress(request))
                     adopt_registry(registry)
-                    shard, method, arguments = pickle.loads(maker)(), "describe", ()
+                    with routing():  # so that what the environment has taken from PyBullet is routed
+                        make_shard = pickle.loads(maker)
+                    shard, method, arguments = make_shard(), "describe", ()
                 else:
                     method, arguments = pickle.loads(request)
                 message = cloudpickle.dumps((True, getattr(shard, method)(*arguments)))

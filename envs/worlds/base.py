@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from curvrl.envs.worlds.isolation import is_known
 from curvrl.errors import require
 
 Info = dict[str, Any]
@@ -65,8 +66,13 @@ class Worlds(ABC):
 
     # The rest is for curvrl's own kinds of worlds.
 
-    _scope: Any = None  # where they were made, if not in their shard's scope
+    _scope: Any = None  # where a batch was made
+    _is_whole = False  # a batch whose size is its own
     _idle: np.ndarray | None = None  # the worlds that will spend the next step on their reset
+
+    def _is_known(self) -> bool:
+        """Whether all their code is known to need no scope."""
+        return is_known(self)
 
     def _can_cut(self) -> bool:
         """Whether a world can be reset in the middle of an episode."""

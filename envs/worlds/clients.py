@@ -1,150 +1,153 @@
 """A default PyBullet client for each world.
 
 A PyBullet call that names no client goes to client 0, so worlds written that way would all move one robot.
-`install` puts a `_Routed` in the place of each function. Outside a world it changes nothing.
 """
 
-import gc
-import importlib
 import sys
 import types
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
-from curvrl.errors import require
+from curvrl.envs.worlds.reach import names_client
+from curvrl.errors import UserError, require
 
-_NO_CLIENT = -1
+NO_CLIENT = -1
+_MOST_CLIENTS = 1024  # PyBullet's own limit
 _ARITHMETIC = (
     *("Quaternion", "computeViewMatrix", "computeProjectionMatrix", "multiplyTransforms", "invertTransform"),
     *("rotateVector", "getAPIVersion", "isNumpyEnabled"),
 )
 
 
+class CopiedName(UserError):
+    """A call that cannot be routed would reach another's simulation."""
+
+    def __str__(self) -> str:
+        return (
+            f"The environment would share another's PyBullet simulation, because it has its own name for {self.args[0]}"
+            f", as `from pybullet import` gives. Write pybullet.{self.args[0]}, or pass physicsClientId by name."
+        )
+
+
 class Clients:
-    """The connections that one world has opened."""
+    """The connections that one world has opened.
+
+    Attributes:
+        copied: the functions that its code took from PyBullet before they could be routed. They reach only client 0.
+    """
 
     def __init__(self) -> None:
         self.opened: set[int] = set()
-        self.default = _NO_CLIENT
+        self.default = NO_CLIENT
         self.uses_default = self.names_zero = False
         self.is_batch = False  # of robots, among which a call has to choose
+        self.copied: set[str] = set()
+        self._earlier: set[int] = set()
+        self._has_unseen = self._zero_is_taken = self._zero_was_free = False
 
     def add(self, client: int) -> None:
         self.opened.add(client)
-        _users[client] = self
-        if self.default == _NO_CLIENT:
+        users[client] = self
+        if self.default == NO_CLIENT:
             self.default = client
 
     def remove(self, client: int) -> None:
         self.opened.discard(client)
-        if _users.get(client) is self:
-            del _users[client]
+        if users.get(client) is self:
+            del users[client]
         if self.default == client:
-            self.default = _NO_CLIENT
+            self.default = NO_CLIENT
 
     def borrow(self) -> bool:
         """Let one world, and no second, use a connection that it did not open."""
         require(not self.is_batch, "Each PyBullet call of a batch of robots must pass its world's physicsClientId.")
-        if originals["isConnected"](0):
+        if self._has_unseen and self._zero_is_taken:
+            raise CopiedName("connect")
+        if _has_zero():
             require(
-                _users.setdefault(0, self) is self,
+                users.setdefault(0, self) is self,
                 "Several worlds would share one PyBullet simulation, because the environment uses a connection "
                 "that it did not open. Call pybullet.connect in its __init__ or reset.",
             )
             self.default = 0
         return self.default == 0
 
+    def read(self, reached: Iterable[tuple[Any, bool]]) -> None:
+        """Learn from what the world's code refers to. Call this inside its scope."""
+        self.copied |= {value.__name__ for value, is_bare in reached if is_bare and needs_client(value)}
+        self._watch()
+        if "connect" in self.copied and self._zero_is_taken and (unseen := _connected() - self._earlier - self.opened):
+            if self.copied != {"connect"}:  # it has connected before we knew to watch
+                for client in unseen:
+                    originals["disconnect"](client)
+            self._check_copied("connect")
+
+    def begin(self) -> None:
+        """Call this inside the scope, before the world is made."""
+        self._earlier = _connected()
+
+    def enter(self) -> None:
+        self._zero_was_free = not _has_zero()
+        self._zero_is_taken = not self._zero_was_free and users.get(0) is not self
+        self._watch()
+
+    def leave(self) -> None:
+        if self.copied and self._zero_was_free and _has_zero():
+            self.add(0)  # opened out of our sight
+
     def close(self) -> None:
         # Whoever names a client may still disconnect it, by which time its id could be another world's.
-        if self.uses_default and self.default in self.opened and originals["isConnected"](self.default):
+        uses_default = self.uses_default or self.copied - {"connect"}
+        if uses_default and self.default in self.opened and originals["isConnected"](self.default):
             originals["disconnect"](self.default)
         for client in [*self.opened, self.default]:
             self.remove(client)
+        self.copied = set()
+
+    def _watch(self) -> None:
+        if self.copied and self._zero_is_taken and sys.getprofile() is not _watch:
+            if sys.getprofile() is not None:  # a profiler has the place, so we cannot wait to see which are called
+                raise CopiedName(max(self.copied))
+            sys.setprofile(_watch)
+
+    def _check_copied(self, name: str) -> None:
+        """Called before a copied function runs, while client 0 is not this world's."""
+        if name == "connect" and self.copied == {"connect"}:
+            self._has_unseen = True
+        elif name == "connect" or self.opened:
+            raise CopiedName(name)
+        else:
+            self.borrow()
 
 
 active: Clients | None = None
 originals: dict[str, Any] = {}
-_users: "weakref.WeakValueDictionary[int, Clients]" = weakref.WeakValueDictionary()
+users: "weakref.WeakValueDictionary[int, Clients]" = weakref.WeakValueDictionary()
 
 
-class _Routed:
-    def __init__(self, function: Any) -> None:
-        self.__wrapped__, self.__name__, self.__doc__ = function, function.__name__, function.__doc__
-        self._client_position = sys.maxsize  # learned from the first call that passes the client by position
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return types.BuiltinFunctionType  # BulletClient passes its id only to what inspect.isbuiltin accepts
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _function, (self.__name__,)
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        world = active
-        if world is None or len(arguments) >= self._client_position or keywords.get("physicsClientId"):
-            return self.__wrapped__(*arguments, **keywords)
-        if "physicsClientId" in keywords:  # a 0 that the world was not given means its default
-            if world.opened and 0 not in world.opened:
-                keywords["physicsClientId"], world.names_zero = world.default, True
-            return self.__wrapped__(*arguments, **keywords)
-        try:
-            result = self.__wrapped__(*arguments, **keywords, physicsClientId=world.default)
-        except TypeError as error:
-            if "physicsClientId" not in str(error) and "takes at most" not in str(error):
-                raise
-            result = self.__wrapped__(*arguments, **keywords)
-            self._client_position = len(arguments)
-            return result
-        except sys.modules["pybullet"].error:
-            if world.default != _NO_CLIENT or not world.borrow():
-                raise
-            return self(*arguments, **keywords)
-        world.uses_default = True
-        return result
+def needs_client(function: Any) -> bool:
+    is_pybullets = type(function) is types.BuiltinFunctionType and function.__module__ == "pybullet"
+    return is_pybullets and not any(part in function.__name__ for part in _ARITHMETIC)
 
 
-class _Connect(_Routed):
-    def __call__(self, *arguments: Any, **keywords: Any) -> int:
-        client = self.__wrapped__(*arguments, **keywords)
-        if client in _users:  # its last user disconnected out of our sight
-            _users[client].remove(client)
-        if active is not None and client >= 0:
-            active.add(client)
-        return client
+def stop_watching() -> None:
+    if sys.getprofile() is _watch:
+        sys.setprofile(None)
 
 
-class _Disconnect(_Routed):
-    def __call__(self, physicsClientId: int | None = None) -> None:
-        client = physicsClientId or 0
-        # A named 0 is seldom this world's default: a finaliser of any other world's client may run in here.
-        if active is not None and (physicsClientId is None or (client == 0 and active.names_zero)):
-            client = active.default
-            if client not in active.opened:  # none, or a borrowed one, which stays open
-                return active.remove(client)
-        self.__wrapped__(client)
-        if client in _users:
-            _users[client].remove(client)
-
-
-def install(importer: Clients | None = None) -> None:
-    """Route PyBullet's calls, if it is loaded. `importer` is a world that may have just loaded it and connected."""
-    module = sys.modules.get("pybullet")
-    if originals or module is None:
+def _watch(frame: types.FrameType, event: str, function: Any) -> None:
+    """Python tells a profiler of each call of a C function, and drops the call if the profiler raises."""
+    if event != "c_call" or active is None or not active._zero_is_taken or function.__name__ not in active.copied:
         return
-    originals.update({name: own for name, own in vars(module).items() if type(own) is types.BuiltinFunctionType})
-    kinds = {"connect": _Connect, "disconnect": _Disconnect}
-    routed = {
-        id(function): kinds.get(name, _Routed)(function)
-        for name, function in originals.items()
-        if not any(part in name for part in _ARITHMETIC)
-    }
-    # `from pybullet import ...` has copied functions into other namespaces.
-    namespaces = {id(own.__globals__): own.__globals__ for own in gc.get_objects() if type(own) is types.FunctionType}
-    for namespace in [vars(module), *namespaces.values()]:
-        namespace.update({name: routed[id(own)] for name, own in list(namespace.items()) if id(own) in routed})
-    if importer is not None and originals["isConnected"](0):
-        importer.add(0)
+    is_ours = frame.f_globals.get("__name__", "").startswith("curvrl.")
+    if needs_client(function) and not is_ours and not names_client(frame.f_code, frame.f_lasti):
+        active._check_copied(function.__name__)
 
 
-def _function(name: str) -> Any:
-    return getattr(importlib.import_module("pybullet"), name)
+def _connected() -> set[int]:
+    return set(filter(originals["isConnected"], range(_MOST_CLIENTS))) if originals else set()
+
+
+def _has_zero() -> bool:
+    return bool(originals and originals["isConnected"](0))

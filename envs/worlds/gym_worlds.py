@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,16 +15,21 @@ from curvrl.envs.worlds.base import Info, Start, Step, Worlds
 from curvrl.envs.worlds.batches import row, stack
 from curvrl.envs.worlds.chains import fold
 from curvrl.envs.worlds.episodes import Tally, layers, tally, time_limit
-from curvrl.envs.worlds.isolation import Scope
+from curvrl.envs.worlds.isolation import Scope, entered, is_known
 from curvrl.errors import UserError, require
+
+_WATCHED_STEPS = 100
 
 
 class Isolated(gym.Wrapper):
-    """An environment that runs in a scope of its own, which a reset with a seed also seeds."""
+    """An environment that runs in a scope of its own, which a reset with a seed also seeds. Make it inside that."""
 
     def __init__(self, env: gym.Env, scope: Scope) -> None:
         super().__init__(env)
         self.scope = scope
+        scope.is_needed = not all(_uses_no_globals(layer) for layer in layers(env))
+        if scope.is_needed:
+            scope.read(*(part for layer in layers(env) for part in _parts(layer)))
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> Start:
         if seed is not None:
@@ -66,37 +72,32 @@ class GymWorlds(Worlds):
         self.count, self._envs = len(envs), envs
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
         self._tallies = [tally(env) for env in envs]
-        self._uses_no_globals = all(_uses_no_globals(layer) for env in envs for layer in layers(env.env))
+        self._needs_scope = any(env.scope.is_needed for env in envs)
+        self._steps, self._swaps_random = 0, False
         if envs[0].has_wrapper_attr("action_masks"):
             self._maskers = [env.env.get_wrapper_attr("action_masks") for env in envs]
             self.action_masks = self._masks
 
     def reset(self, index: int, seed: int | None = None, options: Info | None = None) -> Start:
         start = self._envs[index].reset(seed=seed, options=options)
+        self._swaps_random |= self._envs[index].scope.may_draw
         if own := self._tallies[index]:
             own.finished = None
         return start
 
     def reset_ended(self, indices: list[int]) -> dict[int, Start]:
-        if self._uses_no_globals:
-            return {index: self._envs[index].env.reset() for index in indices}
-        starts = {}
-        for index in indices:
-            env = self._envs[index]
-            env.scope.enter()
-            starts[index] = env.env.reset()
-            env.scope.leave()
-        return starts
+        envs = [self._envs[index] for index in indices]
+        if not self._needs_scope:
+            return {index: env.env.reset() for index, env in zip(indices, envs, strict=True)}
+        return dict(zip(indices, self._in_turn(envs, [env.env.reset for env in envs]), strict=True))
 
     def step(self, actions: np.ndarray) -> Step:
-        results = []
-        for env, action in zip(self._envs, actions, strict=True):
-            if self._uses_no_globals:
-                results.append(env.env.step(action))
-                continue
-            env.scope.enter()
-            results.append(env.env.step(action))
-            env.scope.leave()
+        if self._needs_scope:
+            self._steps += 1
+            calls = [partial(env.env.step, action) for env, action in zip(self._envs, actions, strict=True)]
+            results = self._in_turn(self._envs, calls)
+        else:
+            results = [env.env.step(action) for env, action in zip(self._envs, actions, strict=True)]
         try:
             observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
             said = {index: dict(info) for index, info in enumerate(infos) if info}
@@ -116,12 +117,28 @@ class GymWorlds(Worlds):
             env.close()
 
     def _masks(self) -> list[Any]:
-        masks = []
-        for env, masker in zip(self._envs, self._maskers, strict=True):
-            env.scope.enter()
-            masks.append(masker())
-            env.scope.leave()
-        return masks
+        return self._in_turn(self._envs, self._maskers)
+
+    def _in_turn(self, envs: Sequence[Isolated], calls: Sequence[Callable[[], Any]]) -> list[Any]:
+        if not self._needs_scope:
+            return [call() for call in calls]
+        # The state of `random` takes as long to swap as CartPole to step. So worlds that neither name it nor draw in
+        # their first steps stay with their shard's, until that is seen to move.
+        self._swaps_random |= entered[-1].may_draw
+        with_random = self._swaps_random or self._steps <= _WATCHED_STEPS
+        kept = random.getstate() if with_random and not self._swaps_random else None
+        results = []
+        for env, call in zip(envs, calls, strict=True):
+            env.scope.enter(with_random)
+            results.append(call())
+            env.scope.leave(with_random)
+        if kept is not None:
+            random.setstate(kept)
+            self._swaps_random = any(env.scope.may_draw for env in envs)
+        return results
+
+    def _is_known(self) -> bool:
+        return not self._needs_scope
 
     def _can_cut(self) -> bool:
         return all(getattr(layer, "allow_early_resets", True) for layer in layers(self._envs[0]))  # SB3's Monitor
@@ -129,7 +146,7 @@ class GymWorlds(Worlds):
     @contextmanager
     def _unwatched(self) -> Iterator[None]:
         """With a render mode, LunarLander simulates its exhaust, and takes ten times as long."""
-        drawn = [env.unwrapped for env in self._envs if self._uses_no_globals and env.render_mode == "rgb_array"]
+        drawn = [env.unwrapped for env in self._envs if env.render_mode == "rgb_array" and _is_never_drawn(env.env)]
         for env in drawn:
             env.render_mode = None
         try:
@@ -221,8 +238,19 @@ def wrapped(env: gym.Env, wrapper: Callable[[gym.Env], gym.Env]) -> gym.Env:
     return result
 
 
+def _parts(layer: gym.Env) -> list[Any]:
+    """A layer, and the code that it was given to run."""
+    if isinstance(layer, WorldView):
+        return [layer.worlds]
+    return [layer, *(value for value in vars(layer).values() if callable(value))] if is_known(layer) else [layer]
+
+
 def _uses_no_globals(layer: gym.Env) -> bool:
-    """True of Gymnasium's own environments and ours, which are thus spared the microseconds of a scope."""
-    if isinstance(layer, gym.Wrapper):
-        return type(layer) in (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
-    return type(layer).__module__.startswith(("gymnasium.envs.", "curvrl.envs.basketball."))
+    return all(part._is_known() if isinstance(part, Worlds) else is_known(part) for part in _parts(layer))
+
+
+def _is_never_drawn(env: gym.Env) -> bool:
+    """Whether nothing in its steps needs a picture, as a wrapper that shows or records frames does."""
+    plain = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+    *wrappers, core = layers(env)
+    return all(type(own) in plain for own in wrappers) and is_known(core) and not isinstance(core, WorldView)

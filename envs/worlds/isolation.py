@@ -1,81 +1,101 @@
 """What Python keeps once for a process, kept once for each world: the global generators and PyBullet's client."""
 
-import _random
-import ctypes
 import random
+import types
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from curvrl.envs.worlds import clients
+from curvrl.envs.worlds.reach import reach
+from curvrl.envs.worlds.routing import routing
 
 _STREAM = 0x636C  # keeps these streams apart from the one that Gymnasium derives from the same seed
-_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
-_NUMPY: Any = np.random.rand.__self__  # type: ignore[attr-defined]
-_FEW_BITS = np.random.PCG64(0)
+_DRAWING = {id(own) for own in vars(random).values() if isinstance(getattr(own, "__self__", None), random.Random)}
+_numpy: Any = np.random  # its stubs lack the two functions for the bit generator
 
-
-def _state_bytes(generator: random.Random) -> memoryview:
-    """The generator's own memory, which is plain numbers. `getstate` and `setstate` cost as much as a CartPole step."""
-    size = _random.Random.__basicsize__ - object.__basicsize__
-    return memoryview((ctypes.c_ubyte * size).from_address(id(generator) + object.__basicsize__)).cast("B")
-
-
-_PYTHON_STATE = _state_bytes(_PYTHON)
-
-
-def _spare_normal(bits: np.random.BitGenerator) -> float | None:
-    """NumPy draws normals in pairs and keeps one, which a change of its `bits` discards."""
-    _NUMPY._bit_generator = _FEW_BITS  # with the usual ones, `get_state` takes 20 times as long
-    try:
-        state = _NUMPY.get_state(legacy=False)
-    finally:
-        _NUMPY._bit_generator = bits
-    return state["gauss"] if state["has_gauss"] else None
-
-
-def _restore_numpy(bits: np.random.BitGenerator, spare: float | None) -> None:
-    np.random.set_bit_generator(bits)  # type: ignore[attr-defined]
-    if spare is not None:
-        _NUMPY._bit_generator = _FEW_BITS
-        try:
-            _NUMPY.set_state({**_FEW_BITS.state, "has_gauss": 1, "gauss": spare})
-        finally:
-            _NUMPY._bit_generator = bits
+#: The scopes that are entered, the innermost last.
+entered: list["Scope"] = []
+#: Whether anything but worlds runs in this process. Saving its generators takes as long as ten CartPole steps.
+has_caller = True
 
 
 class Scope:
-    """Inside `with scope:`, the global generators of `random` and NumPy, and PyBullet's default client, are its own."""
+    """Inside `with scope:`, the global generators of `random` and NumPy, and PyBullet's default client, are its own.
 
-    def __init__(self, seed: int | None = None) -> None:
+    Attributes:
+        may_draw: whether its code has drawn from `random`, or names a function that does.
+        is_needed: False makes `with` do nothing, for code that is known to use none of the three.
+    """
+
+    def __init__(self, seed: int | None = None, is_needed: bool = True, stream: int = 0) -> None:
+        self._stream = _STREAM + stream  # a shard has the seed of its first world
         self.clients = clients.Clients()
-        self._outer: list[tuple[Any, ...]] = []
+        self.may_draw, self.is_needed = False, is_needed
+        self._exits: list[ExitStack | None] = []
         self.seed(seed)
 
     def seed(self, seed: int | None) -> None:
         """Call this from outside the scope."""
-        python, numpy = np.random.SeedSequence(seed, spawn_key=(_STREAM,)).spawn(2)
+        python, numpy = np.random.SeedSequence(seed, spawn_key=(self._stream,)).spawn(2)
         generator = random.Random(python.generate_state(4).tobytes())
-        self._python, self._numpy = bytearray(_state_bytes(generator)), np.random.MT19937(numpy)
+        self._python, self._next, self._bits = generator.getstate(), generator.getrandbits(32), np.random.MT19937(numpy)
 
-    def enter(self) -> None:
+    def read(self, *roots: Any) -> None:
+        """Learn from the code of these objects what they use. Call this inside the scope."""
+        reached = list(reach(*roots))
+        self.may_draw |= any(id(value) in _DRAWING for value, _ in reached)
+        self.clients.read(reached)
+
+    def enter(self, with_random: bool) -> None:
         """With `leave`, a quick way from one world to the next, inside a `with` that puts the caller's state back."""
-        _PYTHON_STATE[:] = self._python
-        _PYTHON.gauss_next = None
-        np.random.set_bit_generator(self._numpy)  # type: ignore[attr-defined]
+        if with_random:
+            random.setstate(self._python)
+        _numpy.set_bit_generator(self._bits)
         clients.active = self.clients
+        if self.clients.copied:
+            self.clients.enter()
 
-    def leave(self) -> None:
-        self._python[:] = _PYTHON_STATE
+    def leave(self, with_random: bool) -> None:
+        # Reading the state is slow, so one more draw first shows whether it has moved. A spare normal goes unseen.
+        if with_random and ((drawn := random.getrandbits(32)) != self._next or self._python[2] is not None):
+            version, words, spare = random.getstate()
+            self._python, self._next = (version, (*words[:-1], words[-1] - 1), spare), drawn  # as before that draw
+            self.may_draw = True
+        if self.clients.copied:
+            self.clients.leave()
 
     def __enter__(self) -> None:
-        clients.install()
-        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        self._outer.append((_PYTHON_STATE.tobytes(), _PYTHON.gauss_next, clients.active, bits, _spare_normal(bits)))
-        self.enter()
+        if not self.is_needed:
+            return self._exits.append(None)
+        with ExitStack() as exits:
+            exits.enter_context(routing())
+            exits.callback(setattr, clients, "active", clients.active)
+            if not entered:
+                exits.callback(clients.stop_watching)
+            if has_caller or entered:
+                exits.callback(random.setstate, random.getstate())
+                exits.callback(_restore_numpy, _numpy.get_bit_generator(), np.random.get_state(legacy=False))
+            self.clients.enter()
+            self.enter(with_random=True)
+            exits.callback(self.leave, with_random=True)
+            entered.append(self)
+            exits.callback(entered.pop)
+            self._exits.append(exits.pop_all())
 
     def __exit__(self, *_: object) -> None:
-        self.leave()
-        _PYTHON_STATE[:], _PYTHON.gauss_next, clients.active, bits, spare = self._outer.pop()
-        _restore_numpy(bits, spare)
-        clients.install(self.clients)
+        if exits := self._exits.pop():
+            exits.close()
+
+
+def is_known(value: Any) -> bool:
+    """Whether a class or function is Gymnasium's or ours, which use no global generator and no default client."""
+    kind = value if isinstance(value, type | types.FunctionType | types.MethodType) else type(value)
+    return str(kind.__module__).partition(".")[0] in ("gymnasium", "curvrl")
+
+
+def _restore_numpy(bits: np.random.BitGenerator, state: Any) -> None:
+    _numpy.set_bit_generator(bits)
+    if state["has_gauss"]:  # NumPy draws normals in pairs and keeps one, which a change of its bits discards
+        np.random.set_state(state)

@@ -149,6 +149,11 @@ class VectorWorlds(Worlds):
                 return None
         return (super()._episode(index, counted, reported) or {}) | self._true.get(index, {})
 
+    def _is_known(self) -> bool:
+        return isinstance(self._env, AsyncVectorEnv) or (
+            self._is_pool and self._env is self._core
+        )  # they run elsewhere
+
     def _fold_beneath(self, function: Callable[..., Any]) -> list[Any]:
         return [fold(self._env, function)]
 

@@ -1,11 +1,13 @@
 import pickle
 import random
+import sys
 from contextlib import closing
 from random import random as draw
 
 import gymnasium as gym
 import numpy as np
 import pybullet as p
+import pybullet_data
 import pytest
 from pybullet import DIRECT, connect, stepSimulation
 from pybullet_utils.bullet_client import BulletClient
@@ -46,6 +48,8 @@ class Drop(gym.Env):
         simulate = {
             "imported": lambda: stepSimulation(),
             "position": lambda: p.stepSimulation(self.client),
+            "zero by position": lambda: p.stepSimulation(0),
+            "copied": lambda: stepSimulation(),
             "zero": lambda: p.stepSimulation(physicsClientId=0),
         }
         simulate.get(self.style, self.bullet.stepSimulation)()
@@ -94,7 +98,7 @@ def callers_client():
         p.disconnect()
 
 
-@pytest.mark.parametrize("style", ["module", "imported", "reset", "client", "position", "zero"])
+@pytest.mark.parametrize("style", ["module", "imported", "reset", "client", "position", "zero", "zero by position"])
 def test_each_world_has_its_own_pybullet_client(style, callers_client):
     with closing(make_vec_env(Drop, 4, workers=1, env_kwargs={"style": style})) as env:
         assert returns(env) == pytest.approx([FALL] * 8)
@@ -105,7 +109,87 @@ def test_a_single_environment_is_isolated_too(callers_client):
         first.reset(), second.reset()
         rewards = [(first.step(0)[1], second.step(0)[1]) for _ in range(40)]
     assert np.sum(rewards, axis=0) == pytest.approx([FALL, FALL])
-    assert pickle.loads(pickle.dumps(p.stepSimulation)) is p.stepSimulation
+    assert p.stepSimulation is stepSimulation and sys.getprofile() is None
+
+
+@pytest.mark.parametrize("style", ["copied", "imported"])
+def test_a_copied_name_is_stopped_before_it_reaches_anothers_simulation(style, callers_client):
+    p.setGravity(0, 0, -1)
+    refusal = pytest.raises(UserError, match=r"own name for (stepSimulation|connect)")
+    with refusal, make_env(Drop, style=style) as env:
+        env.reset(), env.step(0)
+
+
+def test_a_copied_name_that_names_its_client_works(callers_client):
+    class Named(Drop):
+        def step(self, action):
+            stepSimulation(physicsClientId=self.client)
+            return self.observation_space.sample(), p.getBasePositionAndOrientation(self.ball)[0][2], True, False, {}
+
+    with closing(make_vec_env(Named, 2, workers=1)) as env:
+        assert returns(env) == pytest.approx([-9.8 * 0.025**2] * 160)
+
+
+def test_names_that_a_named_file_copies_are_routed(tmp_path, monkeypatch, callers_client):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "starred.py").write_text(
+        "import gymnasium as gym\nfrom pybullet import *\n"
+        "class Counted(gym.Env):\n"
+        "    observation_space = action_space = gym.spaces.Discrete(9)\n"
+        "    def __init__(self): connect(DIRECT)\n"
+        "    def reset(self, seed, options): return createMultiBody(1), {'step': stepSimulation}\n"
+    )
+    with make_env(f"{tmp_path}/starred.py:Counted") as first, make_env(f"{tmp_path}/starred.py:Counted") as second:
+        assert [env.reset()[0] for env in (first, second, first)] == [0, 0, 1]
+        assert pickle.loads(pickle.dumps(first.reset()[1]["step"])) is stepSimulation
+
+
+class Pole(gym.Env):
+    """Uses the calls of PyBullet's that take no client."""
+
+    observation_space, action_space = gym.spaces.Box(-99, 99, (9,), float), gym.spaces.Discrete(2)
+
+    def __init__(self, pose, motor):
+        self.pose, self.motor = pose, motor
+
+    def reset(self, *, seed=None, options=None):
+        if not p.isConnected():
+            p.connect(p.DIRECT)
+        p.resetSimulation()
+        body = p.loadURDF(f"{pybullet_data.getDataPath()}/cartpole.urdf", *self.pose)
+        p.setJointMotorControl(body, 0, *self.motor)
+        for _ in range(5):
+            p.stepSimulation()
+        position, orientation = p.getBasePositionAndOrientation(body)
+        return np.array([p.getNumBodies(), *position, *orientation, p.getJointState(body, 0)[0]]), {}
+
+
+@pytest.mark.parametrize(
+    "pose, motor",
+    [
+        ((1, 2, 3.0), (p.POSITION_CONTROL, 1.0)),
+        ((1, 2, 3, 0, 0.6, 0, 0.8), (p.POSITION_CONTROL, 1.0, 9000.0, 0.02)),
+        (((1, 2, 3),), (p.VELOCITY_CONTROL, 1.0, 5.0)),
+        ((), (p.VELOCITY_CONTROL, 1.0, 900.0, 0.5)),
+        ((), (p.TORQUE_CONTROL, 500.0)),
+        ((), (p.POSITION_CONTROL, 1.0, 0.3, 9000.0, 0.02, 0.5)),
+    ],
+)
+def test_pybullets_old_calls_reach_each_world(pose, motor):
+    with closing(make_vec_env(Pole, 3, workers=1, env_kwargs={"pose": pose, "motor": motor})) as env:
+        found = env.reset()
+    assert found[0, 0] == 1 and found[0, -1] > 0 and (found == found[0]).all()
+    if not p.isConnected():  # otherwise an earlier test still holds the default client
+        np.testing.assert_array_equal(found[0], Pole(pose, motor).reset()[0])
+        p.disconnect()
+
+
+def test_gymnasiums_own_environments_run_with_pybullet_as_it_is(monkeypatch):
+    seen = []
+    monkeypatch.setattr(gym.Env, "reset", lambda *_, **__: seen.append(p.connect))
+    with closing(make_vec_env("CartPole-v1")) as env:
+        env.reset()
+    assert seen == [connect]
 
 
 def test_a_connection_from_outside_serves_one_world_and_no_second():
@@ -141,3 +225,59 @@ def test_the_callers_generators_are_left_alone():
         return random.gauss(), random.random(), np.random.randn(), np.random.rand()
 
     assert draws(lambda: play(1)) == draws(lambda: None)
+
+
+class Late(gym.Env):
+    """Draws only once it is old, and then as `draws` does."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (), float), gym.spaces.Discrete(2)
+
+    def __init__(self, draws):
+        self.draws, self.age = draws, 0
+
+    def reset(self, *, seed=None, options=None):
+        return 0.0, {}
+
+    def step(self, action):
+        self.age += 1
+        return self.draws() if self.age > 150 else 0.0, 0.0, False, False, {}
+
+
+def late_draws(draws, count):
+    with closing(make_vec_env(Late, count, 0, workers=1, env_kwargs={"draws": draws})) as env:
+        env.reset()
+        return np.array([env.step(np.zeros(count, int))[0] for _ in range(154)])[150:]
+
+
+@pytest.mark.parametrize("draws", [lambda: random.random(), draw, lambda: np.random.rand()])
+def test_a_world_that_draws_only_late_has_its_own_stream_too(draws):
+    np.testing.assert_array_equal(late_draws(draws, 3)[:, :2], late_draws(draws, 2))
+    assert len(np.unique(late_draws(draws, 3))) == 12
+
+
+def test_late_draws_that_the_code_does_not_show_repeat_and_are_kept_apart_once_seen():
+    def hidden():
+        return sys.modules["ran" + "dom"].uniform(0, 1)
+
+    first = late_draws(hidden, 3)
+    np.testing.assert_array_equal(late_draws(hidden, 3), first)
+    np.testing.assert_array_equal(late_draws(hidden, 2)[1:], first[1:, :2])
+    assert len(np.unique(first)) == 12
+
+
+def test_a_world_that_seeds_random_itself_gets_that_seeds_numbers():
+    class Seeding(Late):
+        def reset(self, *, seed=None, options=None):
+            random.seed(7)
+            return 0.0, {}
+
+        def step(self, action):
+            return [random.gauss, random.random, lambda: 0.0][action](), 0.0, False, False, {}
+
+    actions = np.random.default_rng(0).integers(3, size=900)  # past the end of the generator's first block
+    with closing(make_vec_env(Seeding, 2, workers=1, env_kwargs={"draws": None})) as env:
+        env.reset()
+        found = [env.step(np.array([action, 1]))[0][0] for action in actions]
+    alone = Seeding(None)
+    alone.reset()
+    assert found == [alone.step(action)[0] for action in actions]

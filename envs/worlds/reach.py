@@ -1,0 +1,122 @@
+"""What an environment's own code refers to, found by reading it: nothing is run or changed."""
+
+import dis
+import inspect
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_FIRST_ITEMS = 8  # of a list or dict, which may be a whole data set
+
+
+class _Names(NamedTuple):
+    loaded: tuple[str, ...]
+    imported: tuple[str, ...]
+    without_client: frozenset[str]
+
+
+def reach(*roots: Any) -> Iterator[tuple[Any, bool]]:
+    """All that the roots hold or name, step by step, but not through installed packages other than their own.
+
+    With each comes whether it is used anywhere but in a call that names a `physicsClientId`.
+    """
+    own = {_package(root) for root in roots} - {"builtins", "functools"}
+    seen: dict[tuple[int, bool], Any] = {}
+    waiting = [(root, True) for root in roots]
+    while waiting:
+        value, is_bare = waiting.pop()
+        if (id(value), is_bare) not in seen:
+            seen[id(value), is_bare] = value
+            yield value, is_bare
+            waiting += _named(value, own) if type(value) is types.FunctionType else _held(value, own)
+
+
+def _package(value: Any) -> str:
+    kind = value if issubclass(type(value), type | types.FunctionType) else type(value)
+    return str(kind.__module__).partition(".")[0]
+
+
+def _is_read(value: Any, own: set[str]) -> bool:
+    package = _package(value)
+    if package == "curvrl" or (package in sys.stdlib_module_names and package not in own):
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in own or package == "__main__" or not file.startswith(_LIBRARIES)
+
+
+def _held(value: Any, own: set[str]) -> list[tuple[Any, bool]]:
+    kind = type(value)
+    held: list[Any] = []
+    if kind in (list, tuple, dict):
+        held = [item for item, _ in zip(value.values() if kind is dict else value, range(_FIRST_ITEMS), strict=False)]
+    elif kind is partial:
+        held = [value.func, *value.args, *value.keywords.values()]
+    elif kind in (types.MethodType, staticmethod, classmethod):
+        held = [value.__func__]
+    elif kind is property:
+        held = [value.fget, value.fset]
+    elif issubclass(kind, type):
+        held = [item for parent in value.__mro__ if _is_read(parent, own) for item in vars(parent).values()]
+    elif _is_read(kind, own):
+        held = [kind, *getattr(value, "__dict__", {}).values()]
+    return [(item, True) for item in held]
+
+
+def _named(function: types.FunctionType, own: set[str]) -> list[tuple[Any, bool]]:
+    if not _is_read(function, own):
+        return []
+    names = _names(function.__code__)
+    found = {name: function.__globals__[name] for name in names.loaded if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # an empty cell
+            found[name] = cell.cell_contents
+    values = [(value, name in names.without_client) for name, value in found.items()]
+    values += [(value, True) for value in (*(function.__defaults__ or ()), *map(sys.modules.get, names.imported))]
+    modules = {id(value): value for value, _ in values if inspect.ismodule(value)}
+    waiting = list(modules.values())
+    while waiting:
+        members = vars(waiting.pop())
+        for name in members.keys() & names.loaded:
+            value = members[name]
+            if type(value) is types.ModuleType and id(value) not in modules:
+                waiting.append(modules.setdefault(id(value), value))
+            else:
+                values.append((value, name in names.without_client))
+    return values
+
+
+def names_client(code: types.CodeType, offset: int) -> bool:
+    """Whether the instruction at this offset begins or makes a call that names a `physicsClientId`."""
+    return _starts(code)[offset // 2] in _calls_with_client(code)
+
+
+@cache
+def _starts(code: types.CodeType) -> list[tuple[Any, Any]]:
+    return [(line, column) for line, _, column, _ in code.co_positions()]
+
+
+@cache
+def _calls_with_client(code: types.CodeType) -> set[tuple[Any, Any]]:
+    constants = [
+        (own, code.co_consts[own.arg or 0]) for own in dis.get_instructions(code) if own.opcode in dis.hasconst
+    ]
+    naming = [own for own, value in constants if isinstance(value, tuple) and "physicsClientId" in value]
+    return {_starts(code)[own.offset // 2] for own in naming}
+
+
+@cache
+def _names(code: types.CodeType) -> _Names:
+    loads = [own for own in dis.get_instructions(code) if own.opcode in dis.hasname or own.opcode in dis.hasfree]
+    inner = [_names(own) for own in code.co_consts if isinstance(own, types.CodeType)]
+    imported = [own.argval for own in loads if own.opname == "IMPORT_NAME"]
+    bare = frozenset(own.argval for own in loads if not names_client(code, own.offset))
+    return _Names(
+        (*code.co_names, *(name for own in inner for name in own.loaded)),
+        (*imported, *(name for own in inner for name in own.imported)),
+        bare.union(*(own.without_client for own in inner)),
+    )
