@@ -1,5 +1,6 @@
 """One process's share of a vector environment: episodes, automatic resets and whole rollouts."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 
 from curvrl.envs.pool.actor import Actor
 from curvrl.envs.worlds.base import Info, Step, Worlds
-from curvrl.envs.worlds.batches import column, each, join, number, require_finite, row, set_rows, stack
+from curvrl.envs.worlds.batches import column, each, join, may_hold_true, number, require_finite, row, set_rows, stack
 from curvrl.envs.worlds.chains import fold
 from curvrl.envs.worlds.gym_worlds import GymWorlds
 from curvrl.envs.worlds.isolation import Scope
@@ -73,6 +74,7 @@ class Shard:
         self._limit = None if isinstance(worlds, GymWorlds) else limit
         self._info_keywords, self._info_keys = info_keywords, info_keys
         self._returns, self._lengths = np.zeros(worlds.count), np.zeros(worlds.count, int)
+        self._ones = np.ones(worlds.count, int)
         self._sums: list[dict[str, list[float]]] = [{} for _ in range(worlds.count)]
         self._observations: Any = None
         self._started = time.time()
@@ -152,6 +154,7 @@ class Shard:
     def set(self, indices: list[int], name: str, value: Any) -> list[None]:
         with self._scope:
             self._worlds._set(indices, name, value)
+        self._scope.is_needed = not self._worlds._is_known()
         return [None] * len(indices)
 
     def call(self, indices: list[int], name: str, arguments: Sequence[Any], keywords: Info) -> list[Any]:
@@ -189,18 +192,24 @@ class Shard:
     def _step(self, actions: np.ndarray) -> Stepped:
         if self._observations is None:
             raise gym.error.ResetNeeded("Call reset() before the first step.")
-        worlds, shape = self._worlds, self._returns.shape
-        idle = None if worlds._idle is None else worlds._idle.nonzero()[0].tolist()
+        worlds, count, shape = self._worlds, self._worlds.count, self._returns.shape
+        idle = () if worlds._idle is None else worlds._idle.nonzero()[0].tolist()
         step = worlds.step(actions)
-        step = step if type(step) is Step else Step(*step)
-        observations, infos = self._checked(step.observations, worlds.count), dict(step.infos)
-        rewards = column(step.rewards, shape, float, "reward")
-        require_finite("reward", rewards)
-        terminated = column(step.terminated, shape, bool, "terminated")
-        dones = terminated | column(step.truncated, shape, bool, "truncated")
+        observations, rewards, terminated, truncated, infos = step if type(step) is Step else Step(*step)
+        observations = stack(worlds.observation_space, observations, count)
+        require_finite("observation", observations)
+        rewards, infos = column(rewards, shape, float, "reward"), dict(infos)
+        if not math.isfinite(sum(rewards.tolist())):
+            require_finite("reward", rewards)
+        self._observations = observations
+        if may_hold_true(terminated, count) or may_hold_true(truncated, count):
+            terminated = column(terminated, shape, bool, "terminated")
+            dones = terminated | column(truncated, shape, bool, "truncated")
+        else:
+            dones = np.zeros(count, bool)
         self._returns += rewards
-        self._lengths += 1
-        for index in idle or ():
+        self._lengths += self._ones  # twice as fast as adding 1
+        for index in idle:
             infos[index], self._lengths[index] = {"idle": True}, 0
         if self._limit is not None:
             dones |= self._lengths >= self._limit
@@ -209,23 +218,23 @@ class Shard:
         for index, length in self._cuts.items():
             if self._lengths[index] >= length and not dones[index]:
                 dones[index], infos[index] = True, {STAGGERED: True}
-        ended, reset_infos = dones.nonzero()[0].tolist(), {}
-        if ended:
-            for index in ended:
-                self._cuts.pop(index, None)
-                last = {"terminal_observation": row(observations, index), "TimeLimit.truncated": not terminated[index]}
-                infos[index] = infos.get(index, {}) | last
-            starts = worlds.reset_ended(ended)
-            set_rows(observations, starts, self._checked([start[0] for start in starts.values()], len(starts)))
-            for index, (_, info) in starts.items():
-                if dones[index]:
-                    reset_infos[index] = info
-                    self._record_episode(index, infos[index])
-        self._observations = observations
+        if not (ended := dones.nonzero()[0].tolist()):
+            return observations, rewards, dones, infos, {}
+        reset_infos = {}
+        for index in ended:
+            self._cuts.pop(index, None)
+            last = {"terminal_observation": row(observations, index), "TimeLimit.truncated": not terminated[index]}
+            infos[index] = infos[index] | last if index in infos else last
+        starts = worlds.reset_ended(ended)
+        set_rows(observations, starts, self._checked([start[0] for start in starts.values()], len(starts)))
+        for index, (_, info) in starts.items():
+            if dones[index]:
+                reset_infos[index] = info
+                self._record_episode(index, infos[index])
         return observations, rewards, dones, infos, reset_infos
 
     def _record_episode(self, index: int, info: Info) -> None:
-        counted = {"r": float(self._returns[index]), "l": int(self._lengths[index]), "t": time.time() - self._started}
+        counted = {"r": self._returns.item(index), "l": self._lengths.item(index), "t": time.time() - self._started}
         self._returns[index] = self._lengths[index] = 0
         episode = self._worlds._episode(index, counted, info.pop("episode", None))
         if STAGGERED in info:

@@ -174,6 +174,13 @@ def _named(error: Exception, method: str) -> Exception:
     return named
 
 
+def _pickled(answer: Any) -> bytes:
+    try:
+        return pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)  # cloudpickle runs Python code for each array
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return cloudpickle.dumps(answer)
+
+
 def _failure(error: Exception) -> bytes:
     error.add_note("In the worker:\n" + traceback.format_exc())
     try:
@@ -204,7 +211,7 @@ def _serve() -> None:
                     shard, method, arguments = make_shard(), "describe", ()
                 else:
                     method, arguments = pickle.loads(request)
-                message = cloudpickle.dumps((True, getattr(shard, method)(*arguments)))
+                message = _pickled((True, getattr(shard, method)(*arguments)))
             except Exception as error:
                 message = _failure(error)
             pickle.dump(message, answers)

@@ -59,7 +59,7 @@ def join(batches: Any, axis: int = 0) -> Any:
 
 def row(batch: Any, index: int) -> Any:
     if isinstance(batch, np.ndarray):
-        return batch[index : index + 1].copy()[0]
+        return batch[index].copy() if batch.ndim > 1 else batch[index]
     return each(lambda array: row(array, index), batch)
 
 
@@ -71,11 +71,22 @@ def set_rows(batch: Any, indices: Iterable[int], rows: Any) -> None:
         each(lambda array, new: set_rows(array, indices, new), batch, rows)
 
 
+def may_hold_true(flags: Any, count: int) -> bool:
+    """False only if these are surely `count` false values, which is quicker to see than to make an array of them."""
+    try:
+        return type(flags) is not tuple or len(flags) != count or any(flags)
+    except ValueError:
+        return True
+
+
 def require_finite(what: str, values: Any) -> None:
-    if isinstance(values, (dict, list, tuple)):
-        for part in values.values() if isinstance(values, dict) else values:
-            require_finite(what, part)
-    elif (array := np.asarray(values)).dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
+    if type(values) is not np.ndarray:
+        if isinstance(values, (dict, list, tuple)):
+            for part in values.values() if isinstance(values, dict) else values:
+                require_finite(what, part)
+            return
+        values = np.asarray(values)
+    if values.dtype.kind == "f" and 0 in np.isfinite(values).tobytes():  # three times as fast as `all`
         kind = "a NaN" if np.isnan(values).any() else "an infinite"
         raise TrainingError(f"The environment returned {kind} {what}. Training stopped before using it.")
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from curvrl.envs.worlds.reach import names_client
+from curvrl.envs.worlds.reach import Reached, names_client
 from curvrl.errors import UserError, require
 
 NO_CLIENT = -1
@@ -73,9 +73,9 @@ class Clients:
             self.default = 0
         return self.default == 0
 
-    def read(self, reached: Iterable[tuple[Any, bool]]) -> None:
+    def read(self, reached: Iterable[Reached]) -> None:
         """Learn from what the world's code refers to. Call this inside its scope."""
-        self.copied |= {value.__name__ for value, is_bare in reached if is_bare and needs_client(value)}
+        self.copied |= {value.__name__ for value, is_bare, _ in reached if is_bare and needs_client(value)}
         self._watch()
         if "connect" in self.copied and self._zero_is_taken and (unseen := _connected() - self._earlier - self.opened):
             if self.copied != {"connect"}:  # it has connected before we knew to watch

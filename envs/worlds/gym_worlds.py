@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,10 +16,8 @@ from curvrl.envs.worlds.base import Info, Start, Step, Worlds
 from curvrl.envs.worlds.batches import row, stack
 from curvrl.envs.worlds.chains import fold
 from curvrl.envs.worlds.episodes import Tally, layers, tally, time_limit
-from curvrl.envs.worlds.isolation import Scope, entered, is_known
+from curvrl.envs.worlds.isolation import WATCHED_STEPS, Scope, entered, is_known
 from curvrl.errors import UserError, require
-
-_WATCHED_STEPS = 100
 
 
 class Isolated(gym.Wrapper):
@@ -26,7 +25,7 @@ class Isolated(gym.Wrapper):
 
     def __init__(self, env: gym.Env, scope: Scope) -> None:
         super().__init__(env)
-        self.scope = scope
+        self.scope, self._steps = scope, 0
         scope.is_needed = not all(_uses_no_globals(layer) for layer in layers(env))
         if scope.is_needed:
             scope.read(*(part for layer in layers(env) for part in _parts(layer)))
@@ -40,6 +39,9 @@ class Isolated(gym.Wrapper):
         return start[0], start[1] or {}
 
     def step(self, action: Any) -> Any:
+        self._steps += 1
+        if self._steps == WATCHED_STEPS:
+            self.scope.settle()
         return self.run(self.env.step, action)
 
     def render(self) -> Any:
@@ -72,6 +74,7 @@ class GymWorlds(Worlds):
         self.count, self._envs = len(envs), envs
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
         self._tallies = [tally(env) for env in envs]
+        self._steppers = [env.env.step for env in envs]
         self._needs_scope = any(env.scope.is_needed for env in envs)
         self._steps, self._swaps_random = 0, False
         if envs[0].has_wrapper_attr("action_masks"):
@@ -86,21 +89,22 @@ class GymWorlds(Worlds):
         return start
 
     def reset_ended(self, indices: list[int]) -> dict[int, Start]:
-        envs = [self._envs[index] for index in indices]
         if not self._needs_scope:
-            return {index: env.env.reset() for index, env in zip(indices, envs, strict=True)}
+            return {index: self._envs[index].env.reset() for index in indices}
+        envs = [self._envs[index] for index in indices]
         return dict(zip(indices, self._in_turn(envs, [env.env.reset for env in envs]), strict=True))
 
     def step(self, actions: np.ndarray) -> Step:
         if self._needs_scope:
+            results = self._in_turn(self._envs, self._steppers, actions)
             self._steps += 1
-            calls = [partial(env.env.step, action) for env, action in zip(self._envs, actions, strict=True)]
-            results = self._in_turn(self._envs, calls)
+            if self._steps == WATCHED_STEPS:
+                self._settle()
         else:
-            results = [env.env.step(action) for env, action in zip(self._envs, actions, strict=True)]
+            results = list(map(operator.call, self._steppers, actions))
         try:
             observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-            said = {index: dict(info) for index, info in enumerate(infos) if info}
+            said = {index: dict(info) for index, info in enumerate(infos) if info} if any(infos) else {}
         except (TypeError, ValueError):
             raise UserError(
                 "The environment's step must return (observation, reward, terminated, truncated, info), "
@@ -112,25 +116,29 @@ class GymWorlds(Worlds):
         return self._envs[index].render()
 
     def close(self) -> None:
-        self._tallies = self._maskers = []
+        self._tallies, self._maskers, self._steppers = [], [], []
         for env in self._envs:
             env.close()
 
     def _masks(self) -> list[Any]:
-        return self._in_turn(self._envs, self._maskers)
+        return self._in_turn(self._envs, self._maskers) if self._needs_scope else [own() for own in self._maskers]
 
-    def _in_turn(self, envs: Sequence[Isolated], calls: Sequence[Callable[[], Any]]) -> list[Any]:
-        if not self._needs_scope:
-            return [call() for call in calls]
+    def _settle(self) -> None:
+        for env in self._envs:
+            env.scope.settle()
+        self._needs_scope = entered[-1].is_needed = any(env.scope.is_needed for env in self._envs)
+
+    def _in_turn(self, envs: Sequence[Isolated], calls: Sequence[Callable[..., Any]], *arguments: Any) -> list[Any]:
+        """What each call gives in its world's scope, for that world's row of the arguments."""
         # The state of `random` takes as long to swap as CartPole to step. So worlds that neither name it nor draw in
         # their first steps stay with their shard's, until that is seen to move.
         self._swaps_random |= entered[-1].may_draw
-        with_random = self._swaps_random or self._steps <= _WATCHED_STEPS
+        with_random = self._swaps_random or self._steps < WATCHED_STEPS
         kept = random.getstate() if with_random and not self._swaps_random else None
         results = []
-        for env, call in zip(envs, calls, strict=True):
+        for env, call, *own in zip(envs, calls, *arguments, strict=True):
             env.scope.enter(with_random)
-            results.append(call())
+            results.append(call(*own))
             env.scope.leave(with_random)
         if kept is not None:
             random.setstate(kept)
@@ -176,6 +184,10 @@ class GymWorlds(Worlds):
         for index in indices:
             env = self._envs[index]
             env.run(env.env.set_wrapper_attr, name, value)
+            env.run(env.scope.read, value)  # it may be code
+            self._needs_scope |= env.scope.is_needed
+            self._swaps_random |= env.scope.may_draw
+        self._steppers = [env.env.step for env in self._envs]
 
     def _call(self, indices: list[int], name: str, arguments: Sequence[Any], keywords: Info) -> list[Any]:
         if name in ("reset", "render"):

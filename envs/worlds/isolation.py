@@ -1,6 +1,7 @@
 """What Python keeps once for a process, kept once for each world: the global generators and PyBullet's client."""
 
 import random
+import sys
 import types
 from contextlib import ExitStack
 from typing import Any
@@ -12,7 +13,14 @@ from curvrl.envs.worlds.reach import reach
 from curvrl.envs.worlds.routing import routing
 
 _STREAM = 0x636C  # keeps these streams apart from the one that Gymnasium derives from the same seed
-_DRAWING = {id(own) for own in vars(random).values() if isinstance(getattr(own, "__self__", None), random.Random)}
+#: The ids of what reaches the global generator of `random`, and of what reaches NumPy's.
+_PYTHONS = {id(random), *(id(getattr(random, name)) for name in random.__all__ if name.islower())}
+_NUMPYS = {id(np.random), *(id(getattr(np.random, name)) for name in np.random.__all__ if name.islower())}
+_NUMPYS.discard(id(np.random.default_rng))
+#: Libraries that draw from neither unless they are asked to by name, and cannot be asked for another library.
+_TAME = {None, *sys.stdlib_module_names, "numpy", "gymnasium", "curvrl"} - {"sys", "importlib"}
+#: Until a world has made these steps, all that it draws is seen at once.
+WATCHED_STEPS = 100
 _numpy: Any = np.random  # its stubs lack the two functions for the bit generator
 
 #: The scopes that are entered, the innermost last.
@@ -32,21 +40,30 @@ class Scope:
     def __init__(self, seed: int | None = None, is_needed: bool = True, stream: int = 0) -> None:
         self._stream = _STREAM + stream  # a shard has the seed of its first world
         self.clients = clients.Clients()
-        self.may_draw, self.is_needed = False, is_needed
+        self.may_draw, self.is_needed, self._is_tame = False, is_needed, True
         self._exits: list[ExitStack | None] = []
         self.seed(seed)
 
     def seed(self, seed: int | None) -> None:
         """Call this from outside the scope."""
         python, numpy = np.random.SeedSequence(seed, spawn_key=(self._stream,)).spawn(2)
+        self._sequence = numpy
         generator = random.Random(python.generate_state(4).tobytes())
         self._python, self._next, self._bits = generator.getstate(), generator.getrandbits(32), np.random.MT19937(numpy)
 
     def read(self, *roots: Any) -> None:
         """Learn from the code of these objects what they use. Call this inside the scope."""
         reached = list(reach(*roots))
-        self.may_draw |= any(id(value) in _DRAWING for value, _ in reached)
+        self.may_draw |= any(id(own.value) in _PYTHONS for own in reached)
+        self._is_tame &= not any(id(own.value) in _NUMPYS or own.library not in _TAME for own in reached)
         self.clients.read(reached)
+        self.is_needed |= self.may_draw or not self._is_tame
+
+    def settle(self) -> None:
+        """Do nothing from now on, if its code has not drawn, and shows no way to a generator or to another library."""
+        if self._is_tame and not self.may_draw and not self.clients.opened:
+            now, then = self._bits.state["state"], np.random.MT19937(self._sequence).state["state"]
+            self.is_needed = now["pos"] != then["pos"] or not np.array_equal(now["key"], then["key"])
 
     def enter(self, with_random: bool) -> None:
         """With `leave`, a quick way from one world to the next, inside a `with` that puts the caller's state back."""

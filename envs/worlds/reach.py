@@ -2,16 +2,22 @@
 
 import dis
 import inspect
+import itertools
 import sys
 import sysconfig
 import types
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
-_FIRST_ITEMS = 8  # of a list or dict, which may be a whole data set
+_CONTAINERS, _DATA = (list, tuple, set, dict, deque), (bool, int, float, str, bytes, np.ndarray)
+_MOST_ITEMS = 100  # of a container, which may be a whole data set
+_MOST_VALUES = 20_000
 
 
 class _Names(NamedTuple):
@@ -20,25 +26,30 @@ class _Names(NamedTuple):
     without_client: frozenset[str]
 
 
-def reach(*roots: Any) -> Iterator[tuple[Any, bool]]:
-    """All that the roots hold or name, step by step, but not through installed packages other than their own.
+class Reached(NamedTuple):
+    value: Any
+    is_bare: bool  # used anywhere but in a call that names a `physicsClientId`
+    library: str | None  # the package that it is from, unless its code is read too
 
-    With each comes whether it is used anywhere but in a call that names a `physicsClientId`.
-    """
+
+def reach(*roots: Any) -> Iterator[Reached]:
+    """All that the roots hold or name, step by step, but not through installed packages other than their own."""
     own = {_package(root) for root in roots} - {"builtins", "functools"}
     seen: dict[tuple[int, bool], Any] = {}
     waiting = [(root, True) for root in roots]
-    while waiting:
+    while waiting and len(seen) < _MOST_VALUES:
         value, is_bare = waiting.pop()
         if (id(value), is_bare) not in seen:
             seen[id(value), is_bare] = value
-            yield value, is_bare
+            yield Reached(value, is_bare, None if _is_read(value, own) else _package(value))
             waiting += _named(value, own) if type(value) is types.FunctionType else _held(value, own)
 
 
 def _package(value: Any) -> str:
-    kind = value if issubclass(type(value), type | types.FunctionType) else type(value)
-    return str(kind.__module__).partition(".")[0]
+    if issubclass(type(value), types.ModuleType):
+        return value.__name__.partition(".")[0]
+    kind = value if issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType) else type(value)
+    return (kind.__module__ or "builtins").partition(".")[0]
 
 
 def _is_read(value: Any, own: set[str]) -> bool:
@@ -52,8 +63,9 @@ def _is_read(value: Any, own: set[str]) -> bool:
 def _held(value: Any, own: set[str]) -> list[tuple[Any, bool]]:
     kind = type(value)
     held: list[Any] = []
-    if kind in (list, tuple, dict):
-        held = [item for item, _ in zip(value.values() if kind is dict else value, range(_FIRST_ITEMS), strict=False)]
+    if issubclass(kind, _CONTAINERS):
+        items = itertools.islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
+        held = [item for item in items if type(item) not in _DATA]
     elif kind is partial:
         held = [value.func, *value.args, *value.keywords.values()]
     elif kind in (types.MethodType, staticmethod, classmethod):
@@ -62,7 +74,7 @@ def _held(value: Any, own: set[str]) -> list[tuple[Any, bool]]:
         held = [value.fget, value.fset]
     elif issubclass(kind, type):
         held = [item for parent in value.__mro__ if _is_read(parent, own) for item in vars(parent).values()]
-    elif _is_read(kind, own):
+    elif _is_read(kind, own) or kind is types.SimpleNamespace:
         held = [kind, *getattr(value, "__dict__", {}).values()]
     return [(item, True) for item in held]
 

@@ -281,3 +281,15 @@ def test_a_world_that_seeds_random_itself_gets_that_seeds_numbers():
     alone = Seeding(None)
     alone.reset()
     assert found == [alone.step(action)[0] for action in actions]
+
+
+def test_an_environment_that_shows_no_use_of_the_globals_stops_paying_for_them(monkeypatch):
+    with closing(make_vec_env(Late, 2, 0, workers=1, env_kwargs={"draws": lambda: np.sqrt(0.25)})) as env:
+        env.reset()
+        for _ in range(150):
+            env.step(np.zeros(2, int))
+        with monkeypatch.context() as patch:
+            patch.delattr(np.random, "set_bit_generator")
+            assert env.step(np.zeros(2, int))[0].tolist() == [0.5, 0.5]
+        env.set_attr("draws", lambda: np.random.rand())
+        np.testing.assert_array_equal(env.step(np.zeros(2, int))[0], late_draws(np.random.rand, 2)[0])
