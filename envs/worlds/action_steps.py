@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,33 +18,52 @@ _SIZES = np.outer(10.0 ** np.arange(-4, 7), [1, 3]).ravel()
 _ARRAYS = (spaces.Box, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-def fit_steps(function: _Function, restart: Callable[[], Any], outer: Any, inner: Any) -> Steps | None:
+def fit_steps(
+    function: _Function, restart: Callable[[], Any], outer: Any, inner: Any, guess: Steps | None = None
+) -> Steps | None:
     """The steps that do what `function` does to actions of the space `outer`, or None if there are none.
 
     Args:
         restart: begins an episode, which must not change the function.
+        guess: steps to check first, which is quicker than finding them.
     """
     restart()
     sampler = copy.deepcopy(outer)
     sampler.seed(0)
-    samples = [sampler.sample() for _ in range(_CHECKS)]
     steps: Steps = []
+    more: list[Any] = []
     if isinstance(outer, spaces.Discrete) and inner.shape is not None and outer.n <= _MOST_ROWS:
         steps = _table(function, outer, inner)
     elif isinstance(outer, _ARRAYS) and isinstance(inner, _ARRAYS) and outer.shape == inner.shape:
+        if guess and _is_surely(guess, function, restart, outer, inner):
+            return guess
         ladder, results = _tried(function, outer, inner)
-        steps = _line(ladder, results)
-        mixed = np.random.default_rng(0).permuted(np.concatenate([ladder, ladder]), axis=0)
-        samples += list(mixed.astype(outer.dtype))
+        steps, more = (
+            _line(ladder, results),
+            list(np.random.default_rng(0).permuted(ladder, axis=0).astype(outer.dtype)),
+        )
     elif outer != inner:
         return None
-    for count, action in enumerate(samples):
-        if count == len(samples) // 2:
+    samples = [sampler.sample() for _ in range(_CHECKS)] + more
+    return steps if _fits(steps, function, restart, samples, outer, inner) else None
+
+
+def _is_surely(guess: Steps, function: _Function, restart: Callable[[], Any], outer: Any, inner: Any) -> bool:
+    """Whether a guess holds across both spaces and far outside them."""
+    with suppress(AssertionError, LookupError, ValueError):
+        actions = [*_across(outer)[::4], *_across(inner)[::4], *(np.full(outer.shape, far) for far in (-1e6, 1e6))]
+        return outer.dtype.kind == "f" and _fits(guess, function, restart, actions, outer, inner)
+    return False
+
+
+def _fits(steps: Steps, function: _Function, restart: Callable[[], Any], actions: Any, outer: Any, inner: Any) -> bool:
+    for count, action in enumerate(actions):
+        if count == len(actions) // 2:
             restart()
         found = function(copy.deepcopy(action))
         if not (_agrees(steps, action, found, inner) if outer.shape is not None else _same(outer, action, found)):
-            return None
-    return steps
+            return False
+    return True
 
 
 def _table(function: _Function, outer: spaces.Discrete, inner: Any) -> Steps:

@@ -37,20 +37,25 @@ def action_map(env: Any) -> dict[str, Any] | None:
         `{"affine": [scale, shift]}`, `{"clip": [low, high]}`, or `{"table": array}`, whose rows an action indexes.
         Or `{"refused": name}`, for a wrapper that these cannot express, or that differs from world to world.
     """
-    found = fold(env, _map)
+    found = fold(env, partial(_map, {}))
     if found.steps is None:
         return {"refused": found.wrapper}
     return {"space": found.space, "steps": found.steps} if found.steps else None
 
 
-def _map(layer: Any, beneath: list[_Map]) -> _Map:
+def _map(known: dict[Any, Steps | None], layer: Any, beneath: list[_Map]) -> _Map:
+    """`known` has what the wrapper in each place did in the last world, which it probably does in the next."""
     if not beneath:
         return _Map(_space(layer), [], "")
     inner = beneath[0]
     for other in beneath[1:]:
         if not data_equivalence(other.steps, inner.steps, exact=True):
             return _Map(None, None, inner.wrapper or other.wrapper)
-    if inner.steps is None or (steps := _steps(layer)) == []:
+    if inner.steps is None:
+        return inner
+    place = type(layer), len(inner.steps)
+    known[place] = steps = _steps(layer, known.get(place))
+    if steps == []:
         return inner
     return _Map(inner.space, None if steps is None else steps + inner.steps, type(layer).__name__)
 
@@ -59,7 +64,7 @@ def _space(layer: Any) -> Any:
     return getattr(layer, "single_action_space" if isinstance(layer, VectorEnv) else "action_space", None)
 
 
-def _steps(layer: Any) -> Steps | None:
+def _steps(layer: Any, guess: Steps | None) -> Steps | None:
     kind: type = type(layer)
     if is_sb3(layer, "VecEnvWrapper"):
         return None if _alters_actions(kind) or layer.action_space != _space(layer.venv) else []
@@ -71,13 +76,13 @@ def _steps(layer: Any) -> Steps | None:
         return []
     try:
         with trying(layer) as trial:
-            steps = fit_steps(partial(_passed_on, trial, outer, inner), trial.wrapper.reset, outer, inner)
+            steps = fit_steps(partial(_passed_on, trial, outer), trial.wrapper.reset, outer, inner, guess)
             return None if trial.has_drawn() else steps
     except Exception:  # it needs more than an action, such as the environment's state
         return None
 
 
-def _passed_on(trial: Trial, outer: Any, inner: Any, action: Any) -> Any:
+def _passed_on(trial: Trial, outer: Any, action: Any) -> Any:
     wrapper = trial.wrapper
     is_vector = isinstance(wrapper, VectorEnv)
     if is_vector and isinstance(action, np.ndarray):

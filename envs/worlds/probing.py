@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import itertools
 import pickle
 import random
 import types
@@ -125,9 +126,10 @@ class _StandIn:
 
     def _observation(self) -> Any:
         if "_seen" not in vars(self):
-            self._seen = copy.deepcopy(self._env.observation_space)
-            self._seen.seed(0)
-        return self._seen.sample()
+            space = copy.deepcopy(self._env.observation_space)
+            space.seed(0)
+            self._seen = itertools.cycle([space.sample() for _ in range(3)])
+        return next(self._seen)
 
 
 def _named_generators(kind: type) -> list[Any]:
