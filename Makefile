@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FOR_TRAINING := .venv/.installed-for-training
 INSTALLED := .venv/.installed
 
 # Modules are compiled when they are first used, which is far quicker than compiling all of them at install.
@@ -7,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test lint
 
-train: $(INSTALLED)
+train: $(FOR_TRAINING)
 	$(BIN)/python train.py --env HopperBulletEnv-v0 $(ARGS)
 
 test: $(INSTALLED)
@@ -19,7 +20,13 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(INSTALLED): pyproject.toml requirements.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+$(FOR_TRAINING): pyproject.toml requirements.txt | $(BIN)/pip
 	$(BIN)/pip install --no-compile -r requirements.txt
 	touch $@
+
+$(INSTALLED): pyproject.toml requirements.txt tests/requirements.txt | $(BIN)/pip
+	$(BIN)/pip install --no-compile -r tests/requirements.txt
+	touch $@ $(FOR_TRAINING)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
