@@ -9,7 +9,8 @@ from pathlib import Path
 
 from curvrl.common.files import atomic_write
 
-_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
+#: Not a number, a dash, a phone number or a handle, none of which can call anything in a spreadsheet.
+_FORMULA = re.compile(r"\s*(?:=|@(?![\w.]*$)|[+-](?![\d .,()-]*$|[\d.]+[eE][+-]?\d+$))")
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
@@ -39,5 +40,4 @@ def format_cell(cell: object) -> str:
 
 
 def _not_a_formula(cell: object) -> object:
-    is_formula = isinstance(cell, str) and cell.lstrip()[:1] in ("=", "+", "-", "@") and not _NUMBER.fullmatch(cell)
-    return f"'{cell}" if is_formula else cell
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

@@ -52,6 +52,8 @@ class Complete(TaskSettings):
     """The decimal mark."""
     columns: tuple[_Text, ...] | None = None
     """ROW COLUMN VALUE: the columns of a long table, by name or by number from 1."""
+    keep: tuple[_Text, ...] | None = None
+    """More columns of a wide table that hold no quantity and stay as they are, by name or by number from 1."""
     cells: Path | None = None
     """For a long table, a file with the row and column of each cell to predict. By default, its own."""
 
@@ -71,7 +73,7 @@ def complete_file(settings: Complete, folder: Path, progress: Progress) -> Repor
             settings.cells is None and settings.columns is None,
             f"--cells and --columns are for a long table, but {settings.file} is read as wide. Give --layout long.",
         )
-        table = WideTable(sheet, settings.header, settings.labels, settings.decimal)
+        table = WideTable(sheet, settings.header, settings.labels, settings.decimal, settings.keep or ())
         table.require_gaps()
     require(
         sum(table.matrix.shape) * (min(settings.rank, *table.matrix.shape) + 1) <= MAX_PARAMETERS,
@@ -98,7 +100,7 @@ def complete_file(settings: Complete, folder: Path, progress: Progress) -> Repor
 
 
 def _is_long(settings: Complete, sheet: Sheet) -> bool:
-    return settings.columns is not None or (settings.labels is None and is_long(sheet))
+    return settings.columns is not None or (settings.labels is None and settings.keep is None and is_long(sheet))
 
 
 def _check_out(settings: Complete, folder: Path) -> None:

@@ -7,22 +7,20 @@ import numpy as np
 
 from curvrl.errors import UserError
 from curvrl.tasks.completion.numbers import is_gap, is_word, rough_value
+from curvrl.tasks.completion.quantities import is_id_name, is_text
 from curvrl.tasks.completion.sheet import Sheet
 from curvrl.tasks.completion.values import rating_range
 
 _SAMPLE = 1000  # cells along a line
 _OTHERS = 20  # lines beside it
-_ID_NAME = re.compile(r"(?i:(.*[ _.-])?(id|zip|(zip|post|postal)[ _.-]?code|plz|sku)|unnamed: 0)|.*[a-z](Id|ID)")
 # These name the labels in the first column, but may be a variable in another.
 _FIRST_NAMES = ("", "index", "year", "no", "nr", "#", "code", "key", "name", "user", "userid", "item", "customer")
 
 
-def is_id_name(name: str) -> bool:
-    return _ID_NAME.fullmatch(name.strip()[-100:]) is not None
-
-
 def has_header(sheet: Sheet) -> bool:
     top, body = sheet.cells[0, :_SAMPLE], sheet.without_codes(sheet.cells[1 : 1 + _OTHERS, :_SAMPLE])
+    telling = [column for column, cell in enumerate(top) if not (column and _is_more_text(cell, body[:, column]))]
+    top, body = top[telling], body[:, telling]
     corner, names = top[0], [cell for cell in top[1:] if cell.strip()]
     words = sum(map(is_word, sheet.without_codes(top[1:])))
     if words:
@@ -52,6 +50,19 @@ def count_label_columns(sheet: Sheet, top: int, used: list[int]) -> int:
     if verdict is None:
         raise UserError(f"{sheet.path}, column {used[0] + 1} may be labels or values. Give --labels or --no-labels.")
     return int(verdict)
+
+
+def numbers_its_lines(sheet: Sheet, top: int, column: int, others: Sequence[int]) -> bool:
+    """Whether a column that counts the lines is no quantity, as it would be in a table of such counts."""
+    rows = sheet.cells[top : top + _SAMPLE]
+    return _are_names(sheet, rows[:, column], sheet.without_codes(rows[:, others[:_OTHERS]].T), is_header=False) is True
+
+
+def _is_more_text(first: str, below: np.ndarray) -> bool:
+    """Text over text of its own kind may be a name or a value, and so tells nothing."""
+    cells = [cell for cell in below if cell]
+    has_digits = {any(map(str.isdigit, cell)) for cell in cells}
+    return is_word(first) and is_text(cells) and any(map(str.isdigit, first)) in has_digits
 
 
 def _names_labels(name: str) -> bool:

@@ -9,8 +9,8 @@ import pandas as pd
 import scipy.sparse
 
 from curvrl.errors import UserError, require
-from curvrl.tasks.completion.names import is_id_name
 from curvrl.tasks.completion.numbers import Codes
+from curvrl.tasks.completion.quantities import is_id_name
 from curvrl.tasks.completion.roles import is_key_name
 
 

@@ -7,13 +7,14 @@ import numpy as np
 
 from curvrl.errors import UserError, require, unknown_name
 from curvrl.tasks.completion.numbers import is_word, rough_value
+from curvrl.tasks.completion.quantities import is_text
 from curvrl.tasks.completion.sheet import Sheet
 
 _VALUE_NAMES = ("value", "rating", "score")
 _KEY_NAMES = ("user", "customer", "item", "movie", "film", "product", "row", "col", "column")
 _SPARE_NAMES = ("", "unnamed0", "timestamp")  # pandas writes its index under no name
 _COUNTER_NAMES = ("id", "index", "no", "nr")
-_SAMPLE = 2000
+_SAMPLE, _FEW = 2000, 50
 
 
 def plain_name(cell: str) -> str:
@@ -66,17 +67,19 @@ def find_roles(sheet: Sheet, given: Sequence[str] | None) -> list[int]:
         roles, is_sure = _likely_roles(sheet)
         require(is_sure, f"{sheet.path} has several columns that may hold ids. Give --columns ROW COLUMN VALUE.")
         return roles
-    names = [cell.strip().casefold() for cell in sheet.cells[0]]
-    roles = []
-    for name in given:
-        if name.isdecimal() and 1 <= int(name) <= len(names):
-            roles.append(int(name) - 1)
-        elif names.count(name.casefold()) == 1:
-            roles.append(names.index(name.casefold()))
-        else:
-            raise unknown_name("column", name, sheet.cells[0])
+    roles = [find_column(sheet, name) for name in given]
     require(len(set(roles)) == len(roles) == 3, "--columns takes three different columns: ROW COLUMN VALUE.")
     return roles
+
+
+def find_column(sheet: Sheet, name: str) -> int:
+    """By its name, or by its number from 1."""
+    names = [cell.strip().casefold() for cell in sheet.cells[0]]
+    if name.isdecimal() and 1 <= int(name) <= len(names):
+        return int(name) - 1
+    if names.count(name.casefold()) != 1:
+        raise unknown_name("column", name, sheet.cells[0])
+    return names.index(name.casefold())
 
 
 def has_long_header(sheet: Sheet, roles: Sequence[int]) -> bool:
@@ -99,6 +102,12 @@ def _likely_roles(sheet: Sheet) -> tuple[list[int], bool]:
             kept = [column for column in columns if names[column] not in spare]
             is_counter = len(set(sheet.cells[:, columns[0]])) == len(sheet.cells)
             columns = kept if len(kept) >= 3 and (spare is _SPARE_NAMES or is_counter) else columns
-    value = next((column for column in columns if names[column] in _VALUE_NAMES), columns[2])
+    given = (
+        (own, [cell for cell in sheet.cells[1:_FEW, own] if not sheet.codes.marks_gap(cell)]) for own in columns[2:]
+    )
+    third = next((own for own, cells in given if not is_text(cells)), columns[2])
+    value = next((column for column in columns if names[column] in _VALUE_NAMES), third)
     keys = [column for column in columns if column != value]
+    if len(named := [key for key in keys if is_key_name(top[key])]) == 2:
+        return [*named, value], True
     return [*keys[:2], value], len(keys) == 2 or keys[2] > value

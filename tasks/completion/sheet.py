@@ -70,7 +70,8 @@ class Sheet:
         if None in texts:
             code = texts.index(None)
             if is_word(distinct[code]):
-                raise UserError(f"{first_place(code)} is not a number. Correct it, or name it with --missing.")
+                keep = " If the column holds no quantity, give --keep." * (len(columns) > 1)
+                raise UserError(f"{first_place(code)} is not a number. Correct it, or name it with --missing.{keep}")
             raise UserError(f"{first_place(code)} does not use the file's decimal mark. Correct it.")
         values = np.array([float(text or "nan") for text in texts])
         values[np.isin(values, list(self.codes.numbers))] = np.nan

@@ -6,18 +6,23 @@ import numpy as np
 
 from curvrl.errors import UserError, require
 from curvrl.tasks.completion.fit import Completion
-from curvrl.tasks.completion.names import count_label_columns, has_header, is_id_name
+from curvrl.tasks.completion.names import count_label_columns, has_header, numbers_its_lines
 from curvrl.tasks.completion.numbers import Decimal
+from curvrl.tasks.completion.quantities import are_codes, counts_lines, is_text
+from curvrl.tasks.completion.roles import find_column
 from curvrl.tasks.completion.sheet import Sheet
 from curvrl.tasks.completion.values import number_format, suspected_code
 
 _TOTAL_NAMES = ("total", "totals", "grand total", "sum")
+_SAMPLE = 200  # cells of a column
 
 
 class WideTable:
-    """`header` and `labels` say whether the first row and column are names; None works it out."""
+    """`header` and `labels` say whether the first row and column are names, or None. `keep` adds columns of labels."""
 
-    def __init__(self, sheet: Sheet, header: bool | None, labels: bool | None, decimal: Decimal | None) -> None:
+    def __init__(
+        self, sheet: Sheet, header: bool | None, labels: bool | None, decimal: Decimal | None, keep: Sequence[str] = ()
+    ) -> None:
         cells = sheet.cells
         require(len(cells) > 1, f"{sheet.path} has only one row.")
         top = int(has_header(sheet) if header is None else header)
@@ -29,9 +34,16 @@ class WideTable:
         bottom = len(cells) - (left > 0 and cells[-1, used[0]].strip(" :").lower() in _TOTAL_NAMES)
 
         def is_label(column: int) -> bool:
-            return (labels is not False and is_id_name(cells[0, column])) or _is_text(sheet, cells[1:bottom, column])
+            own = cells[top:bottom, column]
+            given = [cell for cell in own[:: -(-len(own) // _SAMPLE) or 1] if not sheet.codes.marks_gap(cell)]
+            given = given or [cell for cell in own if not sheet.codes.marks_gap(cell)]
+            return is_text(given) or (labels is not False and are_codes(cells[0, column] if top else "", given))
 
-        numeric = [column for column in used[left:] if not (top and is_label(column))]
+        kept = {find_column(sheet, name) for name in keep}
+        numeric = [column for column in used[left:] if column not in kept and not is_label(column)]
+        for column in [own for own in numeric if labels is not False and counts_lines(cells[top:bottom, own])]:
+            if numbers_its_lines(sheet, top, column, [other for other in numeric if other != column]):
+                numeric.remove(column)
         require(numeric, f"{sheet.path} has no column of numbers.")
         self.matrix, self._texts = (part[: bottom - top] for part in sheet.numbers(top, numeric, decimal))
         self._sheet, self._top, self._left, self._used, self._numeric = sheet, top, left, used, numeric
@@ -41,6 +53,11 @@ class WideTable:
             + ("" if bottom == len(cells) else ", whose last row is a total that stays as it is")
         )
         self.notes = []
+        if carried := sorted({*used[left:]} - {*numeric}):
+            named = ", ".join(repr(cells[0, own][:40]) if top else str(own + 1) for own in carried[:10])
+            self.notes.append(
+                f"These columns hold no quantity, and stay as they are: {named}{', ...' * (len(carried) > 10)}."
+            )
         if not others and (np.diff(sheet.lines[top:]) > 1).any():
             self.notes.append("Blank lines are left out, so the rows below them move up.")
         if not top and len(used) < cells.shape[1]:
@@ -75,9 +92,3 @@ class WideTable:
             row[numeric] = [text or format(*own) for text, *own in zip(texts, values.tolist(), formats, strict=True)]
             yield row[used].tolist()
         yield from cells[self._top + len(filled) :, used]
-
-
-def _is_text(sheet: Sheet, cells: np.ndarray) -> bool:
-    """Whether a column holds names or remarks, as opposed to numbers with a unit or a typing error."""
-    initials = (cell.strip()[0].isalpha() for cell in cells if not sheet.codes.marks_gap(cell))
-    return next(initials, False) and all(initials)

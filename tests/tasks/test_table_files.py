@@ -1,9 +1,11 @@
 import csv
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from curvrl.common.tables import write_csv
 from curvrl.errors import UserError
 from curvrl.tasks.completion import sheet
 from curvrl.tasks.completion.long import LongTable
@@ -109,7 +111,7 @@ def test_a_named_value_may_stand_in_any_column(read):
         ("area,a,b\n10115,1,\n80331,2,4\n10115,,5\n50667,3,1\n", "Give --labels"),
         ("who,a,b\n" + "".join(f"{n * 5 % 9},{n},{n % 3 or ''}\n" for n in range(9)), "Give --labels"),
         ("who,a,b\n17,1.5,\n4,20.2,4.1\n9,,5.5\n12,3.3,1.2\n", "Give --labels"),
-        ("shop," + LONG.replace("\n", "\nx,", 6).replace("x,1", "y,3").replace("x,3", "x,1"), "Give --columns"),
+        ("shop," + LONG.replace("user", "buyer").replace("\n", "\nx,", 6).replace("x,1", "y,1"), "Give --columns"),
     ],
 )
 def test_a_fault_is_named_with_its_place(read, text, message):
@@ -276,3 +278,48 @@ def test_any_spelling_reads_back_as_the_same_matrix_and_labels(table, layout):
             for i, j, value in zip(*found.matrix.coords, found.matrix.data, strict=True):
                 values[rows.index(found.labels[0][i]), columns.index(found.labels[1][j])] = value
         np.testing.assert_array_equal(values, matrix, f"seed {seed}")
+
+
+NO_QUANTITIES = {
+    "day": ["2024-01-31", "2024-02-29", "", "2024-04-30", "2024-05-31", "2024-06-30"],
+    "on": ["31.01.2024", "29.02.2024", "", "30.04.2024", "31.05.2024", "30.06.2024"],
+    "at": ["08:15", "09:00", "NA", "12:30", "17:45", "23:59"],
+    "flat": ["12A", "7B", "3", "41C", "", "9A"],
+    "firm": ["3M", "Acme", "7-Eleven", "(none)", "-", "@shop"],
+    "reach": ["+49 30 1234", "+1 (555) 010", "", "+44 20 79", "+33 1 42", "-"],
+    "branch": ["00123", "04500", "", "12000", "00007", "31000"],
+    "seen": ["20240131", "20240229", "20230101", "", "20240531", "20220630"],
+    "year": ["1999", "2004", "", "2004", "2011", "1987"],
+    "product code": ["4711", "815", "", "4711", "99", "1234"],
+    "line": ["1", "2", "3", "4", "5", "6"],
+    "notes": [""] * 6,
+}
+QUANTITIES = [[1.5, 20.25, -3], [2.5, np.nan, 4], [np.nan, 8.5, 12], [0.5, 7, 1], [4.5, 9.5, np.nan], [3, 11.5, 2.5]]
+
+
+@pytest.mark.parametrize("place", range(4))
+@pytest.mark.parametrize("name", NO_QUANTITIES)
+def test_a_column_that_is_no_quantity_is_carried_through_wherever_it_stands(table, tmp_path, name, place):
+    rows = [["rain", "sun", "wind"], *([f"{value}".replace("nan", "") for value in row] for row in QUANTITIES)]
+    for row, cell in zip(rows, [name, *NO_QUANTITIES[name]], strict=True):
+        row.insert(place, cell)
+    write_csv(tmp_path / "given.csv", rows)
+    wide = table((tmp_path / "given.csv").read_bytes())
+    np.testing.assert_array_equal(wide.matrix, QUANTITIES)
+    write_csv(tmp_path / "out.csv", wide.completed_rows(SimpleNamespace(filled=lambda: np.ones((6, 3)))))
+    assert [row[place] for row in csv.reader((tmp_path / "out.csv").open())] == [name, *NO_QUANTITIES[name]]
+
+
+def test_text_beside_numbers_makes_no_header_and_no_value(table):
+    wide = table("1.5,red,,Oslo\n2.5,blue,7.5,Lima\n,red,8.5,Rome\n0.5,green,9.25,Bern\n")
+    np.testing.assert_array_equal(wide.matrix, [[1.5, np.nan], [2.5, 7.5], [np.nan, 8.5], [0.5, 9.25]])
+    long = table(LONG.replace("rating", "day,stars").replace("0,", "0,2024-01-31,"))
+    assert sorted(long.matrix.data) == [1, 1.5, 2, 3, 4.5, 5]
+    long = table("".join(f"{day},{line}\n" for day, line in zip(["when", *"abcdef"], LONG.split(), strict=True)))
+    assert long.matrix.shape == (3, 2)
+
+
+def test_numbers_with_a_unit_are_refused_unless_they_are_kept(table, tmp_path):
+    with pytest.raises(UserError, match="--keep"):
+        table("rain,mass,sun\n1.5,2 kg,\n2.5,3 kg,7\n,4 kg,8.5\n")
+    assert WideTable(sheet.read_sheet(tmp_path / "in.csv"), None, None, None, ["Mass"]).matrix.shape == (3, 2)
