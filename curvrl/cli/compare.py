@@ -1,4 +1,4 @@
-"""Compare runs, ours, Stable-Baselines3's or CleanRL's, with error bars over their seeds."""
+"""Compare runs, ours, Stable-Baselines3's, CleanRL's or rsl_rl's, with error bars over their seeds."""
 
 from collections.abc import Sequence
 

@@ -170,3 +170,36 @@ def test_nothing_is_left_out_or_counted_twice_without_a_note(compare, tmp_path):
     rows, notes = compare()
     assert seeds(rows)["PPO"] == seeds(rows)["broken"] == 1 and len(rows) == 3
     assert all(words in notes for words in ("is a copy of", "not finite", "named after its folder"))
+
+
+def write_rsl(folder, envs, iterations, before=0, collecting="Perf/collection_time"):
+    """A learner that scores a point for each 24,576 steps, logged as rsl_rl does."""
+    with closing(EventWriter(folder)) as events:
+        for done, it in enumerate(iterations, 1):
+            seconds = 0.7 + 0.013 * it
+            timings = {"Perf/total_fps": int(24 * envs / (seconds + 0.2)), "Perf/learning_time": 0.2}
+            for tag, value in (
+                timings | {collecting: seconds, "Train/mean_reward": before + done * envs / 1024}
+            ).items():
+                events.add(it, {tag: value})
+            events.add(int(done * seconds), {"Train/mean_reward/time": -1})
+
+
+@pytest.mark.parametrize("tag", [RETURN_TAG, "Train/mean_reward"])
+def test_rsl_rls_iterations_become_environment_steps(compare, tmp_path, tag):
+    write_rsl(tmp_path / "logs/few", 1024, range(100), collecting="Perf/collection time")
+    write_rsl(tmp_path / "logs/many", 4096, range(100))
+    write_rsl(tmp_path / "logs/resumed", 1024, range(20))
+    write_rsl(tmp_path / "logs/resumed", 2048, range(20, 70), before=20)
+    rows, notes = compare(tag=tag, env=["Ant-v5"])
+    assert [row.final_return for row in rows.values()] == pytest.approx([100] * 3)
+    assert "at step 2,457,600" in notes and "98,304 steps" in notes
+
+
+def test_logs_that_do_not_tell_their_environment_steps_are_refused(compare, tmp_path):
+    write_rsl(tmp_path / "logs/run", 1024, range(5), collecting="other")
+    with pytest.raises(UserError, match="lacks the timings"):
+        compare()
+    for tag in ("Train/mean_reward/time", "rewards/iter", "Reward / Total reward (mean)"):
+        with pytest.raises(UserError, match="steps"):
+            compare(tag=tag)

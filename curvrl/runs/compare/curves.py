@@ -1,4 +1,4 @@
-"""Learning curves from a folder's event files: ours, Stable-Baselines3's and CleanRL's."""
+"""Learning curves from a folder's event files: ours, Stable-Baselines3's, CleanRL's and rsl_rl's."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from curvrl.common.events import OWN_EVENT_FILE, SECONDS_TAG, event_files, read_events, scalars
+from curvrl.runs.compare.iterations import RSL_RETURN_TAG, RSL_TAGS, count_in_steps
 
 RETURN_TAG = "rollout/ep_rew_mean"
 EPISODE_TAG = "charts/episodic_return"  # CleanRL's, with a point for each episode
@@ -45,13 +46,14 @@ def read_curves(folder: Path, tag: str, notes: list[str]) -> list[Curve]:
     paths = event_files(folder)
     if own := [path for path in paths if OWN_EVENT_FILE.fullmatch(path.name)]:
         notes += [f"{path} is not one of its run's own files, and is left out." for path in paths if path not in own]
-    tags = [tag, EPISODE_TAG] if tag == RETURN_TAG else [tag]
-    files = [read_events(path, [*tags, _CLEANRL_SETTINGS], notes) for path in own or paths]
+    tags = [tag, EPISODE_TAG, RSL_RETURN_TAG] if tag == RETURN_TAG else [tag]
+    files = [read_events(path, [*tags, _CLEANRL_SETTINGS, *RSL_TAGS], notes) for path in own or paths]
+    count_in_steps(folder, files, notes)
     for logged in tags:
         if curves := _runs(folder, files, logged, notes):
             if len(curves) > 1:
                 notes.append(f"The steps in {folder} start again, so it is read as {len(curves)} runs.")
-            return [_curve(folder, logged, *run, by_episode=logged != tag) for run in curves]
+            return [_curve(folder, logged, *run, by_episode=logged == EPISODE_TAG != tag) for run in curves]
     notes.append(f"{folder} has no {tag}, and is left out.")
     return []
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from curvrl.common.events import EVENT_FILES
 from curvrl.errors import require, unknown_name
 from curvrl.runs.compare.curves import EPISODE_TAG, EPISODES_IN_MEAN, Curve, read_curves
+from curvrl.runs.compare.iterations import require_steps
 from curvrl.runs.compare.mean_curves import is_mean_curve
 from curvrl.runs.compare.naming import UNNAMED, Run, add_differences, from_config, from_names
 
@@ -19,6 +20,7 @@ def read_runs(
     roots: Sequence[Path], tag: str, envs: Sequence[str], groups: Sequence[str], notes: list[str]
 ) -> list[Run]:
     """Every run under `roots`, with a note for each that is left out. `envs` and `groups` are the user's names."""
+    require_steps(tag)
     default_envs = {text for text in envs if "=" not in text}
     require(len(default_envs) <= 1, "Say which runs each environment has, as in: --env Pong-v5=logs/pong")
     folders = _folders(roots, notes)
@@ -26,7 +28,7 @@ def read_runs(
     method_of = _assigned("--group", groups, folders)
     curves = [curve for folder in folders for curve in read_curves(folder, tag, notes)]
     require(curves, f"No run has logged {tag}. Choose another with --tag. SB3 logs returns only under a Monitor.")
-    if any(curve.tag != tag for curve in curves):
+    if any(curve.tag == EPISODE_TAG != tag for curve in curves):
         notes.append(f"Runs that log {EPISODE_TAG} are scored by the mean of their last {EPISODES_IN_MEAN} episodes.")
 
     runs: list[Run] = []
