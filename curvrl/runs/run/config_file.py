@@ -1,38 +1,36 @@
 """Settings as people write them: YAML, JSON or TOML files, and `name=value` on the command line."""
 
 import datetime
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.representer import SafeRepresenter
+from ruamel.yaml import YAMLError
 
 from curvrl.common.files import atomic_write, read_text
 from curvrl.errors import UserError, require
+from curvrl.runs.run import yaml_text
+from curvrl.runs.run.yaml_text import MAX_DEPTH, WORDS, Unquoted
 
-_MAX_BYTES = 1_000_000
-_TEXT, _TUPLE = "tag:yaml.org,2002:str", "tag:yaml.org,2002:python/tuple"
-#: YAML 1.2 reads 1e-3 as a number, but these as text, and an environment would take the text "no" for true.
-_WORDS: dict[str, bool | None] = {"None": None} | {
-    spelling: meaning
-    for word, meaning in {"yes": True, "on": True, "no": False, "off": False}.items()
-    for spelling in (word, word.title(), word.upper())
-}
+_MAX_BYTES, _MAX_BITS = 1_000_000, 512
 _TAKES_OFF_AS_A_WORD = "shrinkage"
+_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_PART}\.){{{MAX_DEPTH}}}", re.MULTILINE)
+#: ruamel lets some of Python's own errors through, as for `!!bool maybe`.
+_UNREADABLE = (YAMLError, ArithmeticError, AssertionError, LookupError, RecursionError, TypeError, ValueError)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
     """A file's settings. Names may be spelled as their flags are, in any letter case."""
     text = read_text(path, _MAX_BYTES)
     try:
-        values = _plain(tomllib.loads(text) if path.suffix.lower() == ".toml" else _yaml().load(text))
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        values = _plain(_toml(text) if path.suffix.lower() == ".toml" else yaml_text.load(text))
+    except _UNREADABLE as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
-        reason = " ".join(str(getattr(error, "problem", error)).split())
+        reason = " ".join(str(getattr(error, "problem", error)).split())[:300]
         hint = ". The file has no-break spaces, which look like spaces but are not." if "\xa0" in text else ""
         raise UserError(f"Cannot read {path}{place}: {reason}{hint}") from None
     require(isinstance(values, dict), f"{path} must hold settings, such as 'env: CartPole-v1', one on each line.")
@@ -51,7 +49,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def write_settings(path: Path, settings: Mapping[str, Any]) -> None:
     with atomic_write(path) as file:
-        _yaml().dump(dict(settings), file)
+        yaml_text.dump(settings, file)
 
 
 def parse_pairs(pairs: Iterable[str], *, lists: bool = False) -> dict[str, Any]:
@@ -75,57 +73,32 @@ def parse_value(text: str, name: str = "") -> Any:
     if text.startswith("#"):  # a colour, not a comment
         return text
     try:
-        return _plain(_yaml().load(text), name)
-    except (YAMLError, ValueError, TypeError, RecursionError):
+        return _plain(yaml_text.load(text), name)
+    except _UNREADABLE:
         raise UserError(f"Cannot read the value {text!r}. Put text in quotes and lists in brackets.") from None
 
 
-class _Unquoted(str):
-    pass
+def _toml(text: str) -> dict[str, Any]:
+    if _LONG_KEY.search(text):  # tomllib's memory grows with the square of a key's parts
+        raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH}")
+    return tomllib.loads(text)
 
 
-class _Constructor(SafeConstructor):
-    def text(self, node: Any) -> str:
-        return node.value if node.style else _Unquoted(node.value)
-
-    def fixed_list(self, node: Any) -> tuple[Any, ...]:
-        return tuple(self.construct_sequence(node, deep=True))
-
-
-class _Representer(SafeRepresenter):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def fixed_list(self, items: tuple[Any, ...]) -> Any:
-        return self.represent_sequence(_TUPLE, items, flow_style=True)
-
-    def text(self, text: str) -> Any:
-        return self.represent_scalar(_TEXT, text, style="'" if text in _WORDS else None)
-
-
-_Constructor.add_constructor(_TEXT, _Constructor.text)
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.text)
-_Constructor.add_constructor(_TUPLE, _Constructor.fixed_list)
-_Representer.add_representer(str, _Representer.text)
-_Representer.add_representer(tuple, _Representer.fixed_list)
-
-
-def _plain(value: Any, name: str = "") -> Any:
-    """With its words read, and with dates as text, which is all that a checkpoint can hold."""
+def _plain(value: Any, name: str = "", depth: int = 0) -> Any:
+    """With its words read, and with dates as text. A checkpoint can hold all that is left."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH}")
     if isinstance(value, dict):
         return {
-            str(key) if isinstance(key, str) else _plain(key): _plain(item, str(key)) for key, item in value.items()
+            str(key) if isinstance(key, str) else _plain(key, "", depth + 1): _plain(item, str(key), depth + 1)
+            for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return type(value)(_plain(item, name) for item in value)
-    if isinstance(value, _Unquoted):
-        return str(value) if value == "off" and name.endswith(_TAKES_OFF_AS_A_WORD) else _WORDS.get(value, str(value))
+        return type(value)(_plain(item, name, depth + 1) for item in value)
+    if isinstance(value, Unquoted):
+        return str(value) if value == "off" and name.endswith(_TAKES_OFF_AS_A_WORD) else WORDS.get(value, str(value))
+    if isinstance(value, set | bytes):
+        raise ValueError(f"{name or 'it'} holds {type(value).__name__}, and may hold numbers, text, lists and mappings")
+    if isinstance(value, int) and value.bit_length() > _MAX_BITS:
+        raise ValueError(f"{name or 'it'} holds a number that is too large")
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value
-
-
-def _yaml() -> YAML:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor, yaml.Representer = _Constructor, _Representer
-    yaml.default_flow_style = False
-    yaml.representer.sort_base_mapping_type_on_output = False
-    return yaml
