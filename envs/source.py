@@ -49,8 +49,7 @@ class Source(Settings):
     def from_file(values: Mapping[str, Any], path: str | Path | None = None) -> "Source":
         """From the settings in the checkpoint or run folder at `path`. Nothing is imported until worlds are made."""
         source = Source.parse({name: value for name, value in values.items() if name in Source.model_fields})
-        place = Path(path).resolve() if path else None
-        source._file = File(place.parent if place and not place.is_dir() else place)
+        source._file = _file_at(path)
         return source
 
     def with_typed(self, typed: Mapping[str, Any]) -> "Source":
@@ -84,6 +83,17 @@ class Source(Settings):
             for entry in self.wrappers
         ]
         return own(self.env), named_wrappers(wrappers, self.frame_stack)
+
+
+def admit_provider(values: Mapping[str, Any], path: str | Path | None = None) -> None:
+    """Before the provider in a file's settings is built: let its own module be imported, or refuse it."""
+    named = {"provider": str(values["provider"]), "provider_options": dict(values.get("provider_options", {}))}
+    admit(named | {"code": Source.from_file(values).code}, {}, _file_at(path))
+
+
+def _file_at(path: str | Path | None) -> File:
+    place = Path(path).resolve() if path else None
+    return File(place.parent if place and not place.is_dir() else place)
 
 
 def is_same_name(one: str, other: str) -> bool:

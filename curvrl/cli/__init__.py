@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +28,8 @@ _MISTAKES = (UserError, FileExistsError, IsADirectoryError, NotADirectoryError)
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for a mistake in what was asked, 1 for a failure."""
     sys.path.append(str(Path.cwd()))  # for the user's module:Class
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the terminal lacks
     gc.set_threshold(50_000)  # importing torch makes a million lasting objects, which the default walks many times
     try:
         name, rest = choose("curvrl", "command", _COMMANDS, sys.argv[1:] if arguments is None else arguments)

@@ -36,12 +36,13 @@ class Batch(Settings):
 
 
 @contextmanager
-def machines(batch: Batch, runs: int) -> Iterator[tuple[Runner, Callable[[Sequence[Job], Runner], None]]]:
+def machines(batch: Batch, runs: int) -> Iterator[tuple[Runner, Callable[[Sequence[Job], Runner, int], None]]]:
     """What carries out one job, and what sees a list of them through. SIGTERM acts as Ctrl-C meanwhile."""
 
-    def see_through(jobs: Sequence[Job], runner: Runner) -> None:
+    def see_through(jobs: Sequence[Job], runner: Runner, most: int) -> None:
+        at_once = min(batch.jobs or cores, most)
         with Live(console=wide_console(), auto_refresh=False) as live:
-            run_all(jobs, runner, batch.jobs or cores, lambda: live.update(_progress(jobs, batch.out), refresh=True))
+            run_all(jobs, runner, at_once, lambda: live.update(_progress(jobs, batch.out), refresh=True))
         if not live.console.is_terminal:
             print()  # Live ends its last line only on a terminal
         for job in jobs:

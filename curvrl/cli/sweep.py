@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from curvrl.agents.presets import merge
 from curvrl.cli.display import table, wide_console
 from curvrl.cli.jobs import Batch, machines
 from curvrl.cli.parser import Parser
 from curvrl.common.settings import flat_settings
 from curvrl.errors import UserError, require
 from curvrl.runs.run.config import TrainConfig
-from curvrl.runs.run.config_file import parse_pairs, read_settings
+from curvrl.runs.run.config_file import parse_pairs
+from curvrl.runs.run.given import new_settings
 from curvrl.runs.sweep.grid import RANKING, plan, ranking
 
 _AXES = ("env", "algo", "provider", "seed")
@@ -33,12 +33,12 @@ def run(arguments: Sequence[str]) -> int:
     grid = parse_pairs(given.pop("grid", ()), lists=True)
     twice = sorted(grid.keys() & {*axes, *given, *flat_settings(given)})
     require(not twice, f"Give {', '.join(twice)} either in --grid or by its own flag, not both.")
-    fixed = merge(read_settings(batch.config) if batch.config else {}, given)
+    fixed = new_settings(batch.config, given, axes | grid)
     require("env" in {*axes, *grid, *fixed}, "Name the environments with --envs.")
     jobs = plan(fixed, axes | grid, batch.out)
 
     with machines(batch, len(jobs)) as (runner, see_through):
-        see_through(jobs, runner)
+        see_through(jobs, runner, len(jobs))
     if rows := ranking(jobs):
         wide_console().print("", table(RANKING, rows))
         print(f"For curves and error bars: curvrl compare {batch.out} --out {batch.out}-report")

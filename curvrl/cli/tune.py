@@ -5,7 +5,6 @@ from pathlib import Path
 
 from pydantic import Field, PositiveInt
 
-from curvrl.agents.presets import merge
 from curvrl.cli.display import table, wide_console
 from curvrl.cli.jobs import Batch, machines
 from curvrl.cli.parser import Parser
@@ -14,6 +13,7 @@ from curvrl.errors import import_extra, require
 from curvrl.runs.run.config import TrainConfig
 from curvrl.runs.run.config_file import read_settings
 from curvrl.runs.run.folder import locked
+from curvrl.runs.run.given import new_settings
 from curvrl.runs.sweep.grid import job_settings
 from curvrl.runs.sweep.space import Space, checked
 
@@ -39,7 +39,7 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_settings(TrainConfig)
     given = parser.read(arguments)
     request = _Request.parse({name: given.pop(name) for name in _Request.model_fields if name in given})
-    start = job_settings(merge(read_settings(request.config) if request.config else {}, given))
+    start = job_settings(new_settings(request.config, given))
     space = checked(read_settings(request.space), start) if request.space else None
     pinned, out = list(flat_settings(given)), request.out
     twice = sorted((space or {}).keys() & pinned)
@@ -48,9 +48,10 @@ def run(arguments: Sequence[str]) -> int:
 
     from curvrl.runs.compare.scores import with_interval
     from curvrl.runs.sweep import tuning  # slow to load, and so not for --help
-    from curvrl.runs.sweep.search import RECORD, Search
+    from curvrl.runs.sweep.search import RECORD, Search, most_at_once
 
-    with machines(request, request.trials) as (runner, see_through):
+    at_once = min(request.jobs or most_at_once(request.trials), request.trials)
+    with machines(request, at_once) as (runner, see_through):
         record = tuning.open_record(start, pinned, space, out, runner)  # first, so that a mistake leaves no folder
         with locked(out):
             if (out / RECORD).exists():
@@ -60,10 +61,10 @@ def run(arguments: Sequence[str]) -> int:
             record.write(out)
             print(f"Searching {_describe(record.space)}.", flush=True)
             search = Search(record, start, request.trials, out, runner)
-            see_through(search.jobs, search.run)
+            see_through(search.jobs, search.run, at_once)
             finals = tuning.finals(search, request.finalists, request.final_seeds, out)
             jobs = [job for own in finals.values() for job in own]
-            see_through(jobs, runner)
+            see_through(jobs, runner, len(jobs))
             rows = tuning.conclude(record, finals, out)
 
     lines = [

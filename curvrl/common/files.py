@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ import charset_normalizer
 from curvrl.errors import UserError, require
 
 PARTIAL_SUFFIX = ".partial"
+_PAUSES = [0.01 * 2**attempt for attempt in range(9)]  # five seconds in all
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
@@ -52,7 +54,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save hides it in a RuntimeError
         if not isinstance(cause, OSError) or cause.filename not in (None, str(partial)):
@@ -62,6 +64,16 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _replace(new: Path, path: Path) -> None:
+    """Windows refuses while another process has `path` open, as a sweep has a run's status twice a second."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            new.replace(path)
+            return
+        time.sleep(pause)
+    new.replace(path)
 
 
 def file_name(text: str) -> str:

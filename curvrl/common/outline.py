@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+#: Stands for a compiled module, and for a file that is not Python.
+UNREADABLE = ast.Module([], [])
 _MAX_BYTES = 5_000_000
 _MOST_STEPS = 300
 _ENTRY_POINT = re.compile(r"([A-Za-z_][\w.]*):[A-Za-z_][\w.]*")
@@ -37,7 +39,9 @@ class Outline:
     def find(self, module: str) -> Path | None:
         """Its file, or its folder if it is a package that has no `__init__.py`."""
         if module.endswith(".py"):
-            return Path(module) if Path(module).is_file() else None
+            with suppress(OSError):  # a name that is too long for a file
+                return Path(module) if Path(module).is_file() else None
+            return None
         top, *rest = module.split(".")
         if not all(part.isidentifier() for part in (top, *rest)):
             return None
@@ -51,7 +55,7 @@ class Outline:
         return found
 
     def tree(self, module: str) -> ast.Module:
-        return parse(path) if (path := self.find(module)) else ast.Module([], [])
+        return parse(path) if (path := self.find(module)) else UNREADABLE
 
     def imports(self, module: str) -> Iterator[str]:
         """The modules that it may import, also as an entry point in a string, with the packages that hold them."""
@@ -140,16 +144,15 @@ def with_packages(module: str) -> list[str]:
 
 
 def parse(path: Path) -> ast.Module:
-    """Empty for what is not Python that can be read."""
     is_readable = path.suffix == ".py" and path.is_file() and path.stat().st_size <= _MAX_BYTES
-    return _parsed(path.read_bytes() if is_readable else b"")
+    return _parsed(path.read_bytes()) if is_readable else UNREADABLE
 
 
 @functools.lru_cache(maxsize=512)
 def _parsed(text: bytes) -> ast.Module:
     with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings(action="ignore"):
         return ast.parse(text)
-    return ast.Module([], [])
+    return UNREADABLE
 
 
 @functools.cache

@@ -4,13 +4,14 @@ import ast
 import hashlib
 import importlib
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from curvrl.common.outline import Outline, importable, is_installed, parse, with_packages
-from curvrl.errors import require
+from curvrl.common.outline import UNREADABLE, Outline, importable, is_installed, parse, with_packages
+from curvrl.errors import UserError, require
 
 #: On a cluster's node: the copies that stand for the files and folders of the machine that started the run.
 STAND_INS: dict[str, Path] = {}
@@ -43,7 +44,10 @@ class Code:
         """For `outline`."""
         if not self.where.endswith(".py"):
             return self.where
-        return str(STAND_INS.get(self.where) or (here(self.folder) / Path(self.where).expanduser()).resolve())
+        try:
+            return str(STAND_INS.get(self.where) or (here(self.folder) / Path(self.where).expanduser()).resolve())
+        except (OSError, RuntimeError, ValueError) as error:
+            raise UserError(f"{self.where!r:.200} is no path: {error}") from None
 
     @cached_property
     def outline(self) -> Outline:
@@ -71,7 +75,7 @@ class Code:
     @cached_property
     def digest(self) -> str:
         """Of what the files say: comments, layout and line ends do not count."""
-        shapes = [(name, _shape(parse(path))) for name, path in sorted(self.files.items()) if path.is_file()]
+        shapes = [(name, _contents(path)) for name, path in sorted(self.files.items()) if path.is_file()]
         return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
     def origin(self) -> dict[str, str]:
@@ -107,6 +111,14 @@ class Code:
 def _root(top: Path) -> Path:
     """The folder from which a module or package of one word is imported."""
     return top.parents[1] if top.stem == "__init__" else top.parent
+
+
+def _contents(path: Path) -> Any:
+    with suppress(RecursionError):
+        if (tree := parse(path)) is not UNREADABLE:
+            return _shape(tree)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _shape(node: Any) -> Any:

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from curvrl.envs.making.names import callables, find_callable, load_module
 from curvrl.envs.worlds.base import Info, Start
 from curvrl.envs.worlds.batches import row, stack
+from curvrl.envs.worlds.routing import routing
 from curvrl.errors import UserError, require, require_keywords, unknown_name
 
 _Wrapper = tuple[str, Callable[..., gym.Env], dict[str, Any]]
@@ -45,7 +46,8 @@ def _find(entry: Any) -> _Wrapper:
         f"A wrapper is written module:Class, or {{module:Class: {{argument: value}}}}, not {entry!r:.80}.",
     )
     where, _, attribute = name.rpartition(":")
-    module, arguments = load_module(where, f"the wrapper {name!r}"), dict(arguments or {})
+    with routing():  # the environment may be in the same file, which is imported only once
+        module, arguments = load_module(where, f"the wrapper {name!r}"), dict(arguments or {})
     wrapper = find_callable(module, attribute)
     if wrapper is None:
         raise unknown_name(f"wrapper in {where}", attribute, callables(module))

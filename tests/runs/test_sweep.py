@@ -12,9 +12,10 @@ from launch import ENVIRONMENT, launch, wait_until, weights
 from curvrl.errors import UserError
 from curvrl.runs.run.config_file import read_settings
 from curvrl.runs.run.folder import Status
-from curvrl.runs.sweep import job
+from curvrl.runs.sweep import job, snapshots
 from curvrl.runs.sweep.cluster import resources
 from curvrl.runs.sweep.grid import Job, plan
+from curvrl.runs.sweep.snapshots import Snapshot
 
 SWEEP = "sweep --envs toy_envs:Echo-v0 --n-envs 2 --n-steps 16 --eval-episodes 2 --workers 1 --out out"
 
@@ -132,3 +133,53 @@ def test_a_ray_cluster_that_loses_a_node_gives_the_local_results(curvrl, tmp_pat
         (local,), (remote,) = (tmp_path.glob(f"{out}/*/*/seed{seed}") for out in ("out", "out-ray"))
         assert weights(local) == weights(remote)
         assert Status.read(local).evaluation == Status.read(remote).evaluation is not None
+
+
+def test_a_sweep_keeps_the_types_of_its_options_and_notices_an_edit(toy_sweep, tmp_path):
+    (tmp_path / "mine.py").write_text("import gymnasium\nclass Rich(gymnasium.Wrapper): ...")
+    flags = "--wrappers ./mine.py:Rich --env-options size=.nan pay="
+    toy_sweep(flags + "{1:5}")
+    assert "1 skipped" in toy_sweep(flags + "{1:5}")
+    assert "another env_options" in toy_sweep(flags + "{'1':5}", status=2)
+    assert read_settings(next(tmp_path.glob("out/*/*/*/config.yaml")))["env_options"]["pay"] == {1: 5}
+    (tmp_path / "mine.py").write_text("import gymnasium\nclass Rich(gymnasium.Wrapper): gold = 1")
+    assert "edited since" in toy_sweep(flags + "{1:5}", status=2)
+
+
+def test_a_snapshot_sends_each_file_once_and_follows_the_replay(tmp_path, monkeypatch):
+    node, home = tmp_path / "node", tmp_path / "home"
+    for folder in (node, home):
+        folder.mkdir()
+    for name in ("latest.ckpt", "replay-0-5.npy", "replay-5-9.npz", "replay-9-12.npz"):
+        (node / name).write_text(name)
+    (home / "notes.txt").touch()
+    first = Snapshot.take(node)
+    first.put(home)
+
+    def list_and_then_merge(folder):
+        names = list_names(folder)
+        if (node / "replay-0-5.npy").exists():
+            (node / "replay-0-9.npz").write_text("merged")
+            for name in ("replay-0-5.npy", "replay-5-9.npz"):
+                (node / name).unlink()
+        return names
+
+    list_names = snapshots._own_names
+    monkeypatch.setattr(snapshots, "_own_names", list_and_then_merge)
+    second = Snapshot.take(node, first.stamps)
+    second.put(home)
+    assert second.files == {"replay-0-9.npz": b"merged"}
+    assert {path.name for path in home.iterdir()} == {"latest.ckpt", "replay-0-9.npz", "replay-9-12.npz", "notes.txt"}
+
+
+def test_a_status_is_written_though_a_reader_holds_it_as_on_windows(tmp_path, monkeypatch):
+    refusals, replace = [PermissionError(13, "Access is denied")] * 2, Path.replace
+
+    def replace_unless_held(path, target):
+        if refusals:
+            raise refusals.pop()
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", replace_unless_held)
+    Status(steps=7).write(tmp_path)
+    assert Status.read(tmp_path).steps == 7

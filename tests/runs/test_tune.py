@@ -14,6 +14,7 @@ from curvrl.runs.run.config_file import read_settings
 from curvrl.runs.run.folder import Status
 from curvrl.runs.sweep.grid import with_values
 from curvrl.runs.sweep.job import run_here
+from curvrl.runs.sweep.search import Record, Search, most_at_once
 from curvrl.runs.sweep.space import checked
 from curvrl.runs.sweep.tuning import open_record
 
@@ -129,3 +130,38 @@ def test_the_default_space_is_valid_and_lies_around_the_real_recipe(tmp_path):
     assert space["target_kl"]["low"] > 1e-5
     for end in ("low", "high"):
         TrainConfig.parse(with_values(start, {name: ends[end] for name, ends in space.items()}))
+
+
+def test_a_search_keeps_the_keys_of_its_options(curvrl, toy, tmp_path):
+    (tmp_path / "start.yaml").write_text("env_options: {pay: {0: 1, 1: 5}}")
+    (tmp_path / "space.yaml").write_text("env_options.cost: [{2: !!python/tuple [3]}]")
+    for trials in (2, 3):
+        curvrl(f"{TUNE} --config start.yaml --space space.yaml --trials {trials}")
+    options = read_settings(tmp_path / "out/trials/002/config.yaml")["env_options"]
+    assert options == {"pay": {0: 1, 1: 5}, "cost": {2: (3,)}}
+
+
+def test_a_searchs_files_name_no_function(curvrl, toy, tmp_path):
+    (tmp_path / "space.yaml").write_text("wrappers: [['shutil:rmtree']]")
+    assert "not run" in curvrl(f"{TUNE} --space space.yaml", status=2)
+    curvrl(f"{TUNE} --trials 2")
+    record = json.loads((tmp_path / "out/search.json").read_text())
+    record["space"]["wrappers"] = [["shutil:rmtree"]]
+    (tmp_path / "out/search.json").write_text(json.dumps(record))
+    assert "damaged" in curvrl(f"{TUNE} --trials 3", status=2)
+
+
+def test_trials_that_start_while_many_run_learn_from_the_first_to_end(tmp_path, monkeypatch):
+    from optuna.samplers import RandomSampler
+
+    start, random = {"env": "A-v0", "steps": 100}, RandomSampler.sample_independent
+    drawn = []
+    monkeypatch.setattr(RandomSampler, "sample_independent", lambda *given: drawn.append(1) or random(*given))
+    search = Search(Record(start, {"gamma": {"low": 0.0, "high": 1.0}}, False), start, 30, tmp_path, lambda *_: None)
+    for number, job in enumerate(search.jobs):
+        if number >= most_at_once(30):
+            ended = search.jobs[number + 1 - most_at_once(30)]
+            ended.state, ended.status = "done", Status(finished=True, training_return=ended.settings["gamma"])
+        job.state = "running"
+        search.run(job, lambda: False)
+    assert len(drawn) == 14

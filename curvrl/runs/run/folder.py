@@ -16,8 +16,9 @@ from curvrl.common.files import PARTIAL_SUFFIX, atomic_write
 from curvrl.errors import UserError, require
 
 CONFIG, LATEST, BEST, STATUS, LOCK = "config.yaml", "latest.ckpt", "best.ckpt", "status.json", ".lock"
+REPLAY_FILE = re.compile(r"replay-\d+-\d+\.np[yz]")
 OWN_FILE = re.compile(
-    r".+\.ckpt|replay-\d+-\d+\.npy|(config|best)\.yaml|(status|search)\.json|events\.out\.tfevents\.\d{6}\.curvrl"
+    rf".+\.ckpt|{REPLAY_FILE.pattern}|(config|best)\.yaml|(status|search)\.json|events\.out\.tfevents\.\d{{6}}\.curvrl"
 )
 _LEFTOVER = re.compile(rf"\.({OWN_FILE.pattern})\.\d+{re.escape(PARTIAL_SUFFIX)}")  # of a write that was killed
 

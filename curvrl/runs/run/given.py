@@ -1,6 +1,6 @@
 """A run's settings from files and flags together. Flags may name anything, and files only what `admit` lets them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,22 @@ from curvrl.runs.run.folder import BEST, LATEST, STATUS
 NAMES = ("env", "env_options", "wrappers", "provider", "provider_options", "code")
 
 
-def new_settings(path: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `--config` under the flags."""
+def new_settings(
+    path: Path | None, flags: Mapping[str, Any], axes: Mapping[str, Sequence[Any]] | None = None
+) -> dict[str, Any]:
+    """Those of `--config` under the flags. A sweep's `axes` are typed too, and each may meet the file's options."""
     is_a_runs = path is not None and any(path.with_name(name).exists() for name in (LATEST, BEST, STATUS))
     file = File(path.parent.resolve() if path and is_a_runs else None, is_written=not is_a_runs, starts_anew=True)
-    values = admitted(merge(read_settings(path) if path else {}, flags), flags, file)
+    values = merge(read_settings(path) if path else {}, flags)
+    varied = {name: own for name, own in (axes or {}).items() if name in ("env", "wrappers", "provider") and own}
+    code: dict[str, Any] = {}
+    for point in [{name: value} for name, own in varied.items() for value in own] or [{}]:
+        typed = {name: own[0] for name, own in varied.items()} | point
+        code |= admitted(merge(values, typed), {**flags, **typed}, file).get("code", {})
+    values = {name: value for name, value in values.items() if name != "code"} | ({"code": code} if code else {})
     if "init_from" in flags or not is_a_runs:
         keep_start(values)
-    require_safe_start(values)
+    _require_safe_start(values)
     return values
 
 
@@ -39,15 +47,15 @@ def resumed_settings(saved: Mapping[str, Any], changes: Mapping[str, Any], folde
     for setting in ("env", "wrappers", "provider"):
         ours, theirs = ([entry for entry in own if entry.setting == setting] for own in (old, new))
         is_same = len(ours) == len(theirs) and all(
-            is_same_name(one.text, other.text)
-            and (setting == "provider" or spelled(one.options) == spelled(other.options))
+            is_same_name(one.text, other.text) and spelled(one.options) == spelled(other.options)
             for one, other in zip(ours, theirs, strict=True)
         )
-        require(is_same, f"A resumed run keeps its {setting}. Start a new run with --init-from to change it.")
-    is_same = values.get("provider_options", {}) == saved.get("provider_options", {})
-    require(is_same, "A resumed run keeps its provider_options. Start a new run with --init-from to change them.")
+        require(
+            is_same,
+            f"A resumed run keeps its {setting}, with the options. Start a new run with --init-from to change it.",
+        )
     if not (folder / LATEST).exists():
-        require_safe_start(values)
+        _require_safe_start(values)
     return admitted(values, changes, File(folder.resolve()))
 
 
@@ -63,7 +71,7 @@ def keep_start(values: Mapping[str, Any]) -> None:
         keep("init_from", str(Path(str(values["init_from"])).absolute()))
 
 
-def require_safe_start(values: Mapping[str, Any]) -> None:
+def _require_safe_start(values: Mapping[str, Any]) -> None:
     """A saved model may hold a pickle. A run folder or a checkpoint never does."""
     if start := values.get("init_from"):
         path = Path(str(start))

@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from curvrl.common.files import atomic_write
+from curvrl.envs.making.entries import remember
 from curvrl.errors import TrainingError, UserError, explain, import_extra, require
-from curvrl.runs.run.folder import LATEST, OWN_FILE, STATUS, Status, contents, locked
+from curvrl.runs.run.folder import LATEST, Status, locked
 from curvrl.runs.sweep.grid import Job
 from curvrl.runs.sweep.job import follow
+from curvrl.runs.sweep.luggage import Luggage
+from curvrl.runs.sweep.snapshots import Snapshot
 
-_Files = dict[str, bytes]
 _SNAPSHOT_SECONDS = 20.0
 _ATTEMPTS = 4
 
@@ -43,15 +44,17 @@ def run_on_cluster(job: Job, should_stop: Callable[[], bool]) -> None:
     task = ray.remote(**resources(settings, [node["Resources"] for node in ray.nodes()]), max_retries=0)(_run_on_node)
     with locked(job.folder):
         # A run that loses its node starts again from these, so that its result is that of an unbroken run.
-        files = _pack(job.folder)
+        start, luggage = Snapshot.take(job.folder), Luggage.pack(settings, (job.folder / LATEST).exists())
+        remember(settings)
         for _ in range(_ATTEMPTS):
             try:
-                return _receive(task.remote(settings, files), job, should_stop)
+                return _receive(task.remote(settings, start, luggage), job, should_stop)
             except ray.exceptions.RayTaskError as error:
                 kind = UserError if isinstance(error.cause, UserError) else TrainingError
                 raise kind(explain(error.cause)) from error
             except ray.exceptions.RayError as error:
                 loss = type(error).__name__
+                start.put(job.folder)  # the next node will not send these back
     raise TrainingError(f"The cluster lost this run {_ATTEMPTS} times, last with a {loss}.")
 
 
@@ -74,34 +77,25 @@ def _receive(reports: Any, job: Job, should_stop: Callable[[], bool]) -> None:
             report = next(reports, None)
             if report is None:
                 return
-            job.status, files = ray.get(report)
-            if files is not None:
-                _unpack(files, job.folder)
+            job.status, snapshot = ray.get(report)
+            if snapshot is not None:
+                snapshot.put(job.folder)
     ray.cancel(reports)
 
 
-def _run_on_node(settings: dict[str, Any], files: _Files) -> Iterator[tuple[Status, _Files | None]]:
-    with tempfile.TemporaryDirectory(prefix="curvrl-") as name:
+def _run_on_node(
+    settings: dict[str, Any], start: Snapshot, luggage: Luggage
+) -> Iterator[tuple[Status, Snapshot | None]]:
+    with tempfile.TemporaryDirectory(prefix="curvrl-") as name, tempfile.TemporaryDirectory(prefix="curvrl-") as root:
         folder, sent_at = Path(name), time.monotonic()
-        _unpack(files, folder)
+        sent = start.put(folder)
         try:
-            for status in follow(settings, folder):
-                due = time.monotonic() - sent_at >= _SNAPSHOT_SECONDS
-                sent_at = time.monotonic() if due else sent_at
-                yield status, _pack(folder) if due else None
+            for status in follow(settings, folder, luggage.unpack(settings, Path(root))):
+                snapshot = Snapshot.take(folder, sent) if time.monotonic() - sent_at >= _SNAPSHOT_SECONDS else None
+                if snapshot:
+                    sent, sent_at = snapshot.stamps, time.monotonic()
+                yield status, snapshot
         except (TrainingError, UserError):
-            yield Status.read(folder), _pack(folder)
+            yield Status.read(folder), Snapshot.take(folder, sent)
             raise
-        yield Status.read(folder), _pack(folder)
-
-
-def _pack(folder: Path) -> _Files:
-    # The run goes on meanwhile. In this order, no file claims more progress than those after it hold.
-    paths = sorted(contents(folder), key=lambda path: (path.name != STATUS, path.name != LATEST))
-    return {path.name: path.read_bytes() for path in paths if OWN_FILE.fullmatch(path.name)}
-
-
-def _unpack(files: _Files, folder: Path) -> None:
-    for name, data in reversed(files.items()):
-        with atomic_write(folder / Path(name).name) as file:
-            file.write(data)
+        yield Status.read(folder), Snapshot.take(folder, sent)

@@ -1,7 +1,6 @@
 """A grid of runs: planning it, and seeing each run to its end."""
 
 import itertools
-import json
 import statistics
 import threading
 from collections import defaultdict
@@ -12,8 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from curvrl.agents.presets import merge
+from curvrl.common import exact
 from curvrl.common.files import atomic_write, file_name
 from curvrl.common.settings import flat_settings
+from curvrl.envs.making.entries import pinned
+from curvrl.envs.source import Source
 from curvrl.errors import TrainingError, UserError, require
 from curvrl.runs.run.config import PLACEMENT, TrainConfig
 from curvrl.runs.run.config_file import read_settings
@@ -64,14 +66,15 @@ def plan(fixed: Mapping[str, Any], grid: Mapping[str, Sequence[Any]], out: Path)
         group = file_name("_".join([config.algo, config.provider, *varied]))
         folder = out / file_name(config.env) / group / f"seed{config.seed}"
         job = Job(job_settings(given), folder)
-        require(jobs.setdefault(folder, job) == job, f"Two different runs would both be named {folder}.")
+        other = jobs.setdefault(folder, job)
+        require(not exact.differing(other.settings, job.settings), f"Two different runs would both be named {folder}.")
     groups = {job.folder.parent: _shared(job.settings) for job in jobs.values()}
     for folder, settings in groups.items():
         _require_same_settings(folder, settings)
     for folder, settings in groups.items():
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / _GROUP_SETTINGS) as file:
-            file.write(json.dumps(settings).encode() + b"\n")
+            file.write(exact.dumps(settings).encode() + b"\n")
     return list(jobs.values())
 
 
@@ -82,14 +85,21 @@ def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
 
 
 def job_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The given settings and the total, checked and in JSON's types."""
+    """The given settings and the total, checked, with the origins of the user's files."""
     config = TrainConfig.parse(given)
-    return config.model_dump(mode="json", exclude_unset=True) | {"steps": config.steps}
+    return pinned(config.plain(only_given=True) | {"steps": config.steps})
 
 
-def require_same(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    changed = sorted(name for name in {*before, *now} if before.get(name, ...) != now.get(name, ...))
+def require_same(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any], remedy: str = "") -> None:
+    """The user's files may have moved since, and version 0.2 kept no record of them."""
+    changed = [name for name in exact.differing(before, now) if name != "code"]
     require(not changed, f"{folder} holds runs with another {', '.join(changed)}. Choose another --out.")
+    for where, origin in now.get("code", {}).items():
+        require(
+            Source.parse({"env": "", "code": before.get("code", {})}).code.get(where, origin)["sha256"]
+            == origin["sha256"],
+            f"{folder} holds runs of another {where}, or it has been edited since. Choose another --out{remedy}.",
+        )
 
 
 def run_all(jobs: Sequence[Job], runner: Runner, at_once: int, refresh: Callable[[], None]) -> None:
@@ -146,7 +156,7 @@ def _require_same_settings(folder: Path, settings: dict[str, Any]) -> None:
     path, configs = folder / _GROUP_SETTINGS, list(folder.glob(f"*/{CONFIG}"))
     if path.exists():
         try:
-            before = json.loads(path.read_bytes())
+            before = exact.loads(path.read_bytes())
         except ValueError:
             before = None
         require(
@@ -155,9 +165,9 @@ def _require_same_settings(folder: Path, settings: dict[str, Any]) -> None:
             "and run it again. If not, choose another --out.",
         )
         if configs or any(folder.glob("*/*.ckpt")):
-            require_same(folder, before, settings)
+            require_same(folder, before, settings, f", or delete {path} to go on with it as it is")
         return
-    given = {name: value for name, value in flat_settings(settings).items() if value is not None}
+    given = {name: value for name, value in flat_settings(settings | {"code": {}}).items() if value is not None}
     for config in configs:  # each spells out its defaults, so only the given settings can be held against it
         saved = flat_settings(read_settings(config))
         require_same(folder, {name: saved.get(name) for name in given}, given)

@@ -1,6 +1,5 @@
 """One run of a sweep in a process of its own, so that whatever it does cannot stop the others."""
 
-import json
 import subprocess
 import sys
 import tempfile
@@ -9,10 +8,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from curvrl.common import exact
 from curvrl.common.processes import exit_with_parent, start_module
+from curvrl.envs.making.entries import remember, require_unchanged
+from curvrl.envs.making.origins import STAND_INS
 from curvrl.errors import TrainingError, UserError, explain
 from curvrl.runs.run.config import PLACEMENT, TrainConfig
 from curvrl.runs.run.folder import CONFIG, LATEST, Status
+from curvrl.runs.run.given import NAMES, keep_start
 from curvrl.runs.sweep.grid import Job
 
 _SECONDS_TO_SAVE = 5.0
@@ -26,10 +29,12 @@ def run_here(job: Job, should_stop: Callable[[], bool], workers: int) -> None:
                 break
 
 
-def follow(settings: Mapping[str, Any], folder: Path) -> Generator[Status, None, None]:
+def follow(
+    settings: Mapping[str, Any], folder: Path, stand_ins: Mapping[str, str] | None = None
+) -> Generator[Status, None, None]:
     """Start or resume a run, and give its status every half second. Closing this stops the run."""
     with tempfile.TemporaryFile() as output:
-        arguments = (json.dumps(settings), str(folder))
+        arguments = (exact.dumps(settings), exact.dumps(stand_ins or {}), str(folder))
         # In a session of its own, the run hears of Ctrl-C once, from here.
         process = start_module(__name__, *arguments, stdout=output, stderr=output, start_new_session=True)
         try:
@@ -60,15 +65,18 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
         process.wait()
 
 
-def _main(settings: dict[str, Any], folder: Path) -> None:
+def _main(settings: dict[str, Any], stand_ins: dict[str, str], folder: Path) -> None:
     exit_with_parent()
+    STAND_INS.update({name: Path(path) for name, path in stand_ins.items()})
     from curvrl.runs.run import training  # the sweep's own process needs no torch
 
     try:
+        require_unchanged(settings)
+        remember(settings)
+        keep_start(settings)
         if (folder / CONFIG).exists() or (folder / LATEST).exists():
-            status = training.resume(
-                folder, {name: settings[name] for name in ("steps", *PLACEMENT) if name in settings}
-            )
+            again = {"steps", *PLACEMENT, *NAMES} - {"provider_options"}  # the run's config has those in their types
+            status = training.resume(folder, {name: settings[name] for name in again & settings.keys()})
         else:
             status = training.start(TrainConfig.parse(settings), folder)
     except Exception as error:
@@ -79,4 +87,4 @@ def _main(settings: dict[str, Any], folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _main(json.loads(sys.argv[1]), Path(sys.argv[2]))
+    _main(exact.loads(sys.argv[1]), exact.loads(sys.argv[2]), Path(sys.argv[3]))

@@ -1,7 +1,6 @@
 """A search's trials. Their draws are on disk before they start and their results are in their run folders,
 so Optuna keeps no state, and a kill loses nothing."""
 
-import json
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -11,17 +10,23 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
+from curvrl.common import exact
 from curvrl.common.files import atomic_write
-from curvrl.errors import UserError, import_extra
+from curvrl.errors import UserError, import_extra, require
 from curvrl.runs.compare.curves import RETURN_TAG, read_curve
 from curvrl.runs.sweep.grid import Job, Runner, job_settings, with_values
-from curvrl.runs.sweep.space import Space, distributions, values_of
+from curvrl.runs.sweep.space import SEARCHED, Space, distributions, values_of
 
 RECORD = "search.json"
 #: The shares of a trial at which its training return is held against the median of the finished ones.
 _RUNGS = (0.3, 0.5, 0.7)
 _FINISHED_BEFORE_PRUNING = 3
 _RANDOM_TRIALS = 8
+
+
+def most_at_once(trials: int) -> int:
+    """A trial learns only from those that have ended, so half of a search waits for the other half."""
+    return max(-(-trials // 2), _RANDOM_TRIALS + 1)
 
 
 @dataclass
@@ -37,16 +42,24 @@ class Record:
     @staticmethod
     def read(out: Path) -> "Record":
         try:
-            return TypeAdapter(Record).validate_json((out / RECORD).read_bytes())
-        except ValueError:
+            record = TypeAdapter(Record).validate_python(exact.loads((out / RECORD).read_bytes()))
+            # Nobody has typed what is here, and a space of the user's is held against its file.
+            require(not record.is_default_space or record.space.keys() <= {*SEARCHED, "gradient"}, "")
+            require(all(number > 0 for number in (*record.draws, *record.pruned)), "")
+            require(record.draws.keys() >= set(record.pruned), "")
+            for number in record.draws:
+                record.changes(number)
+            return record
+        except (LookupError, TypeError, ValueError):
             raise UserError(
                 f"{out / RECORD} is damaged, or is not a search's. Choose another --out. "
                 f"The trials so far can still be read with: curvrl compare {out}"
             ) from None
 
     def write(self, out: Path) -> None:
+        values = asdict(self) | {"draws": {str(number): own for number, own in self.draws.items()}}
         with atomic_write(out / RECORD) as file:
-            file.write(json.dumps(asdict(self), indent=1).encode() + b"\n")
+            file.write(exact.dumps(values, indent=1).encode() + b"\n")
 
     def changes(self, number: int) -> dict[str, Any]:
         return values_of(self.space, self.draws.get(number, {}))
@@ -98,8 +111,7 @@ class Search:
 
     def _draw(self, number: int) -> dict[str, Any]:
         seed = int(np.random.SeedSequence([self._start.get("seed", 0), number]).generate_state(1)[0])
-        sampler = self._optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
-        study = self._optuna.create_study(direction="maximize", sampler=sampler)
+        study, running = self._optuna.create_study(direction="maximize"), 0
         states = self._optuna.trial.TrialState
         for other, draws in self._record.draws.items():
             job = self.jobs[other]
@@ -110,9 +122,14 @@ class Search:
                 known |= {"state": states.PRUNED}
             elif job.score is not None:
                 known |= {"value": job.score}
+            elif job.state in ("running", "waiting"):
+                known, running = known | {"state": states.RUNNING}, running + 1
             else:
                 continue
             study.add_trial(self._optuna.trial.create_trial(**known))
+        # TPE counts only finished trials toward its start-up. As a constant liar, it keeps away from running ones.
+        start_up = max(_RANDOM_TRIALS - running, 1)
+        study.sampler = self._optuna.samplers.TPESampler(n_startup_trials=start_up, constant_liar=True, seed=seed)
         return study.ask(self._distributions).params
 
     def _is_poor(self, reports: dict[int, float]) -> bool:

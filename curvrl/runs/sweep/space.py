@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from curvrl.common.settings import Settings
+from curvrl.envs.making.admission import File
 from curvrl.errors import UserError, import_extra, require
 from curvrl.runs.run.config import PLACEMENT
+from curvrl.runs.run.given import NAMES, admitted
 from curvrl.runs.sweep.grid import job_settings, with_values
 
 #: For each setting, a list of its values, or the fields of a `_Range`.
@@ -15,7 +17,7 @@ Space = dict[str, Any]
 _FACTORS = {"target_kl": 5, "provider_options.damping": 5, "learning_rate": 4, "n_steps": 4}
 _FACTORS_FROM_ONE = {"gamma": 4, "gae_lambda": 3}
 SEARCHED = (*_FACTORS, *_FACTORS_FROM_ONE)
-_FIXED = ("env", "seed", "steps", "eval_episodes", *PLACEMENT)
+_FIXED = ("env", "seed", "steps", "eval_episodes", "code", *PLACEMENT)
 
 
 class _Range(Settings):
@@ -46,7 +48,7 @@ def checked(space: Mapping[str, Any], start: Mapping[str, Any]) -> Space:
         if isinstance(values, dict) and name.endswith("_options"):
             result |= checked({f"{name}.{option}": item for option, item in values.items()}, start)
             continue
-        require(name not in _FIXED, f"A search keeps its {name} fixed. Take it out of the space.")
+        require(name.partition(".")[0] not in _FIXED, f"A search keeps its {name} fixed. Take it out of the space.")
         shape = f"In a space, give {name} a list such as [1, 2] or a range such as {{low: 0.1, high: 1.0, log: true}}."
         require(values and isinstance(values, list | dict), shape)
         if isinstance(values, dict):
@@ -58,12 +60,20 @@ def checked(space: Mapping[str, Any], start: Mapping[str, Any]) -> Space:
             require(ends.low > 0 or not ends.log, f"The range of {name} is logarithmic, so it must be above 0.")
             values = ends.model_dump()
         for value in values if isinstance(values, list) else (values["low"], values["high"]):
-            parsed = job_settings(with_values(start, {name: value})).get(name, value)
+            settings = job_settings(with_values(start, {name: value}))
+            _admit(name, settings)
+            parsed = settings.get(name, value)
             if isinstance(values, dict) and isinstance(parsed, int | float):  # gamma from 0 to 1 is not two values
                 values |= {end: type(parsed)(values[end]) for end in ("low", "high") if values[end] == value}
         result[name] = values
     require(result, "The space names no setting.")
     return result
+
+
+def _admit(name: str, settings: Mapping[str, Any]) -> None:
+    """A space is a file, and may name only what a config may."""
+    if name.partition(".")[0] in NAMES:
+        admitted(settings, {}, File(is_written=True, starts_anew=True))
 
 
 def distributions(space: Space) -> dict[str, Any]:

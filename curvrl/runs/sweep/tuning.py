@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from curvrl.common.settings import flat_settings
+from curvrl.envs.making import entries
 from curvrl.errors import TrainingError, UserError, require
 from curvrl.runs.compare.scores import Row, score_rows
 from curvrl.runs.run.config import PLACEMENT
@@ -27,8 +28,9 @@ def open_record(
     experiment = {name: value for name, value in start.items() if name not in PLACEMENT}
     if (out / RECORD).exists():
         record = Record.read(out)
-        before = {**flat_settings(record.start), "--space": None if record.is_default_space else record.space}
-        require_same(out, before, {**flat_settings(experiment), "--space": space})
+        before = {**_compared(record.start), "--space": None if record.is_default_space else record.space}
+        require_same(out, before, {**_compared(experiment), "--space": space})
+        record.start = experiment  # with its files where they are now
         require(not record.space.keys() & pinned, f"The search in {out} varies a setting that a flag now fixes.")
         return record
     require_empty(out)
@@ -74,7 +76,7 @@ def conclude(record: Record, jobs: Mapping[int, Sequence[Job]], out: Path) -> li
         raise TrainingError("No finalist finished all of its seeds. Run the command again to retry them.")
     rows = score_rows(record.start["env"], record.start["steps"], scores, "0" if "0" in scores else None)
     rows.sort(key=lambda row: -row.final_return)
-    write_settings(out / BEST, with_values(record.start, record.changes(int(rows[0].method))))
+    write_settings(out / BEST, entries.pinned(with_values(record.start, record.changes(int(rows[0].method)))))
     return rows
 
 
@@ -84,6 +86,10 @@ def _resolved(settings: Mapping[str, Any], runner: Runner) -> dict[str, Any]:
         job = Job(dict(settings), Path(name))
         runner(job, (job.folder / CONFIG).exists)
         return flat_settings(read_settings(job.folder / CONFIG))
+
+
+def _compared(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return flat_settings({**settings, "code": {}}) | {"code": settings.get("code", {})}
 
 
 def _without(settings: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:

@@ -1,0 +1,303 @@
+"""What a file may name, and which of the user's files a name means."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+
+from curvrl.agents import TRPO
+from curvrl.agents.checkpoint import read_checkpoint, write_checkpoint
+from curvrl.envs.making import origins
+from curvrl.envs.source import Source, admit_provider
+from curvrl.errors import UserError
+from curvrl.runs.run.config_file import read_settings, write_settings
+from curvrl.runs.run.folder import Status
+from curvrl.runs.sweep import cluster
+from curvrl.runs.sweep.grid import job_settings
+from curvrl.runs.sweep.luggage import Luggage
+from curvrl.runs.sweep.snapshots import Snapshot
+
+FIXTURE = Path(__file__).resolve().parents[1] / "fixtures" / "format2" / "sweep"
+QUICK = "--n-envs 1 --n-steps 4 --steps 4 --workers 1 --eval-episodes 1 --provider cg"
+TOY = """
+import gymnasium as gym
+from prices import PAY
+
+class Toy(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, pay=None, **others):
+        self.pay = PAY + {extra} if pay is None else pay.get(1, 0) + 10 * isinstance(pay.get((0, 1)), tuple)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {{}}
+
+    def step(self, action):
+        return 0, self.pay, True, False, {{}}
+
+class Raise(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward + {extra}
+
+def make(**options):
+    return Toy(**options)
+
+gym.register("Toy-v0", "toy:Toy")
+"""
+MARK = "import os\nos.makedirs('ran', exist_ok=True)\n"
+
+
+def write_toy(folder, pay=1, extra=0):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "toy.py").write_text(TOY.format(extra=extra))
+    (folder / "prices.py").write_text(f"PAY = {pay}")
+
+
+@pytest.fixture
+def afresh(curvrl, tmp_path, monkeypatch):
+    """Runs a command in a folder, with as little of the user's code imported as in a new `python -m curvrl`."""
+    path = [entry for entry in sys.path if entry != str(tmp_path)]
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def forget():
+        gym.registry.pop("Toy-v0", None)
+        for name, module in list(sys.modules.items()):
+            if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+                del sys.modules[name]
+
+    def run(folder, command, status=0):
+        forget()
+        (tmp_path / folder).mkdir(exist_ok=True)
+        monkeypatch.chdir(tmp_path / folder)
+        monkeypatch.setattr(sys, "path", [str(tmp_path / folder), *path])
+        output = curvrl(command + " --json --episodes 1" * command.startswith("evaluate"), status)
+        return json.loads(output)["mean_return"] if output.startswith("{") else output
+
+    yield run
+    forget()
+
+
+@pytest.fixture
+def another_machine(tmp_path, monkeypatch):
+    return lambda: monkeypatch.setenv("CURVRL_STATE_DIR", str(tmp_path / "other-state"))
+
+
+def downloaded(folder, **changes):
+    shutil.copytree(next(FIXTURE.glob("*/*/seed0")), folder)
+    checkpoint = read_checkpoint(folder / "latest.ckpt")
+    write_checkpoint(folder / "latest.ckpt", checkpoint | {"config": checkpoint["config"] | changes})
+    write_settings(folder / "config.yaml", read_settings(folder / "config.yaml") | changes)
+
+
+def write_strangers(folder):
+    (folder / "script.py").write_text(f"{MARK}import gymnasium\nfrom toy_envs import Echo\nclass Plain: ...")
+    (folder / "maker.py").write_text(f"{MARK}import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')")
+    (folder / "chore.py").write_text(f"{MARK}import atexit\natexit.register(print)\ndef make(): return 1")
+
+
+STRANGE = [
+    {"env": "os:makedirs", "env_options": {"name": "ran"}},
+    {"env": "gymnasium:Env.__init__"},
+    {"env": "toy_envs:gym.make", "env_options": {"id": "chore:A-v0"}},
+    {"env": "gymnasium:make", "env_options": {"id": "chore:A-v0"}},
+    {"env": "logging:FileHandler", "env_options": {"filename": "ran"}},
+    {"env": "this:CartPole-v1"},
+    {"env": "chore:CartPole-v1"},
+    {"env": "./chore.py:make"},
+    {"env": "./script.py:Plain"},
+    {"env": "script:Echo"},
+    {"env": "script:Other-v0"},
+    {"env_options": {"entry_point": "anything"}},
+    {"env_options": {"parts": [{"kind": "chore:make"}]}},
+    {"env_options": {"_target_": "os.makedirs"}},
+    {"wrappers": ["shutil:rmtree"]},
+    {"wrappers": ["./script.py:Plain"]},
+    {"wrappers": [{"gymnasium.wrappers:RecordVideo": {"video_folder": "ran"}}]},
+]
+
+
+@pytest.mark.parametrize("changes", [*STRANGE, {"provider": "chore:make"}], ids=str)
+def test_nothing_runs_that_only_a_file_names(afresh, tmp_path, changes):
+    write_strangers(tmp_path)
+    downloaded(tmp_path / "run", **changes)
+    shutil.copy(tmp_path / "run/config.yaml", tmp_path / "alone.yaml")
+    commands = ["train --resume run --steps 999", "train --config run/config.yaml", "train --config alone.yaml"]
+    commands += ["sweep --config alone.yaml --out out", "tune --config alone.yaml --out out"]
+    for command in commands + ["evaluate run"] * ("provider" not in changes):
+        assert "type it: --" in afresh(".", command, status=2)
+    (tmp_path / "run/latest.ckpt").rename(tmp_path / "moved.ckpt")
+    for name in ("best.ckpt", "status.json"):
+        (tmp_path / "run" / name).unlink()
+    assert "type it: --" in afresh(".", commands[0], status=2)
+    if "provider" in changes:
+        admit_provider({"env": "A-v0", "provider": "toy_providers:Counting"})
+        with pytest.raises(UserError, match="type it"):
+            admit_provider({"env": "A-v0", **changes})
+    else:
+        source = Source.from_file(read_checkpoint(tmp_path / "moved.ckpt")["config"])
+        for build in (source.one, lambda: source.model_copy(update={"workers": 1}).worlds(1, 0)):
+            with pytest.raises(UserError, match="type it"):
+                build()
+    assert not (tmp_path / "ran").exists() and "this" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"env": "minigrid:MiniGrid-Empty-5x5-v0", "wrappers": ["minigrid.wrappers:ImgObsWrapper"]},
+        {"env": "gymnasium.envs.classic_control:PendulumEnv", "wrappers": ["gymnasium.wrappers:ClipAction"]},
+        {"env": "./pack/arm.py:Arm", "env_options": {"at": "12:30", "on": "cuda:0", "model": "pack.urdf"}},
+        {"env": "pack:Arm"},
+        {"env": "pack:Long"},
+    ],
+    ids=str,
+)
+def test_a_file_may_name_ids_and_classes(afresh, tmp_path, values):
+    write_toy(tmp_path)
+    (tmp_path / "pack").mkdir()
+    (tmp_path / "pack/__init__.py").write_text("from .arm import *\nLong = Arm")
+    (tmp_path / "pack/arm.py").write_text("import toy as base\nif True:\n    class Arm(base.Toy): ...")
+    source = Source.from_file(values | {"steps": 3})
+    assert "pack" not in sys.modules and "toy" not in sys.modules
+    assert source.one().reset()
+
+
+@pytest.mark.parametrize("where", ["a\0.py", "~nobody9/a.py", "a" * 300 + ".py", "a" * 300, "a..b", ".a", "a:b", "/"])
+def test_a_name_that_is_no_path_or_module_gives_a_message(tmp_path, where):
+    for code in ({}, {where: {"folder": where, "sha256": ""}}, {where: {}}):
+        with pytest.raises(UserError):
+            Source.from_file({"env": f"{where}:A", "code": code}, tmp_path).one()
+
+
+def test_a_function_must_be_typed_once(afresh, tmp_path):
+    write_strangers(tmp_path)
+    downloaded(tmp_path / "run", env="maker:make")
+    for command in ("evaluate run", "train --config run/config.yaml"):
+        assert "--env maker:make" in afresh(".", command, status=2)
+    with pytest.raises(UserError, match=r"TRPO.load\(path, env='maker:make'\)"):
+        TRPO.load("run").get_env()
+    assert "keeps its env" in afresh(".", "train --resume run --env CartPole-v1", status=2)
+    assert not (tmp_path / "ran").exists()
+    afresh(".", "train --resume run --env maker:make --steps 320")
+    assert afresh(".", "evaluate run") > 0
+    assert not any(
+        "maker" in path.name or path.read_text() for path in Path(os.environ["CURVRL_STATE_DIR"]).glob("*/*")
+    )
+
+
+def test_an_installed_function_is_known_only_with_the_options_that_were_typed(afresh, tmp_path):
+    afresh(".", f"train --env gymnasium:make --env-options id=CartPole-v1 {QUICK} --out own")
+    assert afresh(".", "evaluate own") > 0
+    downloaded(tmp_path / "run", env="gymnasium:make", env_options={"id": "Acrobot-v1"})
+    assert "--env-options" in afresh(".", "evaluate run", status=2)
+
+
+def test_the_users_own_config_may_name_a_function(afresh, tmp_path):
+    write_toy(tmp_path, pay=3)
+    (tmp_path / "mine.yaml").write_text("env: ./toy.py:make")
+    afresh(".", f"train --config mine.yaml {QUICK} --out run")
+    assert afresh(".", "evaluate run") == 3
+
+
+def test_code_and_pickles_that_came_with_a_run_are_left_alone(afresh, tmp_path):
+    downloaded(tmp_path / "run", env="./run/toy.py:Toy")
+    write_toy(tmp_path / "run", pay=f"1\n{MARK}")
+    assert "among the run's own files" in afresh(".", "evaluate run", status=2)
+    downloaded(tmp_path / "second", init_from="second/model.zip")
+    assert "--init-from" in afresh(".", "train --config second/config.yaml", status=2)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*Overriding environment")
+@pytest.mark.parametrize("env", ["./toy.py:Toy", "toy:Toy", "./toy.py:Toy-v0", "toy:make"])
+def test_a_run_knows_its_own_files_from_any_folder(afresh, tmp_path, env):
+    write_toy(tmp_path / "a", pay=1, extra=2)
+    write_toy(tmp_path / "b", pay=100, extra=200)
+    afresh("a", f"train --env {env} --wrappers {env.partition(':')[0]}:Raise {QUICK} --out run")
+    own = 3  # returns are reported from beneath wrappers
+    assert afresh("b", "evaluate ../a/run") == own
+    assert Source.from_file(read_settings(tmp_path / "a/run/config.yaml")).one().reward(0) == 2
+    afresh("b", "train --resume ../a/run --steps 8")
+    afresh("b", "train --config ../a/run/config.yaml --out again")
+    assert {Status.read(tmp_path / name).evaluation["mean_return"] for name in ("a/run", "b/again")} == {own}
+
+    (tmp_path / "a").rename(tmp_path / "moved")
+    assert afresh("b", "evaluate ../moved/run") == own
+    (tmp_path / "moved/run").rename(tmp_path / "b/run")
+    assert "no longer in" in afresh("b", "evaluate run", status=2)
+    assert afresh("moved", "evaluate ../b/run") == own
+
+
+def test_an_edit_is_noticed_and_asked_about_once(afresh, tmp_path):
+    write_toy(tmp_path / "a")
+    afresh("a", f"train --env ./toy.py:Toy {QUICK} --out run")
+    (tmp_path / "a/prices.py").write_bytes(b"# in coins\r\nPAY = (1)\r\n")
+    assert afresh("a", "evaluate run") == 1
+    write_toy(tmp_path / "a", pay=7)
+    for command in ("evaluate run", "train --resume run --steps 8"):
+        assert "has changed" in afresh("a", command, status=2)
+    with pytest.warns(UserWarning, match="has changed"):
+        afresh("a", "train --config run/config.yaml --out again")
+    assert afresh("a", "evaluate run --env ./toy.py:Toy") == afresh("a", "evaluate run") == 7
+
+
+def test_a_colleague_needs_no_flag_in_the_projects_folder(afresh, tmp_path, another_machine):
+    write_toy(tmp_path / "a", pay=4)
+    afresh("a", f"train --env ./toy.py:Toy {QUICK} --out runs/one")
+    (tmp_path / "a").rename(tmp_path / "clone")
+    another_machine()
+    assert "--env ./toy.py:Toy" in afresh("b", "evaluate ../clone/runs/one", status=2)
+    assert afresh("clone", "evaluate runs/one") == 4
+
+
+def test_a_run_that_recorded_no_file_is_not_given_another(afresh, tmp_path):
+    write_toy(tmp_path / "a")
+    write_toy(tmp_path / "b", pay=100)
+    afresh("a", f"train --env ./toy.py:Toy {QUICK} --out run")
+    checkpoint = read_checkpoint(tmp_path / "a/run/latest.ckpt")
+    del checkpoint["config"]["code"]
+    write_checkpoint(tmp_path / "a/run/latest.ckpt", checkpoint)
+    assert afresh("a", "evaluate run") == 1
+    assert "there is another" in afresh("b", "evaluate ../a/run", status=2)
+
+
+def test_a_state_folder_that_cannot_be_written_stops_nothing(afresh, tmp_path, monkeypatch):
+    write_toy(tmp_path)
+    monkeypatch.setenv("CURVRL_STATE_DIR", str(tmp_path / "toy.py"))
+    afresh(".", f"train --env toy:make {QUICK} --out run")
+
+
+OPTIONS = "env_options: {pay: {0: 1, 1: 5, [0, 1]: !!python/tuple [2], a-b: .nan, null: '1', 2.5: 'no'}}"
+
+
+def test_options_come_back_as_they_went_in(afresh, tmp_path):
+    write_toy(tmp_path)
+    (tmp_path / "mine.yaml").write_text(f"env: ./toy.py:Toy\n{OPTIONS}")
+    afresh(".", f"train --config mine.yaml {QUICK} --out run")
+    afresh(".", "train --resume run --steps 8")
+    assert afresh(".", "evaluate run") == Status.read(tmp_path / "run").evaluation["mean_return"] == 15
+    saved = (read_settings(tmp_path / "run/config.yaml"), read_checkpoint(tmp_path / "run/latest.ckpt")["config"])
+    assert {repr(own["env_options"]) for own in saved} == {repr(read_settings(tmp_path / "mine.yaml")["env_options"])}
+
+
+def test_a_node_gets_the_runs_own_code_options_and_first_policy(afresh, tmp_path, monkeypatch):
+    write_toy(tmp_path / "a", extra=2)
+    (tmp_path / "a/mine.yaml").write_text(f"env: ./toy.py:make\n{OPTIONS}")
+    afresh("a", f"train --config mine.yaml {QUICK} --actor-layers 3 --out first")
+    given = {"n_envs": 1, "n_steps": 4, "steps": 4, "workers": 1, "init_from": "first"}
+    settings = job_settings(read_settings(Path("mine.yaml")) | given)
+    luggage = Luggage.pack(settings, has_begun=False)
+    # The node has other files at the same paths.
+    (tmp_path / "a/toy.py").write_text("raise SystemExit('the other toy')")
+    (tmp_path / "a/first/latest.ckpt").write_text("another")
+    (tmp_path / "back").mkdir()
+    for _, snapshot in cluster._run_on_node(settings, Snapshot(), luggage):
+        if snapshot:
+            snapshot.put(tmp_path / "back")
+    saved = read_settings(tmp_path / "back/config.yaml")
+    assert Status.read(tmp_path / "back").evaluation["mean_return"] == 15 and not origins.STAND_INS
+    assert (saved["actor_layers"], saved["init_from"], saved["code"]) == ([3], "first", settings["code"])
