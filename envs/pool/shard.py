@@ -247,6 +247,8 @@ class Shard:
         if self._info_keys:
             episode["info"] = {key: total / count for key, (total, count) in self._sums[index].items()}
             self._sums[index] = {}
+        if "reward_terms" in info:
+            episode["terms"] = info["reward_terms"]
         info["episode"] = episode
 
     def _add_up(self, infos: dict[int, Info]) -> None:

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pybullet_data
 
 from curvrl.envs.robots.bullet import pybullet
 from curvrl.envs.robots.centre import Centre
+from curvrl.envs.robots.files.paths import DATA
 from curvrl.envs.robots.robot_worlds import RobotWorlds
 from curvrl.envs.robots.walkers import Robot
 
-_DATA = Path(pybullet_data.getDataPath())
 _TARGET_X = 1000.0
 # The columns of an observation. A reading starts with its first eight, but has the way to the target for the bearing.
 _HEIGHT, _SINE, _COSINE, _VELOCITY, _PITCH = 0, 1, 2, slice(3, 6), 7
@@ -23,6 +22,7 @@ _centres: dict[str, Centre] = {}
 
 class LocomotionWorlds(RobotWorlds):
     metadata = RobotWorlds.metadata | {"render_fps": 60}
+    reader = "pybullet"
     step_seconds, substeps, solver_iterations = 0.0165, 4, 5
     load_flags = (
         pybullet.URDF_USE_SELF_COLLISION
@@ -31,26 +31,33 @@ class LocomotionWorlds(RobotWorlds):
     )
 
     def __init__(
-        self, robot: Robot, count: int, *, render_mode: str | None = None, max_episode_steps: int | None = None
+        self,
+        robot: Robot,
+        count: int,
+        *,
+        render_mode: str | None = None,
+        max_episode_steps: int | None = None,
+        engine: Any = None,
     ) -> None:
-        self._robot, self.model, self.joints = robot, _DATA / "mjcf" / robot.model, list(robot.gears)
+        self._robot, self.model, self.joints = robot, DATA / "mjcf" / robot.model, list(robot.gears)
         self.strength = [robot.power * gear for gear in robot.gears.values()]
-        super().__init__(count, render_mode=render_mode, max_episode_steps=max_episode_steps)
+        super().__init__(count, render_mode=render_mode, max_episode_steps=max_episode_steps, engine=engine)
 
     def build(self, client: int) -> None:
         pybullet.setDefaultContactERP(0.9, client)
-        (self._floor,) = pybullet.loadSDF(str(_DATA / "plane_stadium.sdf"), physicsClientId=client)
+        (self._floor,) = pybullet.loadSDF(str(DATA / "plane_stadium.sdf"), physicsClientId=client)
         pybullet.changeDynamics(self._floor, -1, lateralFriction=0.8, restitution=0.5, physicsClientId=client)
 
     def setup(self) -> None:
-        robot, client = self._robot, self.clients[0]
+        robot, client, engine = self._robot, self.clients[0], self._bullet("read")
+        self._read, self._joint_states, self._id = engine.read, engine.interleaved_joints, self.body
         links = range(pybullet.getNumJoints(self.body, client))
         link_named = {pybullet.getJointInfo(self.body, link, client)[12].decode(): link for link in links}
         self._feet = [link_named[name] for name in robot.feet]
         self._torso = link_named.get("torso")  # None where the torso is the free base
         if robot.model not in _centres:
             anchor, is_free = self._torso or 0, self._torso is None
-            _centres[robot.model] = Centre.fit(client, self.body, anchor, is_free, self._body.joints)
+            _centres[robot.model] = Centre.fit(client, self.body, anchor, is_free, engine.driven)
         # The benchmark's position is the mean over all links, a free base, and the floor, which lies at the origin.
         self._centre, self._part_share = _centres[robot.model], 1 / (len(links) + 1 + (self._torso is None))
         self._links_share = len(links) * self._part_share
@@ -71,8 +78,8 @@ class LocomotionWorlds(RobotWorlds):
         self._contacts[world] = False
 
     def observe(self) -> np.ndarray:
-        readings = self.read(self._sense)
-        sensed = np.concatenate([readings[:, :8], self.read(self._body.joint_states)], 1)
+        readings = self._read(self._sense)
+        sensed = np.concatenate([readings[:, :8], self._read(self._joint_states)], 1)
         # PyBullet gives the links where they were before the last substep, and so the benchmark has them there.
         earlier = sensed[:, _ANGLES] - self.step_seconds / self.substeps * sensed[:, _SPEEDS]
         offset = self._centre.offset(earlier, readings[:, _ROTATION].reshape(-1, 2, 3))
@@ -87,7 +94,7 @@ class LocomotionWorlds(RobotWorlds):
         return self._observations
 
     def reward(self, actions: np.ndarray) -> np.ndarray:
-        readings = self.read(self._sense)
+        readings = self._read(self._sense)
         alive = self._observations[:, _HEIGHT] + self._origin[:, _HEIGHT] > self._robot.min_height
         alive &= np.abs(readings[:, _PITCH]) < self._robot.max_pitch
         if self._forbidden_feet:
@@ -112,7 +119,7 @@ class LocomotionWorlds(RobotWorlds):
 
     def _sense(self, client: int) -> list[float]:
         """Height, the way to the target, velocity, roll, pitch, yaw, the anchor's rotation, and the feet's contacts."""
-        body, share = self.body, self._links_share
+        body, share = self._id, self._links_share
         if self._torso is None:
             (x, y, z), orientation = pybullet.getBasePositionAndOrientation(body, client)
             vx, vy, vz = pybullet.getBaseVelocity(body, client)[0]

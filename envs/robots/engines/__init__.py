@@ -1,0 +1,1 @@
+"""PyBullet and MuJoCo behind one interface."""

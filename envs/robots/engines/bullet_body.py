@@ -1,0 +1,148 @@
+"""Loading a robot into a PyBullet client, with the parts of its file that PyBullet would leave out."""
+
+import functools
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from curvrl.envs.robots.bullet import Client, pybullet, quiet
+from curvrl.envs.robots.files.description import UNLIMITED, Description, Joint, Link
+from curvrl.envs.robots.files.frames import to_rpy
+from curvrl.envs.robots.files.inertia import is_lopsided, principal
+from curvrl.envs.robots.files.paths import DATA
+from curvrl.errors import UserError, require
+
+BASE = -1
+_MOST_LINKS = 128
+_RIGID, _MIMIC_ERP = 1e9, 0.5
+_UPRIGHT = (0, 0, 0, 1)
+
+
+def load_floor(client: int, height: float) -> int:
+    floor = pybullet.loadURDF(str(DATA / "plane_implicit.urdf"), (0, 0, height), physicsClientId=client)
+    pybullet.changeDynamics(floor, BASE, lateralFriction=1, physicsClientId=client)  # it multiplies the robot's
+    return floor
+
+
+def names(client: int, body: int) -> tuple[dict[str | None, int], dict[str, int]]:
+    """The index of each link, and of each joint that moves."""
+    infos = [pybullet.getJointInfo(body, link, client) for link in range(pybullet.getNumJoints(body, client))]
+    links = {pybullet.getBodyInfo(body, client)[0].decode(): BASE} | {info[12].decode(): info[0] for info in infos}
+    return links, {info[1].decode(): info[0] for info in infos if info[2] != pybullet.JOINT_FIXED}
+
+
+def load_robot(client: int, robot: Description, file: str, flags: int, floor: int | None) -> int:
+    lacking = ", ".join(robot.only_in_mujoco)
+    require(not lacking, f"PyBullet cannot simulate {robot.path.name}, which has {lacking}. Use the engine mujoco.")
+    require(len(robot.links) <= _MOST_LINKS, f"PyBullet takes {_MOST_LINKS} links. Use the engine mujoco.")
+    own_pairs = {pair for pair in robot.colliding or () if None not in pair}
+    flags |= pybullet.URDF_USE_INERTIA_FROM_FILE | (pybullet.URDF_USE_SELF_COLLISION if own_pairs else 0)
+    position, turn = robot.origin[:3, 3].tolist(), pybullet.getQuaternionFromEuler(to_rpy(robot.origin))
+    try:
+        with quiet():
+            body = pybullet.loadURDF(file, position, turn, 0, not robot.is_free, flags, physicsClientId=client)
+    except pybullet.error as error:
+        raise UserError(f"PyBullet cannot read a mesh of {robot.path}.") from error
+    # By default there is a drag of the air, and no speed goes beyond 100.
+    change = functools.partial(pybullet.changeDynamics, body, physicsClientId=client)
+    change(BASE, linearDamping=0, angularDamping=0, maxJointVelocity=_RIGID)
+    links, joints = names(client, body)
+    for name, index in links.items():
+        moments = principal(robot.links[name or ""])[0]
+        if is_lopsided(moments) and (index != BASE or robot.is_free):
+            change(index, localInertiaDiagonal=moments.tolist())
+    _free_joints(client, body, list(joints.values()))
+    for name, index in joints.items():
+        joint = robot.joints[name]
+        if joint.friction:  # a gear to nothing holds the joint still, with no more than this force
+            _gear(client, (body, index), (body, index), gearRatio=1e-12, maxForce=joint.friction)
+        if joint.leader is not None:
+            ratio = {"gearRatio": -joint.multiplier or 1e-12, "relativePositionTarget": joint.offset}
+            _gear(client, (body, index), (body, joints[joint.leader]), **ratio, erp=_MIMIC_ERP, maxForce=_RIGID)
+    if robot.colliding is not None:
+        solid = [name for name in links if robot.links[name or ""].collisions]
+        for one, other in itertools.combinations(solid if own_pairs else (), 2):
+            pybullet.setCollisionFilterPair(body, body, links[one], links[other], {one, other} in own_pairs, client)
+        for name in solid if floor is not None else ():
+            if {name, None} not in robot.colliding:
+                pybullet.setCollisionFilterPair(body, floor, links[name], BASE, False, client)
+    return body
+
+
+def add_rotors(client: int, body: int, inertias: dict[int, float]) -> int:
+    """PyBullet has no armature, so each joint that needs one is geared to a wheel of an unseen body."""
+    count = len(inertias)
+    rotors = pybullet.createMultiBody(
+        linkMasses=[1] * count,
+        linkCollisionShapeIndices=[-1] * count,
+        linkVisualShapeIndices=[-1] * count,
+        linkPositions=[(0, 0, 0)] * count,
+        linkOrientations=[_UPRIGHT] * count,
+        linkInertialFramePositions=[(0, 0, 0)] * count,
+        linkInertialFrameOrientations=[_UPRIGHT] * count,
+        linkParentIndices=[0] * count,
+        linkJointTypes=[pybullet.JOINT_REVOLUTE] * count,
+        linkJointAxis=[(0, 0, 1)] * count,
+        physicsClientId=client,
+    )
+    change = functools.partial(pybullet.changeDynamics, rotors, physicsClientId=client)
+    change(BASE, linearDamping=0, angularDamping=0, maxJointVelocity=_RIGID)
+    _free_joints(client, rotors, list(range(count)))
+    for rotor, (joint, inertia) in enumerate(inertias.items()):
+        change(rotor, localInertiaDiagonal=[inertia] * 3)
+        _gear(client, (body, joint), (rotors, rotor), gearRatio=-1, maxForce=_RIGID)
+    return rotors
+
+
+def load_mjcf(client: int, path: Path, flags: int) -> int:
+    """With PyBullet's own reader, whose robot is not the file's. The four benchmark robots are defined by it."""
+    try:
+        with quiet():
+            bodies = pybullet.loadMJCF(str(path), flags=flags, physicsClientId=client)
+    except pybullet.error as error:
+        raise UserError(f"PyBullet cannot read {path} as MJCF, or a mesh of it.") from error
+    require(bodies, f"{path} holds no body.")
+    body = max(bodies, key=lambda own: pybullet.getNumJoints(own, client))  # the others are its surroundings
+    joints = list(names(client, body)[1].values())
+    _free_joints(client, body, joints)
+    for joint in joints:  # each is on a link with no shape, which would be tested for contacts
+        pybullet.setCollisionFilterGroupMask(body, joint, 0, 0, client)
+    return body
+
+
+def describe_mjcf(path: Path) -> Description:
+    """As much of PyBullet's own reading as the motors need."""
+    client = Client()
+    try:
+        body = load_mjcf(client.id, path, 0)
+        links, joints = names(client.id, body)
+        is_free = pybullet.getDynamicsInfo(body, BASE, client.id)[0] > 0
+        robot = Description(path, {own or "": Link(own or "") for own in links}, {}, next(iter(links)) or "", is_free)
+        for name, index in joints.items():
+            info = pybullet.getJointInfo(body, index, client.id)
+            kind: Any = "slide" if info[2] == pybullet.JOINT_PRISMATIC else "hinge"
+            robot.joints[name] = Joint(name, kind, "", "", limits=info[8:10] if info[8] <= info[9] else UNLIMITED)
+        return robot
+    finally:
+        client.close()
+
+
+def mass_matrix(client: int, body: int, joints: list[int]) -> np.ndarray:
+    angles = [state[0] for state in pybullet.getJointStates(body, joints, client) or ()]
+    return np.array(pybullet.calculateMassMatrix(body, angles, physicsClientId=client))
+
+
+def _free_joints(client: int, body: int, joints: list[int]) -> None:
+    """PyBullet starts every joint with a motor that holds it still."""
+    for joint in joints:
+        pybullet.setJointMotorControl2(body, joint, pybullet.VELOCITY_CONTROL, force=0, physicsClientId=client)
+
+
+def _gear(client: int, first: tuple[int, int], second: tuple[int, int], **settings: float) -> None:
+    zero = (0, 0, 0)
+    gear = pybullet.createConstraint(
+        *first, *second, pybullet.JOINT_GEAR, (1, 0, 0), zero, zero, physicsClientId=client
+    )
+    pybullet.changeConstraint(gear, **settings, physicsClientId=client)

@@ -1,0 +1,139 @@
+"""What a robot's file says, in terms that belong to no engine."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from curvrl.envs.robots.files.frames import frame
+
+UNLIMITED = (-math.inf, math.inf)
+
+
+@dataclass
+class Shape:
+    """`size` is a box's sides, a sphere's radius, a cylinder's or capsule's radius and length, or a mesh's scale."""
+
+    kind: Literal["box", "sphere", "cylinder", "capsule", "mesh"]
+    size: tuple[float, ...]
+    origin: np.ndarray
+    mesh: Path | tuple[np.ndarray, np.ndarray] | None = None  # a file, or vertices and faces
+    colour: tuple[float, ...] | None = None
+    texture: Path | None = None
+
+
+@dataclass
+class Link:
+    """`inertia` is about the centre of mass, along the axes of the frame `centre`."""
+
+    name: str
+    mass: float = 0.0
+    centre: np.ndarray = field(default_factory=frame)
+    inertia: np.ndarray = field(default_factory=lambda: np.zeros((3, 3)))
+    collisions: list[Shape] = field(default_factory=list)
+    visuals: list[Shape] = field(default_factory=list)
+    contact: dict[str, float] = field(default_factory=dict)  # by the tags of PyBullet's <contact>
+
+    @property
+    def friction(self) -> float:
+        return self.contact.get("lateral_friction", 0.5)
+
+
+@dataclass
+class Joint:
+    """Torques are forces where it slides. One with a `leader` is held at `multiplier * leader + offset`."""
+
+    name: str
+    kind: Literal["hinge", "slide", "fixed"]
+    parent: str
+    child: str
+    origin: np.ndarray = field(default_factory=frame)
+    axis: np.ndarray = field(default_factory=lambda: np.array([1.0, 0, 0]))
+    limits: tuple[float, float] = UNLIMITED
+    torques: tuple[float, float] = UNLIMITED
+    speed: float = math.inf
+    damping: float = 0.0
+    friction: float = 0.0
+    armature: float = 0.0
+    start: float = 0.0
+    leader: str | None = None
+    multiplier: float = 1.0
+    offset: float = 0.0
+
+
+@dataclass
+class Actuator:
+    """One control of an MJCF file.
+
+    Attributes:
+        joints: those that it moves, where the file names them.
+        law: a, b, c, d, where its torque on one joint is `a * control + b - c * angle - d * speed`.
+    """
+
+    name: str
+    span: tuple[float, float]
+    joints: list[str]
+    law: tuple[float, float, float, float] | None
+
+
+@dataclass
+class Description:
+    """
+    Attributes:
+        links, joints: depth first, from the root.
+        base: the link that sensors read when they are given no name.
+        origin: the root's frame at the start.
+        colliding: the pairs of links that collide, with None for the floor. If not given: all with the floor alone.
+        faults, doubts, notes: what cannot be simulated, what looks wrong, and what is worth knowing.
+        only_in_mujoco: the parts of an MJCF file that PyBullet lacks.
+        spec: MuJoCo's reading of an MJCF file.
+    """
+
+    path: Path
+    links: dict[str, Link]
+    joints: dict[str, Joint]
+    base: str
+    is_free: bool
+    origin: np.ndarray = field(default_factory=frame)
+    gravity: tuple[float, ...] = (0, 0, -9.8)
+    timestep: float | None = None
+    floor_height: float | None = None
+    actuators: list[Actuator] = field(default_factory=list)
+    poses: dict[str, dict[str, float]] = field(default_factory=dict)
+    colliding: set[frozenset[str | None]] | None = None
+    faults: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    only_in_mujoco: list[str] = field(default_factory=list)
+    spec: Any = None
+
+    @property
+    def root(self) -> Link:
+        return next(iter(self.links.values()))
+
+    @property
+    def mass(self) -> float:
+        return sum(link.mass for link in self.links.values())
+
+    @property
+    def movable(self) -> dict[str, Joint]:
+        return {name: joint for name, joint in self.joints.items() if joint.kind != "fixed"}
+
+    @property
+    def followers(self) -> list[Joint]:
+        return [joint for joint in self.joints.values() if joint.leader is not None]
+
+    def below(self, link: str, only_welded: bool = False) -> Iterator[tuple[Link, np.ndarray]]:
+        """A link and those that it carries, each with its frame in the first one's, at angles of 0."""
+        yield self.links[link], frame()
+        for joint in self.joints.values():
+            if joint.parent == link and (joint.kind == "fixed" or not only_welded):
+                for own, place in self.below(joint.child, only_welded):
+                    yield own, joint.origin @ place
+
+    def with_followers(self, angles: dict[str, float]) -> dict[str, float]:
+        led = (joint for joint in self.followers if joint.leader in angles)
+        return angles | {joint.name: joint.multiplier * angles[joint.leader or ""] + joint.offset for joint in led}

@@ -1,0 +1,54 @@
+"""A URDF's XML, and the numbers in it."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
+
+import numpy as np
+
+from curvrl.envs.robots.files.frames import frame, from_rpy
+from curvrl.errors import UserError
+
+
+def parse(text: str, path: Path) -> Element:
+    """Without namespaces, since Gazebo's tags often have prefixes that nothing declares."""
+    builder, parser = TreeBuilder(), expat.ParserCreate()
+    parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
+    parser.CharacterDataHandler = builder.data
+    stripped = text.lstrip("\ufeff \t\r\n")
+    try:
+        parser.Parse(stripped.rstrip("\0\x1a \t\r\n"), True)
+    except expat.ExpatError as error:
+        line = error.lineno + text.count("\n", 0, len(text) - len(stripped))
+        raise UserError(f"{path} is not valid XML: {expat.ErrorString(error.code)} in line {line}.") from None
+    return builder.close()
+
+
+def numbers(owner: Element, tag: str, attribute: str, default: Sequence[float] | int, where: str) -> list[float]:
+    """As many as `default` has. A whole number as the default is how many the file must give."""
+    element, count = owner.find(tag), default if isinstance(default, int) else len(default)
+    text = None if element is None else element.get(attribute, None if attribute else element.text)
+    if text is None and not isinstance(default, int):
+        return [float(own) for own in default]
+    try:
+        values = [float(word) for word in (text or "").split()]
+    except ValueError:
+        values = []
+    may_be_infinite = tag == "limit"
+    if len(values) != count or not all(math.isfinite(own) or (may_be_infinite and own == own) for own in values):
+        found = f"no {attribute}" if text is None else f'{attribute}="{text}"'
+        needed = "a number" if count == 1 else f"{count} numbers"
+        hint = " Expand it with xacro first." if "$" in (text or "") else ""
+        raise UserError(f"The <{tag.split('/')[-1]}> of {where} has {found}, but needs {needed}.{hint}")
+    return values
+
+
+def number(owner: Element, tag: str, attribute: str, default: float | None, where: str) -> float:
+    return numbers(owner, tag, attribute, 1 if default is None else [default], where)[0]
+
+
+def origin(owner: Element, where: str) -> np.ndarray:
+    position, angles = (numbers(owner, "origin", name, (0, 0, 0), where) for name in ("xyz", "rpy"))
+    return frame(position, from_rpy(*angles))

@@ -1,0 +1,146 @@
+"""Reading URDF. The engines' own readers disagree with the standard and with each other, so both are given ours."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from curvrl.envs.robots.files.description import UNLIMITED, Description, Joint
+from curvrl.envs.robots.files.elements import number, numbers, origin, parse
+from curvrl.envs.robots.files.inertia import settle_masses
+from curvrl.envs.robots.files.urdf_links import LinkReader
+from curvrl.errors import UserError, require
+
+_KINDS: dict[str, Any] = {"revolute": "hinge", "continuous": "hinge", "prismatic": "slide", "fixed": "fixed"}
+_PYBULLETS_UNLIMITED = ((0, -1), (1, -1))
+
+
+def read_urdf(text: str, path: Path, fixed_base: bool) -> Description:
+    tree = parse(text, path)
+    require(
+        not any(own.tag.startswith("xacro:") for own in tree),
+        f"{path.name} holds xacro macros. Expand them first: xacro {path.name} > robot.urdf",
+    )
+    robot = Description(path, {}, {}, "", is_free=False)
+    links, joints = _by_name(tree, "link", path), _by_name(tree, "joint", path)
+    ends = {name: _ends(own, links, path) for name, own in joints.items()}
+    for child, count in Counter(child for _, child in ends.values()).items():
+        require(count == 1, f"Link {child!r} of {path.name} is the child of {count} joints, but a URDF is a tree.")
+    roots = sorted(links.keys() - {child for _, child in ends.values()})
+    require(len(roots) == 1, f"{path.name} must have one link with no parent, but has {roots or 'none'}.")
+    root, first = roots[0], [name for name in joints if ends[name][0] == roots[0]]
+    is_floating = len(first) == 1 and joints[first[0]].get("type") == "floating"
+    if is_floating:  # the root stands for the world
+        robot.origin = origin(joints.pop(first[0]), f"joint {first[0]!r} in {path.name}")
+        del links[root]
+        root = ends.pop(first[0])[1]
+
+    reader, waiting = LinkReader(tree, robot), [(root, "")]
+    while waiting:
+        name, joint = waiting.pop()
+        robot.links[name] = reader.read(links[name])
+        if joint:
+            robot.joints[joint] = _joint(joints[joint], *ends[joint], robot)
+        waiting += reversed([(child, own) for own, (parent, child) in ends.items() if parent == name])
+    require(
+        len(robot.links) == len(links), f"The links {sorted(links - robot.links.keys())} of {path.name} form a loop."
+    )
+
+    has_mass = any(link.mass for link, _ in robot.below(root, only_welded=True))
+    robot.base, robot.is_free = root, not fixed_base and (is_floating or (has_mass and root != "world"))
+    if not (robot.is_free or fixed_base):
+        robot.notes.append(f"The base is fixed, since link {root!r} {'is the world' if has_mass else 'has no mass'}.")
+    if bare := [name for name, link in robot.links.items() if link.collisions and links[name].find("inertial") is None]:
+        robot.notes.append(f"These links have a shape but no <inertial>, and so no mass: {', '.join(bare)}.")
+    _follow_leaders(robot)
+    settle_masses(robot)
+    return robot
+
+
+def _by_name(tree: Element, tag: str, path: Path) -> dict[str, Element]:
+    elements = tree.findall(tag)
+    for name, count in Counter(own.get("name") for own in elements).items():
+        require(name, f"A {tag} of {path.name} has no name.")
+        require(count == 1, f"{path.name} has {count} {tag}s named {name!r}.")
+    return {own.attrib["name"]: own for own in elements}
+
+
+def _ends(joint: Element, links: dict[str, Element], path: Path) -> tuple[str, str]:
+    parent, child = (next((own.get("link", "") for own in joint.findall(tag)), "") for tag in ("parent", "child"))
+    for role, name in (("parent", parent), ("child", child)):
+        require(name in links, f"The {role} of joint {joint.get('name')!r}, {name!r}, is no link of {path.name}.")
+    return parent, child
+
+
+def _joint(element: Element, parent: str, child: str, robot: Description) -> Joint:
+    name, kind = element.attrib["name"], element.get("type", "")
+    where = f"joint {name!r} in {robot.path.name}"
+    if kind not in _KINDS:
+        raise UserError(f"The {where} has the type {kind!r}. Make it of these: {', '.join(_KINDS)}.")
+    joint = Joint(name, _KINDS[kind], parent, child, origin(element, where))
+    if kind == "fixed":
+        return joint
+    axis = np.array(numbers(element, "axis", "xyz", (1, 0, 0), where))
+    require(axis.any(), f"The {where} has an axis of length 0.")
+    joint.axis = axis / np.linalg.norm(axis)
+    joint.damping, joint.friction = (number(element, "dynamics", own, 0, where) for own in ("damping", "friction"))
+    require(min(joint.damping, joint.friction) >= 0, f"The {where} has a negative damping or friction.")
+
+    effort, speed = (number(element, "limit", own, math.inf, where) for own in ("effort", "velocity"))
+    if unset := [f'{own}="{value:g}"' for own, value in (("effort", effort), ("velocity", speed)) if value <= 0]:
+        robot.doubts.append(f"Joint {name!r} has {' and '.join(unset)}, which is taken as no limit.")
+    joint.torques, joint.speed = (-effort, effort) if effort > 0 else UNLIMITED, speed if speed > 0 else math.inf
+    if kind != "continuous":
+        joint.limits = _limits(element, where, robot)
+    joint.start = float(np.clip(0, *joint.limits))
+    if (mimic := element.find("mimic")) is not None:
+        joint.leader = mimic.get("joint", "")
+        joint.multiplier = number(element, "mimic", "multiplier", 1, where)
+        joint.offset = number(element, "mimic", "offset", 0, where)
+    return joint
+
+
+def _limits(element: Element, where: str, robot: Description) -> tuple[float, float]:
+    name, limit = element.get("name"), element.find("limit")
+    if limit is None or not {"lower", "upper"} & limit.attrib.keys():
+        robot.doubts.append(f"Joint {name!r} is {element.get('type')} but has no lower or upper limit, so has none.")
+        return UNLIMITED
+    lower, upper = (number(element, "limit", own, 0, where) for own in ("lower", "upper"))
+    if (lower, upper) in _PYBULLETS_UNLIMITED:
+        robot.doubts.append(f"Joint {name!r} has limits from {lower:g} to {upper:g}, which PyBullet takes as none.")
+        return UNLIMITED
+    if lower > upper:
+        robot.faults.append(f"Joint {name!r} has a lower limit, {lower:g}, above its upper one, {upper:g}.")
+    elif element.get("type") == "revolute" and 15 <= max(-lower, upper) <= 360:
+        robot.doubts.append(f"Joint {name!r} turns from {lower:g} to {upper:g} radians. Are these degrees?")
+    soft = [number(element, "safety_controller", f"soft_{own}_limit", 0, where) for own in ("lower", "upper")]
+    if soft[0] < soft[1] and (soft[0] > lower or soft[1] < upper):
+        robot.notes.append(f"On the real robot, a safety controller keeps joint {name!r} within {soft}.")
+    return lower, upper
+
+
+def _follow_leaders(robot: Description) -> None:
+    """Tie each mimic joint to the head of its chain, which may go no further and no faster than its followers can."""
+    movable = robot.movable
+    for joint in robot.followers:
+        seen = [joint.name]
+        while (leader := movable.get(joint.leader or "")) and leader.leader is not None and leader.name not in seen:
+            seen.append(leader.name)
+            joint.offset += joint.multiplier * leader.offset
+            joint.leader, joint.multiplier = leader.leader, joint.multiplier * leader.multiplier
+        if leader is None or leader.leader is not None:
+            problem = "which is no joint that moves" if leader is None else "in a circle"
+            raise UserError(f"Joint {joint.name!r} in {robot.path.name} mimics {joint.leader!r}, {problem}.")
+        if joint.multiplier:
+            leader.speed = min(leader.speed, joint.speed / abs(joint.multiplier))
+            low, high = sorted((own - joint.offset) / joint.multiplier for own in joint.limits)
+            low, high = max(low, leader.limits[0]), min(high, leader.limits[1])
+            if high <= low and leader.limits[0] < leader.limits[1]:
+                robot.faults.append(f"The limits of joint {joint.name!r} keep it from following {leader.name!r}.")
+            elif low < high:
+                leader.limits, leader.start = (low, high), float(np.clip(0, low, high))
+    for joint in robot.followers:
+        joint.start = joint.multiplier * movable[joint.leader or ""].start + joint.offset

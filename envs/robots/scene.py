@@ -1,0 +1,69 @@
+"""From a task's settings to its scene and its engine."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from curvrl.envs.robots.engines.base import Engine, Scene
+from curvrl.envs.robots.engines.bullet_body import describe_mjcf
+from curvrl.envs.robots.engines.bullet_engine import BulletEngine
+from curvrl.envs.robots.files.description import Description
+from curvrl.envs.robots.files.paths import find_model
+from curvrl.envs.robots.files.reading import read_robot
+from curvrl.envs.robots.motors import Control, Motors
+from curvrl.errors import require, require_choice
+
+_SECONDS, _SUBSTEPS, _SHOWN = 1 / 60, 4, 3
+
+
+def make_scene(task: Any, builds: bool) -> tuple[str, Scene]:
+    """The engine's name too. `builds` says whether the task adds bodies of its own, which it does in PyBullet."""
+    require_choice("engine", task.engine or "pybullet", ("pybullet", "mujoco"))
+    require(task.reader in (None, "pybullet"), f'reader must be None or "pybullet", not {task.reader!r}.')
+    if task.reader:
+        require(
+            task.engine != "mujoco", f"{type(task).__name__} is defined by PyBullet's reader, so MuJoCo cannot run it."
+        )
+        require(not task.fixed_base, "fixed_base is for URDF files. An MJCF file fixes a body by giving it no joint.")
+    robot = describe_mjcf(find_model(task.model)) if task.reader else read_robot(task.model, task.fixed_base)
+    require(not robot.faults, summary(robot, robot.faults))
+    engine = task.engine or ("pybullet" if robot.spec is None or builds else "mujoco")
+    require(
+        not (builds and engine == "mujoco"),
+        f"{type(task).__name__}.build calls PyBullet, so MuJoCo cannot run it. For a floor in both, set floor = True.",
+    )
+    seconds, substeps = timing(robot, task.step_seconds, task.substeps)
+    motors = Motors(robot, control_of(task), seconds, substeps, engine == "mujoco")
+    window, floor = task.render_mode == "human", task.floor is True
+    return engine, Scene(
+        robot, motors, task.count, seconds, substeps, floor, window, task.solver_iterations, task.load_flags
+    )
+
+
+def make_engine(name: str, scene: Scene, own_reader: bool = False) -> Engine:
+    if name == "pybullet":
+        return BulletEngine(scene, own_reader)
+    from curvrl.envs.robots.engines.mujoco_engine import MujocoEngine
+
+    return MujocoEngine(scene)
+
+
+def control_of(task: Any) -> Control:
+    return Control(*(getattr(task, name) for name in Control._fields))
+
+
+def timing(robot: Description, seconds: Any, substeps: Any) -> tuple[float, int]:
+    """What the task leaves open follows from an MJCF file's timestep, which substeps then do not exceed."""
+    require(seconds is None or (isinstance(seconds, Real) and 0 < seconds < math.inf), "step_seconds must be above 0.")
+    require(substeps is None or (isinstance(substeps, Integral) and substeps >= 1), "substeps must be 1, 2 or more.")
+    if robot.timestep is None:
+        return float(seconds or _SECONDS), int(substeps or _SUBSTEPS)
+    if seconds is None:
+        substeps = int(substeps or max(round(_SECONDS / robot.timestep), 1))
+        return substeps * robot.timestep, substeps
+    return float(seconds), int(substeps or math.ceil(seconds / robot.timestep - 1e-9))
+
+
+def summary(robot: Description, problems: list[str]) -> str:
+    more = f" `curvrl inspect` lists {len(problems) - _SHOWN} more." if len(problems) > _SHOWN else ""
+    return f"{robot.path.name}: {' '.join(problems[:_SHOWN])}{more}"

@@ -1,0 +1,121 @@
+"""What a task may read of its robots, and do to them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from curvrl.envs.robots.chance import Chance
+from curvrl.envs.robots.engines.base import Engine, Scene
+from curvrl.envs.robots.engines.bullet_engine import BulletEngine
+from curvrl.envs.robots.files.frames import from_quaternions
+from curvrl.errors import UserError, require
+
+
+class Sensors:
+    """A part of `RobotWorlds`. All but the last few work in both engines."""
+
+    count: int
+    _scene: Scene
+    _engine: Engine
+    _chance: Chance
+    _age: np.ndarray
+    _actions: tuple[np.ndarray, np.ndarray]
+
+    @property
+    def angles(self) -> np.ndarray:
+        return self._engine.joint_states()[0]
+
+    @property
+    def speeds(self) -> np.ndarray:
+        return self._engine.joint_states()[1]
+
+    def rest_angles(self) -> np.ndarray:
+        """The rest pose, as one row."""
+        return self._scene.motors.rest_pose.copy()
+
+    def position(self, link: str | None = None) -> np.ndarray:
+        """Of a link's frame, or with no name of the base's."""
+        return self._engine.pose(link)[:, :3]
+
+    def orientation(self, link: str | None = None) -> np.ndarray:
+        """Quaternions, as x, y, z, w."""
+        return self._engine.pose(link)[:, 3:]
+
+    def velocity(self, link: str | None = None) -> np.ndarray:
+        """Linear, then angular, along the world's axes."""
+        return self._engine.velocity(link)
+
+    def local_velocity(self, link: str | None = None) -> np.ndarray:
+        """Linear, then angular, along the link's own axes."""
+        rotations = from_quaternions(self._engine.pose(link)[:, 3:])
+        return (self._engine.velocity(link).reshape(-1, 2, 3) @ rotations).reshape(-1, 6)
+
+    def gravity(self, link: str | None = None) -> np.ndarray:
+        """The direction of down, along the link's own axes: 0, 0, -1 when it is upright."""
+        return -from_quaternions(self._engine.pose(link)[:, 3:])[:, 2]
+
+    def contacts(self, *links: str) -> np.ndarray:
+        """Whether anything pressed on each link at the end of the last step."""
+        require(links and all(isinstance(own, str) for own in links), "contacts takes links' names, one an argument.")
+        return self._engine.contacts(links) & (self._age > 0)[:, None]
+
+    def last_action(self, before: int = 0) -> np.ndarray:
+        """The latest action, or with 1 the one before it, within -1 to 1. It is 0 where the episode has had none."""
+        require(before in (0, 1), f"The last two actions are kept, so before must be 0 or 1, not {before}.")
+        return np.minimum(np.maximum(self._actions[before], -1), 1) * (self._age > before)[:, None]
+
+    def noisy(self, readings: np.ndarray, deviation: Any) -> np.ndarray:
+        """With Gaussian noise, which is new at each step and in each call."""
+        shape = np.shape(readings)
+        require(shape[:1] == (self.count,), f"noisy takes a row for each world, not the shape {shape}.")
+        return readings + deviation * self._chance.noise(np.size(readings) // self.count).reshape(shape)
+
+    def randomised(self, name: str) -> np.ndarray:
+        """What each world drew for a key of `randomise`."""
+        require(name in self._chance.drawn, f"randomised takes one of {', '.join(self._chance.drawn)}, not {name!r}.")
+        return self._chance.drawn[name].copy()
+
+    def set_angles(self, world: int, angles: Any) -> None:
+        """Put the driven joints of one world at rest at these positions."""
+        names = self._scene.motors.names
+        require(len(angles) == len(names), f"Expected {len(names)} angles, got {len(angles)}.")
+        given = dict(zip(names, np.asarray(angles, float).tolist(), strict=True))
+        self._engine.set_joints(world, self._scene.robot.with_followers(given))
+
+    def place(self, world: int, position: Sequence[float], orientation: Sequence[float] = (0, 0, 0, 1)) -> None:
+        """Put a free base's frame at rest there. At a start, it is lifted out of the floor but not lowered onto it."""
+        require(self._scene.robot.is_free, "Only a robot with a free base can be placed.")
+        is_whole = np.shape(position) == (3,) and np.shape(orientation) == (4,) and np.any(orientation)
+        require(is_whole, "place takes a position of 3 numbers and a quaternion of 4.")
+        self._engine.place(world, position, np.divide(orientation, np.linalg.norm(orientation)))
+
+    def push(self, world: int, velocity: Sequence[float]) -> None:
+        """Add to a free robot's velocity, along the world's axes."""
+        require(self._scene.robot.is_free, "Only a robot with a free base can be pushed.")
+        require(np.shape(velocity) == (3,), "push takes a velocity of 3 numbers.")
+        self._engine.push(world, np.asarray(velocity, float))
+
+    # These tie a task to one engine.
+
+    @property
+    def clients(self) -> list[int]:
+        return self._bullet("clients").clients
+
+    @property
+    def body(self) -> int:
+        return self._bullet("body").body
+
+    def read(self, sensor: Callable[..., Sequence[float]], *arguments: Any) -> np.ndarray:
+        """The numbers of `sensor(client, *arguments)` in each world, which are kept until the world changes."""
+        return self._bullet("read").read(sensor, *arguments)
+
+    def mujoco_batch(self) -> Any:
+        """The `mujoco.batch.Batch` of the worlds."""
+        require(hasattr(self._engine, "batch"), f'{type(self).__name__} calls MuJoCo, so it needs engine = "mujoco".')
+        return self._engine.batch  # type: ignore[attr-defined]
+
+    def _bullet(self, name: str) -> BulletEngine:
+        if not isinstance(self._engine, BulletEngine):
+            raise UserError(f'{type(self).__name__} calls PyBullet through {name}, so it needs engine = "pybullet".')
+        return self._engine

@@ -1,0 +1,115 @@
+"""A task's settings, and what happens when one changes after its robots are built."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from curvrl.envs.robots.chance import Chance
+from curvrl.envs.robots.engines.base import Scene
+from curvrl.envs.robots.motors import Motors
+from curvrl.envs.robots.scene import control_of
+from curvrl.errors import UserError, require
+
+_BUILT_IN = {"model", "engine", "reader", "joints", "control", "fixed_base", "floor", "step_seconds", "substeps"}
+_BUILT_IN |= {"solver_iterations", "load_flags"}
+_OF_PD = {"stiffness", "damping", "rest_pose"}
+_CHANGEABLE = {"strength", "reach", "randomise", "pushes"}
+_SETTINGS = _BUILT_IN | _OF_PD | _CHANGEABLE
+
+
+class _Fixed(dict[str, Any]):
+    """Unlike a mapping proxy, it can be sent from a worker."""
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> Any:
+        raise UserError("A robot's setting cannot be changed in place. Assign a new dict to it.")
+
+    __setitem__ = __delitem__ = __ior__ = update = pop = popitem = clear = setdefault = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class Settings:
+    """A part of `RobotWorlds`, whose docstring describes them."""
+
+    model: str | Path
+    engine: Literal["pybullet", "mujoco"] | None = None
+    reader: Literal["pybullet"] | None = None
+    fixed_base = False
+    floor: Any = False
+    joints: Sequence[str] | None = None
+    control: Literal["torque", "velocity", "position", "pd", "actuators"] | None = None
+    strength: Any = None
+    stiffness: Any = None
+    damping: Any = None
+    rest_pose: Any = None
+    reach: Any = 0.25
+    randomise: Any = None
+    pushes: Any = None
+    step_seconds: Any = None
+    substeps: Any = None
+    solver_iterations = 50
+    load_flags = 0
+
+    metadata: dict[str, Any]
+    _scene: Scene
+    _chance: Chance
+    _is_built = _is_starting = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A setting that changes once the robots are built takes effect, or is refused."""
+        if name not in _SETTINGS or not self._is_built or not self._is_setting(name, value):
+            return object.__setattr__(self, name, value)
+        old = getattr(self, name)
+        if name not in _CHANGEABLE:
+            is_same = np.ndim(old) == np.ndim(value) == 0 and old == value
+            require(is_same, f"{name} is built into the robots. Set it in the class, or before super().__init__.")
+            return None
+        require(not self._is_starting, f"The worlds share {name}, so start cannot set it for one. Use randomise.")
+        vars(self)[name] = value
+        try:
+            self._apply(name)
+        except UserError:
+            vars(self)[name] = old
+            raise
+        return self._freeze(name)
+
+    def _guard_settings(self) -> None:
+        self._is_built = True
+        for name in ("randomise", "pushes"):
+            self._apply(name)
+        for name in ("joints", *_CHANGEABLE, *_OF_PD):
+            self._freeze(name)
+
+    def _is_setting(self, name: str, value: Any) -> bool:
+        """A task may have its own use for a name that means nothing to it, as for the id of the floor that it built."""
+        if name in _OF_PD or name == "reach":
+            return self.control == "pd" or (name == "rest_pose" and isinstance(value, Mapping | str))
+        return isinstance(value, bool) if name == "floor" else not callable(value)
+
+    def _freeze(self, name: str) -> None:
+        """A change in place would go unnoticed."""
+        value = getattr(self, name)
+        if not self._is_setting(name, value):
+            return
+        if isinstance(value, np.ndarray):
+            vars(self)[name] = value = value.copy()
+            value.flags.writeable = False
+        elif isinstance(value, list | dict):
+            vars(self)[name] = tuple(value) if isinstance(value, list) else _Fixed(value)
+
+    def _apply(self, name: str) -> None:
+        scene, value = self._scene, getattr(self, name)
+        if name == "randomise":
+            self._chance.set_ranges({} if value is None or callable(value) else value)
+        elif name == "pushes":
+            require(not value or scene.robot.is_free, "Only a robot with a free base can be pushed.")
+            self._chance.set_pushes(value)
+        else:
+            settings = control_of(self)._replace(rest_pose=scene.motors.rest_pose.clip(*scene.motors.limits.T))
+            motors = Motors(scene.robot, settings, scene.seconds, scene.substeps, self.engine == "mujoco")
+            self._scene = dataclasses.replace(scene, motors=motors)
+            self.metadata["curvrl_robot"] = motors.describe()
