@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from curvrl.envs.robots.files.description import Description, Joint
+from curvrl.envs.robots.steadying import mobility, steadying_inertia
 from curvrl.errors import UserError, require, require_choice, unknown_name
 
 CONTROLS = ("torque", "velocity", "position", "pd", "actuators")
@@ -146,15 +147,17 @@ class Motors:
             torques = np.where(too_fast, brakes, torques)
         return np.abs(torques), self._reachable(np.copysign(_FAST, torques), angles)
 
-    def held_gains(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each joint that moves: its own damping, and the inertia at which its motor's gains overshoot."""
+    def steadying(self, damping_seconds: float) -> np.ndarray:
+        """The inertia to add to each joint that moves, in an engine that holds the file's damping for that long."""
         movable, interval = self._robot.movable, self._seconds / self.updates
         own, gains = np.array([joint.damping for joint in movable.values()]), np.zeros(len(movable))
         for index, place in enumerate(map(list(movable).index, self.names)):
             if self.is_servo and 4 * own[place] * self._fastest(index) < self._most[index]:
                 own[place] = 0  # the servo makes up for it
             gains[place] = interval * (self.damping[index] + interval * self.stiffness[index] / 2)
-        return own, gains
+        if not (damping_seconds * own + gains).any():
+            return gains
+        return steadying_inertia(damping_seconds * own, gains.clip(0), mobility(self._robot, self.start))
 
     def describe(self) -> dict[str, Any]:
         """All that turns an action into commands for the real motors, as JSON can hold it."""
@@ -207,10 +210,10 @@ class Motors:
         self.rest_pose = np.array([self.start[name] for name in self.names])
 
     def _use_motors(self, settings: Control) -> None:
-        control, names, file = self.control, self.names, self._robot.path.name
-        require(names, f"No joint of {file} is driven.")
+        control, names = self.control, self.names
         self._require(
-            self.limits[:, 0] < self.limits[:, 1], "equal limits, so it cannot move. Mend them, or set joints"
+            self.limits[:, 0] < self.limits[:, 1],
+            "equal limits, so it cannot move. Mend them, or leave it out of joints",
         )
         most = np.abs(self._torques).max(axis=0)
         strength = per_joint("strength", settings.strength, names, self._speeds if control == "velocity" else most)
@@ -255,5 +258,5 @@ class Motors:
 
     def _require(self, holds: np.ndarray, lack: str) -> None:
         if not holds.all():
-            more = f" and {(~holds).sum() - 1} more" if (~holds).sum() > 1 else ""
-            raise UserError(f"In {self._robot.path.name}, joint {self.names[holds.argmin()]!r}{more}: {lack}.")
+            more = f", like {(~holds).sum() - 1} more," if (~holds).sum() > 1 else ""
+            raise UserError(f"Joint {self.names[holds.argmin()]!r} of {self._robot.path.name}{more} has {lack}.")

@@ -34,6 +34,7 @@ def make_scene(task: Any, builds: bool) -> tuple[str, Scene]:
     )
     seconds, substeps = timing(robot, task.step_seconds, task.substeps)
     motors = Motors(robot, control_of(task), seconds, substeps, engine == "mujoco")
+    require(motors.scale.size, f"No joint of {robot.path.name} is driven.")
     window, floor = task.render_mode == "human", task.floor is True
     return engine, Scene(
         robot, motors, task.count, seconds, substeps, floor, window, task.solver_iterations, task.load_flags

@@ -78,6 +78,7 @@ class Settings:
         return self._freeze(name)
 
     def _guard_settings(self) -> None:
+        require(not isinstance(getattr(self, "randomize", None), Mapping), "The setting is spelt randomise.")
         self._is_built = True
         for name in ("randomise", "pushes"):
             self._apply(name)

@@ -61,10 +61,11 @@ def test_position_control_spans_the_limits_of_a_single_environment():
     "changes, message",
     [
         ({"model": "kuka.urdf"}, "no file 'kuka.urdf'"),
-        ({"model": "duck.obj", "fixed_base": False}, "cannot read"),
+        ({"model": "duck.obj", "fixed_base": False}, "neither URDF"),
         ({"joints": ["joint_1"]}, "Nearest: lbr_iiwa_joint_1"),
         ({"strength": [1, 2]}, "one number, or 7"),
-        ({"model": "mjcf/hopper.xml", "fixed_base": False, "strength": None}, "set strength"),
+        ({"model": "mjcf/hopper.xml", "fixed_base": False}, 'set reader = "pybullet"'),
+        ({"model": "mjcf/hopper.xml", "fixed_base": False, "strength": None, "reader": "pybullet"}, "set strength"),
         ({"observe": lambda self: self.position("link_7")}, "Nearest: lbr_iiwa_link_7"),
         ({"observe": lambda self: self.angles[0]}, "a row for each world"),
         ({"build": lambda self, client: p.loadURDF("plane.urdf")}, "must pass its world's physicsClientId"),

@@ -12,7 +12,6 @@ from curvrl.envs.robots.motors import Motors
 
 View = tuple[Sequence[float], Sequence[float]]
 PICTURE = (320, 240)
-_NEGLIGIBLE, _STEADY = 0.2, 1.3  # shares of its speed that a joint loses to held damping; from 2 it shakes
 
 
 @dataclass(frozen=True)
@@ -73,10 +72,6 @@ class Engine(ABC):
     def push(self, world: int, velocity: np.ndarray) -> None: ...
 
     @abstractmethod
-    def mass_matrix(self, world: int) -> np.ndarray:
-        """Of the joints that move, in the description's order, after the six rows of a free base."""
-
-    @abstractmethod
     def photograph(self, world: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray: ...
 
     @abstractmethod
@@ -84,22 +79,3 @@ class Engine(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-
-def mobility(masses: np.ndarray, joints: int) -> np.ndarray:
-    """The joints' accelerations for each unit of their torques."""
-    return np.linalg.inv(masses + 1e-12 * np.eye(len(masses)))[len(masses) - joints :, len(masses) - joints :]
-
-
-def steadying_inertia(damping: np.ndarray, gains: np.ndarray, masses: np.ndarray) -> np.ndarray:
-    """What to add to each joint's inertia, so that damping that is held for a time acts as if it were not.
-
-    Held damping slows a joint as if it were lighter, and makes a light one shake ever more. With this, its speed decays
-    by exactly `exp(-damping / inertia)` in that time, by which `damping` is multiplied. A real controller holds its
-    torque too, so its `gains` count only where they would shake.
-    """
-    mobile, root = mobility(masses, len(damping)), np.sqrt(damping + gains)
-    would_shake = np.linalg.eigvalsh(root[:, None] * mobile * root)[-1] > _STEADY
-    held, inertia = damping + would_shake * gains, 1 / np.diag(mobile)
-    ratio = np.maximum(held / inertia, _NEGLIGIBLE)
-    return np.where(ratio > _NEGLIGIBLE, held / -np.expm1(-ratio) - inertia, 0)

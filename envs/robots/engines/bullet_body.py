@@ -5,8 +5,6 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from curvrl.envs.robots.bullet import Client, pybullet, quiet
 from curvrl.envs.robots.files.description import UNLIMITED, Description, Joint, Link
 from curvrl.envs.robots.files.frames import to_rpy
@@ -91,7 +89,9 @@ def add_rotors(client: int, body: int, inertias: dict[int, float]) -> int:
     change(BASE, linearDamping=0, angularDamping=0, maxJointVelocity=_RIGID)
     _free_joints(client, rotors, list(range(count)))
     for rotor, (joint, inertia) in enumerate(inertias.items()):
-        change(rotor, localInertiaDiagonal=[inertia] * 3)
+        # On the wheel, damping stays stable even where the solver has too few iterations to close the gear.
+        change(rotor, localInertiaDiagonal=[inertia] * 3, jointDamping=pybullet.getJointInfo(body, joint, client)[6])
+        pybullet.changeDynamics(body, joint, jointDamping=0, physicsClientId=client)
         _gear(client, (body, joint), (rotors, rotor), gearRatio=-1, maxForce=_RIGID)
     return rotors
 
@@ -127,11 +127,6 @@ def describe_mjcf(path: Path) -> Description:
         return robot
     finally:
         client.close()
-
-
-def mass_matrix(client: int, body: int, joints: list[int]) -> np.ndarray:
-    angles = [state[0] for state in pybullet.getJointStates(body, joints, client) or ()]
-    return np.array(pybullet.calculateMassMatrix(body, angles, physicsClientId=client))
 
 
 def _free_joints(client: int, body: int, joints: list[int]) -> None:

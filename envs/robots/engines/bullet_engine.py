@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from curvrl.envs.robots.bullet import Client, pybullet
-from curvrl.envs.robots.engines.base import PICTURE, Engine, Scene, View, steadying_inertia
+from curvrl.envs.robots.engines.base import PICTURE, Engine, Scene, View
 from curvrl.envs.robots.engines.bullet_body import (
     BASE,
     add_rotors,
     load_floor,
     load_mjcf,
     load_robot,
-    mass_matrix,
     names,
 )
 from curvrl.envs.robots.engines.bullet_file import Writer
@@ -37,6 +36,12 @@ class BulletEngine(Engine):
         self._substeps = scene.substeps // scene.motors.updates
         self._floor: int | None = None
         self._varied: list[tuple[float, float | None]] = [(1.0, None)] * scene.count
+        movable = scene.robot.movable
+        extra = scene.motors.steadying(scene.seconds / scene.motors.updates) + [
+            own.armature for own in movable.values()
+        ]
+        self._inertias = {name: own for name, own in zip(movable, extra.tolist(), strict=True) if own}
+        self._rotors = {name: rotor for rotor, name in enumerate(self._inertias)}
         if clients.active is not None:
             clients.active.is_batch = True
         self._connections = [Client(scene.window) for _ in range(scene.count)]
@@ -50,6 +55,10 @@ class BulletEngine(Engine):
             self._saved = [self._load(world, file, build) for world in range(self._scene.count)]
 
     def restart(self, world: int) -> None:
+        if self._scene.robot.is_free and not self._own_reader:
+            # Pairs that were near each other outlive a restore, and would set the order of the next contacts.
+            pybullet.resetBasePositionAndOrientation(self.body, (0, 0, _FAR), _UPRIGHT, self.clients[world])
+            pybullet.performCollisionDetection(self.clients[world])
         pybullet.restoreState(self._saved[world], physicsClientId=self.clients[world])
         self._stale.add(world)
 
@@ -144,9 +153,6 @@ class BulletEngine(Engine):
         pybullet.resetBaseVelocity(self.body, velocity + linear, angular, self.clients[world])
         self._stale.add(world)
 
-    def mass_matrix(self, world: int) -> np.ndarray:
-        return mass_matrix(self.clients[world], self.body, list(self._joints.values()))
-
     def photograph(self, world: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
         return self._connections[world].photograph(*view, size)
 
@@ -167,6 +173,8 @@ class BulletEngine(Engine):
             deterministicOverlappingPairs=1,
             physicsClientId=client,
         )
+        if not self._own_reader:  # by default, a joint that has gone far beyond its limit is not brought back
+            pybullet.setPhysicsEngineParameter(useSplitImpulse=0, physicsClientId=client)
         pybullet.setAdditionalSearchPath(str(DATA), client)
         if scene.floor or robot.floor_height is not None:
             self._floor = load_floor(client, robot.floor_height or 0)
@@ -180,9 +188,6 @@ class BulletEngine(Engine):
         for name, angle in scene.motors.start.items():
             if angle:
                 pybullet.resetJointState(self.body, self._joints[name], angle, 0, client)
-        if world == 0:
-            self._inertias = self._rotor_inertias()
-            self._rotors = {name: rotor for rotor, name in enumerate(self._inertias)}
         if inertias := {self._joints[name]: own for name, own in self._inertias.items()}:
             self._rotor_body = add_rotors(client, self.body, inertias)
         self._settle(client, may_lower=scene.floor)
@@ -208,16 +213,6 @@ class BulletEngine(Engine):
                 is_beneath = (start < low).all() and (end > high).all()
                 if body == self._floor or (is_beneath and not pybullet.getDynamicsInfo(body, BASE, client)[0]):
                     self._grounds.append(body)
-
-    def _rotor_inertias(self) -> dict[str, float]:
-        motors, movable = self._scene.motors, self._scene.robot.movable
-        damping, gains = motors.held_gains()
-        extra = np.array([joint.armature for joint in movable.values()])
-        if damping.any() or gains.any():
-            masses = self.mass_matrix(0)
-            masses[-len(extra) :, -len(extra) :] += np.diag(extra)
-            extra += steadying_inertia(self._scene.seconds / motors.updates * damping, gains, masses)
-        return {name: own for name, own in zip(movable, extra.tolist(), strict=True) if own}
 
     def _settle(self, client: int, may_lower: bool) -> None:
         if self._grounds and may_lower:

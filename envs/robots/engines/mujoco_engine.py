@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from curvrl.envs.robots.engines.base import PICTURE, Engine, Scene, View, mobility
-from curvrl.envs.robots.engines.mujoco_model import OURS, build_model, mass_matrix
+from curvrl.envs.robots.engines.base import PICTURE, Engine, Scene, View
+from curvrl.envs.robots.engines.mujoco_model import OURS, build_model
 from curvrl.envs.robots.engines.studio import Studio
+from curvrl.envs.robots.files.frames import from_quaternions
 from curvrl.envs.robots.files.mjcf_parts import mujoco, solid_geoms
+from curvrl.envs.robots.steadying import mobility
 from curvrl.errors import TrainingError, import_extra, require, unknown_name
 
 _NONE, _VELOCITIES = int(mujoco.mjtStage.mjSTAGE_NONE), int(mujoco.mjtStage.mjSTAGE_VEL)
@@ -38,9 +40,10 @@ class MujocoEngine(Engine):
         self._dofs = {name: int(model.joint(name).dofadr[0]) for name in robot.movable}
         self._angles = np.array([self._places[name] for name in motors.names], int)
         self._speeds = np.array([self._dofs[name] for name in motors.names], int)
-        self._is_ours = model.body_rootid == model.body_rootid[base]
+        self._is_ours = np.array([name in robot.links and name != "world" for name in bodies])
         if robot.is_free:
             self._pose_at, self._velocity_at = model.jnt_qposadr[model.body_jntadr[base]], model.body_dofadr[base]
+            self._pose_columns = self._pose_at + np.array([0, 1, 2, 4, 5, 6, 3])
         if motors.is_native:
             order = [own.name for own in robot.actuators]
             self._controls = np.array([order.index(own.name) for own in motors.actuators])
@@ -57,8 +60,7 @@ class MujocoEngine(Engine):
             self._solid = np.flatnonzero(solid_geoms(model) & self._is_ours[model.geom_bodyid]).tolist()
             self._start[self._pose_at + 2] -= self._clearance(self._start)
         if motors.is_limited:
-            self._data.qpos = self._start
-            mobile = np.diag(mobility(mass_matrix(model, self._data, robot), len(robot.movable)))
+            mobile = np.diag(mobility(robot, motors.start))
             driven = [list(robot.movable).index(name) for name in motors.names]
             self._reaches = _MARGIN * scene.seconds / motors.updates * mobile[driven] + 1e9 * motors.is_servo
         if scene.window:
@@ -118,11 +120,17 @@ class MujocoEngine(Engine):
 
     def pose(self, link: str | None) -> np.ndarray:
         body = self._body(link)
+        if body == self._base and self._scene.robot.is_free:  # which spares a pass over the whole tree
+            return self._qpos.take(self._pose_columns, 1)
         return np.concatenate([self._now("xpos")[:, body], self._now("xquat")[:, body, _XYZW]], 1)
 
     def velocity(self, link: str | None) -> np.ndarray:
         """MuJoCo gives that of the point at the whole tree's centre of mass."""
         body = self._body(link)
+        if body == self._base and self._scene.robot.is_free:  # its spin is along its own axes
+            velocity = self._qvel[:, self._velocity_at : self._velocity_at + 6].copy()
+            velocity[:, 3:, None] = from_quaternions(self.pose(link)[:, 3:]) @ velocity[:, 3:, None]
+            return velocity
         angular, linear = self._now("cvel")[:, body, :3], self._now("cvel")[:, body, 3:]
         arm = self._now("xpos")[:, body] - self._now("subtree_com")[:, self._model.body_rootid[body]]
         ahead, behind = [1, 2, 0], [2, 0, 1]  # np.cross takes longer than a step of a small robot
@@ -150,10 +158,6 @@ class MujocoEngine(Engine):
     def push(self, world: int, velocity: np.ndarray) -> None:
         self._qvel[world, self._velocity_at : self._velocity_at + 3] += velocity
         self._is_stale = True
-
-    def mass_matrix(self, world: int) -> np.ndarray:
-        self._data.qpos = self._qpos[world]
-        return mass_matrix(self.batch.get_model(world), self._data, self._scene.robot)
 
     def photograph(self, world: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
         return self._posed(world).photograph(*view, size)

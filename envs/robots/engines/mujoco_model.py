@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from curvrl.envs.robots.bullet import pybullet
-from curvrl.envs.robots.engines.base import Scene, steadying_inertia
+from curvrl.envs.robots.engines.base import Scene
 from curvrl.envs.robots.files.description import Description, Link, Shape
 from curvrl.envs.robots.files.inertia import is_lopsided, principal
 from curvrl.envs.robots.files.meshes import read_mesh
@@ -49,26 +49,11 @@ def build_model(scene: Scene) -> Any:
     for link in robot.links.values() if robot.spec is None else ():
         if is_lopsided(moments := principal(link)[0]) and link.name != "world":
             model.body(link.name).inertia = moments
-    data = mujoco.MjData(model)
-    damping, gains = motors.held_gains()
-    if not motors.is_native and (damping.any() or gains.any()):
-        for name, angle in motors.start.items():
-            data.joint(name).qpos = angle
-        held = timestep * damping * (robot.spec is None)  # an MJCF file's integrator sees to its own
+    if not motors.is_native:  # an MJCF file's integrator sees to its own damping
         dofs = [model.joint(name).dofadr[0] for name in robot.movable]
-        model.dof_armature[dofs] += steadying_inertia(held, gains, mass_matrix(model, data, robot))
-    mujoco.mj_setConst(model, data)
+        model.dof_armature[dofs] += motors.steadying(timestep if robot.spec is None else 0)
+    mujoco.mj_setConst(model, mujoco.MjData(model))
     return model
-
-
-def mass_matrix(model: Any, data: Any, robot: Description) -> np.ndarray:
-    mujoco.mj_fwdPosition(model, data)
-    dofs = [model.body(robot.base).dofadr[0] + own for own in range(6 * robot.is_free)]
-    dofs += [model.joint(name).dofadr[0] for name in robot.movable]
-    columns = np.zeros((len(dofs), model.nv))
-    for column, unit in zip(columns, np.eye(model.nv)[dofs], strict=True):
-        mujoco.mj_mulM(model, data, column, unit)
-    return columns[:, dofs]
 
 
 def _compile(spec: Any, robot: Description) -> Any:

@@ -1,6 +1,8 @@
 """A URDF's XML, and the numbers in it."""
 
 import math
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
@@ -10,6 +12,9 @@ import numpy as np
 
 from curvrl.envs.robots.files.frames import frame, from_rpy
 from curvrl.errors import UserError
+
+_OPTIONAL = re.compile(r"\$\(optenv (\w+) ?([^)]*)\)")  # xacro leaves these in
+_STRAY = re.compile(r",$|(?<=\d)\.$")  # as in "0.07, 0, 1" and "1.57.", which PyBullet takes
 
 
 def parse(text: str, path: Path) -> Element:
@@ -33,7 +38,7 @@ def numbers(owner: Element, tag: str, attribute: str, default: Sequence[float] |
     if text is None and not isinstance(default, int):
         return [float(own) for own in default]
     try:
-        values = [float(word) for word in (text or "").split()]
+        values = [float(_STRAY.sub("", word)) for word in _OPTIONAL.sub(_from_environment, text or "").split()]
     except ValueError:
         values = []
     may_be_infinite = tag == "limit"
@@ -43,6 +48,10 @@ def numbers(owner: Element, tag: str, attribute: str, default: Sequence[float] |
         hint = " Expand it with xacro first." if "$" in (text or "") else ""
         raise UserError(f"The <{tag.split('/')[-1]}> of {where} has {found}, but needs {needed}.{hint}")
     return values
+
+
+def _from_environment(match: re.Match[str]) -> str:
+    return os.environ.get(match[1], match[2])
 
 
 def number(owner: Element, tag: str, attribute: str, default: float | None, where: str) -> float:

@@ -9,6 +9,7 @@ from curvrl.envs.robots.files.frames import frame
 
 #: The mass and inertia of a link that moves and has none, as between the two hinges of a universal joint.
 _SLIGHT = 1e-10
+_THINNEST = 1e-3  # in metres: a point or a line that spins about itself would take any speed
 _ROUNDING = 1e-3  # of the largest moment: files give a thin rod's or a plate's to a few digits
 _ORDERS = [list(order) for order in itertools.permutations(range(3))]
 
@@ -45,16 +46,21 @@ def settle_masses(robot: Description) -> None:
             (robot.faults if "negative" in flaw else robot.doubts).append(f"The {where} has {flaw}.{blamed}")
         elif flawed:
             robot.notes.append(f"No body has the inertia of {', '.join(flawed)}, but its sum with {name}'s is sound.")
-        if name in moved and not mass and not any(link.mass for link, _ in robot.below(name)):
+        if (
+            name in moved
+            and moved[name].leader is None
+            and not mass
+            and not any(link.mass for link, _ in robot.below(name))
+        ):
             robot.faults.append(f"Joint {moved[name].name!r} moves nothing with a mass. Give {name!r} an <inertial>.")
         head.mass = max(head.mass, _SLIGHT)
-        head.inertia = head.inertia + max(_SLIGHT - principal(head)[0].min(), 0) * np.eye(3)
-        if (radius := np.sqrt(np.trace(head.inertia) / 2 / max(mass, 1e-3))) > 10:
+        head.inertia = head.inertia + max(_SLIGHT + _THINNEST**2 * head.mass - principal(head)[0].min(), 0) * np.eye(3)
+        if (radius := np.sqrt(abs(np.trace(head.inertia)) / 2 / max(mass, 1e-3))) > 10:
             robot.doubts.append(f"The {where} has the inertia of a body {radius:.0f} m in radius. Is it in kg m²?")
 
 
 def _flaw(link: Link) -> str | None:
-    moments = np.linalg.eigvalsh(link.inertia)
+    moments = np.linalg.eigvalsh(link.inertia.round(16))  # exporters leave their rounding errors for zeros
     if moments[0] < -_ROUNDING * moments[2]:
         return f"a negative moment of inertia, {moments[0]:.3g}"
     if link.mass and not moments.any():

@@ -139,8 +139,13 @@ def _follow_leaders(robot: Description) -> None:
             low, high = sorted((own - joint.offset) / joint.multiplier for own in joint.limits)
             low, high = max(low, leader.limits[0]), min(high, leader.limits[1])
             if high <= low and leader.limits[0] < leader.limits[1]:
-                robot.faults.append(f"The limits of joint {joint.name!r} keep it from following {leader.name!r}.")
+                robot.doubts.append(
+                    f"Joint {joint.name!r} could not follow {leader.name!r} within its limits, so has none."
+                )
+                joint.limits = UNLIMITED
             elif low < high:
+                if high - low < 0.99 * (leader.limits[1] - leader.limits[0]):
+                    robot.notes.append(f"The limits of joint {joint.name!r} narrow those of {leader.name!r}.")
                 leader.limits, leader.start = (low, high), float(np.clip(0, low, high))
     for joint in robot.followers:
         joint.start = joint.multiplier * movable[joint.leader or ""].start + joint.offset

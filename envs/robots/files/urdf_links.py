@@ -7,7 +7,7 @@ import numpy as np
 
 from curvrl.envs.robots.files.description import Description, Link, Shape
 from curvrl.envs.robots.files.elements import number, numbers, origin
-from curvrl.envs.robots.files.paths import find_named
+from curvrl.envs.robots.files.paths import Finder
 from curvrl.errors import UserError, require
 
 _IN_BOTH = ("lateral_friction", "spinning_friction", "rolling_friction")
@@ -19,7 +19,8 @@ class LinkReader:
         self._tree, self._robot = tree, robot
         self._materials = {own.get("name"): own for own in tree.iter("material") if len(own)}
         compiler = tree.find("mujoco/compiler")
-        self._mesh_folder = robot.path.parent / ("" if compiler is None else compiler.get("meshdir", ""))
+        meshes = "" if compiler is None else compiler.get("meshdir", "")
+        self._near, self._in_meshes = Finder(robot.path.parent), Finder(robot.path.parent / meshes)
 
     def read(self, element: Element) -> Link:
         link = Link(element.get("name", ""))
@@ -89,4 +90,4 @@ class LinkReader:
         return Shape(kind, tuple(size), place)
 
     def _find(self, name: str) -> Path | None:
-        return find_named(name, self._robot.path.parent) or find_named(name, self._mesh_folder)
+        return self._near.find(name) or self._in_meshes.find(name)

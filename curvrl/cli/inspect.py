@@ -1,0 +1,66 @@
+"""Say what will be simulated of a robot's file, and what looks wrong in it."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from curvrl.cli.parser import Parser
+from curvrl.common.files import atomic_write
+from curvrl.common.settings import Settings
+from curvrl.common.tables import markdown
+from curvrl.errors import require
+
+
+class _Request(Settings):
+    file: str
+    """A URDF or MJCF file: a path, or a name in pybullet_data."""
+    picture: Path | None = None
+    """Also draw the robot as it starts, in this .png or .jpg file."""
+    as_json: bool = False
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = Parser("curvrl inspect", __doc__)
+    parser.add_settings(_Request, skip=["as_json"], positional="file")
+    parser.add_argument("--json", dest="as_json", action="store_true", help="Print one JSON object.")
+    request = _Request.parse(parser.read(arguments))
+    picture = request.picture
+    require(
+        not picture or picture.suffix.lower() in (".png", ".jpg", ".jpeg"), "The picture must be a .png or .jpg file."
+    )
+
+    from curvrl.envs.robots.files.reading import read_robot
+    from curvrl.envs.robots.inspection import inspect_robot, photograph
+
+    robot = read_robot(request.file)
+    if picture:
+        import imageio.v3 as imageio
+
+        data = imageio.imwrite("<bytes>", photograph(robot), extension=picture.suffix.lower())
+        picture.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(picture) as file:
+            file.write(data)
+    report = inspect_robot(robot)
+    print(json.dumps(report) if request.as_json else _text(robot.path.name, report))
+    return 0
+
+
+def _text(name: str, report: dict[str, Any]) -> str:
+    base = f"the {'free' if report['base_is_free'] else 'attached'} base {report['base']!r}"
+    parts = [
+        f"{name}: a mass of {report['mass']:.5g} kg, {base}, and {report['actions']} actions, in {report['engine']}."
+    ]
+    numbers = ("torque", "speed", "damping", "friction")
+    joints = [[own["name"], own["kind"], *own["limits"], *(own[key] for key in numbers)] for own in report["joints"]]
+    actuators = [[own["name"], *own["range"], ", ".join(own["joints"])] for own in report["actuators"]]
+    headers = ["driven joint", "kind", "lowest", "highest", *numbers], ["actuator", "lowest", "highest", "joints"]
+    for header, rows in zip(headers, (joints, actuators), strict=True):
+        if rows:
+            parts.append(markdown(header, [[_cell(own) for own in row] for row in rows]).rstrip())
+    lines = [f"problem: {own}" for own in report["problems"]] or ["Nothing looks wrong."]
+    return "\n\n".join([*parts, "\n".join(lines + [f"note: {own}" for own in report["notes"]])])
+
+
+def _cell(value: str | float | None) -> str:
+    return "none" if value is None else value if isinstance(value, str) else f"{value:.4g}"

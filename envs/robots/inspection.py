@@ -1,0 +1,91 @@
+"""What will be simulated of a robot's file, and what looks wrong in it."""
+
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from curvrl.envs.robots.engines.base import Scene
+from curvrl.envs.robots.files.description import Description, Joint
+from curvrl.envs.robots.motors import Control, Motors, driven_joints
+from curvrl.envs.robots.scene import make_engine, summary, timing
+from curvrl.errors import require
+
+_PICTURE = (640, 480)
+_LIGHTEST, _HEAVIEST, _LONGEST = 1e-3, 5e3, 30
+
+
+def inspect_robot(robot: Description) -> dict[str, Any]:
+    """As JSON can hold it, with None for no limit."""
+    driven = driven_joints(robot, None)
+    problems, notes = [*robot.faults, *robot.doubts], list(robot.notes)
+    if not _LIGHTEST <= robot.mass <= _HEAVIEST:
+        problems.append(f"It weighs {robot.mass:.3g} kg. Are its masses in kilograms?")
+    for joint in robot.joints.values():
+        if (length := np.linalg.norm(joint.origin[:3, 3])) > _LONGEST:
+            problems.append(f"Joint {joint.name!r} is {length:.0f} m from its parent. Is the file in metres?")
+    if robot.is_free and not any(link.collisions for link in robot.links.values()):
+        problems.append("No link has a collision shape, so it would fall through a floor.")
+    problems += [f"Joint {own.name!r} has equal limits, so it cannot move." for own in driven if not np.ptp(own.limits)]
+    for actuator in robot.actuators:
+        if not np.isfinite(actuator.span).all():
+            problems.append(f"Actuator {actuator.name!r} has no ctrlrange for actions to span.")
+    if not robot.actuators and (weak := [own.name for own in driven if not np.isfinite(own.torques).all()]):
+        notes.append(f"A task must set the strength of these joints, which have no torque limit: {', '.join(weak)}.")
+    for joint in robot.followers:
+        notes.append(f"Joint {joint.name!r} is held at {joint.multiplier:g} * {joint.leader} + {joint.offset:g}.")
+    if passive := robot.movable.keys() - {own.name for own in [*driven, *robot.followers]}:
+        notes.append(f"These joints have no actuator: {', '.join(sorted(passive))}.")
+    if robot.poses:
+        notes.append(f"rest_pose may name a keyframe: {', '.join(robot.poses)}.")
+    if robot.only_in_mujoco:
+        notes.append(f"Only MuJoCo can simulate it, since it has {', '.join(robot.only_in_mujoco)}.")
+    return {
+        "engine": _engine(robot),
+        "mass": robot.mass,
+        "base": robot.base,
+        "base_is_free": robot.is_free,
+        "actions": len(robot.actuators or driven),
+        "joints": [_joint(own) for own in driven],
+        "actuators": [{"name": own.name, "range": _finite(own.span), "joints": own.joints} for own in robot.actuators],
+        "problems": problems,
+        "notes": notes,
+    }
+
+
+def photograph(robot: Description) -> np.ndarray:
+    """Of the robot as it starts on a floor."""
+    require(not robot.faults, summary(robot, robot.faults))
+    seconds, substeps = timing(robot, None, None)
+    motors = Motors(robot, Control("torque", joints=[]), seconds, substeps, in_mujoco=False)
+    scene = Scene(robot, motors, 1, seconds, substeps, floor=True, window=False, solver_iterations=1, load_flags=0)
+    with closing(make_engine(_engine(robot), scene)) as engine:
+        engine.load(lambda client: None)
+        engine.restart(0)
+        names = [name for name, link in robot.links.items() if link.visuals or link.collisions] or [robot.base]
+        places = np.array([engine.pose(name)[0, :3] for name in names])
+        sizes = [max(own.size) / 2 for link in robot.links.values() for own in link.visuals if own.kind != "mesh"]
+        middle, size = (places.min(axis=0) + places.max(axis=0)) / 2, np.linalg.norm(np.ptp(places, axis=0))
+        eye = middle + min(1.4 * size + 0.3 + 2 * max(sizes, default=0), 20) * np.array([0.65, -0.65, 0.4])
+        return engine.photograph(0, (eye.tolist(), middle.tolist()), _PICTURE)
+
+
+def _engine(robot: Description) -> str:
+    return "pybullet" if robot.spec is None else "mujoco"
+
+
+def _joint(joint: Joint) -> dict[str, Any]:
+    torque, speed = _finite((max(map(abs, joint.torques)), joint.speed))
+    return {
+        "name": joint.name,
+        "kind": joint.kind,
+        "limits": _finite(joint.limits),
+        "torque": torque,
+        "speed": speed,
+        "damping": joint.damping,
+        "friction": joint.friction,
+    }
+
+
+def _finite(values: tuple[float, ...]) -> list[float | None]:
+    return [float(own) if np.isfinite(own) else None for own in values]
