@@ -1,4 +1,4 @@
-"""The arm of docs/environments.md: how often it reaches its target, and how fast it collects in either form.
+"""The arm of docs/robots.md: how often it reaches its target, and how fast it collects in either form.
 
     python benchmarks/arm.py [--seeds S...] [--workers N]
 
@@ -7,7 +7,6 @@ The two forms take turns, and must give the same samples.
 """
 
 import json
-import re
 import statistics
 import subprocess
 import sys
@@ -21,14 +20,12 @@ import psutil
 import pybullet as p
 import pybullet_data
 import tyro
+from examples import example
 from record import once, show
 
 from curvrl.envs import make_vec_env
 
-PAGE = (Path(__file__).resolve().parents[1] / "docs" / "environments.md").read_text("utf-8")
-EXAMPLE = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
-STEPS = int(re.search(r"learn\(([\d_]+)\)", EXAMPLE)[1])
-ARM = EXAMPLE[: EXAMPLE.index("\nenv = ")].replace("from curvrl.agents import TRPO\n", "")
+Arm, SOURCE, STEPS = example("Arm")
 WORLDS, ROLLOUT, REPEATS, EPISODES = 16, 512, 9, 200
 JOINTS = range(7)
 
@@ -80,11 +77,9 @@ def cpu_seconds():
 
 
 def collection(workers):
-    names = {"__name__": "__main__"}
-    exec(ARM, names)
     random, times = np.random.default_rng(0), {"batched": [], "ordinary": []}
     with (
-        closing(make_vec_env(names["Arm"], WORLDS, 0, workers=workers)) as batched,
+        closing(make_vec_env(Arm, WORLDS, 0, workers=workers)) as batched,
         closing(make_vec_env(OrdinaryArm, WORLDS, 0, workers=workers, env_kwargs={"max_episode_steps": 40})) as single,
     ):
         np.testing.assert_array_equal(batched.reset(), single.reset())
@@ -105,7 +100,7 @@ def success(seed, steps):
         return subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout
 
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "arm.py").write_text(ARM)
+        Path(folder, "arm.py").write_text(SOURCE)
         curvrl(f"train --env ./arm.py:Arm --steps {steps} --seed {seed} --out run")
         return {"success_rate": json.loads(curvrl(f"evaluate run --episodes {EPISODES} --json"))["success_rate"]}
 

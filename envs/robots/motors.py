@@ -80,7 +80,8 @@ class Motors:
         has_own = robot.actuators and settings.strength is None
         self.control = control = settings.control or ("actuators" if has_own else "torque")
         require_choice("control", control, CONTROLS)
-        self._robot, self._seconds = robot, seconds
+        self._robot, self._seconds, self._settings = robot, seconds, settings._replace(control=control)
+        self._substeps, self._in_mujoco = substeps, in_mujoco
         self.joints = driven_joints(robot, settings.joints)
         self.names = names = [joint.name for joint in self.joints]
         self.limits = np.reshape([joint.limits for joint in self.joints], (-1, 2))
@@ -102,8 +103,11 @@ class Motors:
         self._lower, self._upper = self.limits.T.copy()
         self._top = np.minimum(self._speeds, _FAST)
         self._most = np.minimum(np.abs(self._torques).max(axis=0), _STRONG)
-        self._is_plain = control == "torque" and not self.is_limited and bool((self.scale <= -self._torques[0]).all())
-        self._is_plain &= control == "torque" and bool((self.scale <= self._torques[1]).all())
+        is_within = control == "torque" and (self.scale <= np.minimum(-self._torques[0], self._torques[1])).all()
+        self._is_plain = is_within and not self.is_limited  # a target needs no more work
+
+    def changed(self, **settings: Any) -> "Motors":
+        return Motors(self._robot, self._settings._replace(**settings), self._seconds, self._substeps, self._in_mujoco)
 
     def targets(self, actions: np.ndarray) -> np.ndarray:
         targets = self.scale * np.minimum(np.maximum(actions, -1), 1)

@@ -65,8 +65,8 @@ class RobotWorlds(Settings, Sensors, Worlds):
         self.metadata = {"render_fps": round(1 / scene.seconds)} | self.metadata | {"curvrl_robot": motors.describe()}
         self.limits, self.action_space = motors.limits.copy(), gym.spaces.Box(-1, 1, motors.scale.shape, np.float32)
         self._generators = [np.random.default_rng() for _ in range(count)]
-        self._age, self._actions = np.zeros(count, int), (np.zeros((count, len(motors.scale))),) * 2
-        self._terms: dict[str, np.ndarray] = {}
+        self._age, self._recent_actions = np.zeros(count, int), (np.zeros((count, len(motors.scale))),) * 2
+        self._term_sums: dict[str, np.ndarray] = {}
         self._chance = Chance(count, scene.seconds)
         self._guard_settings()
         self._engine = make_engine(name, scene, own_reader=bool(self.reader))
@@ -75,7 +75,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
             self.setup()
             for world in range(count):
                 self._restart(world)
-            self.observation_space = _space(self._observe(), count)
+            self.observation_space = _space(self._observe_again(), count)
         except BaseException:
             self.close()
             raise
@@ -124,13 +124,13 @@ class RobotWorlds(Settings, Sensors, Worlds):
     def reset_ended(self, indices: list[int]) -> dict[int, Start]:
         for index in indices:
             self._restart(index)
-        observations = self._observe()
+        observations = self._observe_again()
         return {index: (row(observations, index), {}) for index in indices}
 
     def step(self, actions: np.ndarray) -> Step:
         actions = np.array(actions, float)
         engine, motors, chance = self._engine, self._scene.motors, self._chance
-        self._actions = actions, self._actions[0]
+        self._recent_actions = actions, self._recent_actions[0]
         targets = chance.delayed(motors.targets(actions))
         chance.step(engine)
         for _ in range(motors.updates):
@@ -139,7 +139,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
             engine.show(self.camera(0))
         self._age += 1
         observations, rewards = self.observe(), self.reward(actions)
-        rewards = self._add_up(rewards) if isinstance(rewards, dict) else rewards
+        rewards = self._add_up_terms(rewards) if isinstance(rewards, dict) else rewards
         step = Step(observations, rewards, self.terminated(), self._age >= self.max_episode_steps)
         ended = np.logical_or(step.terminated, step.truncated).nonzero()[0].tolist()
         return step._replace(infos=self._last_infos(ended)) if ended else step
@@ -154,7 +154,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
         self._engine.restart(world)
         self._chance.restart(world, self._engine)
         self._age[world] = 0
-        for sums in self._terms.values():
+        for sums in self._term_sums.values():
             sums[world] = 0
         self._is_starting = True
         try:
@@ -165,18 +165,18 @@ class RobotWorlds(Settings, Sensors, Worlds):
         if self._chance.has_delay:
             self._chance.await_actions(world, self._scene.motors.idle(self._engine.joint_states()[0][world]))
 
-    def _observe(self) -> Any:
+    def _observe_again(self) -> Any:
         self._chance.rewind()
         return _typed(self.observe())
 
-    def _add_up(self, terms: dict[str, Any]) -> np.ndarray:
+    def _add_up_terms(self, terms: dict[str, Any]) -> np.ndarray:
         total = np.zeros(self.count)
         for name, term in terms.items():
             if np.shape(term) not in ((), total.shape):
                 term = column(term, total.shape, float, f"reward {name!r}")
-            if name not in self._terms:
-                self._terms[name] = np.zeros(self.count)
-            self._terms[name] += term
+            if name not in self._term_sums:
+                self._term_sums[name] = np.zeros(self.count)
+            self._term_sums[name] += term
             total += term
         return total
 
@@ -186,8 +186,8 @@ class RobotWorlds(Settings, Sensors, Worlds):
         for world, info in infos.items():
             if succeeded is not None:
                 info["is_success"] = bool(succeeded[world])
-            if self._terms:
-                info["reward_terms"] = {str(name): float(sums[world]) for name, sums in self._terms.items()}
+            if self._term_sums:
+                info["reward_terms"] = {str(name): float(sums[world]) for name, sums in self._term_sums.items()}
         return infos
 
 

@@ -1,8 +1,9 @@
 """From a task's settings to its scene and its engine."""
 
 import math
-from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from curvrl.envs.robots.engines.base import Engine, Scene
 from curvrl.envs.robots.engines.bullet_body import describe_mjcf
@@ -33,8 +34,10 @@ def make_scene(task: Any, builds: bool) -> tuple[str, Scene]:
         f"{type(task).__name__}.build calls PyBullet, so MuJoCo cannot run it. For a floor in both, set floor = True.",
     )
     seconds, substeps = timing(robot, task.step_seconds, task.substeps)
-    motors = Motors(robot, control_of(task), seconds, substeps, engine == "mujoco")
+    control = Control(*(getattr(task, name) for name in Control._fields))
+    motors = Motors(robot, control, seconds, substeps, engine == "mujoco")
     require(motors.scale.size, f"No joint of {robot.path.name} is driven.")
+    require(builds or isinstance(task.floor, bool | None), f"floor must be True or False, not {task.floor!r}.")
     window, floor = task.render_mode == "human", task.floor is True
     return engine, Scene(
         robot, motors, task.count, seconds, substeps, floor, window, task.solver_iterations, task.load_flags
@@ -49,14 +52,10 @@ def make_engine(name: str, scene: Scene, own_reader: bool = False) -> Engine:
     return MujocoEngine(scene)
 
 
-def control_of(task: Any) -> Control:
-    return Control(*(getattr(task, name) for name in Control._fields))
-
-
 def timing(robot: Description, seconds: Any, substeps: Any) -> tuple[float, int]:
     """What the task leaves open follows from an MJCF file's timestep, which substeps then do not exceed."""
-    require(seconds is None or (isinstance(seconds, Real) and 0 < seconds < math.inf), "step_seconds must be above 0.")
-    require(substeps is None or (isinstance(substeps, Integral) and substeps >= 1), "substeps must be 1, 2 or more.")
+    require(seconds is None or (isinstance(seconds, float | int | np.number) and 0 < seconds < math.inf), "step_seconds must be above 0.")
+    require(substeps is None or (isinstance(substeps, int | np.integer) and substeps >= 1), "substeps must be 1, 2 or more.")
     if robot.timestep is None:
         return float(seconds or _SECONDS), int(substeps or _SUBSTEPS)
     if seconds is None:

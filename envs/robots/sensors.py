@@ -20,7 +20,7 @@ class Sensors:
     _engine: Engine
     _chance: Chance
     _age: np.ndarray
-    _actions: tuple[np.ndarray, np.ndarray]
+    _recent_actions: tuple[np.ndarray, np.ndarray]
 
     @property
     def angles(self) -> np.ndarray:
@@ -63,7 +63,7 @@ class Sensors:
     def last_action(self, before: int = 0) -> np.ndarray:
         """The latest action, or with 1 the one before it, within -1 to 1. It is 0 where the episode has had none."""
         require(before in (0, 1), f"The last two actions are kept, so before must be 0 or 1, not {before}.")
-        return np.minimum(np.maximum(self._actions[before], -1), 1) * (self._age > before)[:, None]
+        return np.minimum(np.maximum(self._recent_actions[before], -1), 1) * (self._age > before)[:, None]
 
     def noisy(self, readings: np.ndarray, deviation: Any) -> np.ndarray:
         """With Gaussian noise, which is new at each step and in each call."""

@@ -9,8 +9,6 @@ import numpy as np
 
 from curvrl.envs.robots.chance import Chance
 from curvrl.envs.robots.engines.base import Scene
-from curvrl.envs.robots.motors import Motors
-from curvrl.envs.robots.scene import control_of
 from curvrl.errors import UserError, require
 
 _BUILT_IN = {"model", "engine", "reader", "joints", "control", "fixed_base", "floor", "step_seconds", "substeps"}
@@ -71,27 +69,31 @@ class Settings:
         require(not self._is_starting, f"The worlds share {name}, so start cannot set it for one. Use randomise.")
         vars(self)[name] = value
         try:
-            self._apply(name)
+            self._apply_setting(name)
         except UserError:
             vars(self)[name] = old
             raise
-        return self._freeze(name)
+        return self._freeze_setting(name)
 
     def _guard_settings(self) -> None:
         require(not isinstance(getattr(self, "randomize", None), Mapping), "The setting is spelt randomise.")
         self._is_built = True
         for name in ("randomise", "pushes"):
-            self._apply(name)
+            self._apply_setting(name)
         for name in ("joints", *_CHANGEABLE, *_OF_PD):
-            self._freeze(name)
+            self._freeze_setting(name)
 
     def _is_setting(self, name: str, value: Any) -> bool:
         """A task may have its own use for a name that means nothing to it, as for the id of the floor that it built."""
         if name in _OF_PD or name == "reach":
-            return self.control == "pd" or (name == "rest_pose" and isinstance(value, Mapping | str))
+            return self._scene.motors.control == "pd" or (name == "rest_pose" and isinstance(value, Mapping | str))
+        if name in ("model", "engine", "reader", "control"):
+            return isinstance(value, str | Path)
+        if name == "joints":
+            return isinstance(value, Sequence) and any(isinstance(own, str) for own in value)
         return isinstance(value, bool) if name == "floor" else not callable(value)
 
-    def _freeze(self, name: str) -> None:
+    def _freeze_setting(self, name: str) -> None:
         """A change in place would go unnoticed."""
         value = getattr(self, name)
         if not self._is_setting(name, value):
@@ -102,7 +104,7 @@ class Settings:
         elif isinstance(value, list | dict):
             vars(self)[name] = tuple(value) if isinstance(value, list) else _Fixed(value)
 
-    def _apply(self, name: str) -> None:
+    def _apply_setting(self, name: str) -> None:
         scene, value = self._scene, getattr(self, name)
         if name == "randomise":
             self._chance.set_ranges({} if value is None or callable(value) else value)
@@ -110,7 +112,6 @@ class Settings:
             require(not value or scene.robot.is_free, "Only a robot with a free base can be pushed.")
             self._chance.set_pushes(value)
         else:
-            settings = control_of(self)._replace(rest_pose=scene.motors.rest_pose.clip(*scene.motors.limits.T))
-            motors = Motors(scene.robot, settings, scene.seconds, scene.substeps, self.engine == "mujoco")
+            motors = scene.motors.changed(**{name: value})
             self._scene = dataclasses.replace(scene, motors=motors)
             self.metadata["curvrl_robot"] = motors.describe()

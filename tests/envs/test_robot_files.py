@@ -119,7 +119,7 @@ def test_sensors_read_the_links_own_frames(engine, tmp_path):
         turn = Rotation.from_rotvec([0.4, -0.9, 0.3])
         robots.place(0, (1, 2, 3), turn.as_quat())
         robots.push(0, (0.5, 0, 0))
-        np.testing.assert_allclose(robots.position("arm")[0], turn.apply([0, 0, 1]) + (1, 2, 3), atol=1e-6)
+        np.testing.assert_allclose(robots.position("arm")[0], np.add(turn.apply([0, 0, 1]), (1, 2, 3)), atol=1e-6)
         np.testing.assert_allclose(robots.gravity()[0], turn.inv().apply([0, 0, -1]), atol=1e-6)
         np.testing.assert_allclose(robots.local_velocity()[0], [*turn.inv().apply([0.5, 0, 0]), 0, 0, 0], atol=1e-6)
     with worlds(tmp_path / "robot.urdf", engine, step_seconds=1e-4, substeps=1, strength=10) as robots:
@@ -165,7 +165,8 @@ def test_pybullet_follows_mujoco_on_the_hopper():
 
 @in_both
 def test_mjcf_has_its_degrees_defaults_frames_and_actuators(engine, tmp_path):
-    bodies = """<body name="post" pos="0 0 1" euler="0 0 90"><joint name="loose" class="heavy" axis="1 0 0" damping="1e4"/>
+    bodies = """<body name="post" pos="0 0 1" euler="0 0 90">
+      <joint name="loose" class="heavy" axis="1 0 0" damping="1e4"/>
       <geom size="0.1" class="heavy"/><body name="arm" pos="1 0 0"><joint name="turn" range="-45 45" armature="2"/>
       <geom size="0.1" class="heavy"/></body></body>"""
     more = """<default><default class="heavy"><geom density="5000"/></default></default>
@@ -251,7 +252,7 @@ def test_meshes_are_found_as_in_ros_and_have_their_size(name, place, variable, t
     parts = link("base", shape=f'<mesh filename="{name}" scale="1 1 2"/>'), link("arm"), joint("j", "base", "arm")
     path = urdf(tmp_path / "src/arm-main/urdf", *parts)
     (tmp_path / "src/arm-main/package.xml").write_text("<package><name>arm</name></package>")
-    with pytest.raises(UserError, match="of link 'base' in robot.urdf is missing"):
+    with pytest.raises(UserError, match=r"of link 'base' in robot\.urdf is missing"):
         worlds(path)
     write_cube(tmp_path / place)
     if "parts" in name:

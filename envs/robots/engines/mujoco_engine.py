@@ -9,7 +9,7 @@ from curvrl.envs.robots.engines.base import PICTURE, Engine, Scene, View
 from curvrl.envs.robots.engines.mujoco_model import OURS, build_model
 from curvrl.envs.robots.engines.studio import Studio
 from curvrl.envs.robots.files.frames import from_quaternions
-from curvrl.envs.robots.files.mjcf_parts import mujoco, solid_geoms
+from curvrl.envs.robots.files.mjcf_parts import find_floor, mujoco, solid_geoms
 from curvrl.envs.robots.steadying import mobility
 from curvrl.errors import TrainingError, import_extra, require, unknown_name
 
@@ -56,7 +56,7 @@ class MujocoEngine(Engine):
         self._start[[self._places[name] for name in motors.start]] = list(motors.start.values())
         self._floor = None
         if scene.floor and robot.is_free:
-            self._floor = int(np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE)[0])
+            self._floor = find_floor(model)[0]
             self._solid = np.flatnonzero(solid_geoms(model) & self._is_ours[model.geom_bodyid]).tolist()
             self._start[self._pose_at + 2] -= self._clearance(self._start)
         if motors.is_limited:

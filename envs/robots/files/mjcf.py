@@ -10,6 +10,7 @@ from curvrl.envs.robots.files.frames import about, frame
 from curvrl.envs.robots.files.inertia import settle_masses
 from curvrl.envs.robots.files.mjcf_parts import (
     colliding_bodies,
+    find_floor,
     lacking_in_pybullet,
     mujoco,
     name_of,
@@ -45,11 +46,7 @@ def read_mjcf(path: Path, fixed_base: bool) -> Description:
     for body in bodies:
         _add_body(robot, model, body)
 
-    data = mujoco.MjData(model)
-    mujoco.mj_kinematics(model, data)
-    planes = np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE)
-    floor = next((int(own) for own in planes if data.geom_xmat[own, 8] > 0.9999), None)
-    robot.floor_height = None if floor is None else float(data.geom_xpos[floor, 2])
+    floor, robot.floor_height = find_floor(model)
     robot.colliding = colliding_bodies(model, bodies, floor, robot)
     robot.actuators = read_actuators(model, robot)
     mimics = _add_mimics(robot, model)

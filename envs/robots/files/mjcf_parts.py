@@ -29,11 +29,19 @@ def solid_geoms(model: Any) -> np.ndarray:
     return solid
 
 
+def find_floor(model: Any) -> tuple[int, float] | tuple[None, None]:
+    """The first level plane, and its height."""
+    data = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, data)
+    planes = np.flatnonzero((model.geom_type == _GEOMS.mjGEOM_PLANE) & (data.geom_xmat[:, 8] > 0.9999))
+    return (int(planes[0]), float(data.geom_xpos[planes[0], 2])) if planes.size else (None, None)
+
+
 def shapes(model: Any, body: int) -> tuple[list[Shape], list[Shape]]:
     """Those that collide, and those that are shown."""
     solid, collisions, visuals = solid_geoms(model), [], []
     for geom in np.flatnonzero(model.geom_bodyid == body):
-        if shape := _shape(model, geom):
+        if shape := _shape(model, int(geom)):
             collisions += [shape] if solid[geom] else []
             visuals += [shape] if model.geom_group[geom] < _SHOWN_GROUPS and shape.colour and shape.colour[3] else []
     return collisions, visuals

@@ -33,6 +33,9 @@ class LinkReader:
             link.inertia *= number(element, "contact/inertia_scaling", "value", 1, where)
         link.collisions = [shape for own in element.findall("collision") if (shape := self._shape(own, link, where))]
         link.visuals = [shape for own in element.findall("visual") if (shape := self._shape(own, link, where))]
+        for name in ("concave", "group", "mask"):
+            if element.find(f"collision[@{name}]") is not None:
+                self._robot.doubts.append(f"PyBullet's attribute {name} of link {link.name!r} is left out.")
         for gazebo in self._tree.findall("gazebo"):
             if gazebo.get("reference") == link.name and (given := gazebo.find("mu1")) is not None:
                 spelling = "value" if "value" in given.attrib else ""
