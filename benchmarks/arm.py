@@ -20,7 +20,7 @@ import psutil
 import pybullet as p
 import pybullet_data
 import tyro
-from examples import example
+from examples import RandomActor, example
 from record import once, show
 
 from curvrl.envs import make_vec_env
@@ -64,11 +64,6 @@ class OrdinaryArm(gym.Env):
         self.distance = np.linalg.norm(offset)
         angles = [state[0] for state in p.getJointStates(self.arm, JOINTS)]
         return np.concatenate([angles, offset], dtype=np.float32)
-
-
-class RandomActor:
-    def act(self, observations, noise):
-        return noise, noise.clip(-1, 1)
 
 
 def cpu_seconds():

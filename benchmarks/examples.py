@@ -6,6 +6,11 @@ from pathlib import Path
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "robots.md"
 
 
+class RandomActor:
+    def act(self, observations, noise):
+        return noise, noise.clip(-1, 1)
+
+
 def example(name):
     """The class, its source without the training, and the steps that the page trains it for."""
     blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)

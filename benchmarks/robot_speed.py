@@ -3,7 +3,7 @@
     python benchmarks/robot_speed.py --earlier CHECKOUT [--repeats N]
 
 Each side has 16 worlds in a process of its own, and takes the same random actions, resets included. The two take turns,
-and the ratio is the median over the turns. Ours is stepped through `make_vec_env`, Gymnasium's without any wrapper.
+and the ratio is the median over the turns. Ours play whole rollouts, as in training. Gymnasium's have no wrapper.
 """
 
 import os
@@ -16,12 +16,13 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+from examples import RandomActor, example
 
 from curvrl.envs import RobotWorlds, make_vec_env
 
 HERE = Path(__file__).resolve().parents[1]
 ASSETS = Path(gym.__file__).parent / "envs" / "mujoco" / "assets"
-WORLDS, STEPS = 16, 50
+WORLDS, STEPS = 16, 32
 
 
 class Hopper(RobotWorlds):
@@ -67,13 +68,15 @@ class Ant(RobotWorlds):
 
 
 def ours(name):
-    if name == "arm":
-        from examples import example
-
-        name = example("Arm")[0]
-    env = make_vec_env({"Hopper-v5": Hopper, "Ant-v5": Ant}.get(name, name), WORLDS, 0, workers=1)
+    tasks = {"arm": example("Arm")[0], "Hopper-v5": Hopper, "Ant-v5": Ant}
+    env = make_vec_env(tasks.get(name, name), WORLDS, 0, workers=1)
     env.reset()
-    return env.step, env.action_space
+
+    def play(actions):
+        env.rollout_async(RandomActor(), actions)
+        env.rollout_wait()
+
+    return play, env.action_space
 
 
 def gymnasiums(name):
@@ -82,22 +85,22 @@ def gymnasiums(name):
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
 
-    def step(actions):
-        for env, action in zip(envs, actions, strict=True):
-            if env.step(action)[2]:
-                env.reset()
+    def play(actions):
+        for step in actions:
+            for env, action in zip(envs, step, strict=True):
+                if env.step(action)[2]:
+                    env.reset()
 
-    return step, envs[0].action_space
+    return play, envs[0].action_space
 
 
 def serve(side, name):
     """Answer each line with the microseconds of a step."""
-    (step, space), random = {"ours": ours, "gymnasium": gymnasiums}[side](name), np.random.default_rng(0)
+    (play, space), random = {"ours": ours, "gymnasium": gymnasiums}[side](name), np.random.default_rng(0)
     for _ in sys.stdin:
         actions = random.uniform(-1, 1, (STEPS, WORLDS, *space.shape)).astype(np.float32)
         started = time.thread_time()
-        for own in actions:
-            step(own)
+        play(actions)
         print(1e6 * (time.thread_time() - started) / (STEPS * WORLDS), flush=True)
 
 

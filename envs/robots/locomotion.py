@@ -50,7 +50,7 @@ class LocomotionWorlds(RobotWorlds):
 
     def setup(self) -> None:
         robot, client, engine = self._robot, self.clients[0], self._bullet("read")
-        self._read, self._joint_states, self._id = engine.read, engine.interleaved_joints, self.body
+        self._read, self._joint_states, self._id = engine.read, engine.angles_and_speeds, self.body
         links = range(pybullet.getNumJoints(self.body, client))
         link_named = {pybullet.getJointInfo(self.body, link, client)[12].decode(): link for link in links}
         self._feet = [link_named[name] for name in robot.feet]
@@ -63,6 +63,7 @@ class LocomotionWorlds(RobotWorlds):
         self._links_share = len(links) * self._part_share
         self._forbidden_feet = [robot.feet.index(name) for name in robot.keep_off_floor]
         self._sensed = 8 + 2 * len(self.limits)
+        self._in_turn = np.arange(2 * len(self.limits)).reshape(2, -1).T.ravel()  # each joint's angle, then its speed
         self._scale = np.ones(self._sensed)
         self._scale[_VELOCITY], self._scale[_SPEEDS] = 0.3, 0.1
         self._scale[_ANGLES] = 2 / (self.limits[:, 1] - self.limits[:, 0])
@@ -79,7 +80,7 @@ class LocomotionWorlds(RobotWorlds):
 
     def observe(self) -> np.ndarray:
         readings = self._read(self._sense)
-        sensed = np.concatenate([readings[:, :8], self._read(self._joint_states)], 1)
+        sensed = np.concatenate([readings[:, :8], self._read(self._joint_states).take(self._in_turn, 1)], 1)
         # PyBullet gives the links where they were before the last substep, and so the benchmark has them there.
         earlier = sensed[:, _ANGLES] - self.step_seconds / self.substeps * sensed[:, _SPEEDS]
         offset = self._centre.offset(earlier, readings[:, _ROTATION].reshape(-1, 2, 3))

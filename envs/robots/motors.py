@@ -72,6 +72,7 @@ class Motors:
     Attributes:
         start: the position of every joint that moves, at the start.
         updates: how many times in a step the motors are set.
+        leads: other joints mimic these.
         is_native: MuJoCo runs the file's actuators itself.
         is_limited: motors are given speeds.
     """
@@ -88,6 +89,7 @@ class Motors:
         self._torques = np.reshape([joint.torques for joint in self.joints], (-1, 2)).T
         self._speeds = np.array([joint.speed for joint in self.joints])
         self.stiffness, self.damping = np.zeros((2, len(names)))
+        self.leads = bool(robot.followers)
         self.is_native = control == "actuators" and in_mujoco
         self._rest(settings.rest_pose)
         if control == "actuators":
@@ -102,6 +104,7 @@ class Motors:
         self._rate = self.updates / seconds
         self._lower, self._upper = self.limits.T.copy()
         self._top = np.minimum(self._speeds, _FAST)
+        self._bounds, self._bottom = self.limits.T[:, None].copy(), -self._top
         self._most = np.minimum(np.abs(self._torques).max(axis=0), _STRONG)
         is_within = control == "torque" and (self.scale <= np.minimum(-self._torques[0], self._torques[1])).all()
         self._is_plain = is_within and not self.is_limited  # a target needs no more work
@@ -191,10 +194,9 @@ class Motors:
 
     def _reachable(self, speeds: np.ndarray, angles: np.ndarray) -> np.ndarray:
         """An engine's joint limits give way to a motor that insists on a speed, so motors brake before them."""
-        speeds = np.minimum(
-            np.maximum(speeds, self._rate * (self._lower - angles)), self._rate * (self._upper - angles)
-        )
-        return np.minimum(np.maximum(speeds, -self._top), self._top)
+        slowest, fastest = self._rate * (self._bounds - angles)
+        speeds = np.minimum(np.maximum(speeds, slowest), fastest)
+        return np.minimum(np.maximum(speeds, self._bottom), self._top)
 
     def _rest(self, pose: Any) -> None:
         robot = self._robot

@@ -54,8 +54,13 @@ def make_engine(name: str, scene: Scene, own_reader: bool = False) -> Engine:
 
 def timing(robot: Description, seconds: Any, substeps: Any) -> tuple[float, int]:
     """What the task leaves open follows from an MJCF file's timestep, which substeps then do not exceed."""
-    require(seconds is None or (isinstance(seconds, float | int | np.number) and 0 < seconds < math.inf), "step_seconds must be above 0.")
-    require(substeps is None or (isinstance(substeps, int | np.integer) and substeps >= 1), "substeps must be 1, 2 or more.")
+    require(
+        seconds is None or (isinstance(seconds, float | int | np.number) and 0 < seconds < math.inf),
+        "step_seconds must be above 0.",
+    )
+    require(
+        substeps is None or (isinstance(substeps, int | np.integer) and substeps >= 1), "substeps must be 1, 2 or more."
+    )
     if robot.timestep is None:
         return float(seconds or _SECONDS), int(substeps or _SUBSTEPS)
     if seconds is None:

@@ -81,7 +81,7 @@ class Sensors:
         names = self._scene.motors.names
         require(len(angles) == len(names), f"Expected {len(names)} angles, got {len(angles)}.")
         given = dict(zip(names, np.asarray(angles, float).tolist(), strict=True))
-        self._engine.set_joints(world, self._scene.robot.with_followers(given))
+        self._engine.set_joints(world, self._scene.robot.with_followers(given) if self._scene.motors.leads else given)
 
     def place(self, world: int, position: Sequence[float], orientation: Sequence[float] = (0, 0, 0, 1)) -> None:
         """Put a free base's frame at rest there. At a start, it is lifted out of the floor but not lowered onto it."""

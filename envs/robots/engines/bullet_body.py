@@ -13,7 +13,7 @@ from curvrl.envs.robots.files.paths import DATA
 from curvrl.errors import UserError, require
 
 BASE = -1
-_MOST_LINKS = 128
+_MOST_LINKS, _OWN_GROUP = 128, 1 << 20
 _RIGID, _MIMIC_ERP = 1e9, 0.5
 _UPRIGHT = (0, 0, 0, 1)
 
@@ -59,6 +59,9 @@ def load_robot(client: int, robot: Description, file: str, flags: int, floor: in
         if joint.leader is not None:
             ratio = {"gearRatio": -joint.multiplier or 1e-12, "relativePositionTarget": joint.offset}
             _gear(client, (body, index), (body, joints[joint.leader]), **ratio, erp=_MIMIC_ERP, maxForce=_RIGID)
+    if not flags & pybullet.URDF_USE_SELF_COLLISION:  # PyBullet would still track which links are near each other
+        for index in list(links.values())[0 if robot.is_free else 1 :]:
+            pybullet.setCollisionFilterGroupMask(body, index, _OWN_GROUP, ~_OWN_GROUP, client)
     if robot.colliding is not None:
         solid = [name for name in links if robot.links[name or ""].collisions]
         for one, other in itertools.combinations(solid if own_pairs else (), 2):

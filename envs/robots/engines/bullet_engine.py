@@ -116,15 +116,12 @@ class BulletEngine(Engine):
         return readings
 
     def joint_states(self) -> tuple[np.ndarray, np.ndarray]:
-        states = self.read(self.interleaved_joints)
-        return states[:, 0::2], states[:, 1::2]
+        states, count = self.read(self.angles_and_speeds), len(self.driven)
+        return states[:, :count], states[:, count:]
 
-    def interleaved_joints(self, client: int) -> list[float]:
-        """Each driven joint's position and speed in turn."""
-        states: list[float] = []
-        for state in pybullet.getJointStates(self.body, self.driven, client):
-            states += state[:2]
-        return states
+    def angles_and_speeds(self, client: int) -> tuple[float, ...]:
+        angles, speeds, _, _ = zip(*pybullet.getJointStates(self.body, self.driven, client))  # noqa: B905
+        return angles + speeds
 
     def pose(self, link: str | None) -> np.ndarray:
         return self.read(self._pose, self._link(link))
