@@ -189,6 +189,14 @@ def test_an_mjcf_servo_spans_its_control_range_from_a_keyframe(engine, tmp_path)
         np.testing.assert_allclose(angles[[0, 1, -1]], [0.3, 0.3, 1.5], atol=1e-3)
 
 
+def test_an_mjcf_file_of_any_ending_finds_its_parts(tmp_path):
+    write_cube(tmp_path / "meshes/cube.stl")
+    (tmp_path / "part.xml").write_text('<mujoco><asset><mesh file="meshes/cube.stl"/></asset></mujoco>')
+    path = mjcf(tmp_path, '<body><joint/><geom type="mesh" mesh="cube"/></body>', '<include file="part.xml"/>')
+    with worlds(path.rename(tmp_path / "robot.MJCF"), strength=1) as robots:
+        assert measured(robots, [])[0] == pytest.approx(8)
+
+
 def test_what_pybullet_lacks_is_refused_by_name():
     with pytest.raises(UserError, match="spring of 'abdomen_z'"):
         worlds(GYMNASIUM / "humanoid.xml", "pybullet")

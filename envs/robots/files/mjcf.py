@@ -23,9 +23,10 @@ from curvrl.errors import UserError, require
 _TYPES = mujoco.mjtJoint
 
 
-def read_mjcf(path: Path, fixed_base: bool) -> Description:
+def read_mjcf(text: str, path: Path, fixed_base: bool) -> Description:
     try:
-        spec = mujoco.MjSpec.from_file(str(path))
+        name = str(path) if path.suffix == ".xml" else f"{path}.xml"  # MuJoCo goes by the ending
+        spec = mujoco.MjSpec.from_file(name, include={name: text.encode()} if name != str(path) else None)
         spec.compiler.fusestatic = False  # sensors may ask for any body
         model = spec.compile()
     except ValueError as error:

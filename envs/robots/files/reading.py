@@ -20,5 +20,5 @@ def read_robot(model: str | Path, fixed_base: bool = False) -> Description:
     if root and root[1] == "mujoco":
         from curvrl.envs.robots.files.mjcf import read_mjcf
 
-        return read_mjcf(path, fixed_base)
+        return read_mjcf(text, path, fixed_base)
     raise UserError(f"{path} is neither URDF, which starts with <robot>, nor MJCF, with <mujoco>.")
