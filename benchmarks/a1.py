@@ -75,7 +75,7 @@ def make_film(seed):
             x, y, _ = self.position()[world]
             return (x + 0.45, y - 0.95, 0.5), (x, y, 0.2)
 
-    frames, commands = [], np.repeat([0.2, 0.6, 1.0], 90)
+    frames, commands = [], np.repeat([0.2, 0.6, 1.0], 120)
     with closing(Filmed(1, randomise={}, pushes={})) as dog:
         for index, _ in zip(range(len(commands)), play(TRPO.load(saved(seed, True)), dog, commands[0]), strict=False):
             dog.command[:] = commands[index]
