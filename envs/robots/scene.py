@@ -34,6 +34,8 @@ def make_scene(task: Any, builds: bool) -> tuple[str, Scene]:
         f"{type(task).__name__}.build calls PyBullet, so MuJoCo cannot run it. For a floor in both, set floor = True.",
     )
     seconds, substeps = timing(robot, task.step_seconds, task.substeps)
+    has_gains = task.stiffness is not None and task.damping is not None
+    require(task.control or not has_gains, 'stiffness and damping are for control = "pd". Say which control you mean.')
     control = Control(*(getattr(task, name) for name in Control._fields))
     motors = Motors(robot, control, seconds, substeps, engine == "mujoco")
     require(motors.scale.size, f"No joint of {robot.path.name} is driven.")

@@ -137,6 +137,7 @@ def test_a_setting_that_changes_acts_or_is_refused(tmp_path):
         ({"randomize": {"mass": (1, 2)}}, "spelt randomise"),
         ({"pushes": 1}, "pushes must be as"),
         ({"control": "pd", "damping": 1}, "'left_hip'.*no stiffness"),
+        ({"stiffness": 20, "damping": 1}, 'for control = "pd"'),
         ({"rest_pose": {"knee": 1}}, "Unknown driven joint in rest_pose 'knee'"),
         ({"rest_pose": {"left_hip": 45}}, "'left_hip' at 45, beyond"),
         ({"step_seconds": 0}, "step_seconds must be above 0"),
