@@ -40,7 +40,10 @@ class OrdinaryArm(gym.Env):
         p.connect(p.DIRECT)
         p.setGravity(0, 0, -9.8)
         p.setPhysicsEngineParameter(fixedTimeStep=0.05, numSolverIterations=10, deterministicOverlappingPairs=1)
-        self.arm = p.loadURDF(f"{pybullet_data.getDataPath()}/kuka_iiwa/model.urdf", useFixedBase=True)
+        file = f"{pybullet_data.getDataPath()}/kuka_iiwa/model.urdf"
+        self.arm = p.loadURDF(file, useFixedBase=True, flags=p.URDF_USE_INERTIA_FROM_FILE)
+        p.changeDynamics(self.arm, -1, linearDamping=0, angularDamping=0)
+        self.limits = np.transpose([p.getJointInfo(self.arm, joint)[8:10] for joint in JOINTS])
         self.torques = [p.getJointInfo(self.arm, joint)[10] for joint in JOINTS]
 
     def reset(self, *, seed=None, options=None):
@@ -52,7 +55,7 @@ class OrdinaryArm(gym.Env):
         return self.observe(), {}
 
     def step(self, action):
-        speeds = np.clip(action, -1, 1)
+        speeds = np.clip(action, *((self.limits - self.angles) / 0.05).clip(-1, 1))  # it brakes before its stops
         p.setJointMotorControlArray(self.arm, JOINTS, p.VELOCITY_CONTROL, targetVelocities=speeds, forces=self.torques)
         p.stepSimulation()
         before, observation = self.distance, self.observe()
@@ -62,8 +65,8 @@ class OrdinaryArm(gym.Env):
     def observe(self):
         offset = self.target - p.getLinkState(self.arm, 6, computeForwardKinematics=True)[4]
         self.distance = np.linalg.norm(offset)
-        angles = [state[0] for state in p.getJointStates(self.arm, JOINTS)]
-        return np.concatenate([angles, offset], dtype=np.float32)
+        self.angles = [state[0] for state in p.getJointStates(self.arm, JOINTS)]
+        return np.concatenate([self.angles, offset], dtype=np.float32)
 
 
 def cpu_seconds():
@@ -100,7 +103,7 @@ def success(seed, steps):
         return {"success_rate": json.loads(curvrl(f"evaluate run --episodes {EPISODES} --json"))["success_rate"]}
 
 
-def main(seeds: tuple[int, ...] = (1, 2, 3), workers: int = 2):
+def main(seeds: tuple[int, ...] = (1, 2, 3), workers: int = 1):
     row = once("arm", collection, workers=workers)
     speed_up = f"{row['ordinary'] / row['batched']:.2f}x"
     show(["batched, µs a step", "ordinary", "speed-up"], [[str(row["batched"]), str(row["ordinary"]), speed_up]])
