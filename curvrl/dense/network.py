@@ -1,0 +1,159 @@
+"""A network's shape, and its passes with any flat values of its weights."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from curvrl.dense import kernels
+from curvrl.dense.product import LANES
+
+_ACTIVATIONS = {nn.Tanh: kernels.TANH, nn.ReLU: kernels.RELU}
+_NOTHING = np.zeros(0, np.float32)
+
+
+class AdamSettings(NamedTuple):
+    rate: float
+    beta1: float
+    beta2: float
+    epsilon: float
+    decay: float  # added to the gradient
+    shrinking: float  # AdamW's
+
+
+class Dense:
+    """Weights are flat and in torch's order, and all arrays are float32. Use one from one thread at a time."""
+
+    def __init__(self, layers: Sequence[tuple[int, int, bool, int]]) -> None:
+        """Each layer has its inputs, its outputs, whether a LayerNorm follows, and its activation."""
+        rows, flat, packed, back, source = [], 0, 0, 0, 0
+        column = _padded(layers[0][0])
+        for inputs, outputs, is_normed, activation in layers:
+            normed = is_normed * (column + _padded(outputs))
+            rows.append((inputs, outputs, flat, packed, back, source, column, normed, activation))
+            flat, packed = flat + (inputs + 1) * outputs, packed + (inputs + 1) * _padded(outputs)
+            back, source = back + outputs * _padded(inputs), column
+            column += _padded(outputs) + is_normed * _padded(outputs + 1)
+        self.plan, self.size, self.outputs = np.array(rows), flat, layers[-1][1]
+        # Rows that lie an even number of cache lines apart would crowd into a few of the cache's sets.
+        self.width, self.packed_size = column + LANES * (column // LANES % 2 == 0), packed
+        self.back_size = back + self.width  # which ends with a row of zeros
+        self.kept, self.work = _zeros(kernels.BLOCK, self.width), _zeros(kernels.BLOCK, self.width)
+        self._state, self._back = _zeros(4, packed), _zeros(self.back_size)
+
+    @staticmethod
+    def recognise(modules: Sequence[nn.Module]) -> "Dense | None":
+        """None unless they are linear layers on the CPU, with a plain LayerNorm or none and then tanh or ReLU between."""
+        starts = [place for place, module in enumerate(modules) if type(module) is nn.Linear]
+        if not starts or starts[0] or starts[-1] != len(modules) - 1:
+            return None
+        layers = []
+        for start, end in itertools.pairwise([*starts, len(modules)]):
+            linear, *rest = modules[start:end]
+            assert isinstance(linear, nn.Linear)
+            is_normed = bool(rest) and repr(rest[0]) == repr(nn.LayerNorm(linear.out_features, elementwise_affine=False))
+            activations = [_ACTIVATIONS.get(type(module)) for module in rest[is_normed:]] or [kernels.LINEAR]
+            is_plain = linear.bias is not None and linear.weight.is_cpu and linear.weight.dtype == torch.float32
+            if not is_plain or len(activations) > 1 or activations[0] is None or len(rest) == is_normed == 1:
+                return None
+            layers.append((linear.in_features, linear.out_features, is_normed, activations[0]))
+        return Dense(layers)
+
+    def __call__(self, weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        outputs = np.empty((len(inputs), self.outputs), np.float32)
+        kernels.forward(self.plan, self.pack(weights), self.checked(inputs), self.kept, outputs)
+        return outputs
+
+    def regress(
+        self,
+        state: Sequence[np.ndarray],
+        inputs: np.ndarray,
+        targets: np.ndarray,
+        chosen: np.ndarray,
+        batches: tuple[np.ndarray, np.ndarray],
+        steps_before: float,
+        adam: AdamSettings,
+    ) -> float:
+        """Adam's steps on the squared error of each row's `chosen` output, whose mean is returned.
+
+        `state` is the weights and their two moments, which change in place. `batches` is an order of rows, and the
+        place in it where each batch ends.
+        """
+        for flat, packed in zip(state, self._state, strict=False):
+            kernels.exchange(self.plan, flat, packed, False)
+        data = self.checked(inputs), np.ascontiguousarray(targets, np.float32), *map(_indices, (chosen, *batches))
+        rooms = self._state, self._back, self.kept, self.work
+        loss = kernels.regress(self.plan, *rooms, data, float(steps_before), tuple(map(float, adam)))
+        for flat, packed in zip(state, self._state, strict=False):
+            kernels.exchange(self.plan, flat, packed, True)
+        return loss
+
+    def pack(self, flat: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
+        if flat.shape != (self.size,):  # compiled loops check no bounds
+            raise ValueError(f"The network has {self.size} weights, not {flat.shape}.")
+        packed = self._state[0] if into is None else into
+        kernels.exchange(self.plan, np.ascontiguousarray(flat, np.float32), packed, False)
+        return packed
+
+    def checked(self, inputs: np.ndarray) -> np.ndarray:
+        if inputs.shape[1:] != (self.plan[0, kernels.INPUTS],):
+            raise ValueError(f"The network takes {self.plan[0, kernels.INPUTS]} inputs, not {inputs.shape[1:]}.")
+        return np.ascontiguousarray(inputs, np.float32)
+
+
+class Pass:
+    """A forward pass that is kept, for products with its Jacobian."""
+
+    def __init__(self, network: Dense, weights: np.ndarray, inputs: np.ndarray) -> None:
+        self._network, self._packed = network, network.pack(weights, _zeros(network.packed_size))
+        self._kept = _aligned(len(inputs) * network.width).reshape(len(inputs), -1)
+        self.outputs = np.empty((len(inputs), network.outputs), np.float32)
+        kernels.forward(network.plan, self._packed, network.checked(inputs), self._kept, self.outputs)
+
+    def push(self, changes: np.ndarray) -> np.ndarray:
+        """`J v`, for changes of the weights."""
+        network, moved = self._network, np.empty_like(self.outputs)
+        kernels.push(network.plan, self._packed, network.pack(changes), self._kept, network.work, moved)
+        return moved
+
+    def pull(self, slopes: np.ndarray, into: np.ndarray) -> None:
+        """`Jᵀu`: the gradient for the weights, given the slopes at the outputs."""
+        gradient = _zeros(len(self._packed))
+        self._pull(slopes, gradient, _NOTHING.reshape(0, 0))
+        kernels.exchange(self._network.plan, into, gradient, True)
+
+    def pull_to_inputs(self, slopes: np.ndarray) -> np.ndarray:
+        at_inputs = np.empty((len(slopes), self._network.plan[0, kernels.INPUTS]), np.float32)
+        self._pull(slopes, _NOTHING, at_inputs)
+        return at_inputs
+
+    def _pull(self, slopes: np.ndarray, gradient: np.ndarray, at_inputs: np.ndarray) -> None:
+        slopes = np.ascontiguousarray(slopes, np.float32).reshape(self.outputs.shape)
+        kernels.pull(self._network.plan, self._back, self._kept, self._network.work, slopes, gradient, at_inputs)
+
+    @functools.cached_property
+    def _back(self) -> np.ndarray:
+        back = _zeros(self._network.back_size)
+        kernels.turn(self._network.plan, self._packed, back)
+        return back
+
+
+def _padded(size: int) -> int:
+    return -(-size // LANES) * LANES
+
+
+def _indices(values: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(values, np.int64)
+
+
+def _aligned(size: int) -> np.ndarray:
+    """Torch's memory starts at a cache line, and a vector that straddles two costs double."""
+    return torch.empty(size, dtype=torch.float32, device="cpu").numpy()
+
+
+def _zeros(*shape: int) -> np.ndarray:
+    return torch.zeros(shape, dtype=torch.float32, device="cpu").numpy()

@@ -1,0 +1,88 @@
+"""The matrix product, as a tile of sums that stays in the processor's vector registers.
+
+A BLAS is no faster at these sizes, and inside a compiled loop only SciPy's can be called, which is a third slower.
+"""
+
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+#: The rows of every matrix but the left factor are padded to a multiple of this many numbers.
+LANES = 16
+_DEPTH = 64  # rows of the right factor at a time, so that they stay in the first cache
+_ROWS = 6
+_MOST_VECTORS = 4 if binding.get_host_cpu_features().get("avx512f") else 1  # as many as the registers hold
+_FEW_VECTORS = min(_MOST_VECTORS, 2)
+
+compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz", "arcp"})
+
+
+def _tile(vectors: int) -> Any:
+    """Sets `_ROWS` rows and `vectors * LANES` columns of `out`, from `row` and `column` on, to `start + a @ b`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        kinds = signature.args
+        a, b, start, out = (context.make_array(kinds[own])(context, builder, arguments[own]) for own in range(4))
+        row, column = arguments[4:]
+        index, number, lane = row.type, ir.FloatType(), ir.IntType(32)
+        vector = ir.VectorType(number, LANES)
+        fused = ir.FunctionType(vector, [vector] * 3)
+        multiply_add = cgutils.get_or_insert_function(builder.module, fused, f"llvm.fmuladd.v{LANES}f32")
+
+        def address(matrix: Any, *place: Any, kind: Any = vector) -> Any:
+            strides = cgutils.unpack_tuple(builder, matrix.strides)
+            offset = builder.add(*map(builder.mul, place, strides))
+            return cgutils.pointer_add(builder, matrix.data, offset, kind.as_pointer())
+
+        def within(matrix: Any, wanted: Any) -> Any:
+            """Past its end a matrix repeats its last row, which serves both a short tile and a bias."""
+            last = builder.sub(builder.extract_value(matrix.shape, 0), index(1))
+            return builder.select(builder.icmp_signed("<", wanted, last), wanted, last)
+
+        rows = [within(out, builder.add(row, index(offset))) for offset in range(_ROWS)]
+        columns = [builder.add(column, index(offset * LANES)) for offset in range(vectors)]
+        firsts = [[builder.load(address(start, within(start, i), j), align=4) for j in columns] for i in rows]
+        sums = [[cgutils.alloca_once_value(builder, value) for value in own] for own in firsts]
+        with cgutils.for_range(builder, builder.extract_value(a.shape, 1)) as loop:
+            rights = [builder.load(address(b, loop.index, j), align=4) for j in columns]
+            for i, own in zip(rows, sums, strict=True):
+                left = builder.insert_element(vector(None), builder.load(address(a, i, loop.index, kind=number)), lane(0))
+                left = builder.shuffle_vector(left, vector(None), ir.VectorType(lane, LANES)(None))
+                for right, total in zip(rights, own, strict=True):
+                    builder.store(builder.call(multiply_add, [left, right, builder.load(total)]), total)
+        for i, own in zip(rows, sums, strict=True):
+            for j, total in zip(columns, own, strict=True):
+                builder.store(builder.load(total), address(out, i, j), align=4)
+
+    @intrinsic
+    def tile(_context: Any, a: Any, b: Any, start: Any, out: Any, row: Any, column: Any) -> Any:
+        return numba.void(a, b, start, out, numba.intp, numba.intp), generate
+
+    return tile
+
+
+_wide, _middling, _narrow = _tile(_MOST_VECTORS), _tile(_FEW_VECTORS), _tile(1)
+_MATRIX = numba.float32[:, :]
+
+
+@numba.njit(numba.void(_MATRIX, _MATRIX, _MATRIX, _MATRIX), cache=True, nogil=True)
+def multiply(a: Any, b: Any, start: Any, out: Any) -> None:
+    """`out = start + a @ b`. `start` may be `out`, or one row. Only `a` may have gaps between its columns."""
+    column = 0
+    while column < out.shape[1]:
+        left = (out.shape[1] - column) // LANES
+        vectors = _MOST_VECTORS if left >= _MOST_VECTORS else _FEW_VECTORS if left >= _FEW_VECTORS else 1
+        depth = _DEPTH * _MOST_VECTORS // vectors
+        for first in range(0, a.shape[1], depth):
+            some_a, some_b, so_far = a[:, first : first + depth], b[first : first + depth], out if first else start
+            for row in range(0, len(out), _ROWS):
+                if vectors == _MOST_VECTORS:
+                    _wide(some_a, some_b, so_far, out, row, column)
+                elif vectors == _FEW_VECTORS:
+                    _middling(some_a, some_b, so_far, out, row, column)
+                else:
+                    _narrow(some_a, some_b, so_far, out, row, column)
+        column += vectors * LANES
