@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from curvrl.curvature.base import OutputHessian, Tensors
-from curvrl.curvature.convolution import lean_convolutions
+from curvrl.curvature.convolution import lean_convolutions, noting_convolutions
 from curvrl.curvature.graph import graph_nodes
 from curvrl.errors import require
 
@@ -54,10 +54,14 @@ def has_second_derivative(outputs: Tensors, inputs: Sequence[Tensor]) -> bool:
         pushed = jacobian_vector(outputs, inputs)(v)
     except RuntimeError:
         return False
-    pulled = vector_jacobian(outputs, inputs, u)
+    types: set[torch.dtype] = set()
+    with ExitStack() as stack:
+        for node in graph_nodes(outputs):
+            hook = node.register_prehook(lambda slopes: types.update(own.dtype for own in slopes if own is not None))
+            stack.enter_context(hook)
+        pulled = vector_jacobian(outputs, inputs, u)
     forward = sum(float((a * b).sum()) for a, b in zip(u, pushed, strict=True))
     backward = sum(float((a.to_dense() * b).sum()) for a, b in zip(pulled, v, strict=True))
-    types = {slot.dtype for node in graph_nodes(outputs) for slot in node._input_metadata}
     tolerance = max([3e-3, *(8 * torch.finfo(own).eps for own in types if own.is_floating_point)])  # for autocast
     return abs(forward - backward) <= tolerance * sum(float(part.norm()) for part in pushed)
 
@@ -67,6 +71,7 @@ def twice_differentiable(model: nn.Module) -> Iterator[None]:
     """Record a graph, with attention and recurrent kernels that have a second derivative."""
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(noting_convolutions(model))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
             stack.enter_context(torch.backends.cudnn.flags(enabled=False))

@@ -86,9 +86,14 @@ def _patches(layer: _Layer, inputs: Tensor) -> Tensor:
         return inputs
     dims = len(layer.kernel_size)
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    patches = nn.functional.pad(inputs, layer._reversed_padding_repeated_twice, mode)
-    for size, stride, dilation in zip(layer.kernel_size, layer.stride, layer.dilation, strict=True):
-        patches = patches.unfold(-dims, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    reaches = [dilation * (size - 1) for size, dilation in zip(layer.kernel_size, layer.dilation, strict=True)]
+    if isinstance(layer.padding, str):  # "same" puts an odd one at the end
+        totals = [reach * (layer.padding == "same") for reach in reaches]
+    else:
+        totals = [2 * own for own in layer.padding]
+    patches = nn.functional.pad(inputs, [own for total in totals[::-1] for own in (total // 2, (total + 1) // 2)], mode)
+    for reach, stride, dilation in zip(reaches, layer.stride, layer.dilation, strict=True):
+        patches = patches.unfold(-dims, reach + 1, stride)[..., ::dilation]
     return patches.movedim(-2 * dims - 1, -dims - 1)
 
 
