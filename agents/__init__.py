@@ -1,6 +1,8 @@
 """Natural policy gradient and TRPO, as Stable-Baselines3 algorithms with a pluggable solver."""
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,3 +16,16 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module("curvrl.agents.agent"), name)
+
+
+def _moved(name: str) -> Any:
+    """Files that SB3's `policy.save` wrote with version 0.2 hold these names, under modules that are gone."""
+    if name not in ("Adam", "TwoActivations", "normalising"):
+        raise AttributeError(name)
+    return importlib.import_module("curvrl.agents.files.migrate").moved_name(name)
+
+
+for _name in (f"{__name__}.adam", f"{__name__}.normaliser"):
+    sys.modules[_name] = ModuleType(_name)
+for _name in (f"{__name__}.adam", f"{__name__}.normaliser", importlib.import_module(f"{__name__}.policy").__name__):
+    vars(sys.modules[_name])["__getattr__"] = _moved

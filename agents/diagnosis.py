@@ -1,26 +1,31 @@
 """Why a run cannot learn, said once and with the remedy."""
 
 import warnings
+from collections import deque
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from curvrl.agents.policy import Policy
-from curvrl.envs.pool.shard import Rollout
+from curvrl.agents.policy.policy import Policy
+from curvrl.agents.policy.spaces import name_of
+from curvrl.agents.recipe.settings import Recipe
+from curvrl.envs.pool.parts import leaf
+from curvrl.envs.pool.rollout import Rollout
 
 _PATIENCE = 10_000  # samples before anything is said for want of a change
 _LONG_EPISODE = 1000
 _MOSTLY = 0.8
+_EPISODES, _FEWEST_EPISODES = 100, 16  # at a run's start and at its end, to be compared
 
 
 def clipped_share(rollout: Rollout, policy: Policy) -> float | None:
-    space = policy.action_space
-    if not isinstance(space, spaces.Box) or policy.network.squash_output:
+    parts = policy.parts
+    if not parts.quantities or policy.network.squash_output:
         return None
-    actions = rollout.actions.reshape(-1, *space.shape)
-    return float(((actions < space.low) | (actions > space.high)).mean())
+    actions = rollout.actions[..., : parts.quantities]
+    return float(((actions < parts.low) | (actions > parts.high)).mean())
 
 
 class Diagnosis:
@@ -31,6 +36,9 @@ class Diagnosis:
         self._first: Any = None
         self._steps = self._samples = 0
         self._lengths: set[int] = set()
+        self._first_returns: list[float] = []
+        self._last_returns: deque[float] = deque(maxlen=_EPISODES)
+        self._has_spoken = False
 
     def examine(self, rollout: Rollout, policy: Policy, env: VecEnv) -> None:
         if self._first is None:
@@ -38,8 +46,11 @@ class Diagnosis:
             if policy.outer is None and unwrap_vec_normalize(env):  # it keeps the raw observations' space
                 self._open.discard("outside")
         time_limit = self._time_limit
-        observed = rollout.observations if isinstance(rollout.observations, dict) else {None: rollout.observations}
-        rewards = rollout.rewards if rollout.idle is None else rollout.rewards[~rollout.idle]
+        observed = {path: leaf(rollout.observations, path) for path, _ in policy.encoder.leaves}
+        rewards = rollout.rewards[~rollout.idle]
+        for episode in (info["episode"] for _, _, info in rollout.endings if "episode" in info):
+            is_early = len(self._first_returns) < (_EPISODES if self._samples < _PATIENCE / 4 else _FEWEST_EPISODES)
+            (self._first_returns if is_early else self._last_returns).append(float(episode["r"]))
         self._first = self._first or (rollout.rewards[0, 0], {key: part[0, 0] for key, part in observed.items()})
         reward, first = self._first
         self._steps, self._samples = self._steps + len(rollout.rewards), self._samples + rollout.rewards.size
@@ -80,26 +91,49 @@ class Diagnosis:
         if "outside" in self._open and (stray := _stray(observed, policy)):
             self._judge("outside", False, True, f"{stray} Correct the environment's observation_space or its values.")
 
+    def conclude(self, recipe: Recipe) -> None:
+        """At the end of a run from fresh weights."""
+        first = np.array(self._first_returns)
+        last = np.array(self._last_returns)[-max(len(self._last_returns) // 4, _FEWEST_EPISODES) :]
+        if self._has_spoken or self._samples < _PATIENCE or len(last) < _FEWEST_EPISODES:
+            return
+        if last.mean() - first.mean() > np.sqrt(first.var() / len(first) + last.var() / len(last)):
+            return
+        if not np.ptp(np.hstack([first, last])):
+            remedy = (
+                "No episode scored other than the rest: reward progress toward the goal, or show the way with imitate."
+            )
+        elif recipe.gradient == "score" and self._samples < 200_000:
+            remedy = 'The score gradient needs many steps: train for longer, or try gradient="pathwise".'
+        else:
+            remedy = "Train for longer, or raise effort. If the observation hides part of the state, use MlpLstmPolicy."
+        warnings.warn(
+            f"This run has not learned: its first episodes scored {first.mean():.4g}, and its last {last.mean():.4g}. "
+            + remedy,
+            stacklevel=5,
+        )
+
     def _judge(self, suspicion: str, refuted: object, proven: object, message: str) -> None:
         if suspicion in self._open and (refuted or proven):
             self._open.remove(suspicion)
             if not refuted:
+                self._has_spoken = True
                 warnings.warn(message, stacklevel=5)
 
 
 def _time_limit(env: VecEnv) -> int | None:
     if hasattr(env.unwrapped, "time_limit"):
         return env.unwrapped.time_limit
-    return env.get_attr("_max_episode_steps", 0)[0] if env.has_attr("_max_episode_steps") else None
+    return getattr(env.get_attr("spec", 0)[0], "max_episode_steps", None) if env.has_attr("spec") else None
 
 
 def _stray(observed: dict[Any, np.ndarray], policy: Policy) -> str | None:
-    for key, values in observed.items():
-        space: Any = policy.observation_space if key is None else policy.observation_space[key]  # type: ignore[index]
+    for path, space in policy.encoder.leaves:
+        values = observed[path]
         if isinstance(space, spaces.Box) and values.dtype.kind == "f":
             slack = 0.01 * np.where(np.isfinite(width := space.high / 2 - space.low / 2), width, 1) + 1e-6
             outside = (values + slack < space.low) | (values - slack > space.high)
             if outside.any():
-                name = "An observation" if key is None else f"The observation {key!r}"
+                name = f"The observation {name_of(path)!r}" if path else "An observation"
                 return f"{name} holds {values[outside][0]:g}, which does not fit its space {space}."
     return None

@@ -7,13 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.vector import VectorEnv
 
 from curvrl.common.processes import usable_cores
 from curvrl.envs.making.makers import find_source
 from curvrl.envs.pool.shard import Shard
-from curvrl.envs.worlds.base import Worlds
+from curvrl.envs.worlds.base import Worlds, world_seeds
 from curvrl.envs.worlds.clients import CopiedName
 from curvrl.errors import UserError, require, require_choice
 
@@ -92,7 +91,7 @@ def as_vec_env(env: Any) -> Any:
     if not isinstance(env, Worlds | VectorEnv):
         return env
     converted = make_vec_env(env)
-    converted._reset_seeds()  # its owner may have seeded it
+    converted.forget_seeds()  # its owner may have seeded it
     return converted
 
 
@@ -102,9 +101,3 @@ def make_env(env_id: str | Callable[..., Any], /, **options: Any) -> gym.Env:
     if "render_mode" not in options and env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):
         env.unwrapped.render_mode = "rgb_array"
     return env
-
-
-def world_seeds(seed: int | None, count: int) -> list[int]:
-    """A stream for each world. Stable-Baselines3's `seed + i` would share streams between nearby seeds."""
-    require(seed is None or seed >= 0, f"A seed must not be negative, but is {seed}.")
-    return np.random.SeedSequence(seed).generate_state(count).tolist()

@@ -1,10 +1,15 @@
 """An agent's loop, taken one part at a time."""
 
 import copy
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
+
+from curvrl.agents.memory.samplers import Runs
+from curvrl.agents.update.fisher import linearise
 
 
 class Watching(BaseCallback):
@@ -40,3 +45,15 @@ def collect(agent, callback=None, total=1):
     _, callback = agent._setup_learn(total, callback, reset_num_timesteps=False)
     agent.collect_rollouts(agent.env, callback, agent.rollout_buffer, agent.n_steps)
     return copy.deepcopy(agent.rollout_buffer)
+
+
+def linearised(policy, observations):
+    actor = linearise(policy, policy.inputs(np.asarray(observations)))
+    return SimpleNamespace(**vars(actor), fisher=actor.fisher_of(None))
+
+
+def estimate(agent, age=0):
+    """The critic's present view of the rollout that lies `age` back, and its runs."""
+    trainer = agent.trainer
+    runs = Runs.of(trainer.memory, trainer.memory.recent[-1 - age])
+    return trainer.critic.estimate(trainer.policy, trainer.memory, runs, trainer.now()), runs

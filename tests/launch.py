@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
-from curvrl.agents.checkpoint import read_checkpoint
+from curvrl.agents.files.archive import read_archive, write_archive
 
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
+_FOLDERS = os.pathsep.join(map(str, Path(__file__).resolve().parents[:2]))  # the tests, and the code that they test
+ENVIRONMENT = {**os.environ, "PYTHONPATH": _FOLDERS, "OMP_NUM_THREADS": "1"}
 
 
 def launch(command, folder, prelude=""):
@@ -24,6 +26,17 @@ def wait_until(condition, process):
         assert process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def read_checkpoint(path):
+    """As it is on disk, in whichever format."""
+    with zipfile.ZipFile(path) as archive:
+        return read_archive(archive)[1]
+
+
+def write_checkpoint(path, contents, version=3):
+    with path.open("wb") as file:
+        write_archive(file, version, contents)
 
 
 def weights(folder):

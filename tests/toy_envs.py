@@ -1,5 +1,6 @@
 """Tiny environments whose best policy is known."""
 
+import copy
 import os
 import time
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+
+from curvrl.envs import Step, Worlds
 
 ACTION_SPACES = {
     "box": spaces.Box(-1, 1, (2,)),
@@ -114,6 +117,30 @@ class Point(gym.Env):
         return self.place.astype(np.float32), 1 - distance, False, self.age == 8, {"distance": distance}
 
 
+class Points(Worlds):
+    """`Point` in a batch, whose observations and rewards may be in other units, start at zero, or hold one outlier."""
+
+    action_space, max_episode_steps = spaces.Box(-1, 1, (2,)), 8
+
+    def __init__(self, count, seen=1.0, paid=1.0, quiet_until=0, outlier=None):
+        self.count, self.seen, self.paid, self.quiet_until, self.outlier = count, seen, paid, quiet_until, outlier
+        self.observation_space, self.steps = spaces.Box(-np.inf, np.inf, (2,)), 0
+        self.places, self.ages, self.random = np.zeros((count, 2)), np.zeros(count), np.random.default_rng(0)
+
+    def reset(self, index, seed=None, options=None):
+        self.places[index], self.ages[index] = self.random.uniform(-1, 1, 2), 0
+        return self.places[index] * self.seen * (self.steps >= self.quiet_until), {}
+
+    def step(self, actions):
+        self.places, self.ages, self.steps = self.places + actions / 2, self.ages + 1, self.steps + self.count
+        is_awake, is_wild = self.steps >= self.quiet_until, self.steps == 3 * self.count
+        seen = self.places * self.seen * is_awake + 1e6 * (is_wild and self.outlier == "seen")
+        paid = (1 - np.linalg.norm(self.places, axis=1)) * self.paid * is_awake - 1e4 * (
+            is_wild and self.outlier == "paid"
+        )
+        return Step(seen, paid, np.zeros(self.count, bool), self.ages >= 8)
+
+
 class Cards(gym.Env):
     """Play the highest of the cards from 5 to 8 in each hand. The policy sees no hand: only its masks tell it."""
 
@@ -141,6 +168,90 @@ class Cards(gym.Env):
         assert played.min() >= 0 and self.held[range(self.hands), played].all(), "an illegal card"
         best = 3 - self.held[:, ::-1].argmax(1)
         return self.reset()[0], float(np.mean(played == best)), True, False, {}
+
+
+class Anything(gym.Env):
+    """Random observations of any space, in episodes of 5 steps. It refuses an action that is not in its space."""
+
+    def __init__(self, observations, actions, masks=None):
+        self.observation_space, self.action_space = copy.deepcopy(observations), actions
+        if masks is not None:
+            self.action_masks = lambda: masks
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.age = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.age, numbers = self.age + 1, spaces.flatten(self.action_space, action)
+        return self.observation_space.sample(), float(np.sin(numbers).sum()), False, self.age == 5, {"cost": 1.0}
+
+
+class Order(gym.Env):
+    """Choose the supplier that the cue names, and a quantity of 2 + 6 times its level. The best return is 1."""
+
+    observation_space = spaces.Dict({"market": spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, ())])})
+    action_space = spaces.Dict({"supplier": spaces.Discrete(3, start=1), "quantity": spaces.Box(0, 10, (1,))})
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.level = self.np_random.integers(3), np.array(self.np_random.random(), np.float32)
+        return {"market": (self.cue, self.level)}, {}
+
+    def step(self, action):
+        fit = 1 - abs(action["quantity"][0] - 2 - 6 * self.level) / 5
+        reward = float(fit * (1 if action["supplier"] == self.cue + 1 else 0.3))
+        return self.reset()[0], reward, True, False, {}
+
+
+class Recall(Worlds):
+    """Shows one of two cues, and pays for naming it `delay` steps later."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(2)
+
+    def __init__(self, count, delay=3):
+        self.count, self.delay, self.cues, self.ages = count, delay, np.zeros(count, int), np.zeros(count, int)
+        self.random = [np.random.default_rng() for _ in range(count)]
+
+    def reset(self, index, seed=None, options=None):
+        self.random[index] = self.random[index] if seed is None else np.random.default_rng(seed)
+        self.cues[index], self.ages[index] = self.random[index].integers(2), 0
+        return np.float32([2 * self.cues[index] - 1, 0]), {}
+
+    def step(self, actions):
+        self.ages += 1
+        is_over, seen = self.ages > self.delay, np.column_stack([0 * self.ages, self.ages == self.delay])
+        return Step(seen, 1.0 * (is_over & (actions == self.cues)), is_over, np.zeros(self.count, bool))
+
+
+class Reach(gym.Env):
+    """Comes within `info["slack"]` of a goal on a line, or not. Its `compute_reward` takes no batches."""
+
+    observation_space = spaces.Dict({key: spaces.Box(-9, 9, (1,)) for key in ("achieved_goal", "desired_goal", "id")})
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal, self.id = np.float32(self.np_random.uniform(-1, 1, (3, 1)))
+        self.age = 0
+        return self.seen(), {}
+
+    def seen(self):
+        return {"achieved_goal": self.place, "desired_goal": self.goal, "id": self.id}
+
+    def compute_reward(self, achieved, desired, info):
+        return -float(np.linalg.norm(achieved - desired) > info["slack"])
+
+    def compute_terminated(self, achieved, desired, info):
+        return self.compute_reward(achieved, desired, info) == 0
+
+    def step(self, action):
+        self.place, self.age, info = self.place + np.float32(action) / 2, self.age + 1, {"slack": 0.1}
+        reward = self.compute_reward(self.place, self.goal, info)
+        return self.seen(), reward, reward == 0, self.age == 6, info
 
 
 gym.register("Echo-v0", "toy_envs:Echo")

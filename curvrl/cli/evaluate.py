@@ -68,4 +68,7 @@ def _environment(saved: Source | None, request: _Request) -> Source:
 
 def summary(result: Mapping[str, float]) -> str:
     text = f"Return over {result['episodes']} episodes: {result['mean_return']:.1f} ± {result['std_return']:.1f}"
+    if "mean_cost" in result:
+        verdict = "within" if result["mean_cost"] <= result["cost_limit"] else "which does not meet"
+        text += f", cost {result['mean_cost']:.4g}, {verdict} the limit of {result['cost_limit']:g}"
     return text + (f", success rate {result['success_rate']:.1%}" if "success_rate" in result else "")

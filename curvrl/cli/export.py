@@ -1,6 +1,7 @@
 """Write a policy as an ONNX file that takes raw observations and gives the environment's actions."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from curvrl.cli.parser import Parser
@@ -13,6 +14,8 @@ class _Request(Settings):
     """A run folder, whose latest checkpoint is used, a checkpoint, or a saved zip."""
     out: Path
     """The file to write, whose name ends in .onnx."""
+    env: str | None = None
+    """The run's environment. Only a run of version 0.2 with wrappers needs it, to show what they do to actions."""
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -21,8 +24,14 @@ def run(arguments: Sequence[str]) -> int:
     request = _Request.parse(parser.read(arguments))
     require(request.out.suffix.lower() == ".onnx", "The name after --out must end in .onnx.")
 
-    from curvrl.runs.policy import open_model
+    from curvrl.agents import TRPO
+    from curvrl.agents.files.documents import for_acting
+    from curvrl.envs.worlds.actions import action_map
 
-    open_model(request.path)[0].export(request.out)
+    agent = for_acting(TRPO, request.path, may_stack=True)
+    if request.env and agent.source:
+        with closing(agent.source.with_typed({"env": request.env}).one()) as env:
+            agent.surroundings.actions = action_map(env)
+    agent.export(request.out)
     print(f"Wrote {request.out}, in which onnxruntime gives the policy's own actions.")
     return 0

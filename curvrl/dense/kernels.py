@@ -244,10 +244,13 @@ def regress(plan: Any, state: Any, back: Any, kept: Any, work: Any, data: Any, c
             _backward(plan, back, kept[:size], work[:size], gradient)
         begin, count = end, count + 1
         warmth = np.sqrt(1 - beta2**count)
-        length, floor, kept_share = _F(rate * warmth / (1 - beta1**count)), _F(epsilon * warmth), _F(1 - rate * shrinking)
+        length = _F(rate * warmth / (1 - beta1**count))
+        floor = _F(epsilon * warmth)
+        kept_share = _F(1 - rate * shrinking)
         for j in range(len(weights)):
             slope, gradient[j] = gradient[j] + _F(decay) * weights[j], 0
-            moved, spread = mean[j] + _F(1 - beta1) * (slope - mean[j]), _F(beta2) * square[j] + _F(1 - beta2) * slope**2
+            moved = mean[j] + _F(1 - beta1) * (slope - mean[j])
+            spread = _F(beta2) * square[j] + _F(1 - beta2) * slope**2
             # A dead unit's moments would decay into subnormal numbers, which are very slow to compute with.
             mean[j] = _F(0) if abs(moved) < _NEGLIGIBLE else moved
             square[j] = _F(0) if spread < _NEGLIGIBLE else spread

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ class Dense:
 
     @staticmethod
     def recognise(modules: Sequence[nn.Module]) -> "Dense | None":
-        """None unless they are linear layers on the CPU, with a plain LayerNorm or none and then tanh or ReLU between."""
+        """None unless they are linear layers on the CPU, with tanh or ReLU between, after any plain LayerNorm."""
         starts = [place for place, module in enumerate(modules) if type(module) is nn.Linear]
         if not starts or starts[0] or starts[-1] != len(modules) - 1:
             return None
@@ -55,7 +56,9 @@ class Dense:
         for start, end in itertools.pairwise([*starts, len(modules)]):
             linear, *rest = modules[start:end]
             assert isinstance(linear, nn.Linear)
-            is_normed = bool(rest) and repr(rest[0]) == repr(nn.LayerNorm(linear.out_features, elementwise_affine=False))
+            is_normed = bool(rest) and repr(rest[0]) == repr(
+                nn.LayerNorm(linear.out_features, elementwise_affine=False)
+            )
             activations = [_ACTIVATIONS.get(type(module)) for module in rest[is_normed:]] or [kernels.LINEAR]
             is_plain = linear.bias is not None and linear.weight.is_cpu and linear.weight.dtype == torch.float32
             if not is_plain or len(activations) > 1 or activations[0] is None or len(rest) == is_normed == 1:
@@ -99,6 +102,10 @@ class Dense:
         kernels.exchange(self.plan, np.ascontiguousarray(flat, np.float32), packed, False)
         return packed
 
+    def gradient(self) -> np.ndarray:
+        self._state[1].fill(0)
+        return self._state[1]
+
     def checked(self, inputs: np.ndarray) -> np.ndarray:
         if inputs.shape[1:] != (self.plan[0, kernels.INPUTS],):
             raise ValueError(f"The network takes {self.plan[0, kernels.INPUTS]} inputs, not {inputs.shape[1:]}.")
@@ -122,7 +129,7 @@ class Pass:
 
     def pull(self, slopes: np.ndarray, into: np.ndarray) -> None:
         """`Jᵀu`: the gradient for the weights, given the slopes at the outputs."""
-        gradient = _zeros(len(self._packed))
+        gradient = self._network.gradient()
         self._pull(slopes, gradient, _NOTHING.reshape(0, 0))
         kernels.exchange(self._network.plan, into, gradient, True)
 
@@ -151,9 +158,13 @@ def _indices(values: np.ndarray) -> np.ndarray:
 
 
 def _aligned(size: int) -> np.ndarray:
-    """Torch's memory starts at a cache line, and a vector that straddles two costs double."""
-    return torch.empty(size, dtype=torch.float32, device="cpu").numpy()
+    """It starts at a cache line, since a vector that straddles two costs double."""
+    room = np.empty(size + LANES, np.float32)
+    start = -room.ctypes.data // room.itemsize % LANES
+    return room[start : start + size]
 
 
 def _zeros(*shape: int) -> np.ndarray:
-    return torch.zeros(shape, dtype=torch.float32, device="cpu").numpy()
+    zeros = _aligned(math.prod(shape))
+    zeros.fill(0)
+    return zeros.reshape(shape)

@@ -49,7 +49,9 @@ def _tile(vectors: int) -> Any:
         with cgutils.for_range(builder, builder.extract_value(a.shape, 1)) as loop:
             rights = [builder.load(address(b, loop.index, j), align=4) for j in columns]
             for i, own in zip(rows, sums, strict=True):
-                left = builder.insert_element(vector(None), builder.load(address(a, i, loop.index, kind=number)), lane(0))
+                left = builder.insert_element(
+                    vector(None), builder.load(address(a, i, loop.index, kind=number)), lane(0)
+                )
                 left = builder.shuffle_vector(left, vector(None), ir.VectorType(lane, LANES)(None))
                 for right, total in zip(rights, own, strict=True):
                     builder.store(builder.call(multiply_add, [left, right, builder.load(total)]), total)

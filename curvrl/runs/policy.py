@@ -7,15 +7,10 @@ from typing import Any
 import numpy as np
 
 from curvrl.agents.agent import TRPO, Agent
-from curvrl.agents.checkpoint import LATEST, is_saved_model, read_checkpoint
-from curvrl.agents.saving import from_checkpoint, take_raw_observations
+from curvrl.agents.files.documents import for_acting
 from curvrl.envs.source import Source
-from curvrl.errors import require
 
 __all__ = ["load_policy"]
-
-# Acting needs neither the provider, whose module may be gone, nor the device that it trained on.
-_ACTING: dict[str, Any] = {"provider": "cg"}
 
 
 @dataclass(frozen=True)
@@ -35,20 +30,11 @@ class TrainedPolicy:
 
 
 def load_policy(path: str | Path) -> TrainedPolicy:
-    """The policy in a checkpoint of `curvrl train`, or in a run folder's latest. It runs no pickle."""
-    return TrainedPolicy(_open_checkpoint(Path(path))[0])
+    """The policy in a run folder's latest checkpoint, a checkpoint or a saved zip. It runs nothing that these name."""
+    return TrainedPolicy(open_model(Path(path))[0])
 
 
 def open_model(path: Path) -> tuple[Agent, Source | None]:
-    """An agent that takes raw observations, from a run, a checkpoint or a zip; and its environment, where it says."""
-    if not (is_saved_model(path) and (path.is_file() or Path(f"{path}.zip").is_file())):
-        return _open_checkpoint(path)
-    agent = TRPO.load(path, device="cpu", custom_objects={"provider": "cg", "provider_options": {}}, **_ACTING)
-    take_raw_observations(agent, path)
-    return agent, None
-
-
-def _open_checkpoint(path: Path) -> tuple[Agent, Source]:
-    require(path.exists(), f"There is no checkpoint, run folder or saved model {path}.")
-    checkpoint = read_checkpoint(path / LATEST if path.is_dir() else path)
-    return from_checkpoint(TRPO, checkpoint, "cpu", _ACTING), Source.from_file(checkpoint["config"], path)
+    """An agent that takes raw observations; and its environment, where the file says."""
+    agent = for_acting(TRPO, path)
+    return agent, agent.source

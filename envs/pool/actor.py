@@ -1,11 +1,13 @@
 """A copy of an MLP policy that acts with numpy alone, so that a worker needs no torch."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+
+from curvrl.envs.pool.parts import ActionParts, Encoder, standardised
 
 LOG_STD_MIDDLE, LOG_STD_REACH = -1.5, 3.5  # of a log std that the network gives
 
@@ -45,53 +47,76 @@ ACTIVATIONS: dict[str, tuple[Callable[..., np.ndarray], tuple[str, ...]]] = {
 }
 
 
+def log_std_of(unbounded: np.ndarray) -> np.ndarray:
+    return LOG_STD_MIDDLE + LOG_STD_REACH * np.tanh(unbounded / LOG_STD_REACH)
+
+
 @dataclass(frozen=True)
 class Actor:
     """
     Attributes:
+        statistics: the mean, the gain and the clip of encoded observations.
         layers: each a weight of shape (inputs, outputs) with its bias, or an activation with its arguments.
-        mean, std, clip: the normalisation of flattened observations.
-        space: the environment's actions.
-        sizes: the number of logits of each choice, where the actions are choices.
-        is_squashed: whether the last layer also gives a log std, for the noise, and actions go through tanh.
+        log_std: None where the last layer gives it too, after the means, and actions go through tanh.
+        cell: a GRU's weight and bias for the observation, and those for the state. The layers see both of these.
     """
 
+    encoder: Encoder
+    statistics: tuple[Any, Any, Any]
     layers: Sequence[tuple[Any, Any]]
-    mean: np.ndarray | float
-    std: np.ndarray | float
-    clip: float
-    space: Any
-    sizes: Sequence[int]
-    is_squashed: bool = False
+    parts: ActionParts
+    log_std: np.ndarray | None
+    cell: Sequence[tuple[np.ndarray, np.ndarray]] = ()
 
-    def act(
-        self, observations: np.ndarray, noise: np.ndarray, masks: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The sampled actions, and the same as the environment takes them. `noise` is added to the means or logits."""
+    def act(self, observations: Any, state: np.ndarray, noise: np.ndarray, masks: Any) -> tuple[Any, ...]:
+        """The network's outputs, the sampled rows, the same as the environment takes them, and the next state.
+
+        `noise` has a normal draw for each quantity, a Gumbel one for each option and a logistic one for each switch.
+        Where actions go through tanh, a last column has the least that their std may be.
+        """
         # One product for each row: a matrix product rounds differently with the number of rows,
         # which would make results depend on the number of workers.
-        values = (observations.reshape(len(observations), 1, -1) - self.mean) / self.std
-        values = np.minimum(np.maximum(values, -self.clip), self.clip).astype(np.float32)
+        values, parts = standardised(self.encoder(observations), *self.statistics)[:, None], self.parts
+        if self.cell:
+            state = self._remember(values, state[:, None])[:, 0]
+            values = np.concatenate([values, state[:, None]], 2)
         for first, second in self.layers:
             values = first(values, *second) if callable(first) else values @ first + second
-        space = self.space
-        if self.is_squashed:
-            mean, unbounded = np.split(values[:, 0], 2, axis=1)
-            sampled = np.tanh(
-                mean + np.exp(LOG_STD_MIDDLE + LOG_STD_REACH * np.tanh(unbounded / LOG_STD_REACH)) * noise
-            )
-            stretched = space.low + (sampled.reshape(-1, *space.shape) + 1) * (space.high - space.low) / 2
-            return sampled, np.minimum(stretched, space.high)
-        sampled = values[:, 0] + noise
-        if isinstance(space, spaces.Box):
-            return sampled, np.minimum(np.maximum(sampled.reshape(-1, *space.shape), space.low), space.high)
-        if not self.sizes:
-            switches = (sampled > 0).astype(space.dtype)
-            return switches, switches
-        if masks is not None:
-            sampled = np.where(masks, sampled, -np.inf)
-        if isinstance(space, spaces.Discrete):
-            chosen = sampled.argmax(axis=1)
-        else:
-            chosen = np.stack([part.argmax(axis=1) for part in np.split(sampled, np.cumsum(self.sizes)[:-1], 1)], 1)
-        return chosen, chosen + space.start
+        outputs, count = values[:, 0] if masks is None else np.where(masks, values[:, 0], -np.inf), parts.quantities
+        if self.log_std is None:
+            std = np.maximum(np.exp(log_std_of(outputs[:, count:])), noise[:, count:])
+            sampled = np.tanh(outputs[:, :count] + std * noise[:, :count])
+            return outputs, sampled, parts.actions(parts.unsquashed(sampled)), state
+        sampled = np.empty((len(outputs), parts.size), np.float32)
+        if count:
+            sampled[:, :count] = outputs[:, :count] + np.exp(self.log_std) * noise[:, :count]
+        if count < parts.size:  # the largest of logits plus Gumbel noise is a draw from their softmax
+            noisy, start = outputs + noise, count
+            for place, options in enumerate(parts.counts, count):
+                sampled[:, place] = noisy[:, start : (start := start + options)].argmax(1)
+            if parts.switches:
+                sampled[:, -parts.switches :] = noisy[:, start:] > 0
+        return outputs, sampled, parts.actions(sampled), state
+
+    def log_probs(self, outputs: np.ndarray, sampled: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """Of what `act` gave, with any leading axes."""
+        parts, log_std = self.parts, self.log_std
+        start = count = parts.quantities
+        if log_std is None:
+            log_std = log_std_of(outputs[..., count:]) + np.log(1 + 1e-6 - sampled**2)
+        total = -((noise[..., :count] ** 2 + math.log(math.tau)) / 2 + log_std).sum(-1)
+        for place, options in enumerate(parts.counts, count):
+            logits = outputs[..., start : (start := start + options)]
+            logits = logits - logits.max(-1, keepdims=True)
+            chosen = np.take_along_axis(logits, sampled[..., place, None].astype(int), -1)
+            total += chosen[..., 0] - np.log(np.exp(logits).sum(-1))
+        if parts.switches:
+            total -= np.logaddexp(0, outputs[..., start:] * (1 - 2 * sampled[..., -parts.switches :])).sum(-1)
+        return total
+
+    def _remember(self, values: np.ndarray, state: np.ndarray) -> np.ndarray:
+        size = state.shape[-1]
+        seen, kept = (own @ weight + bias for own, (weight, bias) in zip((values, state), self.cell, strict=True))
+        gates = _sigmoid(seen[..., : 2 * size] + kept[..., : 2 * size])
+        new = np.tanh(seen[..., 2 * size :] + gates[..., :size] * kept[..., 2 * size :])
+        return new + gates[..., size:] * (state - new)

@@ -3,41 +3,23 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
-from curvrl.envs.pool.actor import Actor
+from curvrl.envs.pool.parts import ActionParts
+from curvrl.envs.pool.rollout import STAGGERED, Plan, Recording, Rollout
 from curvrl.envs.worlds.base import Info, Step, Worlds
-from curvrl.envs.worlds.batches import column, each, join, may_hold_true, number, require_finite, row, set_rows, stack
+from curvrl.envs.worlds.batches import column, each, may_hold_true, number, require_finite, row, set_rows, stack
 from curvrl.envs.worlds.chains import fold
 from curvrl.envs.worlds.gym_worlds import GymWorlds
 from curvrl.envs.worlds.isolation import Scope
-from curvrl.errors import UserError, require
+from curvrl.errors import require
 
-#: In the info of an episode that was given up, to put the worlds out of step.
-STAGGERED = "curvrl.staggered"
 Stepped = tuple[Any, np.ndarray, np.ndarray, dict[int, Info], dict[int, Info]]
-
-
-class Rollout(NamedTuple):
-    """Raw samples with time along the first axis and worlds along the second."""
-
-    observations: Any  # one more than the actions: the last is where the next rollout starts
-    actions: np.ndarray
-    rewards: np.ndarray
-    dones: np.ndarray
-    endings: list[tuple[int, int, Info]]  # the step, world and info of each done
-    idle: np.ndarray | None = None  # the steps that a world spent on its reset, which are no samples
-    masks: np.ndarray | None = None  # the legal actions, where the worlds tell them
-
-    def followed_by(self, later: "Rollout") -> "Rollout":
-        observations = each(lambda old, new: np.concatenate([old[:-1], new]), self.observations, later.observations)
-        endings = self.endings + [(len(self.rewards) + step, world, info) for step, world, info in later.endings]
-        actions, rewards, dones, idle = join([(own.actions, own.rewards, own.dones, own.idle) for own in (self, later)])
-        masks = None if self.masks is None else join([self.masks, later.masks])
-        return Rollout(observations, actions, rewards, dones, endings, idle, masks)
 
 
 class Description(NamedTuple):
@@ -79,7 +61,7 @@ class Shard:
         self._observations: Any = None
         self._started = time.time()
         self._cuts: dict[int, int] = {}  # the lengths at which the present episodes are given up
-        self._next: tuple[Actor, np.ndarray] | None = None
+        self._next: tuple[Plan, np.ndarray] | None = None
         self._ahead: Rollout | Exception | None = None
 
     def spaces(self) -> tuple[gym.Space, gym.Space]:
@@ -102,26 +84,36 @@ class Shard:
         self._observations = self._checked([observation for observation, _ in starts], len(starts))
         return self._observations, [info for _, info in starts]
 
-    def step(self, actions: np.ndarray) -> Stepped:
-        """Observations, rewards, dones, infos, and the infos of the resets that followed."""
-        self._cuts = {}
-        with self._scope:
+    def step(self, actions: np.ndarray, is_played: bool = False) -> Stepped:
+        """Observations, rewards, dones, infos, and the infos of the resets that followed.
+
+        A step that `is_played` is one of a rollout, and goes as it would in `rollout`.
+        """
+        if not is_played:
+            self._cuts = {}
+        if isinstance(space := self._worlds.action_space, gym.spaces.Dict | gym.spaces.Tuple):
+            actions = stack(space, list(actions), len(actions), "action")
+        with self._scope, self._worlds._unwatched() if is_played else nullcontext():
             return self._step(actions)
+
+    def observations(self) -> Any:
+        return self._observations
 
     def masks(self) -> np.ndarray:
         with self._scope:
             return self._masks()
 
-    def rollout(
-        self, actor: Actor, noise: np.ndarray, next_noise: np.ndarray | None = None, goes_on: bool = False
-    ) -> Rollout:
-        """One step for each row of `noise`, after those that were played ahead if it `goes_on` from them."""
-        ahead, self._ahead = self._ahead if goes_on else None, None
-        if isinstance(ahead, Exception):
-            raise ahead
-        rollout = self._play(actor, noise)
-        self._next = None if next_noise is None else (actor, next_noise)
-        return rollout if ahead is None else ahead.followed_by(rollout)
+    def rollout(self, state: np.ndarray, plans: Sequence[Plan], goes_on: bool, ahead: Plan | None) -> Rollout:
+        """The steps of `plans`, after those that were played ahead if it `goes_on` from them."""
+        played, self._ahead = self._ahead if goes_on else None, None
+        if isinstance(played, Exception):
+            raise played
+        for plan in plans:
+            more = self._play(plan, played.last_state if played else state)
+            played = played.followed_by(more) if played else more
+        assert played is not None
+        self._next = ahead and (ahead, played.last_state)
+        return played
 
     def stagger(self, lengths: Sequence[int]) -> None:
         """Have rollouts give up the present episodes at these lengths, where they are not 0, and not count them."""
@@ -129,7 +121,7 @@ class Shard:
             self._cuts = {index: length for index, length in enumerate(lengths) if length}
 
     def play_ahead(self) -> None:
-        """Begin the next rollout, if the last one came with noise for that. Call this once its answer is on its way."""
+        """Begin the next rollout, if the last one came with a plan for that. Call this once its answer is sent."""
         plan, self._next = self._next, None
         if plan is not None:
             try:
@@ -171,23 +163,14 @@ class Shard:
         with self._scope:
             self._worlds.close()
 
-    def _play(self, actor: Actor, noise: np.ndarray) -> Rollout:
-        observations, rows, endings, masks = [self._observations], [], [], []
-        idle, is_masked = np.zeros(noise.shape[:2], bool), hasattr(self._worlds, "action_masks")
-        with self._scope, self._worlds._unwatched():
-            for step, step_noise in enumerate(noise):
-                legal = [self._masks()] if is_masked else []
-                masks += legal
-                if self._worlds._idle is not None:
-                    idle[step] = self._worlds._idle
-                sampled, bounded = actor.act(self._observations, step_noise, *legal)
-                following, rewards, dones, infos, reset_infos = self._step(bounded)
-                observations.append(following)
-                rows.append((sampled, rewards, dones))
-                endings += [(step, index, infos[index]) for index in reset_infos]
-        actions, rewards, dones = (np.array(own) for own in zip(*rows, strict=True))
-        seen = each(lambda *steps: np.array(steps), *observations)
-        return Rollout(seen, actions, rewards, dones, endings, idle, np.array(masks) if is_masked else None)
+    def _play(self, plan: Plan, state: np.ndarray) -> Rollout:
+        worlds, recording = self._worlds, Recording(plan, self._observations, state)
+        is_masked = plan.actor.parts.options and hasattr(worlds, "action_masks")
+        with self._scope, worlds._unwatched():
+            for _ in range(len(plan.noise)):
+                idle = None if worlds._idle is None else worlds._idle.copy()
+                recording.add(*self._step(recording.act(self._masks() if is_masked else None))[:4], idle)
+        return recording.rollout()
 
     def _step(self, actions: np.ndarray) -> Stepped:
         if self._observations is None:
@@ -217,7 +200,8 @@ class Shard:
             self._add_up(infos)
         for index, length in self._cuts.items():
             if self._lengths[index] >= length and not dones[index]:
-                dones[index], infos[index] = True, {STAGGERED: True}
+                dones[index], infos[index] = True, infos.get(index, {}) | {STAGGERED: True}
+        self._observations = observations  # new episodes' starts are written into it
         if not (ended := dones.nonzero()[0].tolist()):
             return observations, rewards, dones, infos, {}
         reset_infos = {}
@@ -262,17 +246,18 @@ class Shard:
     def _masks(self) -> np.ndarray:
         worlds: Any = self._worlds
         space, given = worlds.action_space, worlds.action_masks()
-        if isinstance(space, gym.spaces.MultiDiscrete):  # a mask may come as one list for each part
+        if not isinstance(space, gym.spaces.Discrete):  # a mask may come as one list for each part
             given = [np.hstack(own) if isinstance(own, list | tuple) else own for own in given]
-        choices = 2 * space.n if isinstance(space, gym.spaces.MultiBinary) else None
-        if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
-            choices = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec.sum()
-        if choices is None:
-            raise UserError(f"The environment has action_masks(), but its actions are not discrete: {space}.")
+        choices = 2 * space.n if isinstance(space, gym.spaces.MultiBinary) else self._options
+        require(np.any(choices), f"The environment has action_masks(), but its actions are not discrete: {space}.")
         masks = column(given, (worlds.count, int(np.sum(choices))), bool, "action mask")
         if worlds._idle is not None:
             masks[worlds._idle] = True  # after its end, a world may allow nothing
         return masks
+
+    @cached_property
+    def _options(self) -> int:
+        return ActionParts(self._worlds.action_space).options
 
     def _checked(self, observations: Any, count: int) -> Any:
         batch = stack(self._worlds.observation_space, observations, count)

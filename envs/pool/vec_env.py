@@ -9,10 +9,9 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from curvrl.envs.factory import world_seeds
-from curvrl.envs.pool.actor import Actor
-from curvrl.envs.pool.shard import Rollout
+from curvrl.envs.pool.rollout import Plan, Rollout
 from curvrl.envs.pool.workers import LocalShard, WorkerShard, close_all
+from curvrl.envs.worlds.base import world_seeds
 from curvrl.envs.worlds.batches import join
 from curvrl.errors import require
 
@@ -25,12 +24,13 @@ class ShardedVecEnv(VecEnv):
     Attributes:
         time_limit: the most steps of an episode; None if there is no limit or it is unknown.
         can_idle: whether a world may spend a step on its reset. The info of such a step is `{"idle": True}`.
-        ahead: the noise of the steps that the worlds have played beyond their last rollout, if any.
+        is_ahead: whether the worlds have played on beyond their last rollout.
+        interruptions: the resets and steps that were no part of a rollout.
     """
 
     def __init__(self, shards: Sequence[_Shard]) -> None:
         self._shards = list(shards)
-        self.ahead: np.ndarray | None = None
+        self.is_ahead, self.interruptions = False, 0
         self._is_in_step = False
         self._close = weakref.finalize(self, close_all, self._shards)
         try:
@@ -51,12 +51,17 @@ class ShardedVecEnv(VecEnv):
             self.close()
             raise
 
+    def forget_seeds(self) -> None:
+        """The next reset leaves the worlds' generators as they are."""
+        self._reset_seeds()
+
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         self._seeds = list(world_seeds(seed, self.num_envs))
         return self._seeds
 
     def reset(self) -> VecEnvObs:
-        self.ahead, self._is_in_step = None, True
+        self._interrupt()
+        self._is_in_step = True
         for shard, part in zip(self._shards, self._slices, strict=True):
             shard.send("reset", self._seeds[part], self._options[part])
         observations, infos = zip(*self._receive(), strict=True)
@@ -67,7 +72,7 @@ class ShardedVecEnv(VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         require(len(actions) == self.num_envs, f"Expected {self.num_envs} actions, got {len(actions)}.")
-        self.ahead = None
+        self._interrupt()
         for shard, part in zip(self._shards, self._slices, strict=True):
             shard.send("step", actions[part])
 
@@ -90,27 +95,27 @@ class ShardedVecEnv(VecEnv):
             self._receive()
         self._is_in_step = False
 
-    def rollout_async(
-        self, actor: Actor, noise: np.ndarray, next_noise: np.ndarray | None = None, goes_on: bool = False
-    ) -> None:
-        """With `next_noise`, the same actor then plays ahead. A rollout that `goes_on` starts with those steps."""
-        self.ahead, self._next_noise = None, next_noise
+    def play(
+        self, state: np.ndarray, head: Plan | None, rest: Plan | None = None, ahead: Plan | None = None
+    ) -> Rollout:
+        """A rollout of `head`, which is the last call's `ahead`, and `rest`. The worlds then go on with `ahead`."""
+        goes_on, self.is_ahead = self.is_ahead and head is not None, False
+        plans = [plan for plan in (None if goes_on else head, rest) if plan]
         for shard, part in zip(self._shards, self._slices, strict=True):
-            shard.send("rollout", actor, noise[:, part], None if next_noise is None else next_noise[:, part], goes_on)
+            shard.send("rollout", state[part], [plan.of(part) for plan in plans], goes_on, ahead and ahead.of(part))
+        rollout, self.is_ahead = Rollout.side_by_side(self._receive()), ahead is not None
+        return rollout
 
-    def rollout_wait(self) -> Rollout:
-        parts = self._receive()
-        self.ahead = self._next_noise
-        endings = [
-            (step, worlds.start + index, info)
-            for part, worlds in zip(parts, self._slices, strict=True)
-            for step, index, info in part.endings
-        ]
-        observations, actions, rewards, dones = (join([part[field] for part in parts], 1) for field in range(4))
-        idle = join([part.idle for part in parts], 1)
-        masks = join([part.masks for part in parts], 1) if self._has_masks else None
-        endings.sort(key=lambda ending: ending[:2])
-        return Rollout(observations, actions, rewards, dones, endings, idle, masks)
+    def play_step(self, actions: np.ndarray) -> VecEnvStepReturn:
+        """One step of a rollout that is played from here."""
+        for shard, part in zip(self._shards, self._slices, strict=True):
+            shard.send("step", actions[part], True)
+        return self.step_wait()
+
+    def observations(self) -> Any:
+        for shard in self._shards:
+            shard.send("observations")
+        return join(self._receive())
 
     def action_masks(self) -> np.ndarray:
         """The legal actions, as a row of booleans for each world."""
@@ -139,13 +144,16 @@ class ShardedVecEnv(VecEnv):
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         if method_name == "reset":
-            self.ahead = None
+            self._interrupt()
         return self._each(indices, "call", method_name, args, kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         if wrapper_class is Monitor:  # shards report episodes as Monitor does, and SB3 asks before trusting them
             return [True for _ in self._get_indices(indices)]
         return self._each(indices, "ask", "_is_wrapped", wrapper_class)
+
+    def _interrupt(self) -> None:
+        self.is_ahead, self.interruptions = False, self.interruptions + 1
 
     def _fold_beneath(self, function: Callable[..., Any]) -> list[Any]:
         for shard in self._shards:

@@ -127,3 +127,9 @@ class Worlds(ABC):
             f"The worlds of {type(self).__name__} share {name!r}, so it cannot be used for only some of them. "
             "Leave out `indices`, or keep a row for each world in an attribute that `per_world` names.",
         )
+
+
+def world_seeds(seed: int | None, count: int) -> list[int]:
+    """A stream for each world. Stable-Baselines3's `seed + i` would share streams between nearby seeds."""
+    require(seed is None or seed >= 0, f"A seed must not be negative, but is {seed}.")
+    return np.random.SeedSequence(seed).generate_state(count).tolist()

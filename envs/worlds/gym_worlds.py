@@ -94,7 +94,9 @@ class GymWorlds(Worlds):
         envs = [self._envs[index] for index in indices]
         return dict(zip(indices, self._in_turn(envs, [env.env.reset for env in envs]), strict=True))
 
-    def step(self, actions: np.ndarray) -> Step:
+    def step(self, actions: Any) -> Step:
+        if isinstance(actions, dict | tuple):
+            actions = [row(actions, index) for index in range(self.count)]
         if self._needs_scope:
             results = self._in_turn(self._envs, self._steppers, actions)
             self._steps += 1

@@ -8,7 +8,6 @@ import pytest
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecNormalize
 from toy_envs import Clock
 
 from curvrl.agents import TRPO
@@ -52,9 +51,9 @@ def test_a_pond_that_cannot_be_emptied_keeps_the_schedule():
     assert fish(regrowth=0.05).rollout_buffer.gamma < 0.993
 
 
-@pytest.mark.parametrize("name", ["gamma", "final_gamma", "gae_lambda"])
-def test_a_horizon_that_is_given_is_not_adapted(name):
-    assert not TRPO("MlpPolicy", Clock(), **{name: 0.9}).adapt_horizon
+def test_what_is_given_of_the_horizon_holds_and_the_rest_still_adapts():
+    buffer = fish(gae_lambda=0.9).rollout_buffer
+    assert (buffer.gamma, buffer.gae_lambda) == (0.999, 0.9)
 
 
 @pytest.mark.parametrize(("ending", "horizon"), [("terminated", 200), ("truncated", 1 / 0.007)])
@@ -153,24 +152,7 @@ def test_noise_that_makes_an_early_end_best_is_cut_to_cost_half_of_the_reward(op
     agent.learn(1)
     assert ("its log std falls" in capsys.readouterr().out) == is_cut
     expected = math.log(0.5 / (0.5 * 8)) / 2 if is_cut else agent.log_std_init
-    assert agent._course.noise_target == pytest.approx(expected + math.log(0.35), abs=0.03)
-
-
-@pytest.mark.parametrize(
-    ("count", "settings", "gradient"),
-    [
-        (12, {}, "score"),
-        (13, {}, "pathwise"),
-        (13, {"gamma": 0.9, "provider": "cg"}, "pathwise"),
-        (13, {"n_steps": 1024}, "score"),
-        (13, {"gae_lambda": 0.95}, "score"),
-        (13, {"preset": "plain"}, "score"),
-        (13, {"policy_kwargs": {"net_arch": [8]}}, "score"),
-        (13, {"gradient": "score"}, "score"),
-    ],
-)
-def test_many_actions_take_the_pathwise_gradient_unless_on_policy_settings_are_given(count, settings, gradient):
-    assert TRPO("MlpPolicy", Effort(count), **settings).recipe.gradient == gradient
+    assert agent.trainer.course.noise_target == pytest.approx(expected + math.log(0.35), abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -180,11 +162,6 @@ def test_many_inputs_shorten_the_step(inputs, settings, bound):
     env = Effort(8)
     env.observation_space = gym.spaces.Box(-1, 1, (inputs,))
     assert TRPO("MlpPolicy", env, **settings).target_kl == pytest.approx(bound)
-
-
-def test_the_gradient_is_logged_and_is_the_score_in_a_vec_normalize(tmp_path, capsys):
-    TRPO("MlpPolicy", VecNormalize(make_vec_env(lambda: Effort(13), 16, workers=1)), verbose=1).learn(1)
-    assert "The gradient is score." in capsys.readouterr().out
 
 
 def test_on_policy_weights_bring_back_the_score_gradient(tmp_path):

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 import torch
+from driving import linearised
 from torch.testing import assert_close
 from toy_envs import ACTION_SPACES, Echo, Point
 from toy_providers import Spy
 
 from curvrl.agents import TRPO
-from curvrl.agents.networks import evaluate
 from curvrl.envs import make_vec_env
 
 
@@ -30,8 +30,9 @@ def test_the_critics_steps_are_those_of_torchs_adam(decay):
 def test_values_and_log_probabilities_are_those_of_sb3(actions):
     agent, seen = TRPO("MlpPolicy", Echo(actions), n_steps=40, seed=0).learn(40), torch.randn(9, 2)
     taken, values, log_probs = agent.policy(seen)
-    ours = evaluate(agent.acting, seen, taken.reshape(9, -1), None)
-    assert_close(ours, (values, log_probs))
+    policy = agent.trainer.policy
+    ours = policy.head.log_prob(linearised(policy, seen).outputs, taken.reshape(9, -1).float())
+    assert_close((torch.tensor(policy.values(seen.numpy(), None))[:, None], ours), (values, log_probs))
 
 
 def test_a_hook_on_the_critics_optimizer_sees_each_step():

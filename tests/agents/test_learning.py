@@ -26,8 +26,7 @@ def test_reaches_the_known_optimum(algorithm, provider):
 @pytest.mark.parametrize(("algorithm", "provider"), [(NPG, "adacurv-adam"), *((TRPO, name) for name in NAMES)])
 def test_learns_cartpole(algorithm, provider):
     env = make_vec_env("CartPole-v1", 8, 0, workers=1, env_kwargs={"max_episode_steps": 200})
-    settings = {"n_steps": 64, "n_critic_updates": 5, "gamma": 0.99, "gae_lambda": 0.95}
-    agent = algorithm("MlpPolicy", env, provider=provider, seed=0, **settings).learn(15_000)
+    agent = algorithm("MlpPolicy", env, provider=provider, seed=0, n_steps=64).learn(15_000)
     assert evaluate_policy(agent, env, 8)[0] > 150
 
 
@@ -60,7 +59,7 @@ def test_takes_an_id_or_a_plain_environment_as_sb3_does():
 
 @pytest.mark.parametrize(
     "space",
-    [spaces.Tuple([spaces.Discrete(2)]), spaces.Box(-np.inf, np.inf), spaces.Text(3)],
+    [spaces.Sequence(spaces.Discrete(2)), spaces.Box(-np.inf, np.inf), spaces.Text(3)],
     ids=str,
 )
 def test_an_unsupported_space_is_refused_at_construction(space):

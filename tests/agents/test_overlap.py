@@ -8,7 +8,7 @@ import torch
 from driving import AtRolloutEnd, Watching
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor
-from toy_envs import Clock, Echo
+from toy_envs import Clock
 
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
@@ -56,10 +56,10 @@ def test_no_step_is_lost_or_made_in_vain():
     assert env.get_attr("steps") == [4 * STEPS] * 2
 
 
-def test_a_loop_of_single_steps_does_not_start_from_an_observation_that_the_worlds_have_left():
+def test_a_callback_that_comes_later_is_told_of_the_steps_that_were_played_ahead():
     agent = TRPO("MlpPolicy", make_vec_env(Odometer, 2, workers=1), n_steps=STEPS, planned_steps=999).learn(1)
-    agent.learn(1, [Watching(), looking := AtRolloutEnd(seen)], reset_num_timesteps=False)
-    assert looking.results[0].tolist() == list(range(12, 12 + STEPS))
+    agent.learn(1, [watching := Watching(), looking := AtRolloutEnd(seen)], reset_num_timesteps=False)
+    assert looking.results[0].tolist() == list(range(STEPS, 2 * STEPS)) and len(watching.rewards) == STEPS
 
 
 def test_a_reset_between_rollouts_drops_what_was_played_ahead():
@@ -84,11 +84,6 @@ def test_a_seed_repeats_with_any_number_of_workers_and_questions_in_between():
 
     asking = AtRolloutEnd(lambda own: own.training_env.get_attr("max_episode_steps"))
     assert torch.equal(weights(1, None), weights(2, asking))
-
-
-def test_choices_are_refused_an_overlap():
-    with pytest.raises(ValueError, match="overlap needs a Box"):
-        TRPO("MlpPolicy", Echo("discrete"), overlap=0.5)
 
 
 @pytest.mark.parametrize("outer", [lambda env: env, VecMonitor], ids=["bare", "VecMonitor"])

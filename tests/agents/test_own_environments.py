@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import sb3_contrib
 import torch
-from driving import PATHS, collect
+from driving import PATHS, collect, estimate
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from sb3_contrib.common.maskable.distributions import make_masked_proba_distribution
@@ -55,7 +55,7 @@ def test_masked_choices_that_start_elsewhere_are_learned_and_never_illegal(optio
         else DummyVecEnv([lambda: Cards(**options)] * 8)
     )
     agent = TRPO("MlpPolicy", env, n_steps=16, n_critic_updates=1, target_kl=0.05, seed=0).learn(1000)
-    assert agent.collection.is_whole == ("vector" in options)
+    assert agent.collection.is_whole
     assert evaluate_masked(agent, env, 64, warn=False)[0] == 1
     assert np.ravel(agent.policy.predict(env.reset()[0], deterministic=True)[0]).min() == 8
 
@@ -67,12 +67,10 @@ def test_the_gradient_fisher_matrix_and_kl_are_those_of_the_masked_distribution(
     agent = TRPO(
         "MlpPolicy", env, n_steps=8, provider=Spy(), preset="plain", normalize_advantage=False, policy_kwargs=shape
     )
-    buffer, masks = collect(agent), agent._experience.kept[-1][0].masks.reshape(32, -1)
+    buffer, masks = collect(agent), agent.trainer.memory.read("masks", agent.trainer.memory.recent[-1].ravel())
     network = torch.nn.Sequential(agent.policy.mlp_extractor.policy_net, agent.policy.action_net)
-    inputs, start = (
-        torch.tensor(buffer.observations).flatten(0, 1),
-        torch.nn.utils.parameters_to_vector(network.parameters()),
-    )
+    inputs = torch.tensor(buffer.observations).flatten(0, 1)
+    start = torch.nn.utils.parameters_to_vector(network.parameters())
 
     def distribution(flat):
         named = dict(network.named_parameters())
@@ -121,16 +119,14 @@ def test_no_reset_step_is_learned_from_and_a_time_limit_sees_the_last_observatio
     env = env if mode in list(AutoresetMode) else NoSingleResets(env)
     agent = TRPO("MlpPolicy", env, n_steps=10, gamma=0.9, gae_lambda=0, normalize=False)
     collect(agent, callback())
-    (samples,) = agent._experience.samples(agent.acting)
-    assert set(samples.observations.flatten().tolist()) == {0, 1, 2, 3}
-    assert_close(samples.returns, 1 + 0.9 * agent.policy.predict_values(samples.observations + 1).flatten())
+    found, runs = estimate(agent)
+    seen = torch.tensor(agent.trainer.memory.read("observations", runs.rows[runs.is_step]))
+    assert set(seen.flatten().tolist()) == {0, 1, 2, 3}
+    returns = torch.tensor((found.advantages + found.values)[runs.is_step])
+    assert_close(returns, 1 + 0.9 * agent.policy.predict_values(seen + 1).flatten())
 
 
-def test_a_recurrent_policy_is_refused_with_advice_that_works():
-    for policy in ("MlpLstmPolicy", sb3_contrib.ppo_recurrent.MlpLstmPolicy):
-        with pytest.raises(ValueError, match="FrameStackObservation"):
-            TRPO(policy, Point())
-    assert TRPO("MlpPolicy", gym.wrappers.FrameStackObservation(Point(), 4), n_steps=8).learn(8).num_timesteps == 8
+def test_a_policy_class_that_is_not_sb3s_is_refused_with_one_that_works():
     with pytest.raises(ValueError, match="action_masks"):
         TRPO(sb3_contrib.ppo_mask.MlpPolicy, Cards())
 
@@ -148,14 +144,9 @@ def test_an_environments_mistakes_work_or_are_named(make):
     with pytest.raises(ValueError, match=r"shape \(5,\), but its space has shape \(2,\)"):
         learn(observation=lambda _: np.zeros(5, np.float32))
     assert len(learn(reward=lambda own: np.array([own]) if own > 0.3 else own).ep_info_buffer) == 2
-    with pytest.raises(ValueError, match=r"shape \(\)"):
-        learn(spaces.Box(-9, 9, ()), lambda own: own[0])
-    with pytest.raises(ValueError, match=r"'arm\.angle'"):
-        learn(
-            spaces.Dict({"arm.angle": Point.observation_space}),
-            lambda own: {"arm.angle": own},
-            policy="MultiInputPolicy",
-        )
+    assert learn(spaces.Box(-9, 9, ()), lambda own: own[0]).predict(np.float32(1))[0].shape == (2,)
+    dotted = learn(spaces.Dict({"arm.angle": Point.observation_space}), lambda own: {"arm.angle": own})
+    assert dotted.predict({"arm.angle": np.zeros(2)})[0].shape == (2,)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from driving import PATHS, AtRolloutEnd, collect
+from driving import PATHS, AtRolloutEnd, collect, estimate, linearised
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.testing import assert_close
@@ -12,7 +12,6 @@ from toy_envs import ACTION_SPACES, Clock, Echo
 from toy_providers import Spy
 
 from curvrl.agents import TRPO
-from curvrl.agents.fisher import linearise
 from curvrl.envs import make_vec_env
 
 STEPS, WORLDS = 12, 3
@@ -39,9 +38,7 @@ def test_an_unchanged_policy_sees_sb3s_advantages(actions, observations):
     following = agent.policy.predict_values(agent.policy.obs_to_tensor(agent._last_obs)[0]).detach()
     buffer.compute_returns_and_advantage(following, agent._last_episode_starts)
     collect(agent)
-    samples = agent._experience.samples(agent.acting)[1]
-    assert_close(samples.advantages, torch.tensor(buffer.advantages).flatten(), atol=1e-4, rtol=0)
-    assert_close(samples.weights, torch.ones(STEPS * WORLDS))
+    np.testing.assert_allclose(estimate(agent, 1)[0].advantages, buffer.advantages, atol=1e-4)
     assert "train/skip_reason" not in agent.learn(2 * STEPS * WORLDS).logger.name_to_value
 
 
@@ -57,11 +54,12 @@ def test_an_earlier_rollout_is_read_through_the_present_statistics_and_critic(ou
     if outer:
         env.obs_rms.mean[:], env.obs_rms.var[:], env.ret_rms.var = 1, 4, 25
     else:
-        agent.acting.normaliser.mean[:], agent.acting.normaliser.var[:] = 1, 4
-        agent._experience.reward_scale.ret_rms.var = 25
+        agent.trainer.policy.normaliser.mean[:], agent.trainer.policy.normaliser.var[:] = 1, 4
     standardised = (torch.arange(5.0)[:, None] - 1) / 2  # the episode's observations, with its last
     values = agent.policy.value_net(agent.policy.mlp_extractor.forward_critic(standardised)).detach().flatten()
-    assert_close(agent._experience.samples(agent.acting)[1].advantages, 1 / 5 + 0.9 * values[1:] - values[:-1])
+    assert_close(
+        torch.tensor(estimate(agent, 1)[0].advantages[:, 0]), (0.2 if outer else 1) + 0.9 * values[1:] - values[:-1]
+    )
 
 
 def test_the_gradient_is_that_of_both_rollouts_and_the_fisher_that_of_the_newest():
@@ -86,9 +84,9 @@ def test_the_gradient_is_that_of_both_rollouts_and_the_fisher_that_of_the_newest
             advantages[first] += kept.prod(0) * error
     weights = np.concatenate([ratios.clip(max=2), np.ones_like(ratios)])
     weighted = np.concatenate([advantages, new.advantages]) * weights / weights.sum()
-    newest = linearise(agent.acting, seen[STEPS * WORLDS :])
+    newest = linearised(agent.trainer.policy, seen[STEPS * WORLDS :])
     parts = torch.autograd.grad(
-        log_probs @ torch.tensor(weighted).float().flatten(), linearise(agent.acting, seen).layout.parameters
+        log_probs @ torch.tensor(weighted).float().flatten(), linearised(agent.trainer.policy, seen).layout.parameters
     )
     expected = torch.cat([part.flatten() for part in parts])
     product = newest.fisher(expected)
@@ -101,8 +99,9 @@ def test_the_gradient_is_that_of_both_rollouts_and_the_fisher_that_of_the_newest
 def test_only_the_last_rollouts_are_kept():
     agent = make_agent(reused_rollouts=2)
     actions = [collect(agent).actions.ravel() for _ in range(5)]
-    kept = [samples.actions.ravel() for samples in agent._experience.samples(agent.acting)]
-    np.testing.assert_array_equal(kept, [actions[4], actions[2], actions[3]])
+    memory = agent.trainer.memory
+    np.testing.assert_array_equal([memory.read("actions", rows).ravel() for rows in memory.recent], actions[2:])
+    assert memory.capacity < 6 * STEPS * WORLDS
 
 
 @pytest.mark.parametrize(("new_env", "reset", "kept"), [(False, False, 3), (False, True, 1), (True, False, 1)])
@@ -110,7 +109,7 @@ def test_a_new_run_or_environment_reuses_nothing(new_env, reset, kept):
     agent = TRPO("MlpPolicy", "Pendulum-v1", n_steps=8, reused_rollouts=3).learn(16)
     if new_env:
         agent.set_env(gym.make("Pendulum-v1", g=1))
-    assert len(agent.learn(8, reset_num_timesteps=reset)._experience.kept) == kept
+    assert len(agent.learn(8, reset_num_timesteps=reset).trainer.memory.recent) == kept
 
 
 def test_advantages_that_a_callback_sets_are_the_only_ones():
@@ -139,6 +138,19 @@ def test_a_callback_can_compute_the_advantages_again_and_edit_the_samples(needs_
         next(buffer.get(None))  # which reorders it
 
     agent = make_agent(reused_rollouts=0).learn(1, AtRolloutEnd(again, needs_each_step))
-    (samples,) = agent._experience.samples(agent.acting)
-    assert not samples.observations.any()
-    np.testing.assert_array_equal(samples.actions, agent._experience.kept[0][0].actions.reshape(-1, 2))
+    memory = agent.trainer.memory
+    assert not memory.read("observations", memory.recent[-1]).any()
+    np.testing.assert_array_equal(
+        memory.read("actions", memory.recent[-1]).swapaxes(0, 1).reshape(-1, 2), agent.rollout_buffer.actions
+    )
+
+
+def test_a_buffer_subclass_decides_the_samples():
+    class Doubting(RolloutBuffer):
+        def get(self, batch_size=None):
+            return (own._replace(advantages=-own.advantages) for own in super().get(batch_size))
+
+    plain, doubting = (
+        make_agent(provider=Spy(), rollout_buffer_class=own).learn(1) for own in (RolloutBuffer, Doubting)
+    )
+    assert_close(doubting.provider.gradient, -plain.provider.gradient, atol=1e-5, rtol=1e-4)

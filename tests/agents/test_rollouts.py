@@ -5,6 +5,7 @@ import torch
 import toy_envs
 from driving import PATHS, AtRolloutEnd, Watching, collect
 from scipy.stats import norm
+from stable_baselines3 import A2C
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -12,36 +13,16 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormali
 from torch import nn
 
 from curvrl.agents import TRPO
-from curvrl.agents.networks import copy_actor
 from curvrl.envs import make_vec_env
 from curvrl.envs.pool.actor import ACTIVATIONS
 from curvrl.errors import TrainingError
 
 
-def test_both_paths_collect_the_same_samples_and_make_the_same_update(monkeypatch):
-    class WithTheSameNoise(Watching):
-        def _on_rollout_start(self):
-            rows = iter(torch.tensor(self.model._random("noise").standard_normal((32, 3, 1))).float())
-            monkeypatch.setattr(torch.distributions.Normal, "rsample", lambda own: own.loc + own.scale * next(rows))
-
-    agents = []
-    for callback in (None, WithTheSameNoise()):
-        raw = make_vec_env("Pendulum-v1", 3, 0, workers=1, env_kwargs={"max_episode_steps": 10})
-        env = VecNormalize(raw, training=False)
-        env.obs_rms.mean[:], env.obs_rms.var[:], env.ret_rms.var = 0.2, 3.0, 40.0
-        agent = TRPO("MlpPolicy", env, n_steps=32, cg_max_steps=4, seed=0)
-        agents.append(agent.learn(96, callback))
-    for field in ("observations", "actions", "rewards", "values", "log_probs", "advantages", "episode_starts"):
-        np.testing.assert_allclose(*(getattr(agent.rollout_buffer, field) for agent in agents), atol=1e-4)
-    torch.testing.assert_close(*(dense.flat_parameters(agent.policy) for agent in agents), atol=1e-3, rtol=0)
-    assert len(agents[0].ep_info_buffer) == len(agents[1].ep_info_buffer) == 9
-
-
 def test_the_normaliser_catches_up_with_every_sample():
     statistics = []
-    for callback in (None, Watching()):
+    for kind in (TRPO, A2C):
         env = VecNormalize(make_vec_env(toy_envs.Clock, 2, workers=1))
-        TRPO("MlpPolicy", env, n_steps=9).learn(54, callback)
+        kind("MlpPolicy", env, n_steps=9).learn(54)
         statistics.append([np.hstack([own.mean, own.var, own.count]) for own in (env.obs_rms, env.ret_rms)])
     np.testing.assert_allclose(*statistics, rtol=1e-6)
 
@@ -144,7 +125,7 @@ def test_the_workers_copy_acts_as_the_policy_with_each_activation(name):
     agent = TRPO("MlpPolicy", "Pendulum-v1", n_steps=16, n_critic_updates=0, policy_kwargs=settings).learn(16)
     observations = np.random.default_rng(0).normal(0, 3, (20, 3)).astype(np.float32)
     assert agent.collection.is_whole
-    acted = copy_actor(agent.acting).act(observations, np.zeros((20, 1), np.float32))[1]
+    acted = agent.trainer.policy.copy_actor().act(observations, None, np.zeros((20, 1), np.float32), None)[2]
     np.testing.assert_allclose(acted, agent.predict(observations, deterministic=True)[0], atol=1e-5)
 
 

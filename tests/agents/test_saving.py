@@ -8,6 +8,7 @@ import pytest
 import sb3_contrib
 import torch
 import toy_envs
+from launch import write_checkpoint
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
@@ -63,9 +64,7 @@ def test_a_full_disk_spares_the_previous_file(tmp_path, monkeypatch):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    agent = trained()
-    agent._format_version += 1
-    agent.save(tmp_path / "model")
+    write_checkpoint(tmp_path / "model.zip", {}, version=99)
     with pytest.raises(ValueError, match="newer curvrl"):
         TRPO.load(tmp_path / "model")
 
@@ -103,7 +102,7 @@ def test_a_relu_critic_beside_a_tanh_actor_and_all_statistics_return(tmp_path):
     loaded = TRPO.load(tmp_path / "model")
     assert torch.equal(*(own.policy.predict_values(torch.tensor(PROBE)) for own in (agent, loaded)))
     before, after = agent.state_dict(), loaded.state_dict()
-    for part in ("policy", "returns", "steps", "updates", "successes"):
+    for part in ("policy", "critic", "observations", "steps", "updates", "successes"):
         torch.testing.assert_close(after[part], before[part], atol=0, rtol=0)
     assert (after["course"], loaded.recipe) == (before["course"], agent.recipe)
 
@@ -134,10 +133,8 @@ def test_sb3s_own_models_act_the_same_and_go_on(kind, tmp_path):
     peer = kind("MlpPolicy", toy_envs.Point(0, 100), n_steps=64, seed=0).learn(64)
     peer.policy.action_net.bias.data += 40
     peer.save(tmp_path / "peer")
-    loaded, filled = (
-        TRPO.load(tmp_path / "peer", toy_envs.Point(0, 100)),
-        TRPO("MlpPolicy", toy_envs.Point(0, 100), n_steps=64),
-    )
+    loaded = TRPO.load(tmp_path / "peer", toy_envs.Point(0, 100))
+    filled = TRPO("MlpPolicy", toy_envs.Point(0, 100), n_steps=64)
     filled.policy.load_state_dict(peer.policy.state_dict())
     for agent in (loaded, filled):
         np.testing.assert_array_equal(actions_of(agent), actions_of(peer))
@@ -176,9 +173,7 @@ def test_the_command_evaluates_a_zip_with_the_statistics_that_it_was_trained_in(
         agent.learn(0).save(tmp_path / name)
     assert score("ours.zip") == pytest.approx(8 * (1 - 0.5**0.5), abs=0.5)
     assert "--env" in curvrl("evaluate ours.zip", status=2)
-    assert "shape (2,), but this environment's are a Box of shape (3,)" in curvrl(
-        "evaluate ours --env Pendulum-v1", status=2
-    )
+    assert "(2,), float32), but this environment's space is Box(" in curvrl("evaluate ours --env Pendulum-v1", status=2)
     assert "VecNormalize.load" in curvrl("evaluate ppo.zip --env toy_envs:Point", status=2)
     TRPO.load(tmp_path / "ppo", env).save(tmp_path / "ppo")
     assert np.isfinite(score("ppo.zip"))
@@ -192,9 +187,9 @@ def test_cloned_weights_survive_the_first_rollout(tmp_path):
     for own in (agent, TRPO.load(tmp_path / "model", toy_envs.Point())):
         np.testing.assert_allclose(actions_of(own.learn(32)), before, atol=1e-4)
     TRPO("MlpPolicy", toy_envs.Point(), n_steps=16).save(tmp_path / "untrained")
-    assert TRPO.load(tmp_path / "untrained", toy_envs.Point()).learn(16).acting.normaliser.count == pytest.approx(
-        16, 1e-3
-    )
+    assert TRPO.load(tmp_path / "untrained", toy_envs.Point()).learn(
+        16
+    ).trainer.policy.normaliser.count == pytest.approx(16, 1e-3)
 
 
 def test_a_critic_keeps_the_activation_that_it_was_trained_with(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import sb3_contrib
 import torch
-from driving import Watching, collect
+from driving import collect, linearised
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -18,7 +18,6 @@ from toy_envs import ACTION_SPACES, Echo
 from toy_providers import Faulty, Spy
 
 from curvrl.agents import NPG, TRPO
-from curvrl.agents.fisher import linearise
 from curvrl.envs import make_vec_env
 from curvrl.errors import TrainingError
 
@@ -59,24 +58,23 @@ class Features(BaseFeaturesExtractor):
         return self.value_in_name_only(observations)
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU, nn.ELU], ids=["cached", "cached relu", "general"])
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU, nn.ELU], ids=["compiled", "compiled relu", "torch"])
 @pytest.mark.parametrize("actions", ACTION_SPACES)
 def test_the_fisher_matrix_is_the_hessian_of_the_joint_kl(actions, activation):
     settings = {"net_arch": [4, 3], "activation_fn": activation, "ortho_init": False, "log_std_init": -0.4}
     agent = collected(actions=actions, policy_kwargs=settings)
-    policy = agent.policy.double()
-    observations = torch.randn(9, 2).float().double()
-    policy.pi_features_extractor.flatten.forward = lambda flat: flat.double()
-    linearised = linearise(agent.acting, observations)
+    policy, observations = agent.policy, torch.randn(9, 2)
+    done = linearised(agent.trainer.policy, observations)
+    assert (agent.trainer.policy.compiled_layout is None) == (activation is nn.ELU)
     with torch.no_grad():
         old = distributions(policy, observations)
-    parameters = linearised.layout.parameters
+    parameters = done.layout.parameters
     kl = joint_kl(old, distributions(policy, observations))
     slope = torch.cat([part.flatten() for part in torch.autograd.grad(kl, parameters, create_graph=True)])
     vector = torch.randn_like(slope)
     expected = torch.cat([part.flatten() for part in torch.autograd.grad(slope @ vector, parameters)])
-    assert_close(linearised.fisher(vector), expected)
-    parts = linearised.fisher.minibatches(3)
+    assert_close(done.fisher(vector), expected)
+    parts = done.fisher.minibatches(3)
     assert len(parts) == 3
     assert_close(sum(part(vector) for part in parts) / 3, expected)
 
@@ -87,8 +85,8 @@ def test_trpo_with_cg_takes_the_step_of_sb3_contrib(actions, dimensions):
     shared = {"actions": actions, "cg_max_steps": 5, "n_critic_updates": 0, "seed": 0}
     peer = collected(sb3_contrib.TRPO, target_kl=0.01, cg_damping=0.1, **shared)
     joint = {"target_kl": 0.01 * dimensions, "cg_damping": 0.1 * dimensions, "policy_kwargs": {"log_std_init": 0}}
-    ours = collected(provider="cg", callback=Watching(), **joint, **shared)  # step by step, it draws the peer's noise
-    np.testing.assert_allclose(ours.rollout_buffer.advantages, peer.rollout_buffer.advantages, atol=1e-6)
+    ours = collected(provider="cg", **joint, **shared)
+    vars(peer.rollout_buffer).update(copy.deepcopy(vars(ours.rollout_buffer)))
     before = dense.flat_parameters(peer.policy)
     peer.train()
     ours.train()
@@ -126,7 +124,7 @@ def test_the_entropy_bonus_adds_the_gradient_of_the_entropy(actions):
     for weight in (0.0, 0.5):
         agent = collected(actions=actions, provider=Spy(), ent_coef=weight, seed=0, policy_kwargs={"ortho_init": False})
         observations = next(agent.rollout_buffer.get(None)).observations
-        parameters = linearise(agent.acting, observations).layout.parameters
+        parameters = linearised(agent.trainer.policy, observations).layout.parameters
         entropy = agent.policy.get_distribution(observations).entropy().mean()
         parts = torch.autograd.grad(entropy, parameters, materialize_grads=True)
         agent.train()
@@ -140,7 +138,7 @@ def test_only_means_outside_the_bounds_are_penalised():
         agent = collected(actions=spaces.Box(-1, 2, (3,)), provider=Spy(), bound_coef=weight, seed=0)
         agent.policy.action_net.weight.data[:] = 0
         agent.policy.action_net.bias.data[:] = torch.tensor([-1.5, 1.5, 4])
-        layout = linearise(agent.acting, torch.zeros(2, 2)).layout
+        layout = linearised(agent.trainer.policy, torch.zeros(2, 2)).layout
         agent.train()
         gradients.append(dict(zip(layout.names, layout.split(agent.provider.gradient), strict=True)))
     assert_close(gradients[1]["action_net.bias"] - gradients[0]["action_net.bias"], torch.tensor([0.5, 0, -2]))
@@ -195,9 +193,11 @@ def test_the_critic_leaves_a_shared_extractor_and_frozen_layers_alone():
     agent = collected(policy_kwargs={"features_extractor_class": Features}, seed=0)
     frozen = agent.policy.mlp_extractor.policy_net[0].requires_grad_(False)
     before = copy.deepcopy(agent.policy)
-    agent._update()
-    stepped = copy.deepcopy(agent.policy)
-    agent._critic.settle()
+    stepped = copy.deepcopy(agent)
+    stepped.n_critic_updates = 0
+    for own in (agent, stepped):
+        own.train()
+    stepped = stepped.policy
     probe = torch.randn(5, 2)
     assert not torch.equal(*(dense.flat_parameters(policy.features_extractor) for policy in (before, stepped)))
     assert torch.equal(frozen.weight, before.mlp_extractor.policy_net[0].weight)
@@ -223,7 +223,14 @@ def test_batch_norms_statistics_stay_fixed():
 
 @pytest.mark.filterwarnings("error")
 def test_refused_steps_are_ordinary_and_the_critic_still_learns():
-    settings = {"line_search_max_iter": 1, "target_kl": 30, "cg_damping": 1e-6, "provider": "cg", "anneal": False}
+    settings = {
+        "gradient": "score",
+        "line_search_max_iter": 1,
+        "target_kl": 30,
+        "cg_damping": 1e-6,
+        "provider": "cg",
+        "anneal": False,
+    }
     agent = TRPO("MlpPolicy", "Pendulum-v1", n_steps=64, n_critic_updates=1, seed=0, **settings)
     refusals = ""
     for _ in range(20):

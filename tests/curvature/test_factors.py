@@ -8,7 +8,6 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from toy_providers import Spy
 
-from curvrl.curvature.mlp import MLP, MLPGaussNewton
 from curvrl.curvature.rescaled import Rescaled
 from curvrl.optim import NaturalGradient
 
@@ -24,14 +23,6 @@ def traced(model, inputs, loss_of=loss_of):
     spy = Spy()
     NaturalGradient(model, spy, lr=0).step(lambda: (loss_of(outputs := model(inputs)), outputs))
     return spy.curvature.at(spy.curvature.params)
-
-
-def cached(model, inputs):
-    def hessian(outputs):
-        p = outputs[0].softmax(1)
-        return lambda moved: (p * (moved[0] - (p * moved[0]).sum(1, keepdim=True)) / len(p),)
-
-    return MLPGaussNewton(MLP.recognise(model, list(model)), inputs, hessian, dense.flat_parameters(model))
 
 
 def blocks(curvature, samples=256):
@@ -52,12 +43,11 @@ def assert_blocks_match(curvature, matrix):
         assert_close(block, matrix[indices][:, indices])
 
 
-@pytest.mark.parametrize("operator", [traced, cached])
 @pytest.mark.parametrize("depth", [1, 2])
-def test_on_one_sample_they_are_the_dense_blocks_here_elsewhere_and_rescaled(operator, depth):
+def test_on_one_sample_they_are_the_dense_blocks_here_elsewhere_and_rescaled(depth):
     model = nn.Sequential(*[nn.Linear(3, 3), nn.ReLU(inplace=True)] * (depth - 1), nn.Linear(3, 6))
     inputs = torch.randn(1, 3)
-    curvature = operator(model, inputs)
+    curvature = traced(model, inputs)
     assert_blocks_match(curvature, dense.gauss_newton(model, inputs, loss_of))
     other, rows = torch.randn_like(curvature.params), torch.rand(6) + 0.5
     matrix = dense.gauss_newton(model, inputs, loss_of, other)
@@ -91,12 +81,11 @@ def test_other_parameters_get_the_diagonal():
     assert_blocks_match(curvature, dense.gauss_newton(model, inputs, loss_of))
 
 
-@pytest.mark.parametrize("operator", [traced, cached])
-def test_a_sub_batch_estimates_the_whole(operator):
+def test_a_sub_batch_estimates_the_whole():
     model, inputs = nn.Sequential(nn.Linear(3, 3)), torch.randn(20_000, 3)
     with torch.no_grad():
         model[0].weight.zero_()  # the slopes are then independent of the inputs, as the factors assume
-    curvature = operator(model, inputs)
+    curvature = traced(model, inputs)
     ((indices, block),) = blocks(curvature, 1000)
     expected = dense.as_matrix(curvature, 12)[indices][:, indices]
     assert (block - expected).norm() < 0.15 * expected.norm()

@@ -2,7 +2,8 @@ import dense
 import torch
 from torch import nn
 
-from curvrl.curvature.mlp import MLP, MLPGaussNewton
+from curvrl.curvature.gauss_newton import Batch, ForwardPass, GaussNewton
+from curvrl.curvature.layout import Layout
 from curvrl.curvature.rescaled import Rescaled
 
 
@@ -10,8 +11,14 @@ def test_is_the_matrix_in_the_new_units_at_any_point_and_in_parts(float64):
     model, inputs = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(12, 3)
     params, rows = dense.flat_parameters(model), torch.tensor([0.1, 7.0])
     scale = torch.cat([torch.ones(16), rows.repeat_interleave(4), rows])
-    mlp = MLP.recognise(model, list(model))
-    inner = MLPGaussNewton(mlp, inputs, lambda outputs: lambda moved: (moved[0] / len(outputs[0]),), params)
+
+    def batch(rows):
+        def forward():
+            return ForwardPass((model(inputs[rows]),), lambda: lambda moved: (moved[0] / len(rows),))
+
+        return Batch(Layout(model, model.parameters()), len(rows), forward, True, lambda some: batch(rows[some]))
+
+    inner = GaussNewton(batch(torch.arange(12)), params)
     rescaled = Rescaled(inner, scale)
 
     def expected(at):

@@ -35,12 +35,19 @@ def drawn(seed):
 def test_outputs_and_both_jacobian_products_are_torchs(seed):
     model, inputs = drawn(seed)
     dense, weights, outputs = Dense.recognise(list(model)), flat(model.parameters()), model(inputs.requires_grad_())
-    done, slopes, change = Pass(dense, weights, inputs.detach().numpy()), torch.randn_like(outputs), torch.randn(dense.size)
+    done, slopes, change = (
+        Pass(dense, weights, inputs.detach().numpy()),
+        torch.randn_like(outputs),
+        torch.randn(dense.size),
+    )
     at_inputs, *parts = torch.autograd.grad(outputs, [inputs, *model.parameters()], slopes)
     gradient = np.empty_like(weights)
     done.pull(slopes.numpy(), gradient)
     named = dict(model.named_parameters())
-    changes = {name: own.view_as(named[name]) for name, own in zip(named, change.split([p.numel() for p in parts]), strict=True)}
+    changes = {
+        name: own.view_as(named[name])
+        for name, own in zip(named, change.split([p.numel() for p in parts]), strict=True)
+    }
     moved = torch.func.jvp(lambda values: torch.func.functional_call(model, values, inputs), (named,), (changes,))[1]
     for ours, theirs in (
         (dense(weights, inputs.detach().numpy()), outputs),
@@ -66,7 +73,9 @@ def test_a_regression_takes_adams_steps(kind, decay, shrinking):
     dense, adam = Dense.recognise(list(model)), AdamSettings(0.01, 0.9, 0.999, 1e-5, decay, shrinking)
     optimizer = kind(model.parameters(), 0.01, eps=1e-5, weight_decay=0.1)
     for call in range(2):
-        loss = dense.regress(state, inputs.numpy(), targets.numpy(), chosen.numpy(), (order.numpy(), ends), 3 * call, adam)
+        loss = dense.regress(
+            state, inputs.numpy(), targets.numpy(), chosen.numpy(), (order.numpy(), ends), 3 * call, adam
+        )
         total = 0
         for rows in order.split(150):
             errors = (model(inputs[rows])[range(len(rows)), chosen[rows]] - targets[rows]).square()
@@ -79,7 +88,9 @@ def test_a_regression_takes_adams_steps(kind, decay, shrinking):
 
 
 @pytest.mark.parametrize(
-    "between", [[nn.ELU()], [nn.LayerNorm(3), nn.ReLU()], [nn.ReLU(), nn.ReLU()], [nn.LayerNorm(3, 1e-5, False)]], ids=str
+    "between",
+    [[nn.ELU()], [nn.LayerNorm(3), nn.ReLU()], [nn.ReLU(), nn.ReLU()], [nn.LayerNorm(3, 1e-5, False)]],
+    ids=str,
 )
 def test_other_networks_are_left_to_torch(between):
     assert Dense.recognise([nn.Linear(2, 3), *between, nn.Linear(3, 1)]) is None

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import vector as wrappers
+from scripted import play
 
 from curvrl.envs import Step, Worlds, make_vec_env
 from curvrl.envs.factory import as_vec_env, make_env
@@ -13,12 +14,9 @@ from curvrl.errors import UserError
 LIMIT = 14  # some episodes fall before it, and some do not
 
 
-class Scripted:
-    """Pushes by the pole's own state, so that a world's actions do not depend on when it idles."""
-
-    def act(self, observations, noise=None):
-        actions = (observations[:, 0] * 1e4).astype(int) % 2
-        return actions, actions
+def push(observations, masks=None):
+    """By the pole's own state, so that a world's actions do not depend on when it idles."""
+    return (observations[:, 0] * 1e4).astype(int) % 2
 
 
 def transitions(env, seed=0, steps=90):
@@ -26,7 +24,7 @@ def transitions(env, seed=0, steps=90):
         env.seed(seed)
     observations, worlds = env.reset(), [[] for _ in range(env.num_envs)]
     for _ in range(steps):
-        following, rewards, dones, infos = env.step(Scripted().act(observations)[0])
+        following, rewards, dones, infos = env.step(push(observations))
         for world, info in enumerate(infos):
             if info.get("idle"):
                 assert rewards[world] == 0 and not dones[world]
@@ -80,7 +78,7 @@ def test_native_and_envpool_transitions_are_cartpoles(make, limit):
                 assert np.abs(row[:4]).max() <= 0.05
                 single.reset()
             single.state, age = row[:4], age + 1
-            following, reward, fell, _, _ = single.step(Scripted().act(np.float32([row[:4]]))[0][0])
+            following, reward, fell, _, _ = single.step(push(np.float32([row[:4]]))[0])
             np.testing.assert_allclose(row[4:9], [*following, reward], atol=1e-5)
             assert row[9] == (fell or age == limit)
             if row[9]:
@@ -93,8 +91,7 @@ def test_native_and_envpool_transitions_are_cartpoles(make, limit):
 def test_a_rollout_marks_the_idle_step_after_each_end():
     with closing(as_vec_env(native(3))) as env:
         env.reset()
-        env.rollout_async(Scripted(), np.zeros((40, 3, 2)))
-        rollout = env.rollout_wait()
+        rollout = play(env, push, 40)
     assert env.can_idle and rollout.masks is None and rollout.dones.sum() == len(rollout.endings) >= 6
     np.testing.assert_array_equal(rollout.idle[1:], rollout.dones[:-1])
     np.testing.assert_array_equal(rollout.rewards, ~rollout.idle)
@@ -133,17 +130,12 @@ class Counters(Worlds):
 
 @pytest.mark.parametrize("form", ["class", "instance", "wrapped"])
 def test_worlds_of_ones_own_with_a_limit_and_masks(form):
-    class Largest:
-        def act(self, observations, noise, masks):
-            return [(masks * np.arange(3)).argmax(axis=1)] * 2
-
     worlds, wrapper = Counters(2) if form == "instance" else Counters, gym.Wrapper if form == "wrapped" else None
     env = make_vec_env(worlds, 2, workers=1, env_kwargs={"max_episode_steps": 2}, wrapper_class=wrapper)
     env.reset()
     assert env.time_limit == 2 and env.has_attr("action_masks") and not env.has_attr("nothing")
     assert env.action_masks().tolist() == np.stack(env.env_method("action_masks")).tolist() == [[1, 1, 0]] * 2
-    env.rollout_async(Largest(), np.zeros((3, 2, 3)))
-    rollout = env.rollout_wait()
+    rollout = play(env, lambda _, masks: (masks * np.arange(3)).argmax(axis=1), 3)
     assert rollout.observations["count"][:, 0, 0].tolist() == [0, 1, 0, 1]
     assert rollout.masks[:, 1].tolist() == [[1, 1, 0], [1, 0, 1], [1, 1, 0]]
     info = rollout.endings[0][2]

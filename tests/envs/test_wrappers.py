@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import toy_envs
 from gymnasium import spaces
+from scripted import play
 from stable_baselines3.common.monitor import Monitor
 
 from curvrl.envs import make_vec_env
@@ -42,16 +43,10 @@ class Lives(gym.Wrapper):
         return observation, 1.0, self.unwrapped.age % 4 == 0, truncated, info
 
 
-class Still:
-    def act(self, observations, noise):
-        return noise, noise
-
-
 def episodes(env, whole=False):
     env.reset()
     if whole:
-        env.rollout_async(Still(), np.zeros((24, 1, 1)))
-        ended = [info for *_, info in env.rollout_wait().endings]
+        ended = [info for *_, info in play(env, lambda *_: np.zeros((1, 1)), 24).endings]
     else:
         steps = [env.step(np.zeros((1, 1))) for _ in range(24)]
         ended = [infos[0] for _, _, dones, infos in steps if dones[0]]

@@ -3,13 +3,13 @@
 import dense
 import pytest
 import torch
+from driving import linearised
+from launch import read_checkpoint, write_checkpoint
 from stable_baselines3.common.policies import ActorCriticPolicy
 from toy_envs import Echo
 from toy_providers import NAMES
 
-from curvrl.agents.checkpoint import read_checkpoint, write_checkpoint
-from curvrl.agents.fisher import linearise
-from curvrl.agents.policy import Policy
+from curvrl.agents.policy.policy import Policy
 from curvrl.providers import make_provider
 
 VARIANTS = [
@@ -32,7 +32,9 @@ def make(request):
 def problem():
     """Makes a gradient and a policy's Fisher matrix, at parameters that differ with `step`."""
     policy = ActorCriticPolicy(Echo().observation_space, Echo().action_space, lambda _: 0, [5], ortho_init=False)
-    fisher = linearise(Policy(policy, policy.observation_space, policy.action_space, False), torch.randn(512, 2)).fisher
+    fisher = linearised(
+        Policy(policy, policy.observation_space, policy.action_space, False), torch.randn(512, 2)
+    ).fisher
     gradients, moves = torch.randn(2, 6, len(fisher.params))
     return lambda step=0: (gradients[0] + 0.2 * gradients[step], fisher.at(fisher.params + 0.05 * moves[step]))
 

@@ -5,14 +5,14 @@ from functools import partial
 import dense
 import pytest
 import torch
+from driving import linearised
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from toy_envs import Echo
 
-from curvrl.agents.fisher import linearise
-from curvrl.agents.policy import Policy
+from curvrl.agents.policy.policy import Policy
 from curvrl.curvature import MatrixCurvature
 from curvrl.linalg.kronecker import averaged_spectrum, kronecker_solver, lifted
 from curvrl.optim import NaturalGradient
@@ -67,7 +67,7 @@ def test_both_of_a_policys_operators_give_one_direction():
     hooked, observations = copy.deepcopy(policy), torch.randn(2000, 2)
     hooked.action_net.register_forward_hook(lambda *_: None)
     fishers = [
-        linearise(Policy(own, own.observation_space, own.action_space, False), observations).fisher
+        linearised(Policy(own, own.observation_space, own.action_space, False), observations).fisher
         for own in (policy, hooked)
     ]
     assert type(fishers[0]) is not type(fishers[1])

@@ -1,11 +1,11 @@
 import dense
 import pytest
 import torch
+from driving import linearised
 from gymnasium.spaces import Box
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from curvrl.agents.fisher import linearise
-from curvrl.agents.policy import Policy
+from curvrl.agents.policy.policy import Policy
 from curvrl.providers import SHP
 
 
@@ -13,10 +13,10 @@ def settle(policy, observations):
     """SHP's last stats on this policy's Fisher matrix, and that matrix's top eigenvalue."""
     provider = SHP()
     for _ in range(8):
-        linearised = linearise(Policy(policy, policy.observation_space, policy.action_space, False), observations)
-        gradient = linearised.pull((torch.randn(len(observations), 3) / len(observations), torch.zeros(3)))
-        stats = provider.direction(gradient, linearised.fisher).stats
-    return stats, float(torch.linalg.eigvalsh(dense.as_matrix(linearised.fisher, len(gradient)))[-1])
+        done = linearised(Policy(policy, policy.observation_space, policy.action_space, False), observations)
+        gradient = done.pull((torch.randn(len(observations), 3) / len(observations), torch.zeros(3)))
+        stats = provider.direction(gradient, done.fisher).stats
+    return stats, float(torch.linalg.eigvalsh(dense.as_matrix(done.fisher, len(gradient)))[-1])
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -37,7 +37,7 @@ def test_a_jump_in_curvature_does_not_make_it_diverge():
     provider, observations = SHP(), torch.randn(512, 6)
     for log_std in (0.0, -4.0):
         policy.log_std.data.fill_(log_std)
-        fisher = linearise(Policy(policy, policy.observation_space, policy.action_space, False), observations).fisher
+        fisher = linearised(Policy(policy, policy.observation_space, policy.action_space, False), observations).fisher
         gradient = fisher(torch.randn_like(fisher.params))
         vector = provider.direction(gradient, fisher).vector
         assert (fisher(vector) + 0.1 * vector - gradient).norm() < 0.2 * gradient.norm()

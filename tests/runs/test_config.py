@@ -66,14 +66,23 @@ def test_the_thesis_preset_builds_the_agent_of_table_d2(algorithm):
     assert (provider.beta1, provider.beta2, provider.damping, provider.max_steps) == (0.1, 0.1, 1e-4, 10)
     assert (provider.lag_rule, provider.shrinkage, provider.lanczos_steps) == ("optimal", "lanczos", 5)
     assert not any([agent.anneal, agent.final_std_ratio, agent.bound_coef, agent.reused_rollouts])
-    assert agent.acting.normaliser is None and agent.state_dict()["returns"] is None
+    assert agent.trainer.policy.normaliser is None and not agent.normalize
 
 
 def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp_path):
     curvrl("train --env toy_envs:Echo-v0 --steps 4000 --workers 1 --out first")
     curvrl("train --config first/config.yaml --out second")
     unset = {name for name, value in read_settings(tmp_path / "first/config.yaml").items() if value is None}
-    assert unset == {"preset", "init_from"}
+    following = {
+        "gamma",
+        "final_gamma",
+        "gae_lambda",
+        "log_std_init",
+        "n_critic_updates",
+        "adapt_horizon",
+        "adapt_noise",
+    }
+    assert unset == {"preset", "init_from", "imitate", "cost_limit"} | following
     assert curvrl("evaluate first --json") == curvrl("evaluate second --json")
 
 
@@ -89,8 +98,8 @@ def test_noise_and_critic_follow_the_number_of_actions_and_of_updates(
     curvrl, tmp_path, env, steps, log_std, activation
 ):
     curvrl(f"train --env {env} --n-envs 1 --n-steps 2 --steps {steps} --eval-episodes 0 --provider cg --out run")
-    saved = read_settings(tmp_path / "run/config.yaml")
-    assert (saved["log_std_init"], saved["critic_activation"]) == (pytest.approx(log_std, abs=1e-3), activation)
+    saved = TRPO.load(tmp_path / "run")
+    assert (saved.log_std_init, saved.critic_activation) == (pytest.approx(log_std, abs=1e-3), activation)
 
 
 def test_a_flag_turns_the_steering_of_the_noise_off(curvrl, tmp_path):

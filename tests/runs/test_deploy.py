@@ -14,7 +14,6 @@ from torch import nn
 from toy_envs import Cards, Clock, Echo, Point
 
 from curvrl.agents import TRPO
-from curvrl.agents.policy import Policy
 from curvrl.envs import make_vec_env
 from curvrl.envs.worlds.batches import each
 from curvrl.errors import TrainingError
@@ -51,7 +50,7 @@ def test_onnxruntime_gives_predicts_actions(kind, tmp_path):
 
 
 def test_a_graph_that_is_wrong_is_not_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(Policy, "predict", lambda *_, **__: (np.ones((64, 2)), None))
+    monkeypatch.setattr("curvrl.agents.files.export.predict", lambda *_, **__: (np.ones((64, 2)), None))
     with pytest.raises(TrainingError, match="not written"):
         TRPO("MlpPolicy", Point(), actor_layers=()).export(tmp_path / "policy.onnx")
     assert not list(tmp_path.iterdir())
@@ -62,12 +61,12 @@ def test_a_run_starts_from_anothers_weights_and_statistics(curvrl, tmp_path):
     curvrl(f"train --env toy_envs:Point {shape} --steps 160 --keep-every 64 {TINY} --out a")
     assert {path.name for path in (tmp_path / "a").glob("step-*")} == {"step-64.ckpt", "step-128.ckpt"}
     still = "--target-kl 1e-12 --n-critic-updates 0 --steps 16"
-    curvrl(f"train --env toy_envs:Point --env-options high=2 --init-from a --provider cg {still} {TINY} --out b")
+    curvrl(f"train --env toy_envs:Point --init-from a --provider cg {still} {TINY} --out b")
     before, after = weights(tmp_path / "a"), weights(tmp_path / "b")
     for name in before:
         if "normaliser" not in name:
             np.testing.assert_allclose(after[name], before[name], atol=1e-4)
-    assert after["features_extractor.normaliser.count"] == pytest.approx(176)
+    assert after["features_extractor.normaliser.count"] == pytest.approx(160)
     assert read_settings(tmp_path / "b/config.yaml")["critic_activation"] == "relu"
 
     changes = "--reset-noise --log-std-init 0.5 --critic-layers 3"

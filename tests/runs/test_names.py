@@ -8,9 +8,9 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
+from launch import read_checkpoint, write_checkpoint
 
 from curvrl.agents import TRPO
-from curvrl.agents.checkpoint import read_checkpoint, write_checkpoint
 from curvrl.envs.making import origins
 from curvrl.envs.source import Source, admit_provider
 from curvrl.errors import UserError
@@ -89,7 +89,7 @@ def another_machine(tmp_path, monkeypatch):
 def downloaded(folder, **changes):
     shutil.copytree(next(FIXTURE.glob("*/*/seed0")), folder)
     checkpoint = read_checkpoint(folder / "latest.ckpt")
-    write_checkpoint(folder / "latest.ckpt", checkpoint | {"config": checkpoint["config"] | changes})
+    write_checkpoint(folder / "latest.ckpt", checkpoint | {"config": checkpoint["config"] | changes}, version=2)
     write_settings(folder / "config.yaml", read_settings(folder / "config.yaml") | changes)
 
 
@@ -203,12 +203,13 @@ def test_the_users_own_config_may_name_a_function(afresh, tmp_path):
     assert afresh(".", "evaluate run") == 3
 
 
-def test_code_and_pickles_that_came_with_a_run_are_left_alone(afresh, tmp_path):
+def test_code_that_came_with_a_run_is_left_alone(afresh, tmp_path):
     downloaded(tmp_path / "run", env="./run/toy.py:Toy")
     write_toy(tmp_path / "run", pay=f"1\n{MARK}")
     assert "among the run's own files" in afresh(".", "evaluate run", status=2)
-    downloaded(tmp_path / "second", init_from="second/model.zip")
-    assert "--init-from" in afresh(".", "train --config second/config.yaml", status=2)
+    downloaded(tmp_path / "second", imitate="second/teacher.py:make")
+    (tmp_path / "second/teacher.py").write_text(MARK)
+    assert "--imitate" in afresh(".", "train --config second/config.yaml", status=2)
     assert not (tmp_path / "ran").exists()
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from fixtures.freeze import SWEEP, answers
+import torch
+from fixtures.freeze import SWEEP, answers, observations
+from launch import read_checkpoint
+from stable_baselines3.common.policies import MultiInputActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
-from torch.testing import assert_close
-from toy_envs import Echo
+from toy_envs import Cards, Echo, Point
 
 from curvrl.agents import NPG, TRPO
-from curvrl.agents.checkpoint import read_checkpoint
 from curvrl.common.events import read_scalars
 from curvrl.common.settings import flat_settings
 from curvrl.envs import make_vec_env
@@ -27,6 +28,7 @@ STORED = {
     for folder in FORMATS
     for name, stored in json.loads((FIXTURES / folder / "answers.json").read_bytes()).items()
 }
+MORE = json.loads((FIXTURES / "format2" / "more-answers.json").read_bytes())
 OBSERVATIONS = np.array([[1, 0, 0.5], [0, -1, -3], [-0.6, 0.8, 7]], np.float32)
 ACTIONS_WHEN_SAVED = {
     "model.zip": [0.00980534, -0.01571846, 0.27852648],
@@ -42,7 +44,7 @@ def assert_has_all(settings, wanted):
 
 @pytest.mark.parametrize("name", ACTIONS_WHEN_SAVED)
 def test_the_smallest_files_act_as_when_saved(name):
-    for read in (TRPO.load, load_policy) if name.endswith(".ckpt") else (TRPO.load,):
+    for read in (TRPO.load, load_policy):
         actions, _ = read(FORMAT_1 / name).predict(OBSERVATIONS, deterministic=True)
         assert actions.ravel() == pytest.approx(ACTIONS_WHEN_SAVED[name], abs=1e-6)
 
@@ -51,12 +53,45 @@ def test_the_smallest_files_act_as_when_saved(name):
 def test_a_file_gives_its_stored_actions_values_and_probabilities(name):
     agent = TRPO.load(FIXTURES / name)
     for part, values in answers(agent, agent.policy, lambda raw: raw).items():
-        np.testing.assert_allclose(values, STORED[name][part], rtol=1e-4, atol=1e-5)
+        # Format 2 took a pathwise policy's actions to lie between -1 and 1. Its noise is checked below.
+        if (name, part) != ("format2/pathwise/latest.ckpt", "log_probs"):
+            np.testing.assert_allclose(values, STORED[name][part], rtol=1e-4, atol=1e-5)
 
 
-def test_the_reader_that_runs_no_pickle_names_the_other():
-    with pytest.raises(ValueError, match=r"TRPO\.load"):
-        load_policy(FORMAT_1 / "model.zip")
+@pytest.mark.parametrize("name", sorted(MORE.keys() - {"policy.pth"}))
+@torch.no_grad()
+def test_masks_noise_q_and_the_replay_are_as_stored(name):
+    agent, stored = TRPO.load(FIXTURES / "format2" / name), MORE[name]
+    raw, policy, memory = observations(agent.observation_space), agent.policy, agent.trainer.memory
+    seen = torch.tensor(raw)
+    if "masks" in name:
+        masks = np.tile([True, False, True, False, False, True, True, False], (3, 1))
+        found = {"masked_actions": agent.predict(raw, deterministic=True, action_masks=masks)[0]}
+        found["values"] = policy.predict_values(seen).ravel()
+    else:
+        chances = policy.get_distribution(seen)
+        inputs = torch.cat([policy.extract_features(seen), chances.mode()], 1)
+        found = {"actions": agent.predict(raw, deterministic=True)[0], "stds": chances.distribution.scale}
+        found["q"] = torch.stack([q(inputs)[:, 0] for q in policy.q])
+        found["replayed"] = len(memory) and np.count_nonzero(memory.read("gaps", np.arange(memory.first, memory.total)))
+    for part, values in stored.items():
+        np.testing.assert_allclose(found[part], values, rtol=1e-4, atol=1e-5, err_msg=part)
+
+
+def test_the_rewards_of_single_steps_come_back_from_a_replay_of_sums():
+    memory = TRPO.load(FIXTURES / "format2" / "falling").trainer.memory
+    rows = np.arange(memory.first, memory.total)
+    rows = rows[memory.after(rows) > rows]
+    ages, later = (memory.read("observations", own).reshape(len(rows), -1)[:, -1] for own in (rows, memory.after(rows)))
+    has_ended = memory.read("terminated", rows)
+    np.testing.assert_allclose(memory.read("rewards", rows), 1, atol=1e-4)
+    assert has_ended.tolist() == (ages == 3).tolist() and (later == ages + 1)[~has_ended].all()
+
+
+def test_a_file_of_policy_save_gives_its_answers():
+    policy = MultiInputActorCriticPolicy.load(FIXTURES / "format2" / "policy.pth")
+    for part, values in answers(policy, policy, lambda raw: raw).items():
+        np.testing.assert_allclose(values, MORE["policy.pth"][part], rtol=1e-4, atol=1e-5)
 
 
 def test_a_run_folder_resumes_with_its_provider_and_its_curve(curvrl, tmp_path):
@@ -84,16 +119,43 @@ def test_a_run_goes_on_with_all_its_state_and_settings(curvrl, tmp_path, folder,
     if name == "sde":
         assert new["provider"]["state"] == {"calls": 5}
     else:
-        assert new["returns"][2] == pytest.approx(320) and new["policy"]["features_extractor.normaliser.count"] >= 320
+        assert TRPO.load(run).trainer.critic.scale.sums.count == pytest.approx(320)
+        assert new["policy"]["features_extractor.normaliser.count"] >= 320
 
 
-def test_a_pathwise_run_goes_on_with_its_replay_and_its_critic(curvrl, tmp_path):
-    run = shutil.copytree(FIXTURES / "format2" / "pathwise", tmp_path / "run")
-    stored, agent = read_checkpoint(run / "latest.ckpt")["agent"]["critic"], TRPO.load(run)
-    assert len(agent._critic.replay) == stored["replayed"] > 640 and stored["optimizer"]["state"]
-    assert_close(agent._critic.q.state_dict(), stored["q"])
-    curvrl("train --resume run --steps 704")
-    assert read_checkpoint(run / "latest.ckpt")["agent"]["critic"]["replayed"] > stored["replayed"]
+@pytest.mark.parametrize(("name", "steps"), [("pathwise", 640), ("falling", 1280)])
+def test_a_pathwise_run_goes_on_with_its_replay_and_its_critic(curvrl, tmp_path, name, steps):
+    run = shutil.copytree(FIXTURES / "format2" / name, tmp_path / "run")
+    stored = read_checkpoint(run / "latest.ckpt")["agent"]["critic"]
+    curvrl(f"train --resume run --steps {steps + 64}")
+    after = TRPO.load(run)
+    assert after.trainer.memory.total > stored["replayed"] and len(after.trainer.memory) >= min(
+        stored["replayed"], 1000
+    )
+    assert after.state_dict()["critic_optimizer"]["state"][0]["step"] > stored["optimizer"]["state"][0]["step"]
+
+
+def test_a_run_with_masks_and_a_search_go_on(curvrl, tmp_path):
+    for name in ("masks", "tuning"):
+        shutil.copytree(FIXTURES / "format2" / name, tmp_path / name)
+    curvrl("train --resume masks --steps 320")
+    assert TRPO.load(tmp_path / "masks").trainer.updates == 5
+    best = (tmp_path / "tuning/best.yaml").read_text()
+    flags = "--n-envs 2 --steps 128 --n-steps 32 --actor-layers 4 --critic-layers 4 --eval-episodes 1"
+    times = {path: path.stat().st_mtime_ns for path in tmp_path.glob("tuning/**/latest.ckpt")}
+    curvrl(f"tune --env CartPole-v1 {flags} --trials 2 --finalists 1 --final-seeds 1 --out tuning")
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("tuning/**/latest.ckpt")} == times
+    assert (tmp_path / "tuning/best.yaml").read_text() == best
+
+
+@pytest.mark.filterwarnings("ignore:A zip holds no replay")
+@pytest.mark.parametrize(
+    ("name", "env"), [("pathwise.zip", Point(0, 10)), ("masks.zip", Cards(2, True)), ("function.zip", Point())]
+)
+def test_the_other_saved_models_go_on(name, env):
+    agent = TRPO.load(FIXTURES / "format2" / name, env)
+    before = agent.trainer.updates
+    assert agent.learn(32, reset_num_timesteps=False).trainer.updates == before + 1 > 1
 
 
 @pytest.mark.parametrize("folder", FORMATS)
@@ -130,6 +192,6 @@ def test_saved_models_go_on_with_their_settings(folder):
     agent = TRPO.load(FIXTURES / folder / "schedules.zip", VecNormalize(make_vec_env("Pendulum-v1", 2, workers=1)))
     recipe = agent.learn(64, reset_num_timesteps=False).recipe
     assert (recipe.gamma, recipe.final_gamma, recipe.final_std_ratio, recipe.reused_rollouts) == (0.9, 0.99, 0.5, 2)
-    assert (agent.num_timesteps, agent.provider.state_dict()["step"], agent.acting.normaliser) == (192, 3, None)
+    assert (agent.num_timesteps, agent.provider.state_dict()["step"], agent.trainer.policy.normaliser) == (192, 3, None)
     agent = NPG.load(FIXTURES / folder / "dict.zip", Echo("box", "dict")).learn(32, reset_num_timesteps=False)
     assert (agent.num_timesteps, agent.provider.damping, agent.anneal) == (160, 0.4, folder != "format1")

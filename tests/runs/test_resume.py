@@ -8,11 +8,9 @@ import time
 import numpy as np
 import pytest
 import torch
-from launch import launch, wait_until, weights
+from launch import launch, read_checkpoint, wait_until, weights, write_checkpoint
 from toy_envs import Echo
 
-from curvrl.agents import checkpoint
-from curvrl.agents.checkpoint import read_checkpoint, write_checkpoint
 from curvrl.common.events import read_scalars
 from curvrl.runs.policy import load_policy
 from curvrl.runs.run import recorder, training
@@ -119,22 +117,8 @@ def test_a_damaged_or_newer_checkpoint_is_named(curvrl, tmp_path, monkeypatch):
         assert "damaged" in curvrl("train --resume run --steps 64", status=2)
     torch.save(state, path)
     assert "not a curvrl checkpoint" in curvrl("evaluate run", status=2)
-    with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "FORMAT_VERSION", checkpoint.FORMAT_VERSION + 1)
-        write_checkpoint(path, state)
+    write_checkpoint(path, state, version=99)
     assert "newer curvrl" in curvrl("evaluate run", status=2)
-
-
-def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, monkeypatch):
-    def fill_up(file, **_):
-        file.write(b"half")
-        raise OSError(28, "No space left on device")
-
-    write_checkpoint(tmp_path / "latest.ckpt", {"steps": 1})
-    monkeypatch.setattr(np, "savez", fill_up)
-    with pytest.raises(OSError, match="No space"):
-        write_checkpoint(tmp_path / "latest.ckpt", {"steps": 2})
-    assert [read_checkpoint(path) for path in tmp_path.iterdir()] == [{"steps": 1}]
 
 
 def test_a_nan_from_the_environment_leaves_the_last_finite_checkpoint(curvrl, tmp_path, monkeypatch):

@@ -4,14 +4,13 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from curvrl.agents.recipe import RELEASE_1, Recipe
+from curvrl.agents.files.migrate import migrate_config
+from curvrl.agents.recipe.settings import Recipe
 from curvrl.common.settings import DEVICE_PATTERN
 from curvrl.envs.source import Source
 
 #: Where a run is carried out, which is no part of the experiment.
 PLACEMENT = ("workers", "device")
-#: Nobody types all of these, but a run folder's config lists them.
-_SPELLED_OUT = {"preset", "line_search_max_iter", "sde_sample_freq", "critic_weight_decay", "normalize", *PLACEMENT}
 
 
 class _Run(Source):
@@ -25,6 +24,8 @@ class _Run(Source):
     """Start from the weights and statistics of a run folder, a checkpoint, or a zip of ours or of PPO, A2C or TRPO."""
     reset_noise: bool = False
     """With --init-from, start the action noise at log_std_init, and not as narrow as it had become."""
+    imitate: str | None = None
+    """First clone an .npz of demonstrations, a Minari data set, a saved model, or module:NAME with SB3's predict."""
     keep_every: NonNegativeInt = 0
     """Steps between checkpoints that are kept. With 0, only the latest and the best are."""
     eval_every: NonNegativeInt = 0
@@ -42,4 +43,4 @@ class TrainConfig(Recipe, _Run):
     @model_validator(mode="before")
     @classmethod
     def _keep_an_older_runs_meaning(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {**RELEASE_1, "normalize_observations": None, **values} if values.keys() >= _SPELLED_OUT else values
+        return migrate_config(values)

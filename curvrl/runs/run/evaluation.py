@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from curvrl.agents.agent import Agent
-from curvrl.agents.collection import has_masks
-from curvrl.agents.support import require_same_shapes
+from curvrl.agents.collect.collector import has_masks
+from curvrl.agents.policy.predicting import predict
+from curvrl.agents.policy.spaces import require_same_spaces
 from curvrl.envs.source import Source
+from curvrl.envs.worlds.batches import number
 from curvrl.errors import TrainingError, require
 from curvrl.runs.run.video import write_video
 
@@ -49,6 +51,11 @@ def evaluate(agent: Agent, source: Source, episodes: int, seed: int) -> dict[str
     result = {"mean_return": float(np.mean(returns)), "std_return": float(np.std(returns)), "episodes": episodes}
     if agent.ep_success_buffer or any("is_success" in info for info in endings):
         result["success_rate"] = float(np.mean([bool(info.get("is_success")) for info in endings]))
+    if agent.cost_limit is not None:
+        result |= {
+            "mean_cost": float(np.mean([info["episode_cost"] for info in endings])),
+            "cost_limit": agent.cost_limit,
+        }
     return result
 
 
@@ -95,13 +102,22 @@ def watch(agent: Agent, source: Source, episodes: int, seed: int) -> None:
 
 def _play(agent: Agent, env: Any) -> Iterator[dict[int, dict[str, Any]]]:
     """For the reset and then for each of endless steps, the infos of the worlds whose episode has ended."""
-    require_same_shapes(agent, env)
-    observations, is_masked = env.reset(), has_masks(env, agent.action_space)
+    require_same_spaces(agent, env)
+    agent.bypass_normalisers(env)
+    observations, is_masked = env.reset(), has_masks(env, agent.trainer.policy.parts)
     ages, longest = np.zeros(env.num_envs, int), 2 * max(_LONGEST_EPISODE, env.time_limit or 0)
+    state, dones, costs = None, np.ones(env.num_envs, bool), np.zeros(env.num_envs)
     yield {}
     while ages.max() <= longest:
         masks = env.action_masks() if is_masked else None
-        observations, _, _, infos = env.step(agent.predict(observations, deterministic=True, action_masks=masks)[0])
+        actions, state = predict(agent.trainer.policy, observations, state, dones, True, masks)
+        observations, _, dones, infos = env.step(actions)
+        for world, info in enumerate(infos) if agent.cost_limit is not None else ():
+            require(
+                "cost" in info or "idle" in info, 'This policy has a cost_limit, but the steps give no info["cost"].'
+            )
+            info["episode_cost"] = costs[world] = costs[world] + number(info.get("cost", 0), 'info["cost"]')
+        costs[dones] = 0
         ended = {world: info for world, info in enumerate(infos) if "episode" in info}
         ages += 1
         ages[list(ended)] = 0

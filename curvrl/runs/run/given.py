@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from curvrl.agents.presets import merge
+from curvrl.agents.recipe.settings import merge
 from curvrl.common.exact import spelled
 from curvrl.common.typed import is_kept, keep
 from curvrl.envs.making.admission import File, admit
@@ -32,7 +32,7 @@ def new_settings(
         typed = {name: own[0] for name, own in varied.items()} | point
         code |= admitted(merge(values, typed), {**flags, **typed}, file).get("code", {})
     values = {name: value for name, value in values.items() if name != "code"} | ({"code": code} if code else {})
-    if "init_from" in flags or not is_a_runs:
+    if "imitate" in flags:
         keep_start(values)
     _require_safe_start(values)
     return values
@@ -67,16 +67,15 @@ def admitted(values: Mapping[str, Any], typed: Mapping[str, Any], file: File) ->
 
 
 def keep_start(values: Mapping[str, Any]) -> None:
-    if values.get("init_from"):
-        keep("init_from", str(Path(str(values["init_from"])).absolute()))
+    if teacher := values.get("imitate"):
+        keep("imitate", str(Path(str(teacher)).absolute()))
 
 
 def _require_safe_start(values: Mapping[str, Any]) -> None:
-    """A saved model may hold a pickle. A run folder or a checkpoint never does."""
-    if start := values.get("init_from"):
-        path = Path(str(start))
-        require(
-            path.suffix == ".ckpt" or (path / LATEST).is_file() or is_kept("init_from", str(path.absolute())),
-            f"A file names {start!r:.200} to start from, which is no run or checkpoint.\n"
-            f"If you trust it, give it to a new run yourself: --config FILE --init-from {start}",
-        )
+    """Files of weights and of demonstrations are data, but a teacher's module is code."""
+    teacher = str(values.get("imitate") or "")
+    require(
+        ":" not in teacher or Path(teacher).is_file() or is_kept("imitate", str(Path(teacher).absolute())),
+        f"A file names the teacher {teacher!r:.200}, which is code.\n"
+        f"If you trust it, give it to a new run yourself: --config FILE --imitate {teacher}",
+    )

@@ -13,7 +13,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter, Logger
 
 from curvrl.agents.agent import Agent
-from curvrl.agents.checkpoint import write_checkpoint
+from curvrl.agents.files.documents import write_checkpoint
+from curvrl.agents.files.replay import save_replay
 from curvrl.common.events import SECONDS_TAG, EventWriter
 from curvrl.common.settings import flat_settings
 from curvrl.runs.run.config import TrainConfig
@@ -39,14 +40,15 @@ class Recorder(BaseCallback, KVWriter):
         report: Callable[[Status], None],
         stopper: Stopper,
         seconds_before: float = 0.0,
-        best_score: float | None = None,
+        best_score: Any = None,
     ) -> None:
         super().__init__()
-        self._stopper, self._updates = stopper, agent.state_dict()["updates"]
+        self._stopper, self._updates = stopper, agent.trainer.updates
         self._agent, self._config, self._folder, self._report = agent, config, folder, report
         self._steps = agent.num_timesteps  # of whole updates only
         self._started = time.monotonic() - seconds_before
         self._best_score, self._unseen = best_score, set(config.log_info)
+        self._replayed = agent.trainer.memory.total if agent.num_timesteps else 0  # rows that are in the folder
         self._saved_at = self._told_at = -math.inf
         self._events = EventWriter(folder)
         agent.set_logger(Logger(None, [self]))
@@ -64,9 +66,9 @@ class Recorder(BaseCallback, KVWriter):
             self._write_checkpoint(f"step-{step}.ckpt")
         every = self._config.eval_every if self._config.eval_episodes else 0
         if every and before // every < step // every and step < self._config.steps:
-            self._keep_if_best(self._evaluate()["mean_return"])
+            self._keep_if_best(self._evaluate())
         elif not every and self._updates % _UPDATES_BETWEEN_BESTS == 0:
-            self._keep_if_best(self._training_return())
+            self._keep_if_best()
 
     def _on_rollout_start(self) -> None:
         if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
@@ -81,8 +83,10 @@ class Recorder(BaseCallback, KVWriter):
         return not self._stopper.is_stopping  # where the environment has swallowed the interruption
 
     def save(self) -> Status:
-        if self._agent.replay is not None:  # first, so that a checkpoint never counts on rows that are not there
-            self._agent.replay.save(self._folder)
+        if (
+            memory := self._agent.trainer.memory
+        ).size:  # first, so that no checkpoint counts on rows that are not there
+            self._replayed = save_replay(memory, self._folder, self._replayed)
         self._write_checkpoint(LATEST)
         self._saved_at = time.monotonic()
         return self._status()
@@ -95,7 +99,7 @@ class Recorder(BaseCallback, KVWriter):
             )
         evaluation = self._evaluate() if self._config.eval_episodes else None
         by_evaluation = evaluation is not None and self._config.eval_every
-        self._keep_if_best(evaluation["mean_return"] if evaluation and by_evaluation else status.training_return)
+        self._keep_if_best(evaluation if by_evaluation else None)
         if not (self._folder / BEST).exists():  # no episode has ended
             self._write_checkpoint(BEST)
         return dataclasses.replace(status, finished=True, evaluation=evaluation)
@@ -105,25 +109,32 @@ class Recorder(BaseCallback, KVWriter):
 
     def _evaluate(self) -> dict[str, float]:
         result = evaluate(self._agent, self._config, self._config.eval_episodes, self._config.seed)
-        tags = {"mean_return": "eval/mean_reward", "success_rate": "eval/success_rate"}
+        tags = {"mean_return": "eval/mean_reward", "success_rate": "eval/success_rate", "mean_cost": "eval/mean_cost"}
         values = {tag: result[name] for name, tag in tags.items() if name in result}
         self._events.add(self._steps, {**values, SECONDS_TAG: self._seconds()})
         return result
 
-    def _keep_if_best(self, score: float | None) -> None:
-        if score is not None and (self._best_score is None or score > self._best_score):
-            self._best_score = score
+    def _keep_if_best(self, evaluation: dict[str, float] | None = None) -> None:
+        """By that evaluation, or else by training. One that keeps the cost limit beats any that does not."""
+        score, limit = evaluation["mean_return"] if evaluation else self._training_return(), self._agent.cost_limit
+        if score is None:
+            return
+        rank: Any = score
+        if limit is not None:
+            rank = [
+                min(
+                    limit - (evaluation["mean_cost"] if evaluation else self._agent.trainer.course.limit.episode_cost),
+                    0,
+                ),
+                score,
+            ]
+        if self._best_score is None or rank > self._best_score:
+            self._best_score = rank
             self._write_checkpoint(BEST)
 
     def _write_checkpoint(self, name: str) -> None:
-        contents = {
-            "config": self._config.plain(),
-            "steps": self._steps,
-            "seconds": self._seconds(),
-            "best_score": self._best_score,
-            "agent": self._agent.state_dict(),
-        }
-        write_checkpoint(self._folder / name, contents)
+        run = {"steps": self._steps, "seconds": self._seconds(), "best_score": self._best_score}
+        write_checkpoint(self._folder / name, self._agent, self._config.plain(), **run)
 
     def _status(self) -> Status:
         return Status(self._steps, self._config.steps, self._seconds(), self._training_return())

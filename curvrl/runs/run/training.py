@@ -6,10 +6,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gymnasium.wrappers import NormalizeObservation
-
 from curvrl import agents
-from curvrl.agents.presets import preset
+from curvrl.agents.recipe.presets import preset
 from curvrl.common.events import discard_after
 from curvrl.common.exact import differing
 from curvrl.envs.making.origins import here
@@ -38,8 +36,6 @@ def start(config: TrainConfig, folder: Path, report: Report = lambda _: None) ->
 
 def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: None) -> Status:
     """Go on from the latest checkpoint. Of `changes` and edits to its config, only those in `_CHANGEABLE` are taken."""
-    from curvrl.agents.saving import upgraded_state
-
     for name in changes:
         require(
             name in (*_CHANGEABLE, *NAMES),
@@ -58,62 +54,56 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
                 discard_after(folder, -1)
                 return _train(agent, config, folder, report, stopper)
         try:
-            checkpoint = _read_checkpoint(folder / LATEST)
+            checkpoint = _read_checkpoint(folder / LATEST, changes.get("env"))
         except UserError as error:
             raise UserError(f"{error}{_way_back(folder) if error.__cause__ else ''}") from None
-        saved = {**checkpoint["config"], **_edits(folder, checkpoint["config"])}
+        saved = {**checkpoint["config"], **_edits(folder, checkpoint.get("written", checkpoint["config"]))}
         config = TrainConfig.parse(resumed_settings(saved, changes, folder))
         done = checkpoint["steps"]
         if config.steps <= done == status.steps and status.finished:
             return status
-        with _new_agent(config) as agent:
-            agent.load_state_dict(upgraded_state(checkpoint))
-            if agent.replay is not None:
-                agent.replay.load(folder)
+        with _resumed_agent(config, checkpoint, folder) as agent:
             discard_after(folder, done or -1)
             return _train(agent, config, folder, report, stopper, checkpoint["seconds"], _best_score(folder))
 
 
 @contextmanager
 def _first_agent(config: TrainConfig) -> Iterator["Agent"]:
-    if not config.init_from:
-        with _new_agent(config) as agent:
-            yield agent
-        return
-    from curvrl.runs.policy import open_model
-    from curvrl.runs.run import transfer
+    count = config.given().get("n_envs") or preset(config.preset, config.provider, False).get("n_envs", config.n_envs)
+    with closing(config.worlds(count, config.seed)) as env:
+        from curvrl.agents.files.handing_over import hand_over
+        from curvrl.runs.policy import open_model
+        from curvrl.runs.run.transfer import shaped_like
 
-    earlier = open_model(here(config.init_from))[0]
-    with _new_agent(transfer.shaped_like(earlier, config)) as agent:
-        transfer.hand_over(earlier, agent, keeps_noise=not config.reset_noise)
-        yield agent
+        earlier = open_model(here(config.init_from))[0] if config.init_from else None
+        settings = (shaped_like(earlier, config) if earlier else config).given()
+        kind, device = _kind_and_device(config, env)
+        agent = kind("CnnPolicy", env, seed=config.seed, device=device, planned_steps=config.steps, **settings)
+        if earlier:
+            hand_over(earlier, agent, needs_all=False, keeps_noise=not config.reset_noise)
+        yield agent.imitate(config.imitate) if config.imitate else agent
 
 
 @contextmanager
-def _new_agent(config: TrainConfig) -> Iterator["Agent"]:
-    count = config.given().get("n_envs") or preset(config.preset, config.provider, False).get("n_envs", config.n_envs)
-    with closing(config.worlds(count, config.seed)) as env:
-        from curvrl.agents.support import check_spaces, has_images, policy_name
-        from curvrl.common.devices import choose_device
+def _resumed_agent(config: TrainConfig, checkpoint: dict[str, Any], folder: Path) -> Iterator["Agent"]:
+    from curvrl.agents.files.loading import load_document
 
-        observations = env.observation_space
-        check_spaces(observations, env.action_space)
-        if env.env_is_wrapped(NormalizeObservation, [0])[0]:
-            problem = "NormalizeObservation's statistics are not saved, so evaluation would see other observations."
-            require(
-                "NormalizeObservation" not in str(config.wrappers), f"{problem} Leave it out: the policy normalises."
-            )
-            warnings.warn(f"{problem} Take it out of the environment: the policy normalises.", stacklevel=2)
-        device = choose_device(config.device, has_images(observations))
-        kind = {"trpo": agents.TRPO, "npg": agents.NPG}[config.algo]
-        yield kind(
-            policy_name(observations),
-            env,
-            seed=config.seed,
-            device=device,
-            planned_steps=config.steps,
-            **config.given(),
-        )
+    with closing(config.worlds(config.n_envs, config.seed)) as env:
+        kind, device = _kind_and_device(config, env)
+        document = checkpoint | {"config": config.plain()}
+        agent = load_document(kind, document, folder / LATEST, env, device, {"planned_steps": config.steps})
+        agent.trainer.doubt_units(False)  # it is the same environment
+        yield agent
+
+
+def _kind_and_device(config: TrainConfig, env: Any) -> tuple[type["Agent"], Any]:
+    from curvrl.agents.policy.spaces import check_spaces, has_images
+    from curvrl.common.devices import choose_device
+
+    check_spaces(env.observation_space, env.action_space)
+    return {"trpo": agents.TRPO, "npg": agents.NPG}[config.algo], choose_device(
+        config.device, has_images(env.observation_space)
+    )
 
 
 def _train(
@@ -123,7 +113,7 @@ def _train(
     report: Report,
     stopper: Stopper,
     seconds: float = 0.0,
-    best: float | None = None,
+    best: Any = None,
 ) -> Status:
     from curvrl.runs.run.recorder import Recorder
 
@@ -145,14 +135,14 @@ def _train(
     return status
 
 
-def _edits(folder: Path, saved: dict[str, Any]) -> dict[str, Any]:
+def _edits(folder: Path, written: dict[str, Any]) -> dict[str, Any]:
     """What the user has changed in the folder's config since the checkpoint."""
     if not (path := folder / CONFIG).exists():
         return {}
     remedy = "Undo that, or delete the file: the checkpoint holds the settings."
     try:
         listed = read_settings(path)
-        before, after = (TrainConfig.parse(own).plain() for own in (saved, {**saved, **listed}))
+        before, after = (TrainConfig.parse(own).plain() for own in (written, {**written, **listed}))
     except UserError as error:
         raise UserError(f"{path} has been edited or damaged. {remedy}\n{error}") from None
     edits = {name: after[name] for name in differing(before, after) if name != "code"}
@@ -165,13 +155,20 @@ def _edits(folder: Path, saved: dict[str, Any]) -> dict[str, Any]:
     return edits
 
 
-def _read_checkpoint(path: Path) -> dict[str, Any]:
-    from curvrl.agents.checkpoint import read_checkpoint
+def _read_checkpoint(path: Path, env: str | None = None) -> dict[str, Any]:
+    from curvrl.agents.files.archive import damage_named
+    from curvrl.agents.files.documents import read_document
 
-    return read_checkpoint(path)
+    document = read_document(path, env)
+    with damage_named(path):
+        return document | {
+            "steps": int(document["steps"]),
+            "seconds": float(document["seconds"]),
+            "best_score": document["best_score"],
+        }
 
 
-def _best_score(folder: Path) -> float | None:
+def _best_score(folder: Path) -> Any:
     try:
         return _read_checkpoint(folder / BEST)["best_score"] if (folder / BEST).exists() else None
     except UserError as error:

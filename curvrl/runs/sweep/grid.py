@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from curvrl.agents.presets import merge
+from curvrl.agents.recipe.rules import shared_gradient
+from curvrl.agents.recipe.settings import merge
 from curvrl.common import exact
 from curvrl.common.files import atomic_write, file_name
 from curvrl.common.settings import flat_settings
@@ -58,6 +59,7 @@ def plan(fixed: Mapping[str, Any], grid: Mapping[str, Sequence[Any]], out: Path)
     require(count <= MAX_RUNS, f"This sweep has {count:,} runs, and the limit is {MAX_RUNS:,}.")
     names = sorted(grid, key=lambda name: name != "seed")  # every group gets its first seed early
     jobs: dict[Path, Job] = {}
+    fixed = {**fixed, **({} if fixed.get("gradient") else shared_gradient(grid))}
     for values in itertools.product(*(grid[name] for name in names)):
         point = dict(zip(names, values, strict=True))
         given = with_values(fixed, point)

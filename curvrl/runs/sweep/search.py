@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
+from curvrl.agents.recipe.rules import shared_gradient
 from curvrl.common import exact
 from curvrl.common.files import atomic_write
 from curvrl.errors import UserError, import_extra, require
@@ -72,6 +73,8 @@ class Search:
         self._optuna = import_extra("optuna", "tune")
         self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
         self._record, self._start, self._out, self._runner = record, start, out, runner
+        ends = {name: own if isinstance(own, list) else (own["low"], own["high"]) for name, own in record.space.items()}
+        self._start = {**start, **({} if start.get("gradient") else shared_gradient(ends))}
         self._distributions = distributions(record.space)
         self._lock = threading.Lock()
         self._reports: dict[int, dict[int, float]] = {}

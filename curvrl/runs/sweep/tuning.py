@@ -19,6 +19,7 @@ from curvrl.runs.sweep.search import RECORD, Record, Search
 from curvrl.runs.sweep.space import SEARCHED, Space, around
 
 BEST = "best.yaml"
+_USUAL = {"gamma": 0.99, "gae_lambda": 0.9}  # where they follow the run
 
 
 def open_record(
@@ -39,10 +40,8 @@ def open_record(
         return Record(experiment, space, is_default_space=False)
     searched = [name for name in SEARCHED if name not in pinned]
     recipe = _resolved(_without(start, searched), runner)
-    space = around({name: recipe.get(name) for name in searched})
+    space = around({name: recipe.get(name) or _USUAL.get(name) for name in searched})
     require(space, "The flags fix every setting of the default space. Give another with --space.")
-    if recipe.get("gradient") == "pathwise" and "gradient" not in start:  # with these settings the rule takes score
-        space["gradient"] = ["pathwise"]
     return Record(experiment, space, is_default_space=True)
 
 

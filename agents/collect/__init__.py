@@ -1,0 +1,1 @@
+"""Rollouts: whole ones in the workers, or the very same step by step."""

@@ -1,0 +1,56 @@
+"""An actor for the policies that NumPy cannot copy."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.distributions import DiagGaussianDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from curvrl.agents.policy.heads import masked
+from curvrl.agents.policy.policy import Policy
+
+
+class TorchActor:
+    """It acts through the policy's own `forward`, with a generator that nobody else's draws can disturb."""
+
+    def __init__(self, policy: Policy, sde_sample_freq: int, seed: int) -> None:
+        self.parts, self._policy, self._frequency, self._steps = policy.parts, policy, sde_sample_freq, 0
+        self._generator = torch.Generator().manual_seed(seed).get_state()
+
+    @torch.no_grad()
+    def act(self, observations: Any, state: np.ndarray, noise: np.ndarray, masks: Any) -> tuple[Any, ...]:
+        """As `Actor.act`, with the log-probabilities in the place of the outputs."""
+        policy, others = self._policy, torch.get_rng_state()
+        torch.set_rng_state(self._generator)
+        try:
+            with policy.remembering(state) as states:
+                sampled, log_probs = self._sample(policy.tensors(observations), noise, masks)
+        finally:
+            self._generator = torch.get_rng_state()
+            torch.set_rng_state(others)
+        self._steps += 1
+        rows = sampled.numpy(force=True).reshape(len(noise), -1).astype(np.float32)
+        taken = self.parts.actions(self.parts.unsquashed(rows) if policy.network.squash_output else rows)
+        return log_probs.numpy(force=True), rows, taken, torch.as_tensor(states[-1]).numpy(force=True)
+
+    def log_probs(self, outputs: np.ndarray, *_: np.ndarray) -> np.ndarray:
+        return outputs
+
+    def _sample(self, inputs: Any, noise: np.ndarray, masks: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        network, head = self._policy.network, self._policy.head
+        if network.use_sde and (self._steps % self._frequency if self._frequency > 0 else self._steps) == 0:
+            network.reset_noise(len(noise))
+        if masks is not None:
+            outputs = masked(
+                head.outputs(network.get_distribution(inputs)), torch.as_tensor(masks, device=network.device)
+            )
+            return (sampled := head.choose(outputs, False)), head.log_prob(outputs, sampled)
+        if (
+            type(network).forward is not ActorCriticPolicy.forward
+            or type(network.action_dist) is not DiagGaussianDistribution
+        ):
+            return network(inputs)[::2]
+        mean, log_std = outputs = head.outputs(network.get_distribution(inputs))
+        sampled = mean + log_std.exp() * torch.as_tensor(noise).to(mean)  # ours, which may last
+        return sampled, head.log_prob(outputs, sampled)

@@ -1,0 +1,1 @@
+"""Each critic fits itself to the memory, and offers the actor an objective."""

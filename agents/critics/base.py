@@ -1,0 +1,148 @@
+"""What a critic is, and how it keeps the reward's unit from mattering."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from curvrl.agents.memory.samplers import Runs, traced
+from curvrl.agents.memory.store import Store
+from curvrl.agents.policy.moments import Moments
+from curvrl.agents.policy.policy import Policy
+from curvrl.agents.recipe.now import Now
+from curvrl.agents.update.objective import Objective
+
+_CLIP = 10.0
+_SETTLED = 0.05
+
+
+class Estimate(NamedTuple):
+    """Steps by worlds. `future` is the value of each step's outcome, discounted, and 0 after a termination."""
+
+    rewards: np.ndarray
+    values: np.ndarray
+    future: np.ndarray
+    advantages: np.ndarray
+
+
+class RewardScale:
+    """The spread of the discounted sums of rewards, and a bound that only a reward with no like can pass."""
+
+    def __init__(self) -> None:
+        self.rewards, self.sums, self._running = Moments(1), Moments(1), np.zeros(1)
+
+    @property
+    def size(self) -> float:
+        """0 until there has been a reward."""
+        spread, mean = math.sqrt(self.sums.var[0]), abs(float(self.sums.mean[0]))
+        return spread if spread > 1e-5 * mean else mean
+
+    def clipped(self, rewards: np.ndarray) -> np.ndarray:
+        bound = _CLIP * max(self.size, float(self.rewards.peak[0]))
+        return rewards.clip(-bound, bound) if self.rewards.peak[0] else rewards
+
+    def add(self, rewards: np.ndarray, goes_on: np.ndarray, gamma: float) -> None:
+        self.rewards.add(rewards.reshape(-1, 1))
+        sums = self.clipped(rewards).astype(float)
+        sums[0] += self._running if self._running.shape == sums[0].shape else 0
+        traced(sums[::-1], gamma * goes_on[-2::-1])
+        self._running = gamma * goes_on[-1] * sums[-1]
+        self.sums.add(sums.reshape(-1, 1))
+
+
+class Critic(ABC):
+    """Its networks give values in the reward's own units, and are fitted as if that unit were the returns' spread.
+
+    Attributes:
+        unit: the rewards that a network's output of 1 stands for until its next rollout; None while it means nothing.
+        stats: what is logged of its last objective and fit.
+    """
+
+    def __init__(self) -> None:
+        self.scale = RewardScale()
+        self.unit: float | None = None
+        self.stats: dict[str, float] = {}
+
+    @abstractmethod
+    def last_layers(self, policy: Policy) -> Sequence[nn.Linear]: ...
+
+    @abstractmethod
+    def objective(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Objective: ...
+
+    @abstractmethod
+    def fit(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> None: ...
+
+    def can_start(self, memory: Store) -> bool:
+        return True
+
+    def review(self, policy: Policy, memory: Store, now: Now) -> None:  # noqa: B027
+        """Add the `stats` that are too costly for every update."""
+
+    def has_settled(self, policy: Policy, memory: Store, now: Now) -> bool:
+        """Whether its values are near the returns that they imply for the newest rollout."""
+        estimate = self.estimate(policy, memory, Runs.of(memory, memory.recent[-1]), now)
+        return bool(np.square(estimate.advantages).mean() < _SETTLED * estimate.values.var())
+
+    def observe(self, policy: Policy, memory: Store, goes_on: np.ndarray, now: Now) -> None:
+        """Take in the newest rollout's rewards."""
+        before, was_doubted = self.scale.size, self.scale.sums.is_on_trial
+        if now.recipe.normalize:
+            self.scale.add(self._unclipped(policy, memory, memory.recent[-1], now), goes_on, now.gamma)
+        size = self.scale.size if now.recipe.normalize else 1.0
+        factor = size if self.unit is None else self.unit
+        if was_doubted and before and self.scale.sums.has_new_unit:
+            factor *= size / before
+        if factor:
+            self.rescale(policy, factor)
+            self.unit = 1.0
+
+    def rewards(self, policy: Policy, memory: Store, rows: np.ndarray, now: Now) -> np.ndarray:
+        return self.scale.clipped(self._unclipped(policy, memory, rows, now))
+
+    def estimate(self, policy: Policy, memory: Store, runs: Runs, now: Now, cuts: Any = 1.0) -> Estimate:
+        """GAE, whose trace is multiplied by `cuts` as it passes each step."""
+        linked, size = runs.goes_on, runs.rows.size
+        rows = np.concatenate([runs.rows.ravel(), runs.after[~linked]])
+        found = policy.values(memory.read("observations", rows), memory.read("states", rows))
+        values = found[:size].reshape(linked.shape)
+        future = np.roll(values, -1, 0)
+        future[~linked] = found[size:]
+        future *= np.float32(now.gamma) * ~memory.read("terminated", runs.rows)
+        rewards = self.rewards(policy, memory, runs.rows, now)
+        traces = np.float32(now.gamma * now.gae_lambda) * linked * np.roll(np.broadcast_to(cuts, linked.shape), -1, 0)
+        return Estimate(rewards, values, future, traced(rewards + future - values, traces))
+
+    def rescale(self, policy: Policy, factor: float) -> None:
+        for layer in self.last_layers(policy) if factor != 1 else ():
+            for own in layer.parameters():
+                own.data *= factor
+
+    @contextmanager
+    def in_own_unit(self, policy: Policy) -> Iterator[float]:
+        """Meanwhile the networks' outputs are multiples of the number that this gives."""
+        size = self.scale.size or 1.0
+        self.rescale(policy, 1 / size)
+        try:
+            yield size
+        finally:
+            self.rescale(policy, size)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"unit": self.unit, "rewards": self.scale.rewards.state_dict(), "sums": self.scale.sums.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.unit, self.scale = state["unit"], RewardScale()
+        self.scale.rewards.load_state_dict(state["rewards"])
+        self.scale.sums.load_state_dict(state["sums"])
+
+    @staticmethod
+    def priced(policy: Policy, rewards: np.ndarray, costs: np.ndarray | None, now: Now) -> np.ndarray:
+        rewards = rewards if costs is None else rewards - np.float32(now.multiplier) * costs
+        return rewards if policy.outer is None else policy.outer.normalize_reward(rewards)
+
+    def _unclipped(self, policy: Policy, memory: Store, rows: np.ndarray, now: Now) -> np.ndarray:
+        return self.priced(policy, memory.read("rewards", rows), memory.read("costs", rows), now)

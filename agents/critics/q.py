@@ -1,0 +1,211 @@
+"""A Q function fitted from replay. The gradient reaches quantities through it, and choices move toward its best."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from curvrl.agents.critics.base import Critic
+from curvrl.agents.memory import samplers
+from curvrl.agents.memory.goals import ACHIEVED, DESIRED, Judge, later_goals
+from curvrl.agents.memory.samplers import Runs
+from curvrl.agents.memory.store import Store
+from curvrl.agents.policy.plain import Plain
+from curvrl.agents.policy.policy import Inputs, Policy
+from curvrl.agents.recipe.now import Now
+from curvrl.agents.update.fisher import linearise
+from curvrl.agents.update.objective import Linear, Objective, smaller_fisher
+from curvrl.envs.pool.actor import LOG_STD_MIDDLE, LOG_STD_REACH, log_std_of
+from curvrl.errors import require
+
+_FIRST_ROWS = 1000  # only fill the replay
+_WINDOW = 8
+_CUT = 0.3  # a trace passes a choice by this power of its odds against the likeliest
+_UNIT_ENTROPY = math.log(math.tau * math.e) / 2
+_REVIEWED, _LONGEST_REVIEW = 256, 300
+_TARGET_RATE = 0.1  # for each of the critic's steps
+_FIRST_ENTROPY_WEIGHT, _ENTROPY_RATE = 0.01, 0.05
+_ENTROPY_SHARES = (0.6, 0.05)  # of the largest that choices can have, at the run's start and end
+
+
+class _Drawn(NamedTuple):
+    """Runs of steps, with the features of each and then of the last outcomes."""
+
+    runs: Runs
+    features: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+
+
+class QCritic(Critic):
+    """
+    Attributes:
+        judge: the rewards of other goals, where the environment has goals.
+    """
+
+    judge: Judge | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._entropy_weight, self._sharpness = _FIRST_ENTROPY_WEIGHT, 1.0
+
+    def last_layers(self, policy: Policy) -> Sequence[nn.Linear]:
+        return [own.modules[-1] for own in (*_networks(policy).q, *_networks(policy).q_target)]  # type: ignore[misc]
+
+    def can_start(self, memory: Store) -> bool:
+        """Before any reward Q is noise, which a natural step would follow as far as any signal."""
+        return len(memory) >= min(_FIRST_ROWS, memory.size // 2) and bool(self.unit or self.judge)
+
+    def objective(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Objective:
+        rows = samplers.steps(memory, now.recipe.batch_size, random)
+        raw, masks = memory.read("observations", rows), memory.read("masks", rows)
+        self._relabel(raw, memory, rows, now, random)
+        features, stack = policy.features(raw), _networks(policy).actor
+        legal = None if masks is None else stack.tensor(masks).bool()
+        actor = linearise(policy, Inputs(stack.tensor(policy.for_actor(features)), legal))
+        outputs = actor.outputs[0].numpy(force=True)
+        if policy.parts.quantities:
+            slopes = self._through_q(policy, outputs, features, now, random)
+        else:
+            slopes = self._boltzmann(policy, features, masks, now) - _softmax(outputs)
+        # A step moves the outputs by a fraction of their noise, so these slopes serve the line search too.
+        fisher = smaller_fisher(actor, len(rows), len(rows), now, random)
+        return Objective(policy, actor, fisher, Linear(stack.tensor(slopes)), now)
+
+    def fit(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> None:
+        if not now.critic_work:
+            return
+        networks, count = _networks(policy), now.critic_work * now.recipe.batch_size
+        runs, features, rewards, terminated = self._draw(policy, memory, count, now, random)
+        with self.in_own_unit(policy) as unit:
+            values, likeness = self._outcomes(policy, memory, runs.after, features[1:], random)
+            future = now.gamma * values * ~terminated
+            traces = now.gae_lambda * likeness * (runs.goes_on & ~terminated)
+            targets = samplers.traced(rewards / unit + (1 - traces) * future, now.gamma * traces)[runs.is_step]
+            inputs, chosen = features[:-1][runs.is_step], memory.read("actions", runs.rows[runs.is_step])
+            if policy.parts.quantities:
+                inputs, chosen = np.hstack([inputs, chosen]), np.zeros((len(inputs), 1))
+            for q, target in zip(networks.q, networks.q_target, strict=True):
+                batches = list(random.permutation(len(targets))[:count].reshape(now.critic_work, -1))
+                loss = q.regress(policy.network.optimizer, inputs, targets, chosen[:, 0], batches)
+                target.follow(q, 1 - (1 - _TARGET_RATE) ** now.critic_work)
+        self.stats["train/value_loss"] = unit**2 * loss
+        policy.network.is_fitted.fill_(1)  # type: ignore[operator]
+
+    def review(self, policy: Policy, memory: Store, now: Now) -> None:
+        """Q beside the returns that followed, for the newest steps whose future is known."""
+        length, worlds = min(round(3 / max(1 - now.gamma, 1e-3)), _LONGEST_REVIEW), len(memory.latest)
+        chain = [
+            np.arange(max(memory.total - (length + 1) * worlds - _REVIEWED, memory.first), memory.total)[:_REVIEWED]
+        ]
+        for _ in range(length):
+            chain.append(memory.after(chain[-1]))
+        runs = Runs(np.array(chain[:-1]), np.array(chain[1:]))
+        is_known = runs.is_step[-1] | (memory.read("terminated", runs.rows) & runs.is_step).any(0)
+        if is_known.any():
+            real = now.gamma ** np.arange(length) @ (self.rewards(policy, memory, runs.rows, now) * runs.is_step)
+            values = policy.values(memory.read("observations", chain[0]), memory.read("states", chain[0]))
+            self.stats |= {"train/q": float(values[is_known].mean()), "train/q_real": float(real[is_known].mean())}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"entropy_weight": self._entropy_weight, "sharpness": self._sharpness}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._entropy_weight, self._sharpness = float(state["entropy_weight"]), float(state["sharpness"])
+
+    def _draw(self, policy: Policy, memory: Store, count: int, now: Now, random: np.random.Generator) -> _Drawn:
+        runs = samplers.windows(memory, count, _WINDOW, random)
+        chain = np.vstack([runs.rows, runs.after[-1:]])
+        raw = memory.read("observations", chain.ravel())
+        rewards, terminated = memory.read("rewards", runs.rows), memory.read("terminated", runs.rows)
+        if (relabelled := self._relabel(raw, memory, chain[0], now, random)) and self.judge:
+            is_other = runs.is_step & (np.arange(chain.shape[1]) < relabelled)
+            achieved, desired = (
+                raw[key].reshape(*chain.shape, *raw[key].shape[1:])[1:][is_other] for key in (ACHIEVED, DESIRED)
+            )
+            infos = memory.read("infos", runs.rows[is_other])
+            rewards[is_other], ends = self.judge(achieved, desired, np.array([info or {} for info in infos]))
+            if ends is not None:
+                terminated[is_other] = ends
+        rewards = self.scale.clipped(self.priced(policy, rewards, memory.read("costs", runs.rows), now))
+        return _Drawn(runs, policy.features(raw).reshape(*chain.shape, -1), rewards, terminated)
+
+    def _relabel(self, raw: Any, memory: Store, firsts: np.ndarray, now: Now, random: np.random.Generator) -> int:
+        """Give some of the runs that start at `firsts` other goals, and tell how many. They are the first ones."""
+        others = now.recipe.relabelled_goals if self.judge else 0
+        if count := len(firsts) * others // (others + 1):
+            goals = raw[DESIRED].reshape(-1, len(firsts), *raw[DESIRED].shape[1:])
+            goals[:, :count] = later_goals(memory, firsts[:count], random)
+        return count
+
+    def _outcomes(
+        self, policy: Policy, memory: Store, rows: np.ndarray, features: np.ndarray, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What the lagging networks expect of the policy there, and from 0 to 1 how like it the step from there was."""
+        networks, count, features = _networks(policy), policy.parts.quantities, features.reshape(rows.size, -1)
+        outputs = networks.actor(policy.for_actor(features))
+        if count:
+            means, stds = outputs[:, :count], np.exp(log_std_of(outputs[:, count:]))
+            inputs = np.hstack([features, np.tanh(means + stds * random.standard_normal(means.shape, np.float32))])
+            values = np.min([q(inputs)[:, 0] for q in networks.q_target], 0)
+            likeness = np.ones(rows.size, np.float32)
+        else:
+            masks, every = memory.read("masks", rows.ravel()), np.arange(rows.size)
+            outputs = outputs if masks is None else np.where(masks, outputs, -np.inf)
+            best, taken = outputs.argmax(1), memory.read("actions", rows.ravel())
+            values = np.min([q(features)[every, best] for q in networks.q_target], 0)
+            likeness = np.exp(_CUT * (outputs[every, taken[:, 0].astype(int)] - outputs[every, best]))
+        return values.reshape(rows.shape), likeness.reshape(rows.shape)
+
+    def _through_q(
+        self, policy: Policy, outputs: np.ndarray, features: np.ndarray, now: Now, random: np.random.Generator
+    ) -> np.ndarray:
+        """The slopes of `Q(s, tanh(μ + σε))` plus a weighted entropy."""
+        count = policy.parts.quantities
+        means, log_stds = outputs[:, :count], log_std_of(outputs[:, count:])
+        noise = np.exp(log_stds) * random.standard_normal(means.shape, np.float32)
+        actions = np.tanh(drawn := means + noise)
+        inputs = np.hstack([features, actions])
+        steepness = np.mean([q.slopes(inputs)[:, -count:] for q in _networks(policy).q], 0) / (self.scale.size or 1)
+        log_slopes = 2 * (math.log(2) - np.abs(drawn) - np.log1p(np.exp(-2 * np.abs(drawn))))  # of tanh
+        # The weight rises while the policy has less entropy than it should.
+        shortfall = now.target_entropy - float((log_stds + log_slopes).mean()) - _UNIT_ENTROPY
+        weight = max(self._entropy_weight * math.exp(_ENTROPY_RATE * min(max(shortfall, -1), 1)), 1e-6)
+        self._entropy_weight = weight
+        self.stats |= {"train/entropy_weight": weight, "train/std": float(np.exp(log_stds).mean())}
+        of_means = steepness * (1 - actions**2) - 2 * weight * actions
+        return np.hstack(
+            [of_means, (of_means * noise + weight) * (1 - ((log_stds - LOG_STD_MIDDLE) / LOG_STD_REACH) ** 2)]
+        )
+
+    def _boltzmann(self, policy: Policy, features: np.ndarray, masks: np.ndarray | None, now: Now) -> np.ndarray:
+        """The policy whose likelihood the actor climbs. Climbing `Σ π Q` itself would saturate the logits for good."""
+        values = np.mean([q(features) for q in _networks(policy).q], 0)
+        legal = np.ones(values.shape, bool) if masks is None else masks
+        regrets = np.where(legal, np.where(legal, values, -np.inf).max(1, keepdims=True) - values, 0) / (
+            self.scale.size or 1
+        )
+        share = np.interp(now.progress if now.recipe.anneal else 0.5, (0, 1), _ENTROPY_SHARES)
+        wanted = share * np.log(legal.sum(1)).mean()
+        for _ in range(2):
+            chances = _softmax(np.where(legal, -self._sharpness * regrets, -np.inf))
+            entropy = float(-(chances * np.log(chances + 1e-30)).sum(1).mean())
+            self._sharpness = float(
+                np.clip(self._sharpness * np.clip((entropy + 1e-9) / (wanted + 1e-9), 0.5, 2), 1e-3, 1e6)
+            )
+        return chances
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(1, keepdims=True))
+    return weights / weights.sum(1, keepdims=True)
+
+
+def _networks(policy: Policy) -> Plain:
+    if policy.plain is None:
+        require(False, f'The pathwise gradient needs a plain policy, but {policy.why_not_plain}. Use gradient="score".')
+    assert policy.plain is not None
+    return policy.plain

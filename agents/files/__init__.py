@@ -1,0 +1,1 @@
+"""An agent's state on disk, what older formats meant, and ONNX."""

@@ -1,0 +1,139 @@
+"""The container of checkpoints, saved models and replays: a zip of arrays and one JSON tree, each with a checksum."""
+
+import io
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import IO, Any
+
+import cloudpickle
+import numpy as np
+import torch
+from stable_baselines3.common import buffers, policies, torch_layers
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from torch.nn.modules import activation
+
+from curvrl.errors import UserError, require
+
+_MOST_GROWTH, _SMALL = 20, 2**24  # of a zip that someone has compressed
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    ArithmeticError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    AssertionError,
+    SyntaxError,
+    MemoryError,
+)
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """An object of the user's, which stays as it is until someone who trusts the file asks for it."""
+
+    data: bytes
+    kind: str
+
+
+@cache
+def harmless_classes() -> dict[str, type]:
+    """Those that a file may name: activations, optimizers, and SB3's policies, extractors and buffers."""
+    found = [getattr(activation, name) for name in activation.__all__ if name != "MultiheadAttention"]
+    found += [own for own in vars(torch.optim).values() if isinstance(own, type)]
+    found += [policies.ActorCriticPolicy, policies.ActorCriticCnnPolicy, policies.MultiInputActorCriticPolicy]
+    found += [torch_layers.FlattenExtractor, torch_layers.NatureCNN, torch_layers.CombinedExtractor, torch.nn.Identity]
+    return {
+        f"{own.__module__}.{own.__name__}": own
+        for own in (*found, RMSpropTFLike, buffers.RolloutBuffer, buffers.DictRolloutBuffer)
+    }
+
+
+def write_archive(file: IO[bytes], version: int, contents: Mapping[str, Any], may_pickle: bool = False) -> None:
+    arrays: dict[str, Any] = {}
+    tree = json.dumps({"format": version, "state": _encode(contents, arrays, may_pickle)})
+    np.savez(file, allow_pickle=False, tree=np.frombuffer(tree.encode(), np.uint8), **arrays)
+
+
+@contextmanager
+def damage_named(name: object, kind: str = "a curvrl checkpoint") -> Iterator[None]:
+    """Whatever goes wrong meanwhile is the file's fault."""
+    try:
+        yield
+    except UserError:
+        raise
+    except _DAMAGE as error:
+        raise UserError(f"{name} is damaged, or is not {kind}.") from error
+
+
+def checked_zip(file: IO[bytes]) -> zipfile.ZipFile:
+    archive, size = zipfile.ZipFile(file), file.seek(0, io.SEEK_END)
+    if sum(entry.file_size for entry in archive.infolist()) > _MOST_GROWTH * size + _SMALL:
+        raise ValueError("It unpacks to far more than its size.")
+    return archive
+
+
+def read_archive(archive: zipfile.ZipFile) -> tuple[int, Any]:
+    """The format and the contents."""
+
+    @cache
+    def array(name: str) -> np.ndarray:
+        data = io.BytesIO(archive.read(f"{name}.npy"))
+        read_header = (
+            np.lib.format.read_array_header_1_0
+            if np.lib.format.read_magic(data) == (1, 0)
+            else np.lib.format.read_array_header_2_0
+        )
+        shape, is_fortran, dtype = read_header(data)  # NumPy's own reader would first reserve whatever that claims
+        return np.frombuffer(data.getbuffer(), dtype, math.prod(shape), data.tell()).reshape(
+            shape, order="F" if is_fortran else "C"
+        )
+
+    def decode(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        ((kind, content),) = node.items()
+        if kind == "dict":
+            return {decode(key): decode(item) for key, item in content}
+        if kind in ("list", "tuple"):
+            return (list if kind == "list" else tuple)(map(decode, content))
+        if kind == "class":
+            return harmless_classes()[content]
+        if kind == "pickle":
+            return Pickled(array(content[0]).tobytes(), str(content[1]))
+        return torch.from_numpy(array(content)) if kind == "tensor" else array(content)
+
+    tree = json.loads(array("tree").tobytes())
+    return int(tree["format"]), decode(tree["state"])
+
+
+def _encode(value: Any, arrays: dict[str, Any], may_pickle: bool) -> Any:
+    """Plain values stay; anything else becomes `{kind: content}`."""
+    name = str(len(arrays))
+    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
+        arrays[name] = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+        return {"tensor" if isinstance(value, torch.Tensor) else "array": name}
+    if isinstance(value, Mapping):
+        return {"dict": [[_encode(own, arrays, may_pickle) for own in pair] for pair in value.items()]}
+    if isinstance(value, list | tuple):
+        return {"list" if isinstance(value, list) else "tuple": [_encode(item, arrays, may_pickle) for item in value]}
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, type) and value in harmless_classes().values():
+        return {"class": f"{value.__module__}.{value.__name__}"}
+    kind = getattr(value, "__name__", type(value).__name__)
+    require(may_pickle, f"A checkpoint cannot hold a {kind}: state_dict() must give tensors and plain values.")
+    arrays[name] = np.frombuffer(cloudpickle.dumps(value), np.uint8)
+    return {"pickle": [name, kind]}

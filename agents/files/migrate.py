@@ -1,0 +1,325 @@
+"""What the files of earlier formats, and SB3's, mean today. Nothing else knows of them, and no value here may change.
+
+A document has the `config` of the recipe and of a run, the `agent`'s state, and for a zip the `model`'s own arguments.
+One that was migrated also has its config as it was `written`, which is what the run's folder lists.
+Reading a config must not load torch, so what needs that is imported where it is used.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from curvrl.agents.recipe.settings import Recipe
+from curvrl.errors import require
+
+FORMAT = 3
+#: What a file of format 1, or of SB3's own algorithms, means by each setting that it lacks.
+_FORMAT_1: dict[str, Any] = {
+    **{
+        "provider": "adacurv-adam",
+        "gradient": "score",
+        "batch_size": 256,
+        "n_critic_updates": 10,
+        "actor_activation": "tanh",
+    },
+    **dict.fromkeys(("preset", "final_gamma", "final_std_ratio", "critic_activation")),
+    **dict.fromkeys(("anneal", "stagger", "adapt_horizon", "adapt_noise", "normalize", "scale_actions"), False),
+    **dict.fromkeys(("bound_coef", "overlap", "noise_correlation", "critic_weight_decay"), 0.0),
+    **{"reused_rollouts": 0, "fisher_share": 1.0},
+}
+#: Nobody types all of the first, but a run folder's config lists them. One of format 1 lists none of the second.
+_SPELLED_OUT = {
+    "preset",
+    "line_search_max_iter",
+    "sde_sample_freq",
+    "critic_weight_decay",
+    "normalize",
+    "workers",
+    "device",
+}
+_SINCE_2 = {"gradient", "overlap", "stagger", "scale_actions", "fisher_share"}
+_ATTRIBUTES = ("verbose", "tensorboard_log", "planned_steps", "_stats_window_size")
+_NOT_THE_USERS = (
+    "observation_space",
+    "action_space",
+    "num_timesteps",
+    "seed",
+    "start_time",
+    "action_noise",
+    "parameters",
+    "lr_schedule",
+    "ep_info_buffer",
+    "ep_success_buffer",
+    "vf_coef",
+    "max_grad_norm",
+    "cg_damping",
+    "cg_max_steps",
+)
+
+
+def migrate_config(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's own config as it was meant. Any other is left as it is."""
+    is_first = values.keys() >= _SPELLED_OUT and values.keys().isdisjoint(_SINCE_2)
+    return {**_FORMAT_1, **values} if is_first else dict(values)
+
+
+def migrate(
+    version: int | None, document: dict[str, Any], spaces_of: Callable[[dict[str, Any]], list[Any]]
+) -> dict[str, Any]:
+    """`version` is None for SB3's layout. `spaces_of` a config gives what a checkpoint of format 1 lacks."""
+    if version is None:
+        version, document = 2, _from_sb3_layout(document)
+    if version == 1:
+        document = _from_format_1(document, spaces_of)
+    return _from_format_2(document) if version < 3 else document
+
+
+def _from_sb3_layout(data: dict[str, Any]) -> dict[str, Any]:
+    """A zip of format 1 or 2, or of SB3's own, as a document of format 2."""
+    from curvrl.agents.files.archive import Pickled
+    from curvrl.agents.policy.spaces import encode_space
+
+    require("gae_lambda" in data, "This is no on-policy model. curvrl opens its own, and PPO's, A2C's and TRPO's.")
+    parameters = data["parameters"]
+    rest = vars(data.get("_state", Pickled))
+    is_second = data.get("_format_version") == 2
+    spaces = [data.get("_env_space") or data["observation_space"], data["action_space"]]
+    require(not any(isinstance(own, Pickled) for own in spaces), "This model's spaces are not Gymnasium's own.")
+    config = {name: data[name] for name in Recipe.model_fields if name in data} | {"seed": data.get("seed")}
+    if not is_second:
+        count = math.prod(spaces[1].shape) if hasattr(spaces[1], "low") else 1
+        layers = () if "features_extractor.cnn.0.weight" in parameters["policy"] else (64, 64)
+        options = {"damping": data.get("cg_damping"), "max_steps": data.get("cg_max_steps")}
+        options = {name: value for name, value in options.items() if value is not None} | (
+            data.get("provider_options") or {}
+        )
+        config = (
+            _FORMAT_1
+            | {"actor_layers": layers, "critic_layers": layers, "log_std_init": -0.5 * (not data["use_sde"])}
+            | config
+        )
+        config |= {"gamma": data.get("_first_gamma", data["gamma"]), "target_kl": data.get("target_kl") or 0.01 * count}
+        if isinstance(name := config["provider"], str) and ":" not in name:
+            betas = {"beta1": 0.2, "beta2": 0.2} if name.startswith("adacurv") and hasattr(spaces[1], "low") else {}
+            options = {"damping": round(0.1 * count, 6)} | betas | options
+        config |= {"provider_options": options, "normalize_observations": False}
+    if worlds := data.get("_own_worlds"):
+        config |= {"n_envs": worlds, "n_steps": data["n_steps"] // worlds}
+    arguments = data["policy_kwargs"]
+    if isinstance(arguments, dict):
+        arguments.pop("device", None)
+    model = {
+        name: data.get(name)
+        for name in ("policy_class", "policy_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs")
+    }
+    is_ours = "provider" in data
+    extra = [name for name in data if is_ours and name[0] != "_" and name not in (*_NOT_THE_USERS, *config, *model)]
+    model |= {
+        "makes_worlds": bool(worlds),
+        "attributes": {name: data[name] for name in (*_ATTRIBUTES, *extra) if name in data},
+    }
+    if getattr(model["rollout_buffer_class"], "__name__", "") in ("RolloutBuffer", "DictRolloutBuffer"):
+        model["rollout_buffer_class"] = None
+    buffers: list[Any] = [
+        own if isinstance(own := data.get(name), list | tuple) or hasattr(own, "maxlen") else ()
+        for name in ("ep_info_buffer", "ep_success_buffer")
+    ]
+    state = {
+        **{"critic": {}, "returns": None, "course": {}, "masked": False},
+        "provider": parameters.get("_provider_state"),
+        **(rest if "_state" in data else {}),
+        "policy": parameters["policy"],
+        "critic_optimizer": parameters["policy.optimizer"],
+        "spaces": [encode_space(own) for own in spaces],
+        "steps": data["num_timesteps"],
+        "updates": data.get("_n_updates", 0),
+        "episodes": list(buffers[0]),
+        "successes": list(buffers[1]),
+        "outer": data.get("_outer_statistics", {} if data.get("_last_original_obs") is None else None),
+    }
+    require(
+        not isinstance(data.get("_state"), Pickled), "This model's provider keeps more than tensors and plain values."
+    )
+    return {"config": config, "agent": state, "model": model}
+
+
+def _from_format_1(document: dict[str, Any], spaces_of: Callable[[dict[str, Any]], list[Any]]) -> dict[str, Any]:
+    """It kept the statistics beside the policy."""
+    from curvrl.agents.policy import normaliser
+
+    config = _FORMAT_1 | {"normalize_observations": document["config"]["normalize"]} | document["config"]
+    state = dict(document["agent"])
+    statistics = state.pop("statistics", None) or {}
+    if observed := [part for name, part in statistics.items() if name != "returns"]:
+        mean, var = (np.concatenate([np.ravel(part[column]) for part in observed]) for column in (0, 1))
+        state["policy"] = state["policy"] | normaliser.in_policy(normaliser.statistics(mean, var, observed[0][2]))
+    state |= {
+        "episodes": [{"r": total, "l": length} for total, length in state["episodes"]],
+        "spaces": spaces_of(config),
+    }
+    return document | {
+        "config": config,
+        "agent": state | {"returns": statistics.get("returns"), "course": {}, "critic": {}, "masked": False},
+    }
+
+
+def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
+    from curvrl.agents.policy.moments import Moments
+    from curvrl.agents.policy.spaces import decode_space
+
+    config, old = dict(document["config"]), document["agent"]
+    space, weights, returns, q = decode_space(old["spaces"][0]), dict(old["policy"]), old["returns"], old["critic"]
+    widen_statistics(weights, space)
+    config["normalize_observations"] = any(".normaliser." in name for name in weights)
+    # Values were in units of the returns' spread, or of the first rewards for Q. They stay so until training goes on.
+    unit = math.sqrt(returns[1] + 1e-8) if returns and returns[2] >= 1 else 1.0 if old["updates"] else None
+    sums = Moments.of(returns[2], np.ravel(returns[0]), np.ravel(returns[1])) if returns else Moments(1)
+    critic = {"unit": unit, "rewards": Moments(1).state_dict(), "sums": sums.state_dict()}
+    optimizer = old["critic_optimizer"]
+    if q:
+        scale, weight = q["numbers"]
+        critic |= {
+            "unit": scale and 1 / scale,
+            "entropy_weight": weight / (scale * unit if scale and unit else 1),
+            "sharpness": 1.0,
+        }
+        weights, optimizer = weights | _twin_weights(q), _twin_optimizer(q["optimizer"])
+        config |= {"n_critics": 2, "gae_lambda": None}
+    else:
+        config |= {"replay_size": 1_000_000, "target_entropy": -1.0}
+    course = {**old["course"], "horizon": old.get("horizon", {}), "limit": {}}
+    course["first_log_std"] = config["log_std_init"] or 0.0
+    if isinstance(arguments := document.get("model", {}).get("policy_kwargs"), dict):
+        course["first_log_std"] = arguments.get("log_std_init", course["first_log_std"])
+    state = {
+        **{name: old[name] for name in ("provider", "updates", "spaces", "episodes", "successes")},
+        **{"format": FORMAT, "policy": weights, "critic_optimizer": optimizer, "critic": critic, "course": course},
+        **{"observations": None, "is_waiting": False, "first_sizes": {}, "replayed": q.get("replayed", 0)},
+        "steps": document.get("steps", old.get("steps")),
+        "surroundings": {
+            "is_masked": old["masked"],
+            "outer": _outer(old.get("outer", {}), space),
+            "actions": {"unknown": True} if config.get("wrappers") else None,
+        },
+    }
+    return document | {"config": config, "agent": state, "written": document["config"]}
+
+
+def widen_statistics(weights: dict[str, Any], space: Any) -> None:
+    """Format 2 measured only the parts that are a Box, added 1e-8 to each variance, and began with a count of 1e-4."""
+    import torch
+    from gymnasium import spaces
+
+    from curvrl.agents.policy.normaliser import keyed
+    from curvrl.agents.policy.spaces import fits_cnn
+
+    parts = [part for _, part in keyed(space) if not fits_cnn(part)]
+    is_box = torch.tensor(
+        [isinstance(part, spaces.Box) for part in parts for _ in range(spaces.flatdim(part))], dtype=torch.bool
+    )
+    for name, value in weights.items():
+        if name.endswith((".normaliser.mean", ".normaliser.var")):
+            is_var = name.endswith("var")
+            weights[name] = value.new_full(is_box.shape, float(is_var)).masked_scatter(is_box, value + 1e-8 * is_var)
+        elif name.endswith(".normaliser.count"):
+            weights[name] = value * (value >= 1)
+
+
+def _outer(statistics: dict[str, Any] | None, space: Any) -> dict[str, Any] | None:
+    """Format 2 had one vector of a VecNormalize's statistics, {} without any, and None where they were not kept."""
+    from curvrl.agents.policy.normaliser import keyed
+
+    if statistics == {}:
+        return None
+    observations, start = {}, 0
+    for key, part in keyed(space) if statistics else ():
+        if hasattr(part, "low") and statistics:
+            place = slice(start, start := start + part.low.size)
+            observations[key] = [
+                statistics["mean"][place].numpy(),
+                statistics["var"][place].numpy(),
+                float(statistics["count"]),
+            ]
+    clip = float(statistics["clip"]) if statistics else 10.0
+    return {"observations": observations or None, "returns": None, "clip": clip, "epsilon": 1e-8, "frames": 1}
+
+
+def _twin_parts(stacked: list[Any]) -> list[tuple[str, Any]]:
+    """Format 2 had all weights and then all biases, each for two networks at once and transposed."""
+    depth = len(stacked) // 2
+    return [
+        (
+            f"{twin}.{3 * layer}.{kind}",
+            stacked[layer][twin].T.contiguous() if kind == "weight" else stacked[depth + layer][twin, 0],
+        )
+        for twin, layer, kind in itertools.product(range(2), range(depth), ("weight", "bias"))
+    ]
+
+
+def _twin_weights(q: dict[str, Any]) -> dict[str, Any]:
+    found = {
+        f"{new}.{name}": value
+        for old, new in (("q", "q"), ("target", "q_target"))
+        for name, value in _twin_parts(list(q[old].values()))
+    }
+    return found | {"is_fitted": found["q.0.0.bias"].new_zeros(())}
+
+
+def _twin_optimizer(old: dict[str, Any]) -> dict[str, Any]:
+    states, (group,) = list(old["state"].values()), old["param_groups"]
+    moments = ([own for _, own in _twin_parts([state[name] for state in states])] for name in ("exp_avg", "exp_avg_sq"))
+    new = [
+        {"step": states[0]["step"].clone(), "exp_avg": mean, "exp_avg_sq": square}
+        for mean, square in zip(*moments, strict=True)
+    ]
+    group = group | {"params": list(range(2 * len(group["params"]))), "decoupled_weight_decay": True, "fused": None}
+    return {"state": dict(enumerate(new)), "param_groups": [group]}
+
+
+def migrate_replay(rows: np.ndarray, worlds: int, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """Format 2's rows held discounted sums of up to three steps. A rollout's steps came before their last outcomes."""
+    size = math.prod(shape)
+    sums, discounts, reaches = rows[:, -3].astype(float), rows[:, -2], rows[:, -1].astype(int)
+    rewards = np.zeros(len(rows), np.float32)
+    gaps = np.zeros(len(rows), np.int32)
+    terminated = np.zeros(len(rows), bool)
+    edges = np.flatnonzero(np.diff(rows[:, size:].any(1), prepend=False, append=False))
+    for start, end in edges.reshape(-1, 2).tolist():
+        places = np.arange(end - (end - start) // worlds * worlds, end).reshape(-1, worlds)
+        following = places + reaches[places]
+        spans = np.minimum(reaches[places] // worlds, len(places))
+        for step in reversed(range(len(places))):  # a time limit's last observation lies further on
+            goes_on = following[step] == following[step + 1] if step + 1 < len(places) else np.zeros(worlds, bool)
+            spans[step] = np.where(
+                following[step] < end + worlds, spans[step], 1 + goes_on * spans[(step + 1) % len(places)]
+            )
+        gamma = float((discounts[places] ** (1 / np.maximum(spans, 1))).max(initial=0)) or 0.99
+        for step in reversed(range(len(places))):
+            later = sum(gamma**k * (spans[step] > k) * rewards[places[min(step + k, len(places) - 1)]] for k in (1, 2))
+            rewards[places[step]] = sums[places[step]] - later
+        gaps[places] = np.where(spans == 1, reaches[places], worlds * (spans > 0))
+        terminated[places] = (spans == 1) & (discounts[places] == 0)
+    steps = {"actions": rows[:, size:-3], "rewards": rewards, "gaps": gaps, "terminated": terminated}
+    return steps | {"observations": rows[:, :size].reshape(-1, *shape), "states": rows[:, :0], "log_probs": 0 * rewards}
+
+
+def moved_name(name: str) -> Any:
+    """What a file of SB3's `policy.save` from version 0.2 names."""
+    from curvrl.agents.policy import building, normaliser
+    from curvrl.dense.stack import Adam
+
+    def normalising(kind: Any, space: Any, **arguments: Any) -> Any:
+        extractor = normaliser.normalising(kind, space, **arguments)
+
+        def widen(_: Any, weights: dict[str, Any], prefix: str, *__: Any) -> None:
+            own = {name: value for name, value in weights.items() if name.startswith(prefix)}
+            widen_statistics(own, space)
+            weights.update(own)
+
+        extractor.register_load_state_dict_pre_hook(widen)
+        return extractor
+
+    return {"Adam": Adam, "TwoActivations": building.TwoActivations, "normalising": normalising}[name]

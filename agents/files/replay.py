@@ -1,0 +1,120 @@
+"""The replay beside a run's checkpoints: files of the rows that were new at each save, which never change."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from curvrl.agents.files.archive import checked_zip, damage_named, read_archive, write_archive
+from curvrl.agents.files.migrate import FORMAT, migrate_replay
+from curvrl.agents.memory.store import Store, row_bytes
+from curvrl.agents.trainer import Trainer
+from curvrl.common.files import atomic_write
+from curvrl.envs.pool.parts import leaf, leaves
+from curvrl.envs.worlds.batches import each
+from curvrl.errors import UserError
+
+_FILE = re.compile(r"replay-(\d{1,15})-(\d{1,15})\.np[yz]")
+
+
+def save_replay(store: Store, folder: Path, saved: int) -> int:
+    """Write the rows from `saved` on, and tell where the next file starts. Then remove those of no more use."""
+    start, path = max(saved, store.first), folder / f"replay-{max(saved, store.first)}-{store.total}.npz"
+    if start < store.total - len(store.latest):
+        columns = {name: store.read(name, np.arange(start, store.total)) for name in store.columns}
+        if "infos" in columns:
+            columns["infos"] = _by_key(columns["infos"])
+        with atomic_write(path) as file:
+            write_archive(file, FORMAT, columns)
+    for first, end, other in _files(folder):
+        if other != path and (
+            end <= store.total - store.capacity or (first >= start and store.total > start)
+        ):  # gone, or of a lost future
+            other.unlink()
+    return max(store.total - len(store.latest), saved)  # each world's latest row has its step still to come
+
+
+def load_replay(trainer: Trainer, folder: Path, total: int) -> None:
+    """All that is there of the rows before `total`."""
+    store, found = trainer.memory, 0
+    files = [own for own in _files(folder) if own[0] < total]
+    store.first = store.total = files[0][0] if files else total
+    for first, end, path in files:
+        try:
+            with damage_named(path, "a replay of this run"):
+                columns = _read(path, end - first, trainer)
+                rows = np.arange(first, min(end, total))
+                store.extend(
+                    max(int(rows[-1]) + 1, store.total), store.total + len(rows), row_bytes(*columns.values(), axes=1)
+                )
+                kept = slice(max(store.first - first, 0), len(rows))
+                store.write(rows[kept], **each(lambda part, kept=kept: part[kept], columns))
+                found += len(rows[kept])
+        except UserError as error:
+            raise UserError(f"{error} Delete it, and the run goes on with less replay.") from None
+    if store.columns:
+        store.total = max(min(end, total) for _, end, _ in files)
+        rows = np.arange(store.first, store.total)
+        store.write(rows[store.after(rows) >= store.total], gaps=0)
+    if min(found, len(store)) < 0.99 * min(total, store.capacity or store.size) or store.total < total:
+        warnings.warn(
+            f"{folder} has only {min(found, len(store)):,} rows of this run's replay, which goes on with those.",
+            stacklevel=2,
+        )
+
+
+def _read(path: Path, count: int, trainer: Trainer) -> dict[str, Any]:
+    policy = trainer.policy
+    if path.suffix == ".npy":
+        rows = np.array(np.load(path, mmap_mode="r"))
+        columns: Any = migrate_replay(rows, trainer.recipe.n_envs, policy.observation_space.shape or ())
+    else:
+        with path.open("rb") as file:
+            columns = read_archive(checked_zip(file))[1]
+    infos = columns.pop("infos", None)
+    arrays: list[np.ndarray] = []
+    each(arrays.append, columns)
+    shapes = [
+        (leaf(columns["observations"], path).shape[1:], space.shape) for path, space in leaves(policy.observation_space)
+    ]
+    shapes += [
+        (columns["actions"].shape[1:], (policy.parts.size,)),
+        *((columns[name].shape[1:], ()) for name in ("rewards", "gaps", "terminated")),
+    ]
+    is_sound = all(len(own) == count and np.isfinite(own).all() for own in arrays) and (columns["gaps"] >= 0).all()
+    if not is_sound or any(found != wanted for found, wanted in shapes):
+        raise ValueError("It does not fit.")
+    return columns if infos is None else columns | {"infos": _by_row(infos, count)}
+
+
+def _files(folder: Path) -> list[tuple[int, int, Path]]:
+    return sorted(
+        (int(named[1]), int(named[2]), path) for path in folder.iterdir() if (named := _FILE.fullmatch(path.name))
+    )
+
+
+def _by_key(infos: np.ndarray) -> dict[str, Any]:
+    """The numbers and texts in the infos: for each key and shape, its rows and their values."""
+    found: dict[Any, tuple[list[int], list[np.ndarray]]] = {}
+    for row, info in enumerate(infos):
+        for key, value in (info or {}).items():
+            if isinstance(value, str | int | float | list | tuple | np.ndarray | np.generic) and isinstance(key, str):
+                try:
+                    array = np.asarray(value)
+                except ValueError:  # a ragged list
+                    continue
+                if not array.dtype.hasobject:
+                    rows, values = found.setdefault((key, array.shape, array.dtype.kind), ([], []))
+                    rows.append(row)
+                    values.append(array)
+    return {"parts": [(key, np.array(rows), np.array(values)) for (key, *_), (rows, values) in found.items()]}
+
+
+def _by_row(kept: dict[str, Any], count: int) -> np.ndarray:
+    infos = np.array([{} for _ in range(count)])
+    for key, rows, values in kept["parts"]:
+        for row, value in zip(rows.tolist(), values, strict=True):
+            infos[row][key] = value
+    return infos

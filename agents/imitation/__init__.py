@@ -1,0 +1,1 @@
+"""Cloning demonstrations, or a teacher that is asked."""

@@ -1,0 +1,1 @@
+"""One store of raw steps, and the ways to draw from it."""

@@ -1,0 +1,85 @@
+"""Runs of steps from the store, and the returns along them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from curvrl.agents.memory.store import Store
+from curvrl.agents.policy.policy import Inputs, Policy
+from curvrl.envs.worlds.batches import each
+
+_WINDOW = 64  # steps through which a memory's gradient flows
+
+
+class Runs(NamedTuple):
+    """Time by run. `after` are the rows of the outcomes, and equal `rows` where those are no steps."""
+
+    rows: np.ndarray
+    after: np.ndarray
+
+    @staticmethod
+    def of(store: Store, rows: np.ndarray) -> "Runs":
+        return Runs(rows, store.after(rows))
+
+    @property
+    def is_step(self) -> np.ndarray:
+        return self.after > self.rows
+
+    @property
+    def goes_on(self) -> np.ndarray:
+        """Whether the run's next entry is this episode's next step."""
+        linked = np.zeros(self.rows.shape, bool)
+        linked[:-1] = (self.after[:-1] == self.rows[1:]) & self.is_step[1:]
+        return linked
+
+
+def steps(store: Store, count: int, random: np.random.Generator) -> np.ndarray:
+    """The newest quarter of the rows gives half of them, since new rows would otherwise drown in the replay."""
+    rows = np.zeros(0, int)
+    while len(rows) < count:
+        drawn = store.total - 1 - (len(store) * random.random(count + count // 8 + 8) ** 2).astype(int)
+        rows = np.concatenate([rows, drawn[store.after(drawn) > drawn]])
+    return rows[:count]
+
+
+def windows(store: Store, count: int, length: int, random: np.random.Generator) -> Runs:
+    """Runs that stay within their episodes, with `count` steps or a few more in all."""
+    chains, found = [], 0
+    while found < count:
+        chain = [steps(store, (count - found) // length + 1 + count // (8 * length), random)]
+        for _ in range(length):
+            chain.append(store.after(chain[-1]))
+        chains.append(np.array(chain))
+        found += int(np.count_nonzero(np.diff(chains[-1], axis=0)))
+    rows = np.hstack(chains)
+    return Runs(rows[:-1], rows[1:])
+
+
+def actor_batch(policy: Policy, memory: Store, runs: Runs, stride: int = 1) -> tuple[Inputs, tuple[np.ndarray, ...]]:
+    """The actor's inputs, and the step and the world of each sample that they give."""
+    if not policy.state_size:
+        places = tuple(own[::stride] for own in runs.is_step.nonzero())
+        return policy.inputs(
+            memory.read("observations", runs.rows[places]), memory.read("masks", runs.rows[places])
+        ), places
+    steps, worlds = runs.rows.shape
+    count = math.ceil(steps / _WINDOW)
+    times = np.arange(count * math.ceil(steps / count)).reshape(count, -1).repeat(worlds, 0)
+    at = np.minimum(times, steps - 1), np.broadcast_to(np.tile(np.arange(worlds), count)[:, None], times.shape)
+    rows, is_sample, starts = runs.rows[at], runs.is_step[at] & (times < steps), ~np.roll(runs.goes_on, 1, 0)[at]
+    starts[:, 0] = False  # the stored state is already blank at an episode's start
+    seen = each(
+        lambda part: part.view(*rows.shape, *part.shape[1:]), policy.tensors(memory.read("observations", rows.ravel()))
+    )
+    rest = memory.read("masks", rows), memory.read("states", rows[:, 0]), starts, is_sample
+    tensors = (None if own is None else torch.as_tensor(own, device=policy.network.device) for own in rest)
+    return Inputs._make([seen, *tensors]), tuple(own[is_sample] for own in at)
+
+
+def traced(errors: np.ndarray, traces: np.ndarray) -> np.ndarray:
+    """Each entry of `errors` plus its trace times the next result, in place."""
+    for step in reversed(range(len(errors) - 1)):
+        errors[step] += traces[step] * errors[step + 1]
+    return errors

@@ -1,0 +1,1 @@
+"""From a raw observation, through an encoder, a body and a head, to an action in the environment's units."""

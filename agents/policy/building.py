@@ -1,0 +1,220 @@
+"""A policy from the user's class or name, their arguments, and the recipe."""
+
+import inspect
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import policies
+from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor, NatureCNN
+from stable_baselines3.common.utils import FloatSchedule
+from torch import nn
+
+from curvrl.agents.policy import normaliser
+from curvrl.agents.policy.plain import STOCK_EXTRACTORS
+from curvrl.agents.policy.policy import Policy
+from curvrl.agents.policy.predicting import predict
+from curvrl.agents.policy.q_policy import QPolicy
+from curvrl.agents.policy.spaces import fits_cnn, has_images, name_of, network_actions, network_observations
+from curvrl.agents.policy.structured import Remembering, StructuredPolicy
+from curvrl.agents.recipe.rules import Task
+from curvrl.agents.recipe.settings import Recipe
+from curvrl.dense.stack import Adam
+from curvrl.envs.pool.parts import ActionParts, leaves
+from curvrl.errors import require, require_choice
+
+ALIASES: dict[str, type[policies.BasePolicy]] = {
+    "MlpPolicy": policies.ActorCriticPolicy,
+    "CnnPolicy": policies.ActorCriticCnnPolicy,
+    "MultiInputPolicy": policies.MultiInputActorCriticPolicy,
+}
+ACTIVATIONS = {kind.__name__.lower(): kind for kind in (nn.Tanh, nn.ReLU, nn.ELU, nn.GELU, nn.SiLU, nn.LeakyReLU)}
+#: The policy argument that each of these settings becomes.
+_ARGUMENTS = {
+    **dict.fromkeys(("actor_layers", "critic_layers"), "net_arch"),
+    **{"actor_activation": "activation_fn", "log_std_init": "log_std_init", "critic_weight_decay": "optimizer_kwargs"},
+}
+_MEMORY = 64
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """The user's `arguments` win over the recipe, and so does a class with a constructor of its own."""
+
+    kind: Any
+    arguments: dict[str, Any]
+    observations: spaces.Space
+    actions: spaces.Space
+
+    @staticmethod
+    def of(
+        policy: Any, arguments: dict[str, Any], memory: int, observations: spaces.Space, actions: spaces.Space
+    ) -> "Blueprint":
+        """SB3's own classes and their names stand for whichever of them fits the space."""
+        if getattr(policy, "__module__", "").startswith("sb3_contrib.common.recurrent"):
+            policy = {"Cnn": "Cnn", "Mul": "MultiInput"}.get(
+                policy.__name__.replace("RecurrentActorCritic", "")[:3], "Mlp"
+            ) + "LstmPolicy"
+        if isinstance(policy, str):
+            require_choice("policy", policy, [*ALIASES, *(name.replace("Policy", "LstmPolicy") for name in ALIASES)])
+            if "Lstm" in policy:  # whose cell is one GRU, from which the critic learns too
+                ignored = ("shared_lstm", "enable_critic_lstm", "lstm_kwargs")
+                arguments = {"lstm_hidden_size": memory or _MEMORY} | {
+                    k: v for k, v in arguments.items() if k not in ignored
+                }
+                require(arguments.pop("n_lstm_layers", 1) == 1, "The memory has one layer. Raise lstm_hidden_size.")
+            policy = ALIASES[policy.replace("Lstm", "")]
+        require(
+            isinstance(policy, type)
+            and issubclass(policy, policies.ActorCriticPolicy)
+            and not hasattr(policy, "_process_sequence"),
+            f"{getattr(policy, '__name__', policy)} is no ActorCriticPolicy of SB3's. Use MlpPolicy, or for a memory "
+            "MlpLstmPolicy. They fit any space, and obey an environment's action_masks().",
+        )
+        if policy in ALIASES.values():
+            is_cnn = policy is not ALIASES["MlpPolicy"] and fits_cnn(observations)
+            is_cnn |= policy is ALIASES["CnnPolicy"] and (
+                arguments.get("normalize_images") is False or "features_extractor_class" in arguments
+            )
+            policy = ALIASES[
+                "MultiInputPolicy" if leaves(observations)[0][0] else "CnnPolicy" if is_cnn else "MlpPolicy"
+            ]
+        arguments = {"lstm_hidden_size": memory} | arguments if memory else arguments
+        return Blueprint(policy, arguments, observations, actions)
+
+    @property
+    def is_stock(self) -> bool:
+        return any(self.kind.__init__ is stock.__init__ for stock in ALIASES.values())
+
+    @property
+    def extractor(self) -> Any:
+        default = inspect.signature(self.kind).parameters.get("features_extractor_class")
+        return self.arguments.get("features_extractor_class", getattr(default, "default", FlattenExtractor))
+
+    def task(self, has_goals: bool, has_own_buffer: bool) -> Task:
+        parts, flat = ActionParts(self.actions), network_observations(self.observations, True)
+        lacks = {
+            "images": has_images(flat),
+            "a policy class or an extractor of your own": self.kind not in ALIASES.values()
+            or self.extractor not in STOCK_EXTRACTORS,
+            "a policy with a memory": self.arguments.get("lstm_hidden_size"),
+            "actions other than quantities alone or one choice": parts.size > parts.quantities
+            and (parts.switches or parts.size > 1),
+        }
+        inputs = 0 if lacks["images"] else spaces.flatdim(flat)
+        free = parts.options - len(parts.counts) + parts.switches
+        own = "policy_kwargs" if self.arguments else "rollout_buffer_class" if has_own_buffer else None
+        why_no_q = next((name for name, is_so in lacks.items() if is_so), None)
+        return Task(parts.quantities, free, inputs, self.extractor is NatureCNN, has_goals, why_no_q, own)
+
+    def overrides(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The settings that the user's policy decides."""
+        for name in given.keys() & _ARGUMENTS.keys():
+            argument = _ARGUMENTS[name]
+            require(argument not in self.arguments, f"{name} and policy_kwargs' {argument} say the same. Give one.")
+            require(self.is_stock, f"{self.kind.__name__} has its own constructor, so give {name} in policy_kwargs.")
+        found: dict[str, Any] = {}
+        if "adapt_noise" not in given and ("log_std_init" in self.arguments or not self.is_stock):
+            found["adapt_noise"] = False
+        if "critic_activation" not in given and ("activation_fn" in self.arguments or not self.is_stock):
+            found["critic_activation"] = None
+        return found
+
+    def build(self, recipe: Recipe, log_std_init: float, device: torch.device) -> Policy:
+        parts, kind = ActionParts(self.actions), self.kind
+        require(not recipe.use_sde or parts.quantities == parts.size, "use_sde needs continuous actions.")
+        arguments = self._ours(recipe, log_std_init) | self.arguments if self.is_stock else dict(self.arguments)
+        if recipe.critic_only:
+            arguments["share_features_extractor"] = False
+        if recipe.gradient == "pathwise":
+            layers = arguments["net_arch"]
+            of_actor, of_q = (
+                (layers["pi"], layers.get("vf", layers.get("qf"))) if isinstance(layers, dict) else [layers] * 2
+            )
+            activation = ACTIVATIONS.get(recipe.critic_activation or "", arguments["activation_fn"])
+            arguments |= {"net_arch": {"pi": of_actor, "vf": []}, "q_layers": of_q, "q_activation": activation}
+            kind = QPolicy
+            arguments = arguments | {"q_count": recipe.n_critics, "features_extractor_class": self.extractor}
+        elif parts.is_mixed or "lstm_hidden_size" in arguments:
+            require(kind in ALIASES.values(), "Mixed actions and a memory need one of the policies that have a name.")
+            kind = StructuredPolicy
+            arguments |= {"mixed": parts if parts.is_mixed else None, "features_extractor_class": self.extractor}
+        flat = network_observations(self.observations, self.extractor in STOCK_EXTRACTORS), network_actions(parts)
+        rate = recipe.learning_rate if callable(recipe.learning_rate) else FloatSchedule(recipe.learning_rate)
+        network = kind(*flat, rate, use_sde=recipe.use_sde, **arguments)
+        policy = Policy(network, self.observations, self.actions, recipe.scale_actions, recipe.critic_only)
+        _finish(policy, recipe)
+        return Policy(network.to(device), self.observations, self.actions, recipe.scale_actions, recipe.critic_only)
+
+    def _ours(self, recipe: Recipe, log_std_init: float) -> dict[str, Any]:
+        ours = {
+            "net_arch": {"pi": list(recipe.actor_layers or ()), "vf": list(recipe.critic_layers or ())},
+            "activation_fn": ACTIVATIONS[recipe.actor_activation],
+            "log_std_init": log_std_init,
+        }
+        if "optimizer_class" in self.arguments:
+            return ours
+        options = {"eps": 1e-5} if recipe.gradient == "score" else {"decoupled_weight_decay": True}  # SB3's eps
+        return ours | {
+            "optimizer_class": Adam,
+            "optimizer_kwargs": options | {"weight_decay": recipe.critic_weight_decay},
+        }
+
+
+@torch.no_grad()
+def _finish(policy: Policy, recipe: Recipe) -> None:
+    """What SB3's constructor has no argument for."""
+    network: Any = policy.network
+    policy.head  # noqa: B018  # refuses a distribution whose Fisher matrix is unknown
+    if recipe.critic_activation and recipe.gradient == "score":
+        set_critic_activation(network, recipe.critic_activation)
+    if recipe.critic_only:
+        names = [name_of(path[:depth]) for path, _ in policy.encoder.leaves for depth in range(1, len(path) + 1)]
+        for key in recipe.critic_only:
+            require_choice("key of the observation in critic_only", key, names)
+        require(not all(policy.is_hidden), "critic_only leaves the actor nothing to see.")
+        hidden = [key for key, own in zip(network.observation_space, policy.is_hidden, strict=True) if own]
+        network.pi_features_extractor.register_forward_pre_hook(partial(normaliser.blank_input, hidden))
+    # An extractor of the user's may need the very numbers that the environment gives, such as ids or pixels.
+    is_stock = type(network.pi_features_extractor) in STOCK_EXTRACTORS
+    if is_stock if recipe.normalize_observations is None else recipe.normalize_observations:
+        normaliser.attach(network)
+    parts, scale, last = policy.parts, policy.action_scale, network.action_net
+    if scale is not None:
+        last.weight[: len(scale)] *= scale[:, None]
+        last.bias[: len(scale)] *= scale
+        network.log_std += scale.log() if network.log_std.shape[-1] == len(scale) else scale.log().mean()
+    if recipe.scale_actions and type(last) is nn.Linear and not network.squash_output:
+        last.bias[: parts.quantities] += torch.tensor(parts.high / 2 + parts.low / 2)
+    if (network.observation_space, network.action_space) != (
+        policy.observation_space,
+        policy.action_space,
+    ) or policy.state_size:
+        network.predict = partial(predict, policy)
+
+
+def set_critic_activation(network: Any, name: str | None) -> None:
+    """With None, the actor's. SB3 has one argument for both networks."""
+    if type(networks := network.mlp_extractor) not in (MlpExtractor, Remembering):
+        return
+    of_actor = getattr(network.activation_fn, "of_actor", network.activation_fn)
+    of_critic = ACTIVATIONS[name] if name else of_actor
+    for position in range(1, len(networks.value_net), 2):
+        networks.value_net[position] = of_critic()
+    depth = len(networks.policy_net) // 2
+    network.activation_fn = of_actor if of_critic is of_actor else TwoActivations(of_actor, depth, of_critic)
+
+
+@dataclass
+class TwoActivations:
+    """How SB3 rebuilds, from a file of `policy.save`, which holds this name: the actor, then the critic."""
+
+    of_actor: Any
+    left: int
+    of_critic: Any
+
+    def __call__(self) -> nn.Module:
+        self.left -= 1
+        return (self.of_actor if self.left >= 0 else self.of_critic)()

@@ -1,0 +1,136 @@
+"""The statistics of observations, inside the policy so that no way of saving it can forget them."""
+
+import math
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import Tensor, nn
+
+from curvrl.agents.policy.moments import Moments
+from curvrl.agents.policy.spaces import fits_cnn
+
+CLIP = 10.0
+EXTRACTORS = ("features_extractor", "pi_features_extractor", "vf_features_extractor")
+_ROUNDING = 2e-7  # of a float32
+
+
+class Normaliser(nn.Module):
+    """Standardises and clips all that is not for a CNN, with one vector of statistics.
+
+    A number that has never changed becomes 0, whatever it reads later: the policy cannot have learned what it means.
+    """
+
+    mean: Tensor
+    var: Tensor
+    count: Tensor
+    clip: Tensor
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        # A small image is measured too: it is often a grid of codes, which SB3 would shrink to nearly nothing.
+        self.sizes = {key: spaces.flatdim(part) for key, part in keyed(space) if not fits_cnn(part)}
+        self.moments = Moments(size := sum(self.sizes.values()))
+        for name, value in statistics(np.zeros(size), np.ones(size), 0).items():
+            self.register_buffer(name, value)
+
+    def gain(self) -> Tensor:
+        return torch.where(self.var > (_ROUNDING * self.mean).square(), self.var.rsqrt(), 0)
+
+    def forward(self, observations: Any) -> Any:
+        parts = dict(observations) if isinstance(observations, dict) else {None: observations}
+        sizes = list(self.sizes.values())
+        for key, mean, gain in zip(self.sizes, self.mean.split(sizes), self.gain().split(sizes), strict=True):
+            part, clip = parts[key], self.clip.to(parts[key])
+            parts[key] = (
+                ((part.reshape(-1, len(mean)) - mean.to(part)) * gain.to(part)).clamp(-clip, clip).view_as(part)
+            )
+        return parts if isinstance(observations, dict) else parts[None]
+
+    def update(self, vectors: np.ndarray) -> None:
+        if self.count.isinf():
+            return
+        if self.count and not self._is_of_moments():
+            self.remember(None)  # they were loaded from elsewhere
+            self.moments.doubt()
+        if self.moments.add(vectors):
+            self.mean.copy_(torch.from_numpy(self.moments.mean))
+            self.var.copy_(torch.from_numpy(self.moments.var))
+            self.count.fill_(self.moments.count.max())
+
+    def remember(self, past: dict[str, Any] | None) -> None:
+        """Take the moments that the present statistics sum up, or with None make do with that summary."""
+        mean, var = (own.numpy(force=True).copy() for own in (self.mean, self.var))
+        self.moments = Moments.of(0 if past or self.count.isinf() else float(self.count), mean, var)
+        if past:
+            self.moments.load_state_dict(past)
+        self.moments.mean, self.moments.var = mean, var
+
+    def past(self) -> dict[str, Any] | None:
+        return self.moments.state_dict() if self._is_of_moments() else None
+
+    def _is_of_moments(self) -> bool:
+        return all(
+            np.array_equal(getattr(self, name).numpy(force=True), getattr(self.moments, name))
+            for name in ("mean", "var")
+        )
+
+    def pass_through(self) -> dict[str, Tensor]:
+        """The state that leaves observations as they are, for good."""
+        return statistics(np.zeros(len(self.mean)), np.ones(len(self.mean)), math.inf, math.inf)
+
+
+def statistics(mean: np.ndarray, var: np.ndarray, count: float, clip: float = CLIP) -> dict[str, Tensor]:
+    values = {"mean": mean, "var": var, "count": count, "clip": clip}
+    return {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
+
+
+def in_policy(state: dict[str, Any]) -> dict[str, Any]:
+    """A normaliser's state under the names that it has in its policy's."""
+    return {f"{extractor}.normaliser.{name}": value for extractor in EXTRACTORS for name, value in state.items()}
+
+
+def keyed(space: spaces.Space) -> Any:
+    return space.items() if isinstance(space, spaces.Dict) else [(None, space)]
+
+
+def attach(policy: ActorCriticPolicy) -> None:
+    """Put a normaliser in front of the features extractors, through which each of SB3's methods goes."""
+    normaliser = Normaliser(policy.observation_space).to(policy.device)
+    if not normaliser.sizes:
+        return
+    for extractor in {policy.pi_features_extractor, policy.vf_features_extractor}:
+        _put_before(extractor, normaliser)
+    policy.features_extractor_class = partial(normalising, policy.features_extractor_class)  # type: ignore[assignment]
+    policy.register_load_state_dict_pre_hook(_admit_plain_weights)
+
+
+def normalising(kind: Callable[..., nn.Module], space: spaces.Space, **arguments: Any) -> nn.Module:
+    """How SB3 rebuilds the extractor from a file of `policy.save`, which holds this name."""
+    return _put_before(kind(space, **arguments), Normaliser(space))
+
+
+def normalise_input(extractor: Any, inputs: tuple[Any, ...]) -> Any:
+    return (extractor.normaliser(inputs[0]), *inputs[1:])
+
+
+def blank_input(keys: Collection[str], _: Any, inputs: tuple[Any, ...]) -> Any:
+    """A hook that shows the actor's extractor zeros in the place of what only the critic may see."""
+    return ({key: torch.zeros_like(part) if key in keys else part for key, part in inputs[0].items()}, *inputs[1:])
+
+
+def _put_before(extractor: nn.Module, normaliser: Normaliser) -> nn.Module:
+    extractor.normaliser = normaliser
+    extractor.register_forward_pre_hook(normalise_input, prepend=True)
+    return extractor
+
+
+def _admit_plain_weights(policy: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """A whole policy that was trained without statistics, such as PPO's, must go on seeing what it saw."""
+    unused = in_policy(policy.features_extractor.normaliser.pass_through())
+    if {name for name in policy.state_dict() if prefix + name not in state} == unused.keys():
+        state.update({prefix + name: value for name, value in unused.items()})

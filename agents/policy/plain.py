@@ -1,0 +1,85 @@
+"""A policy that is nothing but layers on the encoded observation, which compiled loops and NumPy can run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common import distributions
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
+from torch import nn
+
+from curvrl.agents.policy.heads import StateNoise
+from curvrl.agents.policy.normaliser import blank_input, normalise_input
+from curvrl.agents.policy.q_policy import QPolicy
+from curvrl.agents.policy.spaces import has_images
+from curvrl.agents.policy.structured import MixedDistribution, Remembering, StructuredPolicy
+from curvrl.dense.stack import Stack
+from curvrl.envs.pool.actor import ACTIVATIONS
+
+STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor)
+_ACTING = ("forward", "get_distribution", "extract_features", "_get_action_dist_from_latent", "evaluate_actions")
+_DISTRIBUTIONS = (
+    *(StateNoise, MixedDistribution, distributions.DiagGaussianDistribution, distributions.CategoricalDistribution),
+    *(distributions.MultiCategoricalDistribution, distributions.BernoulliDistribution),
+)
+
+
+@dataclass(frozen=True)
+class Plain:
+    """`value` is None where the policy computes its values in another way. `q` and `q_target` are a `QPolicy`'s."""
+
+    actor: Stack
+    value: Stack | None
+    q: list[Stack]
+    q_target: list[Stack]
+
+    @staticmethod
+    def of(network: Any) -> "Plain":
+        has_value = type(network).predict_values is ActorCriticPolicy.predict_values
+        value = Stack([*network.mlp_extractor.value_net, network.value_net]) if has_value else None
+        q, target = (
+            [Stack(own) for own in getattr(network, name)] if isinstance(network, QPolicy) else []
+            for name in ("q", "q_target")
+        )
+        return Plain(Stack(_actor_layers(network)), value, q, target)
+
+
+def why_not_plain(network: Any) -> str | None:
+    if has_images(network.observation_space):
+        return "the observations have images"
+    stock = next(kind for kind in (QPolicy, StructuredPolicy, ActorCriticPolicy) if isinstance(network, kind))
+    for name in _ACTING:
+        if getattr(getattr(network, name), "__func__", None) is not getattr(stock, name):
+            return f"the policy has its own {name}()"
+    if type(network.action_dist) not in _DISTRIBUTIONS:
+        return f"the policy's noise is a {type(network.action_dist).__name__}"
+    if type(network.pi_features_extractor) not in STOCK_EXTRACTORS or type(network.mlp_extractor) not in (
+        MlpExtractor,
+        Remembering,
+    ):
+        return "the policy has an extractor of its own"
+    for layer in _actor_layers(network):
+        is_known = type(layer).__name__ in ACTIVATIONS and type(layer) is getattr(nn, type(layer).__name__)
+        if not (is_known or (type(layer) is nn.Linear and layer.bias is not None)):
+            return f"the policy has a layer of {type(layer).__name__}"
+    return "the policy has hooks" if any(map(_has_hooks, network.modules())) else None
+
+
+def copied(layer: Any) -> tuple[Any, Any]:
+    """A layer as an `Actor` has it."""
+    if isinstance(layer, nn.Linear):
+        return np.array(layer.weight.numpy(force=True).T, order="C"), layer.bias.numpy(force=True).copy()
+    function, options = ACTIVATIONS[type(layer).__name__]
+    return function, [getattr(layer, option) for option in options]
+
+
+def _actor_layers(network: ActorCriticPolicy) -> list[nn.Module]:
+    return [*network.mlp_extractor.policy_net, network.action_net]
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    """Other than ours. The handle of a hook leads to its module's others."""
+    with module.register_forward_hook(print) as after, module.register_forward_pre_hook(print) as before:
+        hooks = [hook for handle in (before, after) for hook in (handle.hooks_dict_ref() or {}).values()]
+    return any(getattr(hook, "func", hook) not in (print, normalise_input, blank_input) for hook in hooks)

@@ -1,0 +1,253 @@
+"""A network, with all that lies between it and the environment."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.distributions import StateDependentNoiseDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor, nn
+
+from curvrl.agents.policy.heads import Head, head_for, masked
+from curvrl.agents.policy.normaliser import Normaliser, keyed
+from curvrl.agents.policy.plain import Plain, copied, why_not_plain
+from curvrl.agents.policy.q_policy import QPolicy
+from curvrl.agents.policy.spaces import name_of
+from curvrl.agents.policy.structured import Remembering
+from curvrl.curvature.base import Tensors
+from curvrl.curvature.layout import Layout
+from curvrl.envs.pool.actor import Actor
+from curvrl.envs.pool.parts import CHOICES, ActionParts, Encoder, leaf, standardised
+from curvrl.envs.worlds.batches import each
+
+
+class Inputs(NamedTuple):
+    """A batch for the actor, with a row for each sample. With a memory, a row is a window, and has a column a step."""
+
+    observations: Any  # for a plain policy without a memory, its features
+    masks: Tensor | None = None
+    state: Tensor | None = None
+    starts: Tensor | None = None
+    is_sample: Tensor | None = None
+
+    @property
+    def size(self) -> int:
+        return row_count(self.observations)
+
+    def rows(self, rows: Tensor | slice) -> "Inputs":
+        return Inputs._make(None if own is None else each(lambda part: part[rows], own) for own in self)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What it finds out about the network is cached, so make a new one if that may have been altered.
+
+    Attributes:
+        network: SB3's policy, on flat spaces and with our normaliser inside. It gives quantities in their own units.
+        critic_only: the keys that the actor is blind to.
+        outer: the user's normaliser, around the environment.
+    """
+
+    network: ActorCriticPolicy
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    scale_actions: bool
+    critic_only: tuple[str, ...] = ()
+    outer: VecNormalize | None = None
+
+    @cached_property
+    def head(self) -> Head:
+        return head_for(self.network.action_dist)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.observation_space)
+
+    @cached_property
+    def parts(self) -> ActionParts:
+        return ActionParts(self.action_space)
+
+    @cached_property
+    def why_not_plain(self) -> str | None:
+        return why_not_plain(self.network)
+
+    @cached_property
+    def plain(self) -> Plain | None:
+        return None if self.why_not_plain else Plain.of(self.network)
+
+    @cached_property
+    def compiled_layout(self) -> Layout | None:
+        """The actor's parameters, where the compiled loops can run it."""
+        if not (self.plain and self.plain.actor.dense) or self.state_size:
+            return None
+        return Layout(self.network, [getattr(self.network, "log_std", None), *self.plain.actor.parameters])  # type: ignore[list-item]
+
+    @cached_property
+    def normaliser(self) -> Normaliser | None:
+        own = getattr(self.network.pi_features_extractor, "normaliser", None)
+        return own if isinstance(own, Normaliser) else None
+
+    @cached_property
+    def state_size(self) -> int:
+        return body.size if isinstance(body := self.network.mlp_extractor, Remembering) else 0
+
+    @cached_property
+    def is_hidden(self) -> list[bool]:
+        """For each leaf of the observation, whether it is only for the critic."""
+        names = [f"{name_of(path)}/" for path, _ in self.encoder.leaves]
+        return [name.startswith(tuple(f"{key}/" for key in self.critic_only)) for name in names]
+
+    @cached_property
+    def action_scale(self) -> Tensor | None:
+        """Half of each quantity's range, where the update has to allow for it."""
+        half, last = self.parts.high / 2 - self.parts.low / 2, self.network.action_net
+        if self.network.squash_output or not (self.scale_actions and type(last) is nn.Linear and (half != 1).any()):
+            return None
+        return torch.tensor(np.where(half > 0, half, 1), device=self.network.device)
+
+    def mean_log_std(self) -> float | None:
+        """In half ranges, where the noise is the same in every state."""
+        log_std, scale = getattr(self.network, "log_std", None), self.action_scale
+        if log_std is None or self.network.use_sde:
+            return None
+        return float((log_std.detach() - (0 if scale is None else scale.log())).mean())
+
+    def shown(self, rows: np.ndarray, log_probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Sampled rows and their log-probabilities, as the network's own `forward` gives them."""
+        if not (isinstance(self.network, QPolicy) and self.network.squash_output):
+            return rows, log_probs
+        return self.parts.unsquashed(rows), log_probs - np.log(
+            np.maximum(self.parts.high / 2 - self.parts.low / 2, 1e-30)
+        ).sum()
+
+    # From raw observations.
+
+    def seen(self, raw: Any) -> Any:
+        """As the agent is shown them now."""
+        return raw if self.outer is None else self.outer.normalize_obs(raw)
+
+    def flat(self, seen: Any) -> Any:
+        """One observation or a batch, in the network's space."""
+        found = {}
+        for (path, space), (key, wanted) in zip(
+            self.encoder.leaves, keyed(self.network.observation_space), strict=True
+        ):
+            values = np.asarray(leaf(seen, path))
+            if is_image_space(wanted):
+                values = maybe_transpose(values, wanted)
+            elif space.shape != wanted.shape or (isinstance(space, CHOICES) and np.any(space.start)):
+                values = values - getattr(space, "start", 0)
+                values = values.reshape(values.shape[: values.ndim - len(space.shape)] + wanted.shape)
+            found[key] = values
+        return found.get(None, found)
+
+    def tensors(self, raw: Any) -> Any:
+        return each(lambda part: torch.as_tensor(part, device=self.network.device), self.flat(self.seen(raw)))
+
+    def features(self, raw: Any) -> np.ndarray:
+        """What a plain policy's critic gets from its extractor."""
+        return standardised(self.encoder(raw), *self.statistics())
+
+    def inputs(self, raw: Any, masks: np.ndarray | None = None) -> Inputs:
+        """For an actor without a memory."""
+        seen = self.plain.actor.tensor(self.for_actor(self.features(raw))) if self.plain else self.tensors(raw)
+        return Inputs(seen, None if masks is None else torch.as_tensor(masks, device=self.network.device))
+
+    def for_actor(self, features: np.ndarray) -> np.ndarray:
+        return (
+            features * np.repeat(np.logical_not(self.is_hidden), self.encoder.sizes) if self.critic_only else features
+        )
+
+    def statistics(self) -> Any:
+        """The mean, gain and clip of the encoded observation, whoever keeps them."""
+        if (outer := self.outer) is None or not outer.norm_obs:
+            own = self.normaliser
+            found = (own.mean, own.gain(), own.clip) if own else map(torch.tensor, (0, 1, np.inf))
+            return tuple(part.numpy(force=True).astype(np.float32) for part in found)
+        columns = []
+        for (path, _), size in zip(self.encoder.leaves, self.encoder.sizes, strict=True):
+            kept = outer.obs_rms.get(path[0]) if isinstance(outer.obs_rms, dict) else outer.obs_rms
+            values = (kept.mean, (kept.var + outer.epsilon) ** -0.5, outer.clip_obs) if kept else (0, 1, np.inf)
+            columns.append([np.resize(own, size) for own in values])
+        return tuple(np.hstack(columns, dtype=np.float32))
+
+    def observe(self, raw: Any) -> None:
+        """Let the statistics take in a batch."""
+        if (own := self.normaliser) is None:
+            return
+        if self.plain:
+            return own.update(self.encoder(raw))
+        flat, columns = self.flat(raw), []
+        for key, space in keyed(self.network.observation_space):
+            if key in own.sizes:  # SB3 divides images before they reach the normaliser
+                unit = 255 if self.network.normalize_images and is_image_space(space) else 1
+                columns.append(Encoder(space)(flat if key is None else flat[key]) / unit)
+        own.update(np.hstack(columns))
+
+    # The networks.
+
+    def remembering(self, state: Any, starts: Tensor | None = None) -> AbstractContextManager[list[Any]]:
+        """A context in which the network goes on from `state`. Its list ends with the next one."""
+        if not isinstance(body := self.network.mlp_extractor, Remembering):
+            return nullcontext([state])
+        return body.going_on_from(torch.as_tensor(state, device=self.network.device), starts)
+
+    def outputs(self, inputs: Inputs) -> Tensors:
+        """The parameters of the action's distribution, by plain torch."""
+        observations, masks, state, starts, is_sample = inputs
+        if self.plain and not self.state_size:
+            log_std = getattr(self.network, "log_std", None)
+            return masked((self.plain.actor.modules(observations), *([] if log_std is None else [log_std])), masks)
+        if is_sample is None:
+            return masked(self.head.outputs(self._distribution(observations)), masks)
+        with self.remembering(state, starts):
+            outputs = self.head.outputs(self._distribution(each(lambda part: part.flatten(0, 1), observations)))
+        kept = tuple(own[is_sample.flatten()] if own.ndim > 1 else own for own in outputs)
+        return masked(kept, None if masks is None else masks[is_sample])
+
+    @torch.no_grad()
+    def values(self, raw: Any, states: np.ndarray) -> np.ndarray:
+        if self.plain and self.plain.value:
+            return self.plain.value(self.critic_inputs(raw, states))[:, 0]
+        has_own_forward = type(self.network).forward not in (ActorCriticPolicy.forward, QPolicy.forward)
+        with (
+            self.remembering(states),
+            torch.random.fork_rng([], enabled=has_own_forward),
+        ):  # SB3 asks that, which samples
+            inputs = self.tensors(raw)
+            values = self.network(inputs)[1] if has_own_forward else self.network.predict_values(inputs)
+        return values.numpy(force=True).ravel()
+
+    def critic_inputs(self, raw: Any, states: np.ndarray) -> np.ndarray:
+        return np.hstack([self.features(raw), states]) if self.state_size else self.features(raw)
+
+    def copy_actor(self) -> Actor:
+        assert self.plain is not None
+        network, (mean, gain, clip) = self.network, self.statistics()
+        log_std, body = getattr(network, "log_std", None), network.mlp_extractor
+        noise = np.zeros(0) if log_std is None else log_std.numpy(force=True).copy()
+        layers = [copied(layer) for layer in self.plain.actor.modules]
+        cell = [copied(own) for own in (body.of_features, body.of_state)] if self.state_size else []
+        statistics = mean, self.for_actor(gain), clip
+        return Actor(self.encoder, statistics, layers, self.parts, None if network.squash_output else noise, cell)
+
+    def _distribution(self, observations: Any) -> Any:
+        noise = self.network.action_dist
+        if not isinstance(noise, StateDependentNoiseDistribution):
+            return self.network.get_distribution(observations)
+        # SB3 hides from the graph that this std depends on the features, but the KL feels it all the same.
+        before, noise.learn_features = noise.learn_features, True
+        try:
+            return self.network.get_distribution(observations)
+        finally:
+            noise.learn_features = before
+
+
+def row_count(observations: Any) -> int:
+    return len(next(iter(observations.values())) if isinstance(observations, dict) else observations)

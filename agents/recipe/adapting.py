@@ -1,0 +1,121 @@
+"""What the score gradient measures of a task: the horizon that it needs, and the cost of its first noise."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from curvrl.envs.pool.parts import ActionParts
+from curvrl.envs.pool.rollout import Rollout
+from curvrl.envs.worlds.batches import each
+
+LONG = {"gamma": 0.999, "gae_lambda": 0.98, "noise_correlation": 0.8}
+_OPENINGS = 16  # in one window
+_LATE = 4  # horizons into an episode
+_SHORT_EPISODES = 64  # with so many before a first window is full, the horizon covers most of an episode
+_CARRIED_OVER = 0.25
+_WINDOWS = 2  # in a row
+_ENDING_WEIGHT = 0.05
+_FEWEST_STEPS = 200
+_LOWEST_LAMBDA = 0.8
+
+
+@dataclass
+class Horizon:
+    """It watches for two signs that the undiscounted return needs a longer horizon than the schedule's.
+
+    Episodes may end far beyond it, as when a robot that has learned to run falls. And learning may raise the rewards
+    of an episode's first horizon and not the later ones: the policy is spending what it starts with.
+
+    Attributes:
+        ending_age: the running mean length of the episodes that terminate.
+        first_window: the first openings' mean reward, that mean's variance, and the mean reward of later steps.
+        is_long: whether the second sign has been seen.
+        short_lambda: what stands for `gae_lambda` until then, where the state changes quickly.
+    """
+
+    ending_age: float = 0.0
+    first_window: list[float] = field(default_factory=list)
+    is_long: bool = False
+    is_watching: bool = True
+    short_lambda: float | None = None
+
+    def __post_init__(self) -> None:
+        self._in_a_row = self._ended = self._late_count = 0
+        self._late_sum, self._openings = 0.0, list[float]()
+        self.forget()
+
+    def forget(self) -> None:
+        """All worlds start an episode."""
+        self._ages, self._sums = np.zeros(1, int), np.zeros(1)
+
+    def watch(self, rollout: Rollout, gamma: float) -> bool:
+        """Whether this is the rollout that makes it `is_long`. `gamma` is the run's first."""
+        for _, _, info in rollout.endings:
+            if "episode" in info and not info.get("TimeLimit.truncated"):
+                self.ending_age += _ENDING_WEIGHT * (int(info["episode"]["l"]) - self.ending_age)
+        if not self.is_watching or gamma >= LONG["gamma"]:
+            return False
+        span = round(1 / (1 - gamma))
+        self._sort_by_age(rollout, span)
+        if len(self._openings) >= _OPENINGS and self._late_count >= _OPENINGS * span:
+            self._judge()
+            self._late_sum, self._late_count, self._openings = 0.0, 0, []
+        elif not self.first_window and self._ended >= _SHORT_EPISODES:
+            self.is_watching = False
+        return self.is_long
+
+    def _sort_by_age(self, rollout: Rollout, span: int) -> None:
+        for rewards, dones, counts in zip(rollout.rewards, rollout.dones, ~rollout.idle, strict=True):
+            ages, sums = self._ages + counts, self._sums + rewards
+            self._openings += (sums[ages == span] / span).tolist()
+            late = rewards[ages > _LATE * span]
+            self._late_sum, self._late_count = self._late_sum + float(late.sum()), self._late_count + len(late)
+            self._ages, self._sums = ages * ~dones, sums * ~dones
+        self._ended += int(rollout.dones.sum())
+
+    def _judge(self) -> None:
+        opening, late = float(np.mean(self._openings)), self._late_sum / self._late_count
+        variance = float(np.var(self._openings, ddof=1)) / len(self._openings)
+        first_opening, first_variance, first_late = self.first_window = self.first_window or [opening, variance, late]
+        gain = opening - first_opening
+        is_spending = gain > 2 * math.sqrt(variance + first_variance) and late - first_late < _CARRIED_OVER * gain
+        self._in_a_row = self._in_a_row + 1 if is_spending else 0
+        if self._in_a_row >= _WINDOWS:
+            self.is_long, self.is_watching = True, False
+
+
+def persistence(rollout: Rollout) -> float:
+    """The median correlation of an observed number with its next value, or 1 where that is unknown.
+
+    Once the state has moved on, further rewards add more of later actions' noise than of this action's effect.
+    """
+    usable, parts = ~(rollout.dones | rollout.idle), list[np.ndarray]()
+    each(lambda part: parts.append(part.reshape(*part.shape[:2], -1)), rollout.observations)
+    numbers = np.dstack(parts).astype(float)
+    before, after = numbers[:-1][usable], numbers[1:][usable]
+    if len(before) < _FEWEST_STEPS or not (varies := np.ptp(before, axis=0) > 0).any():
+        return 1.0
+    changes = np.square(after - before).mean(axis=0)[varies] / (2 * before.var(axis=0)[varies])
+    return max(round(1 - float(np.median(changes)), 2), _LOWEST_LAMBDA)
+
+
+def excess_noise(rollout: Rollout, parts: ActionParts) -> float:
+    """How much too high the log std is, where the cost of large actions makes an episode's early end its best.
+
+    The rest of the noise costs half of what a step without any would earn.
+    """
+    usable, low, high = ~(rollout.dones | rollout.idle), parts.low, parts.high
+    can_end = any(not info.get("TimeLimit.truncated") for _, _, info in rollout.endings)
+    rewards = rollout.rewards[usable].astype(float)
+    if not (parts.quantities and can_end and len(rewards) >= _FEWEST_STEPS and rewards.mean() < 0):
+        return 0.0
+    half = np.where(high > low, high / 2 - low / 2, 1)
+    actions = (rollout.actions[usable][:, : len(low)] - (low / 2 + high / 2)) / half
+    efforts = np.square(actions.clip(-1, 1)).sum(axis=1, dtype=float)
+    if not efforts.std():
+        return 0.0
+    (slope, at_rest), covariance = np.polyfit(efforts, rewards, 1, cov=True)
+    if at_rest < max(3 * math.sqrt(covariance[1, 1]), -rewards.mean() / 3):  # idling earns little, or nothing for sure
+        return 0.0
+    return max(math.log(-slope * actions.var(axis=0).sum() / (at_rest / 2)) / 2, 0.0)

@@ -1,0 +1,33 @@
+"""What holds for one update."""
+
+from dataclasses import dataclass
+
+from curvrl.agents.recipe.settings import Recipe
+
+
+@dataclass(frozen=True)
+class Now:
+    """The schedules' and the adaptations' values. The `recipe` has those that neither moves.
+
+    Attributes:
+        progress: from 0 to 1 over the run.
+        rounds: the actor's steps, each of which is followed by a fit of the critic.
+        critic_work: the epochs or the minibatches of that fit.
+        explorers: the share of the worlds that stray from the policy, and `straying` how far.
+        multiplier: the reward that a unit of cost takes away.
+    """
+
+    recipe: Recipe
+    progress: float
+    gamma: float
+    gae_lambda: float
+    noise_correlation: float
+    kl_bound: float
+    ent_coef: float
+    learning_rate: float
+    target_entropy: float
+    rounds: int
+    critic_work: int
+    explorers: float
+    straying: float
+    multiplier: float

@@ -1,0 +1,169 @@
+"""The rules that give a value to each setting that the user has left open."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from curvrl.agents.recipe.presets import ON_POLICY, preset
+from curvrl.agents.recipe.settings import Recipe, family, merge
+from curvrl.errors import require
+
+#: These stay None in a resolved recipe unless they are given, since a value that is given holds.
+FOLLOWING_THE_RUN = ("gamma", "final_gamma", "gae_lambda", "log_std_init", "n_critic_updates")
+#: The settings that only one gradient has, each with the values that ask for nothing: off, and the default.
+ONLY_FOR: dict[str, dict[str, tuple[Any, ...]]] = {
+    "score": {
+        "preset": (None,),
+        "reused_rollouts": (0, 3),
+        "final_std_ratio": (None, 0.35),
+        "bound_coef": (0, 1),
+        "use_sde": (False,),
+        "sub_sampling_factor": (1,),
+        "normalize_advantage": (True,),
+        "adapt_noise": (False,),
+    },
+    "pathwise": {"replay_size": (1_000_000,), "target_entropy": (-1,), "n_critics": (1,), "relabelled_goals": (0, 4)},
+}
+_MANY_INPUTS, _SEVERAL_ACTIONS, _FEW_ACTIONS, _MANY_ACTIONS = 40, 3, 4, 13
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that the rules may know.
+
+    Attributes:
+        quantities, free_logits: the continuous actions; and the options of each choice or switch, but one.
+        inputs: the numbers in an observation, or 0 where it has images.
+        why_no_q: what a Q critic cannot do here. own_policy: what the user has given of a policy or its buffer.
+    """
+
+    quantities: int
+    free_logits: int
+    inputs: int
+    after_cnn: bool = False
+    has_goals: bool = False
+    why_no_q: str | None = None
+    own_policy: str | None = None
+
+
+def asking_for(gradient: str, settings: Mapping[str, Any]) -> list[str]:
+    return [name for name, idle in ONLY_FOR[gradient].items() if settings.get(name) not in (None, *idle)]
+
+
+def shared_gradient(values: Mapping[str, Iterable[Any]]) -> dict[str, str]:
+    """What keeps runs on one gradient as these settings take each of their values, unless it is among them."""
+    asked = [
+        own for own in ONLY_FOR if any(asking_for(own, {name: value}) for name in values for value in values[name])
+    ]
+    require(
+        "gradient" in values or len(asked) < 2,
+        "Some of these values are only for each of the two gradients. Vary them in turn.",
+    )
+    return {"gradient": asked[0]} if asked and "gradient" not in values else {}
+
+
+def choose_gradient(given: Mapping[str, Any], task: Task) -> tuple[str, str | None]:
+    """The gradient, and a sentence if a setting has made it another than the task alone would."""
+    usual = "pathwise" if not task.why_no_q and (task.quantities >= _MANY_ACTIONS or task.has_goals) else "score"
+    of_score, of_q = asking_for("score", given), asking_for("pathwise", given)
+    if gradient := given.get("gradient"):
+        advice = 'Use gradient="score" (--gradient score).'
+        require(
+            gradient == "score" or not task.why_no_q, f"The pathwise gradient cannot take {task.why_no_q}. {advice}"
+        )
+        lacking = [name for name in of_score if name != "preset"] if gradient == "pathwise" else of_q
+        require(
+            not lacking,
+            f"The {gradient} gradient has no {', '.join(lacking)}. Leave that out, or take the other gradient.",
+        )
+        return gradient, None
+    of_score += filter(None, [task.own_policy])
+    require(
+        not (of_q and task.why_no_q),
+        f"Only the pathwise gradient has {', '.join(of_q)}, and it cannot take {task.why_no_q}.",
+    )
+    require(
+        not (of_q and of_score), f"No gradient has both {', '.join(of_q)} and {', '.join(of_score)}. Name the gradient."
+    )
+    gradient = "pathwise" if of_q else "score" if of_score else usual
+    if task.has_goals and task.why_no_q:
+        return gradient, f"No goals are relabelled, since the pathwise gradient cannot take {task.why_no_q}."
+    reason = f"The gradient is {gradient}, not {usual}, since you give {', '.join(of_q or of_score)}."
+    return gradient, None if gradient == usual else reason
+
+
+def resolve(given: Mapping[str, Any], task: Task) -> Recipe:
+    """With nothing left to a preset. `given` has the gradient."""
+    recipe = Recipe.parse(given)
+    chosen = merge(preset(recipe.preset, recipe.provider, recipe.use_sde), recipe.given())
+    rules = {name: value for name, value in defaults(recipe, task).items() if name not in FOLLOWING_THE_RUN}
+    values = merge(dict(recipe), rules, chosen)
+    require(values["final_gamma"] is None or values["gamma"] != 1, "With a final_gamma, gamma must be below 1.")
+    values["n_steps"] = values["n_steps"] or math.ceil(usual_samples(values["gradient"]) / values["n_envs"])
+    return Recipe.parse(values)
+
+
+def usual_samples(gradient: str | None) -> int:
+    return 2048 if gradient == "score" else 256
+
+
+def defaults(recipe: Recipe, task: Task) -> dict[str, Any]:
+    own = _for_score(recipe, task) if recipe.gradient == "score" else _for_pathwise(task)
+    options = own.pop("provider_options")
+    if family(recipe.provider) != "adacurv":
+        options = {} if ":" in recipe.provider else {"damping": options["damping"]}
+    return {**own, "provider_options": options}
+
+
+def spare_noise(recipe: Recipe, task: Task) -> float:
+    """One or two actions share the variance of three, since all the exploring falls to them."""
+    has_spare = task.quantities and recipe.gradient == "score" and not recipe.use_sde
+    return math.log(max(_SEVERAL_ACTIONS / task.quantities, 1)) / 2 if has_spare else 0.0
+
+
+def _for_pathwise(task: Task) -> dict[str, Any]:
+    return {
+        **ON_POLICY,
+        "provider_options": {"damping": 0.05, "beta1": 0.5, "beta2": 0.5, "max_steps": 4},
+        "overlap": 0.5,
+        "target_kl": 0.05,
+        "gamma": 0.98,
+        "gae_lambda": 0.7,
+        "log_std_init": -0.25,
+        "actor_layers": (64, 64),
+        "actor_activation": "relu",
+        "critic_layers": (128, 128),
+        "critic_activation": "relu",
+        "critic_weight_decay": 0.01,
+    }
+
+
+def _for_score(recipe: Recipe, task: Task) -> dict[str, Any]:
+    count, layers = max(task.quantities, 1), () if task.after_cnn else (64, 64)
+    # The joint KL, and so the Fisher matrix, grows with the number of actions. The damping keeps pace.
+    own: dict[str, Any] = {"provider_options": {"damping": round(0.1 * count, 6)}, "n_critic_updates": 10}
+    for_choices = min(task.free_logits, 3) / 100
+    if task.quantities:
+        own["provider_options"] |= {"beta1": 0.2, "beta2": 0.2}  # more momentum drives the noise down too soon
+        own |= {"reused_rollouts": 3, "overlap": 0.5, "gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.92}
+        own["fisher_share"] = 1.0  # with less, a robot that can fall finds its gait later
+        # With many inputs more of the gradient is noise, so a shorter step gets further.
+        share = 1 if recipe.preset else min(_MANY_INPUTS / max(task.inputs, 1), 1)
+        own["target_kl"] = 0.01 * max(share * count, 1) + for_choices
+        own["noise_correlation"] = 0.5 if count <= _FEW_ACTIONS else 0.0  # few have all the exploring to do
+    elif task.after_cnn:
+        own |= {**ON_POLICY, "gamma": 0.99, "gae_lambda": 0.98, "target_kl": 0.01}
+    else:
+        # The long horizon finds a reward that only the episode's end pays, as a landing's.
+        own |= {"reused_rollouts": 3, "overlap": 0.0, "fisher_share": 0.25}
+        own |= {"gamma": 0.997, "gae_lambda": 0.98, "target_kl": max(for_choices, 0.01)}
+    return {
+        **own,
+        # State-dependent noise adds up over the last layer's features.
+        "log_std_init": -2.0 if recipe.use_sde else -0.25 + spare_noise(recipe, task),
+        "actor_layers": layers,
+        "critic_layers": layers,
+        # In small swing-up tasks, whose returns start negative, a ReLU critic teaches the policy to hang still.
+        "critic_activation": "tanh" if 0 < task.quantities < _SEVERAL_ACTIONS else "relu",
+    }

@@ -1,0 +1,149 @@
+"""Every setting of an agent, declared once for Python and the commands."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from curvrl.common.settings import Settings
+from curvrl.errors import require
+
+Activation = Literal["tanh", "relu", "elu", "gelu", "silu", "leakyrelu"]
+#: What the networks are made from.
+BUILT_IN = (
+    *("gradient", "actor_layers", "actor_activation", "critic_layers", "critic_activation", "n_critics", "critic_only"),
+    *("normalize", "normalize_observations", "use_sde", "memory"),
+)
+
+
+class Recipe(Settings):
+    """What is given wins over the preset, and the preset over the rules. None in a resolved one follows the run."""
+
+    provider: str = "adacurv-adam"
+    """cg, adacurv-adam, adacurv-amsgrad, adacurv-adagrad, shp, kfac, or module:Class."""
+    provider_options: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the provider, such as damping=0.3 shrinkage=lanczos."""
+    preset: Literal["plain", "thesis", "basketball"] | None = None
+    """Other defaults: plain has no schedules, reuse or normalisation, and thesis is the thesis's table D.2."""
+    gradient: Literal["score", "pathwise"] | None = None
+    """score weights actions by their advantages. pathwise, the default for over 12 actions, goes through a Q critic."""
+    effort: PositiveFloat = 1.0
+    """Multiplies the learner's arithmetic for each sample, and so what it learns from each."""
+    n_envs: PositiveInt = 16
+    """Copies of an environment that is given by its id."""
+    n_steps: PositiveInt | None = None
+    """Steps of each copy in one update. By default, 2048 over all copies."""
+    target_kl: PositiveFloat | Callable[[float], float] | None = None
+    """The bound on the joint KL of an update. By default it grows with the number of actions or choices."""
+    gamma: float | None = Field(None, ge=0, le=1)
+    """The discount. By default it starts at 0.98 for continuous actions and 0.997 for others, but 0.99 from images."""
+    final_gamma: float | None = Field(None, ge=0, lt=1)
+    """The discount at the end of the run. By default, 0.993 for continuous actions, unless gamma is given."""
+    adapt_horizon: bool | None = None
+    """Fit the discount and gae_lambda to what the run shows. By default, those of them that are not given."""
+    gae_lambda: float | None = Field(None, ge=0, le=1)
+    """The weight of longer returns in the advantages. By default, 0.92 for continuous actions and 0.98 for others."""
+    reused_rollouts: NonNegativeInt | None = None
+    """Earlier rollouts that the actor learns from again. By default 3, but 0 for choices from images."""
+    overlap: float | None = Field(None, ge=0, lt=1)
+    """The share of a rollout that workers play during the update before it. By default, half for a Box."""
+    fisher_share: float | None = Field(None, gt=0, le=1)
+    """The share of new samples, 256 at least, in the Fisher matrix. By default all, but a quarter for choices."""
+    stagger: bool = True
+    """Give up the worlds' first episodes at different times, so that each rollout holds all stages of an episode."""
+    normalize: bool = True
+    """Scale rewards, and by default observations, by running statistics, unless the environment does."""
+    normalize_observations: bool | None = None
+    """By default as normalize, except in front of a features extractor of your own."""
+    scale_actions: bool = True
+    """Measure the noise, the first weights and the damping as if each action's range were -1 to 1."""
+    normalize_advantage: bool = True
+    """Standardise each batch of advantages."""
+    line_search_shrinking_factor: float = Field(0.8, gt=0, lt=1)
+    """What TRPO multiplies a refused step by."""
+    line_search_max_iter: PositiveInt = 10
+    """The most candidates that TRPO tries."""
+    sub_sampling_factor: PositiveInt = 1
+    """Update the actor from every n-th sample only."""
+    actor_layers: tuple[PositiveInt, ...] | None = None
+    """The widths of the actor's hidden layers. By default 64 64, and none after a CNN."""
+    memory: int = Field(0, ge=0, le=4096)
+    """The numbers that the actor carries from step to step, in a GRU. MlpLstmPolicy and its kin have 64."""
+    actor_activation: Activation = "tanh"
+    """The actor's activation."""
+    log_std_init: float | None = None
+    """The log of the first action noise. By default, -0.25; more for one or two actions, and -2 with use_sde."""
+    adapt_noise: bool | None = None
+    """Narrow that noise if its cost makes it best to end an episode. On, unless log_std_init is given."""
+    noise_correlation: float | None = Field(None, ge=0, lt=1)
+    """Between the action noise of one step and the next. By default 0.5 for up to four continuous actions."""
+    final_std_ratio: PositiveFloat | None = 0.35
+    """Steer the action noise to this share of its first size at the end of the run. None or use_sde leaves it free."""
+    bound_coef: NonNegativeFloat = 1.0
+    """The weight of a penalty on mean actions outside their bounds."""
+    ent_coef: NonNegativeFloat = 0.0
+    """The weight of the policy's entropy in the objective."""
+    anneal: bool = True
+    """Let that weight, the KL bound and the noise's correlation fall in a line, to a twentieth at the run's end."""
+    use_sde: bool = False
+    """State-dependent exploration."""
+    sde_sample_freq: int = -1
+    """Steps between draws of that noise; -1 is once a rollout."""
+    critic_layers: tuple[PositiveInt, ...] | None = None
+    """The widths of the critic's hidden layers, with the same default."""
+    critic_activation: Activation | None = None
+    """The critic's activation. By default relu, but tanh for one or two continuous actions."""
+    critic_weight_decay: NonNegativeFloat = 0.0
+    """The critic's L2 penalty."""
+    learning_rate: NonNegativeFloat | Callable[[float], float] = 1e-3
+    """The critic's rate."""
+    batch_size: PositiveInt = 256
+    """The critic's minibatch."""
+    n_critic_updates: NonNegativeInt | None = None
+    """The critic's epochs for each rollout, 10 by default. With the pathwise gradient, its minibatches."""
+    n_critics: PositiveInt = 1
+    """The pathwise gradient's Q networks, of which the targets believe the lowest."""
+    critic_only: tuple[str, ...] = ()
+    """Keys of the observation that only the critic sees. The actor and the exported file do without them."""
+    cost_limit: NonNegativeFloat | None = None
+    """A bound on the expected sum of info["cost"] over an episode."""
+    relabelled_goals: NonNegativeInt = 4
+    """Goals reached later in the episode that stand in for each real one, where the environment has compute_reward."""
+    replay_size: int = Field(1_000_000, ge=1000)
+    """The most observations that the pathwise gradient replays, in at most 2 GB."""
+    target_entropy: float = Field(-1.0, lt=math.log(2))
+    """The entropy, for each action from -1 to 1, that the pathwise gradient steers to. With anneal, from 0."""
+
+    def given(self) -> dict[str, Any]:
+        """The recipe's settings that were chosen. None is a choice only where it turns the noise's steering off."""
+        chosen = {name: getattr(self, name) for name in Recipe.model_fields if name in self.model_fields_set}
+        return {name: value for name, value in chosen.items() if value is not None or name == "final_std_ratio"}
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """A resolved recipe with other values, which then hold: no schedule or adaptation overrides them."""
+        for name in changes.keys() & BUILT_IN:
+            kept = getattr(self, name)
+            wanted = getattr(self.parse({name: changes[name]}), name)
+            require(wanted == kept, f"An agent keeps its {name}, {kept}. For another, make a new agent.")
+        require(changes.get("preset", self.preset) == self.preset, "An agent keeps its preset. Make a new agent.")
+        implied: dict[str, Any] = {"final_gamma": None} if "gamma" in changes else {}
+        if self.adapt_horizon and changes.keys() & {"gamma", "final_gamma", "gae_lambda"}:
+            implied["adapt_horizon"] = None
+        return self.parse({**dict(self), **implied, **changes})
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win. Options are merged name by name, but go with a provider that is replaced by another kind."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        if "provider" in merged and family(layer.get("provider", merged["provider"])) != family(merged["provider"]):
+            merged.pop("provider_options", None)
+        for name, value in layer.items():
+            both = isinstance(value, dict) and isinstance(merged.get(name), dict)
+            merged[name] = {**merged[name], **value} if both else value
+    return merged
+
+
+def family(provider: object) -> str:
+    return str(provider).partition("-")[0]

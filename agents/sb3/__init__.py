@@ -1,0 +1,1 @@
+"""What only Stable-Baselines3 needs: its attributes, callbacks, buffer, wrappers and logs."""

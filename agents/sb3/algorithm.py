@@ -1,0 +1,352 @@
+"""A trainer as SB3 knows an algorithm: its settings, policy and counters as attributes, its environment, its state."""
+
+import dataclasses
+import math
+import warnings
+from collections import deque
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.utils import FloatSchedule
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from curvrl.agents.collect.collector import has_masks
+from curvrl.agents.memory.goals import has_goal_keys
+from curvrl.agents.policy import normaliser
+from curvrl.agents.policy.building import ALIASES, Blueprint
+from curvrl.agents.policy.spaces import encode_space, has_images, require_same_spaces
+from curvrl.agents.recipe import rules
+from curvrl.agents.recipe.settings import Recipe
+from curvrl.agents.sb3 import arguments, outer
+from curvrl.agents.sb3.buffer import make_buffer
+from curvrl.agents.sb3.logs import NAMED
+from curvrl.agents.sb3.own_env import OwnEnv, vectorised
+from curvrl.agents.trainer import Trainer
+from curvrl.agents.update.solver import Solver
+from curvrl.agents.update.steps import FullStep
+from curvrl.envs.source import Source
+from curvrl.envs.worlds.actions import action_map
+from curvrl.envs.worlds.normalisers import bypass_normalisers
+from curvrl.errors import require
+from curvrl.providers import Provider, make_provider
+from curvrl.providers.registry import describe
+
+_SETTINGS = Recipe.model_fields.keys() - {"n_envs"}
+_OF_SB3 = (
+    "rollout_buffer_class",
+    "rollout_buffer_kwargs",
+    "stats_window_size",
+    "tensorboard_log",
+    "policy_kwargs",
+    "verbose",
+    "seed",
+    "device",
+)
+_PLACEHOLDERS = (
+    "learning_rate",
+    "n_steps",
+    "gamma",
+    "gae_lambda",
+    "ent_coef",
+    "vf_coef",
+    "max_grad_norm",
+    "use_sde",
+    "sde_sample_freq",
+)
+_MADE_LATER = (
+    *("trainer", "surroundings", "observation_space", "action_space", "n_envs", "rollout_buffer", "_own_attributes"),
+    *("source", "_run", "_saved_recipe", "_shown_policy", "_lacks_replay", "_blueprint", "_makes_worlds", "_session"),
+)
+_OF_EPISODES = ("r", "l", "t", *NAMED)  # a Monitor may add anything else
+
+
+@dataclasses.dataclass
+class Surroundings:
+    """What the policy must be used with, which is remembered for when the environment is not at hand.
+
+    Attributes:
+        raw_space: of the observations, before SB3 puts an image's channels first.
+        outer, actions, robot: a VecNormalize's statistics; what wrappers do to actions; and how to drive the robot.
+    """
+
+    raw_space: Any
+    is_masked: bool = False
+    has_goals: bool = False
+    outer: dict[str, Any] | None = None
+    actions: dict[str, Any] | None = None
+    robot: dict[str, Any] | None = None
+
+
+class Algorithm(OnPolicyAlgorithm):
+    policy_aliases: ClassVar = ALIASES
+    step_rule: ClassVar[type[FullStep]]
+    trainer: Trainer
+    surroundings: Surroundings
+    planned_steps: int | None = None
+    source: Source | None = None  # of an environment that is made when it is first needed
+    _saved_recipe: Recipe | None = None
+    _shown_policy: Any = None
+    _lacks_replay = False
+    _run: Mapping[str, Any] = MappingProxyType({})  # the config of the run that it was opened from
+
+    def __init__(self, policy: Any, env: Any, named: dict[str, Any], settings: dict[str, Any]) -> None:
+        """`named` has the arguments of the agent's constructor that are not None."""
+        theirs = {name: named[name] for name in _OF_SB3 if name in named}
+        placeholders: dict[str, Any] = dict.fromkeys(_PLACEHOLDERS, 0)
+        super().__init__(ActorCriticPolicy, None, **placeholders, **theirs, _init_setup_model=False)  # type: ignore[arg-type]
+        ours = {
+            name: value for name, value in named.items() if name in (*Recipe.model_fields, "cg_damping", "cg_max_steps")
+        }
+        self._given = Recipe.parse(arguments.settings_of(settings | ours)).given()
+        self._policy, self._provider, self._chooses_device = policy, named["provider"], named["device"] == "auto"
+        self.planned_steps = planned = named.get("planned_steps")
+        require(planned is None or planned >= 1, f"planned_steps must be positive, not {planned}.")
+        if env is not None:
+            self._start_with(env)
+            require(
+                self.surroundings.has_goals or not settings.get("replay_buffer_class"),
+                "HerReplayBuffer needs achieved_goal and desired_goal in the observation, and compute_reward.",
+            )
+        self._own_attributes = {*vars(self), *_MADE_LATER}  # any other is a subclass's or the user's, and is saved
+
+    @property
+    def recipe(self) -> Recipe:
+        """The settings, which `policy_kwargs` override. Each is also an attribute. None follows the run."""
+        name, options = describe(self.trainer.solver.provider) or (
+            self.trainer.recipe.provider,
+            self.trainer.recipe.provider_options,
+        )
+        return self.trainer.recipe.model_copy(update={"provider": name, "provider_options": options})
+
+    def __getattr__(self, name: str) -> Any:
+        own = vars(self)
+        if name not in _SETTINGS or "_given" not in own:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if "trainer" not in own:
+            return own["_provider"] if name == "provider" else getattr(Recipe.parse(own["_given"]), name)
+        trainer, value = self.trainer, getattr(self.recipe if name == "provider_options" else self.trainer.recipe, name)
+        if name in ("provider", "n_steps"):
+            return trainer.solver.provider if name == "provider" else value * trainer.recipe.n_envs // self.n_envs
+        if value is not None or (name == "final_gamma" and trainer.recipe.gamma is not None):
+            return value
+        usual = rules.defaults(trainer.recipe, trainer.task) | {"log_std_init": trainer.course.first_log_std}
+        return usual.get(name) if name in rules.FOLLOWING_THE_RUN else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _SETTINGS:
+            super().__setattr__(name, value)
+        elif "trainer" in vars(self):
+            self.change({name: value})
+        elif "_given" in vars(self):  # or else it is SB3's constructor, with its placeholders
+            self._given |= Recipe.parse(arguments.settings_of({name: value})).given()
+            self._provider = value if name == "provider" else self._provider
+
+    def change(self, given: dict[str, Any]) -> None:
+        """Replace settings. Another provider starts afresh, with the options that a new agent would give it."""
+        trainer, changes = self.trainer, arguments.settings_of(given)
+        recipe, provider = trainer.recipe, given.get("provider", trainer.solver.provider)
+        if "n_steps" in changes and "n_envs" not in changes and self.n_envs < recipe.n_envs:
+            changes |= arguments.shared_out(changes["n_steps"], recipe.n_envs, min(recipe.n_steps or 1, 128))
+        require(self._makes_worlds or changes.get("n_envs", self.n_envs) == self.n_envs, "n_envs is the environment's.")
+        if "provider" in changes:
+            fresh = {name: getattr(recipe, name) for name in ("gradient", "preset", "use_sde")} | {
+                "provider": changes["provider"]
+            }
+            options = changes.get("provider_options", {})
+            changes["provider_options"] = (
+                options
+                if isinstance(provider, Provider)
+                else rules.resolve(fresh, trainer.task).provider_options | options
+            )
+            trainer.solver = Solver(make_provider(provider, changes["provider_options"]))
+        elif "provider_options" in changes:
+            changes["provider_options"] = self.recipe.provider_options | changes["provider_options"]
+            state = trainer.solver.state_dict()
+            trainer.solver = Solver(make_provider(self.recipe.provider, changes["provider_options"]))
+            trainer.solver.load_state_dict(state, self.device)
+        if "provider" in given:
+            self._provider = provider
+        trainer.recipe = recipe.changed(changes)
+        trainer.memory.size = trainer.memory.size and trainer.recipe.replay_size
+
+    @property  # type: ignore[override]
+    def policy(self) -> ActorCriticPolicy:
+        return self.trainer.policy.network if self._shown_policy is None else self._shown_policy
+
+    @policy.setter
+    def policy(self, module: Any) -> None:
+        """It may be wrapped, as by `torch.compile`. The update needs second derivatives, and takes what is inside."""
+        network = next(own for own in module.modules() if isinstance(own, ActorCriticPolicy))
+        self._shown_policy, self.trainer.policy = module, dataclasses.replace(self.trainer.policy, network=network)
+
+    @property
+    def lr_schedule(self) -> Any:
+        return FloatSchedule(self.learning_rate)
+
+    @lr_schedule.setter
+    def lr_schedule(self, schedule: Any) -> None:
+        self.learning_rate = schedule
+
+    def get_parameters(self) -> dict[str, dict]:
+        network = self.trainer.policy.network
+        return {"policy": network.state_dict(), "policy.optimizer": network.optimizer.state_dict()}
+
+    def _setup_lr_schedule(self) -> None:
+        """A new `learning_rate` already holds."""
+
+    def _setup_model(self) -> None:
+        memory = self._saved_recipe.memory if self._saved_recipe else self._given.get("memory", 0)
+        blueprint = self._blueprint = Blueprint.of(
+            self._policy, self.policy_kwargs, memory, self.observation_space, self.action_space
+        )
+        task = blueprint.task(self.surroundings.has_goals, self.rollout_buffer_class is not None)
+        recipe = self._saved_recipe or arguments.resolve(self._given, blueprint, task, self.env)  # type: ignore[arg-type]
+        if isinstance(self._provider, Provider):
+            make_provider(self._provider, self._given.get("provider_options"))  # refuses options
+            recipe = recipe.model_copy(update={"provider_options": {}})
+        require(
+            recipe.n_envs * (recipe.n_steps or 0) > recipe.sub_sampling_factor or not recipe.normalize_advantage,
+            "Normalising advantages needs at least 2 samples in an update. Raise n_steps.",
+        )
+        if self._chooses_device and not has_images(self.observation_space):
+            self.device = torch.device("cpu")
+        vars(self).pop("trainer", None)
+        super().set_random_seed(self.seed)
+        first = rules.defaults(recipe, task)["log_std_init"] if recipe.log_std_init is None else recipe.log_std_init
+        policy = blueprint.build(recipe, first, self.device)
+        provider = make_provider(self._provider, recipe.provider_options)
+        recipe = recipe.model_copy(
+            update={"normalize_observations": policy.normaliser is not None, "memory": policy.state_size}
+        )
+        self.trainer = Trainer(recipe, task, policy, provider, self.step_rule)
+        self.policy_class = blueprint.kind
+        self._shown_policy = None
+        self.trainer.entropy = self.trainer.entropy if self.seed is None else self.seed
+        self.rollout_buffer = make_buffer(
+            self.rollout_buffer_class, self.rollout_buffer_kwargs, self.trainer, self.n_steps, self.n_envs
+        )
+        if self.env is not None:
+            self._meet(self.env)
+        if self.planned_steps:
+            self.trainer.suit_noise_to(self.planned_steps)
+
+    def _start_with(self, env: Any) -> None:
+        self.env = wrapped = vectorised(env)
+        self.observation_space = wrapped.observation_space
+        self.action_space = wrapped.action_space
+        self.n_envs = wrapped.num_envs
+        raw = wrapped.venv if type(wrapped).__name__ == "VecTransposeImage" and wrapped is not env else wrapped  # type: ignore[attr-defined]
+        has_goals = has_goal_keys(self.observation_space) and wrapped.has_attr("compute_reward")
+        self.surroundings = Surroundings(raw.observation_space, has_goals=has_goals)
+        self._makes_worlds = OwnEnv.behind(wrapped) is not None
+
+    def get_env(self) -> VecEnv | None:
+        """For an id this is one environment, whose `set_attr` and `env_method` also reach the batched worlds."""
+        if self.env is None and self.source is not None:
+            self.set_env(OwnEnv(self.source))
+            self.trainer.doubt_units(False)
+        return self.env
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        """As in SB3, and for all that the constructor takes."""
+        wrapped, recipe = vectorised(env), self.trainer.recipe
+        require_same_spaces(self, wrapped)
+        if self._makes_worlds and not OwnEnv.behind(wrapped):  # an update keeps its samples
+            shape = {"n_envs": wrapped.num_envs, "n_steps": math.ceil(self.n_steps / wrapped.num_envs)}
+            self.trainer.recipe = recipe.changed(shape)
+        elif self.env is None and not OwnEnv.behind(wrapped):
+            self.trainer.recipe = recipe.changed({"n_envs": wrapped.num_envs})
+        if self.env is None or self._makes_worlds or OwnEnv.behind(wrapped):
+            self.n_envs = wrapped.num_envs
+        assert wrapped.num_envs == self.n_envs, (
+            f"The model has {self.n_envs} environments. For {wrapped.num_envs}, use load(path, env)."
+        )  # as in SB3
+        if wrapped is not self.env:
+            self.trainer.doubt_units()
+        self._meet(wrapped)
+        if force_reset or self.env is not wrapped:
+            self._last_obs = None
+        self.env, self._makes_worlds = wrapped, OwnEnv.behind(wrapped) is not None
+
+    def _meet(self, env: VecEnv) -> None:
+        """See that the observations are normalised once, by the statistics that the policy has learned with."""
+        around = self.surroundings
+        saved = self.surroundings.outer if self.env is None else outer.statistics_of(self.env)
+        present = self._vec_normalize_env = unwrap_vec_normalize(env)
+        if saved and present and saved["observations"] is not None and env is not self.env:
+            outer.hand_statistics(saved, present)
+        elif saved and not present and saved["observations"] is None:
+            warnings.warn("This model was trained inside a VecNormalize whose statistics it lacks.", stacklevel=3)
+        elif saved and not present:
+            self.take_statistics(saved)
+        if (own := self.trainer.policy.normaliser) and present and present.norm_obs:
+            require(
+                not 0 < own.count < math.inf,
+                "This policy normalises its observations itself. Give it the environment without a normaliser.",
+            )
+            own.load_state_dict(own.pass_through())
+        self.trainer.policy = dataclasses.replace(self.trainer.policy, outer=outer.Outer(env).normaliser)
+        self.bypass_normalisers(env)
+        around.is_masked |= has_masks(env, self.trainer.policy.parts)
+        described: dict[str, Any] = env.unwrapped.metadata
+        if "curvrl_robot" in described:  # the vector's own copy misses what set_attr has changed
+            described = env.get_attr("metadata", 0)[0]
+        around.outer, around.actions, around.robot = None, action_map(env), described.get("curvrl_robot")
+        if behind := OwnEnv.behind(env):
+            behind.seed(self.trainer.entropy)
+
+    def bypass_normalisers(self, env: VecEnv) -> None:
+        """Turn off those of Gymnasium's normalising wrappers whose work the agent does."""
+        own = self.trainer.policy.normaliser
+        bypass_normalisers(env, own is not None and bool(own.count.isfinite()), self.trainer.recipe.normalize)
+
+    def take_statistics(self, saved: dict[str, Any]) -> None:
+        """Move those of the VecNormalize that it was trained in into the policy, which then takes raw observations."""
+        trainer = self.trainer
+        if saved["observations"] != {}:
+            own = outer.as_normaliser(saved, trainer.policy)
+            require(
+                saved["frames"] == 1, "This model was trained in a VecFrameStack around a VecNormalize, and needs both."
+            )
+            if trainer.policy.normaliser is None:
+                normaliser.attach(trainer.policy.network)
+            trainer.policy.network.load_state_dict(normaliser.in_policy(own.state_dict()), strict=False)
+            trainer.policy = dataclasses.replace(trainer.policy, outer=None)
+        if saved["returns"] and not trainer.recipe.normalize:  # its values are of rewards that were scaled
+            trainer.critic.unit = trainer.critic.unit and trainer.critic.unit * math.sqrt(saved["returns"][1])
+        trainer.recipe = trainer.recipe.model_copy(
+            update={"normalize_observations": trainer.policy.normaliser is not None, "normalize": True}
+        )
+        self.surroundings.outer = None
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        if seed is not None and "trainer" in vars(self):
+            self.trainer.entropy = seed
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the agent has learned and counted, as tensors and plain values."""
+        around = dict(vars(self.surroundings))
+        if around["actions"] and "space" in around["actions"]:
+            around["actions"] = around["actions"] | {"space": encode_space(around["actions"]["space"])}
+        return self.trainer.state_dict() | {
+            "steps": self.num_timesteps,
+            "replayed": self.trainer.memory.total if self.trainer.memory.size else 0,
+            "spaces": [encode_space(around.pop("raw_space")), encode_space(self.action_space)],
+            "surroundings": around | ({} if self.env is None else {"outer": outer.statistics_of(self.env)}),
+            "episodes": [{key: own[key] for key in _OF_EPISODES if key in own} for own in self.ep_info_buffer or ()],
+            "successes": list(self.ep_success_buffer or ()),
+        }
+
+    def _load_state(self, state: dict[str, Any]) -> None:
+        self.trainer.load_state_dict(state)
+        self.num_timesteps, self._n_updates, self._last_obs = int(state["steps"]), self.trainer.updates, None
+        self.ep_info_buffer = deque(state["episodes"], self._stats_window_size)
+        self.ep_success_buffer = deque(state["successes"], self._stats_window_size)
+        if self.num_timesteps and self.seed is not None:
+            self.set_random_seed(int(np.random.SeedSequence([self.seed, self.num_timesteps]).generate_state(1)[0]))

@@ -1,0 +1,246 @@
+"""The loop of learning, and all that it remembers. Nothing from here down knows of callbacks, loggers or files."""
+
+import copy
+import dataclasses
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from curvrl.agents.collect.collector import Collector, Watcher
+from curvrl.agents.critics.base import Critic
+from curvrl.agents.critics.q import QCritic
+from curvrl.agents.critics.value import ValueCritic
+from curvrl.agents.diagnosis import Diagnosis
+from curvrl.agents.memory.goals import Judge
+from curvrl.agents.memory.store import Store
+from curvrl.agents.policy.policy import Policy
+from curvrl.agents.recipe import rules
+from curvrl.agents.recipe.course import Course
+from curvrl.agents.recipe.limit import costs_of
+from curvrl.agents.recipe.now import Now
+from curvrl.agents.recipe.settings import Recipe
+from curvrl.agents.update.objective import Objective
+from curvrl.agents.update.solver import Solver
+from curvrl.agents.update.steps import FullStep, Outcome
+from curvrl.envs.pool.rollout import Rollout
+from curvrl.envs.worlds.batches import each
+from curvrl.errors import TrainingError, require
+from curvrl.providers import Provider
+from curvrl.providers.base import UnusableDirection
+
+_MAX_FAILURES_IN_A_ROW = 5
+_UPDATES_FOR_WIDE_NOISE = 100
+_SLACK = 1.1  # for the noise of a mean over a few episodes
+_LONGEST_WAIT = 0.25  # of a run
+_SAMPLES_BETWEEN_REVIEWS = 4096
+
+
+class Trainer:
+    """Call `begin`, and then `collect`, `observe` and `update` in turn.
+
+    Attributes:
+        steps: the counts of samples before and after the present rollout; `end` is that at which this call ends.
+        is_waiting: whether the actor has been handed over, and stands still until its critic is worth following.
+        first_sizes: a trace of each weight as it was made, by which to tell that the user has changed it since.
+    """
+
+    def __init__(self, recipe: Recipe, task: rules.Task, policy: Policy, provider: Provider, step_rule: type[FullStep]):
+        self.recipe = recipe
+        self.task = task
+        self.policy = policy
+        self.solver = Solver(provider)
+        self._step_rule = step_rule
+        self.critic: Critic = QCritic() if recipe.gradient == "pathwise" else ValueCritic()
+        self.memory = Store(recipe.replay_size if recipe.gradient == "pathwise" else 0)
+        self.course, self.diagnosis = Course(first_log_std=policy.network.log_std_init), Diagnosis()
+        self.collector: Collector | None = None
+        self.steps, self.end, self.updates, self.entropy = (0, 0), 0, 0, int(np.random.randint(2**31))
+        self.is_waiting, self.first_sizes, self._failures_in_a_row = False, self._sizes(), 0
+
+    def now(self) -> Now:
+        # The last rollout may pass the end, where SB3's schedules would go negative.
+        return self.course.now(self.recipe, self.task, self.steps, max(1 - self.steps[1] / max(self.end, 1), 0))
+
+    def begin(self, steps: int, end: int, is_whole: bool, planned: int | None) -> None:
+        """A call that goes from `steps` to `end`. It `is_whole` if the run has no other."""
+        self.steps, self.end, samples = (steps, steps), end, self.recipe.n_envs * (self.recipe.n_steps or 0)
+        if not self.updates and self._sizes() != self.first_sizes:
+            self.take_over()
+        elif is_whole or planned:
+            self.suit_noise_to(planned or end)
+        self.course.begin((steps, end), samples, is_whole, planned)
+
+    def restart(self, env: Any, observations: Any, judge: Judge | None) -> None:
+        """The worlds have been reset."""
+        self.collector, self.memory.recent = Collector(env, observations, self.policy), []
+        self.course.horizon.forget()
+        self.course.limit.forget()
+        if isinstance(self.critic, QCritic):
+            self.critic.judge = judge
+
+    def collect(self, steps: int, watcher: Watcher | None) -> Rollout | None:
+        assert self.collector is not None
+        self.steps = self.steps[1], self.steps[1] + steps * self.collector.env.num_envs
+        noted = None if getattr(self.critic, "judge", None) else () if self.recipe.cost_limit is None else ("cost",)
+        self._stop_training_mode()
+        is_last = self.steps[1] >= self.course.steps[1]
+        return self.collector.collect(self.policy, self.now(), steps, noted, self._random("noise"), is_last, watcher)
+
+    def remember(self, rollout: Rollout) -> None:
+        recipe, more = self.recipe, dict[str, Any]()
+        if recipe.cost_limit is not None:
+            more["costs"] = costs_of(rollout)
+        if getattr(self.critic, "judge", None):
+            more["infos"] = rollout.infos
+        self.memory.add(rollout, (recipe.reused_rollouts or 0) * (recipe.gradient == "score"), **more)
+        self.policy.observe(each(lambda part: part[1:].reshape(-1, *part.shape[2:]), rollout.observations))
+
+    def observe(self, rollout: Rollout) -> dict[str, str]:
+        """Take a rollout in, and give a sentence for each choice that it leads to."""
+        policy, now = self.policy, self.now()
+        self.remember(rollout)
+        if (limit := self.recipe.cost_limit) is not None:
+            costs = self.memory.read("costs", self.memory.recent[-1])
+            self.course.limit.watch(rollout, costs, limit, self.course.earlier_steps + self.course.steps[1])
+        choices = self.course.adapt(rollout, now, self.task, policy.parts, not self.updates)
+        self.course.steer(policy.mean_log_std(), now)
+        self.critic.observe(policy, self.memory, ~rollout.dones, self.now())
+        assert self.collector is not None
+        self.diagnosis.examine(rollout, policy, self.collector.env)
+        return choices
+
+    def update(self) -> Outcome:
+        policy, memory, critic, now, random = self.policy, self.memory, self.critic, self.now(), self._random("update")
+        self._prepare(now)
+        outcome = Outcome()
+        for left in reversed(range(now.rounds if critic.can_start(memory) else 0)):
+            objective = critic.objective(policy, memory, now, random)
+            try:
+                outcome = Outcome() if self.is_waiting else self._step(objective, now, is_logged=not left)
+            except UnusableDirection as failure:
+                return self._fail(failure)  # with every weight as it was
+            critic.fit(policy, memory, now, random)  # also after a refused step
+        if critic.can_start(memory) and len({own // _SAMPLES_BETWEEN_REVIEWS for own in self.steps}) > 1:
+            critic.review(policy, memory, now)
+        outcome.stats |= critic.stats
+        return outcome
+
+    def conclude(self, was_fresh: bool) -> None:
+        """Say what a run that has come to its planned end has failed to do."""
+        limit, found = self.recipe.cost_limit, self.course.limit
+        if (
+            limit is not None
+            and found.episodes
+            and (cost := float(np.mean(found.episodes[-max(len(found.episodes) // 4, 8) :]))) > _SLACK * limit
+        ):
+            warnings.warn(
+                f"The cost limit of {limit:g} was not met: the last episodes cost {cost:.4g}. Train for longer.",
+                stacklevel=6,
+            )
+        elif was_fresh and limit is None:
+            self.diagnosis.conclude(self.recipe)
+
+    def take_over(self) -> None:
+        """The weights have come from elsewhere, perhaps from a task in other units."""
+        changed = {name for name, size in self._sizes().items() if not math.isclose(size, self.first_sizes[name])}
+        normaliser, last = self.policy.normaliser, {id(own.weight) for own in self.critic.last_layers(self.policy)}
+        if normaliser and changed and not normaliser.count:  # they have learned from raw observations, as by cloning
+            normaliser.load_state_dict(normaliser.pass_through())
+        if any(name in changed and id(own) in last for name, own in self.policy.network.named_parameters()):
+            self.critic.unit = self.critic.unit or 1.0
+        self.is_waiting |= bool(changed)
+        self.first_sizes, self.course.noise_target, self.memory.recent = self._sizes(), None, []
+        self.doubt_units()
+
+    def doubt_units(self, is_in_doubt: bool = True) -> None:
+        normaliser, scale = self.policy.normaliser, self.critic.scale
+        for moments in (scale.rewards, scale.sums, *([normaliser.moments] if normaliser else [])):
+            moments.doubt(is_in_doubt)
+
+    @torch.no_grad()
+    def suit_noise_to(self, steps: int) -> None:
+        """Give up the wide first noise of few actions where the run has too few updates to narrow it again."""
+        recipe, course, present = self.recipe, self.course, self.policy.mean_log_std()
+        usual = rules.defaults(recipe, self.task)["log_std_init"]
+        is_left_to_us = recipe.log_std_init is None and recipe.adapt_noise is not False and not self.updates
+        if is_left_to_us and present is not None and course.first_log_std == usual and abs(present - usual) < 1e-5:
+            updates = steps / (recipe.n_envs * (recipe.n_steps or 1))
+            lowering = rules.spare_noise(recipe, self.task) * max(1 - updates / _UPDATES_FOR_WIDE_NOISE, 0)
+            course.first_log_std -= lowering
+            self.policy.network.log_std.sub_(lowering)
+
+    def state_dict(self) -> dict[str, Any]:
+        network, normaliser = self.policy.network, self.policy.normaliser
+        state = {
+            "policy": network.state_dict(),
+            "critic_optimizer": network.optimizer.state_dict(),
+            "critic": self.critic.state_dict(),
+            "provider": self.solver.state_dict(),
+            "observations": normaliser and normaliser.past(),
+            "course": dataclasses.asdict(self.course),
+            "updates": self.updates,
+            "is_waiting": self.is_waiting,
+            "first_sizes": self.first_sizes,
+        }
+        return copy.deepcopy(state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        network, normaliser = self.policy.network, self.policy.normaliser
+        shapes = [{name: own.shape for name, own in part.items()} for part in (network.state_dict(), state["policy"])]
+        require(shapes[0] == shapes[1], "This state is of another network, or of other spaces.")
+        network.load_state_dict(state["policy"])
+        network.optimizer.load_state_dict(copy.deepcopy(state["critic_optimizer"]))
+        self.critic.load_state_dict(state["critic"])
+        self.solver.load_state_dict(state["provider"], network.device)
+        if normaliser:
+            normaliser.remember(state["observations"])
+        self.course, self.updates = Course.parse(copy.deepcopy(state["course"])), int(state["updates"])
+        self.is_waiting, self.first_sizes = bool(state["is_waiting"]), self._sizes() | state["first_sizes"]
+        self.collector, self.memory.recent = None, []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The collector is of one environment, which a copy does not share."""
+        return vars(self) | {"collector": None, "policy": dataclasses.replace(self.policy)}
+
+    def _prepare(self, now: Now) -> None:
+        self.updates += 1
+        self._stop_training_mode()
+        for group in self.policy.network.optimizer.param_groups:
+            group["lr"] = now.learning_rate
+        if self.is_waiting:
+            has_waited = self.steps[1] - self.course.steps[0] >= _LONGEST_WAIT * (
+                self.course.steps[1] - self.course.steps[0]
+            )
+            self.is_waiting = not (has_waited or self.critic.has_settled(self.policy, self.memory, now))
+
+    def _stop_training_mode(self) -> None:
+        """So that dropout and BatchNorm act in the update as they did in the rollout."""
+        if self.policy.network.training or not self.policy.plain:
+            self.policy.network.set_training_mode(False)
+
+    def _step(self, objective: Objective, now: Now, is_logged: bool) -> Outcome:
+        direction = self.solver.direction(objective)
+        outcome = self._step_rule(now.kl_bound, now.recipe).take(direction, objective)
+        if is_logged:
+            outcome.stats["train/entropy"] = float(self.policy.head.entropy(objective.actor.outputs).mean())
+            outcome.stats |= {f"provider/{key}": float(value) for key, value in direction.stats.items()}
+        self._failures_in_a_row = 0
+        return outcome
+
+    def _fail(self, failure: UnusableDirection) -> Outcome:
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
+            raise TrainingError(f"{self._failures_in_a_row} updates in a row failed: {failure}.") from failure
+        warnings.warn(f"Update {self.updates} was skipped: {failure}.", RuntimeWarning, stacklevel=5)
+        return Outcome(cuts=self.recipe.line_search_max_iter, refusal=str(failure), stats=dict(self.critic.stats))
+
+    def _sizes(self) -> dict[str, float]:
+        weights = self.policy.network.named_parameters()
+        return {name: float(own.detach().double().square().sum()) for name, own in weights if own.ndim > 1}
+
+    def _random(self, purpose: str) -> np.random.Generator:
+        """A stream that depends on the seed and the counters alone, so that resuming needs no more state."""
+        return np.random.default_rng([self.entropy, self.updates, self.steps[0], *purpose.encode()])

@@ -1,0 +1,158 @@
+"""Any space of observations as one vector, and one row of numbers as an action of any space."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from curvrl.envs.worlds.batches import row
+from curvrl.errors import require
+
+Path = tuple[str | int, ...]
+CHOICES = spaces.Discrete | spaces.MultiDiscrete
+
+
+def leaves(space: spaces.Space) -> list[tuple[Path, Any]]:
+    """The spaces inside `Dict`s and `Tuple`s, in Gymnasium's order, each with its keys."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [((), space)]
+    inner = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    return [((key, *path), own) for key, part in inner for path, own in leaves(part)]
+
+
+def leaf(values: Any, path: Path) -> Any:
+    for key in path:
+        values = values[key]
+    return values
+
+
+def nested(space: spaces.Space, parts: Any) -> Any:
+    """The space's structure, from an iterator with a value for each leaf."""
+    if isinstance(space, spaces.Dict):
+        return {key: nested(part, parts) for key, part in space.items()}
+    return tuple(nested(part, parts) for part in space) if isinstance(space, spaces.Tuple) else next(parts)
+
+
+def option_counts(space: Any) -> np.ndarray:
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+
+
+class Encoder:
+    """Lays a batch of observations out as `gymnasium.spaces.flatten` does: choices become indicators."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.leaves = leaves(space)
+        self.sizes = [spaces.flatdim(part) for _, part in self.leaves]
+        self.size = sum(self.sizes)
+
+    def __call__(self, batch: Any) -> np.ndarray:
+        """A new array."""
+        if len(self.leaves) == 1:
+            return self._encode(leaf(batch, self.leaves[0][0]), self.leaves[0][1], self.size)
+        pairs = zip(self.leaves, self.sizes, strict=True)
+        return np.concatenate([self._encode(leaf(batch, path), part, size) for (path, part), size in pairs], 1)
+
+    @staticmethod
+    def _encode(values: Any, space: Any, size: int) -> np.ndarray:
+        if not isinstance(space, CHOICES):
+            return np.array(values, np.float32).reshape(-1, size)
+        counts = option_counts(space)
+        chosen = np.reshape(values, (-1, len(counts))).astype(int) - np.ravel(space.start)
+        if not ((chosen >= 0) & (chosen < counts)).all():
+            require(False, f"An observation does not fit its space {space}. Correct the space, or the values.")
+        indicators = np.zeros((len(chosen), size), np.float32)
+        indicators[np.arange(len(chosen))[:, None], chosen + (counts.cumsum() - counts)] = 1
+        return indicators
+
+
+def standardised(vectors: np.ndarray, mean: Any, gain: Any, clip: Any) -> np.ndarray:
+    """In place."""
+    vectors -= mean
+    vectors *= gain
+    return np.minimum(np.maximum(vectors, -clip, out=vectors), clip, out=vectors)
+
+
+class ActionParts:
+    """A row holds an action's quantities, then its choices counted from 0, then its switches.
+
+    A network's outputs are in the same order, with a logit for each option of a choice.
+
+    Attributes:
+        low, high: the quantities' bounds. Whole numbers are rounded, so theirs lie half a unit further out.
+        counts: the options of each choice.
+        places: each leaf of the space, with its part of a row.
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space, found = space, [part for _, part in leaves(space)]
+        boxes = [part for part in found if isinstance(part, spaces.Box)]
+        margins = [0 if np.issubdtype(box.dtype, np.floating) else 0.5 for box in boxes]
+        widened = list(zip(boxes, margins, strict=True))
+        self.low = np.array([end - own for box, own in widened for end in box.low.flat], np.float32)
+        self.high = np.array([end + own for box, own in widened for end in box.high.flat], np.float32)
+        self.counts = [int(count) for part in found if isinstance(part, CHOICES) for count in option_counts(part)]
+        self.quantities, self.options = len(self.low), sum(self.counts)
+        self.switches = sum(math.prod(part.shape) for part in found if isinstance(part, spaces.MultiBinary))
+        self.size = self.quantities + len(self.counts) + self.switches
+        self.outputs = self.quantities + self.options + self.switches
+        self.logits = slice(self.quantities, self.quantities + self.options)
+        starts, self.places = [0, self.quantities, self.quantities + len(self.counts)], []
+        for part in found:
+            kind = 0 if isinstance(part, spaces.Box) else 1 if isinstance(part, CHOICES) else 2
+            self.places.append((part, slice(starts[kind], starts[kind] + math.prod(part.shape))))
+            starts[kind] = self.places[-1][1].stop
+
+    @property
+    def is_mixed(self) -> bool:
+        return sum(map(bool, (self.quantities, self.options, self.switches))) > 1
+
+    def actions(self, rows: np.ndarray) -> Any:
+        """A batch in the environment's structure and types, and within its bounds."""
+        return nested(self.space, (self._part(rows[:, place], part) for part, place in self.places))
+
+    def listed(self, actions: Any) -> np.ndarray:
+        """A batch as a VecEnv takes it, with an entry for each world."""
+        if isinstance(actions, np.ndarray):
+            return actions
+        count = len(leaf(actions, leaves(self.space)[0][0]))
+        return np.fromiter((row(actions, world) for world in range(count)), object, count)
+
+    def rows(self, actions: Any) -> np.ndarray:
+        """The reverse of `actions`."""
+        columns = {}
+        for (path, _), (part, place) in zip(leaves(self.space), self.places, strict=True):
+            values = np.asarray(leaf(actions, path), np.float64) - getattr(part, "start", 0)
+            columns[place.start] = values.reshape(len(values), -1)
+        return np.concatenate([columns[start] for start in sorted(columns)], 1, dtype=np.float32)
+
+    def unsquashed(self, rows: np.ndarray) -> np.ndarray:
+        """From quantities between -1 and 1."""
+        return (self.high / 2 + self.low / 2) + rows * (self.high / 2 - self.low / 2)
+
+    def squashed(self, rows: np.ndarray) -> np.ndarray:
+        return (rows - (self.high / 2 + self.low / 2)) / np.maximum(self.high / 2 - self.low / 2, 1e-30)
+
+    def masks(self, given: Any, count: int) -> np.ndarray:
+        """The user's masks for `count` observations, checked, with a column for each of a network's outputs."""
+        require(self.options, f"Action masks need choices among the actions, but the space is {self.space}.")
+        legal = np.asarray(given, bool)
+        require(
+            legal.size == count * self.options,
+            f"action_masks must have {self.options} entries for each observation, but has {legal.size / count:g}.",
+        )
+        masks = np.ones((count, self.outputs), bool)
+        masks[:, self.logits] = legal = legal.reshape(count, -1)
+        starts = np.cumsum(self.counts) - self.counts
+        require(np.logical_or.reduceat(legal, starts, 1).all(), "action_masks allows no action at all.")
+        return masks
+
+    @staticmethod
+    def _part(values: np.ndarray, space: Any) -> np.ndarray:
+        values = values.reshape(-1, *space.shape)
+        if isinstance(space, CHOICES):
+            return (values.astype(int) + space.start).astype(space.dtype)
+        if isinstance(space, spaces.Box):
+            values = values if space.dtype.kind == "f" else np.rint(values)
+            values = np.minimum(np.maximum(values, space.low), space.high)
+        return values.astype(space.dtype, copy=False)

@@ -1,0 +1,238 @@
+"""A setting, a callback or a wrapper changes what it names, and nothing else."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from driving import AtRolloutEnd
+from gymnasium import spaces
+from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
+from stable_baselines3 import PPO, SAC
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from torch.testing import assert_close
+from toy_envs import OBSERVATION_SPACES, Anything, Cards, Clock, Point, Points
+
+from curvrl.agents import TRPO
+from curvrl.envs import make_vec_env
+from curvrl.runs.policy import load_policy
+from curvrl.runs.run.config_file import read_settings
+from curvrl.runs.sweep.grid import plan
+
+PATHWISE = {"gradient": "pathwise", "replay_size": 1000, "batch_size": 32, "critic_layers": (16,), "actor_layers": (8,)}
+TINY = "--n-envs 2 --n-steps 8 --workers 1 --eval-episodes 0"
+
+
+def many():
+    return Anything(OBSERVATION_SPACES["vector"], spaces.Box(-1, 1, (17,)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"target_kl": 0.3}, {"ent_coef": 0.1}, {"n_steps": 512}, {"gae_lambda": 0.5}, {"batch_size": 9}],
+    ids=str,
+)
+def test_a_setting_of_both_gradients_chooses_neither(settings, capsys):
+    assert TRPO("MlpPolicy", many(), **settings).gradient == TRPO("MlpPolicy", many()).gradient == "pathwise"
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"use_sde": True}, {"reused_rollouts": 1}, {"policy_kwargs": {"net_arch": [8]}}], ids=str
+)
+def test_a_setting_of_one_gradient_chooses_it_and_says_so_once(settings, capsys):
+    assert TRPO("MlpPolicy", many(), n_steps=8, **settings).learn(8).learn(8).gradient == "score"
+    assert capsys.readouterr().err == f"The gradient is score, not pathwise, since you give {next(iter(settings))}.\n"
+
+
+def test_a_setting_that_the_named_gradient_lacks_is_refused():
+    for settings in ({"gradient": "pathwise", "use_sde": True}, {"gradient": "score", "replay_size": 5000}):
+        with pytest.raises(ValueError, match="gradient has no"):
+            TRPO("MlpPolicy", Point(), **settings)
+
+
+def test_a_sweep_keeps_one_gradient(tmp_path):
+    def gradients(name, **grid):
+        return [job.settings.get("gradient") for job in plan({"env": "A-v0"}, grid, tmp_path / name)]
+
+    assert (
+        gradients("a", reused_rollouts=[0, 1]) == ["score"] * 2 and gradients("b", target_kl=[None, 0.1]) == [None] * 2
+    )
+    assert gradients("c", gradient=["score", "pathwise"]) == ["score", "pathwise"]
+
+
+class Summing(BaseCallback):
+    """As people write it for SB3's one environment."""
+
+    def __init__(self, bonus=0):
+        super().__init__()
+        self.bonus, self.total, self.sums, self.reported = bonus, 0, [], []
+
+    def _on_step(self):
+        self.locals["rewards"] += self.bonus
+        self.total += self.locals["rewards"][0]
+        if self.locals["dones"][0]:
+            if episode := self.locals["infos"][0].get("episode"):
+                self.sums.append(self.total)
+                self.reported.append(episode["r"])
+            self.total = 0
+        return True
+
+
+class Counting(BaseCallback):
+    def _on_step(self):
+        return self.n_calls == self.num_timesteps > self.model.trainer.steps[0]
+
+
+def test_with_an_id_a_callback_sees_whole_episodes_and_changes_no_weight(monkeypatch):
+    monkeypatch.setattr("curvrl.envs.factory.usable_cores", lambda: 1)
+    summing, counting = Summing(), Counting()
+    plain, watched = (
+        TRPO("MlpPolicy", "CartPole-v1", gradient="score", n_steps=512, seed=0).learn(1024, own)
+        for own in (None, [summing, counting])
+    )
+    assert_close(watched.policy.state_dict(), plain.policy.state_dict(), atol=0, rtol=0)
+    assert watched.recipe.n_envs == 4 and summing.n_calls == counting.n_calls == 1024
+    assert summing.sums == summing.reported and sorted(summing.sums) == sorted(own["r"] for own in plain.ep_info_buffer)
+
+
+def test_with_an_id_a_callbacks_edit_to_each_reward_counts(monkeypatch):
+    monkeypatch.setattr("curvrl.envs.factory.usable_cores", lambda: 1)
+    agent = TRPO("MlpPolicy", "CartPole-v1", gradient="score", n_steps=256, stagger=False).learn(256, Summing(bonus=2))
+    assert (agent.rollout_buffer.rewards == 3).all()
+
+
+@pytest.mark.filterwarnings("ignore:A zip holds no replay")
+def test_weights_of_the_other_gradient_are_taken_or_refused_in_a_sentence(tmp_path):
+    PPO("MlpPolicy", Point()).save(tmp_path / "ppo")
+    SAC("MlpPolicy", Point(), buffer_size=1).save(tmp_path / "sac")
+    for name, message in (("ppo", 'gradient="score"'), ("sac", "no on-policy model")):
+        with pytest.raises(ValueError, match=message):
+            TRPO("MlpPolicy", Point(), gradient="pathwise").set_parameters(tmp_path / name)
+    earlier = TRPO("MlpPolicy", Point(), **PATHWISE)
+    earlier.save(tmp_path / "ours")
+    (agent := TRPO("MlpPolicy", Point())).set_parameters(tmp_path / "ours")
+    assert_close(agent.policy.state_dict(), earlier.policy.state_dict())
+    fresh = TRPO("MlpPolicy", Point(), gradient="pathwise", provider="cg")
+    assert TRPO.load(tmp_path / "ours", provider="cg").provider_options == fresh.provider_options
+
+
+def test_a_line_that_is_deleted_from_a_config_means_todays_default(curvrl, tmp_path):
+    curvrl(f"train --env toy_envs:Point {TINY} --steps 1 --out first")
+    lines = (tmp_path / "first/config.yaml").read_text().splitlines()
+    (tmp_path / "a.yaml").write_text(
+        "\n".join(line for line in lines if not line.startswith(("anneal", "overlap", "gradient")))
+    )
+    curvrl("train --config a.yaml --out second")
+    assert read_settings(tmp_path / "second/config.yaml") == read_settings(tmp_path / "first/config.yaml")
+
+
+@pytest.mark.parametrize("settings", [{"gradient": "score"}, PATHWISE], ids=["score", "pathwise"])
+def test_an_attribute_that_is_set_holds(settings):
+    agent = TRPO("MlpPolicy", Point(), n_steps=16, **settings).learn(16)
+    agent.gamma, agent.gae_lambda, agent.lr_schedule = 0.5, 0.25, lambda _: 0.125
+    logged = agent.learn(32).logger.name_to_value
+    assert [logged[f"train/{name}"] for name in ("gamma", "gae_lambda", "learning_rate")] == [0.5, 0.25, 0.125]
+    with pytest.raises(ValueError, match="keeps its actor_layers"):
+        agent.actor_layers = (3,)
+
+
+def test_reset_noise_widens_a_pathwise_policy(curvrl, tmp_path):
+    agent = TRPO("MlpPolicy", Point(), **PATHWISE)
+    agent.policy.set_noise(-3)
+    agent.save(tmp_path / "narrow")
+    flags = f"--reset-noise --log-std-init -0.5 {TINY} --steps 1"
+    curvrl(f"train --env toy_envs:Point --init-from narrow.zip {flags} --out run")
+    normal = TRPO.load(tmp_path / "run").policy.get_distribution(torch.zeros(1, 2)).distribution
+    assert normal.scale.log().flatten().tolist() == pytest.approx([-0.5] * 2)
+
+
+def test_longer_rollouts_keep_the_work_for_each_sample_and_effort_multiplies_it():
+    def work(**settings):
+        now = (
+            TRPO("MlpPolicy", make_vec_env(Points, 16), planned_steps=10**6, **PATHWISE, **settings)
+            .learn(1)
+            .trainer.now()
+        )
+        return np.array([now.rounds, now.rounds * now.critic_work])
+
+    assert work(n_steps=64).tolist() == (2 * work(n_steps=32)).tolist() == work(n_steps=32, effort=2).tolist()
+
+
+def test_more_worlds_than_the_replay_holds_train():
+    agent = TRPO("MlpPolicy", make_vec_env(Points, 1024, workers=1), n_critic_updates=2, **PATHWISE).learn(2048)
+    assert agent.policy.is_fitted
+
+
+def test_a_policy_is_opened_without_room_for_its_replay(curvrl, tmp_path):
+    curvrl(f"train --env toy_envs:Point --gradient pathwise {TINY} --steps 32 --out run")
+    assert not load_policy(tmp_path / "run")._agent.trainer.memory.capacity
+
+
+def test_random_parameters_return_from_a_zip_with_their_actions(tmp_path):
+    agent, seen = TRPO("MlpPolicy", Point(), gradient="score", n_steps=16).learn(16), np.ones((1, 2))
+    agent.set_parameters(
+        {"policy": {name: torch.rand_like(own) for name, own in agent.policy.state_dict().items()}}, False
+    )
+    before = agent.predict(seen, deterministic=True)[0]
+    agent.save(tmp_path / "model")
+    for own in (agent, TRPO.load(tmp_path / "model")):
+        np.testing.assert_array_equal(own.predict(seen, deterministic=True)[0], before)
+
+
+@pytest.mark.filterwarnings("ignore:Every reward")
+@pytest.mark.parametrize("pay", [1, 1000])
+@pytest.mark.parametrize(
+    "settings",
+    [{"gradient": "score", "n_steps": 8, "n_critic_updates": 20}, PATHWISE | {"n_steps": 32}],
+    ids=["score", "pathwise"],
+)
+def test_values_and_the_buffer_are_in_the_rewards_units(settings, pay):
+    env = make_vec_env(
+        lambda: gym.wrappers.TransformReward(
+            gym.wrappers.TransformObservation(Clock(), np.zeros_like, None), lambda _: pay
+        ),
+        1 if "n_critic_updates" in settings else 4,
+        workers=1,
+    )
+    agent = TRPO("MlpPolicy", env, gamma=0.9, learning_rate=0.02, seed=0, **settings).learn(
+        400 if env.num_envs == 1 else 2000
+    )
+    assert agent.policy.predict_values(torch.zeros(1, 1)).item() == pytest.approx(10 * pay, rel=0.05)
+    assert agent.rollout_buffer.rewards[0, 0] == pay
+
+
+def test_a_vec_env_may_give_no_infos_until_an_episode_ends():
+    class Terse(DummyVecEnv):
+        def step_wait(self):
+            *results, infos = super().step_wait()
+            return *results, infos if results[2].any() else []
+
+    assert TRPO("MlpPolicy", Terse([Point] * 2), n_steps=16).learn(32).num_timesteps == 32
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_an_evaluations_vec_normalize_ends_with_the_same_statistics(reads):
+    env, other = (VecNormalize(make_vec_env(Point, workers=1), training=own) for own in (True, False))
+    callbacks = [EvalCallback(other, eval_freq=16, n_eval_episodes=1, verbose=0), AtRolloutEnd(id, reads)]
+    TRPO("MlpPolicy", env, n_steps=16).learn(32, callbacks)
+    np.testing.assert_array_equal(other.obs_rms.mean, env.obs_rms.mean)
+
+
+def test_masks_refuse_the_evaluation_that_would_ignore_them():
+    agent = TRPO("MlpPolicy", Cards(), n_steps=8)
+    with pytest.raises(ValueError, match="MaskableEvalCallback"):
+        agent.learn(8, EvalCallback(DummyVecEnv([Cards])))
+    with pytest.raises(ValueError, match="maskable evaluate_policy"):
+        agent.predict(np.zeros(1, int), None, np.ones(1, bool))
+    agent.learn(8, MaskableEvalCallback(DummyVecEnv([lambda: Monitor(Cards())]), eval_freq=8, verbose=0))
+
+
+def test_a_compiled_policy_trains_and_is_saved(tmp_path):
+    plain, agent = (TRPO("MlpPolicy", Point(), n_steps=16, gradient="score", seed=0) for _ in range(2))
+    agent.policy = compiled = torch.compile(agent.policy, backend="eager")
+    agent.learn(32).save(tmp_path / "model")
+    agent.set_parameters(agent.get_parameters())
+    assert agent.policy is compiled
+    assert_close(TRPO.load(tmp_path / "model").policy.state_dict(), plain.learn(32).policy.state_dict())

@@ -1,0 +1,165 @@
+"""Goals, demonstrations and a limit on cost."""
+
+import functools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3 import SAC, HerReplayBuffer
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv
+from toy_envs import Clock, Order, Point, Points, Reach
+
+from curvrl.agents import TRPO
+from curvrl.envs import make_vec_env
+
+BOTH = pytest.mark.parametrize("gradient", ["score", "pathwise"])
+SMALL = {"actor_layers": (32,), "critic_layers": (32, 32), "batch_size": 64, "seed": 0}
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_relabelled_goal_is_of_its_own_episode_and_has_the_environments_verdict(workers, monkeypatch):
+    agent = TRPO("MlpPolicy", make_vec_env(Reach, 4, 0, workers=workers), n_critic_updates=0, **SMALL).learn(512)
+    trainer, memory, drawn = agent.trainer, agent.trainer.memory, []
+    monkeypatch.setattr(type(trainer.policy), "features", lambda _, raw: drawn.append(raw) or raw["id"])
+    runs, _, rewards, terminated = trainer.critic._draw(
+        trainer.policy, memory, 500, trainer.now(), np.random.default_rng(0)
+    )
+    seen = {key: own.reshape(len(rewards) + 1, -1) for key, own in drawn[0].items()}
+    is_met = np.abs(seen["achieved_goal"][1:] - seen["desired_goal"][1:]) <= 0.1
+    assert (rewards == is_met - 1.0)[runs.is_step].all() and (terminated == is_met)[runs.is_step].all()
+
+    kept = memory.read("observations", np.arange(memory.total))
+    real, reached = (
+        set(zip(kept["id"][:, 0], kept[key][:, 0], strict=True)) for key in ("desired_goal", "achieved_goal")
+    )
+    goals = list(zip(seen["id"][0], seen["desired_goal"][0], strict=True))
+    assert set(goals) <= real | reached and np.mean([own in reached for own in goals]) == pytest.approx(0.8, abs=0.02)
+
+
+def test_bits_are_flipped_from_relabelled_goals_under_sb3s_spelling():
+    env = make_vec_env(lambda: BitFlippingEnv(8, max_steps=8), 8, 0, workers=1)
+    her = {"replay_buffer_class": HerReplayBuffer, "replay_buffer_kwargs": {"goal_selection_strategy": "future"}}
+    agent = TRPO("MultiInputPolicy", env, seed=0, **her)
+    assert agent.recipe == TRPO("MlpPolicy", env).recipe
+    with pytest.raises(ValueError, match="achieved_goal"):
+        TRPO("MlpPolicy", Point(), **her)
+    lengths = evaluate_policy(agent.learn(5000), env, 48, return_episode_rewards=True)[1]
+    assert np.mean(np.array(lengths) < 8) > 0.9
+
+
+class Homing:
+    """The best controller of `Point`."""
+
+    def __init__(self, low=-1, high=1):
+        self.middle, self.half = (low + high) / 2, (high - low) / 2
+
+    def predict(self, observation, deterministic=True):
+        return self.middle + self.half * np.clip(-2 * observation, -1, 1), None
+
+
+def demonstrations(count=400, low=-1, high=1):
+    seen = np.random.default_rng(0).uniform(-1, 1, (count, 2)) * np.tile([1, 0.5, 0.1, 0.02], count // 4)[:, None]
+    return {"observations": seen, "actions": Homing(low, high).predict(seen)[0]}
+
+
+def score(policy, low=-1, high=1):
+    return evaluate_policy(policy, make_vec_env(lambda: Point(low, high), 8, 5, workers=1), 32)[0]
+
+
+@functools.cache
+def best():
+    class Batched(Homing):
+        def predict(self, observation, **_):
+            return super().predict(observation)
+
+    return score(Batched())
+
+
+@BOTH
+def test_a_file_is_cloned_in_the_environments_units(gradient, tmp_path):
+    np.savez(tmp_path / "shown.npz", **(shown := demonstrations(low=10, high=30)))
+    agent = TRPO("MlpPolicy", Point(10, 30), gradient=gradient, **SMALL).imitate(tmp_path / "shown.npz")
+    assert score(agent, 10, 30) > 0.97 * best()
+    seen, actions = (torch.tensor(own[2::4], dtype=torch.float32) for own in shown.values())
+    likelihoods = [agent.policy.evaluate_actions(seen, actions + shift)[1].mean() for shift in (-2, 0, 2)]
+    assert likelihoods[0] < likelihoods[1] > likelihoods[2]
+
+
+@BOTH
+def test_a_controller_is_cloned_and_fine_tuning_keeps_what_it_was_given(gradient):
+    agent = TRPO(
+        "MlpPolicy", make_vec_env(Points, 16, workers=1), gradient=gradient, n_steps=16, planned_steps=3072, **SMALL
+    )
+    scores = [score(agent.imitate(Homing(), 1500))]
+    scores += [score(agent.learn(512, reset_num_timesteps=False)) for _ in range(6)]
+    assert scores[0] > 0.97 * best() and min(scores) > 0.9 * scores[0] and not agent.trainer.is_waiting
+
+
+def test_mixed_actions_are_cloned_from_nested_arrays():
+    random = np.random.default_rng(0)
+    cues, levels = random.integers(3, size=300), random.random(300)
+    shown = {"observations/market/0": cues, "observations/market/1": levels}
+    shown |= {"actions/supplier": cues + 1, "actions/quantity": 2 + 6 * levels}
+    env = make_vec_env(Order, 4, 0, workers=1)
+    assert evaluate_policy(TRPO("MlpPolicy", env, **SMALL).imitate(shown), env, 100)[0] > 0.95
+
+
+def test_the_command_clones_sb3s_sac_and_steps_with_rewards_are_replayed(curvrl, tmp_path):
+    teacher, seen = (
+        SAC("MlpPolicy", Point(), buffer_size=1, seed=0, policy_kwargs={"net_arch": [4]}),
+        np.float32([0.3, 0.1]),
+    )
+    teacher.save(tmp_path / "sac")
+    TRPO("MlpPolicy", Point(), **SMALL).imitate(tmp_path / "sac.zip", 400).save(tmp_path / "clone")
+    wanted = teacher.predict(seen, deterministic=True)[0]
+    np.testing.assert_allclose(TRPO.load(tmp_path / "clone").predict(seen, deterministic=True)[0], wanted, atol=0.05)
+
+    np.savez("shown.npz", **demonstrations(40), rewards=np.full(40, 7), terminations=np.arange(40) % 4 == 3)
+    flags = "--gradient pathwise --actor-layers 4 --n-envs 1 --n-steps 4 --steps 4 --eval-episodes 0"
+    curvrl(f"train --env toy_envs:Point {flags} --imitate shown.npz --out run")
+    memory = TRPO.load(tmp_path / "run").trainer.memory
+    assert np.count_nonzero(memory.read("rewards", np.arange(memory.total)) == 7) == 40
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("observations", lambda own: own[:, :1], r"'observations' has the shape \(400, 1\)"),
+        ("observations", lambda own: np.where(np.arange(400)[:, None] == 7, np.nan, own), "Row 7 of .*'observations'"),
+        ("actions", lambda own: np.where(np.arange(400)[:, None] == 9, 50, own), "Row 9 of .*'actions' holds 50"),
+    ],
+)
+def test_bad_demonstrations_are_named_by_array_and_row(name, change, message):
+    shown = demonstrations()
+    with pytest.raises(ValueError, match=message):
+        TRPO("MlpPolicy", Point()).imitate(shown | {name: change(shown[name])})
+
+
+class Priced(Clock):
+    """Pays `-(a - 0.8)²` and costs `1 + a`, so that under a limit of 0.7 the best action is -0.3."""
+
+    def step(self, action):
+        return self.reset()[0], -(float(action[0] - 0.8) ** 2), True, False, {"cost": 1 + float(action[0])}
+
+
+@pytest.mark.filterwarnings("ignore:The observation never changes")
+@pytest.mark.parametrize(("gradient", "steps", "n_steps"), [("score", 16_000, 8), ("pathwise", 8000, 4)])
+def test_a_constrained_bandit_reaches_its_closed_form(gradient, steps, n_steps):
+    env = make_vec_env(Priced, 16, 0, workers=1) if gradient == "pathwise" else DummyVecEnv([Priced] * 16)  # no Monitor
+    settings = SMALL | {"actor_layers": (), "n_steps": n_steps, "n_critic_updates": 4, "learning_rate": 0.01}
+    agent = TRPO("MlpPolicy", env, gradient=gradient, cost_limit=0.7, **settings).learn(steps)
+    assert agent.predict(np.zeros(1), deterministic=True)[0] == pytest.approx(-0.3, abs=0.06)
+    assert agent.logger.name_to_value["train/cost_multiplier"] == pytest.approx(
+        2.2, rel=0.25
+    )  # the reward's slope there
+
+
+def test_a_missing_cost_is_an_error_and_an_unmet_limit_is_said():
+    with pytest.raises(ValueError, match=r'info\["cost"\]'):
+        TRPO("MlpPolicy", Point(), cost_limit=1, n_steps=8).learn(8)
+    env = gym.wrappers.TransformAction(Priced(), lambda own: own + 5, None)
+    with pytest.warns(UserWarning, match="limit of 1 was not met"):
+        TRPO("MlpPolicy", env, cost_limit=1, n_steps=8).learn(16)
