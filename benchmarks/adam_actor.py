@@ -3,32 +3,32 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
 import torch
 
-from curvrl.agents.update import Outcome
+from curvrl.agents.trainer import Trainer
+from curvrl.agents.update.steps import Outcome
 
-STEPS = 4  # in an update, which take about as long as one natural step
+STEPS = 4  # for each natural step, each on a batch of its own
 
 
 @contextmanager
 def adam_actor(rate):
     """For one run. The rate falls as the length of the natural step does."""
-    optimizers = []
+    optimizers, random = [], np.random.default_rng(0)
 
-    def update(policy, critic, experience, solver, step_rule, terms):
-        if not critic.take_in(experience, terms):
-            return Outcome()
-        for _ in range(STEPS):
-            objective = critic.objective(policy, experience, terms)
+    def step(trainer, objective, now, is_logged):
+        for count in range(STEPS):
+            if count:
+                objective = trainer.critic.objective(trainer.policy, trainer.memory, now, random)
             layout = objective.actor.layout
             if not optimizers:
                 optimizers.append(torch.optim.Adam(layout.parameters, maximize=True, fused=True))
-            optimizers[0].param_groups[0]["lr"] = rate * (step_rule.bound / terms.recipe.target_kl) ** 0.5
+            optimizers[0].param_groups[0]["lr"] = rate * (now.kl_bound / now.recipe.target_kl) ** 0.5
             for parameter, slope in zip(layout.parameters, layout.split(objective.gradient), strict=True):
                 parameter.grad = slope
             optimizers[0].step()
-        critic.fit(policy, terms)
         return Outcome()
 
-    with mock.patch("curvrl.agents.agent.update", update):
+    with mock.patch.object(Trainer, "_step", step):
         yield

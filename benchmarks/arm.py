@@ -20,7 +20,7 @@ import psutil
 import pybullet as p
 import pybullet_data
 import tyro
-from examples import RandomActor, example
+from examples import example, play_at_random
 from record import once, show
 
 from curvrl.envs import make_vec_env
@@ -85,8 +85,7 @@ def collection(workers):
             noise, rewards = random.normal(0, 0.6, (ROLLOUT, WORLDS, 7)).astype(np.float32), []
             for env, own in zip((batched, single), times.values(), strict=True):
                 started = cpu_seconds()
-                env.rollout_async(RandomActor(), noise)
-                rewards.append(env.rollout_wait().rewards)
+                rewards.append(play_at_random(env, noise).rewards)
                 own.append(1e6 * (cpu_seconds() - started) / (ROLLOUT * WORLDS))
             np.testing.assert_allclose(*rewards, atol=1e-5)
     return {form: round(statistics.median(own), 1) for form, own in times.items()}

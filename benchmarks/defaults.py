@@ -1,21 +1,14 @@
 """The final policy's return, with only the environment and the steps given (install mujoco and box2d).
 
-    python benchmarks/defaults.py [--envs ID...] [--seeds S...] [--pathwise] [--earlier CHECKOUT]
+    python benchmarks/defaults.py [--envs ID...] [--seeds S...] [--pathwise]
 
-`--pathwise` adds `--gradient pathwise`, for the environments where the docs advise it. `--earlier` measures a
-checkout of version 0.1 instead, on the seeds that `locomotion.py` has not run with it.
+`--pathwise` adds `--gradient pathwise`, for HalfCheetah-v5.
 """
 
-import subprocess
-import sys
-import tempfile
-from functools import partial
-from pathlib import Path
-
 import tyro
-from agent_runs import FIVE_SEEDS, SEEDS, finished_summary
+from agent_runs import FIVE_SEEDS, SEEDS
 from evidence import show_returns, sweep
-from record import ROBOTS, once, recorded
+from record import ROBOTS, recorded
 
 STEPS = {
     **dict(zip(ROBOTS, (400_000, 1_000_000, 400_000, 1_000_000), strict=True)),
@@ -32,26 +25,9 @@ def measure(env, seeds, **settings):
     return sweep("defaults", " ".join(["curvrl", *settings.values()]), env, STEPS[env], seeds, **settings)
 
 
-def train_earlier(checkout, env, steps, seed, **_):
-    with tempfile.TemporaryDirectory() as folder:
-        flags = f"--env {env} --steps {steps} --seed {seed} --workers 1 --eval-episodes 20".split()
-        subprocess.run([sys.executable, "-m", "curvrl", "train", *flags, "--out", folder], cwd=checkout, check=True)
-        return finished_summary(Path(folder))
-
-
-def main(
-    envs: tuple[str, ...] = tuple(STEPS),
-    seeds: tuple[int, ...] = (),
-    pathwise: bool = False,
-    earlier: Path | None = None,
-):
+def main(envs: tuple[str, ...] = tuple(STEPS), seeds: tuple[int, ...] = (), pathwise: bool = False):
     for env in envs:
-        own = seeds or MORE_SEEDS.get(env, SEEDS)
-        if earlier is None:
-            measure(env, own, **(PATHWISE.get(env, {}) if pathwise else {}))
-            continue
-        for seed in sorted({*own} - {*FIVE_SEEDS}):
-            once("defaults", partial(train_earlier, earlier), method="0.1", env=env, steps=STEPS[env], seed=seed)
+        measure(env, seeds or MORE_SEEDS.get(env, SEEDS), **(PATHWISE.get(env, {}) if pathwise else {}))
     show_returns(recorded("defaults"))
 
 

@@ -3,12 +3,22 @@
 import re
 from pathlib import Path
 
+from curvrl.envs.pool.rollout import Plan
+
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "robots.md"
 
 
 class RandomActor:
-    def act(self, observations, noise):
-        return noise, noise.clip(-1, 1)
+    def act(self, observations, state, noise, masks):
+        return noise, noise, noise.clip(-1, 1), state
+
+    def log_probs(self, outputs, sampled, noise):
+        return noise[..., 0]
+
+
+def play_at_random(env, noise):
+    """A rollout in the workers, whose actions are the noise."""
+    return env.play(noise[0, :, :0], Plan(RandomActor(), noise))
 
 
 def example(name):

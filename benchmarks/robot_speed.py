@@ -1,12 +1,11 @@
-"""CPU time of a robot's step: against an earlier checkout, and in MuJoCo against Gymnasium's environment of that file.
+"""CPU time of a robot's step in MuJoCo, against Gymnasium's environment of that file.
 
-    python benchmarks/robot_speed.py --earlier CHECKOUT [--repeats N]
+    python benchmarks/robot_speed.py [--repeats N]
 
 Each side has 16 worlds in a process of its own, and takes the same random actions, resets included. The two take turns,
 and the ratio is the median over the turns. Ours play whole rollouts, as in training. Gymnasium's have no wrapper.
 """
 
-import os
 import statistics
 import subprocess
 import sys
@@ -16,11 +15,10 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from examples import RandomActor, example
+from examples import play_at_random
 
 from curvrl.envs import RobotWorlds, make_vec_env
 
-HERE = Path(__file__).resolve().parents[1]
 ASSETS = Path(gym.__file__).parent / "envs" / "mujoco" / "assets"
 WORLDS, STEPS = 16, 32
 
@@ -68,15 +66,9 @@ class Ant(RobotWorlds):
 
 
 def ours(name):
-    tasks = {"arm": example("Arm")[0], "Hopper-v5": Hopper, "Ant-v5": Ant}
-    env = make_vec_env(tasks.get(name, name), WORLDS, 0, workers=1)
+    env = make_vec_env({"Hopper-v5": Hopper, "Ant-v5": Ant}[name], WORLDS, 0, workers=1)
     env.reset()
-
-    def play(actions):
-        env.rollout_async(RandomActor(), actions)
-        env.rollout_wait()
-
-    return play, env.action_space
+    return partial(play_at_random, env), env.action_space
 
 
 def gymnasiums(name):
@@ -104,28 +96,26 @@ def serve(side, name):
         print(1e6 * (time.thread_time() - started) / (STEPS * WORLDS), flush=True)
 
 
-def measure(robot, against, repeats, earlier):
-    def start(side, checkout):
-        command, variables = [sys.executable, __file__, "serve", side, robot], {"PYTHONPATH": str(checkout)}
-        return subprocess.Popen(command, env=os.environ | variables, stdin=-1, stdout=-1, text=True, bufsize=1)
+def measure(robot, repeats, **_):
+    def start(side):
+        command = [sys.executable, __file__, "serve", side, robot]
+        return subprocess.Popen(command, stdin=-1, stdout=-1, text=True, bufsize=1)
 
     def turn(process):
         process.stdin.write("\n")
         return float(process.stdout.readline())
 
-    other = ("gymnasium", HERE) if against == "Gymnasium" else ("ours", earlier)
-    with start("ours", HERE) as first, start(*other) as second:
+    with start("ours") as first, start("gymnasium") as second:
         turns = [(turn(first), turn(second)) for _ in range(repeats + 1)][1:]
     mine, theirs = (round(statistics.median(own), 1) for own in zip(*turns, strict=True))
     return {"ours": mine, "theirs": theirs, "ratio": round(statistics.median(one / two for one, two in turns), 3)}
 
 
-def main(earlier: Path, repeats: int = 60):
-    from record import ROBOTS, once, show
+def main(repeats: int = 60):
+    from record import once, show
 
-    pairs = [(name, "version 0.2") for name in (*ROBOTS, "arm")] + [("Hopper-v5", "Gymnasium"), ("Ant-v5", "Gymnasium")]
-    timed = partial(measure, repeats=repeats, earlier=earlier.resolve())
-    rows = [once("robot-speed", timed, robot=robot, against=against) for robot, against in pairs]
+    timed = partial(measure, repeats=repeats)
+    rows = [once("robot-speed", timed, robot=robot, against="Gymnasium") for robot in ("Hopper-v5", "Ant-v5")]
     columns = ("robot", "ours", "against", "theirs", "ratio")
     show(["", "µs a step", "against", "µs a step", "ratio"], [[row[name] for name in columns] for row in rows])
 

@@ -17,8 +17,7 @@ from stable_baselines3.common.logger import Logger
 from torch.nn.utils import parameters_to_vector
 
 from curvrl.agents import TRPO
-from curvrl.agents.collector import Collector
-from curvrl.agents.fisher import linearise
+from curvrl.agents.update.fisher import linearise
 from curvrl.envs import make_vec_env
 from curvrl.runs.run import training
 from curvrl.runs.run.config import TrainConfig
@@ -30,8 +29,8 @@ def fisher():
     model = TRPO("MlpPolicy", make_vec_env(ENV), seed=0)
     policy = model.policy
     observations = torch.randn(2048, *policy.observation_space.shape)
-    ours = linearise(model.acting, observations)
-    parameters, vector = ours.layout.parameters, torch.randn(len(ours.fisher.params))
+    actor = linearise(model.trainer.policy, model.trainer.policy.inputs(observations.numpy(), None))
+    ours, parameters, vector = actor.fisher_of(None), actor.layout.parameters, torch.randn(len(actor.params))
     new = policy.get_distribution(observations).distribution
     old = torch.distributions.Normal(new.loc.detach(), new.scale.detach())
     kl = torch.distributions.kl_divergence(old, new).sum(1).mean()
@@ -42,26 +41,21 @@ def fisher():
             [part.flatten() for part in torch.autograd.grad(slope @ vector, parameters, retain_graph=True)]
         )
 
-    seconds = median_seconds({"cached": lambda: ours.fisher(vector), "double_backward": double_backward}, 500)
-    difference = (ours.fisher(vector) - double_backward()).norm() / double_backward().norm()
+    seconds = median_seconds({"cached": lambda: ours(vector), "double_backward": double_backward}, 500)
+    difference = (ours(vector) - double_backward()).norm() / double_backward().norm()
     return {**seconds, "speed_up": seconds["double_backward"] / seconds["cached"], "difference": float(difference)}
 
 
 def workers():
     def collector(count):
-        model = TRPO("MlpPolicy", make_vec_env(ENV, 16, 0, workers=count), seed=0).learn(0)
-        start, random = Collector().start_whole, np.random.default_rng(0)
-        return lambda: start(model.env, model.acting, model.recipe, None, 128, random, is_last=True)()
+        model = TRPO("MlpPolicy", make_vec_env(ENV, 16, 0, workers=count), overlap=0, seed=0).learn(1)
+        return lambda: model.trainer.collect(128, None)
 
     seconds = median_seconds({"one": collector(1), "two": collector(2)}, 21)
     return {**seconds, "speed_up": seconds["one"] / seconds["two"]}
 
 
 def _update_cost(n_steps):
-    def actor_alone():
-        model._update()
-        model._critic._unfinished = None
-
     torch.set_num_threads(1)
     TRPO("MlpPolicy", make_vec_env(ENV), n_steps=8).learn(8)  # loads what the first update loads
     with closing(make_vec_env(ENV, 16, 0)) as env:
@@ -69,8 +63,9 @@ def _update_cost(n_steps):
         model.set_logger(Logger(None, []))
         model.collect_rollouts(env, model._setup_learn(1)[1], model.rollout_buffer, n_steps)
         megabytes = added_megabytes(model.train)
-        parts = {"update": model.train, "actor": actor_alone}
-        return {"megabytes": megabytes, **median_seconds(parts, 7, time.process_time)}
+        seconds = median_seconds({"update": model.train}, 7, time.process_time)
+        model.n_critic_updates = 0
+        return {"megabytes": megabytes, **seconds, **median_seconds({"actor": model.train}, 7, time.process_time)}
 
 
 def batch():

@@ -11,7 +11,7 @@ from agent_runs import FIVE_SEEDS
 from evidence import compare, show_returns, sweep
 from record import THESIS_ROBOTS, recorded
 
-from curvrl.agents.presets import provider_options
+from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
 
 STEPS = 400_000
@@ -21,7 +21,7 @@ TUNING_SEEDS = (0, 1)
 
 def best_damping(env):
     with closing(make_vec_env(env)) as worlds:
-        default = provider_options("cg", worlds.action_space)["damping"]
+        default = TRPO("MlpPolicy", worlds, provider="cg").provider_options["damping"]
 
     def score(damping):
         settings = {"provider": "cg", "provider_options": {"damping": damping}}

@@ -1,10 +1,9 @@
 """Steps a second of whole training runs, ours and the peers', one after the other. Run it on an idle machine.
 
-    python benchmarks/speed.py [--envs ID...] [--earlier CHECKOUT]
+    python benchmarks/speed.py [--envs ID...]
 
 Our time is that of the whole command, from the interpreter's start to its end, with no final evaluation. The peers are
 spared their start-up and their first update, so that a short run of theirs stands for a long one. Install mujoco.
-`--earlier` adds the command of a checkout of version 0.1.
 """
 
 import itertools
@@ -34,12 +33,12 @@ WITH_PEERS = (HOPPER, "HalfCheetah-v5", "CartPole-v1")
 WAYS = list(itertools.product((2, 16, 64), (False, True)))  # environments, and whether each has a process
 
 
-def command(env, steps, seed, checkout=HERE):
+def command(env, steps, seed):
     """The rates of the whole command and of its training alone, and the most megabytes that its processes held."""
     flags = f"-m curvrl train --env {env} --steps {steps} --seed {seed} --eval-episodes 0 --out run".split()
     with tempfile.TemporaryDirectory() as folder:
         started, megabytes = time.perf_counter(), 0
-        variables = {**os.environ, "PYTHONPATH": str(checkout)}
+        variables = {**os.environ, "PYTHONPATH": str(HERE)}
         process = subprocess.Popen([sys.executable, *flags], cwd=folder, env=variables, stdout=subprocess.DEVNULL)
         while process.poll() is None:
             with suppress(subprocess.TimeoutExpired, psutil.NoSuchProcess):
@@ -69,7 +68,7 @@ def peer_rates(env, seed, trials, steps):
     return rates
 
 
-def measure(env, steps, with_peers, earlier):
+def measure(env, steps, with_peers):
     """They take turns, so that a change in the machine's pace hits all alike."""
     row, peers = {"rates": defaultdict(list), "megabytes": 0}, {}
     if with_peers:  # they collect alike, so the way that is best for one is best for the other
@@ -81,8 +80,6 @@ def measure(env, steps, with_peers, earlier):
     for seed in range(REPEATS):
         whole, training, megabytes = command(env, steps, seed)
         turn = {"curvrl": whole, "curvrl, training alone": training}
-        if earlier and env in ROBOTS:
-            turn["0.1"], turn["0.1, training alone"], _ = command(env, steps, seed, earlier)
         if peers:
             turn |= zip(peers, in_new_process(peer_rates, env, seed, [*peers.values()], PEER_STEPS)[0], strict=True)
         for name, rate in turn.items():
@@ -91,10 +88,10 @@ def measure(env, steps, with_peers, earlier):
     return {**row, "limits": stepping_rates(env)}
 
 
-def main(envs: tuple[str, ...] = (*WITH_PEERS, *ROBOTS[1:]), earlier: Path | None = None):
+def main(envs: tuple[str, ...] = (*WITH_PEERS, *ROBOTS[1:])):
     for env in envs:
         steps = STEPS if env in WITH_PEERS else SHORTER_STEPS
-        row = once("speed", partial(measure, with_peers=env in WITH_PEERS, earlier=earlier), env=env, steps=steps)
+        row = once("speed", partial(measure, with_peers=env in WITH_PEERS), env=env, steps=steps)
         rates = {name: statistics.median(own) for name, own in row["rates"].items()} | row["limits"]
         lines = [[name, rate, f"{rates['curvrl'] / rate:.2f}"] for name, rate in rates.items()]
         show([env, "steps a second", "our command as a multiple"], lines)
