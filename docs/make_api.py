@@ -5,10 +5,13 @@ import inspect
 from pathlib import Path
 
 from curvrl.agents.agent import Agent
-from curvrl.agents.recipe import Recipe
+from curvrl.agents.recipe.settings import Recipe
 
 MODULES = ("agents", "envs", "providers", "curvature", "optim", "runs.policy", "tasks", "linalg")
-METHODS = ("learn", "predict", "save", "load", "export", "get_env", "set_parameters", "state_dict", "load_state_dict")
+METHODS = (
+    *("learn", "imitate", "predict", "save", "load", "export"),
+    *("get_env", "set_parameters", "state_dict", "load_state_dict"),
+)
 
 
 def call(name, thing):

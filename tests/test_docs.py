@@ -23,15 +23,23 @@ def test_the_python_examples_run(page, curvrl, monkeypatch):
     if page == "deploying.md":
         for command in blocks(page, "sh")[0].splitlines():
             curvrl(command.removeprefix("curvrl ").replace("--steps 100000", "--steps 1 --workers 1"))
-    learn, names = Agent.learn, {"__name__": "__main__"}
-    if page != "providers.md":  # one update shows that the others work
-        monkeypatch.setattr(Agent, "learn", lambda self, steps, **more: learn(self, 1, **more))
+    learn, imitate, names = Agent.learn, Agent.imitate, {"__name__": "__main__"}
+    few = 1500 if page == "goals.md" else 1  # one update shows that the others work, but a replay must fill first
+    if page != "providers.md":
+        monkeypatch.setattr(Agent, "learn", lambda self, steps, **more: learn(self, few, **more))
+    monkeypatch.setattr(Agent, "imitate", lambda self, source: imitate(self, source, 400))
+    monkeypatch.setattr("curvrl.agents.imitation.cloning._MOST_CHECKS", 2)
     exec("\n".join(blocks(page, "python")), names)
     if page == "providers.md":
         assert max(episode["r"] for episode in names["model"].ep_info_buffer) > 150
     if page == "deploying.md":
         exported = names["session"].run(None, {"observation": names["observation"][None]})[0][0]
         assert names["total"] < 0 and exported == pytest.approx(names["action"], abs=1e-5)
+    if page == "spaces.md":
+        assert names["order"] in names["shop"].action_space and names["state"][0].shape == (1, 64)
+    if page == "goals.md":
+        assert names["reacher"].gradient == "pathwise" and names["reacher"].policy.is_fitted
+        assert names["gentle"].logger.name_to_value["train/cost_limit"] == 10
     if page == "optimizer.md":
         assert names["loss"] < 0.3 and names["scheduler"].get_last_lr()[0] > 1e-3
 
@@ -58,5 +66,14 @@ def test_the_reference_is_that_of_todays_docstrings():
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    links = re.findall(r'(?:\]\(|<img src=")(?!http)([^)#"]+)', PAGES[page].read_text("utf-8"))
-    assert [link for link in links if not (PAGES[page].parent / link).exists()] == []
+    for name, anchor in re.findall(r'(?:\]\(|<img src=")(?!http)([^)#"]*)#?([^)"]*)', PAGES[page].read_text("utf-8")):
+        target = PAGES[page].parent / (name or page)
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings], name
+
+
+def test_every_benchmark_named_is_there():
+    named = {name for path in PAGES.values() for name in re.findall(r"benchmarks/\w+\.py", path.read_text("utf-8"))}
+    assert [name for name in named if not (ROOT / name).exists()] == []
