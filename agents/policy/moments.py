@@ -9,6 +9,7 @@ _MOST_PERIODS = 16
 _TRUSTED = 25.0  # times the spread of an ordinary period, as a variance
 _FRESHNESS, _LONGEST_WAIT = 50, 2048  # new rows count once they are that share of the old, or so many
 _TRIAL_ROWS, _FEWEST_ROWS = 1000, 200  # that can show another unit; and that can show a plainly other one
+_CONVERSIONS = 4  # the first rows were played half blind, so each conversion corrects the last
 _OTHER_UNIT, _PLAINLY_OTHER = math.log(6), math.log(50)
 
 
@@ -26,7 +27,7 @@ class Moments:
         self.periods, self._length, self._filled, self._seen = np.zeros((0, 4, size)), 0, 0, 0
         self.count, self.mean, self.var, self.peak = np.zeros((4, size))
         self._waiting: list[np.ndarray] = []
-        self.is_on_trial = self.has_new_unit = False
+        self.is_on_trial, self._changed, self._conversions = False, np.zeros(size, bool), 0
 
     @staticmethod
     def of(count: float, mean: np.ndarray, var: np.ndarray) -> "Moments":
@@ -39,9 +40,13 @@ class Moments:
             )
         return moments
 
+    @property
+    def has_new_unit(self) -> bool:
+        return self._conversions > 0
+
     def doubt(self, is_in_doubt: bool = True) -> None:
         """The next rows come from another environment, and the past is converted where its unit differs."""
-        self.is_on_trial, self.has_new_unit = is_in_doubt and bool(self._seen), False
+        self.is_on_trial, self._conversions = is_in_doubt and bool(self._seen), 0
 
     def add(self, values: np.ndarray) -> bool:
         """Take in rows, oldest first, and tell whether the summary has changed."""
@@ -50,14 +55,19 @@ class Moments:
         if sum(map(len, self._waiting)) < max(enough, 1):
             return False
         rows, self._waiting = np.concatenate(self._waiting, dtype=float), []
-        if self.is_on_trial:
+        if self.is_on_trial and not self.has_new_unit:
             changes, typical = self._changes(rows)
             if len(rows) < _TRIAL_ROWS and typical < _PLAINLY_OTHER:
                 self._waiting = [rows]
                 return False
-            changed = np.abs(changes) > (0 if typical > _OTHER_UNIT else _PLAINLY_OTHER)
-            self.is_on_trial, self.has_new_unit = False, bool(changed.any())
-            self.periods[..., changed] = self._in_unit_of(rows)[..., changed]
+            self._changed = np.abs(changes) > (0 if typical > _OTHER_UNIT else _PLAINLY_OTHER)
+            self.is_on_trial = bool(self._changed.any())
+        if self.is_on_trial:
+            self.periods[..., self._changed] = self._in_unit_of(rows)[..., self._changed]
+            self._conversions += 1
+            self.is_on_trial = self._conversions < _CONVERSIONS
+            self._summarise()
+            return True
         self._seen, self._length = self._seen + len(rows), self._length or max(len(rows) // 8, 1)
         while len(rows):
             if not len(self.periods) or self._filled >= self._length:

@@ -73,10 +73,8 @@ def choose_gradient(given: Mapping[str, Any], task: Task) -> tuple[str, str | No
             gradient == "score" or not task.why_no_q, f"The pathwise gradient cannot take {task.why_no_q}. {advice}"
         )
         lacking = [name for name in of_score if name != "preset"] if gradient == "pathwise" else of_q
-        require(
-            not lacking,
-            f"The {gradient} gradient has no {', '.join(lacking)}. Leave that out, or take the other gradient.",
-        )
+        other = "score" if gradient == "pathwise" else "pathwise"
+        require(not lacking, f"The {gradient} gradient has no {', '.join(lacking)}. Leave that out, or take {other}.")
         return gradient, None
     of_score += filter(None, [task.own_policy])
     require(

@@ -26,8 +26,8 @@ def test_reaches_the_known_optimum(algorithm, provider):
 @pytest.mark.parametrize(("algorithm", "provider"), [(NPG, "adacurv-adam"), *((TRPO, name) for name in NAMES)])
 def test_learns_cartpole(algorithm, provider):
     env = make_vec_env("CartPole-v1", 8, 0, workers=1, env_kwargs={"max_episode_steps": 200})
-    agent = algorithm("MlpPolicy", env, provider=provider, seed=0, n_steps=64).learn(15_000)
-    assert evaluate_policy(agent, env, 8)[0] > 150
+    agent = algorithm("MlpPolicy", env, provider=provider, seed=0, n_steps=64).learn(25_000)
+    assert evaluate_policy(agent, env, 8)[0] > 180
 
 
 @pytest.mark.parametrize("actions", ["discrete", "multi-discrete", "multi-binary"])
