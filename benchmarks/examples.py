@@ -1,11 +1,13 @@
-"""The tasks of docs/robots.md, so that what is measured is what the page shows."""
+"""The tasks of the docs, so that what is measured is what they show."""
 
 import re
 from pathlib import Path
 
+import numpy as np
+
 from curvrl.envs.pool.rollout import Plan
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "robots.md"
+DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
 class RandomActor:
@@ -21,11 +23,11 @@ def play_at_random(env, noise):
     return env.play(noise[0, :, :0], Plan(RandomActor(), noise))
 
 
-def example(name):
+def example(name, page="robots.md"):
     """The class, its source without the training, and the steps that the page trains it for."""
-    blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
-    block = next(own for own in blocks if f"class {name}(" in own)
-    source = re.split(r"\n(?:env|model) = ", block)[0].replace("from curvrl.agents import TRPO\n", "")
-    names = {"__name__": "__main__"}
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+    block = next(own for own in blocks if re.search(rf"class {name}\b", own))
+    source = re.split(r"\n(?:env|model|clone) = ", block)[0].replace("from curvrl.agents import TRPO\n", "")
+    names = {"__name__": "__main__", "np": np}
     exec(source, names)
-    return names[name], source, int(re.search(r"learn\(([\d_]+)\)", block)[1])
+    return names[name], source, (steps := re.search(r"learn\(([\d_]+)\)", block)) and int(steps[1])

@@ -7,6 +7,7 @@ spared their start-up and their first update, so that a short run of theirs stan
 """
 
 import itertools
+import json
 import os
 import statistics
 import subprocess
@@ -24,8 +25,6 @@ from limits import stepping_rates
 from measuring import family_megabytes, in_new_process
 from record import ROBOTS, once, show
 
-from curvrl.runs.run.folder import Status
-
 REPEATS = 3
 STEPS, SHORTER_STEPS, PEER_STEPS, TRIAL_STEPS = 300_000, 40_960, 8192, 2048
 HOPPER, HERE = ROBOTS[0], Path(__file__).resolve().parents[1]
@@ -33,21 +32,23 @@ WITH_PEERS = (HOPPER, "HalfCheetah-v5", "CartPole-v1")
 WAYS = list(itertools.product((2, 16, 64), (False, True)))  # environments, and whether each has a process
 
 
-def command(env, steps, seed):
-    """The rates of the whole command and of its training alone, and the most megabytes that its processes held."""
-    flags = f"-m curvrl train --env {env} --steps {steps} --seed {seed} --eval-episodes 0 --out run".split()
+def command(env, steps, seed, checkout=HERE, flags=""):
+    """The steps a second of the whole command, of its training alone and of its CPU time, and its most megabytes."""
+    line = f"-m curvrl train --env {env} --steps {steps} --seed {seed} --eval-episodes 0 --out run {flags}".split()
     with tempfile.TemporaryDirectory() as folder:
-        started, megabytes = time.perf_counter(), 0
-        variables = {**os.environ, "PYTHONPATH": str(HERE)}
-        process = subprocess.Popen([sys.executable, *flags], cwd=folder, env=variables, stdout=subprocess.DEVNULL)
+        started, megabytes, used = time.perf_counter(), 0, sum(os.times()[2:4])
+        variables = {**os.environ, "PYTHONPATH": str(checkout)}
+        process = subprocess.Popen([sys.executable, *line], cwd=folder, env=variables, stdout=subprocess.DEVNULL)
         while process.poll() is None:
             with suppress(subprocess.TimeoutExpired, psutil.NoSuchProcess):
                 megabytes = max(megabytes, family_megabytes(psutil.Process(process.pid)))
                 process.wait(1)
         if process.returncode:
             raise SystemExit(process.returncode)
-        seconds, training = time.perf_counter() - started, Status.read(Path(folder, "run")).seconds
-    return round(steps / seconds), round(steps / training), round(megabytes)
+        seconds, status = time.perf_counter() - started, json.loads(Path(folder, "run", "status.json").read_bytes())
+    times = {"rate": seconds, "training_rate": status["seconds"], "cpu_rate": sum(os.times()[2:4]) - used}
+    rates = {name: round(steps / own) for name, own in times.items()}
+    return {**rates, "megabytes": round(megabytes), "training_return": round(status["training_return"])}
 
 
 def peer_rates(env, seed, trials, steps):
@@ -78,13 +79,13 @@ def measure(env, steps, with_peers):
     if env == HOPPER:
         peers |= {f"{algo}, two environments": (algo, 2, False) for algo in ("trpo", "our import")}
     for seed in range(REPEATS):
-        whole, training, megabytes = command(env, steps, seed)
-        turn = {"curvrl": whole, "curvrl, training alone": training}
+        ours = command(env, steps, seed, flags="--gradient score")
+        turn = {"curvrl": ours["rate"], "curvrl, training alone": ours["training_rate"]}
         if peers:
             turn |= zip(peers, in_new_process(peer_rates, env, seed, [*peers.values()], PEER_STEPS)[0], strict=True)
         for name, rate in turn.items():
             row["rates"][name].append(rate)
-        row["megabytes"] = max(row["megabytes"], megabytes)
+        row["megabytes"] = max(row["megabytes"], ours["megabytes"])
     return {**row, "limits": stepping_rates(env)}
 
 
