@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: train test lint
 
 train: $(FOR_TRAINING)
-	$(BIN)/python train.py --env HopperBulletEnv-v0 $(ARGS)
+	$(BIN)/python train.py --env HopperBulletEnv-v0 --gradient score $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)

@@ -7,7 +7,6 @@ import warnings
 from typing import Any
 
 import numpy as np
-import torch
 
 from curvrl.agents.collect.collector import Collector, Watcher
 from curvrl.agents.critics.base import Critic
@@ -32,9 +31,9 @@ from curvrl.providers import Provider
 from curvrl.providers.base import UnusableDirection
 
 _MAX_FAILURES_IN_A_ROW = 5
-_UPDATES_FOR_WIDE_NOISE = 100
 _SLACK = 1.1  # for the noise of a mean over a few episodes
 _LONGEST_WAIT = 0.25  # of a run
+_FITS_WHILE_WAITING = 8  # each carries values back only as far as a trace reaches
 _SAMPLES_BETWEEN_REVIEWS = 4096
 
 
@@ -69,8 +68,6 @@ class Trainer:
         self.steps, self.end, samples = (steps, steps), end, self.recipe.n_envs * (self.recipe.n_steps or 0)
         if not self.updates and self._sizes() != self.first_sizes:
             self.take_over()
-        elif is_whole or planned:
-            self.suit_noise_to(planned or end)
         self.course.begin((steps, end), samples, is_whole, planned)
 
     def restart(self, env: Any, observations: Any, judge: Judge | None) -> None:
@@ -105,7 +102,7 @@ class Trainer:
         if (limit := self.recipe.cost_limit) is not None:
             costs = self.memory.read("costs", self.memory.recent[-1])
             self.course.limit.watch(rollout, costs, limit, self.course.earlier_steps + self.course.steps[1])
-        choices = self.course.adapt(rollout, now, self.task, policy.parts, not self.updates)
+        choices = self.course.adapt(rollout, now, self.task, policy.parts, self.steps[0])
         self.course.steer(policy.mean_log_std(), now)
         self.critic.observe(policy, self.memory, ~rollout.dones, self.now())
         assert self.collector is not None
@@ -113,9 +110,8 @@ class Trainer:
         return choices
 
     def update(self) -> Outcome:
-        policy, memory, critic, now, random = self.policy, self.memory, self.critic, self.now(), self._random("update")
-        self._prepare(now)
-        outcome = Outcome()
+        policy, memory, critic, random = self.policy, self.memory, self.critic, self._random("update")
+        now, outcome = self._prepare(self.now()), Outcome()
         for left in reversed(range(now.rounds if critic.can_start(memory) else 0)):
             objective = critic.objective(policy, memory, now, random)
             try:
@@ -160,18 +156,6 @@ class Trainer:
         for moments in (scale.rewards, scale.sums, *([normaliser.moments] if normaliser else [])):
             moments.doubt(is_in_doubt)
 
-    @torch.no_grad()
-    def suit_noise_to(self, steps: int) -> None:
-        """Give up the wide first noise of few actions where the run has too few updates to narrow it again."""
-        recipe, course, present = self.recipe, self.course, self.policy.mean_log_std()
-        usual = rules.defaults(recipe, self.task)["log_std_init"]
-        is_left_to_us = recipe.log_std_init is None and recipe.adapt_noise is not False and not self.updates
-        if is_left_to_us and present is not None and course.first_log_std == usual and abs(present - usual) < 1e-5:
-            updates = steps / (recipe.n_envs * (recipe.n_steps or 1))
-            lowering = rules.spare_noise(recipe, self.task) * max(1 - updates / _UPDATES_FOR_WIDE_NOISE, 0)
-            course.first_log_std -= lowering
-            self.policy.network.log_std.sub_(lowering)
-
     def state_dict(self) -> dict[str, Any]:
         network, normaliser = self.policy.network, self.policy.normaliser
         state = {
@@ -205,7 +189,7 @@ class Trainer:
         """The collector is of one environment, which a copy does not share."""
         return vars(self) | {"collector": None, "policy": dataclasses.replace(self.policy)}
 
-    def _prepare(self, now: Now) -> None:
+    def _prepare(self, now: Now) -> Now:
         self.updates += 1
         self._stop_training_mode()
         for group in self.policy.network.optimizer.param_groups:
@@ -215,6 +199,8 @@ class Trainer:
                 self.course.steps[1] - self.course.steps[0]
             )
             self.is_waiting = not (has_waited or self.critic.has_settled(self.policy, self.memory, now))
+        fits = _FITS_WHILE_WAITING if self.is_waiting and self.recipe.gradient == "score" else 1
+        return dataclasses.replace(now, is_waiting=self.is_waiting, rounds=fits * now.rounds)
 
     def _stop_training_mode(self) -> None:
         """So that dropout and BatchNorm act in the update as they did in the rollout."""

@@ -1,11 +1,16 @@
-"""The control for the pathwise gradient: the same critic and objective, with Adam's steps for the natural one."""
+"""The control for the pathwise gradient: the same critic and objective, with Adam's steps for the natural one.
 
+python -m adam_actor train ... --adam-rate RATE
+"""
+
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
 import torch
 
+from curvrl import cli
 from curvrl.agents.trainer import Trainer
 from curvrl.agents.update.steps import Outcome
 
@@ -32,3 +37,9 @@ def adam_actor(rate):
 
     with mock.patch.object(Trainer, "_step", step):
         yield
+
+
+if __name__ == "__main__":
+    at = sys.argv.index("--adam-rate")
+    with adam_actor(float(sys.argv[at + 1])):
+        sys.exit(cli.main(sys.argv[1:at] + sys.argv[at + 2 :]))

@@ -1,8 +1,8 @@
 """The final policy's return, with only the environment and the steps given (install mujoco and box2d).
 
-    python benchmarks/defaults.py [--envs ID...] [--seeds S...] [--pathwise]
+    python benchmarks/defaults.py [--envs ID...] [--seeds S...] [--score]
 
-`--pathwise` adds `--gradient pathwise`, for HalfCheetah-v5.
+`--score` adds `--gradient score`.
 """
 
 import tyro
@@ -18,16 +18,15 @@ STEPS = {
     "BipedalWalker-v3": 1_000_000,
 }
 MORE_SEEDS = dict.fromkeys(ROBOTS[:3], FIVE_SEEDS) | {ROBOTS[1]: range(100, 110)}
-PATHWISE = {"HalfCheetah-v5": {"gradient": "pathwise"}}
 
 
 def measure(env, seeds, **settings):
     return sweep("defaults", " ".join(["curvrl", *settings.values()]), env, STEPS[env], seeds, **settings)
 
 
-def main(envs: tuple[str, ...] = tuple(STEPS), seeds: tuple[int, ...] = (), pathwise: bool = False):
+def main(envs: tuple[str, ...] = tuple(STEPS), seeds: tuple[int, ...] = (), score: bool = False):
     for env in envs:
-        measure(env, seeds or MORE_SEEDS.get(env, SEEDS), **(PATHWISE.get(env, {}) if pathwise else {}))
+        measure(env, seeds or MORE_SEEDS.get(env, SEEDS), **({"gradient": "score"} if score else {}))
     show_returns(recorded("defaults"))
 
 

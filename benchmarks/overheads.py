@@ -58,7 +58,7 @@ def agent():
 
     def learner(provider, options):
         env = VecNormalize(make_vec_env("HopperBulletEnv-v0", 16, 0))
-        model = TRPO("MlpPolicy", env, provider=provider, provider_options=options, seed=0)
+        model = TRPO("MlpPolicy", env, gradient="score", provider=provider, provider_options=options, seed=0)
         return lambda: model.learn(4 * 2048, reset_num_timesteps=False)
 
     return relative(median_seconds({name: learner(*variant) for name, variant in VARIANTS.items()}, 7), "cg")

@@ -38,7 +38,11 @@ def reference_env(env_id, n_envs, seed, vec_env_cls=DummyVecEnv):
 
 def make_peer(algo, env_id, seed, vec_env_cls=DummyVecEnv, n_envs=2, **options):
     env = VecNormalize(reference_env(env_id, n_envs, seed, vec_env_cls))
-    kind, settings = {"trpo": (TRPO, ZOO_SETTINGS), "ppo": (PPO, {}), "our import": (agents.TRPO, {})}[algo]
+    kind, settings = {
+        "trpo": (TRPO, ZOO_SETTINGS),
+        "ppo": (PPO, {}),
+        "our import": (agents.TRPO, {"gradient": "score"}),
+    }[algo]
     settings = {**settings, "n_steps": 2048 // n_envs}  # the same samples in an update as ours
     return kind("MlpPolicy", env, seed=seed, device="cpu", **settings, **options)
 

@@ -26,7 +26,7 @@ ENV = "HopperBulletEnv-v0"
 
 
 def fisher():
-    model = TRPO("MlpPolicy", make_vec_env(ENV), seed=0)
+    model = TRPO("MlpPolicy", make_vec_env(ENV), gradient="score", seed=0)
     policy = model.policy
     observations = torch.randn(2048, *policy.observation_space.shape)
     actor = linearise(model.trainer.policy, model.trainer.policy.inputs(observations.numpy(), None))
@@ -48,7 +48,7 @@ def fisher():
 
 def workers():
     def collector(count):
-        model = TRPO("MlpPolicy", make_vec_env(ENV, 16, 0, workers=count), overlap=0, seed=0).learn(1)
+        model = TRPO("MlpPolicy", make_vec_env(ENV, 16, 0, workers=count), gradient="score", overlap=0, seed=0).learn(1)
         return lambda: model.trainer.collect(128, None)
 
     seconds = median_seconds({"one": collector(1), "two": collector(2)}, 21)
@@ -57,9 +57,9 @@ def workers():
 
 def _update_cost(n_steps):
     torch.set_num_threads(1)
-    TRPO("MlpPolicy", make_vec_env(ENV), n_steps=8).learn(8)  # loads what the first update loads
+    TRPO("MlpPolicy", make_vec_env(ENV), gradient="score", n_steps=8).learn(8)  # loads what the first update loads
     with closing(make_vec_env(ENV, 16, 0)) as env:
-        model = TRPO("MlpPolicy", env, n_steps=n_steps, seed=0)
+        model = TRPO("MlpPolicy", env, gradient="score", n_steps=n_steps, seed=0)
         model.set_logger(Logger(None, []))
         model.collect_rollouts(env, model._setup_learn(1)[1], model.rollout_buffer, n_steps)
         megabytes = added_megabytes(model.train)
@@ -78,7 +78,9 @@ def batch():
 
 def _train_long():
     with tempfile.TemporaryDirectory() as folder:
-        status = training.start(TrainConfig.parse({"env": ENV, "steps": 5_000_000, "workers": 2}), Path(folder))
+        status = training.start(
+            TrainConfig.parse({"env": ENV, "gradient": "score", "steps": 2_000_000, "workers": 2}), Path(folder)
+        )
     return status.evaluation["mean_return"]
 
 

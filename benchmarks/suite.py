@@ -56,14 +56,14 @@ def environment(task):
     return ("control_suite:Control", {"task": task}) if task in CONTROL else (task, {})
 
 
-def train(checkout, flags, task, steps, seed, **_):
+def train(checkout, flags, task, steps, seed, module="curvrl", **_):
     """One run of the command, on one core."""
     env, options = environment(task)
     with tempfile.TemporaryDirectory() as folder:
         line = f"train --env {env} --steps {steps} --seed {seed} --workers 1 --eval-episodes {EPISODES} {flags}"
         line += "".join(f" --env-options {name}={value}" for name, value in options.items())
         variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(checkout), str(HERE)]), "OMP_NUM_THREADS": "1"}
-        command = [sys.executable, "-m", "curvrl", *line.split(), "--out", folder]
+        command = [sys.executable, "-m", module, *line.split(), "--out", folder]
         process = subprocess.Popen(command, cwd=checkout, env=variables, stdout=subprocess.DEVNULL)
         _, failure, usage = os.wait4(process.pid, 0)
         if failure:

@@ -9,18 +9,18 @@ from curvrl.agents.recipe.now import Now
 
 _LONGEST_HOLD, _WIDEST_STD, _TURN = 128, 1.5, 4096  # the last: steps in which each world has had its turn to explore
 _HOLDS = np.cumsum(np.arange(1, _LONGEST_HOLD + 1) ** -1.5)
-_UNHELD, _RANDOM = 0.9, 0.1  # shares of an explorer's choices: those that last one step, and those that are blind
+_UNHELD = 0.9  # the share of an explorer's choices that last one step
 _UNIFORM = 1e6  # times the Gumbel noise drowns any logit
 
 
 class Noise:
     """Each step's noise, taken alone, has the policy's distribution, but in the worlds that explore.
 
-    Those keep a wide draw for a random while (Dabney et al., Temporally-Extended ε-Greedy Exploration).
+    Those keep a wide or a blind draw for a random while (Dabney et al., Temporally-Extended ε-Greedy Exploration).
     """
 
     def __init__(self) -> None:
-        self._last = self._held = self._left = np.zeros(0)
+        self._slow = self._last = self._held = self._left = np.zeros(0)
         self._steps = 0
 
     def draw(self, policy: Policy, shape: tuple[int, int], now: Now, random: np.random.Generator) -> np.ndarray:
@@ -28,33 +28,38 @@ class Noise:
         parts = policy.parts
         kinds = (random.normal, parts.quantities), (random.gumbel, parts.options), (random.logistic, parts.switches)
         noise = np.concatenate([draw(size=(*shape, size)) for draw, size in kinds], 2, dtype=np.float32)
-        wide = self._held_draws(noise, now, bool(parts.options), random) if now.explorers else noise
-        if now.noise_correlation:
-            self._correlate(noise, parts.quantities, now.noise_correlation, random)
+        wide = self._held_draws(noise, bool(parts.options), random) if now.explorers else noise
+        if any(now.noise_correlations):
+            self._drift(noise[..., : parts.quantities], np.array(now.noise_correlations), random)
+            self._keep(noise[..., parts.quantities :], max(now.noise_correlations), random)
         turns = (np.arange(shape[1]) / shape[1] + self._steps / _TURN) % 1
-        explores, self._steps = (turns < now.explorers * bool(now.straying))[:, None], self._steps + shape[0]
+        explores, self._steps = (turns < now.explorers)[:, None], self._steps + shape[0]
         noise = np.where(explores, wide, noise)
         if not (policy.plain and policy.network.squash_output):
             return noise
-        return np.dstack([noise, np.broadcast_to(explores * np.float32(_WIDEST_STD * now.straying), (*shape, 1))])
+        return np.dstack([noise, np.broadcast_to(explores * np.float32(_WIDEST_STD), (*shape, 1))])
 
-    def _correlate(self, noise: np.ndarray, count: int, correlation: float, random: np.random.Generator) -> None:
-        """The first `count` columns drift, and the others are kept or drawn afresh."""
-        for step, keeps in zip(noise, random.random((*noise.shape[:2], 1)) < correlation, strict=True):
+    def _drift(self, noise: np.ndarray, correlations: np.ndarray, random: np.random.Generator) -> None:
+        kept = correlations[:, None, None]
+        if self._slow.shape != (shape := (len(kept), *noise.shape[1:])):
+            self._slow = random.normal(size=shape)
+        paths = np.sqrt(1 - kept**2) * random.normal(size=(len(noise), *shape))
+        for step in paths if noise.size else ():
+            step += kept * self._slow
+            self._slow = step
+        noise[:] = paths.sum(1) / math.sqrt(len(kept))
+
+    def _keep(self, noise: np.ndarray, chance: float, random: np.random.Generator) -> None:
+        for step, keeps in zip(noise, random.random((*noise.shape[:2], 1)) < chance, strict=True) if noise.size else ():
             if self._last.shape == step.shape:
-                if count:
-                    step[:, :count] = (
-                        correlation * self._last[:, :count] + math.sqrt(1 - correlation**2) * step[:, :count]
-                    )
-                if count < step.shape[1]:
-                    np.copyto(step[:, count:], self._last[:, count:], where=keeps)
+                np.copyto(step, self._last, where=keeps)
             self._last = step
 
-    def _held_draws(self, noise: np.ndarray, now: Now, are_choices: bool, random: np.random.Generator) -> np.ndarray:
+    def _held_draws(self, noise: np.ndarray, are_choices: bool, random: np.random.Generator) -> np.ndarray:
         held, lengths = noise.copy(), 1 + np.searchsorted(_HOLDS, _HOLDS[-1] * random.random(noise.shape[:2]))
         if are_choices:
             lengths = np.where(random.random(lengths.shape) < _UNHELD, 1, lengths)
-            held *= np.where(random.random((*lengths.shape, 1)) < _RANDOM * now.straying, _UNIFORM, 1)
+            held *= _UNIFORM
         if self._held.shape != held.shape[1:]:
             self._held, self._left = held[0], lengths[0]
         for step, length in zip(held, lengths, strict=True):

@@ -21,12 +21,12 @@ from curvrl.envs.pool.actor import LOG_STD_MIDDLE, LOG_STD_REACH, log_std_of
 from curvrl.errors import require
 
 _FIRST_ROWS = 1000  # only fill the replay
-_WINDOW = 8
-_CUT = 0.3  # a trace passes a choice by this power of its odds against the likeliest
+_WINDOWS = 4, 32  # the shortest and the longest. In between, they end where a trace has faded to a tenth
+_REGRET_SHARE = 0.5  # is taken off again, so that noise seldom swaps options (Bellemare et al., on the action gap)
 _UNIT_ENTROPY = math.log(math.tau * math.e) / 2
 _REVIEWED, _LONGEST_REVIEW = 256, 300
-_TARGET_RATE = 0.1  # for each of the critic's steps
-_FIRST_ENTROPY_WEIGHT, _ENTROPY_RATE = 0.01, 0.05
+_LAGS, _ROWS_FOR_A_LAG = (10, 50), 1000  # in the critic's steps
+_FIRST_ENTROPY_WEIGHT, _ENTROPY_RATE = 0.1, 0.05
 _ENTROPY_SHARES = (0.6, 0.05)  # of the largest that choices can have, at the run's start and end
 
 
@@ -39,6 +39,14 @@ class _Drawn(NamedTuple):
     terminated: np.ndarray
 
 
+class _Outcomes(NamedTuple):
+    """The lagging value of each step's outcome, whether the best option was taken there, and what its own has lost."""
+
+    values: np.ndarray
+    is_best: Any = True
+    regrets: Any = 0
+
+
 class QCritic(Critic):
     """
     Attributes:
@@ -49,7 +57,7 @@ class QCritic(Critic):
 
     def __init__(self) -> None:
         super().__init__()
-        self._entropy_weight, self._sharpness = _FIRST_ENTROPY_WEIGHT, 1.0
+        self._entropy_weight, self._most_entropy, self._sharpness = _FIRST_ENTROPY_WEIGHT, 1.0, 1.0
 
     def last_layers(self, policy: Policy) -> Sequence[nn.Linear]:
         return [own.modules[-1] for own in (*_networks(policy).q, *_networks(policy).q_target)]  # type: ignore[misc]
@@ -59,7 +67,7 @@ class QCritic(Critic):
         return len(memory) >= min(_FIRST_ROWS, memory.size // 2) and bool(self.unit or self.judge)
 
     def objective(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Objective:
-        rows = samplers.steps(memory, now.recipe.batch_size, random)
+        rows = samplers.steps(memory, 2 * now.recipe.batch_size, random)
         raw, masks = memory.read("observations", rows), memory.read("masks", rows)
         self._relabel(raw, memory, rows, now, random)
         features, stack = policy.features(raw), _networks(policy).actor
@@ -80,17 +88,20 @@ class QCritic(Critic):
         networks, count = _networks(policy), now.critic_work * now.recipe.batch_size
         runs, features, rewards, terminated = self._draw(policy, memory, count, now, random)
         with self.in_own_unit(policy) as unit:
-            values, likeness = self._outcomes(policy, memory, runs.after, features[1:], random)
-            future = now.gamma * values * ~terminated
-            traces = now.gae_lambda * likeness * (runs.goes_on & ~terminated)
-            targets = samplers.traced(rewards / unit + (1 - traces) * future, now.gamma * traces)[runs.is_step]
+            outcomes = self._of_quantities if policy.parts.quantities else self._of_choices
+            values, is_best, regrets = outcomes(policy, memory, runs, features, random)
+            traces = now.gae_lambda * (is_best & runs.goes_on & ~terminated)
+            own = rewards / unit - _REGRET_SHARE * regrets + (1 - traces) * now.gamma * values * ~terminated
+            targets = samplers.traced(own, now.gamma * traces)[runs.is_step].astype(np.float32)
             inputs, chosen = features[:-1][runs.is_step], memory.read("actions", runs.rows[runs.is_step])
             if policy.parts.quantities:
                 inputs, chosen = np.hstack([inputs, chosen]), np.zeros((len(inputs), 1))
+            # The highest of noisy values is too high, and a long lag averages that noise out.
+            lag = np.clip(memory.total / _ROWS_FOR_A_LAG * bool(policy.parts.options), *_LAGS)
             for q, target in zip(networks.q, networks.q_target, strict=True):
                 batches = list(random.permutation(len(targets))[:count].reshape(now.critic_work, -1))
                 loss = q.regress(policy.network.optimizer, inputs, targets, chosen[:, 0], batches)
-                target.follow(q, 1 - (1 - _TARGET_RATE) ** now.critic_work)
+                target.follow(q, 1 - (1 - 1 / lag) ** now.critic_work)
         self.stats["train/value_loss"] = unit**2 * loss
         policy.network.is_fitted.fill_(1)  # type: ignore[operator]
 
@@ -110,14 +121,17 @@ class QCritic(Critic):
             self.stats |= {"train/q": float(values[is_known].mean()), "train/q_real": float(real[is_known].mean())}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"entropy_weight": self._entropy_weight, "sharpness": self._sharpness}
+        own = {"entropy_weight": self._entropy_weight, "most_entropy": self._most_entropy, "sharpness": self._sharpness}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._entropy_weight, self._sharpness = float(state["entropy_weight"]), float(state["sharpness"])
+        self._most_entropy = float(state["most_entropy"])
 
     def _draw(self, policy: Policy, memory: Store, count: int, now: Now, random: np.random.Generator) -> _Drawn:
-        runs = samplers.windows(memory, count, _WINDOW, random)
+        length = int(np.clip(2.4 / max(1 - now.gae_lambda, 1e-3), *_WINDOWS))
+        runs = samplers.windows(memory, count, length, random)
         chain = np.vstack([runs.rows, runs.after[-1:]])
         raw = memory.read("observations", chain.ravel())
         rewards, terminated = memory.read("rewards", runs.rows), memory.read("terminated", runs.rows)
@@ -141,24 +155,24 @@ class QCritic(Critic):
             goals[:, :count] = later_goals(memory, firsts[:count], random)
         return count
 
-    def _outcomes(
-        self, policy: Policy, memory: Store, rows: np.ndarray, features: np.ndarray, random: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """What the lagging networks expect of the policy there, and from 0 to 1 how like it the step from there was."""
-        networks, count, features = _networks(policy), policy.parts.quantities, features.reshape(rows.size, -1)
-        outputs = networks.actor(policy.for_actor(features))
-        if count:
-            means, stds = outputs[:, :count], np.exp(log_std_of(outputs[:, count:]))
-            inputs = np.hstack([features, np.tanh(means + stds * random.standard_normal(means.shape, np.float32))])
-            values = np.min([q(inputs)[:, 0] for q in networks.q_target], 0)
-            likeness = np.ones(rows.size, np.float32)
-        else:
-            masks, every = memory.read("masks", rows.ravel()), np.arange(rows.size)
-            outputs = outputs if masks is None else np.where(masks, outputs, -np.inf)
-            best, taken = outputs.argmax(1), memory.read("actions", rows.ravel())
-            values = np.min([q(features)[every, best] for q in networks.q_target], 0)
-            likeness = np.exp(_CUT * (outputs[every, taken[:, 0].astype(int)] - outputs[every, best]))
-        return values.reshape(rows.shape), likeness.reshape(rows.shape)
+    def _of_quantities(
+        self, policy: Policy, memory: Store, runs: Runs, features: np.ndarray, random: np.random.Generator
+    ) -> _Outcomes:
+        networks, count, rows = _networks(policy), policy.parts.quantities, features[1:].reshape(runs.rows.size, -1)
+        outputs = networks.actor(policy.for_actor(rows))
+        means, stds = outputs[:, :count], np.exp(log_std_of(outputs[:, count:]))
+        inputs = np.hstack([rows, np.tanh(means + stds * random.standard_normal(means.shape, np.float32))])
+        return _Outcomes(np.min([q(inputs)[:, 0] for q in networks.q_target], 0).reshape(runs.rows.shape))
+
+    def _of_choices(
+        self, policy: Policy, memory: Store, runs: Runs, features: np.ndarray, random: np.random.Generator
+    ) -> _Outcomes:
+        rows = np.vstack([runs.rows, runs.after[-1:]]).ravel()
+        masks, taken = memory.read("masks", rows), memory.read("actions", rows)[:, 0].astype(int)
+        table = np.min([q(features.reshape(len(rows), -1)) for q in _networks(policy).q_target], 0)
+        values = (table if masks is None else np.where(masks, table, -np.inf)).max(1).reshape(features.shape[:2])
+        regrets = values - table[np.arange(len(rows)), taken].reshape(values.shape)
+        return _Outcomes(values[1:], regrets[1:] == 0, regrets[:-1])
 
     def _through_q(
         self, policy: Policy, outputs: np.ndarray, features: np.ndarray, now: Now, random: np.random.Generator
@@ -171,9 +185,13 @@ class QCritic(Critic):
         inputs = np.hstack([features, actions])
         steepness = np.mean([q.slopes(inputs)[:, -count:] for q in _networks(policy).q], 0) / (self.scale.size or 1)
         log_slopes = 2 * (math.log(2) - np.abs(drawn) - np.log1p(np.exp(-2 * np.abs(drawn))))  # of tanh
-        # The weight rises while the policy has less entropy than it should.
-        shortfall = now.target_entropy - float((log_stds + log_slopes).mean()) - _UNIT_ENTROPY
-        weight = max(self._entropy_weight * math.exp(_ENTROPY_RATE * min(max(shortfall, -1), 1)), 1e-6)
+        entropy = float((log_stds + log_slopes).mean()) + _UNIT_ENTROPY
+        if now.is_waiting:  # a policy that was handed over is not made any noisier, and its weight must not wind up
+            self._most_entropy = max(entropy, now.recipe.target_entropy)
+            weight = min(self._entropy_weight, _FIRST_ENTROPY_WEIGHT / 10)
+        else:  # the weight rises while the policy has less entropy than it should
+            shortfall = min(now.target_entropy, self._most_entropy) - entropy
+            weight = max(self._entropy_weight * math.exp(_ENTROPY_RATE * min(max(shortfall, -1), 1)), 1e-6)
         self._entropy_weight = weight
         self.stats |= {"train/entropy_weight": weight, "train/std": float(np.exp(log_stds).mean())}
         of_means = steepness * (1 - actions**2) - 2 * weight * actions

@@ -184,13 +184,18 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
         critic |= {
             "unit": scale and 1 / scale,
             "entropy_weight": weight / (scale * unit if scale and unit else 1),
+            "most_entropy": 1.0,
             "sharpness": 1.0,
         }
         weights, optimizer = weights | _twin_weights(q), _twin_optimizer(q["optimizer"])
-        config |= {"n_critics": 2, "gae_lambda": None}
+        epochs = config["n_critic_updates"] * config["batch_size"] / (config["n_envs"] * config["n_steps"])
+        config |= {"n_critics": 2, "gae_lambda": None, "n_critic_updates": math.ceil(epochs)}
     else:
         config |= {"replay_size": 1_000_000, "target_entropy": -1.0}
-    course = {**old["course"], "horizon": old.get("horizon", {}), "limit": {}}
+    horizon = {name: own for name, own in old.get("horizon", {}).items() if name != "ending_age"}
+    if measured := horizon.pop("short_lambda", None):
+        config["gae_lambda"] = measured
+    course = {**old["course"], "horizon": horizon, "limit": {}}
     course["first_log_std"] = config["log_std_init"] or 0.0
     if isinstance(arguments := document.get("model", {}).get("policy_kwargs"), dict):
         course["first_log_std"] = arguments.get("log_std_init", course["first_log_std"])

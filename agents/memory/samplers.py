@@ -45,12 +45,16 @@ def steps(store: Store, count: int, random: np.random.Generator) -> np.ndarray:
 
 
 def windows(store: Store, count: int, length: int, random: np.random.Generator) -> Runs:
-    """Runs that stay within their episodes, with `count` steps or a few more in all."""
+    """Runs of up to `length` that stay within their episodes, with `count` steps or a few more in all."""
     chains, found = [], 0
     while found < count:
         chain = [steps(store, (count - found) // length + 1 + count // (8 * length), random)]
         for _ in range(length):
-            chain.append(store.after(chain[-1]))
+            following = store.after(chain[-1])
+            if not chains and 3 * np.count_nonzero(following > chain[-1]) < len(following):
+                length = len(chain) - 1  # the rest would be mostly padding, which costs as much as steps do
+                break
+            chain.append(following)
         chains.append(np.array(chain))
         found += int(np.count_nonzero(np.diff(chains[-1], axis=0)))
     rows = np.hstack(chains)

@@ -103,11 +103,10 @@ class Blueprint:
             "actions other than quantities alone or one choice": parts.size > parts.quantities
             and (parts.switches or parts.size > 1),
         }
-        inputs = 0 if lacks["images"] else spaces.flatdim(flat)
         free = parts.options - len(parts.counts) + parts.switches
         own = "policy_kwargs" if self.arguments else "rollout_buffer_class" if has_own_buffer else None
         why_no_q = next((name for name, is_so in lacks.items() if is_so), None)
-        return Task(parts.quantities, free, inputs, self.extractor is NatureCNN, has_goals, why_no_q, own)
+        return Task(parts.quantities, free, self.extractor is NatureCNN, has_goals, why_no_q, own)
 
     def overrides(self, given: dict[str, Any]) -> dict[str, Any]:
         """The settings that the user's policy decides."""
@@ -116,8 +115,6 @@ class Blueprint:
             require(argument not in self.arguments, f"{name} and policy_kwargs' {argument} say the same. Give one.")
             require(self.is_stock, f"{self.kind.__name__} has its own constructor, so give {name} in policy_kwargs.")
         found: dict[str, Any] = {}
-        if "adapt_noise" not in given and ("log_std_init" in self.arguments or not self.is_stock):
-            found["adapt_noise"] = False
         if "critic_activation" not in given and ("activation_fn" in self.arguments or not self.is_stock):
             found["critic_activation"] = None
         return found
@@ -142,7 +139,7 @@ class Blueprint:
             kind = StructuredPolicy
             arguments |= {"mixed": parts if parts.is_mixed else None, "features_extractor_class": self.extractor}
         flat = network_observations(self.observations, self.extractor in STOCK_EXTRACTORS), network_actions(parts)
-        rate = recipe.learning_rate if callable(recipe.learning_rate) else FloatSchedule(recipe.learning_rate)
+        rate = recipe.learning_rate if callable(recipe.learning_rate) else FloatSchedule(recipe.learning_rate or 0)
         network = kind(*flat, rate, use_sde=recipe.use_sde, **arguments)
         policy = Policy(network, self.observations, self.actions, recipe.scale_actions, recipe.critic_only)
         _finish(policy, recipe)

@@ -9,6 +9,7 @@ _MOST_PERIODS = 16
 _TRUSTED = 25.0  # times the spread of an ordinary period, as a variance
 _FRESHNESS, _LONGEST_WAIT = 50, 2048  # new rows count once they are that share of the old, or so many
 _TRIAL_ROWS, _FEWEST_ROWS = 1000, 200  # that can show another unit; and that can show a plainly other one
+_HIGHEST_FLAG = 5.0  # in standard deviations
 _CONVERSIONS = 4  # the first rows were played half blind, so each conversion corrects the last
 _OTHER_UNIT, _PLAINLY_OTHER = math.log(6), math.log(50)
 
@@ -101,7 +102,10 @@ class Moments:
         is_wild = (spreads > _TRUSTED * ordinary) & (ordinary > 0)
         self.count = counts.sum(0)
         counts *= np.square(np.divide(_TRUSTED * ordinary, spreads, np.ones_like(spreads), where=is_wild))
-        _, self.mean, self.var, _ = _pooled(periods)
+        _, self.mean, self.var, largest = _pooled(periods)
+        # Only a number that is 0 or else its largest has this variance. A rare one would drown all the others.
+        is_flag = np.isclose(self.var, np.abs(self.mean) * (largest - np.abs(self.mean)), atol=0)
+        self.var = np.maximum(self.var, is_flag * np.square((largest - np.abs(self.mean)) / _HIGHEST_FLAG))
 
     def _in_unit_of(self, rows: np.ndarray) -> np.ndarray:
         """The periods, shifted and stretched so that the last ones look like these rows, as they did to the policy."""

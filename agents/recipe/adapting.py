@@ -1,4 +1,4 @@
-"""What the score gradient measures of a task: the horizon that it needs, and the cost of its first noise."""
+"""What a run measures of its task: the horizon that it needs, how fast it changes, and what noise costs."""
 
 import math
 from dataclasses import dataclass, field
@@ -15,30 +15,23 @@ _LATE = 4  # horizons into an episode
 _SHORT_EPISODES = 64  # with so many before a first window is full, the horizon covers most of an episode
 _CARRIED_OVER = 0.25
 _WINDOWS = 2  # in a row
-_ENDING_WEIGHT = 0.05
 _FEWEST_STEPS = 200
-_LOWEST_LAMBDA = 0.8
 
 
 @dataclass
 class Horizon:
-    """It watches for two signs that the undiscounted return needs a longer horizon than the schedule's.
+    """It watches for a policy that spends what it starts with, and so needs a longer horizon than the schedule's.
 
-    Episodes may end far beyond it, as when a robot that has learned to run falls. And learning may raise the rewards
-    of an episode's first horizon and not the later ones: the policy is spending what it starts with.
+    The sign is that learning raises the rewards of an episode's first horizon, and not the later ones.
 
     Attributes:
-        ending_age: the running mean length of the episodes that terminate.
         first_window: the first openings' mean reward, that mean's variance, and the mean reward of later steps.
-        is_long: whether the second sign has been seen.
-        short_lambda: what stands for `gae_lambda` until then, where the state changes quickly.
+        is_long: whether the sign has been seen.
     """
 
-    ending_age: float = 0.0
     first_window: list[float] = field(default_factory=list)
     is_long: bool = False
     is_watching: bool = True
-    short_lambda: float | None = None
 
     def __post_init__(self) -> None:
         self._in_a_row = self._ended = self._late_count = 0
@@ -51,9 +44,6 @@ class Horizon:
 
     def watch(self, rollout: Rollout, gamma: float) -> bool:
         """Whether this is the rollout that makes it `is_long`. `gamma` is the run's first."""
-        for _, _, info in rollout.endings:
-            if "episode" in info and not info.get("TimeLimit.truncated"):
-                self.ending_age += _ENDING_WEIGHT * (int(info["episode"]["l"]) - self.ending_age)
         if not self.is_watching or gamma >= LONG["gamma"]:
             return False
         span = round(1 / (1 - gamma))
@@ -86,18 +76,15 @@ class Horizon:
 
 
 def persistence(rollout: Rollout) -> float:
-    """The median correlation of an observed number with its next value, or 1 where that is unknown.
-
-    Once the state has moved on, further rewards add more of later actions' noise than of this action's effect.
-    """
+    """The mean correlation of an observed number with its next value, or 1 where nothing changes."""
     usable, parts = ~(rollout.dones | rollout.idle), list[np.ndarray]()
     each(lambda part: parts.append(part.reshape(*part.shape[:2], -1)), rollout.observations)
     numbers = np.dstack(parts).astype(float)
     before, after = numbers[:-1][usable], numbers[1:][usable]
-    if len(before) < _FEWEST_STEPS or not (varies := np.ptp(before, axis=0) > 0).any():
+    if not len(before) or not (varies := np.ptp(before, axis=0) > 0).any():
         return 1.0
     changes = np.square(after - before).mean(axis=0)[varies] / (2 * before.var(axis=0)[varies])
-    return max(round(1 - float(np.median(changes)), 2), _LOWEST_LAMBDA)
+    return max(1 - float(changes.mean()), 0)
 
 
 def excess_noise(rollout: Rollout, parts: ActionParts) -> float:

@@ -19,9 +19,13 @@ from curvrl.errors import require
 _OPEN_UPDATES, _OPEN_STEPS, _OPEN_END = 180, 360_000, 0.9
 _LAST_SHARE = 0.05
 _STEERING = 0.6  # the entropy's weight for each unit that the log std lies below its path
-_EXPLORERS, _STRAYING_ENDS = 0.25, 0.9  # shares of the worlds, and of the run
 _SEARCHING = 0.5  # choices that last find a first reward sooner, but would then bias the score
-_CRITIC_STEPS, _SAMPLES_PER_ROUND, _LONG_RUN = 8, (32, 256), 200_000
+_EXPLORERS, _EXPLORING = 0.125, 0.25  # the first share of the worlds, for quantities; and the share of the run
+_CRITIC_STEPS = 16  # for each of the actor's
+_SAMPLES_PER_CRITIC_STEP, _SETTLED = (4, 32), 800_000
+_WITH_ENDINGS = {"final_gamma": 0.995, "gae_lambda": 0.9}  # a fall costs all that would follow
+_MEASURED_STEPS, _LONGEST_SPAN = 4096, 16
+_SPANS = (0.3, 1.2, 5)  # of the slow parts of the noise, as multiples of the state's
 
 
 @dataclass
@@ -33,6 +37,7 @@ class Course:
         first_log_std: where the noise's path starts, and `noise_cut` how far below that path it is steered.
         noise_target: the log std that the last update steered to; None for weights that are new.
         noise_ceiling: the highest that it may steer to.
+        persistence: how like its last value an observed number is.
     """
 
     steps: tuple[int, int] = (0, 0)
@@ -43,8 +48,10 @@ class Course:
     noise_target: float | None = None
     noise_ceiling: float = math.inf
     steering: float = 0.0
+    persistence: float = 0.0
     has_new_call: bool = True
     have_rewards_varied: bool = False
+    has_terminated: bool = False
     horizon: Horizon = field(default_factory=Horizon)
     limit: Limit = field(default_factory=Limit)
 
@@ -75,54 +82,39 @@ class Course:
         usual, share = rules.defaults(recipe, task), _annealed(recipe, progress)
         kl_bound = recipe.target_kl(remaining) if callable(recipe.target_kl) else share * (recipe.target_kl or 0)
         require(0 <= kl_bound < math.inf, f"target_kl must give a number that is not negative, but gave {kl_bound}.")
-        rate = recipe.learning_rate(remaining) if callable(recipe.learning_rate) else recipe.learning_rate
-        given = recipe.n_critic_updates
-        if recipe.gradient == "score":
-            rounds = math.ceil(recipe.effort)
-            work = math.ceil((usual["n_critic_updates"] if given is None else given) * recipe.effort / rounds)
-        else:
-            rate *= 1 if callable(recipe.learning_rate) else math.sqrt(share)
-            fewest, most = _SAMPLES_PER_ROUND
-            spacing = min(max(most * ((self.earlier_steps + self.steps[1]) / _LONG_RUN) ** 1.5, fewest), most)
-            wanted = recipe.effort * (steps[1] - steps[0]) / spacing
-            rounds = max(round(wanted), 1)
-            work = math.ceil((_CRITIC_STEPS * wanted if given is None else given * recipe.effort) / rounds)
+        rate = recipe.learning_rate(remaining) if callable(recipe.learning_rate) else recipe.learning_rate or 0
+        if recipe.gradient == "pathwise" and not callable(recipe.learning_rate):
+            rate *= math.sqrt(share)
         return Now(
             recipe,
             progress,
             *self._horizon(recipe, usual, before),
-            kl_bound=float(kl_bound),
-            ent_coef=share * recipe.ent_coef + self.steering,
-            learning_rate=float(rate),
-            target_entropy=recipe.target_entropy * (progress if recipe.anneal and recipe.target_entropy < 0 else 1),
-            rounds=rounds,
-            critic_work=work,
-            explorers=0.0 if recipe.gradient == "score" else _EXPLORERS if self.have_rewards_varied else 1.0,
-            straying=max(1 - before / _STRAYING_ENDS, 0) if self.have_rewards_varied else 1.0,
+            self._noise_correlations(recipe, task, before),
+            float(kl_bound),
+            share * recipe.ent_coef + self.steering,
+            float(rate),
+            recipe.target_entropy * (progress if recipe.anneal and recipe.target_entropy < 0 else 1),
+            *self._work(recipe, usual, steps),
+            explorers=self._explorers(recipe, task, before),
             multiplier=0.0 if recipe.cost_limit is None else self.limit.multiplier,
         )
 
-    def adapt(self, rollout: Rollout, now: Now, task: rules.Task, parts: ActionParts, is_first: bool) -> dict[str, str]:
-        """See the newest rollout, and give a sentence for each choice that is made."""
-        recipe, made = now.recipe, dict[str, str]()
+    def adapt(self, rollout: Rollout, now: Now, task: rules.Task, parts: ActionParts, before: int) -> dict[str, str]:
+        """See the newest rollout, which follows `before` steps, and give a sentence for each choice that is made."""
+        recipe, made, before = now.recipe, dict[str, str](), self.earlier_steps + before
         # A steady reward varies too, by stopping.
         has_ended = any(not is_cut(info) for _, _, info in rollout.endings)
+        self.has_terminated |= has_ended and bool(task.quantities)
         self.have_rewards_varied |= bool(
             np.ptp(rollout.rewards[~rollout.idle]) or (has_ended and rollout.rewards.any())
         )
-        if recipe.gradient != "score":
-            return made
-        adapts_noise = recipe.log_std_init is None if recipe.adapt_noise is None else recipe.adapt_noise
-        if is_first and adapts_noise and recipe.final_std_ratio and (cut := adapting.excess_noise(rollout, parts)):
+        if recipe.gradient == "pathwise" and (before < _MEASURED_STEPS or not self.persistence):
+            weight = rollout.rewards.size / (before + rollout.rewards.size) if self.persistence else 1
+            self.persistence += weight * (adapting.persistence(rollout) - self.persistence)
+        if not before and recipe.adapt_noise and (cut := adapting.excess_noise(rollout, parts)):
             self.noise_cut = cut
             made["noise"] = f"The noise costs more than a step earns, so its log std falls by {cut:.2f}."
-        adapts_gamma, adapts_lambda = _adapts(recipe)
-        # Noise that lasts has an effect that lasts, however quick the state.
-        has_brief_noise = task.quantities and task.inputs and not (recipe.noise_correlation or recipe.use_sde)
-        if is_first and adapts_lambda and has_brief_noise and (short := adapting.persistence(rollout)) < now.gae_lambda:
-            self.horizon.short_lambda = short
-            made["lambda"] = f"The observations change quickly, so gae_lambda falls to {short}."
-        if adapts_gamma and self.horizon.watch(rollout, recipe.gamma or rules.defaults(recipe, task)["gamma"]):
+        if _adapts(recipe)[0] and self.horizon.watch(rollout, recipe.gamma or rules.defaults(recipe, task)["gamma"]):
             made["horizon"] = f"Only the episodes' first steps have improved, so gamma rises to {LONG['gamma']}."
         return made
 
@@ -140,25 +132,52 @@ class Course:
             target = min(target, self.noise_ceiling)
         self.noise_target, self.has_new_call, self.steering = target, False, _STEERING * (target - log_std)
 
-    def _horizon(self, recipe: Recipe, usual: dict[str, Any], progress: float) -> tuple[float, float, float]:
-        """The discount, lambda, and the noise's correlation."""
+    def _horizon(self, recipe: Recipe, usual: dict[str, Any], progress: float) -> tuple[float, float]:
+        """The discount and lambda."""
         gamma, final = recipe.gamma, recipe.final_gamma
+        if self.has_terminated and recipe.gradient == "pathwise" and recipe.adapt_horizon is not False:
+            usual = usual | _WITH_ENDINGS
         if gamma is None:
             gamma, final = usual["gamma"], usual.get("final_gamma") if final is None else final
         if final is not None:  # the horizon 1 / (1 - gamma) grows geometrically
             gamma = 1 - (1 - gamma) ** (1 - progress) * (1 - final) ** progress
         trace = usual["gae_lambda"] if recipe.gae_lambda is None else recipe.gae_lambda
-        correlation, (adapts_gamma, adapts_lambda) = recipe.noise_correlation or 0, _adapts(recipe)
-        if recipe.noise_correlation is None and not self.have_rewards_varied:
-            correlation = _SEARCHING
+        adapts_gamma, adapts_lambda = _adapts(recipe)
         if adapts_gamma and self.horizon.is_long:
-            trace = max(trace, LONG["gae_lambda"]) if adapts_lambda else trace
-            return max(gamma, LONG["gamma"]), trace, correlation and max(correlation, LONG["noise_correlation"])
-        if adapts_gamma:  # endings count late in a run: a robot that fears them from the start stands still
-            gamma = max(gamma, min(1 - 1 / max(progress**2 * self.horizon.ending_age / 2, 1), LONG["gamma"]))
-        if adapts_lambda and self.horizon.short_lambda is not None:
-            trace = self.horizon.short_lambda
-        return gamma, trace, correlation * _annealed(recipe, progress)
+            is_on_policy = adapts_lambda and recipe.gradient == "score"  # a long trace through replay is biased
+            return max(gamma, LONG["gamma"]), max(trace, LONG["gae_lambda"]) if is_on_policy else trace
+        return gamma, trace
+
+    def _noise_correlations(self, recipe: Recipe, task: rules.Task, progress: float) -> tuple[float, ...]:
+        given, share = recipe.noise_correlation, _annealed(recipe, progress)
+        if given and self.horizon.is_long and _adapts(recipe)[0]:
+            return (max(given, LONG["noise_correlation"]),)
+        if given is not None:
+            return (share * given,)
+        if not task.quantities:
+            return (0.0 if self.have_rewards_varied or recipe.gradient == "pathwise" else share * _SEARCHING,)
+        # Nearly pink noise (Eberhard et al., Pink Noise Is All You Need), at the pace at which the state changes.
+        span = share * self.persistence**2 / max(1 - self.persistence, 1 / _LONGEST_SPAN)
+        return 0.0, *(math.exp(-1 / (own * span)) if span else 0.0 for own in _SPANS)
+
+    def _work(self, recipe: Recipe, usual: dict[str, Any], steps: tuple[int, int]) -> tuple[int, int]:
+        """The actor's steps, and the critic's work after each."""
+        epochs, samples = recipe.n_critic_updates, steps[1] - steps[0]
+        if recipe.gradient == "score":
+            rounds = math.ceil(recipe.effort)
+            return rounds, math.ceil((usual["n_critic_updates"] if epochs is None else epochs) * recipe.effort / rounds)
+        # A young critic has the most to learn from each sample, and the actor would follow it into a dead end.
+        fewest, most = _SAMPLES_PER_CRITIC_STEP
+        batches = samples / min(max(most * math.sqrt((self.earlier_steps + steps[1]) / _SETTLED), fewest), most)
+        rounds = max(round(recipe.effort * batches / _CRITIC_STEPS), 1)
+        batches = batches if epochs is None else epochs * samples / recipe.batch_size
+        return rounds, math.ceil(recipe.effort * batches / rounds)
+
+    def _explorers(self, recipe: Recipe, task: rules.Task, progress: float) -> float:
+        if recipe.gradient == "score":
+            return 0.0
+        first = _EXPLORERS if task.quantities else 1.0
+        return first * max(1 - progress / _EXPLORING, 0) if self.have_rewards_varied else 1.0
 
 
 def _annealed(recipe: Recipe, progress: float) -> float:

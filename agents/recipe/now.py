@@ -11,17 +11,19 @@ class Now:
 
     Attributes:
         progress: from 0 to 1 over the run.
+        noise_correlations: from one step to the next, of the processes whose sum is the action noise.
         rounds: the actor's steps, each of which is followed by a fit of the critic.
         critic_work: the epochs or the minibatches of that fit.
-        explorers: the share of the worlds that stray from the policy, and `straying` how far.
+        explorers: the share of the worlds that stray from the policy.
         multiplier: the reward that a unit of cost takes away.
+        is_waiting: whether the actor stands still for its critic.
     """
 
     recipe: Recipe
     progress: float
     gamma: float
     gae_lambda: float
-    noise_correlation: float
+    noise_correlations: tuple[float, ...]
     kl_bound: float
     ent_coef: float
     learning_rate: float
@@ -29,5 +31,5 @@ class Now:
     rounds: int
     critic_work: int
     explorers: float
-    straying: float
     multiplier: float
+    is_waiting: bool = False

@@ -15,7 +15,7 @@ FOLLOWING_THE_RUN = ("gamma", "final_gamma", "gae_lambda", "log_std_init", "n_cr
 ONLY_FOR: dict[str, dict[str, tuple[Any, ...]]] = {
     "score": {
         "preset": (None,),
-        "reused_rollouts": (0, 3),
+        "reused_rollouts": (0,),
         "final_std_ratio": (None, 0.35),
         "bound_coef": (0, 1),
         "use_sde": (False,),
@@ -25,7 +25,7 @@ ONLY_FOR: dict[str, dict[str, tuple[Any, ...]]] = {
     },
     "pathwise": {"replay_size": (1_000_000,), "target_entropy": (-1,), "n_critics": (1,), "relabelled_goals": (0, 4)},
 }
-_MANY_INPUTS, _SEVERAL_ACTIONS, _FEW_ACTIONS, _MANY_ACTIONS = 40, 3, 4, 13
+_FEW_ACTIONS = 4
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,11 @@ class Task:
 
     Attributes:
         quantities, free_logits: the continuous actions; and the options of each choice or switch, but one.
-        inputs: the numbers in an observation, or 0 where it has images.
         why_no_q: what a Q critic cannot do here. own_policy: what the user has given of a policy or its buffer.
     """
 
     quantities: int
     free_logits: int
-    inputs: int
     after_cnn: bool = False
     has_goals: bool = False
     why_no_q: str | None = None
@@ -65,7 +63,7 @@ def shared_gradient(values: Mapping[str, Iterable[Any]]) -> dict[str, str]:
 
 def choose_gradient(given: Mapping[str, Any], task: Task) -> tuple[str, str | None]:
     """The gradient, and a sentence if a setting has made it another than the task alone would."""
-    usual = "pathwise" if not task.why_no_q and (task.quantities >= _MANY_ACTIONS or task.has_goals) else "score"
+    usual = "score" if task.why_no_q else "pathwise"
     of_score, of_q = asking_for("score", given), asking_for("pathwise", given)
     if gradient := given.get("gradient"):
         advice = 'Use gradient="score" (--gradient score).'
@@ -91,6 +89,14 @@ def choose_gradient(given: Mapping[str, Any], task: Task) -> tuple[str, str | No
     return gradient, None if gradient == usual else reason
 
 
+def explained(recipe: Recipe, task: Task) -> str:
+    if recipe.gradient == "pathwise":
+        return "The gradient is pathwise, which is the default wherever it can run."
+    return "The gradient is score" + (
+        f", since the pathwise one cannot take {task.why_no_q}." if task.why_no_q else "."
+    )
+
+
 def resolve(given: Mapping[str, Any], task: Task) -> Recipe:
     """With nothing left to a preset. `given` has the gradient."""
     recipe = Recipe.parse(given)
@@ -107,37 +113,30 @@ def usual_samples(gradient: str | None) -> int:
 
 
 def defaults(recipe: Recipe, task: Task) -> dict[str, Any]:
-    own = _for_score(recipe, task) if recipe.gradient == "score" else _for_pathwise(task)
+    own = _for_score(task) if recipe.gradient == "score" else _for_pathwise(task)
     options = own.pop("provider_options")
     if family(recipe.provider) != "adacurv":
         options = {} if ":" in recipe.provider else {"damping": options["damping"]}
-    return {**own, "provider_options": options}
-
-
-def spare_noise(recipe: Recipe, task: Task) -> float:
-    """One or two actions share the variance of three, since all the exploring falls to them."""
-    has_spare = task.quantities and recipe.gradient == "score" and not recipe.use_sde
-    return math.log(max(_SEVERAL_ACTIONS / task.quantities, 1)) / 2 if has_spare else 0.0
+    # State-dependent noise adds up over the last layer's features.
+    return {
+        **own,
+        "provider_options": options,
+        "log_std_init": -2.0 if recipe.use_sde else -0.25,
+        "critic_activation": "relu",
+    }
 
 
 def _for_pathwise(task: Task) -> dict[str, Any]:
     return {
-        **ON_POLICY,
         "provider_options": {"damping": 0.05, "beta1": 0.5, "beta2": 0.5, "max_steps": 4},
-        "overlap": 0.5,
-        "target_kl": 0.05,
-        "gamma": 0.98,
-        "gae_lambda": 0.7,
-        "log_std_init": -0.25,
-        "actor_layers": (64, 64),
-        "actor_activation": "relu",
-        "critic_layers": (128, 128),
-        "critic_activation": "relu",
-        "critic_weight_decay": 0.01,
+        **{"reused_rollouts": 0, "overlap": 0.5, "fisher_share": 0.5, "target_kl": 0.1},
+        **{"gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.8},
+        **dict.fromkeys(("actor_layers", "critic_layers"), (128, 128)),
+        "learning_rate": 3e-3 if task.quantities else 1e-3,
     }
 
 
-def _for_score(recipe: Recipe, task: Task) -> dict[str, Any]:
+def _for_score(task: Task) -> dict[str, Any]:
     count, layers = max(task.quantities, 1), () if task.after_cnn else (64, 64)
     # The joint KL, and so the Fisher matrix, grows with the number of actions. The damping keeps pace.
     own: dict[str, Any] = {"provider_options": {"damping": round(0.1 * count, 6)}, "n_critic_updates": 10}
@@ -146,9 +145,7 @@ def _for_score(recipe: Recipe, task: Task) -> dict[str, Any]:
         own["provider_options"] |= {"beta1": 0.2, "beta2": 0.2}  # more momentum drives the noise down too soon
         own |= {"reused_rollouts": 3, "overlap": 0.5, "gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.92}
         own["fisher_share"] = 1.0  # with less, a robot that can fall finds its gait later
-        # With many inputs more of the gradient is noise, so a shorter step gets further.
-        share = 1 if recipe.preset else min(_MANY_INPUTS / max(task.inputs, 1), 1)
-        own["target_kl"] = 0.01 * max(share * count, 1) + for_choices
+        own["target_kl"] = 0.01 * count + for_choices
         own["noise_correlation"] = 0.5 if count <= _FEW_ACTIONS else 0.0  # few have all the exploring to do
     elif task.after_cnn:
         own |= {**ON_POLICY, "gamma": 0.99, "gae_lambda": 0.98, "target_kl": 0.01}
@@ -156,12 +153,5 @@ def _for_score(recipe: Recipe, task: Task) -> dict[str, Any]:
         # The long horizon finds a reward that only the episode's end pays, as a landing's.
         own |= {"reused_rollouts": 3, "overlap": 0.0, "fisher_share": 0.25}
         own |= {"gamma": 0.997, "gae_lambda": 0.98, "target_kl": max(for_choices, 0.01)}
-    return {
-        **own,
-        # State-dependent noise adds up over the last layer's features.
-        "log_std_init": -2.0 if recipe.use_sde else -0.25 + spare_noise(recipe, task),
-        "actor_layers": layers,
-        "critic_layers": layers,
-        # In small swing-up tasks, whose returns start negative, a ReLU critic teaches the policy to hang still.
-        "critic_activation": "tanh" if 0 < task.quantities < _SEVERAL_ACTIONS else "relu",
-    }
+    own |= {"actor_activation": "tanh", "learning_rate": 1e-3, "critic_weight_decay": 0.0}
+    return {**own, "actor_layers": layers, "critic_layers": layers}

@@ -27,29 +27,29 @@ class Recipe(Settings):
     preset: Literal["plain", "thesis", "basketball"] | None = None
     """Other defaults: plain has no schedules, reuse or normalisation, and thesis is the thesis's table D.2."""
     gradient: Literal["score", "pathwise"] | None = None
-    """score weights actions by their advantages. pathwise, the default for over 12 actions, goes through a Q critic."""
+    """pathwise goes through a Q critic, and is the default wherever it can run. score weights actions by advantages."""
     effort: PositiveFloat = 1.0
     """Multiplies the learner's arithmetic for each sample, and so what it learns from each."""
     n_envs: PositiveInt = 16
     """Copies of an environment that is given by its id."""
     n_steps: PositiveInt | None = None
-    """Steps of each copy in one update. By default, 2048 over all copies."""
+    """Steps of each copy in one update. By default, 256 over all copies, or 2048 with score."""
     target_kl: PositiveFloat | Callable[[float], float] | None = None
-    """The bound on the joint KL of an update. By default it grows with the number of actions or choices."""
+    """The bound on the joint KL of a step. By default 0.1; with score, it grows with the actions or choices."""
     gamma: float | None = Field(None, ge=0, le=1)
-    """The discount. By default it starts at 0.98 for continuous actions and 0.997 for others, but 0.99 from images."""
+    """The discount. By default it starts at 0.98 for continuous actions."""
     final_gamma: float | None = Field(None, ge=0, lt=1)
-    """The discount at the end of the run. By default, 0.993 for continuous actions, unless gamma is given."""
+    """The discount at the end of the run. By default 0.993, unless gamma is given, or score has only choices."""
     adapt_horizon: bool | None = None
-    """Fit the discount and gae_lambda to what the run shows. By default, those of them that are not given."""
+    """Raise the discount and gae_lambda if the policy is short-sighted. By default, those that are not given."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """The weight of longer returns in the advantages. By default, 0.92 for continuous actions and 0.98 for others."""
+    """The weight of longer returns in the targets. By default 0.8; with score, 0.92 or for choices 0.98."""
     reused_rollouts: NonNegativeInt | None = None
-    """Earlier rollouts that the actor learns from again. By default 3, but 0 for choices from images."""
+    """Earlier rollouts that score learns from again. By default 3, but 0 for choices from images."""
     overlap: float | None = Field(None, ge=0, lt=1)
-    """The share of a rollout that workers play during the update before it. By default, half for a Box."""
+    """The share of a rollout played during the update before it. By default half; with score, 0 for choices."""
     fisher_share: float | None = Field(None, gt=0, le=1)
-    """The share of new samples, 256 at least, in the Fisher matrix. By default all, but a quarter for choices."""
+    """The share of new samples, 256 at least, in the Fisher matrix. By default half; with score, all or a quarter."""
     stagger: bool = True
     """Give up the worlds' first episodes at different times, so that each rollout holds all stages of an episode."""
     normalize: bool = True
@@ -67,17 +67,17 @@ class Recipe(Settings):
     sub_sampling_factor: PositiveInt = 1
     """Update the actor from every n-th sample only."""
     actor_layers: tuple[PositiveInt, ...] | None = None
-    """The widths of the actor's hidden layers. By default 64 64, and none after a CNN."""
+    """The widths of the actor's hidden layers. By default 128 128; with score 64 64, and none after a CNN."""
     memory: int = Field(0, ge=0, le=4096)
     """The numbers that the actor carries from step to step, in a GRU. MlpLstmPolicy and its kin have 64."""
-    actor_activation: Activation = "tanh"
-    """The actor's activation."""
+    actor_activation: Activation = "relu"
+    """The actor's activation. With score the default is tanh."""
     log_std_init: float | None = None
-    """The log of the first action noise. By default, -0.25; more for one or two actions, and -2 with use_sde."""
+    """The log of the first action noise. By default -0.25, and -2 with use_sde."""
     adapt_noise: bool | None = None
-    """Narrow that noise if its cost makes it best to end an episode. On, unless log_std_init is given."""
+    """With score, narrow that noise if its cost makes it best to end an episode."""
     noise_correlation: float | None = Field(None, ge=0, lt=1)
-    """Between the action noise of one step and the next. By default 0.5 for up to four continuous actions."""
+    """Between the action noise of one step and the next. By default it is measured; with score, 0.5 or 0."""
     final_std_ratio: PositiveFloat | None = 0.35
     """Steer the action noise to this share of its first size at the end of the run. None or use_sde leaves it free."""
     bound_coef: NonNegativeFloat = 1.0
@@ -93,15 +93,15 @@ class Recipe(Settings):
     critic_layers: tuple[PositiveInt, ...] | None = None
     """The widths of the critic's hidden layers, with the same default."""
     critic_activation: Activation | None = None
-    """The critic's activation. By default relu, but tanh for one or two continuous actions."""
-    critic_weight_decay: NonNegativeFloat = 0.0
-    """The critic's L2 penalty."""
-    learning_rate: NonNegativeFloat | Callable[[float], float] = 1e-3
-    """The critic's rate."""
+    """The critic's activation. By default, relu."""
+    critic_weight_decay: NonNegativeFloat = 0.01
+    """The critic's L2 penalty. With score the default is 0."""
+    learning_rate: NonNegativeFloat | Callable[[float], float] | None = None
+    """The critic's rate. By default 3e-3, but 1e-3 for a choice and with score."""
     batch_size: PositiveInt = 256
     """The critic's minibatch."""
     n_critic_updates: NonNegativeInt | None = None
-    """The critic's epochs for each rollout, 10 by default. With the pathwise gradient, its minibatches."""
+    """The critic's passes over as many samples as each rollout has. By default 64 falling to 8; with score, 10."""
     n_critics: PositiveInt = 1
     """The pathwise gradient's Q networks, of which the targets believe the lowest."""
     critic_only: tuple[str, ...] = ()

@@ -232,8 +232,6 @@ class Algorithm(OnPolicyAlgorithm):
         )
         if self.env is not None:
             self._meet(self.env)
-        if self.planned_steps:
-            self.trainer.suit_noise_to(self.planned_steps)
 
     def _start_with(self, env: Any) -> None:
         self.env = wrapped = vectorised(env)

@@ -18,6 +18,7 @@ from curvrl.agents.collect.collector import Moment
 from curvrl.agents.diagnosis import clipped_share
 from curvrl.agents.memory.goals import Judge
 from curvrl.agents.policy.policy import Policy
+from curvrl.agents.recipe import rules
 from curvrl.agents.sb3 import buffer, logs
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.callbacks import Narrator, family, may_edit, step_locals, step_reader
@@ -141,7 +142,7 @@ class Session:
             return False
 
         scale = copy.deepcopy(trainer.critic.scale) if shows else None
-        first = {} if trainer.updates else {"gradient": f"The gradient is {trainer.recipe.gradient}."}
+        first = {} if trainer.updates else {"gradient": rules.explained(trainer.recipe, trainer.task)}
         logs.note_choices(agent, first | trainer.observe(rollout))
         agent._last_obs, agent._last_episode_starts = trainer.policy.seen(rollout.last_observations), rollout.dones[-1]
         if (share := clipped_share(rollout, trainer.policy)) is not None:

@@ -1,5 +1,6 @@
 """What the agent chooses from the spaces and from what a run measures."""
 
+import dataclasses
 import math
 
 import gymnasium as gym
@@ -11,6 +12,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from toy_envs import Clock
 
 from curvrl.agents import TRPO
+from curvrl.agents.collect.noise import Noise
 from curvrl.envs import Step, Worlds, make_vec_env
 
 
@@ -34,7 +36,7 @@ class Pond(Worlds):
 
 def fish(regrowth=0.005, **settings):
     env = make_vec_env(Pond, 32, 0, workers=1, env_kwargs={"regrowth": regrowth})
-    return TRPO("MlpPolicy", env, n_steps=64, n_critic_updates=2, seed=0, **settings).learn(30 * 2048)
+    return TRPO("MlpPolicy", env, gradient="score", n_steps=64, n_critic_updates=2, seed=0, **settings).learn(30 * 2048)
 
 
 def test_a_policy_that_empties_the_pond_gets_a_long_horizon_and_keeps_it(tmp_path):
@@ -56,19 +58,14 @@ def test_what_is_given_of_the_horizon_holds_and_the_rest_still_adapts():
     assert (buffer.gamma, buffer.gae_lambda) == (0.999, 0.9)
 
 
-@pytest.mark.parametrize(("ending", "horizon"), [("terminated", 200), ("truncated", 1 / 0.007)])
-@pytest.mark.filterwarnings("ignore:Every reward")
-def test_by_the_end_the_horizon_is_half_the_age_at_which_episodes_terminate(ending, horizon):
-    class Fuse(Pond):
-        max_episode_steps = 400
-
-        def step(self, actions):
-            step = super().step(actions)._replace(rewards=np.ones(self.count))
-            return step._replace(terminated=step.truncated & (ending == "terminated"))
-
-    env = make_vec_env(Fuse, 100, workers=1)
-    agent = TRPO("MlpPolicy", env, n_steps=100, n_critic_updates=0, sub_sampling_factor=50, planned_steps=60_000)
-    assert 1 / (1 - agent.learn(70_000).rollout_buffer.gamma) == pytest.approx(horizon, rel=0.15)
+@pytest.mark.filterwarnings("ignore:Every reward", "ignore:The observation never")
+@pytest.mark.parametrize(
+    ("ending", "settings", "expected"),
+    [("terminated", {}, (0.995, 0.9)), ("truncated", {}, (0.993, 0.8)), ("terminated", {"gamma": 0.9}, (0.9, 0.9))],
+)
+def test_a_robot_that_can_fall_looks_further_ahead(ending, settings, expected):
+    agent = TRPO("MlpPolicy", Effort(price=0, ending=ending), n_steps=8, planned_steps=16, **settings).learn(24)
+    assert (agent.trainer.now().gamma, agent.trainer.now().gae_lambda) == pytest.approx(expected)
 
 
 class Drift(Worlds):
@@ -96,36 +93,21 @@ class Drift(Worlds):
         return Step(self.seen(self.state), actions[:, 0], np.zeros(self.count, bool), np.zeros(self.count, bool))
 
 
-def drift(options, **settings):
-    env = make_vec_env(Drift, 128, workers=1, env_kwargs=options)
-    policy = "MultiInputPolicy" if options.get("is_dict") else "MlpPolicy"
-    return TRPO(policy, env, n_steps=32, n_critic_updates=0, sub_sampling_factor=20, seed=0, **settings).learn(8192)
-
-
 @pytest.mark.parametrize(
-    ("options", "settings", "expected"),
-    [
-        ({}, {}, 0.85),
-        ({"is_dict": True}, {}, 0.85),
-        ({"correlations": (0.0, 0.85, 0.99, 1, 1, 1)}, {}, 0.85),
-        ({"correlations": (0.3,)}, {}, 0.8),
-        ({"correlations": (0.97,)}, {}, 0.92),
-        ({"actions": 4}, {}, 0.92),
-        ({}, {"use_sde": True}, 0.92),
-        ({}, {"gae_lambda": 0.95}, 0.95),
-    ],
+    ("options", "expected"),
+    [({}, 0.85), ({"is_dict": True}, 0.85), ({"correlations": (0.1, 0.7, 1)}, 0.4), ({"correlations": (-0.5,)}, 0)],
 )
-def test_lambda_falls_to_the_persistence_of_the_observations_where_the_noise_is_brief(options, settings, expected):
-    assert drift(options, **settings).rollout_buffer.gae_lambda == pytest.approx(expected, abs=0.015)
+def test_the_noise_lasts_as_long_as_the_observations_do(options, expected, tmp_path):
+    env = make_vec_env(Drift, 128, workers=1, env_kwargs=options)
+    settings = {"effort": 0.01, "actor_layers": (), "critic_layers": (), "anneal": False}
+    TRPO("MlpPolicy", env, n_steps=32, seed=0, **settings).learn(8192).save(tmp_path / "model")
+    trainer = TRPO.load(tmp_path / "model").trainer
+    assert trainer.course.persistence == pytest.approx(expected, abs=0.03)
 
-
-def test_the_shorter_lambda_is_told_and_saved_and_yields_to_a_given_one(tmp_path, capsys):
-    agent = drift({"correlations": (0.3,)}, verbose=1)
-    assert capsys.readouterr().out.count("gae_lambda falls to 0.8.") == 1
-    agent.save(tmp_path / "model")
-    for given, expected in (({}, 0.8), ({"gae_lambda": 0.9}, 0.9)):
-        again = TRPO.load(tmp_path / "model", agent.env, **given).learn(1, reset_num_timesteps=False)
-        assert again.rollout_buffer.gae_lambda == expected
+    now = dataclasses.replace(trainer.course.now(trainer.recipe, trainer.task, (8192, 8448), 0), explorers=0)
+    noise = Noise().draw(trainer.policy, (200, 64), now, np.random.default_rng(0))[..., :5]
+    lasting = sum(math.exp(-(1 - expected) / (span * expected**2 + 1e-9)) for span in (0.3, 1.2, 5)) / 4
+    assert (noise.var(), np.mean(noise[1:] * noise[:-1])) == pytest.approx((1, lasting), abs=0.05)
 
 
 class Effort(Clock):
@@ -141,27 +123,25 @@ class Effort(Clock):
 @pytest.mark.parametrize(
     ("options", "settings", "is_cut"),
     [
-        ({}, {}, True),
-        ({"price": 0.2}, {}, False),
-        ({"ending": "truncated"}, {}, False),
-        ({}, {"log_std_init": 0}, False),
+        ({}, {"adapt_noise": True}, True),
+        ({"price": 0.2}, {"adapt_noise": True}, False),
+        ({"ending": "truncated"}, {"adapt_noise": True}, False),
+        ({}, {}, False),
     ],
 )
 def test_noise_that_makes_an_early_end_best_is_cut_to_cost_half_of_the_reward(options, settings, is_cut, capsys):
-    agent = TRPO("MlpPolicy", make_vec_env(Effort, 4, workers=1, env_kwargs=options), seed=0, verbose=1, **settings)
+    agent = TRPO(
+        "MlpPolicy",
+        make_vec_env(Effort, 4, workers=1, env_kwargs=options),
+        gradient="score",
+        seed=0,
+        verbose=1,
+        **settings,
+    )
     agent.learn(1)
     assert ("its log std falls" in capsys.readouterr().out) == is_cut
     expected = math.log(0.5 / (0.5 * 8)) / 2 if is_cut else agent.log_std_init
     assert agent.trainer.course.noise_target == pytest.approx(expected + math.log(0.35), abs=0.03)
-
-
-@pytest.mark.parametrize(
-    ("inputs", "settings", "bound"), [(40, {}, 0.08), (80, {}, 0.04), (999, {}, 0.01), (80, {"preset": "plain"}, 0.08)]
-)
-def test_many_inputs_shorten_the_step(inputs, settings, bound):
-    env = Effort(8)
-    env.observation_space = gym.spaces.Box(-1, 1, (inputs,))
-    assert TRPO("MlpPolicy", env, **settings).target_kl == pytest.approx(bound)
 
 
 def test_on_policy_weights_bring_back_the_score_gradient(tmp_path):

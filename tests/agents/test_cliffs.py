@@ -197,7 +197,7 @@ def test_values_and_the_buffer_are_in_the_rewards_units(settings, pay):
         workers=1,
     )
     agent = TRPO("MlpPolicy", env, gamma=0.9, learning_rate=0.02, seed=0, **settings).learn(
-        400 if env.num_envs == 1 else 2000
+        600 if env.num_envs == 1 else 2000
     )
     assert agent.policy.predict_values(torch.zeros(1, 1)).item() == pytest.approx(10 * pay, rel=0.05)
     assert agent.rollout_buffer.rewards[0, 0] == pay

@@ -224,9 +224,7 @@ def test_no_single_default_changes_the_agent(count, capsys):
 
     usual = agent()
     documented = {
-        name: field.default
-        for name, field in Recipe.model_fields.items()
-        if name not in ("n_envs", "provider_options", "actor_activation", "critic_weight_decay")
+        name: field.default for name, field in Recipe.model_fields.items() if name not in ("n_envs", "provider_options")
     }
     for name, value in [*usual.recipe, *documented.items()]:
         other = agent(**{name: value})

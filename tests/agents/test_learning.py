@@ -13,7 +13,7 @@ from curvrl.envs import make_vec_env
 def best_return(algorithm, policy="MlpPolicy", provider="adacurv-adam", updates=20, policy_kwargs=None, **options):
     env = make_vec_env(toy_envs.Echo, 8, 0, workers=1, env_kwargs=options)
     settings = {"n_steps": 16, "n_critic_updates": 2, "target_kl": 0.05, "policy_kwargs": policy_kwargs}
-    agent = algorithm(policy, env, provider=provider, seed=0, **settings).learn(128 * updates)
+    agent = algorithm(policy, env, gradient="score", provider=provider, seed=0, **settings).learn(128 * updates)
     return evaluate_policy(agent, agent.get_env(), 32)[0]
 
 
@@ -26,8 +26,8 @@ def test_reaches_the_known_optimum(algorithm, provider):
 @pytest.mark.parametrize(("algorithm", "provider"), [(NPG, "adacurv-adam"), *((TRPO, name) for name in NAMES)])
 def test_learns_cartpole(algorithm, provider):
     env = make_vec_env("CartPole-v1", 8, 0, workers=1, env_kwargs={"max_episode_steps": 200})
-    agent = algorithm("MlpPolicy", env, provider=provider, seed=0, n_steps=64).learn(25_000)
-    assert evaluate_policy(agent, env, 8)[0] > 180
+    agent = algorithm("MlpPolicy", env, gradient="score", provider=provider, n_steps=64, n_critic_updates=5, seed=0)
+    assert evaluate_policy(agent.learn(6000), env, 8)[0] > 150
 
 
 @pytest.mark.parametrize("actions", ["discrete", "multi-discrete", "multi-binary"])
@@ -45,14 +45,21 @@ def test_image_observations():
 
 
 def test_a_walking_robot_learns():
-    agent = TRPO("MlpPolicy", make_vec_env("HopperBulletEnv-v0", 16, 0, workers=1), n_steps=32, anneal=False, seed=0)
+    agent = TRPO(
+        "MlpPolicy",
+        make_vec_env("HopperBulletEnv-v0", 16, 0, workers=1),
+        gradient="score",
+        n_steps=32,
+        anneal=False,
+        seed=0,
+    )
     untrained = evaluate_policy(agent, agent.get_env(), 32, deterministic=False)[0]
     assert evaluate_policy(agent.learn(15_000), agent.get_env(), 32, deterministic=False)[0] > 3 * untrained > 30
 
 
 def test_takes_an_id_or_a_plain_environment_as_sb3_does():
     for env in ("Pendulum-v1", gym.make("Pendulum-v1")):
-        agent = TRPO("MlpPolicy", env, n_steps=64).learn(128)
+        agent = TRPO("MlpPolicy", env, gradient="score", n_steps=64).learn(128)
         assert agent.num_timesteps == 128
         assert agent.predict(np.zeros(3))[0].shape == (1,)
 

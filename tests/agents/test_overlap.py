@@ -41,7 +41,7 @@ def test_the_first_half_of_a_rollout_is_the_last_policys_and_says_so():
         return buffer.actions[..., 0].copy(), buffer.log_probs.copy()
 
     settings = {"n_steps": STEPS, "target_kl": lambda _: 0, "normalize": False, "log_std_init": -2}
-    agent = TRPO("MlpPolicy", make_vec_env(Clock, 2, workers=1), seed=0, **settings)
+    agent = TRPO("MlpPolicy", make_vec_env(Clock, 2, workers=1), gradient="score", seed=0, **settings)
     agent.policy.action_net.weight.data[:] = 0
     agent.learn(3 * 2 * STEPS, looking := AtRolloutEnd(look))
     actions, log_probs = (torch.tensor(np.concatenate(own)) for own in zip(*looking.results, strict=True))
@@ -51,13 +51,15 @@ def test_the_first_half_of_a_rollout_is_the_last_policys_and_says_so():
 
 def test_no_step_is_lost_or_made_in_vain():
     env = make_vec_env(Odometer, 2, workers=1)
-    TRPO("MlpPolicy", env, n_steps=STEPS).learn(4 * 2 * STEPS, looking := AtRolloutEnd(seen))
+    TRPO("MlpPolicy", env, gradient="score", n_steps=STEPS).learn(4 * 2 * STEPS, looking := AtRolloutEnd(seen))
     assert np.concatenate(looking.results).tolist() == list(range(4 * STEPS))
     assert env.get_attr("steps") == [4 * STEPS] * 2
 
 
 def test_a_callback_that_comes_later_is_told_of_the_steps_that_were_played_ahead():
-    agent = TRPO("MlpPolicy", make_vec_env(Odometer, 2, workers=1), n_steps=STEPS, planned_steps=999).learn(1)
+    agent = TRPO(
+        "MlpPolicy", make_vec_env(Odometer, 2, workers=1), gradient="score", n_steps=STEPS, planned_steps=999
+    ).learn(1)
     agent.learn(1, [watching := Watching(), looking := AtRolloutEnd(seen)], reset_num_timesteps=False)
     assert looking.results[0].tolist() == list(range(STEPS, 2 * STEPS)) and len(watching.rewards) == STEPS
 
@@ -65,20 +67,20 @@ def test_a_callback_that_comes_later_is_told_of_the_steps_that_were_played_ahead
 def test_a_reset_between_rollouts_drops_what_was_played_ahead():
     env = make_vec_env(Odometer, 2, workers=1)
     looking = AtRolloutEnd(lambda own: (seen(own), env.reset())[0])
-    TRPO("MlpPolicy", env, n_steps=STEPS).learn(2 * 2 * STEPS, looking)
+    TRPO("MlpPolicy", env, gradient="score", n_steps=STEPS).learn(2 * 2 * STEPS, looking)
     assert looking.results[1].tolist() == list(range(12, 12 + STEPS))
 
 
 def test_a_failure_in_the_steps_played_ahead_stops_the_run():
     env = make_vec_env(Clock, 2, workers=1, env_kwargs={"fault": "raise", "fail_at": STEPS + 1})
     with pytest.raises(TrainingError, match="the clock broke"):
-        TRPO("MlpPolicy", env, n_steps=STEPS).learn(999)
+        TRPO("MlpPolicy", env, gradient="score", n_steps=STEPS).learn(999)
 
 
 def test_a_seed_repeats_with_any_number_of_workers_and_questions_in_between():
     def weights(workers, callback):
         env = make_vec_env("HopperBulletEnv-v0", 3, 0, workers=workers, env_kwargs={"max_episode_steps": 15})
-        agent = TRPO("MlpPolicy", env, n_steps=STEPS, seed=0).learn(5 * 3 * STEPS, callback)
+        agent = TRPO("MlpPolicy", env, gradient="score", n_steps=STEPS, seed=0).learn(5 * 3 * STEPS, callback)
         env.close()
         return dense.flat_parameters(agent.policy)
 
@@ -91,7 +93,7 @@ def test_a_seed_repeats_with_any_number_of_workers_and_questions_in_between():
 def test_staggered_worlds_spread_over_the_time_limit_and_count_only_whole_episodes(outer):
     env = outer(make_vec_env(Odometer, 4, workers=1, env_kwargs={"max_episode_steps": 20}))
     looking = AtRolloutEnd(lambda own: own.locals["rollout_buffer"].episode_starts.copy())
-    agent = TRPO("MlpPolicy", env, n_steps=STEPS).learn(5 * 4 * STEPS, looking)
+    agent = TRPO("MlpPolicy", env, gradient="score", n_steps=STEPS).learn(5 * 4 * STEPS, looking)
     starts = [column.nonzero()[0].tolist() for column in np.concatenate(looking.results).T]
     assert starts == [[0, 20], [0, 5, 25], [0, 10, 30], [0, 15, 35]]
     assert [(episode["r"], episode["l"]) for episode in agent.ep_info_buffer] == [(20, 20)] * 5
@@ -101,7 +103,7 @@ def test_a_monitor_that_forbids_early_resets_is_not_staggered():
     def make():
         return Monitor(gym.wrappers.TimeLimit(Odometer(), 20), allow_early_resets=False)
 
-    agent = TRPO("MlpPolicy", make_vec_env(make, 4, workers=1), n_steps=STEPS).learn(3 * 4 * STEPS)
+    agent = TRPO("MlpPolicy", make_vec_env(make, 4, workers=1), gradient="score", n_steps=STEPS).learn(3 * 4 * STEPS)
     assert [episode["l"] for episode in agent.ep_info_buffer] == [20] * 4
 
 
@@ -110,5 +112,5 @@ def test_gymnasiums_worlds_draw_only_when_they_can_be_seen(monkeypatch):
     step = kind.step
     monkeypatch.setattr(kind, "step", lambda own, action: (modes.add(own.render_mode), step(own, action))[1])
     env = make_vec_env("Pendulum-v1", 2, workers=1)
-    TRPO("MlpPolicy", env, n_steps=STEPS).learn(1)
+    TRPO("MlpPolicy", env, gradient="score", n_steps=STEPS).learn(1)
     assert modes == {None} and env.get_attr("render_mode") == ["rgb_array"] * 2

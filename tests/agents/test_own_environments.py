@@ -28,7 +28,9 @@ def test_any_range_of_actions_learns_the_same():
     returns = []
     for low, high in [(-1, 1), (-0.01, 0.01), (-100, 100), (0, 100)]:
         env = make_vec_env(Point, 8, 0, workers=1, env_kwargs={"low": low, "high": high})
-        agent = TRPO("MlpPolicy", env, n_steps=32, n_critic_updates=3, target_kl=0.05, seed=0).learn(5000)
+        agent = TRPO("MlpPolicy", env, gradient="score", n_steps=32, n_critic_updates=3, target_kl=0.05, seed=0).learn(
+            5000
+        )
         returns.append(evaluate_policy(agent, env, 16)[0])
     assert returns[0] > 6.5 and returns == pytest.approx([returns[0]] * 4, rel=0.05)  # standing still gives 2
 
@@ -42,7 +44,9 @@ def test_one_action_is_found_in_any_range(low, high):
         def step(self, action):
             return np.zeros(1, np.float32), -abs((action[0] - low) / (high - low) - 0.75) * 2, True, False, {}
 
-    agent = TRPO("MlpPolicy", make_vec_env(Dial, 16, 0, workers=1), n_critic_updates=1, seed=0).learn(40_000)
+    agent = TRPO("MlpPolicy", make_vec_env(Dial, 16, 0, workers=1), gradient="score", n_critic_updates=1, seed=0).learn(
+        40_000
+    )
     assert evaluate_policy(agent, agent.get_env(), 16)[0] > -0.1
 
 
@@ -54,7 +58,7 @@ def test_masked_choices_that_start_elsewhere_are_learned_and_never_illegal(optio
         if ours
         else DummyVecEnv([lambda: Cards(**options)] * 8)
     )
-    agent = TRPO("MlpPolicy", env, n_steps=16, n_critic_updates=1, target_kl=0.05, seed=0).learn(1000)
+    agent = TRPO("MlpPolicy", env, gradient="score", n_steps=16, n_critic_updates=1, target_kl=0.05, seed=0).learn(1000)
     assert agent.collection.is_whole
     assert evaluate_masked(agent, env, 64, warn=False)[0] == 1
     assert np.ravel(agent.policy.predict(env.reset()[0], deterministic=True)[0]).min() == 8
@@ -117,7 +121,7 @@ class NoSingleResets(gym.vector.VectorWrapper):
 def test_no_reset_step_is_learned_from_and_a_time_limit_sees_the_last_observation(mode, callback):
     env = gym.vector.SyncVectorEnv([Clock] * 2, autoreset_mode=mode if mode in list(AutoresetMode) else "NextStep")
     env = env if mode in list(AutoresetMode) else NoSingleResets(env)
-    agent = TRPO("MlpPolicy", env, n_steps=10, gamma=0.9, gae_lambda=0, normalize=False)
+    agent = TRPO("MlpPolicy", env, gradient="score", n_steps=10, gamma=0.9, gae_lambda=0, normalize=False)
     collect(agent, callback())
     found, runs = estimate(agent)
     seen = torch.tensor(agent.trainer.memory.read("observations", runs.rows[runs.is_step]))
@@ -166,13 +170,15 @@ def test_a_run_that_cannot_learn_says_why_once(make, settings, message, monkeypa
     monkeypatch.setattr("curvrl.agents.diagnosis._PATIENCE", 1000)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        TRPO("MlpPolicy", make(), n_steps=500, n_critic_updates=0, seed=0, **settings).learn(1500)
+        TRPO("MlpPolicy", make(), gradient="score", n_steps=500, n_critic_updates=0, seed=0, **settings).learn(1500)
     texts = [str(warning.message) for warning in said]
     assert len(texts) == bool(message) and all(message in text for text in texts), texts
 
 
 def test_the_entropy_and_the_share_of_clipped_actions_are_logged(curvrl, tmp_path):
-    curvrl("train --env toy_envs:Point --log-std-init 0 --steps 1 --workers 1 --eval-episodes 0 --out run")
+    curvrl(
+        "train --env toy_envs:Point --gradient score --log-std-init 0 --steps 1 --workers 1 --eval-episodes 0 --out run"
+    )
     ((_, _, values),) = read_scalars(tmp_path / "run", "train/entropy", "rollout/clipped_actions")
     assert values["train/entropy"] == pytest.approx(2 * torch.distributions.Normal(0, 1).entropy().item())
     assert values["rollout/clipped_actions"] == pytest.approx(0.317, abs=0.02)  # beyond one standard deviation

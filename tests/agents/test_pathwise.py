@@ -78,6 +78,12 @@ def test_windows_stay_in_their_episodes_and_only_a_time_limit_is_bootstrapped(en
     assert (memory.read("terminated", runs.rows)[runs.is_step] == ((ages == 3) & (ending == "terminated"))).all()
 
 
+def test_windows_are_no_longer_than_most_episodes():
+    agent = TRPO("MlpPolicy", make_vec_env(Echo, 8, workers=1), n_steps=8, **SMALL).learn(64)
+    runs = samplers.windows(agent.trainer.memory, 500, 24, np.random.default_rng(0))
+    assert runs.is_step.all() and 500 <= runs.rows.size < 700
+
+
 def test_q_is_the_discounted_sum_up_to_a_termination():
     env = make_vec_env(Clock, 8, workers=1, env_kwargs={"ending": "terminated"})
     agent = TRPO("MlpPolicy", env, gamma=0.5, learning_rate=0.01, **SMALL).learn(2500)
@@ -108,6 +114,25 @@ def test_it_learns_a_choice_among_those_that_masks_allow():
     agent = TRPO("MlpPolicy", make_vec_env(Cards, 8, 0, workers=1), **SMALL).learn(2500)
     masks = np.array([[1, 1, 0, 0], [1, 0, 1, 0], [0, 1, 0, 1], [0, 0, 1, 1]], bool)
     assert agent.predict(np.zeros(4, int), deterministic=True, action_masks=masks)[0].tolist() == [6, 7, 8, 8]
+
+
+def test_it_finds_the_one_reward_across_a_lake_by_the_shortest_way():
+    env = make_vec_env("FrozenLake-v1", 16, 0, workers=1, env_kwargs={"is_slippery": False})
+    agent = TRPO("MlpPolicy", env, **SMALL).learn(4000)
+    assert evaluate_policy(agent, env, 16, return_episode_rewards=True) == ([1] * 16, [6] * 16)
+
+
+def test_a_young_critic_works_hardest_however_the_run_is_cut_into_calls():
+    trainer = TRPO("MlpPolicy", Point(), n_steps=1024).trainer
+
+    def batches(earlier, steps, **changes):
+        trainer.course.earlier_steps = earlier
+        now = trainer.course.now(trainer.recipe.changed(changes), trainer.task, (steps - 1024, steps), 1)
+        return now.rounds * now.critic_work
+
+    assert [batches(0, steps) for steps in (2048, 50_000, 200_000, 10**7)] == [256, 128, 64, 32]
+    assert batches(198_976, 1024) == 64 and batches(0, 200_000, effort=4) == 256
+    assert batches(0, 200_000, n_critic_updates=20) == 20 * 1024 / 256
 
 
 def test_the_replay_favours_its_newest_quarter():

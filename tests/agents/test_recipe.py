@@ -30,7 +30,7 @@ def test_the_one_liner_ends_with_the_commands_weights(env, curvrl, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:An observation holds")
 def test_an_ids_worlds_count_as_one_environment_and_follow_its_settings():
-    agent = TRPO("MlpPolicy", "toy_envs:Clock-v0", n_steps=512, n_critic_updates=1)
+    agent = TRPO("MlpPolicy", "toy_envs:Clock-v0", gradient="score", n_steps=512, n_critic_updates=1)
     counting = AtRolloutEnd(lambda own: (own.n_calls, own.num_timesteps, own.locals["rollout_buffer"].n_envs))
     assert agent.learn(1024, counting).get_env().num_envs == 1
     assert counting.results == [(512, 512, 4), (1024, 1024, 4)]
@@ -67,7 +67,7 @@ def test_plain_has_no_schedules_reuse_or_normalisation():
     ("env", "fisher_share", "gamma"), [("Walker2DBulletEnv-v0", 1, 0.98), ("CartPole-v1", 0.25, 0.997)]
 )
 def test_a_robot_keeps_its_whole_fisher_matrix_and_choices_look_far_ahead(env, fisher_share, gamma):
-    agent = TRPO("MlpPolicy", env, n_envs=1)
+    agent = TRPO("MlpPolicy", env, gradient="score", n_envs=1)
     assert (agent.fisher_share, agent.gamma) == (fisher_share, gamma)
 
 
@@ -77,14 +77,19 @@ def test_what_the_user_gives_wins():
     critic = agent.policy.mlp_extractor.value_net
     assert (critic[0].out_features, type(critic[1]), agent.policy.log_std.tolist()) == (5, nn.ELU, [-1, -1])
     assert (agent.gamma, agent.final_gamma, agent.gae_lambda, agent.n_steps) == (0.9, None, 0.97, 500)
-    assert TRPO("MlpPolicy", Point(), n_steps=np.int64(8), gamma=np.float32(0.5)).learn(16).rollout_buffer.gamma == 0.5
+    assert (
+        TRPO("MlpPolicy", Point(), gradient="score", n_steps=np.int64(8), gamma=np.float32(0.5))
+        .learn(16)
+        .rollout_buffer.gamma
+        == 0.5
+    )
     for mistake, message in [({"actor_layers": [3], "policy_kwargs": arguments}, "Give one"), ({"aneal": 0}, "anneal")]:
         with pytest.raises(ValueError, match=message):
             TRPO("MlpPolicy", Point(), **mistake)
 
 
 def test_a_setting_changed_between_updates_takes_effect():
-    agent = TRPO("MlpPolicy", Point(), n_steps=16, anneal=False).learn(16)
+    agent = TRPO("MlpPolicy", Point(), gradient="score", n_steps=16, anneal=False).learn(16)
     agent.target_kl = 0.123
     assert agent.learn(16).logger.name_to_value["train/target_kl"] == 0.123
 
@@ -137,7 +142,7 @@ def test_short_calls_neither_widen_the_noise_nor_freeze_the_policy(first_resets)
 
 def test_calls_that_share_a_planned_total_make_one_run():
     def make(**settings):
-        return TRPO("MlpPolicy", make_vec_env(Point, 2, 0, workers=1), n_steps=16, seed=0, **settings)
+        return TRPO("MlpPolicy", make_vec_env(Point, 2, 0, workers=1), gradient="score", n_steps=16, seed=0, **settings)
 
     whole, pieces = make().learn(128), make(planned_steps=128)
     for _ in range(4):
@@ -148,7 +153,9 @@ def test_calls_that_share_a_planned_total_make_one_run():
 
 def test_the_kl_bound_may_be_a_function_of_the_progress(tmp_path):
     log = AtRolloutEnd(lambda own: own.logger.name_to_value["train/target_kl"])
-    agent = TRPO("MlpPolicy", Point(), n_steps=8, target_kl=lambda remaining: 0.04 * remaining).learn(32, log)
+    agent = TRPO("MlpPolicy", Point(), gradient="score", n_steps=8, target_kl=lambda remaining: 0.04 * remaining).learn(
+        32, log
+    )
     assert log.results[1:] == pytest.approx([0.03, 0.02, 0.01])
     agent.save(tmp_path / "model")
     assert TRPO.load(tmp_path / "model").target_kl(0.5) == 0.02

@@ -47,7 +47,7 @@ def test_an_unchanged_policy_sees_sb3s_advantages(actions, observations):
 def test_an_earlier_rollout_is_read_through_the_present_statistics_and_critic(outer, callback):
     env = make_vec_env(Clock, workers=1)
     env = VecNormalize(env, gamma=0.9) if outer else env
-    agent = TRPO("MlpPolicy", env, n_steps=4, gamma=0.9, gae_lambda=0, reused_rollouts=1, seed=0)
+    agent = TRPO("MlpPolicy", env, gradient="score", n_steps=4, gamma=0.9, gae_lambda=0, reused_rollouts=1, seed=0)
     for _ in range(2):
         collect(agent, callback())
         agent.train()

@@ -29,7 +29,9 @@ def test_the_normaliser_catches_up_with_every_sample():
 
 @PATHS
 def test_the_policy_standardises_raw_observations_by_all_that_it_has_seen(callback):
-    agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), n_steps=8).learn(48, callback())
+    agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), gradient="score", n_steps=8).learn(
+        48, callback()
+    )
     ages = torch.arange(4.0)[:, None]
     torch.testing.assert_close(agent.policy.extract_features(ages), (ages - 1.5) / 1.25**0.5)
 
@@ -38,7 +40,16 @@ def test_the_policy_standardises_raw_observations_by_all_that_it_has_seen(callba
 @pytest.mark.parametrize("correlation", [0, 0.6])
 def test_the_noise_has_the_policys_spread_and_the_memory_that_is_asked_for(correlation, callback):
     env = make_vec_env(toy_envs.Clock, 50, workers=1)
-    agent = TRPO("MlpPolicy", env, n_steps=100, log_std_init=0.2, noise_correlation=correlation, anneal=False, seed=0)
+    agent = TRPO(
+        "MlpPolicy",
+        env,
+        gradient="score",
+        n_steps=100,
+        log_std_init=0.2,
+        noise_correlation=correlation,
+        anneal=False,
+        seed=0,
+    )
     buffer = collect(agent, callback())
     actions = buffer.actions[..., 0]
     np.testing.assert_allclose(buffer.log_probs, norm.logpdf(actions, scale=np.exp(0.2)), atol=0.05)
@@ -50,9 +61,9 @@ def test_the_noise_has_the_policys_spread_and_the_memory_that_is_asked_for(corre
 @pytest.mark.parametrize("ending", ["truncated", "terminated"])
 def test_only_a_time_limit_is_bootstrapped(callback, ending):
     env = make_vec_env(toy_envs.Clock, workers=1, env_kwargs={"ending": ending})
-    agent = TRPO("MlpPolicy", env, n_steps=8, gamma=0.9, n_critic_updates=0, normalize=False, seed=0).learn(
-        8, callback()
-    )
+    agent = TRPO(
+        "MlpPolicy", env, gradient="score", n_steps=8, gamma=0.9, n_critic_updates=0, normalize=False, seed=0
+    ).learn(8, callback())
     future = 0.9 * agent.policy.predict_values(torch.tensor([[4.0]])).item() * (ending == "truncated")
     np.testing.assert_allclose(agent.rollout_buffer.rewards.ravel(), [1, 1, 1, 1 + future] * 2, rtol=1e-5)
 
@@ -61,7 +72,7 @@ def test_only_a_time_limit_is_bootstrapped(callback, ending):
 def test_halfway_the_horizon_is_the_geometric_mean_of_its_ends(callback):
     env = make_vec_env(toy_envs.Clock, workers=1, env_kwargs={"ending": "truncated"})
     settings = {"gamma": 0.5, "final_gamma": 0.98, "gae_lambda": 1, "n_critic_updates": 0, "normalize": False}
-    agent = TRPO("MlpPolicy", env, n_steps=4, seed=0, **settings)
+    agent = TRPO("MlpPolicy", env, gradient="score", n_steps=4, seed=0, **settings)
     agent.learn(8, callback())
     future = agent.policy.predict_values(torch.tensor([[4.0]])).item()
     assert agent.rollout_buffer.returns[0, 0] == pytest.approx(1 + 0.9 + 0.9**2 + 0.9**3 + 0.9**4 * future, rel=1e-5)
@@ -73,7 +84,9 @@ def test_a_nan_from_the_environment_is_named(fault, ours):
     def make():
         return toy_envs.Clock(fault=fault, fail_at=20)
 
-    agent = TRPO("MlpPolicy", make_vec_env(make, workers=1) if ours else DummyVecEnv([make]), n_steps=8)
+    agent = TRPO(
+        "MlpPolicy", make_vec_env(make, workers=1) if ours else DummyVecEnv([make]), gradient="score", n_steps=8
+    )
     with pytest.raises(TrainingError, match=f"NaN {fault}"):
         agent.learn(80)
     assert dense.flat_parameters(agent.policy).isfinite().all()
@@ -81,7 +94,9 @@ def test_a_nan_from_the_environment_is_named(fault, ours):
 
 def test_no_callback_is_skipped(tmp_path):
     def train(callback):
-        agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), n_steps=8).learn(48, callback)
+        agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), gradient="score", n_steps=8).learn(
+            48, callback
+        )
         return callback, agent.collection.is_whole
 
     watching, is_whole = train(Watching())
@@ -103,7 +118,7 @@ def test_a_callback_reads_the_buffer_and_the_last_updates_loss(needs_each_step):
         return own.logger.name_to_value["train/value_loss"], np.mean((buffer.returns - buffer.values) ** 2)
 
     callback = AtRolloutEnd(read, needs_each_step)
-    TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), n_steps=8).learn(48, callback)
+    TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), gradient="score", n_steps=8).learn(48, callback)
     logged, computed = zip(*callback.results, strict=True)
     assert logged[1:] == pytest.approx(computed[:-1]) and min(computed) > 0
 
@@ -111,7 +126,14 @@ def test_a_callback_reads_the_buffer_and_the_last_updates_loss(needs_each_step):
 @PATHS
 def test_another_seed_gives_other_noise(callback):
     def noise(seed):
-        agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 8, workers=1), n_steps=50, noise_correlation=0, seed=0)
+        agent = TRPO(
+            "MlpPolicy",
+            make_vec_env(toy_envs.Clock, 8, workers=1),
+            gradient="score",
+            n_steps=50,
+            noise_correlation=0,
+            seed=0,
+        )
         agent.set_random_seed(seed)
         return collect(agent, callback()).actions.ravel()
 
@@ -132,7 +154,7 @@ def test_the_workers_copy_acts_as_the_policy_with_each_activation(name):
 @pytest.mark.parametrize("actions", ["discrete", "multi-discrete", "multi-binary"])
 def test_whole_rollouts_draw_choices_with_the_policys_probabilities(actions):
     env = make_vec_env(toy_envs.Echo, 20, 0, workers=1, env_kwargs={"actions": actions})
-    agent = TRPO("MlpPolicy", env, n_steps=200, noise_correlation=0.4, anneal=False, seed=0)
+    agent = TRPO("MlpPolicy", env, gradient="score", n_steps=200, noise_correlation=0.4, anneal=False, seed=0)
     agent.policy.action_net.bias.data.normal_()
     sampled, taken = agent.predict(np.zeros((8000, 2)))[0].reshape(8000, -1), collect(agent).actions
     np.testing.assert_allclose(taken.mean((0, 1)), sampled.mean(0), atol=0.08)
@@ -152,7 +174,9 @@ class Meddling(ActorCriticPolicy):
 
 def test_the_agent_says_once_which_path_collects_and_why(capsys):
     def told(policy="MlpPolicy", env=None, callback=None, **settings):
-        agent = TRPO(policy, env or make_vec_env(toy_envs.Clock, workers=1), n_steps=4, verbose=1, **settings)
+        agent = TRPO(
+            policy, env or make_vec_env(toy_envs.Clock, workers=1), gradient="score", n_steps=4, verbose=1, **settings
+        )
         agent.learn(4, callback, log_interval=None).learn(4, callback, log_interval=None)
         assert capsys.readouterr().out.count(str(agent.collection)) == 1
         return str(agent.collection)
@@ -168,7 +192,7 @@ def test_the_agent_says_once_which_path_collects_and_why(capsys):
 @pytest.mark.parametrize("ours", [True, False], ids=["our vector environment", "sb3's"])
 def test_a_vec_monitor_keeps_whole_rollouts_and_writes_its_file(ours, tmp_path):
     inner = make_vec_env(toy_envs.Clock, 2, workers=1) if ours else DummyVecEnv([toy_envs.Clock] * 2)
-    agent = TRPO("MlpPolicy", VecNormalize(VecMonitor(inner, str(tmp_path))), n_steps=6).learn(24)
+    agent = TRPO("MlpPolicy", VecNormalize(VecMonitor(inner, str(tmp_path))), gradient="score", n_steps=6).learn(24)
     assert agent.collection.is_whole and ("the fast path" in str(agent.collection)) == ours
     assert load_results(tmp_path)[["r", "l"]].to_numpy().tolist() == [[4, 4]] * 6
     assert [episode["r"] for episode in agent.ep_info_buffer] == [4] * 6
@@ -176,7 +200,9 @@ def test_a_vec_monitor_keeps_whole_rollouts_and_writes_its_file(ours, tmp_path):
 
 @PATHS
 def test_a_success_that_is_reported_only_when_it_happens_has_its_true_rate(callback, curvrl):
-    agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Lottery, workers=1), n_steps=8).learn(16, callback())
+    agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Lottery, workers=1), gradient="score", n_steps=8).learn(
+        16, callback()
+    )
     assert list(agent.ep_success_buffer) == [False, False, False, True] * 4
     curvrl("train --env toy_envs:Lottery --n-envs 1 --n-steps 8 --steps 8 --eval-episodes 0 --out run")
     assert "success rate 25.0%" in curvrl("evaluate run --episodes 40")
@@ -186,7 +212,9 @@ def test_results_do_not_depend_on_the_number_of_workers():
     weights = []
     for workers in (1, 3):
         env = make_vec_env("HopperBulletEnv-v0", 4, 0, workers=workers)
-        weights.append(dense.flat_parameters(TRPO("MlpPolicy", env, n_steps=32, seed=0).learn(512).policy))
+        weights.append(
+            dense.flat_parameters(TRPO("MlpPolicy", env, gradient="score", n_steps=32, seed=0).learn(512).policy)
+        )
         env.close()
     assert torch.equal(*weights)
 
@@ -194,5 +222,5 @@ def test_results_do_not_depend_on_the_number_of_workers():
 @pytest.mark.parametrize("steps", [32, 64], ids=["step by step", "whole"])
 def test_normalised_integers_are_stored_as_the_policy_saw_them(steps):
     env = VecNormalize(make_vec_env("toy_envs:Echo-v0", 4, workers=1, env_kwargs={"observations": "counts"}))
-    stored = TRPO("MlpPolicy", env, n_steps=8, seed=0).learn(steps).rollout_buffer.observations
+    stored = TRPO("MlpPolicy", env, gradient="score", n_steps=8, seed=0).learn(steps).rollout_buffer.observations
     assert stored.min() < -0.5 and 0.5 < stored.max() < 3

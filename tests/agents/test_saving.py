@@ -20,7 +20,7 @@ from curvrl.providers import CG, AdaCurv
 
 
 def trained(algorithm=TRPO, **settings):
-    return algorithm("MlpPolicy", toy_envs.Echo(), n_steps=16, seed=0, **settings).learn(32)
+    return algorithm("MlpPolicy", toy_envs.Echo(), gradient="score", n_steps=16, seed=0, **settings).learn(32)
 
 
 def test_the_provider_returns_in_a_new_process(tmp_path):
@@ -134,7 +134,7 @@ def test_sb3s_own_models_act_the_same_and_go_on(kind, tmp_path):
     peer.policy.action_net.bias.data += 40
     peer.save(tmp_path / "peer")
     loaded = TRPO.load(tmp_path / "peer", toy_envs.Point(0, 100))
-    filled = TRPO("MlpPolicy", toy_envs.Point(0, 100), n_steps=64)
+    filled = TRPO("MlpPolicy", toy_envs.Point(0, 100), gradient="score", n_steps=64)
     filled.policy.load_state_dict(peer.policy.state_dict())
     for agent in (loaded, filled):
         np.testing.assert_array_equal(actions_of(agent), actions_of(peer))
@@ -146,7 +146,8 @@ def test_sb3s_own_models_act_the_same_and_go_on(kind, tmp_path):
 
 
 def test_a_run_opens_as_an_agent_that_trains_on(curvrl, tmp_path):
-    curvrl("train --env toy_envs:Point --env-options low=0 --n-envs 2 --n-steps 16 --steps 64 --workers 1 --out run")
+    flags = "--gradient score --n-envs 2 --n-steps 16 --steps 64 --workers 1"
+    curvrl(f"train --env toy_envs:Point --env-options low=0 {flags} --out run")
     for env in (None, toy_envs.Point(0)):
         agent = TRPO.load(tmp_path / "run", env, target_kl=0.5)
         np.testing.assert_array_equal(actions_of(agent), actions_of(TRPO.load(tmp_path / "run/best.ckpt")))
@@ -167,7 +168,10 @@ def test_the_command_evaluates_a_zip_with_the_statistics_that_it_was_trained_in(
 
     env = VecNormalize(make_vec_env(toy_envs.Point, workers=1), training=False)
     env.obs_rms.mean[:] = 0.5
-    for name, agent in (("ours", TRPO("MlpPolicy", env, actor_layers=())), ("ppo", PPO("MlpPolicy", env))):
+    for name, agent in (
+        ("ours", TRPO("MlpPolicy", env, gradient="score", actor_layers=())),
+        ("ppo", PPO("MlpPolicy", env)),
+    ):
         if name == "ours":  # goes straight to where the normalised observation is 0
             agent.policy.action_net.weight.data = -100 * torch.eye(2) / 50
         agent.learn(0).save(tmp_path / name)
@@ -180,7 +184,7 @@ def test_the_command_evaluates_a_zip_with_the_statistics_that_it_was_trained_in(
 
 
 def test_cloned_weights_survive_the_first_rollout(tmp_path):
-    agent = TRPO("MlpPolicy", toy_envs.Point(), n_steps=16, target_kl=1e-12)
+    agent = TRPO("MlpPolicy", toy_envs.Point(), gradient="score", n_steps=16, target_kl=1e-12)
     agent.policy.action_net.weight.data.normal_(0, 0.1)
     before = actions_of(agent)
     agent.save(tmp_path / "model")
@@ -205,7 +209,12 @@ def test_a_critic_keeps_the_activation_that_it_was_trained_with(tmp_path):
 
 def test_what_load_is_given_wins_or_is_refused(curvrl, tmp_path):
     agent = TRPO(
-        "MlpPolicy", make_vec_env(toy_envs.Echo, 2, workers=1), n_steps=8, planned_steps=32, provider=Counting()
+        "MlpPolicy",
+        make_vec_env(toy_envs.Echo, 2, workers=1),
+        gradient="score",
+        n_steps=8,
+        planned_steps=32,
+        provider=Counting(),
     )
     agent.learn(32).provider.calls = {0: (1, 2)}
     agent.save(tmp_path / "model")

@@ -23,8 +23,7 @@ SETTINGS = {
         "batch_size": 64,
         "actor_layers": (16,),
         "critic_layers": (32, 32),
-        "n_critic_updates": 32,
-        "effort": 0.5,
+        "n_critic_updates": 4,
         "learning_rate": 0.005,
     },
 }
@@ -78,6 +77,14 @@ def test_weights_keep_their_place_within_other_bounds():
     np.testing.assert_allclose(ours, 20 + 10 * theirs, atol=1e-4)
 
 
+def test_a_rare_flag_stands_five_deviations_high_and_other_numbers_keep_their_variance():
+    rare = np.arange(10_000) % 500 == 0
+    rows = np.column_stack([rare, -30.0 * rare, rare * np.linspace(1, 2, len(rare)), np.arange(len(rare)) % 2])
+    (moments := Moments(4)).add(rows)
+    assert np.abs(rows[0] - moments.mean)[:2] / np.sqrt(moments.var[:2]) == pytest.approx([5, 5])
+    assert moments.var[2:] == pytest.approx(rows.var(0)[2:])
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_moments_are_numpys_but_for_an_outlier(seed):
     random, moments = np.random.default_rng(seed), Moments(3)
@@ -95,7 +102,7 @@ def test_a_rare_flag_and_values_that_grow_for_good_are_believed():
     rows[:, 0], rows[2500:, 1] = np.arange(4000) == 777, 1000 * rows[2500:, 1]
     for part in np.split(rows, 20):
         moments.add(part)
-    np.testing.assert_allclose(moments.var, rows.var(0), rtol=1e-6)
+    np.testing.assert_allclose(moments.var, [(1 / 5) ** 2, rows[:, 1].var()], rtol=1e-3)
 
 
 def test_a_sensor_that_never_moved_in_training_moves_no_action():

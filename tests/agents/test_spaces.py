@@ -53,7 +53,13 @@ def by_torchs_gru(network, buffer):
 
 @pytest.mark.parametrize("memory", [0, 3])
 def test_the_fisher_matrix_is_the_dense_hessian_of_the_kl(memory):
-    agent = TRPO("MlpPolicy", make_vec_env(lambda: Anything(VECTOR, MIXED), 2, workers=1), memory=memory, **SMALL)
+    agent = TRPO(
+        "MlpPolicy",
+        make_vec_env(lambda: Anything(VECTOR, MIXED), 2, workers=1),
+        gradient="score",
+        memory=memory,
+        **SMALL,
+    )
     network, trainer = agent.policy, agent.trainer
     torch.nn.init.normal_(network.action_net.weight)
     buffer = collect(agent)
@@ -92,7 +98,9 @@ def random_space(random, depth=2):
 def test_any_spaces_train_and_export_with_legal_actions(seed, tmp_path):
     random = np.random.default_rng(seed)
     env = Anything(random_space(random), actions := random_space(random))  # it checks each action
-    agent = TRPO("MlpPolicy", env, provider=NAMES[seed % len(NAMES)], memory=2 * (seed % 3 == 0), **SMALL).learn(24)
+    agent = TRPO(
+        "MlpPolicy", env, gradient="score", provider=NAMES[seed % len(NAMES)], memory=2 * (seed % 3 == 0), **SMALL
+    ).learn(24)
     seen = env.observation_space.sample()
     assert actions.contains(agent.predict(seen)[0])
     if seed < 4:  # exporting is slow

@@ -148,7 +148,9 @@ def test_only_means_outside_the_bounds_are_penalised():
 @pytest.mark.parametrize("ratio", [0.25, 3])
 def test_the_noise_is_steered_to_its_share_where_the_rewards_do_not_care(ratio):
     env = make_vec_env("Clock-v0", 4, 0, workers=1)
-    agent = TRPO("MlpPolicy", env, n_steps=32, final_std_ratio=ratio, target_kl=0.1, n_critic_updates=1, seed=0)
+    agent = TRPO(
+        "MlpPolicy", env, gradient="score", n_steps=32, final_std_ratio=ratio, target_kl=0.1, n_critic_updates=1, seed=0
+    )
     agent.learn(128 * 30)
     assert agent.policy.log_std.item() == pytest.approx(agent.log_std_init + np.log(ratio), abs=0.2)
 

@@ -62,7 +62,7 @@ def test_light_parts_load_nothing_heavy(code, unwanted):
 
 def test_the_two_scripts_train_evaluate_and_film_a_robot(tmp_path):
     run, video = str(tmp_path / "run"), tmp_path / "hop.mp4"
-    python(ROOT / "train.py", "--env", "HopperBulletEnv-v0", "--steps", "4000", "--out", run)
+    python(ROOT / "train.py", "--env", "HopperBulletEnv-v0", "--steps", "1", "--out", run)
     result = json.loads(python(ROOT / "evaluate.py", run, "--episodes", "1", "--json", "--video", video))
     assert result.keys() == {"mean_return", "std_return", "episodes"}
     with imageio.get_reader(video) as reader:
@@ -77,7 +77,7 @@ def test_evaluation_gives_raw_returns_and_successes(curvrl):
         "std_return": 0,
         "episodes": 13,
     }
-    curvrl("train --env toy_envs:Echo-v0 --env-options observations=dict --steps 20000 --workers 1 --out echo")
+    curvrl("train --env toy_envs:Echo-v0 --env-options observations=dict --steps 3000 --workers 1 --out echo")
     assert json.loads(curvrl("evaluate echo --json"))["success_rate"] == 1
 
 

@@ -70,7 +70,7 @@ def test_the_thesis_preset_builds_the_agent_of_table_d2(algorithm):
 
 
 def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp_path):
-    curvrl("train --env toy_envs:Echo-v0 --steps 4000 --workers 1 --out first")
+    curvrl("train --env toy_envs:Echo-v0 --steps 1500 --workers 1 --out first")
     curvrl("train --config first/config.yaml --out second")
     unset = {name for name, value in read_settings(tmp_path / "first/config.yaml").items() if value is None}
     following = {
@@ -81,25 +81,10 @@ def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp
         "n_critic_updates",
         "adapt_horizon",
         "adapt_noise",
+        "noise_correlation",
     }
     assert unset == {"preset", "init_from", "imitate", "cost_limit"} | following
     assert curvrl("evaluate first --json") == curvrl("evaluate second --json")
-
-
-@pytest.mark.parametrize(
-    ("env", "steps", "log_std", "activation"),
-    [
-        ("Pendulum-v1", 200, 0.299, "tanh"),
-        ("toy_envs:Echo-v0", 20, -0.230, "tanh"),
-        ("HopperBulletEnv-v0", 1, -0.25, "relu"),
-    ],
-)
-def test_noise_and_critic_follow_the_number_of_actions_and_of_updates(
-    curvrl, tmp_path, env, steps, log_std, activation
-):
-    curvrl(f"train --env {env} --n-envs 1 --n-steps 2 --steps {steps} --eval-episodes 0 --provider cg --out run")
-    saved = TRPO.load(tmp_path / "run")
-    assert (saved.log_std_init, saved.critic_activation) == (pytest.approx(log_std, abs=1e-3), activation)
 
 
 def test_a_flag_turns_the_steering_of_the_noise_off(curvrl, tmp_path):
@@ -110,7 +95,7 @@ def test_a_flag_turns_the_steering_of_the_noise_off(curvrl, tmp_path):
 @pytest.mark.filterwarnings("ignore:Every reward")
 def test_acrobot_learns_to_reach_its_goal():
     env = make_vec_env("Acrobot-v1", 16, 0, workers=1)
-    agent = TRPO("MlpPolicy", env, anneal=False, seed=0)
+    agent = TRPO("MlpPolicy", env, gradient="score", anneal=False, seed=0)
     # With its noise: an untrained policy's most likely actions may swing up by luck.
     assert evaluate_policy(agent, env, 16, deterministic=False)[0] < -480
     assert evaluate_policy(agent.learn(30_000), env, 16, deterministic=False)[0] > -400
@@ -121,4 +106,4 @@ def test_options_go_with_a_provider_that_a_flag_replaces(curvrl, tmp_path):
     curvrl("train --config first/config.yaml --provider cg --out cg")
     curvrl("train --config first/config.yaml --provider adacurv-amsgrad --out amsgrad")
     cg, amsgrad = (read_settings(tmp_path / name / "config.yaml")["provider_options"] for name in ("cg", "amsgrad"))
-    assert (cg["damping"], cg["warm_start"], amsgrad["damping"]) == (0.2, 0, 7) and "beta1" not in cg
+    assert (cg["damping"], cg["warm_start"], amsgrad["damping"]) == (0.05, 0, 7) and "beta1" not in cg

@@ -20,7 +20,7 @@ from curvrl.errors import TrainingError
 from curvrl.runs.policy import load_policy
 from curvrl.runs.run.config_file import read_settings
 
-TINY = "--n-envs 2 --n-steps 8 --workers 1 --eval-episodes 0"
+TINY = "--gradient score --n-envs 2 --n-steps 8 --workers 1 --eval-episodes 0"
 PROBE = np.random.default_rng(0).normal(size=(5, 2)).astype(np.float32)
 KINDS = {
     "an offset box in a VecNormalize": lambda: ("MlpPolicy", VecNormalize(make_vec_env(lambda: Point(0, 10))), {}),
@@ -35,7 +35,7 @@ KINDS = {
 def test_onnxruntime_gives_predicts_actions(kind, tmp_path):
     policy, env, settings = KINDS[kind]()
     space = env.observation_space
-    agent = TRPO(policy, env, n_steps=8, seed=0, **settings).learn(16)
+    agent = TRPO(policy, env, n_steps=8, seed=0, **{"gradient": "score"} | settings).learn(16)
     nn.init.normal_(agent.policy.action_net.weight)  # far enough from its start to be clipped
     agent.export(tmp_path / "policy.onnx")
     space.seed(1)

@@ -17,7 +17,7 @@ from curvrl.runs.run import recorder, training
 from curvrl.runs.run.config import TrainConfig
 from curvrl.runs.run.folder import Status, locked
 
-TRAIN = "train --env toy_envs:Echo-v0 --n-envs 2 --n-steps 16 --workers 1 --eval-episodes 2 --out run"
+TRAIN = "train --env toy_envs:Echo-v0 --gradient score --n-envs 2 --n-steps 16 --workers 1 --eval-episodes 2 --out run"
 ALWAYS_SAVING = "from curvrl.runs.run import recorder; recorder.CHECKPOINT_SECONDS = 0"
 KILLS = int(os.environ.get("KILLS", "3"))
 
@@ -31,6 +31,7 @@ def logged(folder, tag="train/kl_divergence_loss"):
 
 def test_a_stopped_run_ends_at_its_total_with_its_providers_state(curvrl, tmp_path):
     settings = {"env": "toy_envs:Echo-v0", "provider": "toy_providers:Counting", "n_envs": 2, "n_steps": 16}
+    settings["gradient"] = "score"
 
     def stop_after_four(status):
         if status.steps == 4 * 32 and status.training_return is not None and not stopped:

@@ -17,7 +17,7 @@ from curvrl.runs.sweep.cluster import resources
 from curvrl.runs.sweep.grid import Job, plan
 from curvrl.runs.sweep.snapshots import Snapshot
 
-SWEEP = "sweep --envs toy_envs:Echo-v0 --n-envs 2 --n-steps 16 --eval-episodes 2 --workers 1 --out out"
+SWEEP = "sweep --envs toy_envs:Echo-v0 --gradient score --n-envs 2 --n-steps 16 --eval-episodes 2 --workers 1 --out out"
 
 
 def test_the_plan_names_every_combination(tmp_path):
@@ -122,7 +122,7 @@ def test_a_ray_cluster_that_loses_a_node_gives_the_local_results(curvrl, tmp_pat
     isolated = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
         pytest.skip("this system gives no private network namespace")
-    sweep = f"{SWEEP} --seeds 0 1 --steps 6400"
+    sweep = f"{SWEEP} --seeds 0 1 --steps 3200"
     script = [sys.executable, str(Path(__file__).with_name("two_nodes.py")), *sweep.split(), "--out", "out-ray"]
     environment = {**ENVIRONMENT, "RAY_USAGE_STATS_ENABLED": "0", "HOME": str(tmp_path)}
     result = subprocess.run([*isolated, *script], env=environment, capture_output=True, text=True, timeout=400)
