@@ -46,7 +46,7 @@ def steps(store: Store, count: int, random: np.random.Generator) -> np.ndarray:
 
 def windows(store: Store, count: int, length: int, random: np.random.Generator) -> Runs:
     """Runs of up to `length` that stay within their episodes, with `count` steps or a few more in all."""
-    chains, found = [], 0
+    chains, found = list[np.ndarray](), 0
     while found < count:
         chain = [steps(store, (count - found) // length + 1 + count // (8 * length), random)]
         for _ in range(length):
