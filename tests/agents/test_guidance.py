@@ -3,9 +3,11 @@
 import functools
 
 import gymnasium as gym
+import minari
 import numpy as np
 import pytest
 import torch
+from minari.data_collector import EpisodeBuffer
 from stable_baselines3 import SAC, HerReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -13,6 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from toy_envs import Clock, Order, Point, Points, Reach
 
 from curvrl.agents import TRPO
+from curvrl.agents.imitation import sources
 from curvrl.envs import make_vec_env
 
 BOTH = pytest.mark.parametrize("gradient", ["score", "pathwise"])
@@ -86,6 +89,21 @@ def test_a_file_is_cloned_in_the_environments_units(gradient, tmp_path):
     seen, actions = (torch.tensor(own[2::4], dtype=torch.float32) for own in shown.values())
     likelihoods = [agent.policy.evaluate_actions(seen, actions + shift)[1].mean() for shift in (-2, 0, 2)]
     assert likelihoods[0] < likelihoods[1] > likelihoods[2]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+def test_a_minari_data_set_is_read_by_its_name_with_each_action_beside_its_observation(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    env, seen = Point(), np.float32(demonstrations(12)["observations"]).reshape(3, 4, 2)
+    steps = {"rewards": [1.0, 2.0, 3.0], "terminations": [False, False, True], "truncations": [False] * 3}
+    episodes = [EpisodeBuffer(observations=own, actions=-own[:-1], infos={}, **steps) for own in seen]
+    spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+    minari.create_dataset_from_buffers("point/shown-v0", episodes, **spaces)
+    found = sources.opened("point/shown-v0", agent := TRPO("MlpPolicy", env))
+    np.testing.assert_array_equal([found.observations, -found.actions], [seen[:, :-1].reshape(9, 2)] * 2)
+    assert found.rewards.tolist() == [1, 2, 3] * 3 and found.terminations.nonzero()[0].tolist() == [2, 5, 8]
+    with pytest.raises(ValueError, match="minari download"):
+        agent.imitate("point/other-v0")
 
 
 @BOTH
