@@ -28,7 +28,7 @@ def test_a_low_rank_projection_follows_the_dense_formula():
     theta, g = (params - params.mean(0)).T, (gradients - gradients.mean(0)).T
     u = torch.linalg.eigh(theta @ g.T + g @ theta.T).eigenvectors[:, -3:]
     spread, coupling = u.T @ theta @ theta.T @ u, u.T @ (theta @ g.T + g @ theta.T) @ u
-    expected = np.linalg.eigvalsh(scipy.linalg.solve_sylvester(spread, spread, coupling))[-1]
+    expected = np.linalg.eigvalsh(scipy.linalg.solve_sylvester(*map(np.asarray, (spread, spread, coupling))))[-1]
     assert project_hessian(params, gradients, rank=3).h_max == pytest.approx(expected)
 
 
