@@ -23,7 +23,8 @@ _SEARCHING = 0.5  # choices that last find a first reward sooner, but would then
 _EXPLORERS, _EXPLORING = 0.125, 0.25  # the first share of the worlds, for quantities; and the share of the run
 _CRITIC_STEPS = 16  # for each of the actor's
 _SAMPLES_PER_CRITIC_STEP, _SETTLED = (4, 32), 800_000
-_WITH_ENDINGS = {"final_gamma": 0.995, "gae_lambda": 0.9}  # a fall costs all that would follow
+#: A fall costs all that would follow.
+_WITH_ENDINGS = {"pathwise": {"final_gamma": 0.995, "gae_lambda": 0.9}, "score": {"final_gamma": 0.997}}
 _MEASURED_STEPS, _LONGEST_SPAN = 4096, 16
 _SPANS = (0.3, 1.2, 5)  # of the slow parts of the noise, as multiples of the state's
 
@@ -135,8 +136,8 @@ class Course:
     def _horizon(self, recipe: Recipe, usual: dict[str, Any], progress: float) -> tuple[float, float]:
         """The discount and lambda."""
         gamma, final = recipe.gamma, recipe.final_gamma
-        if self.has_terminated and recipe.gradient == "pathwise" and recipe.adapt_horizon is not False:
-            usual = usual | _WITH_ENDINGS
+        if self.has_terminated and recipe.adapt_horizon is not False:
+            usual = usual | _WITH_ENDINGS[recipe.gradient or "score"]
         if gamma is None:
             gamma, final = usual["gamma"], usual.get("final_gamma") if final is None else final
         if final is not None:  # the horizon 1 / (1 - gamma) grows geometrically

@@ -61,7 +61,12 @@ def test_what_is_given_of_the_horizon_holds_and_the_rest_still_adapts():
 @pytest.mark.filterwarnings("ignore:Every reward", "ignore:The observation never")
 @pytest.mark.parametrize(
     ("ending", "settings", "expected"),
-    [("terminated", {}, (0.995, 0.9)), ("truncated", {}, (0.993, 0.8)), ("terminated", {"gamma": 0.9}, (0.9, 0.9))],
+    [
+        ("terminated", {}, (0.995, 0.9)),
+        ("truncated", {}, (0.993, 0.8)),
+        ("terminated", {"gamma": 0.9}, (0.9, 0.9)),
+        ("terminated", {"gradient": "score"}, (0.997, 0.92)),
+    ],
 )
 def test_a_robot_that_can_fall_looks_further_ahead(ending, settings, expected):
     agent = TRPO("MlpPolicy", Effort(price=0, ending=ending), n_steps=8, planned_steps=16, **settings).learn(24)
