@@ -33,6 +33,7 @@ def adam_actor(rate):
             for parameter, slope in zip(layout.parameters, layout.split(objective.gradient), strict=True):
                 parameter.grad = slope
             optimizers[0].step()
+        layout.write(layout.read() + objective.decay)
         return Outcome()
 
     with mock.patch.object(Trainer, "_step", step):

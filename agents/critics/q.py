@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
 from curvrl.agents.critics.base import Critic
 from curvrl.agents.memory import samplers
-from curvrl.agents.memory.goals import ACHIEVED, DESIRED, Judge, later_goals
+from curvrl.agents.memory.goals import ACHIEVED, DESIRED, Judge, later_goals, unmet
 from curvrl.agents.memory.samplers import Runs
 from curvrl.agents.memory.store import Store
 from curvrl.agents.policy.plain import Plain
@@ -23,6 +24,7 @@ from curvrl.errors import require
 _FIRST_ROWS = 1000  # only fill the replay
 _WINDOWS = 4, 32  # the shortest and the longest. In between, they end where a trace has faded to a tenth
 _REGRET_SHARE = 0.5  # is taken off again, so that noise seldom swaps options (Bellemare et al., on the action gap)
+_INPUT_DECAY = 0.016  # of the actor's first weights, in a step whose KL is 1
 _UNIT_ENTROPY = math.log(math.tau * math.e) / 2
 _REVIEWED, _LONGEST_REVIEW = 256, 300
 _LAGS, _ROWS_FOR_A_LAG = (10, 50), 1000  # in the critic's steps
@@ -69,7 +71,9 @@ class QCritic(Critic):
     def objective(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Objective:
         rows = samplers.steps(memory, 2 * now.recipe.batch_size, random)
         raw, masks = memory.read("observations", rows), memory.read("masks", rows)
-        self._relabel(raw, memory, rows, now, random)
+        if count := self._relabelled(len(rows), now):
+            real, achieved = raw[DESIRED][:count], raw[ACHIEVED][:count]
+            real[:] = unmet(later_goals(memory, rows[:count], random), real, achieved)
         features, stack = policy.features(raw), _networks(policy).actor
         legal = None if masks is None else stack.tensor(masks).bool()
         actor = linearise(policy, Inputs(stack.tensor(policy.for_actor(features)), legal))
@@ -80,7 +84,12 @@ class QCritic(Critic):
             slopes = self._boltzmann(policy, features, masks, now) - _softmax(outputs)
         # A step moves the outputs by a fraction of their noise, so these slopes serve the line search too.
         fisher = smaller_fisher(actor, len(rows), len(rows), now, random)
-        return Objective(policy, actor, fisher, Linear(stack.tensor(slopes)), now)
+        objective, first = Objective(policy, actor, fisher, Linear(stack.tensor(slopes)), now), stack.parameters[0]
+        if actor.layout.parameters[0] is first:  # unless it is frozen
+            # No step tells the weights of a rare or useless input to shrink, and their noise would trip a robot.
+            objective.decay = torch.zeros_like(actor.params)
+            objective.decay[: first.numel()] = -_INPUT_DECAY * math.sqrt(now.kl_bound) * first.detach().flatten()
+        return objective
 
     def fit(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> None:
         if not now.critic_work:
@@ -135,7 +144,9 @@ class QCritic(Critic):
         chain = np.vstack([runs.rows, runs.after[-1:]])
         raw = memory.read("observations", chain.ravel())
         rewards, terminated = memory.read("rewards", runs.rows), memory.read("terminated", runs.rows)
-        if (relabelled := self._relabel(raw, memory, chain[0], now, random)) and self.judge:
+        if (relabelled := self._relabelled(chain.shape[1], now)) and self.judge:
+            goals = raw[DESIRED].reshape(*chain.shape, *raw[DESIRED].shape[1:])
+            goals[:, :relabelled] = later_goals(memory, chain[0, :relabelled], random)
             is_other = runs.is_step & (np.arange(chain.shape[1]) < relabelled)
             achieved, desired = (
                 raw[key].reshape(*chain.shape, *raw[key].shape[1:])[1:][is_other] for key in (ACHIEVED, DESIRED)
@@ -147,13 +158,10 @@ class QCritic(Critic):
         rewards = self.scale.clipped(self.priced(policy, rewards, memory.read("costs", runs.rows), now))
         return _Drawn(runs, policy.features(raw).reshape(*chain.shape, -1), rewards, terminated)
 
-    def _relabel(self, raw: Any, memory: Store, firsts: np.ndarray, now: Now, random: np.random.Generator) -> int:
-        """Give some of the runs that start at `firsts` other goals, and tell how many. They are the first ones."""
+    def _relabelled(self, runs: int, now: Now) -> int:
+        """How many of the runs get other goals. They are the first ones."""
         others = now.recipe.relabelled_goals if self.judge else 0
-        if count := len(firsts) * others // (others + 1):
-            goals = raw[DESIRED].reshape(-1, len(firsts), *raw[DESIRED].shape[1:])
-            goals[:, :count] = later_goals(memory, firsts[:count], random)
-        return count
+        return runs * others // (others + 1)
 
     def _of_quantities(
         self, policy: Policy, memory: Store, runs: Runs, features: np.ndarray, random: np.random.Generator

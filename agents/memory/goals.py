@@ -12,6 +12,7 @@ from curvrl.envs.worlds.batches import column, require_finite
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _FURTHEST = 64  # steps ahead
+_NO_WAY = 0.01  # of the mean way to a real goal
 
 
 def has_goal_keys(space: spaces.Space) -> bool:
@@ -26,6 +27,17 @@ def later_goals(store: Store, rows: np.ndarray, random: np.random.Generator) -> 
     reached = np.array(chain)
     counts = 1 + np.count_nonzero(np.diff(reached, axis=0), axis=0)
     return store.columns["observations"][ACHIEVED][reached[random.integers(counts), range(len(rows))] % store.capacity]
+
+
+def unmet(goals: np.ndarray, real: np.ndarray, achieved: np.ndarray) -> np.ndarray:
+    """The `real` ones in the place of goals that are achieved already.
+
+    Most are, while an object is seldom touched, and all that those would teach an actor is to keep away from it.
+    """
+    way, real_way = (
+        np.linalg.norm(np.subtract(own, achieved, dtype=float).reshape(len(own), -1), axis=1) for own in (goals, real)
+    )
+    return np.where((way > _NO_WAY * real_way.mean()).reshape(-1, *[1] * (goals.ndim - 1)), goals, real)
 
 
 @dataclass

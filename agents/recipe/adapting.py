@@ -76,7 +76,10 @@ class Horizon:
 
 
 def persistence(rollout: Rollout) -> float:
-    """The mean correlation of an observed number with its next value, or 1 where nothing changes."""
+    """The mean correlation of an observed number with its next value, or 1 where nothing changes.
+
+    A number counts as often as it changes, since the blip of a contact says nothing of the pace.
+    """
     usable, parts = ~(rollout.dones | rollout.idle), list[np.ndarray]()
     each(lambda part: parts.append(part.reshape(*part.shape[:2], -1)), rollout.observations)
     numbers = np.dstack(parts).astype(float)
@@ -84,7 +87,8 @@ def persistence(rollout: Rollout) -> float:
     if not len(before) or not (varies := np.ptp(before, axis=0) > 0).any():
         return 1.0
     changes = np.square(after - before).mean(axis=0)[varies] / (2 * before.var(axis=0)[varies])
-    return max(1 - float(changes.mean()), 0)
+    weights = np.maximum(np.count_nonzero(after != before, axis=0)[varies], 1e-9)
+    return max(1 - float(np.average(changes, weights=weights)), 0)
 
 
 def excess_noise(rollout: Rollout, parts: ActionParts) -> float:

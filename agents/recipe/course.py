@@ -105,7 +105,7 @@ class Course:
         recipe, made, before = now.recipe, dict[str, str](), self.earlier_steps + before
         # A steady reward varies too, by stopping.
         has_ended = any(not is_cut(info) for _, _, info in rollout.endings)
-        self.has_terminated |= has_ended and bool(task.quantities)
+        self.has_terminated |= has_ended and bool(task.quantities) and not task.has_goals  # there, an end is no fall
         self.have_rewards_varied |= bool(
             np.ptp(rollout.rewards[~rollout.idle]) or (has_ended and rollout.rewards.any())
         )
@@ -115,7 +115,9 @@ class Course:
         if not before and recipe.adapt_noise and (cut := adapting.excess_noise(rollout, parts)):
             self.noise_cut = cut
             made["noise"] = f"The noise costs more than a step earns, so its log std falls by {cut:.2f}."
-        if _adapts(recipe)[0] and self.horizon.watch(rollout, recipe.gamma or rules.defaults(recipe, task)["gamma"]):
+        # Where a robot can fall, the first steps improve first because the later ones are those of the lucky few.
+        is_watched = _adapts(recipe)[0] and not self.has_terminated
+        if is_watched and self.horizon.watch(rollout, recipe.gamma or rules.defaults(recipe, task)["gamma"]):
             made["horizon"] = f"Only the episodes' first steps have improved, so gamma rises to {LONG['gamma']}."
         return made
 

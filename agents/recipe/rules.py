@@ -130,7 +130,9 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
     return {
         "provider_options": {"damping": 0.05, "beta1": 0.5, "beta2": 0.5, "max_steps": 4},
         **{"reused_rollouts": 0, "overlap": 0.5, "fisher_share": 0.5, "target_kl": 0.1},
-        **{"gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.8},
+        # Relabelled goals are near, and a long horizon would drown the few steps to them.
+        **({"gamma": 0.95, "final_gamma": 0.98} if task.has_goals else {"gamma": 0.98, "final_gamma": 0.993}),
+        "gae_lambda": 0.8,
         **dict.fromkeys(("actor_layers", "critic_layers"), (128, 128)),
         "learning_rate": 3e-3 if task.quantities else 1e-3,
     }

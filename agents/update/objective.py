@@ -37,7 +37,13 @@ class Candidate(NamedTuple):
 
 
 class Objective:
-    """The gradient, the Fisher matrix and steps are those of a policy whose actions go from -1 to 1."""
+    """The gradient, the Fisher matrix and steps are those of a policy whose actions go from -1 to 1.
+
+    Attributes:
+        decay: is added to the step, so that the line search measures it too.
+    """
+
+    decay: Tensor | float = 0.0
 
     def __init__(self, policy: Policy, actor: Linearised, fisher: Curvature, measure: Measure, now: Now) -> None:
         self.actor, self._policy, self._measure, self._now = actor, policy, measure, now

@@ -36,7 +36,8 @@ class FullStep:
         bend = float(unit.dot(objective.fisher(unit) + direction.damping * unit))
         if not 0 < bend < math.inf:
             raise UnusableDirection("the Fisher matrix gives the direction no length")
-        candidate, cuts = self._choose(math.sqrt(2 * self.bound / bend) * unit, direction, objective)
+        step = math.sqrt(2 * self.bound / bend) * unit + objective.decay
+        candidate, cuts = self._choose(step, direction, objective)
         if candidate is None:
             return Outcome(cuts=cuts, refusal="no candidate of the line search kept the KL bound and gained")
         objective.actor.layout.write(candidate.params)

@@ -53,6 +53,17 @@ def test_a_pond_that_cannot_be_emptied_keeps_the_schedule():
     assert fish(regrowth=0.05).rollout_buffer.gamma < 0.993
 
 
+class SlipperyPond(Pond):
+    def step(self, actions):
+        return super().step(actions)._replace(terminated=(self.age == 290) & (np.arange(self.count) == 0))
+
+
+def test_where_an_episode_can_terminate_better_first_steps_are_no_sign_of_greed():
+    env = make_vec_env(SlipperyPond, 32, 0, workers=1)
+    agent = TRPO("MlpPolicy", env, gradient="score", n_steps=64, n_critic_updates=2, seed=0).learn(30 * 2048)
+    assert agent.rollout_buffer.gamma <= 0.997
+
+
 def test_what_is_given_of_the_horizon_holds_and_the_rest_still_adapts():
     buffer = fish(gae_lambda=0.9).rollout_buffer
     assert (buffer.gamma, buffer.gae_lambda) == (0.999, 0.9)
@@ -113,6 +124,19 @@ def test_the_noise_lasts_as_long_as_the_observations_do(options, expected, tmp_p
     noise = Noise().draw(trainer.policy, (200, 64), now, np.random.default_rng(0))[..., :5]
     lasting = sum(math.exp(-(1 - expected) / (span * expected**2 + 1e-9)) for span in (0.3, 1.2, 5)) / 4
     assert (noise.var(), np.mean(noise[1:] * noise[:-1])) == pytest.approx((1, lasting), abs=0.05)
+
+
+class Bumps(Drift):
+    """All numbers but the first are 0, except at a rare step."""
+
+    def seen(self, state):
+        return np.where((state > 2.5) | (np.arange(len(self.kept)) == 0), state, 0)
+
+
+def test_rare_blips_do_not_shorten_the_noise():
+    env = make_vec_env(Bumps, 128, workers=1, env_kwargs={"correlations": (0.85, 0, 0, 0)})
+    agent = TRPO("MlpPolicy", env, n_steps=32, effort=0.01, seed=0).learn(4096)
+    assert agent.trainer.course.persistence == pytest.approx(0.85, abs=0.05)
 
 
 class Effort(Clock):

@@ -42,6 +42,22 @@ def test_a_relabelled_goal_is_of_its_own_episode_and_has_the_environments_verdic
     assert set(goals) <= real | reached and np.mean([own in reached for own in goals]) == pytest.approx(0.8, abs=0.02)
 
 
+class Stuck(Reach):
+    def step(self, action):
+        return super().step(action * (self.id > 0))
+
+
+def test_the_actor_is_given_no_goal_that_is_achieved_already(monkeypatch):
+    trainer = TRPO("MlpPolicy", make_vec_env(Stuck, 4, 0, workers=1), **SMALL | {"batch_size": 512}).learn(512).trainer
+    features, drawn = type(trainer.policy).features, []
+    monkeypatch.setattr(type(trainer.policy), "features", lambda own, raw: drawn.append(raw) or features(own, raw))
+    trainer.critic.objective(trainer.policy, trainer.memory, trainer.now(), np.random.default_rng(0))
+    seen, kept = drawn[0], trainer.memory.read("observations", np.arange(trainer.memory.total))
+    is_real, can_move = np.isin(seen["desired_goal"], kept["desired_goal"]), seen["id"] > 0
+    assert is_real[~can_move].all() and is_real[can_move].mean() == pytest.approx(0.2, abs=0.06)
+    assert 0.95 <= trainer.now().gamma <= 0.98  # though episodes have terminated
+
+
 def test_bits_are_flipped_from_relabelled_goals_under_sb3s_spelling():
     env = make_vec_env(lambda: BitFlippingEnv(8, max_steps=8), 8, 0, workers=1)
     her = {"replay_buffer_class": HerReplayBuffer, "replay_buffer_kwargs": {"goal_selection_strategy": "future"}}

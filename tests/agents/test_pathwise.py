@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 from driving import PATHS, collect, linearised
+from gymnasium.spaces import Box
+from gymnasium.wrappers import TransformObservation
 from stable_baselines3.common.evaluation import evaluate_policy
 from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
@@ -120,6 +122,17 @@ def test_it_finds_the_one_reward_across_a_lake_by_the_shortest_way():
     env = make_vec_env("FrozenLake-v1", 16, 0, workers=1, env_kwargs={"is_slippery": False})
     agent = TRPO("MlpPolicy", env, **SMALL).learn(4000)
     assert evaluate_policy(agent, env, 16, return_episode_rewards=True) == ([1] * 16, [6] * 16)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_actor_forgets_an_input_that_tells_it_nothing_unless_that_layer_is_frozen(is_frozen):
+    padded = TransformObservation(Point(), lambda seen: np.append(seen, np.float32(0)), Box(-np.inf, np.inf, (3,)))
+    agent = NPG("MlpPolicy", padded, anneal=False, target_kl=0.25, **SMALL)
+    weight = agent.policy.mlp_extractor.policy_net[0].weight.requires_grad_(not is_frozen)
+    agent.learn(1024)
+    before = weight[:, 2].clone()
+    agent.learn(1, reset_num_timesteps=False)
+    assert_close(weight[:, 2], before * (1 if is_frozen else (1 - 0.016 * 0.5) ** agent.trainer.now().rounds))
 
 
 def test_a_young_critic_works_hardest_however_the_run_is_cut_into_calls():
