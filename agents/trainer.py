@@ -32,7 +32,7 @@ from curvrl.providers.base import UnusableDirection
 
 _MAX_FAILURES_IN_A_ROW = 5
 _SLACK = 1.1  # for the noise of a mean over a few episodes
-_LONGEST_WAIT = 0.25  # of a run
+_SHORTEST_WAIT, _LONGEST_WAIT = 2048, 0.25  # in samples; and of a run
 _FITS_WHILE_WAITING = 8  # each carries values back only as far as a trace reaches
 _SAMPLES_BETWEEN_REVIEWS = 4096
 
@@ -58,10 +58,12 @@ class Trainer:
         self.collector: Collector | None = None
         self.steps, self.end, self.updates, self.entropy = (0, 0), 0, 0, int(np.random.randint(2**31))
         self.is_waiting, self.first_sizes, self._failures_in_a_row = False, self._sizes(), 0
+        self._statistics: Any = None  # under which an inherited actor began the present rollout
 
     def now(self) -> Now:
         # The last rollout may pass the end, where SB3's schedules would go negative.
-        return self.course.now(self.recipe, self.task, self.steps, max(1 - self.steps[1] / max(self.end, 1), 0))
+        now = self.course.now(self.recipe, self.task, self.steps, max(1 - self.steps[1] / max(self.end, 1), 0))
+        return dataclasses.replace(now, explorers=0.0) if self.is_waiting else now
 
     def begin(self, steps: int, end: int, is_whole: bool, planned: int | None) -> None:
         """A call that goes from `steps` to `end`. It `is_whole` if the run has no other."""
@@ -83,6 +85,7 @@ class Trainer:
         self.steps = self.steps[1], self.steps[1] + steps * self.collector.env.num_envs
         noted = None if getattr(self.critic, "judge", None) else () if self.recipe.cost_limit is None else ("cost",)
         self._stop_training_mode()
+        self._statistics = self.policy.statistics() if self.course.is_inherited and self.policy.plain else None
         is_last = self.steps[1] >= self.course.steps[1]
         return self.collector.collect(self.policy, self.now(), steps, noted, self._random("noise"), is_last, watcher)
 
@@ -98,7 +101,11 @@ class Trainer:
     def observe(self, rollout: Rollout) -> dict[str, str]:
         """Take a rollout in, and give a sentence for each choice that it leads to."""
         policy, now = self.policy, self.now()
+        conversions = self._conversions()
         self.remember(rollout)
+        # New statistics would change what an inherited actor does, which only a change of units calls for.
+        if self._statistics and self._conversions() in (0, conversions):
+            policy.restate(self._statistics)
         if (limit := self.recipe.cost_limit) is not None:
             costs = self.memory.read("costs", self.memory.recent[-1])
             self.course.limit.watch(rollout, costs, limit, self.course.earlier_steps + self.course.steps[1])
@@ -148,6 +155,8 @@ class Trainer:
         if any(name in changed and id(own) in last for name, own in self.policy.network.named_parameters()):
             self.critic.unit = self.critic.unit or 1.0
         self.is_waiting |= bool(changed)
+        self.course.is_inherited |= bool(changed)
+        self._statistics = None
         self.first_sizes, self.course.noise_target, self.memory.recent = self._sizes(), None, []
         self.doubt_units()
 
@@ -195,10 +204,9 @@ class Trainer:
         for group in self.policy.network.optimizer.param_groups:
             group["lr"] = now.learning_rate
         if self.is_waiting:
-            has_waited = self.steps[1] - self.course.steps[0] >= _LONGEST_WAIT * (
-                self.course.steps[1] - self.course.steps[0]
-            )
-            self.is_waiting = not (has_waited or self.critic.has_settled(self.policy, self.memory, now))
+            waited, longest = (end - self.course.steps[0] for end in (self.steps[1], self.course.steps[1]))
+            has_settled = waited >= _SHORTEST_WAIT and self.critic.has_settled(self.policy, self.memory, now)
+            self.is_waiting = not (has_settled or waited >= _LONGEST_WAIT * longest)
         fits = _FITS_WHILE_WAITING if self.is_waiting and self.recipe.gradient == "score" else 1
         return dataclasses.replace(now, is_waiting=self.is_waiting, rounds=fits * now.rounds)
 
@@ -222,6 +230,9 @@ class Trainer:
             raise TrainingError(f"{self._failures_in_a_row} updates in a row failed: {failure}.") from failure
         warnings.warn(f"Update {self.updates} was skipped: {failure}.", RuntimeWarning, stacklevel=5)
         return Outcome(cuts=self.recipe.line_search_max_iter, refusal=str(failure), stats=dict(self.critic.stats))
+
+    def _conversions(self) -> int:
+        return own.moments.conversions if (own := self.policy.normaliser) else 0
 
     def _sizes(self) -> dict[str, float]:
         weights = self.policy.network.named_parameters()

@@ -5,12 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
+from curvrl.envs.pool.parts import ActionParts
 from curvrl.envs.pool.rollout import Plan
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
 class RandomActor:
+    def __init__(self, space):
+        self.parts = ActionParts(space)
+
     def act(self, observations, state, noise, masks):
         return noise, noise, noise.clip(-1, 1), state
 
@@ -20,7 +24,7 @@ class RandomActor:
 
 def play_at_random(env, noise):
     """A rollout in the workers, whose actions are the noise."""
-    return env.play(noise[0, :, :0], Plan(RandomActor(), noise))
+    return env.play(noise[0, :, :0], Plan(RandomActor(env.action_space), noise))
 
 
 def example(name, page="robots.md"):

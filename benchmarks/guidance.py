@@ -14,12 +14,14 @@ import tyro
 from agent_runs import SEEDS
 from examples import example
 from record import once, recorded, show
+from stable_baselines3.common import env_util
 from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.evaluation import evaluate_policy
 
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
 
-EPISODES = 100
+EPISODES, TEST_SEED = 100, 10_000
 
 
 class SpeedLimit(gym.Wrapper):
@@ -45,7 +47,7 @@ class Upright(gym.Wrapper):
         return seen, float(seen[0] > 0.99 and abs(seen[2]) < 0.5), *rest
 
 
-def play(policy, world, episodes, seed=10_000):
+def play(policy, world, episodes, seed=TEST_SEED):
     """The columns of so many episodes, and each one's return, cost and success."""
     steps, totals = [], []
     with closing(world()) as env:
@@ -76,12 +78,18 @@ def with_goals(world, steps, seed, workers=1):
 def clone(seed):
     teacher, world = example("Swing", "goals.md")[0]().predict, partial(gym.make, "Pendulum-v1")
     shown, row = play(teacher, world, 20, 100 * seed)[0], {"teacher": play(teacher, world, EPISODES)[1][0]}
+
+    def score(model):
+        """From the teacher's starts, in one batch, since it is asked after every 1,024 steps."""
+        with closing(env_util.make_vec_env(world, EPISODES, TEST_SEED)) as env:
+            return round(evaluate_policy(model, env, EPISODES)[0], 2)
+
     for gradient in ("pathwise", "score"):
         with closing(make_vec_env(world, 16, seed, workers=1)) as env:
             model = TRPO("MlpPolicy", env, gradient=gradient, planned_steps=20_000, seed=seed).imitate(shown)
-            along = [tested(model, world)[0]]
+            along = [score(model)]
             while model.num_timesteps < 20_000:
-                along.append(tested(model.learn(4096, reset_num_timesteps=False), world)[0])
+                along.append(score(model.learn(1024, reset_num_timesteps=False)))
         row |= {f"{gradient} clone": along[0], f"{gradient} worst": min(along[1:]), f"{gradient} last": along[-1]}
     return row
 

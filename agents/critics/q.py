@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from curvrl.agents.critics.anchor import Anchor
 from curvrl.agents.critics.base import Critic
 from curvrl.agents.memory import samplers
 from curvrl.agents.memory.goals import ACHIEVED, DESIRED, Judge, later_goals, unmet
@@ -60,6 +61,7 @@ class QCritic(Critic):
     def __init__(self) -> None:
         super().__init__()
         self._entropy_weight, self._most_entropy, self._sharpness = _FIRST_ENTROPY_WEIGHT, 1.0, 1.0
+        self._anchor = Anchor()
 
     def last_layers(self, policy: Policy) -> Sequence[nn.Linear]:
         return [own.modules[-1] for own in (*_networks(policy).q, *_networks(policy).q_target)]  # type: ignore[misc]
@@ -70,8 +72,10 @@ class QCritic(Critic):
 
     def objective(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Objective:
         rows = samplers.steps(memory, 2 * now.recipe.batch_size, random)
+        held = self._anchor.rows(memory, now.recipe.batch_size, now, random)
+        rows[(free := len(rows) - len(held)) :] = held
         raw, masks = memory.read("observations", rows), memory.read("masks", rows)
-        if count := self._relabelled(len(rows), now):
+        if count := self._relabelled(free, now):
             real, achieved = raw[DESIRED][:count], raw[ACHIEVED][:count]
             real[:] = unmet(later_goals(memory, rows[:count], random), real, achieved)
         features, stack = policy.features(raw), _networks(policy).actor
@@ -82,6 +86,10 @@ class QCritic(Critic):
             slopes = self._through_q(policy, outputs, features, now, random)
         else:
             slopes = self._boltzmann(policy, features, masks, now) - _softmax(outputs)
+        if len(held):
+            misses = _misses(policy, outputs[free:], memory.read("actions", held))
+            own = slopes[:, : misses.shape[1]]
+            own[free:] += self._anchor.pull(misses, own, memory, now)
         # A step moves the outputs by a fraction of their noise, so these slopes serve the line search too.
         fisher = smaller_fisher(actor, len(rows), len(rows), now, random)
         objective, first = Objective(policy, actor, fisher, Linear(stack.tensor(slopes)), now), stack.parameters[0]
@@ -131,12 +139,12 @@ class QCritic(Critic):
 
     def state_dict(self) -> dict[str, Any]:
         own = {"entropy_weight": self._entropy_weight, "most_entropy": self._most_entropy, "sharpness": self._sharpness}
-        return super().state_dict() | own
+        return super().state_dict() | own | {"anchor": [self._anchor.start, self._anchor.end]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._entropy_weight, self._sharpness = float(state["entropy_weight"]), float(state["sharpness"])
-        self._most_entropy = float(state["most_entropy"])
+        self._most_entropy, self._anchor = float(state["most_entropy"]), Anchor(*map(int, state["anchor"]))
 
     def _draw(self, policy: Policy, memory: Store, count: int, now: Now, random: np.random.Generator) -> _Drawn:
         length = int(np.clip(2.4 / max(1 - now.gae_lambda, 1e-3), *_WINDOWS))
@@ -223,6 +231,13 @@ class QCritic(Critic):
                 np.clip(self._sharpness * np.clip((entropy + 1e-9) / (wanted + 1e-9), 0.5, 2), 1e-3, 1e6)
             )
         return chances
+
+
+def _misses(policy: Policy, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """From the actor's means or chances to these actions."""
+    if count := policy.parts.quantities:
+        return actions - np.tanh(outputs[:, :count])
+    return (np.arange(outputs.shape[1]) == actions) - _softmax(outputs)
 
 
 def _softmax(logits: np.ndarray) -> np.ndarray:

@@ -185,6 +185,7 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
             "unit": scale and 1 / scale,
             "entropy_weight": weight / (scale * unit if scale and unit else 1),
             "most_entropy": 1.0,
+            "anchor": [0, 0],
             "sharpness": 1.0,
         }
         weights, optimizer = weights | _twin_weights(q), _twin_optimizer(q["optimizer"])

@@ -22,13 +22,14 @@ class Moments:
     Attributes:
         periods: for each period and column, the count, the mean, the variance and the largest magnitude.
         peak: the largest magnitude that more than two periods have reached.
+        conversions: how often the past has been converted since it was last doubted.
     """
 
     def __init__(self, size: int) -> None:
         self.periods, self._length, self._filled, self._seen = np.zeros((0, 4, size)), 0, 0, 0
         self.count, self.mean, self.var, self.peak = np.zeros((4, size))
         self._waiting: list[np.ndarray] = []
-        self.is_on_trial, self._changed, self._conversions = False, np.zeros(size, bool), 0
+        self.is_on_trial, self._changed, self.conversions = False, np.zeros(size, bool), 0
 
     @staticmethod
     def of(count: float, mean: np.ndarray, var: np.ndarray) -> "Moments":
@@ -43,11 +44,11 @@ class Moments:
 
     @property
     def has_new_unit(self) -> bool:
-        return self._conversions > 0
+        return self.conversions > 0
 
     def doubt(self, is_in_doubt: bool = True) -> None:
         """The next rows come from another environment, and the past is converted where its unit differs."""
-        self.is_on_trial, self._conversions = is_in_doubt and bool(self._seen), 0
+        self.is_on_trial, self.conversions = is_in_doubt and bool(self._seen), 0
 
     def add(self, values: np.ndarray) -> bool:
         """Take in rows, oldest first, and tell whether the summary has changed."""
@@ -65,8 +66,8 @@ class Moments:
             self.is_on_trial = bool(self._changed.any())
         if self.is_on_trial:
             self.periods[..., self._changed] = self._in_unit_of(rows)[..., self._changed]
-            self._conversions += 1
-            self.is_on_trial = self._conversions < _CONVERSIONS
+            self.conversions += 1
+            self.is_on_trial = self.conversions < _CONVERSIONS
             self._summarise()
             return True
         self._seen, self._length = self._seen + len(rows), self._length or max(len(rows) // 8, 1)

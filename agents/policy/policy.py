@@ -190,6 +190,18 @@ class Policy:
                 columns.append(Encoder(space)(flat if key is None else flat[key]) / unit)
         own.update(np.hstack(columns))
 
+    def restate(self, earlier: Any) -> None:
+        """Rewrite a plain actor's first weights, so that it acts as it did under `earlier` statistics."""
+        assert self.plain is not None
+        (mean, gain, _), (old_mean, old_gain, _) = self.statistics(), earlier
+        old_gain, gain, stack = self.for_actor(old_gain), self.for_actor(gain), self.plain.actor
+        ratio = stack.tensor(np.divide(old_gain, gain, np.ones_like(gain), where=gain > 0))
+        shift = stack.tensor((mean - old_mean) * old_gain)
+        for layer in (stack.modules[0], *([self.network.mlp_extractor.of_features] if self.state_size else [])):
+            if layer.weight.requires_grad:
+                layer.bias.data += layer.weight.data[:, : len(gain)] @ shift
+                layer.weight.data[:, : len(gain)] *= ratio
+
     # The networks.
 
     def remembering(self, state: Any, starts: Tensor | None = None) -> AbstractContextManager[list[Any]]:

@@ -39,6 +39,7 @@ class Course:
         noise_target: the log std that the last update steered to; None for weights that are new.
         noise_ceiling: the highest that it may steer to.
         persistence: how like its last value an observed number is.
+        is_inherited: whether the actor's weights came from elsewhere.
     """
 
     steps: tuple[int, int] = (0, 0)
@@ -53,6 +54,7 @@ class Course:
     has_new_call: bool = True
     have_rewards_varied: bool = False
     has_terminated: bool = False
+    is_inherited: bool = False
     horizon: Horizon = field(default_factory=Horizon)
     limit: Limit = field(default_factory=Limit)
 

@@ -11,7 +11,7 @@ from minari.data_collector import EpisodeBuffer
 from stable_baselines3 import SAC, HerReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from toy_envs import Clock, Order, Point, Points, Reach
 
 from curvrl.agents import TRPO
@@ -130,6 +130,30 @@ def test_a_controller_is_cloned_and_fine_tuning_keeps_what_it_was_given(gradient
     scores = [score(agent.imitate(Homing(), 1500))]
     scores += [score(agent.learn(512, reset_num_timesteps=False)) for _ in range(6)]
     assert scores[0] > 0.97 * best() and min(scores) > 0.9 * scores[0] and not agent.trainer.is_waiting
+
+
+def test_a_q_that_knows_nothing_takes_a_clone_away_only_as_its_anchor_fades():
+    agent = TRPO("MlpPolicy", make_vec_env(Points, 16, 0, workers=1), n_critic_updates=0, planned_steps=8192, **SMALL)
+    first = score(agent.imitate(Homing(), 1500))
+    assert score(agent.learn(3072, reset_num_timesteps=False)) > 0.7 * first and not agent.trainer.is_waiting
+    assert score(agent.learn(5120, reset_num_timesteps=False)) < 0.3 * first
+
+
+@pytest.mark.parametrize("settings", [{}, {"gradient": "score"}, {"memory": 4}])
+@pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize])
+def test_a_clone_acts_alike_as_the_statistics_move_away_from_its_demonstrations(settings, wrap):
+    env = wrap(make_vec_env(Points, 16, 0, workers=1))
+    agent = TRPO("MlpPolicy", env, n_steps=16, target_kl=lambda _: 0, **SMALL, **settings)
+    seen, ends = np.random.default_rng(0).uniform(0.2, 0.9, (500, 2)), np.ones(500, bool)
+    agent.imitate({"observations": seen, "actions": -seen, "terminations": ends, "truncations": ~ends}).learn(1)
+
+    def actions():
+        return agent.predict(agent.trainer.policy.seen(seen), deterministic=True)[0]
+
+    before, mean = actions(), agent.trainer.policy.statistics()[0]
+    agent.learn(2048, reset_num_timesteps=False)
+    assert (agent.trainer.policy.statistics()[0] < mean - 0.1).all()
+    np.testing.assert_allclose(actions(), before, atol=1e-4)
 
 
 def test_mixed_actions_are_cloned_from_nested_arrays():
