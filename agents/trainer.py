@@ -122,10 +122,10 @@ class Trainer:
         for left in reversed(range(now.rounds if critic.can_start(memory) else 0)):
             objective = critic.objective(policy, memory, now, random)
             try:
-                outcome = Outcome() if self.is_waiting else self._step(objective, now, is_logged=not left)
+                with critic.fitting(policy, memory, now, random):  # also after a refused step
+                    outcome = Outcome() if self.is_waiting else self._step(objective, now, is_logged=not left)
             except UnusableDirection as failure:
-                return self._fail(failure)  # with every weight as it was
-            critic.fit(policy, memory, now, random)  # also after a refused step
+                return self._fail(failure)  # with the actor as it was
         if critic.can_start(memory) and len({own // _SAMPLES_BETWEEN_REVIEWS for own in self.steps}) > 1:
             critic.review(policy, memory, now)
         outcome.stats |= critic.stats

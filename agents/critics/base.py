@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.now import Now
 from curvrl.agents.update.objective import Objective
 
+Fitting = AbstractContextManager[None]
 _CLIP = 10.0
 _SETTLED = 0.05
 
@@ -74,7 +75,8 @@ class Critic(ABC):
     def objective(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Objective: ...
 
     @abstractmethod
-    def fit(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> None: ...
+    def fitting(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Fitting:
+        """The actor takes its step in this context, and by its end the critic has been fitted."""
 
     def can_start(self, memory: Store) -> bool:
         return True

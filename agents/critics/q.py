@@ -1,7 +1,9 @@
 """A Q function fitted from replay. The gradient reaches quantities through it, and choices move toward its best."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,28 +101,31 @@ class QCritic(Critic):
             objective.decay[: first.numel()] = -_INPUT_DECAY * math.sqrt(now.kl_bound) * first.detach().flatten()
         return objective
 
-    def fit(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> None:
+    @contextmanager
+    def fitting(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Iterator[None]:
+        """The compiled loops run on a thread of their own, since the actor's step needs no more of Q."""
         if not now.critic_work:
+            yield
             return
-        networks, count = _networks(policy), now.critic_work * now.recipe.batch_size
-        runs, features, rewards, terminated = self._draw(policy, memory, count, now, random)
-        with self.in_own_unit(policy) as unit:
-            outcomes = self._of_quantities if policy.parts.quantities else self._of_choices
-            values, is_best, regrets = outcomes(policy, memory, runs, features, random)
-            traces = now.gae_lambda * (is_best & runs.goes_on & ~terminated)
-            own = rewards / unit - _REGRET_SHARE * regrets + (1 - traces) * now.gamma * values * ~terminated
-            targets = samplers.traced(own, now.gamma * traces)[runs.is_step].astype(np.float32)
-            inputs, chosen = features[:-1][runs.is_step], memory.read("actions", runs.rows[runs.is_step])
-            if policy.parts.quantities:
-                inputs, chosen = np.hstack([inputs, chosen]), np.zeros((len(inputs), 1))
-            # The highest of noisy values is too high, and a long lag averages that noise out.
-            lag = np.clip(memory.total / _ROWS_FOR_A_LAG * bool(policy.parts.options), *_LAGS)
-            for q, target in zip(networks.q, networks.q_target, strict=True):
-                batches = list(random.permutation(len(targets))[:count].reshape(now.critic_work, -1))
-                loss = q.regress(policy.network.optimizer, inputs, targets, chosen[:, 0], batches)
+        networks, optimizer = _networks(policy), policy.network.optimizer
+        # The highest of noisy values is too high, and a long lag averages that noise out.
+        lag = np.clip(memory.total / _ROWS_FOR_A_LAG * bool(policy.parts.options), *_LAGS)
+
+        def regress() -> None:
+            for q, target, order in zip(networks.q, networks.q_target, orders, strict=True):
+                loss = q.regress(optimizer, inputs, targets, chosen, list(order.reshape(now.critic_work, -1)))
                 target.follow(q, 1 - (1 - 1 / lag) ** now.critic_work)
-        self.stats["train/value_loss"] = unit**2 * loss
-        policy.network.is_fitted.fill_(1)  # type: ignore[operator]
+            self.stats["train/value_loss"] = unit**2 * loss
+            policy.network.is_fitted.fill_(1)  # type: ignore[operator]
+
+        with self.in_own_unit(policy) as unit, ThreadPoolExecutor(1) as beside:
+            count = now.critic_work * now.recipe.batch_size
+            inputs, targets, chosen = self._examples(policy, memory, count, unit, now, random)
+            orders = [random.permutation(len(targets))[:count] for _ in networks.q]
+            is_compiled = all(q.is_compiled_with(optimizer) for q in networks.q)
+            finish = beside.submit(regress).result if is_compiled else regress
+            yield
+            finish()
 
     def review(self, policy: Policy, memory: Store, now: Now) -> None:
         """Q beside the returns that followed, for the newest steps whose future is known."""
@@ -145,6 +150,21 @@ class QCritic(Critic):
         super().load_state_dict(state)
         self._entropy_weight, self._sharpness = float(state["entropy_weight"]), float(state["sharpness"])
         self._most_entropy, self._anchor = float(state["most_entropy"]), Anchor(*map(int, state["anchor"]))
+
+    def _examples(
+        self, policy: Policy, memory: Store, count: int, unit: float, now: Now, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Q's inputs, their λ-returns, and the output that each is for."""
+        runs, features, rewards, terminated = self._draw(policy, memory, count, now, random)
+        outcomes = self._of_quantities if policy.parts.quantities else self._of_choices
+        values, is_best, regrets = outcomes(policy, memory, runs, features, random)
+        traces = now.gae_lambda * (is_best & runs.goes_on & ~terminated)
+        own = rewards / unit - _REGRET_SHARE * regrets + (1 - traces) * now.gamma * values * ~terminated
+        targets = samplers.traced(own, now.gamma * traces)[runs.is_step].astype(np.float32)
+        inputs, actions = features[:-1][runs.is_step], memory.read("actions", runs.rows[runs.is_step])
+        if policy.parts.quantities:
+            return np.hstack([inputs, actions]), targets, np.zeros(len(inputs))
+        return inputs, targets, actions[:, 0]
 
     def _draw(self, policy: Policy, memory: Store, count: int, now: Now, random: np.random.Generator) -> _Drawn:
         length = int(np.clip(2.4 / max(1 - now.gae_lambda, 1e-3), *_WINDOWS))

@@ -1,7 +1,8 @@
 """The value function, whose advantages weight the score gradient."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,9 @@ class ValueCritic(Critic):
             policy, actor, fisher, lambda outputs: weighted * (head.log_prob(outputs, actions) - present).exp(), now
         )
 
-    def fit(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> None:
+    @contextmanager
+    def fitting(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Iterator[None]:
+        yield  # afterwards, since the step may change an extractor that the two share
         (rows, returns), size = self._targets, now.recipe.batch_size
         orders = [random.permutation(len(rows)) for _ in range(now.critic_work)]
         if not (batches := [order[start : start + size] for order in orders for start in range(0, len(rows), size)]):

@@ -63,7 +63,7 @@ class Stack:
         batches: Sequence[np.ndarray],
     ) -> float:
         """A step for each batch of rows, on the squared error of each row's `chosen` output. Gives its mean."""
-        if not (self.dense and self._stands_in_for(optimizer)):
+        if not (self.dense and self.is_compiled_with(optimizer)):
             x, y = self.tensor(inputs), self.tensor(targets)
             picks = torch.as_tensor(chosen, device=x.device).long()[:, None]
             trained = [own for own in self.parameters if own.requires_grad]
@@ -94,14 +94,19 @@ class Stack:
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values).to(self.parameters[0])
 
-    def _stands_in_for(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether it is plain Adam, with nothing added, and has stepped all of these weights equally often."""
+    def is_compiled_with(self, optimizer: torch.optim.Optimizer) -> bool:
+        """It must be plain Adam, with nothing added, and have stepped all of these weights equally often."""
         if type(optimizer) is not Adam or optimizer.is_watched or "step" in vars(optimizer):  # a scheduler wraps that
             return False
         group, *others = optimizer.param_groups
         counts = {float(optimizer.state.get(own, {}).get("step", 0)) for own in self.parameters}
         is_trained = all(own.requires_grad for own in self.parameters)
-        return is_trained and len(counts) == 1 and not (others or group["amsgrad"] or group["maximize"])
+        return (
+            bool(self.dense)
+            and is_trained
+            and len(counts) == 1
+            and not (others or group["amsgrad"] or group["maximize"])
+        )
 
 
 def descend(
