@@ -177,7 +177,7 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
     # Values were in units of the returns' spread, or of the first rewards for Q. They stay so until training goes on.
     unit = math.sqrt(returns[1] + 1e-8) if returns and returns[2] >= 1 else 1.0 if old["updates"] else None
     sums = Moments.of(returns[2], np.ravel(returns[0]), np.ravel(returns[1])) if returns else Moments(1)
-    critic = {"unit": unit, "rewards": Moments(1).state_dict(), "sums": sums.state_dict()}
+    critic: dict[str, Any] = {"unit": unit, "rewards": Moments(1).state_dict(), "sums": sums.state_dict()}
     optimizer = old["critic_optimizer"]
     if q:
         scale, weight = q["numbers"]

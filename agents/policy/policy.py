@@ -194,10 +194,13 @@ class Policy:
         """Rewrite a plain actor's first weights, so that it acts as it did under `earlier` statistics."""
         assert self.plain is not None
         (mean, gain, _), (old_mean, old_gain, _) = self.statistics(), earlier
+        if not gain.ndim:  # nothing is normalised
+            return
         old_gain, gain, stack = self.for_actor(old_gain), self.for_actor(gain), self.plain.actor
         ratio = stack.tensor(np.divide(old_gain, gain, np.ones_like(gain), where=gain > 0))
         shift = stack.tensor((mean - old_mean) * old_gain)
-        for layer in (stack.modules[0], *([self.network.mlp_extractor.of_features] if self.state_size else [])):
+        layers: Any = stack.modules[0], *([self.network.mlp_extractor.of_features] if self.state_size else [])
+        for layer in layers:
             if layer.weight.requires_grad:
                 layer.bias.data += layer.weight.data[:, : len(gain)] @ shift
                 layer.weight.data[:, : len(gain)] *= ratio

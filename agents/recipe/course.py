@@ -25,6 +25,7 @@ _CRITIC_STEPS = 16  # for each of the actor's
 _SAMPLES_PER_CRITIC_STEP, _SETTLED = (4, 32), 800_000
 #: A fall costs all that would follow.
 _WITH_ENDINGS = {"pathwise": {"final_gamma": 0.995, "gae_lambda": 0.9}, "score": {"final_gamma": 0.997}}
+_HORIZONS_IN_AN_EPISODE, _LEAST_GAMMA = 2, 0.95
 _MEASURED_STEPS, _LONGEST_SPAN = 4096, 16
 _SPANS = (0.3, 1.2, 5)  # of the slow parts of the noise, as multiples of the state's
 
@@ -39,6 +40,7 @@ class Course:
         noise_target: the log std that the last update steered to; None for weights that are new.
         noise_ceiling: the highest that it may steer to.
         persistence: how like its last value an observed number is.
+        time_limit: the steps of the longest episode that has been cut off, or 0.
         is_inherited: whether the actor's weights came from elsewhere.
     """
 
@@ -55,6 +57,7 @@ class Course:
     have_rewards_varied: bool = False
     has_terminated: bool = False
     is_inherited: bool = False
+    time_limit: int = 0
     horizon: Horizon = field(default_factory=Horizon)
     limit: Limit = field(default_factory=Limit)
 
@@ -91,7 +94,7 @@ class Course:
         return Now(
             recipe,
             progress,
-            *self._horizon(recipe, usual, before),
+            *self._horizon(recipe, task, usual, before),
             self._noise_correlations(recipe, task, before),
             float(kl_bound),
             share * recipe.ent_coef + self.steering,
@@ -108,6 +111,8 @@ class Course:
         # A steady reward varies too, by stopping.
         has_ended = any(not is_cut(info) for _, _, info in rollout.endings)
         self.has_terminated |= has_ended and bool(task.quantities) and not task.has_goals  # there, an end is no fall
+        cut_off = (info["episode"]["l"] for _, _, info in rollout.endings if is_cut(info) and "episode" in info)
+        self.time_limit = int(max([self.time_limit, *cut_off]))
         self.have_rewards_varied |= bool(
             np.ptp(rollout.rewards[~rollout.idle]) or (has_ended and rollout.rewards.any())
         )
@@ -137,7 +142,7 @@ class Course:
             target = min(target, self.noise_ceiling)
         self.noise_target, self.has_new_call, self.steering = target, False, _STEERING * (target - log_std)
 
-    def _horizon(self, recipe: Recipe, usual: dict[str, Any], progress: float) -> tuple[float, float]:
+    def _horizon(self, recipe: Recipe, task: rules.Task, usual: dict[str, Any], progress: float) -> tuple[float, float]:
         """The discount and lambda."""
         gamma, final = recipe.gamma, recipe.final_gamma
         if self.has_terminated and recipe.adapt_horizon is not False:
@@ -151,6 +156,9 @@ class Course:
         if adapts_gamma and self.horizon.is_long:
             is_on_policy = adapts_lambda and recipe.gradient == "score"  # a long trace through replay is biased
             return max(gamma, LONG["gamma"]), max(trace, LONG["gae_lambda"]) if is_on_policy else trace
+        if adapts_gamma and self.time_limit and recipe.gradient == "pathwise" and not task.has_goals:
+            # No reward checks what Q expects beyond the time limit, and the actor would put off a success for that.
+            gamma = min(gamma, max(1 - _HORIZONS_IN_AN_EPISODE / self.time_limit, _LEAST_GAMMA))
         return gamma, trace
 
     def _noise_correlations(self, recipe: Recipe, task: rules.Task, progress: float) -> tuple[float, ...]:

@@ -74,7 +74,7 @@ def test_what_is_given_of_the_horizon_holds_and_the_rest_still_adapts():
     ("ending", "settings", "expected"),
     [
         ("terminated", {}, (0.995, 0.9)),
-        ("truncated", {}, (0.993, 0.8)),
+        ("truncated", {"gradient": "score"}, (0.993, 0.92)),
         ("terminated", {"gamma": 0.9}, (0.9, 0.9)),
         ("terminated", {"gradient": "score"}, (0.997, 0.92)),
     ],
@@ -82,6 +82,15 @@ def test_what_is_given_of_the_horizon_holds_and_the_rest_still_adapts():
 def test_a_robot_that_can_fall_looks_further_ahead(ending, settings, expected):
     agent = TRPO("MlpPolicy", Effort(price=0, ending=ending), n_steps=8, planned_steps=16, **settings).learn(24)
     assert (agent.trainer.now().gamma, agent.trainer.now().gae_lambda) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("limit", "given", "expected"), [(8, None, 0.95), (80, None, 0.975), (400, None, 0.993), (8, 0.99, 0.99)]
+)
+def test_q_looks_no_further_than_half_the_time_limit(limit, given, expected):
+    env = make_vec_env("Pendulum-v1", 1, workers=1, env_kwargs={"max_episode_steps": limit})
+    agent = TRPO("MlpPolicy", env, gamma=given, planned_steps=256).learn(768)
+    assert agent.trainer.now().gamma == pytest.approx(expected)
 
 
 class Drift(Worlds):
