@@ -102,7 +102,7 @@ def success(seed, steps):
         return {"success_rate": json.loads(curvrl(f"evaluate run --episodes {EPISODES} --json"))["success_rate"]}
 
 
-def main(seeds: tuple[int, ...] = (1, 2, 3), workers: int = 1):
+def main(seeds: tuple[int, ...] = (100, 101, 102), workers: int = 1):
     row = once("arm", collection, workers=workers)
     speed_up = f"{row['ordinary'] / row['batched']:.2f}x"
     show(["batched, µs a step", "ordinary", "speed-up"], [[str(row["batched"]), str(row["ordinary"]), speed_up]])
