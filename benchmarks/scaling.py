@@ -1,8 +1,9 @@
-"""How the agent's parts scale: the Fisher product, workers, the batch, and memory over a long run.
+"""How the agent scales: the Fisher product, workers, the batch, the observation, and memory over a long run.
 
-python benchmarks/scaling.py [--parts fisher workers batch memory]
+python benchmarks/scaling.py [--parts fisher workers batch width memory]
 """
 
+import itertools
 import tempfile
 import time
 from contextlib import closing
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import tyro
+from gymnasium.spaces import Box
 from measuring import added_megabytes, in_new_process, median_seconds
 from record import once
 from stable_baselines3.common.logger import Logger
@@ -18,7 +20,7 @@ from torch.nn.utils import parameters_to_vector
 
 from curvrl.agents import TRPO
 from curvrl.agents.update.fisher import linearise
-from curvrl.envs import make_vec_env
+from curvrl.envs import Step, Worlds, make_vec_env
 from curvrl.runs.run import training
 from curvrl.runs.run.config import TrainConfig
 
@@ -76,6 +78,40 @@ def batch():
     return {str(16 * n_steps): median_cost(n_steps) for n_steps in (128, 1280)}
 
 
+class Static(Worlds):
+    """Noise that costs next to nothing to make."""
+
+    action_space, max_episode_steps = Box(-1, 1, (6,)), 100
+
+    def __init__(self, count, width):
+        self.count, self.observation_space, self.age = count, Box(-np.inf, np.inf, (width,)), 0
+        self.table = np.random.default_rng(0).standard_normal((101, count, width), np.float32)
+
+    def reset(self, index, seed=None, options=None):
+        return self.table[0, index], {}
+
+    def step(self, actions):
+        self.age, never = self.age + 1, np.zeros(self.count, bool)
+        return Step(self.table[self.age % 101].copy(), actions[:, 0], never, never)
+
+
+def _learning_cost(gradient, width):
+    def learn(steps):
+        TRPO("MlpPolicy", make_vec_env(Static, 16, 0, workers=1, env_kwargs={"width": width}), gradient=gradient).learn(
+            steps
+        )
+
+    torch.set_num_threads(1)
+    learn(1024)  # loads what the first update loads
+    started = time.process_time()
+    return {"megabytes": added_megabytes(lambda: learn(8192)), "seconds": round(time.process_time() - started, 2)}
+
+
+def width():
+    cases = itertools.product(("score", "pathwise"), (100, 1000))
+    return {f"{gradient} {size}": in_new_process(_learning_cost, gradient, size)[0] for gradient, size in cases}
+
+
 def _train_long():
     with tempfile.TemporaryDirectory() as folder:
         status = training.start(
@@ -90,7 +126,7 @@ def memory():
     return {"megabytes_by_tenth": tenths, "peak": round(max(samples)), "mean_return": mean_return}
 
 
-PARTS = {part.__name__: part for part in (fisher, workers, batch, memory)}
+PARTS = {part.__name__: part for part in (fisher, workers, batch, width, memory)}
 
 
 def main(parts: tuple[str, ...] = tuple(PARTS)):

@@ -33,22 +33,29 @@ WAYS = list(itertools.product((2, 16, 64), (False, True)))  # environments, and 
 
 
 def command(env, steps, seed, checkout=HERE, flags=""):
-    """The steps a second of the whole command, of its training alone and of its CPU time, and its most megabytes."""
+    """The steps a second of the whole command, of its training alone and of its CPU time, and its most megabytes.
+
+    `busy` is the share of the time for which the learner ran, and then each worker, up to the last look.
+    """
     line = f"-m curvrl train --env {env} --steps {steps} --seed {seed} --eval-episodes 0 --out run {flags}".split()
     with tempfile.TemporaryDirectory() as folder:
-        started, megabytes, used = time.perf_counter(), 0, sum(os.times()[2:4])
+        started, megabytes, busy, used = time.perf_counter(), 0, [], sum(os.times()[2:4])
         variables = {**os.environ, "PYTHONPATH": str(checkout)}
         process = subprocess.Popen([sys.executable, *line], cwd=folder, env=variables, stdout=subprocess.DEVNULL)
         while process.poll() is None:
             with suppress(subprocess.TimeoutExpired, psutil.NoSuchProcess):
-                megabytes = max(megabytes, family_megabytes(psutil.Process(process.pid)))
+                learner = psutil.Process(process.pid)
+                megabytes = max(megabytes, family_megabytes(learner))
+                if workers := learner.children():
+                    cpu = [sum(own.cpu_times()[:2]) for own in (learner, *workers)]
+                    busy = [round(own / (time.perf_counter() - started), 2) for own in cpu]
                 process.wait(1)
         if process.returncode:
             raise SystemExit(process.returncode)
         seconds, status = time.perf_counter() - started, json.loads(Path(folder, "run", "status.json").read_bytes())
     times = {"rate": seconds, "training_rate": status["seconds"], "cpu_rate": sum(os.times()[2:4]) - used}
     rates = {name: round(steps / own) for name, own in times.items()}
-    return {**rates, "megabytes": round(megabytes), "training_return": round(status["training_return"])}
+    return {**rates, "megabytes": round(megabytes), "busy": busy, "training_return": round(status["training_return"])}
 
 
 def peer_rates(env, seed, trials, steps):
