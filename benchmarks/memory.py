@@ -69,7 +69,8 @@ def make(method, task, seed, workers=1):
     world = TASKS[task][0]
     if method == "RecurrentPPO":
         settings = dict(FOR_PENDULUM if "Pendulum" in task else FOR_CHOICES)
-        env = env_util.make_vec_env(world, settings.pop("n_envs"), seed)
+        # Its LSTM fails on a MultiDiscrete observation, which it would flatten in this same way.
+        env = env_util.make_vec_env(world, settings.pop("n_envs"), seed, wrapper_class=FlattenObservation)
         env = VecNormalize(env, norm_obs=task not in POPGYM, gamma=settings["gamma"])
         network = {"ortho_init": False, "activation_fn": torch.nn.ReLU, "lstm_hidden_size": 64, "net_arch": [64]}
         return RecurrentPPO("MlpLstmPolicy", env, policy_kwargs=network, seed=seed, **settings)

@@ -1,9 +1,10 @@
 """SBX's SAC and PPO, on JAX. Run it with the Python of an environment of its own, on an idle machine.
 
     python -m venv sbx && sbx/bin/pip install sbx-rl "gymnasium[mujoco]" envpool
-    sbx/bin/python benchmarks/sbx_peer.py
+    sbx/bin/python benchmarks/sbx_peer.py && taskset -c 0 sbx/bin/python benchmarks/sbx_peer.py
 
-Compilation is timed apart: each rate is of steps after the first updates.
+JAX's threads add to its CPU time, hence the run on one core. Compilation is timed apart:
+each rate is of steps after the first updates.
 """
 
 import json
@@ -81,5 +82,6 @@ def measurements():
 
 
 if __name__ == "__main__":
-    RESULTS.write_text("".join(json.dumps(row | {"cores": os.cpu_count()}) + "\n" for row in measurements()))
+    with RESULTS.open("a") as file:
+        file.writelines(json.dumps(row | {"cores": len(os.sched_getaffinity(0))}) + "\n" for row in measurements())
     print(RESULTS.read_text())

@@ -26,7 +26,7 @@ from measuring import family_megabytes, in_new_process
 from record import ROBOTS, once, show
 
 REPEATS = 3
-STEPS, SHORTER_STEPS, PEER_STEPS, TRIAL_STEPS = 300_000, 40_960, 8192, 2048
+STEPS, SHORTER_STEPS, PEER_STEPS, TRIAL_STEPS = 300_000, 200_000, 8192, 2048
 HOPPER, HERE = ROBOTS[0], Path(__file__).resolve().parents[1]
 WITH_PEERS = (HOPPER, "HalfCheetah-v5", "CartPole-v1")
 WAYS = list(itertools.product((2, 16, 64), (False, True)))  # environments, and whether each has a process
