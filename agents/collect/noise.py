@@ -28,7 +28,7 @@ class Noise:
         parts = policy.parts
         kinds = (random.normal, parts.quantities), (random.gumbel, parts.options), (random.logistic, parts.switches)
         noise = np.concatenate([draw(size=(*shape, size)) for draw, size in kinds], 2, dtype=np.float32)
-        wide = self._held_draws(noise, bool(parts.options), random) if now.explorers else noise
+        wide = self._held_draws(noise, bool(parts.options), now, random) if now.explorers else noise
         if any(now.noise_correlations):
             self._drift(noise[..., : parts.quantities], np.array(now.noise_correlations), random)
             self._keep(noise[..., parts.quantities :], max(now.noise_correlations), random)
@@ -55,11 +55,13 @@ class Noise:
                 np.copyto(step, self._last, where=keeps)
             self._last = step
 
-    def _held_draws(self, noise: np.ndarray, are_choices: bool, random: np.random.Generator) -> np.ndarray:
+    def _held_draws(self, noise: np.ndarray, are_choices: bool, now: Now, random: np.random.Generator) -> np.ndarray:
         held, lengths = noise.copy(), 1 + np.searchsorted(_HOLDS, _HOLDS[-1] * random.random(noise.shape[:2]))
         if are_choices:
             lengths = np.where(random.random(lengths.shape) < _UNHELD, 1, lengths)
             held *= _UNIFORM
+        else:
+            lengths = np.minimum(lengths, now.longest_hold)
         if self._held.shape != held.shape[1:]:
             self._held, self._left = held[0], lengths[0]
         for step, length in zip(held, lengths, strict=True):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,7 +108,7 @@ class QCritic(Critic):
         if not now.critic_work:
             yield
             return
-        networks, optimizer = _networks(policy), policy.network.optimizer
+        networks, optimizer = _working(policy, now), policy.network.optimizer
         # The highest of noisy values is too high, and a long lag averages that noise out.
         lag = np.clip(memory.total / _ROWS_FOR_A_LAG * bool(policy.parts.options), *_LAGS)
 
@@ -115,6 +116,9 @@ class QCritic(Critic):
             for q, target, order in zip(networks.q, networks.q_target, orders, strict=True):
                 loss = q.regress(optimizer, inputs, targets, chosen, list(order.reshape(now.critic_work, -1)))
                 target.follow(q, 1 - (1 - 1 / lag) ** now.critic_work)
+            for own in (_networks(policy).q, _networks(policy).q_target):
+                for idle in own[len(orders) :]:  # so that it can set in at any time
+                    idle.follow(own[0], 1)
             self.stats["train/value_loss"] = unit**2 * loss
             policy.network.is_fitted.fill_(1)  # type: ignore[operator]
 
@@ -157,7 +161,7 @@ class QCritic(Critic):
         """Q's inputs, their λ-returns, and the output that each is for."""
         runs, features, rewards, terminated = self._draw(policy, memory, count, now, random)
         outcomes = self._of_quantities if policy.parts.quantities else self._of_choices
-        values, is_best, regrets = outcomes(policy, memory, runs, features, random)
+        values, is_best, regrets = outcomes(policy, memory, runs, features, now, random)
         traces = now.gae_lambda * (is_best & runs.goes_on & ~terminated)
         own = rewards / unit - _REGRET_SHARE * regrets + (1 - traces) * now.gamma * values * ~terminated
         targets = samplers.traced(own, now.gamma * traces)[runs.is_step].astype(np.float32)
@@ -192,20 +196,21 @@ class QCritic(Critic):
         return runs * others // (others + 1)
 
     def _of_quantities(
-        self, policy: Policy, memory: Store, runs: Runs, features: np.ndarray, random: np.random.Generator
+        self, policy: Policy, memory: Store, runs: Runs, features: np.ndarray, now: Now, random: np.random.Generator
     ) -> _Outcomes:
-        networks, count, rows = _networks(policy), policy.parts.quantities, features[1:].reshape(runs.rows.size, -1)
+        networks, count = _working(policy, now), policy.parts.quantities
+        rows = features[1:].reshape(runs.rows.size, -1)
         outputs = networks.actor(policy.for_actor(rows))
         means, stds = outputs[:, :count], np.exp(log_std_of(outputs[:, count:]))
         inputs = np.hstack([rows, np.tanh(means + stds * random.standard_normal(means.shape, np.float32))])
         return _Outcomes(np.min([q(inputs)[:, 0] for q in networks.q_target], 0).reshape(runs.rows.shape))
 
     def _of_choices(
-        self, policy: Policy, memory: Store, runs: Runs, features: np.ndarray, random: np.random.Generator
+        self, policy: Policy, memory: Store, runs: Runs, features: np.ndarray, now: Now, random: np.random.Generator
     ) -> _Outcomes:
         rows = np.vstack([runs.rows, runs.after[-1:]]).ravel()
         masks, taken = memory.read("masks", rows), memory.read("actions", rows)[:, 0].astype(int)
-        table = np.min([q(features.reshape(len(rows), -1)) for q in _networks(policy).q_target], 0)
+        table = np.min([q(features.reshape(len(rows), -1)) for q in _working(policy, now).q_target], 0)
         values = (table if masks is None else np.where(masks, table, -np.inf)).max(1).reshape(features.shape[:2])
         regrets = values - table[np.arange(len(rows)), taken].reshape(values.shape)
         return _Outcomes(values[1:], regrets[1:] == 0, regrets[:-1])
@@ -219,7 +224,8 @@ class QCritic(Critic):
         noise = np.exp(log_stds) * random.standard_normal(means.shape, np.float32)
         actions = np.tanh(drawn := means + noise)
         inputs = np.hstack([features, actions])
-        steepness = np.mean([q.slopes(inputs)[:, -count:] for q in _networks(policy).q], 0) / (self.scale.size or 1)
+        steepness = np.mean([q.slopes(inputs)[:, -count:] for q in _working(policy, now).q], 0)
+        steepness /= self.scale.size or 1
         log_slopes = 2 * (math.log(2) - np.abs(drawn) - np.log1p(np.exp(-2 * np.abs(drawn))))  # of tanh
         entropy = float((log_stds + log_slopes).mean()) + _UNIT_ENTROPY
         if now.is_waiting:  # a policy that was handed over is not made any noisier, and its weight must not wind up
@@ -263,6 +269,11 @@ def _misses(policy: Policy, outputs: np.ndarray, actions: np.ndarray) -> np.ndar
 def _softmax(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits - logits.max(1, keepdims=True))
     return weights / weights.sum(1, keepdims=True)
+
+
+def _working(policy: Policy, now: Now) -> Plain:
+    networks = _networks(policy)
+    return networks if now.is_wary else replace(networks, q=networks.q[:1], q_target=networks.q_target[:1])
 
 
 def _networks(policy: Policy) -> Plain:

@@ -200,7 +200,7 @@ def _check_sizes(document: dict[str, Any]) -> None:
     sizes = [sum(a * b for a, b in itertools.pairwise([1, *own])) for own in layers if not isinstance(own, dict)]
     sizes += [
         spaces.flatdim(actions),
-        config.get("n_critics", 1),
+        config.get("n_critics") or 1,
         arguments.get("lstm_hidden_size", config.get("memory", 0)) ** 2,
     ]
     sizes += [spaces.flatdim(observations) / (1000 if any(own.ndim == 4 for own in state["policy"].values()) else 1)]

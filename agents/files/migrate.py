@@ -190,7 +190,7 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
         }
         weights, optimizer = weights | _twin_weights(q), _twin_optimizer(q["optimizer"])
         epochs = config["n_critic_updates"] * config["batch_size"] / (config["n_envs"] * config["n_steps"])
-        config |= {"n_critics": 2, "gae_lambda": None, "n_critic_updates": math.ceil(epochs)}
+        config |= {"gae_lambda": None, "n_critic_updates": math.ceil(epochs)}
     else:
         config |= {"replay_size": 1_000_000, "target_entropy": -1.0}
     horizon = {name: own for name, own in old.get("horizon", {}).items() if name != "ending_age"}

@@ -23,8 +23,8 @@ _SEARCHING = 0.5  # choices that last find a first reward sooner, but would then
 _EXPLORERS, _EXPLORING = 0.125, 0.25  # the first share of the worlds, for quantities; and the share of the run
 _CRITIC_STEPS = 16  # for each of the actor's
 _SAMPLES_PER_CRITIC_STEP, _SETTLED = (4, 32), 800_000
-#: A fall costs all that would follow.
-_WITH_ENDINGS = {"pathwise": {"final_gamma": 0.995, "gae_lambda": 0.9}, "score": {"final_gamma": 0.997}}
+_WITH_ENDINGS = {"final_gamma": 0.997}  # a fall costs all that would follow
+_SPANS_IN_A_HORIZON, _FIRST_HORIZONS, _LAST_HORIZONS, _LAMBDAS = 30, (33, 50), (50, 200), (0.3, 0.85)
 _HORIZONS_IN_AN_EPISODE, _LEAST_GAMMA = 2, 0.95
 _MEASURED_STEPS, _LONGEST_SPAN = 4096, 16
 _SPANS = (0.3, 1.2, 5)  # of the slow parts of the noise, as multiples of the state's
@@ -39,7 +39,7 @@ class Course:
         first_log_std: where the noise's path starts, and `noise_cut` how far below that path it is steered.
         noise_target: the log std that the last update steered to; None for weights that are new.
         noise_ceiling: the highest that it may steer to.
-        persistence: how like its last value an observed number is.
+        persistence: how like its last value an observed number is, or 0 until that is measured.
         time_limit: the steps of the longest episode that has been cut off, or 0.
         is_inherited: whether the actor's weights came from elsewhere.
     """
@@ -102,7 +102,11 @@ class Course:
             recipe.target_entropy * (progress if recipe.anneal and recipe.target_entropy < 0 else 1),
             *self._work(recipe, usual, steps),
             explorers=self._explorers(recipe, task, before),
+            # Within a span the state has changed, and a longer push only throws a robot on its back.
+            longest_hold=math.ceil(self._span) if self.have_rewards_varied or not self.persistence else math.inf,
             multiplier=0.0 if recipe.cost_limit is None else self.limit.multiplier,
+            # Where nothing can be lost, doubt only keeps the actor from a rare reward.
+            is_wary=self.has_terminated or recipe.n_critics is not None,
         )
 
     def adapt(self, rollout: Rollout, now: Now, task: rules.Task, parts: ActionParts, before: int) -> dict[str, str]:
@@ -118,7 +122,7 @@ class Course:
         )
         if recipe.gradient == "pathwise" and (before < _MEASURED_STEPS or not self.persistence):
             weight = rollout.rewards.size / (before + rollout.rewards.size) if self.persistence else 1
-            self.persistence += weight * (adapting.persistence(rollout) - self.persistence)
+            self.persistence += weight * (max(adapting.persistence(rollout), 1e-3) - self.persistence)
         if not before and recipe.adapt_noise and (cut := adapting.excess_noise(rollout, parts)):
             self.noise_cut = cut
             made["noise"] = f"The noise costs more than a step earns, so its log std falls by {cut:.2f}."
@@ -142,11 +146,25 @@ class Course:
             target = min(target, self.noise_ceiling)
         self.noise_target, self.has_new_call, self.steering = target, False, _STEERING * (target - log_std)
 
+    @property
+    def _span(self) -> float:
+        """The steps in which the state changes."""
+        return 1 / max(1 - self.persistence, 1e-3)
+
+    def _paced(self) -> dict[str, float]:
+        """The horizons count in spans, so that a task with short steps is learned as one with long steps would be."""
+        last = np.clip(_SPANS_IN_A_HORIZON * self._span, *_LAST_HORIZONS)
+        first, trace = np.clip(last / 3, *_FIRST_HORIZONS), np.clip(self.persistence, *_LAMBDAS)
+        return {"gamma": float(1 - 1 / first), "final_gamma": float(1 - 1 / last), "gae_lambda": float(trace)}
+
     def _horizon(self, recipe: Recipe, task: rules.Task, usual: dict[str, Any], progress: float) -> tuple[float, float]:
         """The discount and lambda."""
         gamma, final = recipe.gamma, recipe.final_gamma
-        if self.has_terminated and recipe.adapt_horizon is not False:
-            usual = usual | _WITH_ENDINGS[recipe.gradient or "score"]
+        if task.quantities and not task.has_goals and recipe.adapt_horizon is not False:
+            if recipe.gradient == "score" and self.has_terminated:
+                usual = usual | _WITH_ENDINGS
+            elif recipe.gradient == "pathwise" and self.persistence:
+                usual = usual | self._paced()
         if gamma is None:
             gamma, final = usual["gamma"], usual.get("final_gamma") if final is None else final
         if final is not None:  # the horizon 1 / (1 - gamma) grows geometrically

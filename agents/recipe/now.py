@@ -15,7 +15,9 @@ class Now:
         rounds: the actor's steps, each of which is followed by a fit of the critic.
         critic_work: the epochs or the minibatches of that fit.
         explorers: the share of the worlds that stray from the policy.
+        longest_hold: the most steps for which one of them keeps a draw of quantities.
         multiplier: the reward that a unit of cost takes away.
+        is_wary: whether Q's targets believe the lowest of several networks. Otherwise one does all the work.
         is_waiting: whether the actor stands still for its critic.
     """
 
@@ -31,5 +33,7 @@ class Now:
     rounds: int
     critic_work: int
     explorers: float
+    longest_hold: float
     multiplier: float
+    is_wary: bool
     is_waiting: bool = False

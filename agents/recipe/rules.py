@@ -23,7 +23,7 @@ ONLY_FOR: dict[str, dict[str, tuple[Any, ...]]] = {
         "normalize_advantage": (True,),
         "adapt_noise": (False,),
     },
-    "pathwise": {"replay_size": (1_000_000,), "target_entropy": (-1,), "n_critics": (1,), "relabelled_goals": (0, 4)},
+    "pathwise": {"replay_size": (1_000_000,), "target_entropy": (-1,), "n_critics": (), "relabelled_goals": (0, 4)},
 }
 _FEW_ACTIONS = 4
 
@@ -133,7 +133,8 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
         # Relabelled goals are near, and a long horizon would drown the few steps to them.
         **({"gamma": 0.95, "final_gamma": 0.98} if task.has_goals else {"gamma": 0.98, "final_gamma": 0.993}),
         "gae_lambda": 0.8,
-        **dict.fromkeys(("actor_layers", "critic_layers"), (128, 128)),
+        "actor_layers": (128, 128),
+        "critic_layers": (min(max(64 * task.quantities, 128), 256),) * 2,  # Q has to tell all their effects apart
         "learning_rate": 3e-3 if task.quantities else 1e-3,
     }
 

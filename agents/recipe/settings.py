@@ -102,8 +102,8 @@ class Recipe(Settings):
     """The critic's minibatch."""
     n_critic_updates: NonNegativeInt | None = None
     """The critic's passes over as many samples as each rollout has. By default 64 falling to 8; with score, 10."""
-    n_critics: PositiveInt = 1
-    """The pathwise gradient's Q networks, of which the targets believe the lowest."""
+    n_critics: PositiveInt | None = None
+    """The Q networks, of which the targets believe the lowest. By default one, and two once a robot has fallen."""
     critic_only: tuple[str, ...] = ()
     """Keys of the observation that only the critic sees. The actor and the exported file do without them."""
     cost_limit: NonNegativeFloat | None = None

@@ -1,6 +1,7 @@
 """What the agent chooses from the spaces and from what a run measures."""
 
 import dataclasses
+import itertools
 import math
 
 import gymnasium as gym
@@ -73,9 +74,8 @@ def test_what_is_given_of_the_horizon_holds_and_the_rest_still_adapts():
 @pytest.mark.parametrize(
     ("ending", "settings", "expected"),
     [
-        ("terminated", {}, (0.995, 0.9)),
         ("truncated", {"gradient": "score"}, (0.993, 0.92)),
-        ("terminated", {"gamma": 0.9}, (0.9, 0.9)),
+        ("terminated", {"gradient": "score", "gamma": 0.9}, (0.9, 0.92)),
         ("terminated", {"gradient": "score"}, (0.997, 0.92)),
     ],
 )
@@ -85,7 +85,7 @@ def test_a_robot_that_can_fall_looks_further_ahead(ending, settings, expected):
 
 
 @pytest.mark.parametrize(
-    ("limit", "given", "expected"), [(8, None, 0.95), (80, None, 0.975), (400, None, 0.993), (8, 0.99, 0.99)]
+    ("limit", "given", "expected"), [(8, None, 0.95), (80, None, 0.975), (500, None, 0.995), (8, 0.99, 0.99)]
 )
 def test_q_looks_no_further_than_half_the_time_limit(limit, given, expected):
     env = make_vec_env("Pendulum-v1", 1, workers=1, env_kwargs={"max_episode_steps": limit})
@@ -191,3 +191,15 @@ def test_on_policy_weights_bring_back_the_score_gradient(tmp_path):
     assert agent.recipe.gradient == "score" and agent.n_steps == 2048
     ours, theirs = (evaluate_policy(own, agent.get_env(), 1)[0] for own in (agent, earlier))
     assert ours == pytest.approx(theirs) and ours < 3.99
+
+
+@pytest.mark.parametrize(("kept", "horizons", "trace", "hold"), [(0.1, (33, 50), 0.3, 2), (0.72, (36, 107), 0.72, 4)])
+def test_qs_horizons_and_an_explorers_holds_follow_that_pace(kept, horizons, trace, hold):
+    env = make_vec_env(Drift, 128, workers=1, env_kwargs={"correlations": (kept,) * 4, "max_episode_steps": 1000})
+    trainer = TRPO("MlpPolicy", env, n_steps=32, effort=0.01, critic_layers=(), stagger=False).learn(4096).trainer
+    first, last = (trainer.course.now(trainer.recipe, trainer.task, (at, at + 1), 0) for at in (0, 4096))
+    assert [1 / (1 - now.gamma) for now in (first, last)] == pytest.approx(horizons, rel=0.1)
+    assert first.gae_lambda == pytest.approx(trace, abs=0.03)
+
+    noise = Noise().draw(trainer.policy, (400, 8), dataclasses.replace(first, explorers=1), np.random.default_rng(0))
+    assert max(len(list(run)) for _, run in itertools.groupby(noise[:, 0, 0])) == hold

@@ -93,6 +93,21 @@ def test_q_is_the_discounted_sum_up_to_a_termination():
     assert values == pytest.approx([1.875, 1.75, 1.5, 1], abs=0.05)
 
 
+@pytest.mark.parametrize(
+    ("ending", "count", "is_wary"), [("truncated", None, False), ("terminated", None, True), ("truncated", 2, True)]
+)
+def test_a_second_critic_sets_in_once_there_is_something_to_lose(ending, count, is_wary):
+    env = make_vec_env(Clock, 8, workers=1, env_kwargs={"ending": ending})
+    agent = TRPO("MlpPolicy", env, n_critics=count, **SMALL).learn(1280)
+    first, second = (q[0].weight for q in agent.policy.q)
+    assert torch.equal(first, second) != is_wary
+
+    trainer, agent.gamma, agent.gae_lambda = agent.trainer, 0.5, 0
+    agent.policy.q_target[1][-1].bias.data -= 1000
+    targets = trainer.critic._examples(trainer.policy, trainer.memory, 64, 1, trainer.now(), np.random.default_rng(0))
+    assert (targets[1].min() < -400) == is_wary
+
+
 def test_the_workers_copy_has_the_policys_mean_and_noise():
     agent = TRPO("MlpPolicy", Point(0, 10), **SMALL)
     torch.nn.init.normal_(agent.policy.action_net.weight)
