@@ -37,13 +37,13 @@ class Recipe(Settings):
     target_kl: PositiveFloat | Callable[[float], float] | None = None
     """The bound on the joint KL of a step. By default 0.1; with score, it grows with the actions or choices."""
     gamma: float | None = Field(None, ge=0, le=1)
-    """The discount. By default it starts at 0.98 for continuous actions."""
+    """The discount. By default it starts near 0.98 for continuous actions."""
     final_gamma: float | None = Field(None, ge=0, lt=1)
-    """The discount at the end of the run. By default 0.993, unless gamma is given, or score has only choices."""
+    """The discount at the end. By default 0.98 to 0.997, unless gamma is given, or score has only choices."""
     adapt_horizon: bool | None = None
     """Raise the discount and gae_lambda if the policy is short-sighted. By default, those that are not given."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """The weight of longer returns in the targets. By default 0.8; with score, 0.92 or for choices 0.98."""
+    """The weight of longer returns in the targets. By default 0.3 to 0.85; with score, 0.92 or for choices 0.98."""
     reused_rollouts: NonNegativeInt | None = None
     """Earlier rollouts that score learns from again. By default 3, but 0 for choices from images."""
     overlap: float | None = Field(None, ge=0, lt=1)
@@ -91,7 +91,7 @@ class Recipe(Settings):
     sde_sample_freq: int = -1
     """Steps between draws of that noise; -1 is once a rollout."""
     critic_layers: tuple[PositiveInt, ...] | None = None
-    """The widths of the critic's hidden layers, with the same default."""
+    """The widths of the critic's hidden layers. By default as the actor's, but up to 256 for Q with many actions."""
     critic_activation: Activation | None = None
     """The critic's activation. By default, relu."""
     critic_weight_decay: NonNegativeFloat = 0.01
