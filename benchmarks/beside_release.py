@@ -17,7 +17,7 @@ ITS_SETTINGS = "--n-steps 8 --critic-layers 256 256 --n-critics 2 --provider-opt
 AS_GIVEN = {"0.2": "", "curvrl": ""}
 CASES = {
     "Hopper": (HOPPER, 400_000, "score", AS_GIVEN),
-    "pathwise": ("HalfCheetah-v5", 80_000, "pathwise", AS_GIVEN | {"curvrl at 0.2's settings": ITS_SETTINGS}),
+    "pathwise": ("HalfCheetah-v5", 80_000, "pathwise", {"0.2": "", "curvrl at 0.2's settings": ITS_SETTINGS}),
     "HalfCheetah": ("HalfCheetah-v5", 300_000, "score", AS_GIVEN),
     "CartPole": ("CartPole-v1", 300_000, "score", AS_GIVEN),
 }
