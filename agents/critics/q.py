@@ -96,7 +96,7 @@ class QCritic(Critic):
         # A step moves the outputs by a fraction of their noise, so these slopes serve the line search too.
         fisher = smaller_fisher(actor, len(rows), len(rows), now, random)
         objective, first = Objective(policy, actor, fisher, Linear(stack.tensor(slopes)), now), stack.parameters[0]
-        if actor.layout.parameters[0] is first:  # unless it is frozen
+        if (now.can_fall or self.judge) and actor.layout.parameters[0] is first:  # unless it is frozen
             # No step tells the weights of a rare or useless input to shrink, and their noise would trip a robot.
             objective.decay = torch.zeros_like(actor.params)
             objective.decay[: first.numel()] = -_INPUT_DECAY * math.sqrt(now.kl_bound) * first.detach().flatten()
@@ -272,8 +272,9 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def _working(policy: Policy, now: Now) -> Plain:
-    networks = _networks(policy)
-    return networks if now.is_wary else replace(networks, q=networks.q[:1], q_target=networks.q_target[:1])
+    """Where nothing can be lost, a second network's doubt would only keep the actor from a rare reward."""
+    networks, is_wary = _networks(policy), now.can_fall or now.recipe.n_critics
+    return networks if is_wary else replace(networks, q=networks.q[:1], q_target=networks.q_target[:1])
 
 
 def _networks(policy: Policy) -> Plain:

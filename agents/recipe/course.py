@@ -24,7 +24,7 @@ _EXPLORERS, _EXPLORING = 0.125, 0.25  # the first share of the worlds, for quant
 _CRITIC_STEPS = 16  # for each of the actor's
 _SAMPLES_PER_CRITIC_STEP, _SETTLED = (4, 32), 800_000
 _WITH_ENDINGS = {"final_gamma": 0.997}  # a fall costs all that would follow
-_SPANS_IN_A_HORIZON, _FIRST_HORIZONS, _LAST_HORIZONS, _LAMBDAS = 30, (33, 50), (50, 200), (0.3, 0.85)
+_SPANS_IN_A_HORIZON, _FIRST_HORIZONS, _LAST_HORIZONS, _LAMBDAS = 30, (33, 50), (50, 200), (0.3, 0.8)
 _HORIZONS_IN_AN_EPISODE, _LEAST_GAMMA = 2, 0.95
 _MEASURED_STEPS, _LONGEST_SPAN = 4096, 16
 _SPANS = (0.3, 1.2, 5)  # of the slow parts of the noise, as multiples of the state's
@@ -105,8 +105,7 @@ class Course:
             # Within a span the state has changed, and a longer push only throws a robot on its back.
             longest_hold=math.ceil(self._span) if self.have_rewards_varied or not self.persistence else math.inf,
             multiplier=0.0 if recipe.cost_limit is None else self.limit.multiplier,
-            # Where nothing can be lost, doubt only keeps the actor from a rare reward.
-            is_wary=self.has_terminated or recipe.n_critics is not None,
+            can_fall=self.has_terminated,
         )
 
     def adapt(self, rollout: Rollout, now: Now, task: rules.Task, parts: ActionParts, before: int) -> dict[str, str]:

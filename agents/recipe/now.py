@@ -17,7 +17,7 @@ class Now:
         explorers: the share of the worlds that stray from the policy.
         longest_hold: the most steps for which one of them keeps a draw of quantities.
         multiplier: the reward that a unit of cost takes away.
-        is_wary: whether Q's targets believe the lowest of several networks. Otherwise one does all the work.
+        can_fall: whether an episode of continuous actions, without a goal, has terminated.
         is_waiting: whether the actor stands still for its critic.
     """
 
@@ -35,5 +35,5 @@ class Now:
     explorers: float
     longest_hold: float
     multiplier: float
-    is_wary: bool
+    can_fall: bool
     is_waiting: bool = False

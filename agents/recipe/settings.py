@@ -43,7 +43,7 @@ class Recipe(Settings):
     adapt_horizon: bool | None = None
     """Raise the discount and gae_lambda if the policy is short-sighted. By default, those that are not given."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """The weight of longer returns in the targets. By default 0.3 to 0.85; with score, 0.92 or for choices 0.98."""
+    """The weight of longer returns in the targets. By default 0.3 to 0.8; with score, 0.92 or for choices 0.98."""
     reused_rollouts: NonNegativeInt | None = None
     """Earlier rollouts that score learns from again. By default 3, but 0 for choices from images."""
     overlap: float | None = Field(None, ge=0, lt=1)

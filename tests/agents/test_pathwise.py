@@ -139,15 +139,18 @@ def test_it_finds_the_one_reward_across_a_lake_by_the_shortest_way():
     assert evaluate_policy(agent, env, 16, return_episode_rewards=True) == ([1] * 16, [6] * 16)
 
 
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_the_actor_forgets_an_input_that_tells_it_nothing_unless_that_layer_is_frozen(is_frozen):
-    padded = TransformObservation(Point(), lambda seen: np.append(seen, np.float32(0)), Box(-np.inf, np.inf, (3,)))
+@pytest.mark.parametrize(
+    ("ending", "is_frozen", "decay"), [("terminated", False, 0.008), ("terminated", True, 0), ("truncated", False, 0)]
+)
+def test_an_actor_that_can_fall_forgets_an_input_that_tells_it_nothing(ending, is_frozen, decay):
+    space = Box(-np.inf, np.inf, (2,))
+    padded = TransformObservation(Clock(ending=ending), lambda seen: np.append(seen, np.float32(0)), space)
     agent = NPG("MlpPolicy", padded, anneal=False, target_kl=0.25, **SMALL)
     weight = agent.policy.mlp_extractor.policy_net[0].weight.requires_grad_(not is_frozen)
     agent.learn(1024)
-    before = weight[:, 2].clone()
+    before = weight[:, 1].clone()
     agent.learn(1, reset_num_timesteps=False)
-    assert_close(weight[:, 2], before * (1 if is_frozen else (1 - 0.016 * 0.5) ** agent.trainer.now().rounds))
+    assert_close(weight[:, 1], before * (1 - decay) ** agent.trainer.now().rounds)
 
 
 def test_a_young_critic_works_hardest_however_the_run_is_cut_into_calls():

@@ -79,6 +79,7 @@ def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp
         "gae_lambda",
         "log_std_init",
         "n_critic_updates",
+        "n_critics",
         "adapt_horizon",
         "adapt_noise",
         "noise_correlation",
