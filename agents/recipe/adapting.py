@@ -1,4 +1,4 @@
-"""What a run measures of its task: the horizon that it needs, how fast it changes, and what noise costs."""
+"""What a run measures of its task: the horizon that it needs, how fast it changes, what its rewards tell, and what noise costs."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ _SHORT_EPISODES = 64  # with so many before a first window is full, the horizon 
 _CARRIED_OVER = 0.25
 _WINDOWS = 2  # in a row
 _FEWEST_STEPS = 200
+_USUAL, _ROUNDING = 0.9, 1e-5
 
 
 @dataclass
@@ -89,6 +90,18 @@ def persistence(rollout: Rollout) -> float:
     changes = np.square(after - before).mean(axis=0)[varies] / (2 * before.var(axis=0)[varies])
     weights = np.maximum(np.count_nonzero(after != before, axis=0)[varies], 1e-9)
     return max(1 - float(np.average(changes, weights=weights)), 0)
+
+
+def clues(rollout: Rollout, parts: ActionParts) -> int:
+    """The steps whose reward is more than a constant less a price on the size of the action, which is squashed."""
+    rewards = rollout.rewards[~rollout.idle].astype(float)
+    actions = parts.unsquashed(rollout.actions[~rollout.idle].astype(float))
+    sizes = np.column_stack([np.ones(len(rewards)), np.abs(actions).sum(1), np.square(actions).sum(1)])
+    misses = np.zeros(len(rewards))
+    for _ in range(2):  # the second fit leaves out the rare prizes, which spoil the first
+        usual = misses <= np.quantile(misses, _USUAL)
+        misses = np.abs(rewards - sizes @ np.linalg.lstsq(sizes[usual], rewards[usual], rcond=None)[0])
+    return int(np.count_nonzero(misses > _ROUNDING * np.abs(rewards[usual]).max()))
 
 
 def excess_noise(rollout: Rollout, parts: ActionParts) -> float:

@@ -21,11 +21,12 @@ _LAST_SHARE = 0.05
 _STEERING = 0.6  # the entropy's weight for each unit that the log std lies below its path
 _SEARCHING = 0.5  # choices that last find a first reward sooner, but would then bias the score
 _EXPLORERS, _EXPLORING = 0.125, 0.25  # the first share of the worlds, for quantities; and the share of the run
+_CLUES = 20  # Q makes nothing of a prize that it has met only a few times
 _CRITIC_STEPS = 16  # for each of the actor's
 _SAMPLES_PER_CRITIC_STEP, _SETTLED = (4, 32), 800_000
 _WITH_ENDINGS = {"final_gamma": 0.997}  # a fall costs all that would follow
 _SPANS_IN_A_HORIZON, _FIRST_HORIZONS, _LAST_HORIZONS, _LAMBDAS = 30, (33, 50), (50, 200), (0.3, 0.8)
-_HORIZONS_IN_AN_EPISODE, _LEAST_GAMMA = 2, 0.95
+_HORIZONS_IN_AN_EPISODE, _SHORTEST_HORIZON = 2, 20
 _MEASURED_STEPS, _LONGEST_SPAN = 4096, 16
 _SPANS = (0.3, 1.2, 5)  # of the slow parts of the noise, as multiples of the state's
 
@@ -40,6 +41,8 @@ class Course:
         noise_target: the log std that the last update steered to; None for weights that are new.
         noise_ceiling: the highest that it may steer to.
         persistence: how like its last value an observed number is, or 0 until that is measured.
+        guidance: from 0 to 1, as rewards are seen that tell the states apart.
+        first_fall: the steps that each world had made at the first fall, or 0.
         time_limit: the steps of the longest episode that has been cut off, or 0.
         is_inherited: whether the actor's weights came from elsewhere.
     """
@@ -54,8 +57,8 @@ class Course:
     steering: float = 0.0
     persistence: float = 0.0
     has_new_call: bool = True
-    have_rewards_varied: bool = False
-    has_terminated: bool = False
+    guidance: float = 0.0
+    first_fall: int = 0
     is_inherited: bool = False
     time_limit: int = 0
     horizon: Horizon = field(default_factory=Horizon)
@@ -103,22 +106,27 @@ class Course:
             *self._work(recipe, usual, steps),
             explorers=self._explorers(recipe, task, before),
             # Within a span the state has changed, and a longer push only throws a robot on its back.
-            longest_hold=math.ceil(self._span) if self.have_rewards_varied or not self.persistence else math.inf,
+            longest_hold=math.ceil(self._span) if self.guidance >= 1 or not self.persistence else math.inf,
             multiplier=0.0 if recipe.cost_limit is None else self.limit.multiplier,
-            can_fall=self.has_terminated,
+            can_fall=bool(self.first_fall),
         )
 
     def adapt(self, rollout: Rollout, now: Now, task: rules.Task, parts: ActionParts, before: int) -> dict[str, str]:
         """See the newest rollout, which follows `before` steps, and give a sentence for each choice that is made."""
         recipe, made, before = now.recipe, dict[str, str](), self.earlier_steps + before
-        # A steady reward varies too, by stopping.
-        has_ended = any(not is_cut(info) for _, _, info in rollout.endings)
-        self.has_terminated |= has_ended and bool(task.quantities) and not task.has_goals  # there, an end is no fall
+        ends = [(step, world) for step, world, info in rollout.endings if not is_cut(info)]
+        if ends and not self.first_fall and task.quantities and not task.has_goals:
+            usual = np.median(rollout.rewards[~rollout.idle])
+            falls = [int(step) for step, world in ends if rollout.rewards[step, world] <= usual]  # the rest succeed
+            self.first_fall = before // rollout.rewards.shape[1] + min(falls) + 1 if falls else 0
         cut_off = (info["episode"]["l"] for _, _, info in rollout.endings if is_cut(info) and "episode" in info)
         self.time_limit = int(max([self.time_limit, *cut_off]))
-        self.have_rewards_varied |= bool(
-            np.ptp(rollout.rewards[~rollout.idle]) or (has_ended and rollout.rewards.any())
-        )
+        if self.guidance < 1 and not rollout.idle.all():
+            stops = len(ends) if rollout.rewards.any() else 0  # a steady reward varies too, by stopping
+            if recipe.gradient == "pathwise" and task.quantities:
+                self.guidance = min(self.guidance + max(adapting.clues(rollout, parts), stops) / _CLUES, 1.0)
+            else:
+                self.guidance = float(bool(stops or np.ptp(rollout.rewards[~rollout.idle])))
         if recipe.gradient == "pathwise" and (before < _MEASURED_STEPS or not self.persistence):
             weight = rollout.rewards.size / (before + rollout.rewards.size) if self.persistence else 1
             self.persistence += weight * (max(adapting.persistence(rollout), 1e-3) - self.persistence)
@@ -126,7 +134,7 @@ class Course:
             self.noise_cut = cut
             made["noise"] = f"The noise costs more than a step earns, so its log std falls by {cut:.2f}."
         # Where a robot can fall, the first steps improve first because the later ones are those of the lucky few.
-        is_watched = _adapts(recipe)[0] and not self.has_terminated
+        is_watched = _adapts(recipe)[0] and not self.first_fall
         if is_watched and self.horizon.watch(rollout, recipe.gamma or rules.defaults(recipe, task)["gamma"]):
             made["horizon"] = f"Only the episodes' first steps have improved, so gamma rises to {LONG['gamma']}."
         return made
@@ -154,13 +162,15 @@ class Course:
         """The horizons count in spans, so that a task with short steps is learned as one with long steps would be."""
         last = np.clip(_SPANS_IN_A_HORIZON * self._span, *_LAST_HORIZONS)
         first, trace = np.clip(last / 3, *_FIRST_HORIZONS), np.clip(self.persistence, *_LAMBDAS)
+        if self.first_fall:  # with a horizon far beyond a fall, standing still pays too well to be left
+            first = min(first, max(self.first_fall, _SHORTEST_HORIZON))
         return {"gamma": float(1 - 1 / first), "final_gamma": float(1 - 1 / last), "gae_lambda": float(trace)}
 
     def _horizon(self, recipe: Recipe, task: rules.Task, usual: dict[str, Any], progress: float) -> tuple[float, float]:
         """The discount and lambda."""
         gamma, final = recipe.gamma, recipe.final_gamma
         if task.quantities and not task.has_goals and recipe.adapt_horizon is not False:
-            if recipe.gradient == "score" and self.has_terminated:
+            if recipe.gradient == "score" and self.first_fall:
                 usual = usual | _WITH_ENDINGS
             elif recipe.gradient == "pathwise" and self.persistence:
                 usual = usual | self._paced()
@@ -175,7 +185,7 @@ class Course:
             return max(gamma, LONG["gamma"]), max(trace, LONG["gae_lambda"]) if is_on_policy else trace
         if adapts_gamma and self.time_limit and recipe.gradient == "pathwise" and not task.has_goals:
             # No reward checks what Q expects beyond the time limit, and the actor would put off a success for that.
-            gamma = min(gamma, max(1 - _HORIZONS_IN_AN_EPISODE / self.time_limit, _LEAST_GAMMA))
+            gamma = min(gamma, 1 - 1 / max(self.time_limit / _HORIZONS_IN_AN_EPISODE, _SHORTEST_HORIZON))
         return gamma, trace
 
     def _noise_correlations(self, recipe: Recipe, task: rules.Task, progress: float) -> tuple[float, ...]:
@@ -185,7 +195,7 @@ class Course:
         if given is not None:
             return (share * given,)
         if not task.quantities:
-            return (0.0 if self.have_rewards_varied or recipe.gradient == "pathwise" else share * _SEARCHING,)
+            return (0.0 if self.guidance or recipe.gradient == "pathwise" else share * _SEARCHING,)
         # Nearly pink noise (Eberhard et al., Pink Noise Is All You Need), at the pace at which the state changes.
         span = share * self.persistence**2 / max(1 - self.persistence, 1 / _LONGEST_SPAN)
         return 0.0, *(math.exp(-1 / (own * span)) if span else 0.0 for own in _SPANS)
@@ -207,7 +217,7 @@ class Course:
         if recipe.gradient == "score":
             return 0.0
         first = _EXPLORERS if task.quantities else 1.0
-        return first * max(1 - progress / _EXPLORING, 0) if self.have_rewards_varied else 1.0
+        return max(first * (1 - progress / _EXPLORING), 1 - self.guidance)
 
 
 def _annealed(recipe: Recipe, progress: float) -> float:

@@ -17,7 +17,7 @@ class Now:
         explorers: the share of the worlds that stray from the policy.
         longest_hold: the most steps for which one of them keeps a draw of quantities.
         multiplier: the reward that a unit of cost takes away.
-        can_fall: whether an episode of continuous actions, without a goal, has terminated.
+        can_fall: whether an episode of continuous actions, without a goal, has terminated, and with no prize.
         is_waiting: whether the actor stands still for its critic.
     """
 

@@ -158,6 +158,42 @@ class Effort(Clock):
         return observation, reward - self.price * np.square(action / 3).sum(), *rest
 
 
+class Prize(Effort):
+    """An episode lasts `length` steps, and the last of each of the first `count` pays a prize."""
+
+    def __init__(self, count, length=4, unit=1, **options):
+        super().__init__(2, **options)
+        self.left, self.length, self.unit = count, length, unit
+        self.observation_space = gym.spaces.Box(0, length, (1,))
+
+    def step(self, action):
+        observation, reward, *_ = super().step(action)
+        is_over = self.age == self.length
+        self.left -= is_over
+        reward = self.unit * (reward - 0.1 * np.abs(action).sum() + 100 * (is_over and self.left >= 0))
+        return observation, reward, is_over and self.ending == "terminated", is_over and self.ending == "truncated", {}
+
+
+@pytest.mark.parametrize(
+    ("prizes", "unit", "share"), [(0, 1, 1), (0, 1e6, 1), (5, 1, 0.75), (5, 1e-6, 0.75), (20, 1, 1 / 8)]
+)
+def test_a_price_on_effort_does_not_end_the_search_for_a_prize(prizes, unit, share):
+    env = Prize(prizes, unit=unit, ending="truncated")
+    agent = TRPO("MlpPolicy", env, planned_steps=10**7, seed=0).learn(512)
+    assert agent.trainer.now().explorers == pytest.approx(share, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("prizes", "length", "can_fall", "horizon"),
+    [(0, 4, True, 20), (0, 27, True, 27), (0, 100, True, 50), (999, 100, False, 50)],
+)
+def test_the_first_horizon_reaches_no_further_than_a_fall_and_a_prize_is_none(prizes, length, can_fall, horizon):
+    env = gym.wrappers.TransformReward(Prize(prizes, length), lambda reward: max(reward, 1))
+    env = gym.wrappers.TransformObservation(env, np.zeros_like, env.observation_space)  # the slowest pace
+    now = TRPO("MlpPolicy", env, planned_steps=10**7, seed=0).learn(256).trainer.now()
+    assert now.can_fall == can_fall and 1 / (1 - now.gamma) == pytest.approx(horizon, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("options", "settings", "is_cut"),
     [
