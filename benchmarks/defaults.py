@@ -1,23 +1,21 @@
-"""The final policy's return, with only the environment and the steps given (install mujoco and box2d).
+"""The final policy's return after runs longer than the suite's, with only the environment and the steps given.
 
     python benchmarks/defaults.py [--envs ID...] [--seeds S...] [--score]
 
-`--score` adds `--gradient score`.
+`--score` adds `--gradient score`. Install mujoco and box2d.
 """
 
 import tyro
-from agent_runs import FIVE_SEEDS, SEEDS
+from agent_runs import SEEDS
 from evidence import show_returns, sweep
 from record import ROBOTS, recorded
 
 STEPS = {
-    **dict(zip(ROBOTS, (400_000, 1_000_000, 400_000, 1_000_000), strict=True)),
-    "LunarLander-v3": 400_000,
+    **dict.fromkeys(("HalfCheetah-v5", "Ant-v5", "Walker2d-v5", "Hopper-v5", "BipedalWalker-v3"), 1_000_000),
+    **dict.fromkeys(ROBOTS[1::2], 1_000_000),
     "Swimmer-v5": 500_000,
-    **dict.fromkeys(("Hopper-v5", "Walker2d-v5", "Ant-v5", "HalfCheetah-v5", "Humanoid-v5"), 1_000_000),
-    "BipedalWalker-v3": 1_000_000,
 }
-MORE_SEEDS = dict.fromkeys(ROBOTS[:3], FIVE_SEEDS) | {ROBOTS[1]: range(100, 110)}
+MORE_SEEDS = {ROBOTS[1]: range(100, 110)}
 
 
 def measure(env, seeds, **settings):

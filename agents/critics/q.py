@@ -21,7 +21,7 @@ from curvrl.agents.policy.plain import Plain
 from curvrl.agents.policy.policy import Inputs, Policy
 from curvrl.agents.recipe.now import Now
 from curvrl.agents.update.fisher import linearise
-from curvrl.agents.update.objective import Linear, Objective, smaller_fisher
+from curvrl.agents.update.objective import Likelihood, Linear, Measure, Objective, smaller_fisher
 from curvrl.envs.pool.actor import LOG_STD_MIDDLE, LOG_STD_REACH, log_std_of
 from curvrl.errors import require
 
@@ -33,7 +33,7 @@ _UNIT_ENTROPY = math.log(math.tau * math.e) / 2
 _REVIEWED, _LONGEST_REVIEW = 256, 300
 _LAGS, _ROWS_FOR_A_LAG = (10, 50), 1000  # in the critic's steps
 _FIRST_ENTROPY_WEIGHT, _ENTROPY_RATE = 0.1, 0.05
-_ENTROPY_SHARES = (0.6, 0.05)  # of the largest that choices can have, at the run's start and end
+_ENTROPY_SHARES = (0.6, 0.15)  # of the largest that choices can have, at the run's start and end
 
 
 class _Drawn(NamedTuple):
@@ -93,10 +93,14 @@ class QCritic(Critic):
             misses = _misses(policy, outputs[free:], memory.read("actions", held))
             own = slopes[:, : misses.shape[1]]
             own[free:] += self._anchor.pull(misses, own, memory, now)
-        # A step moves the outputs by a fraction of their noise, so these slopes serve the line search too.
         fisher = smaller_fisher(actor, len(rows), len(rows), now, random)
-        objective, first = Objective(policy, actor, fisher, Linear(stack.tensor(slopes)), now), stack.parameters[0]
-        if (now.can_fall or self.judge) and actor.layout.parameters[0] is first:  # unless it is frozen
+        # A step moves quantities by a fraction of their noise, so their slopes serve the line search too.
+        measure: Measure = Linear(stack.tensor(slopes))
+        if policy.parts.options:
+            measure = Likelihood(stack.tensor(slopes + _softmax(outputs)))
+        objective, first = Objective(policy, actor, fisher, measure, now), stack.parameters[0]
+        is_free = actor.layout.parameters[0] is first  # or else it is frozen
+        if policy.parts.quantities and is_free and (now.can_fall or self.judge):
             # No step tells the weights of a rare or useless input to shrink, and their noise would trip a robot.
             objective.decay = torch.zeros_like(actor.params)
             objective.decay[: first.numel()] = -_INPUT_DECAY * math.sqrt(now.kl_bound) * first.detach().flatten()
@@ -243,7 +247,7 @@ class QCritic(Critic):
 
     def _boltzmann(self, policy: Policy, features: np.ndarray, masks: np.ndarray | None, now: Now) -> np.ndarray:
         """The policy whose likelihood the actor climbs. Climbing `Σ π Q` itself would saturate the logits for good."""
-        values = np.mean([q(features) for q in _networks(policy).q], 0)
+        values = np.mean([q(features) for q in _working(policy, now).q], 0)
         legal = np.ones(values.shape, bool) if masks is None else masks
         regrets = np.where(legal, np.where(legal, values, -np.inf).max(1, keepdims=True) - values, 0) / (
             self.scale.size or 1

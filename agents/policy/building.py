@@ -132,7 +132,7 @@ class Blueprint:
             )
             activation = ACTIVATIONS.get(recipe.critic_activation or "", arguments["activation_fn"])
             arguments |= {"net_arch": {"pi": of_actor, "vf": []}, "q_layers": of_q, "q_activation": activation}
-            kind, count = QPolicy, recipe.n_critics or (2 if parts.quantities else 1)
+            kind, count = QPolicy, recipe.n_critics or 2
             arguments = arguments | {"q_count": count, "features_extractor_class": self.extractor}
         elif parts.is_mixed or "lstm_hidden_size" in arguments:
             require(kind in ALIASES.values(), "Mixed actions and a memory need one of the policies that have a name.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from curvrl.envs.pool.parts import ActionParts
-from curvrl.envs.pool.rollout import Rollout
+from curvrl.envs.pool.rollout import STAGGERED, Rollout
 from curvrl.envs.worlds.batches import each
 
 LONG = {"gamma": 0.999, "gae_lambda": 0.98, "noise_correlation": 0.8}
@@ -63,7 +63,7 @@ class Horizon:
             late = rewards[ages > _LATE * span]
             self._late_sum, self._late_count = self._late_sum + float(late.sum()), self._late_count + len(late)
             self._ages, self._sums = ages * ~dones, sums * ~dones
-        self._ended += int(rollout.dones.sum())
+        self._ended += sum(STAGGERED not in info for _, _, info in rollout.endings)
 
     def _judge(self) -> None:
         opening, late = float(np.mean(self._openings)), self._late_sum / self._late_count

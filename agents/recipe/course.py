@@ -21,6 +21,7 @@ _LAST_SHARE = 0.05
 _STEERING = 0.6  # the entropy's weight for each unit that the log std lies below its path
 _SEARCHING = 0.5  # choices that last find a first reward sooner, but would then bias the score
 _EXPLORERS, _EXPLORING = 0.125, 0.25  # the first share of the worlds, for quantities; and the share of the run
+_RESTLESS, _RESTING = 0.8, 0.5  # the first share of the worlds, and the share of the run
 _CLUES = 20  # Q makes nothing of a prize that it has met only a few times
 _CRITIC_STEPS = 16  # for each of the actor's
 _SAMPLES_PER_CRITIC_STEP, _SETTLED = (4, 32), 800_000
@@ -42,6 +43,7 @@ class Course:
         noise_ceiling: the highest that it may steer to.
         persistence: how like its last value an observed number is, or 0 until that is measured.
         guidance: from 0 to 1, as rewards are seen that tell the states apart.
+        reward_changes: the share of the newest steps whose reward was not that of the step before.
         first_fall: the steps that each world had made at the first fall, or 0.
         time_limit: the steps of the longest episode that has been cut off, or 0.
         is_inherited: whether the actor's weights came from elsewhere.
@@ -58,6 +60,8 @@ class Course:
     persistence: float = 0.0
     has_new_call: bool = True
     guidance: float = 0.0
+    reward_changes: float = 0.0
+    has_terminated: bool = False
     first_fall: int = 0
     is_inherited: bool = False
     time_limit: int = 0
@@ -107,6 +111,7 @@ class Course:
             explorers=self._explorers(recipe, task, before),
             # Within a span the state has changed, and a longer push only throws a robot on its back.
             longest_hold=math.ceil(self._span) if self.guidance >= 1 or not self.persistence else math.inf,
+            restless=self._restless(recipe, before),
             multiplier=0.0 if recipe.cost_limit is None else self.limit.multiplier,
             can_fall=bool(self.first_fall),
         )
@@ -115,7 +120,9 @@ class Course:
         """See the newest rollout, which follows `before` steps, and give a sentence for each choice that is made."""
         recipe, made, before = now.recipe, dict[str, str](), self.earlier_steps + before
         ends = [(step, world) for step, world, info in rollout.endings if not is_cut(info)]
-        if ends and not self.first_fall and task.quantities and not task.has_goals:
+        self.has_terminated |= bool(ends)
+        self.reward_changes = float((np.diff(rollout.rewards, axis=0) != 0).sum() / max(rollout.rewards[1:].size, 1))
+        if ends and not self.first_fall and not task.has_goals:
             usual = np.median(rollout.rewards[~rollout.idle])
             falls = [int(step) for step, world in ends if rollout.rewards[step, world] <= usual]  # the rest succeed
             self.first_fall = before // rollout.rewards.shape[1] + min(falls) + 1 if falls else 0
@@ -218,6 +225,14 @@ class Course:
             return 0.0
         first = _EXPLORERS if task.quantities else 1.0
         return max(first * (1 - progress / _EXPLORING), 1 - self.guidance)
+
+    def _restless(self, recipe: Recipe, progress: float) -> float:
+        """Where no episode terminates, worlds pile up in dead ends, and the actor learns to live there.
+
+        A rare reward takes long to reach, so this needs one that changes at most steps.
+        """
+        may_stick = recipe.stagger and recipe.gradient == "pathwise" and self.guidance >= 1 and not self.has_terminated
+        return _RESTLESS * self.reward_changes * max(1 - progress / _RESTING, 0) if may_stick else 0.0
 
 
 def _annealed(recipe: Recipe, progress: float) -> float:

@@ -16,8 +16,9 @@ class Now:
         critic_work: the epochs or the minibatches of that fit.
         explorers: the share of the worlds that stray from the policy.
         longest_hold: the most steps for which one of them keeps a draw of quantities.
+        restless: the share of the worlds that start anew every few horizons.
         multiplier: the reward that a unit of cost takes away.
-        can_fall: whether an episode of continuous actions, without a goal, has terminated, and with no prize.
+        can_fall: whether an episode without a goal has terminated, and with no prize.
         is_waiting: whether the actor stands still for its critic.
     """
 
@@ -34,6 +35,7 @@ class Now:
     critic_work: int
     explorers: float
     longest_hold: float
+    restless: float
     multiplier: float
     can_fall: bool
     is_waiting: bool = False

@@ -51,7 +51,7 @@ class Recipe(Settings):
     fisher_share: float | None = Field(None, gt=0, le=1)
     """The share of new samples, 256 at least, in the Fisher matrix. By default half; with score, all or a quarter."""
     stagger: bool = True
-    """Give up the worlds' first episodes at different times, so that each rollout holds all stages of an episode."""
+    """Give up some episodes early, so that rollouts hold all stages of one, and worlds leave dead ends."""
     normalize: bool = True
     """Scale rewards, and by default observations, by running statistics, unless the environment does."""
     normalize_observations: bool | None = None
@@ -103,7 +103,7 @@ class Recipe(Settings):
     n_critic_updates: NonNegativeInt | None = None
     """The critic's passes over as many samples as each rollout has. By default 64 falling to 8; with score, 10."""
     n_critics: PositiveInt | None = None
-    """The Q networks, of which the targets believe the lowest. By default one, and two once a robot has fallen."""
+    """The Q networks, of which the targets believe the lowest. By default one, and two once an episode has ended in a fall."""
     critic_only: tuple[str, ...] = ()
     """Keys of the observation that only the critic sees. The actor and the exported file do without them."""
     cost_limit: NonNegativeFloat | None = None

@@ -30,6 +30,16 @@ class Linear:
         return (self.slopes * outputs[0]).sum(1)
 
 
+@dataclass(frozen=True)
+class Likelihood:
+    """Of choices that are drawn with these `chances`. Its Hessian is the Fisher matrix."""
+
+    chances: Tensor
+
+    def __call__(self, outputs: Tensors) -> Tensor:
+        return (self.chances * outputs[0].log_softmax(1)).sum(1)
+
+
 class Candidate(NamedTuple):
     params: Tensor
     gain: float
@@ -40,6 +50,7 @@ class Objective:
     """The gradient, the Fisher matrix and steps are those of a policy whose actions go from -1 to 1.
 
     Attributes:
+        has_top: whether the Fisher matrix is its Hessian too, and so tells where a step would overshoot.
         decay: is added to the step, so that the line search measures it too.
     """
 
@@ -47,6 +58,7 @@ class Objective:
 
     def __init__(self, policy: Policy, actor: Linearised, fisher: Curvature, measure: Measure, now: Now) -> None:
         self.actor, self._policy, self._measure, self._now = actor, policy, measure, now
+        self.has_top = isinstance(measure, Likelihood)
         known = (measure.slopes / len(measure.slopes),) if isinstance(measure, Linear) and not now.ent_coef else ()
         with torch.set_grad_enabled(not known):
             outputs = actor.outputs if known else tuple(output.detach().requires_grad_() for output in actor.outputs)

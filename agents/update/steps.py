@@ -10,6 +10,8 @@ from curvrl.agents.update.objective import Candidate, Objective
 from curvrl.providers import Direction
 from curvrl.providers.base import UnusableDirection
 
+_TOWARD_THE_TOP = 0.5  # of one batch, whose noise would undo choices that were right
+
 
 @dataclass
 class Outcome:
@@ -24,7 +26,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class FullStep:
-    """`√(2δ / νᵀ(F + dI)ν) ν`: the step whose damped second-order KL is the bound `δ`."""
+    """`√(2δ / νᵀ(F + dI)ν) ν`: the step whose damped second-order KL is the bound `δ`, or halfway to the objective's top."""
 
     bound: float
     recipe: Recipe
@@ -33,10 +35,14 @@ class FullStep:
         if not (self.bound and direction.vector.any()):
             return Outcome()
         unit = direction.vector / direction.vector.abs().amax()
-        bend = float(unit.dot(objective.fisher(unit) + direction.damping * unit))
+        undamped = float(unit.dot(objective.fisher(unit)))
+        bend = undamped + direction.damping * float(unit.dot(unit))
         if not 0 < bend < math.inf:
             raise UnusableDirection("the Fisher matrix gives the direction no length")
-        step = math.sqrt(2 * self.bound / bend) * unit + objective.decay
+        length = math.sqrt(2 * self.bound / bend)
+        if objective.has_top and undamped > 0:
+            length = min(length, _TOWARD_THE_TOP * abs(float(objective.gradient.dot(unit))) / undamped)
+        step = length * unit + objective.decay
         candidate, cuts = self._choose(step, direction, objective)
         if candidate is None:
             return Outcome(cuts=cuts, refusal="no candidate of the line search kept the KL bound and gained")

@@ -8,19 +8,26 @@ import numpy as np
 from curvrl.envs.worlds.base import Info
 from curvrl.envs.worlds.batches import each, join
 
-#: In the info of an episode that was given up, to put the worlds out of step.
+#: In the info of an episode that was given up, and so counts in no log.
 STAGGERED = "curvrl.staggered"
 
 
 class Plan(NamedTuple):
-    """A step for each row of `noise`. Of every step's infos, the keys in `noted` are kept, or all with None."""
+    """A step for each row of `noise`. Of every step's infos, the keys in `noted` are kept, or all with None.
+
+    `cuts` says, for each step and world, whether an episode that has not ended there is given up.
+    """
 
     actor: Any
     noise: np.ndarray
     noted: tuple[str, ...] | None = ()
+    cuts: np.ndarray | None = None
 
     def of(self, worlds: slice) -> "Plan":
-        return self._replace(noise=self.noise[:, worlds])
+        return self._replace(noise=self.noise[:, worlds], cuts=None if self.cuts is None else self.cuts[:, worlds])
+
+    def cut_at(self, step: int) -> list[int]:
+        return [] if self.cuts is None else self.cuts[step].nonzero()[0].tolist()
 
 
 class Rollout(NamedTuple):
@@ -78,7 +85,7 @@ class Recording:
 
     def act(self, legal: Any) -> Any:
         """The actions, as a batch of the environment's. `legal` is its masks, or None."""
-        actor, noise, _ = self._plan
+        actor, noise = self._plan.actor, self._plan.noise
         masks = None if legal is None else actor.parts.masks(legal, len(self.state))
         outputs, sampled, taken, self.state = actor.act(
             self.observations[-1], self.state, noise[len(self.sampled)], masks

@@ -84,7 +84,7 @@ class Shard:
         self._observations = self._checked([observation for observation, _ in starts], len(starts))
         return self._observations, [info for _, info in starts]
 
-    def step(self, actions: np.ndarray, is_played: bool = False) -> Stepped:
+    def step(self, actions: np.ndarray, is_played: bool = False, cut: Sequence[int] = ()) -> Stepped:
         """Observations, rewards, dones, infos, and the infos of the resets that followed.
 
         A step that `is_played` is one of a rollout, and goes as it would in `rollout`.
@@ -94,7 +94,7 @@ class Shard:
         if isinstance(space := self._worlds.action_space, gym.spaces.Dict | gym.spaces.Tuple):
             actions = stack(space, list(actions), len(actions), "action")
         with self._scope, self._worlds._unwatched() if is_played else nullcontext():
-            return self._step(actions)
+            return self._step(actions, cut)
 
     def observations(self) -> Any:
         return self._observations
@@ -167,12 +167,13 @@ class Shard:
         worlds, recording = self._worlds, Recording(plan, self._observations, state)
         is_masked = plan.actor.parts.options and hasattr(worlds, "action_masks")
         with self._scope, worlds._unwatched():
-            for _ in range(len(plan.noise)):
+            for step in range(len(plan.noise)):
                 idle = None if worlds._idle is None else worlds._idle.copy()
-                recording.add(*self._step(recording.act(self._masks() if is_masked else None))[:4], idle)
+                actions = recording.act(self._masks() if is_masked else None)
+                recording.add(*self._step(actions, plan.cut_at(step))[:4], idle)
         return recording.rollout()
 
-    def _step(self, actions: np.ndarray) -> Stepped:
+    def _step(self, actions: np.ndarray, cut: Sequence[int]) -> Stepped:
         if self._observations is None:
             raise gym.error.ResetNeeded("Call reset() before the first step.")
         worlds, count, shape = self._worlds, self._worlds.count, self._returns.shape
@@ -198,6 +199,8 @@ class Shard:
             dones |= self._lengths >= self._limit
         if self._info_keys:
             self._add_up(infos)
+        if cut and worlds._can_cut():
+            self._cuts |= dict.fromkeys(cut, 0)
         for index, length in self._cuts.items():
             if self._lengths[index] >= length and not dones[index]:
                 dones[index], infos[index] = True, infos.get(index, {}) | {STAGGERED: True}

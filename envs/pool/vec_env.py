@@ -106,10 +106,10 @@ class ShardedVecEnv(VecEnv):
         rollout, self.is_ahead = Rollout.side_by_side(self._receive()), ahead is not None
         return rollout
 
-    def play_step(self, actions: np.ndarray) -> VecEnvStepReturn:
-        """One step of a rollout that is played from here."""
+    def play_step(self, actions: np.ndarray, cut: list[int]) -> VecEnvStepReturn:
+        """One step of a rollout that is played from here, after which the worlds in `cut` start anew."""
         for shard, part in zip(self._shards, self._slices, strict=True):
-            shard.send("step", actions[part], True)
+            shard.send("step", actions[part], True, [own - part.start for own in cut if part.start <= own < part.stop])
         return self.step_wait()
 
     def observations(self) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -17,6 +18,7 @@ from toy_providers import NAMES
 from curvrl.agents import NPG, TRPO
 from curvrl.agents.memory import samplers
 from curvrl.agents.memory.store import Store
+from curvrl.agents.update.objective import Likelihood, Objective
 from curvrl.envs import make_vec_env
 
 SMALL = {"gradient": "pathwise", "actor_layers": (16,), "critic_layers": (32, 32), "batch_size": 64, "seed": 0}
@@ -131,6 +133,25 @@ def test_it_learns_a_choice_among_those_that_masks_allow():
     agent = TRPO("MlpPolicy", make_vec_env(Cards, 8, 0, workers=1), **SMALL).learn(2500)
     masks = np.array([[1, 1, 0, 0], [1, 0, 1, 0], [0, 1, 0, 1], [0, 0, 1, 1]], bool)
     assert agent.predict(np.zeros(4, int), deterministic=True, action_masks=masks)[0].tolist() == [6, 7, 8, 8]
+
+
+@pytest.mark.parametrize("algorithm", [NPG, TRPO])
+def test_a_step_toward_the_chances_of_choices_goes_halfway_to_their_likelihoods_top(algorithm):
+    trainer = algorithm("MlpPolicy", "CartPole-v1", provider="cg", target_kl=10, **SMALL).trainer
+    actor = linearised(trainer.policy, torch.randn(9, 4, generator=torch.Generator().manual_seed(0)))
+    chances, now = torch.tensor([[0.55, 0.45]] * 9), trainer.now()
+    objective = Objective(trainer.policy, actor, actor.fisher_of(None), Likelihood(chances), now)
+    trainer._step(objective, now, False)
+    step = actor.layout.read() - actor.params
+    gains = [objective.try_step(share * step).gain for share in (1.6, 2, 2.5)]
+    assert gains[1] == max(gains) > 0
+
+
+def test_a_pole_that_falls_gets_a_second_critic_and_a_goal_that_is_reached_none():
+    pole = TRPO("MlpPolicy", "CartPole-v1", **SMALL).learn(1280)
+    lake = gym.make("FrozenLake-v1", desc=["SG"], is_slippery=False)
+    for agent, is_wary in ((pole, True), (TRPO("MlpPolicy", lake, **SMALL).learn(1280), False)):
+        assert torch.equal(*(q[0].weight for q in agent.policy.q)) != is_wary
 
 
 def test_it_finds_the_one_reward_across_a_lake_by_the_shortest_way():
