@@ -21,6 +21,7 @@ _LAST_SHARE = 0.05
 _STEERING = 0.6  # the entropy's weight for each unit that the log std lies below its path
 _SEARCHING = 0.5  # choices that last find a first reward sooner, but would then bias the score
 _EXPLORERS, _EXPLORING = 0.125, 0.25  # the first share of the worlds, for quantities; and the share of the run
+_CHOOSING_BLINDLY = 0.75  # of the run, where no fall punishes it: nothing else tries an option that is mostly bad
 _RESTLESS, _RESTING = 0.8, 0.5  # the first share of the worlds, and the share of the run
 _CLUES = 20  # Q makes nothing of a prize that it has met only a few times
 _CRITIC_STEPS = 16  # for each of the actor's
@@ -224,7 +225,8 @@ class Course:
         if recipe.gradient == "score":
             return 0.0
         first = _EXPLORERS if task.quantities else 1.0
-        return max(first * (1 - progress / _EXPLORING), 1 - self.guidance)
+        lasting = _EXPLORING if task.quantities or self.first_fall else _CHOOSING_BLINDLY
+        return max(first * (1 - progress / lasting), 1 - self.guidance)
 
     def _restless(self, recipe: Recipe, progress: float) -> float:
         """Where no episode terminates, worlds pile up in dead ends, and the actor learns to live there.

@@ -134,6 +134,7 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
         **({"gamma": 0.95, "final_gamma": 0.98} if task.has_goals else {"gamma": 0.98, "final_gamma": 0.993}),
         "gae_lambda": 0.8,
         "actor_layers": (128, 128),
+        "actor_activation": "relu" if task.quantities else "tanh",  # saturating logits kill a state's last ReLU
         "critic_layers": (min(max(64 * task.quantities, 128), 256),) * 2,  # Q has to tell all their effects apart
         "learning_rate": 3e-3 if task.quantities else 1e-3,
     }

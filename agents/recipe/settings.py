@@ -71,7 +71,7 @@ class Recipe(Settings):
     memory: int = Field(0, ge=0, le=4096)
     """The numbers that the actor carries from step to step, in a GRU. MlpLstmPolicy and its kin have 64."""
     actor_activation: Activation = "relu"
-    """The actor's activation. With score the default is tanh."""
+    """The actor's activation. With score, and for a choice, the default is tanh."""
     log_std_init: float | None = None
     """The log of the first action noise. By default -0.25, and -2 with use_sde."""
     adapt_noise: bool | None = None
