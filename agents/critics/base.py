@@ -17,7 +17,6 @@ from curvrl.agents.recipe.now import Now
 from curvrl.agents.update.objective import Objective
 
 Fitting = AbstractContextManager[None]
-_CLIP = 10.0
 _SETTLED = 0.05
 
 
@@ -33,8 +32,8 @@ class Estimate(NamedTuple):
 class RewardScale:
     """The spread of the discounted sums of rewards, and a bound that only a reward with no like can pass."""
 
-    def __init__(self) -> None:
-        self.rewards, self.sums, self._running = Moments(1), Moments(1), np.zeros(1)
+    def __init__(self, clip: float) -> None:
+        self.rewards, self.sums, self._running, self._clip = Moments(1), Moments(1), np.zeros(1), clip
 
     @property
     def size(self) -> float:
@@ -43,7 +42,7 @@ class RewardScale:
         return spread if spread > 1e-5 * mean else mean
 
     def clipped(self, rewards: np.ndarray) -> np.ndarray:
-        bound = _CLIP * max(self.size, float(self.rewards.peak[0]))
+        bound = self._clip * max(self.size, float(self.rewards.peak[0]))
         return rewards.clip(-bound, bound) if self.rewards.peak[0] else rewards
 
     def add(self, rewards: np.ndarray, goes_on: np.ndarray, gamma: float) -> None:
@@ -63,8 +62,10 @@ class Critic(ABC):
         stats: what is logged of its last objective and fit.
     """
 
+    reward_clip = 10.0
+
     def __init__(self) -> None:
-        self.scale = RewardScale()
+        self.scale = RewardScale(self.reward_clip)
         self.unit: float | None = None
         self.stats: dict[str, float] = {}
 
@@ -137,7 +138,7 @@ class Critic(ABC):
         return {"unit": self.unit, "rewards": self.scale.rewards.state_dict(), "sums": self.scale.sums.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.unit, self.scale = state["unit"], RewardScale()
+        self.unit, self.scale = state["unit"], RewardScale(self.reward_clip)
         self.scale.rewards.load_state_dict(state["rewards"])
         self.scale.sums.load_state_dict(state["sums"])
 

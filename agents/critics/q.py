@@ -60,11 +60,12 @@ class QCritic(Critic):
     """
 
     judge: Judge | None = None
+    reward_clip = 3.0  # a wild reward stays in the replay, and a real prize counts in full once it has recurred
 
     def __init__(self) -> None:
         super().__init__()
         self._entropy_weight, self._most_entropy, self._sharpness = _FIRST_ENTROPY_WEIGHT, 1.0, 1.0
-        self._anchor = Anchor()
+        self._anchor, self._unpaid_rows = Anchor(), 0
 
     def last_layers(self, policy: Policy) -> Sequence[nn.Linear]:
         return [own.modules[-1] for own in (*_networks(policy).q, *_networks(policy).q_target)]  # type: ignore[misc]
@@ -72,6 +73,16 @@ class QCritic(Critic):
     def can_start(self, memory: Store) -> bool:
         """Before any reward Q is noise, which a natural step would follow as far as any signal."""
         return len(memory) >= min(_FIRST_ROWS, memory.size // 2) and bool(self.unit or self.judge)
+
+    def observe(self, policy: Policy, memory: Store, goes_on: np.ndarray, now: Now) -> None:
+        """Once most steps are paid, those from before any reward only contradict them."""
+        super().observe(policy, memory, goes_on, now)
+        paid, start = (memory.read("rewards", memory.recent[-1]) != 0).mean(), int(memory.recent[-1].min())
+        if self._unpaid_rows > memory.total:  # they were of a replay that is gone
+            self._unpaid_rows = 0
+        if not (paid or self.judge) and self._unpaid_rows >= start:
+            self._unpaid_rows = memory.total
+        memory.outdated = min(self._unpaid_rows, start) if paid > 0.5 else 0
 
     def objective(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Objective:
         rows = samplers.steps(memory, 2 * now.recipe.batch_size, random)
@@ -152,12 +163,17 @@ class QCritic(Critic):
 
     def state_dict(self) -> dict[str, Any]:
         own = {"entropy_weight": self._entropy_weight, "most_entropy": self._most_entropy, "sharpness": self._sharpness}
-        return super().state_dict() | own | {"anchor": [self._anchor.start, self._anchor.end]}
+        return (
+            super().state_dict()
+            | own
+            | {"anchor": [self._anchor.start, self._anchor.end], "unpaid_rows": self._unpaid_rows}
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._entropy_weight, self._sharpness = float(state["entropy_weight"]), float(state["sharpness"])
         self._most_entropy, self._anchor = float(state["most_entropy"]), Anchor(*map(int, state["anchor"]))
+        self._unpaid_rows = int(state["unpaid_rows"])
 
     def _examples(
         self, policy: Policy, memory: Store, count: int, unit: float, now: Now, random: np.random.Generator

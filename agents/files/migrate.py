@@ -186,6 +186,7 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
             "entropy_weight": weight / (scale * unit if scale and unit else 1),
             "most_entropy": 1.0,
             "anchor": [0, 0],
+            "unpaid_rows": 0,
             "sharpness": 1.0,
         }
         weights, optimizer = weights | _twin_weights(q), _twin_optimizer(q["optimizer"])

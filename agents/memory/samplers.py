@@ -37,9 +37,9 @@ class Runs(NamedTuple):
 
 def steps(store: Store, count: int, random: np.random.Generator) -> np.ndarray:
     """The newest quarter of the rows gives half of them, since new rows would otherwise drown in the replay."""
-    rows = np.zeros(0, int)
+    rows, span = np.zeros(0, int), store.total - max(store.first, store.outdated)
     while len(rows) < count:
-        drawn = store.total - 1 - (len(store) * random.random(count + count // 8 + 8) ** 2).astype(int)
+        drawn = store.total - 1 - (span * random.random(count + count // 8 + 8) ** 2).astype(int)
         rows = np.concatenate([rows, drawn[store.after(drawn) > drawn]])
     return rows[:count]
 

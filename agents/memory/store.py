@@ -19,11 +19,13 @@ class Store:
     Attributes:
         columns: an array, or a structure of them, for each thing that a row holds.
         first, total: the numbers of the oldest row that is there, and of the next.
+        outdated: the rows before this one are not drawn.
         recent: the rows of the last rollouts, time by world, oldest first.
     """
 
     def __init__(self, size: int) -> None:
         self.size, self.capacity, self.first, self.total = size, 0, 0, 0
+        self.outdated = 0
         self.columns: dict[str, Any] = {}
         self.recent: list[np.ndarray] = []
         self.latest = np.zeros(0, int)  # each world's row, which its next step will fill

@@ -1,4 +1,4 @@
-"""What a run measures of its task: the horizon that it needs, how fast it changes, what its rewards tell, and what noise costs."""
+"""What a run measures of its task: the horizon that it needs, its pace, what its rewards tell, and what noise costs."""
 
 import math
 from dataclasses import dataclass, field

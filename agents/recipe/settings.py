@@ -103,7 +103,7 @@ class Recipe(Settings):
     n_critic_updates: NonNegativeInt | None = None
     """The critic's passes over as many samples as each rollout has. By default 64 falling to 8; with score, 10."""
     n_critics: PositiveInt | None = None
-    """The Q networks, of which the targets believe the lowest. By default one, and two once an episode has ended in a fall."""
+    """The Q networks, of which the targets believe the lowest. By default one, and two after a fall."""
     critic_only: tuple[str, ...] = ()
     """Keys of the observation that only the critic sees. The actor and the exported file do without them."""
     cost_limit: NonNegativeFloat | None = None

@@ -26,7 +26,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class FullStep:
-    """`√(2δ / νᵀ(F + dI)ν) ν`: the step whose damped second-order KL is the bound `δ`, or halfway to the objective's top."""
+    """`√(2δ / νᵀ(F + dI)ν) ν`: the step whose damped second-order KL is the bound `δ`, or half of Newton's."""
 
     bound: float
     recipe: Recipe
