@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import nn
 
 from curvrl.agents.critics.anchor import Anchor
 from curvrl.agents.critics.base import Critic
+from curvrl.agents.critics.climbing import Climb, softmax
 from curvrl.agents.memory import samplers
 from curvrl.agents.memory.goals import ACHIEVED, DESIRED, Judge, later_goals, unmet
 from curvrl.agents.memory.samplers import Runs
@@ -22,18 +23,15 @@ from curvrl.agents.policy.policy import Inputs, Policy
 from curvrl.agents.recipe.now import Now
 from curvrl.agents.update.fisher import linearise
 from curvrl.agents.update.objective import Likelihood, Linear, Measure, Objective, smaller_fisher
-from curvrl.envs.pool.actor import LOG_STD_MIDDLE, LOG_STD_REACH, log_std_of
+from curvrl.envs.pool.actor import log_std_of
 from curvrl.errors import require
 
 _FIRST_ROWS = 1000  # only fill the replay
 _WINDOWS = 4, 32  # the shortest and the longest. In between, they end where a trace has faded to a tenth
 _REGRET_SHARE = 0.5  # is taken off again, so that noise seldom swaps options (Bellemare et al., on the action gap)
 _INPUT_DECAY = 0.016  # of the actor's first weights, in a step whose KL is 1
-_UNIT_ENTROPY = math.log(math.tau * math.e) / 2
 _REVIEWED, _LONGEST_REVIEW = 256, 300
 _LAGS, _ROWS_FOR_A_LAG = (10, 50), 1000  # in the critic's steps
-_FIRST_ENTROPY_WEIGHT, _ENTROPY_RATE = 0.1, 0.05
-_ENTROPY_SHARES = (0.6, 0.15)  # of the largest that choices can have, at the run's start and end
 
 
 class _Drawn(NamedTuple):
@@ -64,8 +62,7 @@ class QCritic(Critic):
 
     def __init__(self) -> None:
         super().__init__()
-        self._entropy_weight, self._most_entropy, self._sharpness = _FIRST_ENTROPY_WEIGHT, 1.0, 1.0
-        self._anchor, self._unpaid_rows = Anchor(), 0
+        self._climb, self._anchor, self._unpaid_rows = Climb(), Anchor(), 0
 
     def last_layers(self, policy: Policy) -> Sequence[nn.Linear]:
         return [own.modules[-1] for own in (*_networks(policy).q, *_networks(policy).q_target)]  # type: ignore[misc]
@@ -96,10 +93,13 @@ class QCritic(Critic):
         legal = None if masks is None else stack.tensor(masks).bool()
         actor = linearise(policy, Inputs(stack.tensor(policy.for_actor(features)), legal))
         outputs = actor.outputs[0].numpy(force=True)
-        if policy.parts.quantities:
-            slopes = self._through_q(policy, outputs, features, now, random)
+        qs, unit = _working(policy, now).q, self.scale.size or 1
+        if count := policy.parts.quantities:
+            slopes = self._climb.slopes(qs, unit, outputs, features, now, random)
+            std = float(np.exp(log_std_of(outputs[:, count:])).mean())
+            self.stats |= {"train/entropy_weight": self._climb.entropy_weight, "train/std": std}
         else:
-            slopes = self._boltzmann(policy, features, masks, now) - _softmax(outputs)
+            slopes = self._climb.chances(qs, unit, features, masks, now) - softmax(outputs)
         if len(held):
             misses = _misses(policy, outputs[free:], memory.read("actions", held))
             own = slopes[:, : misses.shape[1]]
@@ -108,7 +108,7 @@ class QCritic(Critic):
         # A step moves quantities by a fraction of their noise, so their slopes serve the line search too.
         measure: Measure = Linear(stack.tensor(slopes))
         if policy.parts.options:
-            measure = Likelihood(stack.tensor(slopes + _softmax(outputs)))
+            measure = Likelihood(stack.tensor(slopes + softmax(outputs)))
         objective, first = Objective(policy, actor, fisher, measure, now), stack.parameters[0]
         is_free = actor.layout.parameters[0] is first  # or else it is frozen
         if policy.parts.quantities and is_free and (now.can_fall or self.judge):
@@ -147,7 +147,7 @@ class QCritic(Critic):
             finish()
 
     def review(self, policy: Policy, memory: Store, now: Now) -> None:
-        """Q beside the returns that followed, for the newest steps whose future is known."""
+        """Q beside the returns that followed, for the newest steps that have had the time."""
         length, worlds = min(round(3 / max(1 - now.gamma, 1e-3)), _LONGEST_REVIEW), len(memory.latest)
         chain = [
             np.arange(max(memory.total - (length + 1) * worlds - _REVIEWED, memory.first), memory.total)[:_REVIEWED]
@@ -155,25 +155,24 @@ class QCritic(Critic):
         for _ in range(length):
             chain.append(memory.after(chain[-1]))
         runs = Runs(np.array(chain[:-1]), np.array(chain[1:]))
-        is_known = runs.is_step[-1] | (memory.read("terminated", runs.rows) & runs.is_step).any(0)
-        if is_known.any():
-            real = now.gamma ** np.arange(length) @ (self.rewards(policy, memory, runs.rows, now) * runs.is_step)
-            values = policy.values(memory.read("observations", chain[0]), memory.read("states", chain[0]))
-            self.stats |= {"train/q": float(values[is_known].mean()), "train/q_real": float(real[is_known].mean())}
+        if (is_step := runs.is_step[0]).any():
+            first, last = (
+                policy.values(memory.read("observations", rows), memory.read("states", rows))
+                for rows in (chain[0], chain[-1])
+            )
+            # Q stands in beyond a time limit, since to leave those steps out would keep mostly the ones before a fall.
+            last *= now.gamma ** runs.is_step.sum(0) * ~(memory.read("terminated", runs.rows) & runs.is_step).any(0)
+            real = now.gamma ** np.arange(length) @ (self.rewards(policy, memory, runs.rows, now) * runs.is_step) + last
+            self.stats |= {"train/q": float(first[is_step].mean()), "train/q_real": float(real[is_step].mean())}
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"entropy_weight": self._entropy_weight, "most_entropy": self._most_entropy, "sharpness": self._sharpness}
-        return (
-            super().state_dict()
-            | own
-            | {"anchor": [self._anchor.start, self._anchor.end], "unpaid_rows": self._unpaid_rows}
-        )
+        own = {"anchor": [self._anchor.start, self._anchor.end], "unpaid_rows": self._unpaid_rows}
+        return super().state_dict() | asdict(self._climb) | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._entropy_weight, self._sharpness = float(state["entropy_weight"]), float(state["sharpness"])
-        self._most_entropy, self._anchor = float(state["most_entropy"]), Anchor(*map(int, state["anchor"]))
-        self._unpaid_rows = int(state["unpaid_rows"])
+        self._climb = Climb(*(float(state[own.name]) for own in fields(Climb)))
+        self._anchor, self._unpaid_rows = Anchor(*map(int, state["anchor"])), int(state["unpaid_rows"])
 
     def _examples(
         self, policy: Policy, memory: Store, count: int, unit: float, now: Now, random: np.random.Generator
@@ -235,60 +234,12 @@ class QCritic(Critic):
         regrets = values - table[np.arange(len(rows)), taken].reshape(values.shape)
         return _Outcomes(values[1:], regrets[1:] == 0, regrets[:-1])
 
-    def _through_q(
-        self, policy: Policy, outputs: np.ndarray, features: np.ndarray, now: Now, random: np.random.Generator
-    ) -> np.ndarray:
-        """The slopes of `Q(s, tanh(μ + σε))` plus a weighted entropy."""
-        count = policy.parts.quantities
-        means, log_stds = outputs[:, :count], log_std_of(outputs[:, count:])
-        noise = np.exp(log_stds) * random.standard_normal(means.shape, np.float32)
-        actions = np.tanh(drawn := means + noise)
-        inputs = np.hstack([features, actions])
-        steepness = np.mean([q.slopes(inputs)[:, -count:] for q in _working(policy, now).q], 0)
-        steepness /= self.scale.size or 1
-        log_slopes = 2 * (math.log(2) - np.abs(drawn) - np.log1p(np.exp(-2 * np.abs(drawn))))  # of tanh
-        entropy = float((log_stds + log_slopes).mean()) + _UNIT_ENTROPY
-        if now.is_waiting:  # a policy that was handed over is not made any noisier, and its weight must not wind up
-            self._most_entropy = max(entropy, now.recipe.target_entropy)
-            weight = min(self._entropy_weight, _FIRST_ENTROPY_WEIGHT / 10)
-        else:  # the weight rises while the policy has less entropy than it should
-            shortfall = min(now.target_entropy, self._most_entropy) - entropy
-            weight = max(self._entropy_weight * math.exp(_ENTROPY_RATE * min(max(shortfall, -1), 1)), 1e-6)
-        self._entropy_weight = weight
-        self.stats |= {"train/entropy_weight": weight, "train/std": float(np.exp(log_stds).mean())}
-        of_means = steepness * (1 - actions**2) - 2 * weight * actions
-        return np.hstack(
-            [of_means, (of_means * noise + weight) * (1 - ((log_stds - LOG_STD_MIDDLE) / LOG_STD_REACH) ** 2)]
-        )
-
-    def _boltzmann(self, policy: Policy, features: np.ndarray, masks: np.ndarray | None, now: Now) -> np.ndarray:
-        """The policy whose likelihood the actor climbs. Climbing `Σ π Q` itself would saturate the logits for good."""
-        values = np.mean([q(features) for q in _working(policy, now).q], 0)
-        legal = np.ones(values.shape, bool) if masks is None else masks
-        regrets = np.where(legal, np.where(legal, values, -np.inf).max(1, keepdims=True) - values, 0) / (
-            self.scale.size or 1
-        )
-        share = np.interp(now.progress if now.recipe.anneal else 0.5, (0, 1), _ENTROPY_SHARES)
-        wanted = share * np.log(legal.sum(1)).mean()
-        for _ in range(2):
-            chances = _softmax(np.where(legal, -self._sharpness * regrets, -np.inf))
-            entropy = float(-(chances * np.log(chances + 1e-30)).sum(1).mean())
-            self._sharpness = float(
-                np.clip(self._sharpness * np.clip((entropy + 1e-9) / (wanted + 1e-9), 0.5, 2), 1e-3, 1e6)
-            )
-        return chances
-
 
 def _misses(policy: Policy, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """From the actor's means or chances to these actions."""
     if count := policy.parts.quantities:
         return actions - np.tanh(outputs[:, :count])
-    return (np.arange(outputs.shape[1]) == actions) - _softmax(outputs)
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max(1, keepdims=True))
-    return weights / weights.sum(1, keepdims=True)
+    return (np.arange(outputs.shape[1]) == actions) - softmax(outputs)
 
 
 def _working(policy: Policy, now: Now) -> Plain:

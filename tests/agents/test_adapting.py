@@ -183,6 +183,15 @@ def test_a_price_on_effort_does_not_end_the_search_for_a_prize(prizes, unit, sha
     assert agent.trainer.now().explorers == pytest.approx(share, abs=1e-3)
 
 
+@pytest.mark.parametrize(("ending", "share"), [("truncated", 1 - 0.2 / 0.75), ("terminated", 1 - 0.2 / 0.25)])
+def test_blind_choices_last_longer_where_no_fall_punishes_them(ending, share):
+    env, prices = Clock(ending), itertools.cycle([1, 1, 1, 2])
+    env.action_space = gym.spaces.Discrete(3)
+    env = gym.wrappers.TransformReward(env, lambda _: -next(prices))
+    trainer = TRPO("MlpPolicy", env, planned_steps=2560, seed=0).learn(768).trainer
+    assert trainer.now().explorers == pytest.approx(share)
+
+
 @pytest.mark.parametrize(
     ("prizes", "length", "can_fall", "horizon"),
     [(0, 4, True, 20), (0, 27, True, 27), (0, 100, True, 50), (999, 100, False, 50)],

@@ -96,6 +96,18 @@ def test_q_is_the_discounted_sum_up_to_a_termination():
 
 
 @pytest.mark.parametrize(
+    ("ending", "real"), [("terminated", (1.875 + 1.75 + 1.5 + 1) / 4), ("truncated", (2.5 + 3 + 4 + 6) / 4)]
+)
+def test_q_is_logged_beside_the_returns_that_followed_also_in_short_episodes(ending, real):
+    env = make_vec_env(Clock, 8, workers=1, env_kwargs={"ending": ending})
+    trainer = TRPO("MlpPolicy", env, gamma=0.5, stagger=False, **SMALL).learn(1280).trainer
+    for layer in trainer.critic.last_layers(trainer.policy):
+        layer.weight.data[:], layer.bias.data[:] = 0, 10
+    trainer.critic.review(trainer.policy, trainer.memory, trainer.now())
+    assert [trainer.critic.stats[tag] for tag in ("train/q", "train/q_real")] == pytest.approx([10, real], rel=0.03)
+
+
+@pytest.mark.parametrize(
     ("ending", "count", "is_wary"), [("truncated", None, False), ("terminated", None, True), ("truncated", 2, True)]
 )
 def test_a_second_critic_sets_in_once_there_is_something_to_lose(ending, count, is_wary):
