@@ -117,6 +117,12 @@ class Point(gym.Env):
         return self.place.astype(np.float32), 1 - distance, False, self.age == 8, {"distance": distance}
 
 
+class Costly(Point):
+    def step(self, action):
+        *rest, info = super().step(action)
+        return *rest, info | {"cost": float(np.abs(action).sum())}
+
+
 class Points(Worlds):
     """`Point` in a batch, whose observations and rewards may be in other units, start at zero, or hold one outlier."""
 

@@ -16,6 +16,7 @@ from curvrl.agents import TRPO
 from curvrl.agents.files.handing_over import hand_over
 from curvrl.agents.policy.moments import Moments
 from curvrl.envs import make_vec_env
+from curvrl.runs.policy import load_policy
 
 SETTINGS = {
     "score": {"n_steps": 16, "n_critic_updates": 5, "batch_size": 64, "target_kl": 0.05},
@@ -163,6 +164,8 @@ def test_a_vec_normalizes_statistics_apply_in_a_new_one_and_without_one(tmp_path
     np.testing.assert_allclose(
         TRPO.load(tmp_path / "model", shifted()).predict(raw, deterministic=True)[0], expected, atol=1e-6
     )
+    for read, seen in ((TRPO.load, env.normalize_obs(raw)), (load_policy, raw)):
+        np.testing.assert_allclose(read(tmp_path / "model").predict(seen, deterministic=True)[0], expected, atol=1e-6)
 
 
 def test_a_vec_normalize_beneath_a_frame_stack_is_exported(tmp_path):

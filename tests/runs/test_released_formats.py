@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from fixtures.freeze import SWEEP, answers, observations
+from fixtures.freeze import ENVS, SWEEP, answers, observations, played
 from launch import read_checkpoint
 from stable_baselines3.common.policies import MultiInputActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
@@ -29,6 +29,7 @@ STORED = {
     for name, stored in json.loads((FIXTURES / folder / "answers.json").read_bytes()).items()
 }
 MORE = json.loads((FIXTURES / "format2" / "more-answers.json").read_bytes())
+PLAYED = json.loads((FIXTURES / "format3" / "played.json").read_bytes())
 OBSERVATIONS = np.array([[1, 0, 0.5], [0, -1, -3], [-0.6, 0.8, 7]], np.float32)
 ACTIONS_WHEN_SAVED = {
     "model.zip": [0.00980534, -0.01571846, 0.27852648],
@@ -76,6 +77,33 @@ def test_masks_noise_q_and_the_replay_are_as_stored(name):
         found["replayed"] = len(memory) and np.count_nonzero(memory.read("gaps", np.arange(memory.first, memory.total)))
     for part, values in stored.items():
         np.testing.assert_allclose(found[part], values, rtol=1e-4, atol=1e-5, err_msg=part)
+
+
+@pytest.mark.filterwarnings("ignore:A zip holds no replay")
+@pytest.mark.parametrize("ending", ["", ".zip"])
+@pytest.mark.parametrize("name", PLAYED)
+def test_a_memory_masks_goals_and_a_limit_play_as_stored(name, ending):
+    found = played(TRPO.load(FIXTURES / "format3" / f"{name}{ending}"), ENVS[name]())
+    assert found.keys() == PLAYED[name].keys() - ({"q", "replay"} if ending else set())
+    for part, values in found.items():
+        np.testing.assert_allclose(values, PLAYED[name][part], rtol=1e-4, atol=1e-5, err_msg=part)
+
+
+@pytest.mark.filterwarnings("ignore:.*(limit|not learned)")
+@pytest.mark.parametrize("name", PLAYED)
+def test_those_runs_go_on(curvrl, tmp_path, name):
+    run = shutil.copytree(FIXTURES / "format3" / name, tmp_path / "run")
+    before = TRPO.load(run)
+    curvrl(f"train --resume run --steps {before.num_timesteps + 64}")
+    after = TRPO.load(run)
+    assert (after.trainer.updates, after.recipe) == (PLAYED[name]["updates"] + 1, before.recipe)
+    assert len(after.trainer.memory) >= len(before.trainer.memory)
+
+
+def test_a_run_finds_its_own_file_after_a_move(curvrl, tmp_path):
+    shutil.copytree(FIXTURES / "format3" / "project", tmp_path, dirs_exist_ok=True)
+    curvrl("train --resume run --steps 320")
+    assert read_checkpoint(tmp_path / "run/latest.ckpt")["steps"] == 320
 
 
 def test_the_rewards_of_single_steps_come_back_from_a_replay_of_sums():
