@@ -20,16 +20,17 @@ CASES = {
     "pathwise": ("HalfCheetah-v5", 80_000, "pathwise", {"0.2": "", "curvrl at 0.2's settings": ITS_SETTINGS}),
     "HalfCheetah": ("HalfCheetah-v5", 300_000, "score", AS_GIVEN),
     "CartPole": ("CartPole-v1", 300_000, "score", AS_GIVEN),
+    "make train": (HOPPER, 1_000_000, "score", AS_GIVEN),
 }
+GOALS = {"make train": 2400}
 MEASURES = ("rate", "training_rate", "cpu_rate", "megabytes")
 
 
 def main(checkout: tyro.conf.Positional[Path], cases: tuple[str, ...] = tuple(CASES)):
     def measure(case, version, seed):
         env, steps, gradient, flags = CASES[case]
-        return command(
-            env, steps, seed, checkout if version == "0.2" else HERE, f"--gradient {gradient} {flags[version]}"
-        )
+        folder = checkout if version == "0.2" else HERE
+        return command(env, steps, seed, folder, f"--gradient {gradient} {flags[version]}", GOALS.get(case))
 
     lines = []
     for case in cases:
@@ -38,8 +39,9 @@ def main(checkout: tyro.conf.Positional[Path], cases: tuple[str, ...] = tuple(CA
         for version in CASES[case][3]:
             rows = recorded("beside-release", case=case, version=version)
             medians = (statistics.median(row[name] for row in rows) for name in MEASURES)
-            lines.append([case, version, *medians, str([row["training_return"] for row in rows])])
-    show(["", "", *MEASURES, "training returns"], lines)
+            each = (str([row[name] for row in rows if name in row]) for name in ("training_return", "to_goal"))
+            lines.append([case, version, *medians, *each])
+    show(["", "", *MEASURES, "training returns", "seconds to the goal"], lines)
 
 
 if __name__ == "__main__":

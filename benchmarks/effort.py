@@ -1,6 +1,8 @@
 """The control tasks' mean against CPU time, for three efforts and for an actor that takes Adam's steps.
 
-python benchmarks/effort.py [--seeds S...]
+    python benchmarks/effort.py [--seeds S...]
+
+The highest effort also gets a million steps of HalfCheetah-v5.
 """
 
 import statistics
@@ -8,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import tyro
+from evidence import show_returns, sweep
 from record import FIGURES, once, show
 from suite import CONTROL, HERE, SEEDS, train
 
@@ -15,6 +18,10 @@ from curvrl.common.plots import panels
 
 EFFORTS = {"effort 0.25": "--effort 0.25", "curvrl": "", "effort 4": "--effort 4"}
 ADAM = {f"Adam {rate}": f"--adam-rate {rate}" for rate in (3e-4, 1e-3)}
+
+
+def longest(seeds):
+    return sweep("effort", "effort 4", "HalfCheetah-v5", 1_000_000, seeds, effort=4)
 
 
 def main(seeds: tuple[int, ...] = SEEDS[:1], jobs: int = 2):
@@ -35,6 +42,7 @@ def main(seeds: tuple[int, ...] = SEEDS[:1], jobs: int = 2):
             panel.annotate(label, means[method], (4, -12), textcoords="offset points")
         panel.set(xlabel="CPU seconds a task", ylabel="mean return of the control tasks", xscale="log")
     show(["", "CPU seconds a task", "mean return"], [[method, *own] for method, own in means.items()])
+    show_returns(longest(seeds))
 
 
 if __name__ == "__main__":

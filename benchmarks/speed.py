@@ -25,6 +25,8 @@ from limits import stepping_rates
 from measuring import family_megabytes, in_new_process
 from record import ROBOTS, once, show
 
+from curvrl.runs.compare.curves import read_curve
+
 REPEATS = 3
 STEPS, SHORTER_STEPS, PEER_STEPS, TRIAL_STEPS = 300_000, 200_000, 8192, 2048
 HOPPER, HERE = ROBOTS[0], Path(__file__).resolve().parents[1]
@@ -32,10 +34,11 @@ WITH_PEERS = (HOPPER, "HalfCheetah-v5", "CartPole-v1")
 WAYS = list(itertools.product((2, 16, 64), (False, True)))  # environments, and whether each has a process
 
 
-def command(env, steps, seed, checkout=HERE, flags=""):
+def command(env, steps, seed, checkout=HERE, flags="", goal=None):
     """The steps a second of the whole command, of its training alone and of its CPU time, and its most megabytes.
 
     `busy` is the share of the time for which the learner ran, and then each worker, up to the last look.
+    `to_goal` is the seconds until the training return was `goal`, with those that the command spends outside training.
     """
     line = f"-m curvrl train --env {env} --steps {steps} --seed {seed} --eval-episodes 0 --out run {flags}".split()
     with tempfile.TemporaryDirectory() as folder:
@@ -53,8 +56,11 @@ def command(env, steps, seed, checkout=HERE, flags=""):
         if process.returncode:
             raise SystemExit(process.returncode)
         seconds, status = time.perf_counter() - started, json.loads(Path(folder, "run", "status.json").read_bytes())
+        curve = read_curve(Path(folder, "run"), "rollout/ep_rew_mean")
+    arrivals = seconds - status["seconds"] + curve.seconds[curve.values >= goal] if goal else ()
     times = {"rate": seconds, "training_rate": status["seconds"], "cpu_rate": sum(os.times()[2:4]) - used}
     rates = {name: round(steps / own) for name, own in times.items()}
+    rates |= {"to_goal": round(min(arrivals), 1)} if len(arrivals) else {}
     return {**rates, "megabytes": round(megabytes), "busy": busy, "training_return": round(status["training_return"])}
 
 
