@@ -1,7 +1,7 @@
 """The rules that give a value to each setting that the user has left open."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,16 +49,26 @@ def asking_for(gradient: str, settings: Mapping[str, Any]) -> list[str]:
     return [name for name, idle in ONLY_FOR[gradient].items() if settings.get(name) not in (None, *idle)]
 
 
-def shared_gradient(values: Mapping[str, Iterable[Any]]) -> dict[str, str]:
-    """What keeps runs on one gradient as these settings take each of their values, unless it is among them."""
-    asked = [
-        own for own in ONLY_FOR if any(asking_for(own, {name: value}) for name in values for value in values[name])
-    ]
-    require(
-        "gradient" in values or len(asked) < 2,
-        "Some of these values are only for each of the two gradients. Vary them in turn.",
-    )
-    return {"gradient": asked[0]} if asked and "gradient" not in values else {}
+def require_own(gradient: str, settings: Mapping[str, Any], remedy: str) -> None:
+    """Refuse what the gradient would ignore. A preset has values for both."""
+    other = "score" if gradient == "pathwise" else "pathwise"
+    lacking = [name for name in asking_for(other, settings) if name != "preset"]
+    require(not lacking, f"The {gradient} gradient has no {', '.join(lacking)}. {remedy.format(other=other)}")
+
+
+def shared_gradient(values: Mapping[str, Sequence[Any]]) -> dict[str, str]:
+    """What keeps runs on one gradient, and on one that heeds these settings, as they take each of their values."""
+    if "gradient" in values:
+        return {}
+
+    def is_asked(gradient: str, name: str, own: Sequence[Any]) -> bool:
+        is_varied = name in ONLY_FOR[gradient] and any(value != own[0] for value in own)
+        return is_varied or bool(asking_for(gradient, {name: own[0]}))
+
+    asked = {gradient for gradient in ONLY_FOR for name, own in values.items() if is_asked(gradient, name, own)}
+    asked |= {"score"} if any(values.get("memory", ())) else set()
+    require(len(asked) < 2, "Some of these values are only for each of the two gradients. Vary them in turn.")
+    return {"gradient": asked.pop()} if asked else {}
 
 
 def choose_gradient(given: Mapping[str, Any], task: Task) -> tuple[str, str | None]:
@@ -70,9 +80,7 @@ def choose_gradient(given: Mapping[str, Any], task: Task) -> tuple[str, str | No
         require(
             gradient == "score" or not task.why_no_q, f"The pathwise gradient cannot take {task.why_no_q}. {advice}"
         )
-        lacking = [name for name in of_score if name != "preset"] if gradient == "pathwise" else of_q
-        other = "score" if gradient == "pathwise" else "pathwise"
-        require(not lacking, f"The {gradient} gradient has no {', '.join(lacking)}. Leave that out, or take {other}.")
+        require_own(gradient, given, "Leave that out, or take {other}.")
         return gradient, None
     of_score += filter(None, [task.own_policy])
     require(

@@ -150,6 +150,8 @@ class Algorithm(OnPolicyAlgorithm):
         """Replace settings. Another provider starts afresh, with the options that a new agent would give it."""
         trainer, changes = self.trainer, arguments.settings_of(given)
         recipe, provider = trainer.recipe, given.get("provider", trainer.solver.provider)
+        new = {name: value for name, value in changes.items() if value != getattr(recipe, name, None)}
+        rules.require_own(str(recipe.gradient), new, 'For that, make a new agent with gradient="{other}".')
         if "n_steps" in changes and "n_envs" not in changes and self.n_envs < recipe.n_envs:
             changes |= arguments.shared_out(changes["n_steps"], recipe.n_envs, min(recipe.n_steps or 1, 128))
         require(self._makes_worlds or changes.get("n_envs", self.n_envs) == self.n_envs, "n_envs is the environment's.")

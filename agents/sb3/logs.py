@@ -31,7 +31,7 @@ def note_episodes(agent: OnPolicyAlgorithm, endings: Iterable[dict[str, Any]]) -
 def note_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) -> None:
     logger, now, limit = agent.logger, trainer.now(), trainer.course.limit
     numbers = {
-        "train/is_line_search_success": float(outcome.refusal is None),
+        "train/is_line_search_success": float(bool(outcome.kl or outcome.gain)),
         "train/kl_divergence_loss": outcome.kl,
         "train/target_kl": now.kl_bound,
         "train/gamma": now.gamma,

@@ -52,6 +52,21 @@ def test_a_setting_that_the_named_gradient_lacks_is_refused():
             TRPO("MlpPolicy", Point(), **settings)
 
 
+def test_so_is_one_that_is_given_later(tmp_path):
+    agent = TRPO("MlpPolicy", Point())
+    agent.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="pathwise gradient has no final_std_ratio"):
+        agent.final_std_ratio = 0.1
+    with pytest.raises(ValueError, match="pathwise gradient has no reused_rollouts"):
+        TRPO.load(tmp_path / "model", reused_rollouts=5)
+
+
+def test_no_step_is_logged_while_the_replay_fills():
+    agent, tag = TRPO("MlpPolicy", Point(), seed=0), "train/is_line_search_success"
+    taken = [agent.learn(steps, reset_num_timesteps=False).logger.name_to_value[tag] for steps in (256, 1024)]
+    assert taken == [0, 1]
+
+
 def test_a_sweep_keeps_one_gradient(tmp_path):
     def gradients(name, **grid):
         return [job.settings.get("gradient") for job in plan({"env": "A-v0"}, grid, tmp_path / name)]
@@ -60,6 +75,7 @@ def test_a_sweep_keeps_one_gradient(tmp_path):
         gradients("a", reused_rollouts=[0, 1]) == ["score"] * 2 and gradients("b", target_kl=[None, 0.1]) == [None] * 2
     )
     assert gradients("c", gradient=["score", "pathwise"]) == ["score", "pathwise"]
+    assert gradients("d", bound_coef=[0, 1]) == gradients("e", memory=[0, 8]) == ["score"] * 2
 
 
 class Summing(BaseCallback):

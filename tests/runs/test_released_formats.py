@@ -20,6 +20,7 @@ from curvrl.common.settings import flat_settings
 from curvrl.envs import make_vec_env
 from curvrl.runs.policy import load_policy
 from curvrl.runs.run.config_file import read_settings
+from curvrl.runs.sweep.grid import plan
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 FORMAT_1, FORMATS = FIXTURES / "format1", sorted(path.parent.name for path in FIXTURES.glob("*/answers.json"))
@@ -168,12 +169,17 @@ def test_a_run_with_masks_and_a_search_go_on(curvrl, tmp_path):
         shutil.copytree(FIXTURES / "format2" / name, tmp_path / name)
     curvrl("train --resume masks --steps 320")
     assert TRPO.load(tmp_path / "masks").trainer.updates == 5
-    best = (tmp_path / "tuning/best.yaml").read_text()
+    best = read_settings(tmp_path / "tuning/best.yaml")
     flags = "--n-envs 2 --steps 128 --n-steps 32 --actor-layers 4 --critic-layers 4 --eval-episodes 1"
     times = {path: path.stat().st_mtime_ns for path in tmp_path.glob("tuning/**/latest.ckpt")}
-    curvrl(f"tune --env CartPole-v1 {flags} --trials 2 --finalists 1 --final-seeds 1 --out tuning")
+    tune = f"tune --env CartPole-v1 {flags} --finalists 1 --final-seeds 1 --out tuning"
+    curvrl(f"{tune} --trials 2")
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("tuning/**/latest.ckpt")} == times
-    assert (tmp_path / "tuning/best.yaml").read_text() == best
+    assert read_settings(tmp_path / "tuning/best.yaml") == best | {"gradient": "score"}
+    curvrl(f"{tune} --trials 3")
+    assert {read_settings(path)["gradient"] for path in tmp_path.glob("tuning/**/config.yaml")} == {"score"}
+    curvrl(f"{tune} --trials 3 --gradient score")
+    assert "another gradient" in curvrl(f"{tune} --trials 3 --gradient pathwise", status=2)
 
 
 @pytest.mark.filterwarnings("ignore:A zip holds no replay")
@@ -195,6 +201,16 @@ def test_a_sweep_goes_on(curvrl, tmp_path, folder):
     assert sorted(read_checkpoint(path)["steps"] for path in tmp_path.glob("sweep/*/*/*/latest.ckpt")) == [256, 320]
 
 
+@pytest.mark.parametrize("folder", ["format1", "format2"])
+def test_more_runs_of_a_sweep_take_the_gradient_that_was_the_default_then(curvrl, tmp_path, folder):
+    shutil.copytree(FIXTURES / folder / "sweep", tmp_path / "sweep")
+    assert "2 skipped" in curvrl(f"{SWEEP} --gradient score --out sweep")
+    assert "another gradient" in curvrl(f"{SWEEP} --gradient pathwise --out sweep", status=2)
+    fixed = read_settings(next(tmp_path.glob("sweep/*/*/settings.json")))
+    jobs = plan(fixed | {"env": "CartPole-v1"}, {"seed": [1, 2], "target_kl": [0.02, 0.03]}, tmp_path / "sweep")
+    assert [job.settings["gradient"] for job in jobs] == ["score"] * 4
+
+
 def test_a_run_folders_config_means_what_it_meant(curvrl, tmp_path):
     old = read_settings(FORMAT_1 / "run" / "config.yaml")
     curvrl(f"train --config {FORMAT_1 / 'run' / 'config.yaml'} --out again")
@@ -208,6 +224,11 @@ def test_a_run_folders_config_means_what_it_meant(curvrl, tmp_path):
     }
     assert_has_all(new, old | absent)
     assert new["normalize_observations"] and "final_gamma" not in old
+
+
+def test_a_new_run_from_old_weights_refuses_what_their_gradient_lacks(curvrl):
+    refused = curvrl(f"train --env Pendulum-v1 --init-from {FIXTURES}/format2/pathwise --bound-coef 3", status=2)
+    assert "has no bound_coef" in refused and "--imitate" in refused
 
 
 def test_a_saved_model_goes_on_with_its_provider():

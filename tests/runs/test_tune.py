@@ -58,7 +58,7 @@ def test_a_lucky_trial_does_not_win(curvrl, monkeypatch, tmp_path):
     (tmp_path / "space.yaml").write_text("target_kl: [0.001]\nactor_layers: [[8, 8]]")
     output = curvrl(f"{TUNE} --space space.yaml --trials 2")
     assert "1,000" in output and "worse" in output
-    assert read_settings(tmp_path / "out/best.yaml") == {"env": "A-v0", "steps": 100}
+    assert read_settings(tmp_path / "out/best.yaml") == {"env": "A-v0", "steps": 100, "gradient": "score"}
 
 
 def test_a_killed_search_ends_with_the_trials_of_an_unbroken_one(curvrl, toy, tmp_path):
@@ -119,7 +119,7 @@ def test_a_range_takes_its_settings_type():
 
 
 def test_the_default_space_is_valid_and_lies_around_the_real_recipe(tmp_path):
-    start = {"env": "toy_envs:Echo-v0", "steps": 1_000_000, "target_kl": 1e-9}
+    start = {"env": "toy_envs:Echo-v0", "steps": 1_000_000, "target_kl": 1e-9, "gradient": "score"}
     space = open_record(start, ["learning_rate"], None, tmp_path, partial(run_here, workers=1)).space
     assert {
         "target_kl",
@@ -128,6 +128,7 @@ def test_the_default_space_is_valid_and_lies_around_the_real_recipe(tmp_path):
         "provider_options.damping",
     } <= space.keys() and "learning_rate" not in space
     assert space["target_kl"]["low"] > 1e-5
+    assert space["gamma"] == {"low": 0.92, "high": 0.995} and space["gae_lambda"]["low"] == 0.76  # around 0.98 and 0.92
     for end in ("low", "high"):
         TrainConfig.parse(with_values(start, {name: ends[end] for name, ends in space.items()}))
 

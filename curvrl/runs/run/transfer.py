@@ -2,6 +2,7 @@
 
 from curvrl.agents.agent import Agent
 from curvrl.agents.files.handing_over import OF_THE_ACTOR, shape_of
+from curvrl.agents.recipe.rules import require_own
 from curvrl.errors import require
 from curvrl.runs.run.config import TrainConfig
 
@@ -13,6 +14,8 @@ def shaped_like(earlier: Agent, config: TrainConfig) -> TrainConfig:
         inherited["actor_activation"] and inherited["critic_activation"],
         f"{config.init_from} has layers that the command cannot build. Go on in Python, with TRPO.load.",
     )
+    remedy = "A run keeps the gradient of --init-from. To change to {other}, take --imitate in its place."
+    require_own(inherited["gradient"], given, remedy)
     for name in OF_THE_ACTOR:
         wanted, saved = given.get(name, inherited[name]), inherited[name]
         require(wanted == saved, f"{name} is {wanted}, but the weights of {config.init_from} need {saved}.")

@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ def plan(fixed: Mapping[str, Any], grid: Mapping[str, Sequence[Any]], out: Path)
     require(count <= MAX_RUNS, f"This sweep has {count:,} runs, and the limit is {MAX_RUNS:,}.")
     names = sorted(grid, key=lambda name: name != "seed")  # every group gets its first seed early
     jobs: dict[Path, Job] = {}
-    fixed = {**fixed, **({} if fixed.get("gradient") else shared_gradient(grid))}
+    fixed = fixed if fixed.get("gradient") else {**fixed, **shared_gradient(grid)}
     for values in itertools.product(*(grid[name] for name in names)):
         point = dict(zip(names, values, strict=True))
         given = with_values(fixed, point)
@@ -71,8 +72,12 @@ def plan(fixed: Mapping[str, Any], grid: Mapping[str, Sequence[Any]], out: Path)
         other = jobs.setdefault(folder, job)
         require(not exact.differing(other.settings, job.settings), f"Two different runs would both be named {folder}.")
     groups = {job.folder.parent: _shared(job.settings) for job in jobs.values()}
+    held = {folder: held_gradient(folder) for folder in groups}
     for folder, settings in groups.items():
-        _require_same_settings(folder, settings)
+        _require_same_settings(folder, settings, held[folder])
+    of_envs = {folder.parent: own for folder, own in held.items() if own}
+    for job in jobs.values():
+        job.settings = with_gradient(job.settings, held[job.folder.parent] or of_envs.get(job.folder.parents[1], {}))
     for folder, settings in groups.items():
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / _GROUP_SETTINGS) as file:
@@ -84,6 +89,19 @@ def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
     """`settings` under `values`, whose names may be options, as in `provider_options.damping`."""
     parts = ((*name.partition("."), value) for name, value in values.items())
     return merge(settings, *({outer: {inner: value} if dot else value} for outer, dot, inner, value in parts))
+
+
+def held_gradient(folder: Path) -> dict[str, str]:
+    """That of the runs in `folder`, which further ones must share, though the default may have changed since."""
+    for config in sorted(folder.glob(f"*/{CONFIG}")):
+        with suppress(UserError):  # its own run will report that
+            if (gradient := read_settings(config).get("gradient") or "score") in ("score", "pathwise"):
+                return {"gradient": gradient}
+    return {}
+
+
+def with_gradient(settings: Mapping[str, Any], otherwise: Mapping[str, str]) -> dict[str, Any]:
+    return {**settings, **({} if settings.get("gradient") else otherwise)}
 
 
 def job_settings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -153,7 +171,7 @@ def _shared(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in ("steps", *PLACEMENT, *_IN_EVERY_NAME)}
 
 
-def _require_same_settings(folder: Path, settings: dict[str, Any]) -> None:
+def _require_same_settings(folder: Path, settings: dict[str, Any], held: dict[str, str]) -> None:
     """Keep seeds that were run with other settings from passing for this sweep's."""
     path, configs = folder / _GROUP_SETTINGS, list(folder.glob(f"*/{CONFIG}"))
     if path.exists():
@@ -167,9 +185,10 @@ def _require_same_settings(folder: Path, settings: dict[str, Any]) -> None:
             "and run it again. If not, choose another --out.",
         )
         if configs or any(folder.glob("*/*.ckpt")):
-            require_same(folder, before, settings, f", or delete {path} to go on with it as it is")
+            remedy = f", or delete {path} to go on with it as it is"
+            require_same(folder, before | held, with_gradient(settings, held), remedy)
         return
     given = {name: value for name, value in flat_settings(settings | {"code": {}}).items() if value is not None}
     for config in configs:  # each spells out its defaults, so only the given settings can be held against it
-        saved = flat_settings(read_settings(config))
+        saved = held | flat_settings(read_settings(config))
         require_same(folder, {name: saved.get(name) for name in given}, given)

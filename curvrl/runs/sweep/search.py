@@ -15,10 +15,10 @@ from curvrl.common import exact
 from curvrl.common.files import atomic_write
 from curvrl.errors import UserError, import_extra, require
 from curvrl.runs.compare.curves import RETURN_TAG, read_curve
-from curvrl.runs.sweep.grid import Job, Runner, job_settings, with_values
+from curvrl.runs.sweep.grid import Job, Runner, held_gradient, job_settings, with_values
 from curvrl.runs.sweep.space import SEARCHED, Space, distributions, values_of
 
-RECORD = "search.json"
+RECORD, TRIALS = "search.json", "trials"
 #: The shares of a trial at which its training return is held against the median of the finished ones.
 _RUNGS = (0.3, 0.5, 0.7)
 _FINISHED_BEFORE_PRUNING = 3
@@ -72,13 +72,15 @@ class Search:
     def __init__(self, record: Record, start: Mapping[str, Any], trials: int, out: Path, runner: Runner) -> None:
         self._optuna = import_extra("optuna", "tune")
         self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
-        self._record, self._start, self._out, self._runner = record, start, out, runner
+        self._record, self._out, self._runner = record, out, runner
         ends = {name: own if isinstance(own, list) else (own["low"], own["high"]) for name, own in record.space.items()}
-        self._start = {**start, **({} if start.get("gradient") else shared_gradient(ends))}
+        self._start = (
+            start if start.get("gradient") else {**start, **(held_gradient(out / TRIALS) or shared_gradient(ends))}
+        )
         self._distributions = distributions(record.space)
         self._lock = threading.Lock()
         self._reports: dict[int, dict[int, float]] = {}
-        self.jobs = [Job(self.settings(number), out / "trials" / f"{number:03d}") for number in range(trials)]
+        self.jobs = [Job(self.settings(number), out / TRIALS / f"{number:03d}") for number in range(trials)]
         for number in record.pruned:
             self.jobs[number].state = "pruned"
 

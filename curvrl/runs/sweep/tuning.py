@@ -11,15 +11,15 @@ from curvrl.common.settings import flat_settings
 from curvrl.envs.making import entries
 from curvrl.errors import TrainingError, UserError, require
 from curvrl.runs.compare.scores import Row, score_rows
+from curvrl.runs.policy import open_model
 from curvrl.runs.run.config import PLACEMENT
 from curvrl.runs.run.config_file import read_settings, write_settings
-from curvrl.runs.run.folder import CONFIG, require_empty
-from curvrl.runs.sweep.grid import Job, Runner, require_same, with_values
-from curvrl.runs.sweep.search import RECORD, Record, Search
+from curvrl.runs.run.folder import CONFIG, LATEST, require_empty
+from curvrl.runs.sweep.grid import Job, Runner, held_gradient, require_same, with_gradient, with_values
+from curvrl.runs.sweep.search import RECORD, TRIALS, Record, Search
 from curvrl.runs.sweep.space import SEARCHED, Space, around
 
 BEST = "best.yaml"
-_USUAL = {"gamma": 0.99, "gae_lambda": 0.9}  # where they follow the run
 
 
 def open_record(
@@ -28,9 +28,9 @@ def open_record(
     """The search in `out`, or a new one. The default space leaves the `pinned` settings alone."""
     experiment = {name: value for name, value in start.items() if name not in PLACEMENT}
     if (out / RECORD).exists():
-        record = Record.read(out)
-        before = {**_compared(record.start), "--space": None if record.is_default_space else record.space}
-        require_same(out, before, {**_compared(experiment), "--space": space})
+        record, held = Record.read(out), held_gradient(out / TRIALS)
+        before = {**_compared(record.start | held), "--space": None if record.is_default_space else record.space}
+        require_same(out, before, {**_compared(with_gradient(experiment, held)), "--space": space})
         record.start = experiment  # with its files where they are now
         require(not record.space.keys() & pinned, f"The search in {out} varies a setting that a flag now fixes.")
         return record
@@ -40,7 +40,7 @@ def open_record(
         return Record(experiment, space, is_default_space=False)
     searched = [name for name in SEARCHED if name not in pinned]
     recipe = _resolved(_without(start, searched), runner)
-    space = around({name: recipe.get(name) or _USUAL.get(name) for name in searched})
+    space = around({name: recipe.get(name) for name in searched})
     require(space, "The flags fix every setting of the default space. Give another with --space.")
     return Record(experiment, space, is_default_space=True)
 
@@ -75,7 +75,9 @@ def conclude(record: Record, jobs: Mapping[int, Sequence[Job]], out: Path) -> li
         raise TrainingError("No finalist finished all of its seeds. Run the command again to retry them.")
     rows = score_rows(record.start["env"], record.start["steps"], scores, "0" if "0" in scores else None)
     rows.sort(key=lambda row: -row.final_return)
-    write_settings(out / BEST, entries.pinned(with_values(record.start, record.changes(int(rows[0].method)))))
+    winner = int(rows[0].method)
+    best = with_values(record.start, record.changes(winner)) | held_gradient(jobs[winner][0].folder.parent)
+    write_settings(out / BEST, entries.pinned(best))
     return rows
 
 
@@ -83,8 +85,12 @@ def _resolved(settings: Mapping[str, Any], runner: Runner) -> dict[str, Any]:
     """The flat settings with every default spelled out, which takes the environment: a run is started and stopped."""
     with tempfile.TemporaryDirectory(prefix="curvrl-") as name:
         job = Job(dict(settings), Path(name))
-        runner(job, (job.folder / CONFIG).exists)
-        return flat_settings(read_settings(job.folder / CONFIG))
+        runner(job, (job.folder / LATEST).exists)
+        values = flat_settings(read_settings(job.folder / CONFIG))
+        if left_to_the_run := [name for name in SEARCHED if name in values and values[name] is None]:
+            agent = open_model(job.folder / LATEST)[0]
+            values |= {name: getattr(agent, name) for name in left_to_the_run}
+        return values
 
 
 def _compared(settings: Mapping[str, Any]) -> dict[str, Any]:
