@@ -7,10 +7,10 @@ import sys
 from contextlib import contextmanager
 from unittest import mock
 
-import numpy as np
 import torch
 
 from curvrl import cli
+from curvrl.agents.critics.q import QCritic
 from curvrl.agents.trainer import Trainer
 from curvrl.agents.update.steps import Outcome
 
@@ -20,23 +20,29 @@ STEPS = 4  # for each natural step, each on a batch of its own
 @contextmanager
 def adam_actor(rate):
     """For one run. The rate falls as the length of the natural step does."""
-    optimizers, random = [], np.random.default_rng(0)
+    optimizers, draw = [], QCritic.objective
 
-    def step(trainer, objective, now, is_logged):
-        for count in range(STEPS):
-            if count:
-                objective = trainer.critic.objective(trainer.policy, trainer.memory, now, random)
-            layout = objective.actor.layout
-            if not optimizers:
-                optimizers.append(torch.optim.Adam(layout.parameters, maximize=True, fused=True))
-            optimizers[0].param_groups[0]["lr"] = rate * (now.kl_bound / now.recipe.target_kl) ** 0.5
-            for parameter, slope in zip(layout.parameters, layout.split(objective.gradient), strict=True):
-                parameter.grad = slope
-            optimizers[0].step()
-        layout.write(layout.read() + objective.decay)
+    def climb(objective, now):
+        layout = objective.actor.layout
+        if not optimizers:
+            optimizers.append(torch.optim.Adam(layout.parameters, maximize=True))
+        optimizers[0].param_groups[0]["lr"] = rate * (now.kl_bound / now.recipe.target_kl) ** 0.5
+        for parameter, slope in zip(layout.parameters, layout.split(objective.gradient), strict=True):
+            parameter.grad = slope
+        optimizers[0].step()
+
+    def last_objective(critic, policy, memory, now, random):
+        """The others come first, since Q is fitted on another thread during the last step."""
+        for _ in range(STEPS - 1):
+            climb(draw(critic, policy, memory, now, random), now)
+        return draw(critic, policy, memory, now, random)
+
+    def step(_, objective, now, is_logged):
+        climb(objective, now)
+        objective.actor.layout.write(objective.actor.layout.read() + objective.decay)
         return Outcome()
 
-    with mock.patch.object(Trainer, "_step", step):
+    with mock.patch.object(QCritic, "objective", last_objective), mock.patch.object(Trainer, "_step", step):
         yield
 
 
