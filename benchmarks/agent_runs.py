@@ -9,7 +9,7 @@ from curvrl.runs.run import training
 from curvrl.runs.run.config import TrainConfig
 from curvrl.runs.run.folder import CONFIG, Status
 
-#: Settings are tuned on seeds 0 to 9, and reported on these.
+#: Settings are tuned on seeds below 30, and reported on these.
 SEEDS = (100, 101, 102)
 FIVE_SEEDS = (*SEEDS, 103, 104)
 

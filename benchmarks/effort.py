@@ -39,8 +39,10 @@ def main(seeds: tuple[int, ...] = SEEDS[:1], jobs: int = 2):
     with panels(FIGURES / "effort.png", 1, 1) as (panel,):
         panel.plot(*zip(*(means[method] for method in EFFORTS), strict=True), "o-")
         for method, label in zip(EFFORTS, ("effort 0.25", "effort 1", "effort 4"), strict=True):
-            panel.annotate(label, means[method], (4, -12), textcoords="offset points")
-        panel.set(xlabel="CPU seconds a task", ylabel="mean return of the control tasks", xscale="log")
+            panel.annotate(label, means[method], (6, -10), textcoords="offset points")
+        panel.margins(0.25)
+        panel.set(xlabel="CPU seconds a task", ylabel="mean return of the control tasks")
+        panel.set(xlim=(0, None), ylim=(0, None))
     show(["", "CPU seconds a task", "mean return"], [[method, *own] for method, own in means.items()])
     show_returns(longest(seeds))
 
