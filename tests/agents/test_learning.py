@@ -26,7 +26,7 @@ def test_reaches_the_known_optimum(algorithm, provider):
 @pytest.mark.parametrize(("algorithm", "provider"), [(NPG, "adacurv-adam"), *((TRPO, name) for name in NAMES)])
 def test_learns_cartpole(algorithm, provider):
     env = make_vec_env("CartPole-v1", 8, 0, workers=1, env_kwargs={"max_episode_steps": 200})
-    agent = algorithm("MlpPolicy", env, gradient="score", provider=provider, n_steps=64, n_critic_updates=5, seed=0)
+    agent = algorithm("MlpPolicy", env, gradient="score", provider=provider, n_steps=64, seed=0)
     assert evaluate_policy(agent.learn(6000), env, 8)[0] > 150
 
 
