@@ -19,6 +19,7 @@ from curvrl.errors import require
 _OPEN_UPDATES, _OPEN_STEPS, _OPEN_END = 180, 360_000, 0.9
 _LAST_SHARE = 0.05
 _STEERING = 0.6  # the entropy's weight for each unit that the log std lies below its path
+_NOISE_PATH = (0, 0.6, 1), (0, 0.4, 1)  # the shares of the run and of the fall: wide to explore, then narrow to ship
 _SEARCHING = 0.5  # choices that last find a first reward sooner, but would then bias the score
 _EXPLORERS, _EXPLORING = 0.125, 0.25  # the first share of the worlds, for quantities; and the share of the run
 _CHOOSING_BLINDLY = 0.75  # of the run, where no fall punishes it: nothing else tries an option that is mostly bad
@@ -152,7 +153,7 @@ class Course:
         self.steering, ratio = 0.0, now.recipe.final_std_ratio
         if log_std is None or ratio is None:
             return
-        target = self.first_log_std - self.noise_cut + now.progress * math.log(ratio)
+        target = self.first_log_std - self.noise_cut + float(np.interp(now.progress, *_NOISE_PATH)) * math.log(ratio)
         if ratio <= 1:  # a longer run, or weights from elsewhere, must not widen the noise again
             if self.noise_target is None:
                 self.noise_ceiling = log_std

@@ -16,7 +16,7 @@ ONLY_FOR: dict[str, dict[str, tuple[Any, ...]]] = {
     "score": {
         "preset": (None,),
         "reused_rollouts": (0,),
-        "final_std_ratio": (None, 0.35),
+        "final_std_ratio": (None, 0.2),
         "bound_coef": (0, 1),
         "use_sde": (False,),
         "sub_sampling_factor": (1,),

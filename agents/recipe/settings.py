@@ -78,7 +78,7 @@ class Recipe(Settings):
     """With score, narrow that noise if its cost makes it best to end an episode."""
     noise_correlation: float | None = Field(None, ge=0, lt=1)
     """Between the action noise of one step and the next. By default it is measured; with score, 0.5 or 0."""
-    final_std_ratio: PositiveFloat | None = 0.35
+    final_std_ratio: PositiveFloat | None = 0.2
     """Steer the action noise to this share of its first size at the end of the run. None or use_sde leaves it free."""
     bound_coef: NonNegativeFloat = 1.0
     """The weight of a penalty on mean actions outside their bounds."""

@@ -224,7 +224,7 @@ def test_noise_that_makes_an_early_end_best_is_cut_to_cost_half_of_the_reward(op
     agent.learn(1)
     assert ("its log std falls" in capsys.readouterr().out) == is_cut
     expected = math.log(0.5 / (0.5 * 8)) / 2 if is_cut else agent.log_std_init
-    assert agent.trainer.course.noise_target == pytest.approx(expected + math.log(0.35), abs=0.03)
+    assert agent.trainer.course.noise_target == pytest.approx(expected + math.log(0.2), abs=0.03)
 
 
 def test_on_policy_weights_bring_back_the_score_gradient(tmp_path):

@@ -155,6 +155,14 @@ def test_the_noise_is_steered_to_its_share_where_the_rewards_do_not_care(ratio):
     assert agent.policy.log_std.item() == pytest.approx(agent.log_std_init + np.log(ratio), abs=0.2)
 
 
+@pytest.mark.filterwarnings("ignore:.*are clipped")
+def test_the_noise_stays_wide_until_late_in_the_run():
+    env = make_vec_env("Clock-v0", 4, 0, workers=1)
+    agent = TRPO("MlpPolicy", env, gradient="score", n_steps=32, target_kl=0.1, planned_steps=128 * 30, seed=0)
+    agent.learn(128 * 18)
+    assert agent.policy.log_std.item() == pytest.approx(agent.log_std_init + 0.4 * np.log(0.2), abs=0.15)
+
+
 @pytest.mark.parametrize(
     "algorithm, fault, reason",
     [
