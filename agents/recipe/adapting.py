@@ -23,7 +23,8 @@ _USUAL, _ROUNDING = 0.9, 1e-5
 class Horizon:
     """It watches for a policy that spends what it starts with, and so needs a longer horizon than the schedule's.
 
-    The sign is that learning raises the rewards of an episode's first horizon, and not the later ones.
+    The sign is that learning raises the rewards of an episode's first horizon, and not the later ones. It has to last, since
+    a young runner also starts well and then trips. Where episodes are given up early, windows fill too soon to tell.
 
     Attributes:
         first_window: the first openings' mean reward, that mean's variance, and the mean reward of later steps.
@@ -35,7 +36,7 @@ class Horizon:
     is_watching: bool = True
 
     def __post_init__(self) -> None:
-        self._in_a_row = self._ended = self._late_count = 0
+        self._in_a_row = self._lasted = self._longest = self._ended = self._late_count = 0
         self._late_sum, self._openings = 0.0, list[float]()
         self.forget()
 
@@ -63,6 +64,7 @@ class Horizon:
             late = rewards[ages > _LATE * span]
             self._late_sum, self._late_count = self._late_sum + float(late.sum()), self._late_count + len(late)
             self._ages, self._sums = ages * ~dones, sums * ~dones
+            self._lasted, self._longest = self._lasted + int(counts.sum()), max(self._longest, int(ages.max()))
         self._ended += sum(STAGGERED not in info for _, _, info in rollout.endings)
 
     def _judge(self) -> None:
@@ -71,8 +73,8 @@ class Horizon:
         first_opening, first_variance, first_late = self.first_window = self.first_window or [opening, variance, late]
         gain = opening - first_opening
         is_spending = gain > 2 * math.sqrt(variance + first_variance) and late - first_late < _CARRIED_OVER * gain
-        self._in_a_row = self._in_a_row + 1 if is_spending else 0
-        if self._in_a_row >= _WINDOWS:
+        self._in_a_row, self._lasted = (self._in_a_row + 1, self._lasted) if is_spending else (0, 0)
+        if self._in_a_row >= _WINDOWS and self._lasted >= _WINDOWS * _OPENINGS * self._longest:
             self.is_long, self.is_watching = True, False
 
 

@@ -14,7 +14,9 @@ from toy_envs import Clock
 
 from curvrl.agents import TRPO
 from curvrl.agents.collect.noise import Noise
+from curvrl.agents.recipe.adapting import Horizon
 from curvrl.envs import Step, Worlds, make_vec_env
+from curvrl.envs.pool.rollout import Rollout
 
 
 class Pond(Worlds):
@@ -52,6 +54,18 @@ def test_a_policy_that_empties_the_pond_gets_a_long_horizon_and_keeps_it(tmp_pat
 @pytest.mark.filterwarnings("ignore:The observation never changes")
 def test_a_pond_that_cannot_be_emptied_keeps_the_schedule():
     assert fish(regrowth=0.05).rollout_buffer.gamma < 0.993
+
+
+@pytest.mark.parametrize("recovery, is_long", [(1200, False), (4000, True)])
+def test_later_steps_that_lag_for_an_episode_are_no_sign_of_greed_though_worlds_restart_often(recovery, is_long):
+    steps = np.arange(4000)[:, None]
+    lengths = np.repeat([1000, 100], [4, 12])
+    ages = steps % lengths
+    rewards = np.where(ages < 50, steps >= 400, steps >= recovery).astype(float)
+    horizon = Horizon()
+    for own, dones in zip(np.split(rewards, 250), np.split(ages == lengths - 1, 250), strict=True):
+        horizon.watch(Rollout(None, None, None, None, own, dones, np.zeros_like(dones), None, None, []), 0.98)
+    assert horizon.is_long == is_long
 
 
 class SlipperyPond(Pond):
