@@ -23,8 +23,8 @@ _USUAL, _ROUNDING = 0.9, 1e-5
 class Horizon:
     """It watches for a policy that spends what it starts with, and so needs a longer horizon than the schedule's.
 
-    The sign is that learning raises the rewards of an episode's first horizon, and not the later ones. It has to last, since
-    a young runner also starts well and then trips. Where episodes are given up early, windows fill too soon to tell.
+    The sign is that learning raises the rewards of an episode's first horizon, and not the later ones. It has to
+    last as long as its windows take with whole episodes, since a young runner also starts well and then trips.
 
     Attributes:
         first_window: the first openings' mean reward, that mean's variance, and the mean reward of later steps.
