@@ -15,7 +15,7 @@ STEPS = {
     **dict.fromkeys(ROBOTS[1::2], 1_000_000),
     "Swimmer-v5": 500_000,
 }
-MORE_SEEDS = {ROBOTS[1]: range(100, 110)}
+MORE_SEEDS = {ROBOTS[1]: range(100, 110), "HalfCheetah-v5": range(100, 106)}
 
 
 def measure(env, seeds, **settings):
