@@ -24,6 +24,7 @@ _SEARCHING = 0.5  # choices that last find a first reward sooner, but would then
 _EXPLORERS, _EXPLORING = 0.125, 0.25  # the first share of the worlds, for quantities; and the share of the run
 _CHOOSING_BLINDLY = 0.75  # of the run, where no fall punishes it: nothing else tries an option that is mostly bad
 _RESTLESS, _RESTING = 0.8, 0.5  # the first share of the worlds, and the share of the run
+_LOOKING, _LONGEST_LOOK = 0.05, 10_000  # the share of the steps in which the actor only looks around, and the most
 _CLUES = 20  # Q makes nothing of a prize that it has met only a few times
 _CRITIC_STEPS = 16  # for each of the actor's
 _SAMPLES_PER_CRITIC_STEP, _SETTLED = (4, 32), 800_000
@@ -95,7 +96,8 @@ class Course:
         """For the rollout between two `steps`. The user's functions get `remaining`, as SB3's do."""
         before, progress = map(self.progress, steps)
         usual, share = rules.defaults(recipe, task), _annealed(recipe, progress)
-        kl_bound = recipe.target_kl(remaining) if callable(recipe.target_kl) else share * (recipe.target_kl or 0)
+        stride = 0 if self._is_looking(recipe, task, steps[1]) else share
+        kl_bound = recipe.target_kl(remaining) if callable(recipe.target_kl) else stride * (recipe.target_kl or 0)
         require(0 <= kl_bound < math.inf, f"target_kl must give a number that is not negative, but gave {kl_bound}.")
         rate = recipe.learning_rate(remaining) if callable(recipe.learning_rate) else recipe.learning_rate or 0
         if recipe.gradient == "pathwise" and not callable(recipe.learning_rate):
@@ -229,13 +231,23 @@ class Course:
         lasting = _EXPLORING if task.quantities or self.first_fall else _CHOOSING_BLINDLY
         return max(first * (1 - progress / lasting), 1 - self.guidance)
 
-    def _restless(self, recipe: Recipe, progress: float) -> float:
-        """Where no episode terminates, worlds pile up in dead ends, and the actor learns to live there.
+    @property
+    def _stickiness(self) -> float:
+        """From 0 to 1. Where no episode terminates, worlds pile up in dead ends, and the actor learns to live there.
 
-        A rare reward takes long to reach, so this needs one that changes at most steps.
+        A rare reward takes long to reach, so the remedies need one that changes at most steps.
         """
-        may_stick = recipe.stagger and recipe.gradient == "pathwise" and self.guidance >= 1 and not self.has_terminated
-        return _RESTLESS * self.reward_changes * max(1 - progress / _RESTING, 0) if may_stick else 0.0
+        return self.reward_changes if self.guidance >= 1 and not self.has_terminated else 0.0
+
+    def _is_looking(self, recipe: Recipe, task: rules.Task, steps: int) -> bool:
+        """Whether the actor waits for Q to see more than one way. Only steps that were asked for count."""
+        is_new = recipe.gradient == "pathwise" and task.quantities > 0 and not (task.has_goals or self.is_inherited)
+        look = self._stickiness * min(_LOOKING * (self.earlier_steps + self.steps[1]), _LONGEST_LOOK)
+        return recipe.anneal and is_new and self.earlier_steps + steps < look
+
+    def _restless(self, recipe: Recipe, progress: float) -> float:
+        may_restart = recipe.stagger and recipe.gradient == "pathwise"
+        return _RESTLESS * self._stickiness * max(1 - progress / _RESTING, 0) if may_restart else 0.0
 
 
 def _annealed(recipe: Recipe, progress: float) -> float:

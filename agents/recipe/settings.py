@@ -85,7 +85,7 @@ class Recipe(Settings):
     ent_coef: NonNegativeFloat = 0.0
     """The weight of the policy's entropy in the objective."""
     anneal: bool = True
-    """Let that weight, the KL bound and the noise's correlation fall in a line, to a twentieth at the run's end."""
+    """Let that weight, the KL bound and the noise's correlation fall to a twentieth, and a new actor wait for Q."""
     use_sde: bool = False
     """State-dependent exploration."""
     sde_sample_freq: int = -1

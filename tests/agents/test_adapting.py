@@ -207,6 +207,30 @@ def test_blind_choices_last_longer_where_no_fall_punishes_them(ending, share):
 
 
 @pytest.mark.parametrize(
+    ("prizes", "ending", "settings", "first_step"),
+    [
+        (9999, "truncated", {"planned_steps": 60_000}, 3000),
+        (9999, "truncated", {"planned_steps": 10**7}, 10_000),
+        (9999, "truncated", {}, 1000),
+        (9999, "truncated", {"planned_steps": 10**7, "anneal": False}, 1000),
+        (9999, "terminated", {"planned_steps": 10**7}, 1000),
+        (5, "truncated", {"planned_steps": 10**7}, 1000),
+    ],
+)
+def test_where_nothing_terminates_the_actor_lets_q_look_around_first(prizes, ending, settings, first_step):
+    agent = TRPO("MlpPolicy", Prize(prizes, ending=ending), n_steps=1000, effort=0.01, seed=0, **settings)
+
+    def weights():
+        return [torch.nn.utils.parameters_to_vector(own.parameters()).detach() for own in (actor, critic)]
+
+    actor, critic = agent.policy.action_net, agent.trainer.critic.last_layers(agent.trainer.policy)[0]
+    for steps in range(1000, first_step + 1, 1000):
+        before = weights()
+        agent.learn(1000, reset_num_timesteps=False)
+        assert [not own.equal(then) for own, then in zip(weights(), before, strict=True)] == [steps == first_step, True]
+
+
+@pytest.mark.parametrize(
     ("prizes", "length", "can_fall", "horizon"),
     [(0, 4, True, 20), (0, 27, True, 27), (0, 100, True, 50), (999, 100, False, 50)],
 )
