@@ -222,6 +222,7 @@ class Trainer:
             outcome.stats["train/entropy"] = float(self.policy.head.entropy(objective.actor.outputs).mean())
             outcome.stats |= {f"provider/{key}": float(value) for key, value in direction.stats.items()}
         self._failures_in_a_row = 0
+        self.course.has_set_off |= now.kl_bound > 0
         return outcome
 
     def _fail(self, failure: UnusableDirection) -> Outcome:

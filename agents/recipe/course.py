@@ -50,6 +50,7 @@ class Course:
         first_fall: the steps that each world had made at the first fall, or 0.
         time_limit: the steps of the longest episode that has been cut off, or 0.
         is_inherited: whether the actor's weights came from elsewhere.
+        has_set_off: whether it has had a step to take.
     """
 
     steps: tuple[int, int] = (0, 0)
@@ -67,6 +68,7 @@ class Course:
     has_terminated: bool = False
     first_fall: int = 0
     is_inherited: bool = False
+    has_set_off: bool = False
     time_limit: int = 0
     horizon: Horizon = field(default_factory=Horizon)
     limit: Limit = field(default_factory=Limit)
@@ -241,9 +243,9 @@ class Course:
 
     def _is_looking(self, recipe: Recipe, task: rules.Task, steps: int) -> bool:
         """Whether the actor waits for Q to see more than one way. Only steps that were asked for count."""
-        is_new = recipe.gradient == "pathwise" and task.quantities > 0 and not (task.has_goals or self.is_inherited)
+        may_wait = recipe.anneal and recipe.gradient == "pathwise" and task.quantities > 0 and not task.has_goals
         look = self._stickiness * min(_LOOKING * (self.earlier_steps + self.steps[1]), _LONGEST_LOOK)
-        return recipe.anneal and is_new and self.earlier_steps + steps < look
+        return may_wait and not (self.is_inherited or self.has_set_off) and self.earlier_steps + steps < look
 
     def _restless(self, recipe: Recipe, progress: float) -> float:
         may_restart = recipe.stagger and recipe.gradient == "pathwise"

@@ -230,6 +230,12 @@ def test_where_nothing_terminates_the_actor_lets_q_look_around_first(prizes, end
         assert [not own.equal(then) for own, then in zip(weights(), before, strict=True)] == [steps == first_step, True]
 
 
+def test_an_actor_that_has_set_off_does_not_wait_again():
+    agent = TRPO("MlpPolicy", Prize(9999, ending="truncated"), n_steps=1000, effort=0.01, seed=0).learn(1000)
+    agent.trainer.begin(1000, 10**7, is_whole=False, planned=None)
+    assert agent.trainer.now().kl_bound > 0
+
+
 @pytest.mark.parametrize(
     ("prizes", "length", "can_fall", "horizon"),
     [(0, 4, True, 20), (0, 27, True, 27), (0, 100, True, 50), (999, 100, False, 50)],
