@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 from fixtures.freeze import ENVS, SWEEP, answers, observations, played
+from fixtures.freeze_models import MODELS, model_answers
 from launch import read_checkpoint
-from stable_baselines3.common.policies import MultiInputActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
 from toy_envs import Cards, Echo, Point
 
@@ -99,6 +100,36 @@ def test_those_runs_go_on(curvrl, tmp_path, name):
     after = TRPO.load(run)
     assert (after.trainer.updates, after.recipe) == (PLAYED[name]["updates"] + 1, before.recipe)
     assert len(after.trainer.memory) >= len(before.trainer.memory)
+
+
+@pytest.mark.filterwarnings("ignore:A zip holds no replay")
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("*/models")), ids=lambda path: path.parent.name)
+def test_models_with_other_networks_give_their_answers_and_go_on(folder, name):
+    stored = json.loads((folder / "answers.json").read_bytes())[name]
+    make_env, _ = MODELS[name]
+    agent = TRPO.load(folder / f"{name}.zip", make_env())
+    for part, values in model_answers(agent.policy).items():
+        np.testing.assert_allclose(values, stored[part], rtol=1e-4, atol=1e-5, err_msg=part)
+
+    agent.learn(768, reset_num_timesteps=False)
+    new_values = model_answers(agent.policy)["values"]
+    assert np.isfinite(new_values).all() and new_values != pytest.approx(stored["values"], abs=1e-4)
+
+
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("*/models")), ids=lambda path: path.parent.name)
+def test_a_policy_that_sb3_saved_gives_its_answers(folder):
+    stored = json.loads((folder / "answers.json").read_bytes())["on-policy"]
+    for part, values in model_answers(ActorCriticPolicy.load(folder / "on-policy.pth")).items():
+        np.testing.assert_allclose(values, stored[part], rtol=1e-4, atol=1e-5, err_msg=part)
+
+
+def test_a_search_with_the_off_policy_learner_goes_on(curvrl, tmp_path):
+    shutil.copytree(FIXTURES / "format3" / "tuning", tmp_path / "tuning")
+    flags = "--n-envs 2 --steps 128 --n-steps 32 --actor-layers 4 --critic-layers 4 --eval-episodes 1"
+    curvrl(f"tune --env CartPole-v1 {flags} --finalists 1 --final-seeds 1 --out tuning --trials 3")
+    configs = [read_settings(path) for path in tmp_path.glob("tuning/trials/*/config.yaml")]
+    assert [config["gradient"] for config in configs] == ["pathwise"] * 3
 
 
 def test_a_run_finds_its_own_file_after_a_move(curvrl, tmp_path):
