@@ -16,12 +16,12 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from curvrl.agents.files import documents, loading
 from curvrl.agents.files.migrate import FORMAT, migrate
+from curvrl.agents.natural_step.steps import FullStep, LineSearch
 from curvrl.agents.policy.predicting import predict
 from curvrl.agents.sb3 import logs
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.buffer import take_samples
 from curvrl.agents.sb3.session import Collection, Session
-from curvrl.agents.update.steps import FullStep, LineSearch
 from curvrl.errors import require
 from curvrl.providers import Provider
 
@@ -130,7 +130,7 @@ class Agent(Algorithm):
     ) -> tuple[int, BaseCallback]:
         require(self.get_env() is not None, "The agent has no environment. Give one to load, or call set_env.")
         trainer, was_reset = self.trainer, reset_num_timesteps or self._last_obs is None
-        trainer.course.earlier_steps += self.num_timesteps * reset_num_timesteps
+        trainer.scheduler.earlier_steps += self.num_timesteps * reset_num_timesteps
         total, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *rest, **named)
         trainer.begin(self.num_timesteps, total, reset_num_timesteps and not trainer.updates, self.planned_steps)
         before, self._session = self._session and self.collection, Session(self, callback, was_reset)
@@ -151,7 +151,7 @@ class Agent(Algorithm):
         if self._session and self._session.view:
             self._session.view.take_edits()
             self._session.view = None
-        elif not self.trainer.memory.recent:  # the user has filled the buffer
+        elif not self.trainer.buffer.recent:  # the user has filled the buffer
             take_samples(self.rollout_buffer, self.trainer)
         outcome, self._n_updates = self.trainer.update(), self.trainer.updates
         logs.note_update(self, self.trainer, outcome)

@@ -10,9 +10,9 @@ from unittest import mock
 import torch
 
 from curvrl import cli
-from curvrl.agents.critics.q import QCritic
+from curvrl.agents.algorithms.off_policy import QCritic
+from curvrl.agents.natural_step.steps import Outcome
 from curvrl.agents.trainer import Trainer
-from curvrl.agents.update.steps import Outcome
 
 STEPS = 4  # for each natural step, each on a batch of its own
 

@@ -19,7 +19,7 @@ from stable_baselines3.common.logger import Logger
 from torch.nn.utils import parameters_to_vector
 
 from curvrl.agents import TRPO
-from curvrl.agents.update.fisher import linearise
+from curvrl.agents.natural_step.fisher import linearise
 from curvrl.envs import Step, Worlds, make_vec_env
 from curvrl.runs.run import training
 from curvrl.runs.run.config import TrainConfig

@@ -8,8 +8,8 @@ import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from curvrl.agents.memory.samplers import Runs
-from curvrl.agents.update.fisher import linearise
+from curvrl.agents.buffers.samplers import Runs
+from curvrl.agents.natural_step.fisher import linearise
 
 
 class Watching(BaseCallback):
@@ -55,5 +55,5 @@ def linearised(policy, observations):
 def estimate(agent, age=0):
     """The critic's present view of the rollout that lies `age` back, and its runs."""
     trainer = agent.trainer
-    runs = Runs.of(trainer.memory, trainer.memory.recent[-1 - age])
-    return trainer.critic.estimate(trainer.policy, trainer.memory, runs, trainer.now()), runs
+    runs = Runs.of(trainer.buffer, trainer.buffer.recent[-1 - age])
+    return trainer.critic.estimate(trainer.policy, trainer.buffer, runs, trainer.schedule()), runs

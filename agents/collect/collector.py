@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from curvrl.agents.collect.noise import Noise
 from curvrl.agents.collect.torch_actor import TorchActor
+from curvrl.agents.exploration.noise import Noise
 from curvrl.agents.policy.policy import Policy
-from curvrl.agents.recipe.now import Now
+from curvrl.agents.recipe.schedule import Schedule
 from curvrl.envs.pool.parts import ActionParts
 from curvrl.envs.pool.rollout import Plan, Recording, Rollout
 from curvrl.envs.pool.vec_env import ShardedVecEnv
@@ -40,12 +40,12 @@ def has_masks(env: VecEnv, parts: ActionParts) -> bool:
     return bool(parts.options) and env.has_attr("action_masks")
 
 
-def _cuts(env: VecEnv, steps: int, now: Now, random: np.random.Generator) -> np.ndarray | None:
+def _cuts(env: VecEnv, steps: int, schedule: Schedule, random: np.random.Generator) -> np.ndarray | None:
     """Where the restless worlds start anew, as far as the time limit does not see to that."""
-    if not (isinstance(env, ShardedVecEnv) and (restless := int(now.restless * env.num_envs))):
+    if not (isinstance(env, ShardedVecEnv) and (restless := int(schedule.restless * env.num_envs))):
         return None
     chances = np.zeros(env.num_envs)
-    chances[-restless:] = (1 - now.gamma) / _HORIZONS_IN_A_SHORT_EPISODE - 1 / (env.time_limit or np.inf)
+    chances[-restless:] = (1 - schedule.gamma) / _HORIZONS_IN_A_SHORT_EPISODE - 1 / (env.time_limit or np.inf)
     return random.random((steps, env.num_envs)) < chances
 
 
@@ -63,7 +63,7 @@ class Collector:
     def collect(
         self,
         policy: Policy,
-        now: Now,
+        schedule: Schedule,
         steps: int,
         noted: tuple[str, ...] | None,
         random: np.random.Generator,
@@ -71,7 +71,7 @@ class Collector:
         watcher: Watcher | None,
     ) -> Rollout | None:
         """None if the watcher stops it."""
-        env, recipe = self.env, now.recipe
+        env, recipe = self.env, schedule.recipe
         actor = (
             policy.copy_actor()
             if policy.plain
@@ -79,8 +79,8 @@ class Collector:
         )
 
         def plan(count: int) -> Plan:
-            noise = self._noise.draw(policy, (count, env.num_envs), now, random)
-            return Plan(actor, noise, noted, _cuts(env, count, now, random))
+            noise = self._noise.draw(policy, (count, env.num_envs), schedule, random)
+            return Plan(actor, noise, noted, _cuts(env, count, schedule, random))
 
         if not isinstance(env, ShardedVecEnv):
             return self._step_through(plan(steps), watcher)

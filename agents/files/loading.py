@@ -55,7 +55,7 @@ def load_document(
     if total := document["agent"]["replayed"]:
         if "env" in document["config"] and isinstance(path, Path):
             load_replay(agent.trainer, path.parent, total)
-        agent._lacks_replay = not len(agent.trainer.memory) and "env" not in document["config"]
+        agent._lacks_replay = not len(agent.trainer.buffer) and "env" not in document["config"]
     if env is not None:
         agent.set_env(
             OwnEnv(agent.source.with_typed({"env": env}))

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from curvrl.agents.buffers.replay import ReplayBuffer, row_bytes
 from curvrl.agents.files.archive import checked_zip, damage_named, read_archive, write_archive
 from curvrl.agents.files.migrate import FORMAT, migrate_replay
-from curvrl.agents.memory.store import Store, row_bytes
 from curvrl.agents.trainer import Trainer
 from curvrl.common.files import atomic_write
 from curvrl.envs.pool.parts import leaf, leaves
@@ -19,48 +19,48 @@ from curvrl.errors import UserError
 _FILE = re.compile(r"replay-(\d{1,15})-(\d{1,15})\.np[yz]")
 
 
-def save_replay(store: Store, folder: Path, saved: int) -> int:
+def save_replay(buffer: ReplayBuffer, folder: Path, saved: int) -> int:
     """Write the rows from `saved` on, and tell where the next file starts. Then remove those of no more use."""
-    start, path = max(saved, store.first), folder / f"replay-{max(saved, store.first)}-{store.total}.npz"
-    if start < store.total - len(store.latest):
-        columns = {name: store.read(name, np.arange(start, store.total)) for name in store.columns}
+    start, path = max(saved, buffer.first), folder / f"replay-{max(saved, buffer.first)}-{buffer.total}.npz"
+    if start < buffer.total - len(buffer.latest):
+        columns = {name: buffer.read(name, np.arange(start, buffer.total)) for name in buffer.columns}
         if "infos" in columns:
             columns["infos"] = _by_key(columns["infos"])
         with atomic_write(path) as file:
             write_archive(file, FORMAT, columns)
     for first, end, other in _files(folder):
         if other != path and (
-            end <= store.total - store.capacity or (first >= start and store.total > start)
+            end <= buffer.total - buffer.capacity or (first >= start and buffer.total > start)
         ):  # gone, or of a lost future
             other.unlink()
-    return max(store.total - len(store.latest), saved)  # each world's latest row has its step still to come
+    return max(buffer.total - len(buffer.latest), saved)  # each world's latest row has its step still to come
 
 
 def load_replay(trainer: Trainer, folder: Path, total: int) -> None:
     """All that is there of the rows before `total`."""
-    store, found = trainer.memory, 0
+    buffer, found = trainer.buffer, 0
     files = [own for own in _files(folder) if own[0] < total]
-    store.first = store.total = files[0][0] if files else total
+    buffer.first = buffer.total = files[0][0] if files else total
     for first, end, path in files:
         try:
             with damage_named(path, "a replay of this run"):
                 columns = _read(path, end - first, trainer)
                 rows = np.arange(first, min(end, total))
-                store.extend(
-                    max(int(rows[-1]) + 1, store.total), store.total + len(rows), row_bytes(*columns.values(), axes=1)
+                buffer.extend(
+                    max(int(rows[-1]) + 1, buffer.total), buffer.total + len(rows), row_bytes(*columns.values(), axes=1)
                 )
-                kept = slice(max(store.first - first, 0), len(rows))
-                store.write(rows[kept], **each(lambda part, kept=kept: part[kept], columns))
+                kept = slice(max(buffer.first - first, 0), len(rows))
+                buffer.write(rows[kept], **each(lambda part, kept=kept: part[kept], columns))
                 found += len(rows[kept])
         except UserError as error:
             raise UserError(f"{error} Delete it, and the run goes on with less replay.") from None
-    if store.columns:
-        store.total = max(min(end, total) for _, end, _ in files)
-        rows = np.arange(store.first, store.total)
-        store.write(rows[store.after(rows) >= store.total], gaps=0)
-    if min(found, len(store)) < 0.99 * min(total, store.capacity or store.size) or store.total < total:
+    if buffer.columns:
+        buffer.total = max(min(end, total) for _, end, _ in files)
+        rows = np.arange(buffer.first, buffer.total)
+        buffer.write(rows[buffer.after(rows) >= buffer.total], gaps=0)
+    if min(found, len(buffer)) < 0.99 * min(total, buffer.capacity or buffer.size) or buffer.total < total:
         warnings.warn(
-            f"{folder} has only {min(found, len(store)):,} rows of this run's replay, which goes on with those.",
+            f"{folder} has only {min(found, len(buffer)):,} rows of this run's replay, which goes on with those.",
             stacklevel=2,
         )
 

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvrl.agents.memory.samplers import Runs, actor_batch
-from curvrl.agents.memory.store import Store
+from curvrl.agents.buffers.replay import ReplayBuffer
+from curvrl.agents.buffers.samplers import Runs, actor_batch
+from curvrl.agents.natural_step.fisher import linearise
+from curvrl.agents.natural_step.objective import Measure, Objective
+from curvrl.agents.natural_step.solver import Solver
+from curvrl.agents.natural_step.steps import LineSearch
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.q_policy import QPolicy
 from curvrl.agents.trainer import Trainer
-from curvrl.agents.update.fisher import linearise
-from curvrl.agents.update.objective import Measure, Objective
-from curvrl.agents.update.solver import Solver
-from curvrl.agents.update.steps import LineSearch
 from curvrl.curvature.base import Tensors
 
 _HELD_OUT, _RUN, _BATCH = 0.1, 32, 2048  # its share; the steps that stay together; and the most in one batch
@@ -25,9 +25,9 @@ _GAIN, _LEAST_GAIN = 0.03, 1e-3  # that count: a teacher without noise can be fi
 _FIT_STD, _LEAST_STD = 0.25, 0.15  # in half ranges. Without some noise, nothing more could be learned.
 
 
-def clone(trainer: Trainer, shown: Store, random: np.random.Generator) -> float:
+def clone(trainer: Trainer, shown: ReplayBuffer, random: np.random.Generator) -> float:
     """Fit the actor to the store's steps, and give the held-out mean log-likelihood."""
-    policy, now = trainer.policy, dataclasses.replace(trainer.now(), ent_coef=0.0)
+    policy, schedule = trainer.policy, dataclasses.replace(trainer.schedule(), ent_coef=0.0)
     length = min(2 * _RUN if policy.state_size else _RUN, max(shown.total // 20, 1))
     rows = np.minimum(np.arange(math.ceil(shown.total / length) * length), shown.total - 1).reshape(-1, length)
     rows = random.permutation(rows[Runs.of(shown, rows).is_step.any(1)]).T
@@ -41,8 +41,8 @@ def clone(trainer: Trainer, shown: Store, random: np.random.Generator) -> float:
         for _ in range(_STEPS_BETWEEN_CHECKS):
             inputs, taken = _batch(policy, shown, random.permutation(kept, axis=1)[:, : max(_BATCH // length, 1)])
             actor = linearise(policy, inputs)
-            objective = Objective(policy, actor, actor.fisher_of(None), _likelihood(policy, taken), now)
-            LineSearch(bound, now.recipe).take(solver.direction(objective), objective)
+            objective = Objective(policy, actor, actor.fisher_of(None), _likelihood(policy, taken), schedule)
+            LineSearch(bound, schedule.recipe).take(solver.direction(objective), objective)
         with torch.no_grad():
             score = float(_likelihood(policy, actions)(policy.outputs(checked)).mean())
         has_gained = score > best + max(_GAIN * abs(score), _LEAST_GAIN)
@@ -57,7 +57,7 @@ def clone(trainer: Trainer, shown: Store, random: np.random.Generator) -> float:
     return best
 
 
-def _batch(policy: Policy, shown: Store, rows: np.ndarray) -> tuple:
+def _batch(policy: Policy, shown: ReplayBuffer, rows: np.ndarray) -> tuple:
     inputs, places = actor_batch(policy, shown, Runs.of(shown, rows))
     return inputs, torch.as_tensor(shown.read("actions", rows[places]), device=policy.network.device)
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import CallbackList
 
+from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.imitation import sources
 from curvrl.agents.imitation.cloning import clone
-from curvrl.agents.memory.store import Store
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.outer import Outer
@@ -53,14 +53,14 @@ def _clone_data(agent: Algorithm, data: sources.Demonstrations, random: np.rando
         None,
         endings,
     )
-    shown = Store(2 * count + 1)
+    shown = ReplayBuffer(2 * count + 1)
     shown.add(rollout, 0)
     policy.observe(data.observations)
     Outer(agent.env).observe(data.observations)
     clone(trainer, shown, random)
-    if data.rewards is not None and trainer.memory.size:
+    if data.rewards is not None and trainer.buffer.size:
         is_unknown = data.truncations | (np.arange(count) == count - 1)  # what came of a step that was cut off
-        trainer.memory.add(
+        trainer.buffer.add(
             rollout._replace(
                 rewards=data.rewards.astype(np.float32)[:, None], idle=(is_unknown & ~data.terminations)[:, None]
             ),
@@ -73,7 +73,7 @@ def _clone_teacher(agent: Algorithm, source: Any, steps: int, random: np.random.
     require(agent.get_env() is not None, "To ask a teacher, the agent needs an environment.")
     trainer, ask, session = agent.trainer, sources.teacher(source), Session(agent, CallbackList([]), False)
     assert trainer.collector is not None
-    worlds, shown = session.worlds.num_envs, Store(4 * steps)
+    worlds, shown = session.worlds.num_envs, ReplayBuffer(4 * steps)
     states, starts = [None] * worlds, np.ones(worlds, bool)
     for _ in range(_ROUNDS):
         rollout = trainer.collect(math.ceil(steps / (_ROUNDS * worlds)), None)

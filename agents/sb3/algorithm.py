@@ -15,8 +15,10 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from curvrl.agents.buffers.hindsight import has_goal_keys
 from curvrl.agents.collect.collector import has_masks
-from curvrl.agents.memory.goals import has_goal_keys
+from curvrl.agents.natural_step.solver import Solver
+from curvrl.agents.natural_step.steps import FullStep
 from curvrl.agents.policy import normaliser
 from curvrl.agents.policy.building import ALIASES, Blueprint
 from curvrl.agents.policy.spaces import encode_space, has_images, require_same_spaces
@@ -27,8 +29,6 @@ from curvrl.agents.sb3.buffer import make_buffer
 from curvrl.agents.sb3.logs import NAMED
 from curvrl.agents.sb3.own_env import OwnEnv, vectorised
 from curvrl.agents.trainer import Trainer
-from curvrl.agents.update.solver import Solver
-from curvrl.agents.update.steps import FullStep
 from curvrl.envs.source import Source
 from curvrl.envs.worlds.actions import action_map
 from curvrl.envs.worlds.normalisers import bypass_normalisers
@@ -134,7 +134,7 @@ class Algorithm(OnPolicyAlgorithm):
             return trainer.solver.provider if name == "provider" else value * trainer.recipe.n_envs // self.n_envs
         if value is not None or (name == "final_gamma" and trainer.recipe.gamma is not None):
             return value
-        usual = rules.defaults(trainer.recipe, trainer.task) | {"log_std_init": trainer.course.first_log_std}
+        usual = rules.defaults(trainer.recipe, trainer.task) | {"log_std_init": trainer.scheduler.first_log_std}
         return usual.get(name) if name in rules.FOLLOWING_THE_RUN else None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -174,7 +174,7 @@ class Algorithm(OnPolicyAlgorithm):
         if "provider" in given:
             self._provider = provider
         trainer.recipe = recipe.changed(changes)
-        trainer.memory.size = trainer.memory.size and trainer.recipe.replay_size
+        trainer.buffer.size = trainer.buffer.size and trainer.recipe.replay_size
 
     @property  # type: ignore[override]
     def policy(self) -> ActorCriticPolicy:
@@ -336,7 +336,7 @@ class Algorithm(OnPolicyAlgorithm):
             around["actions"] = around["actions"] | {"space": encode_space(around["actions"]["space"])}
         return self.trainer.state_dict() | {
             "steps": self.num_timesteps,
-            "replayed": self.trainer.memory.total if self.trainer.memory.size else 0,
+            "replayed": self.trainer.buffer.total if self.trainer.buffer.size else 0,
             "spaces": [encode_space(around.pop("raw_space")), encode_space(self.action_space)],
             "surroundings": around | ({} if self.env is None else {"outer": outer.statistics_of(self.env)}),
             "episodes": [{key: own[key] for key in _OF_EPISODES if key in own} for own in self.ep_info_buffer or ()],

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 
-from curvrl.agents.critics.value import ValueCritic
-from curvrl.agents.memory.samplers import Runs
+from curvrl.agents.algorithms.on_policy import ValueCritic
+from curvrl.agents.buffers.samplers import Runs
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.q_policy import QPolicy
 from curvrl.agents.trainer import Trainer
@@ -31,11 +31,17 @@ def make_buffer(
         is_whole = isinstance(space, spaces.Box) and space.dtype.kind != "f" and not is_image_space(space)
         return spaces.Box(-np.inf, np.inf, space.shape) if is_whole else space
 
-    network, now = trainer.policy.network, trainer.now()
+    network, schedule = trainer.policy.network, trainer.schedule()
     kind = kind or (DictRolloutBuffer if isinstance(network.observation_space, spaces.Dict) else RolloutBuffer)
     both = stored(network.observation_space), network.action_space
     return kind(
-        steps, *both, device=network.device, gamma=now.gamma, gae_lambda=now.gae_lambda, n_envs=worlds, **options
+        steps,
+        *both,
+        device=network.device,
+        gamma=schedule.gamma,
+        gae_lambda=schedule.gae_lambda,
+        n_envs=worlds,
+        **options,
     )
 
 
@@ -53,9 +59,9 @@ class View:
     def __init__(
         self, buffer: RolloutBuffer, trainer: Trainer, rollout: Rollout, starts: np.ndarray, scale_before: Any
     ) -> None:
-        policy, memory, now = trainer.policy, trainer.memory, trainer.now()
+        policy, memory, schedule = trainer.policy, trainer.buffer, trainer.schedule()
         self._buffer, self._trainer, self._dones, self._scale_before = buffer, trainer, rollout.dones, scale_before
-        estimate = trainer.critic.estimate(policy, memory, Runs.of(memory, memory.recent[-1]), now)
+        estimate = trainer.critic.estimate(policy, memory, Runs.of(memory, memory.recent[-1]), schedule)
         self._bootstraps = estimate.future * rollout.dones
         last = policy.values(rollout.last_observations, rollout.last_state)
         self.last_values = torch.as_tensor(last[:, None], device=policy.network.device)
@@ -74,7 +80,7 @@ class View:
             "returns": estimate.advantages + estimate.values,
         }
         self._shown = copy.deepcopy(columns)
-        buffer.gamma, buffer.gae_lambda = now.gamma, now.gae_lambda
+        buffer.gamma, buffer.gae_lambda = schedule.gamma, schedule.gae_lambda
         if is_plain(buffer):
             vars(buffer).update(columns, pos=buffer.buffer_size, full=True)
             return
@@ -89,7 +95,7 @@ class View:
         trainer, shown, buffer = self._trainer, self._shown, self._buffer
         if type(buffer).get not in (RolloutBuffer.get, DictRolloutBuffer.get):
             return take_samples(buffer, trainer)
-        policy, memory, rows = trainer.policy, trainer.memory, trainer.memory.recent[-1]
+        policy, memory, rows = trainer.policy, trainer.buffer, trainer.buffer.recent[-1]
         found = {name: each(self._time_first, getattr(buffer, name), shown[name]) for name in _COLUMNS}
         edited = {name for name in _COLUMNS[:3] if not _is_same(found[name], shown[name])}
         if "observations" in edited:
@@ -100,7 +106,7 @@ class View:
         if "rewards" in edited:
             memory.write(rows, rewards=memory.read("rewards", rows) + self._reward_edits(found["rewards"]))
             trainer.critic.scale = self._scale_before
-            trainer.critic.observe(policy, memory, ~self._dones, trainer.now())
+            trainer.critic.observe(policy, memory, ~self._dones, trainer.schedule())
         # Computing them again from the rewards is no edit of its own.
         slack = 1e-4 * np.abs(shown["returns"]).max()
         if any(np.abs(found[name] - shown[name]).max() > slack for name in ("advantages", "returns")):
@@ -132,7 +138,7 @@ class View:
 
 def take_samples(buffer: RolloutBuffer, trainer: Trainer) -> None:
     """Learn from what the buffer's `get` gives, and from nothing else."""
-    policy, critic, memory = trainer.policy, trainer.critic, trainer.memory
+    policy, critic, memory = trainer.policy, trainer.critic, trainer.buffer
     is_simple = "masks" not in memory.columns and not policy.state_size
     require(
         isinstance(critic, ValueCritic) and is_simple,

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from curvrl.agents.natural_step.steps import Outcome
 from curvrl.agents.trainer import Trainer
-from curvrl.agents.update.steps import Outcome
 from curvrl.envs.pool.rollout import STAGGERED
 
 #: The entries of an episode's record that hold named numbers, and the folder of their tags.
@@ -29,21 +29,21 @@ def note_episodes(agent: OnPolicyAlgorithm, endings: Iterable[dict[str, Any]]) -
 
 
 def note_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) -> None:
-    logger, now, limit = agent.logger, trainer.now(), trainer.course.limit
+    logger, schedule, limit = agent.logger, trainer.schedule(), trainer.scheduler.limit
     numbers = {
         "train/is_line_search_success": float(bool(outcome.kl or outcome.gain)),
         "train/kl_divergence_loss": outcome.kl,
-        "train/target_kl": now.kl_bound,
-        "train/gamma": now.gamma,
-        "train/gae_lambda": now.gae_lambda,
-        "train/learning_rate": now.learning_rate,
+        "train/target_kl": schedule.kl_bound,
+        "train/gamma": schedule.gamma,
+        "train/gae_lambda": schedule.gae_lambda,
+        "train/learning_rate": schedule.learning_rate,
         "train/policy_objective": outcome.gain,
         "train/step_cuts": outcome.cuts,
     }
     if (log_std := getattr(trainer.policy.network, "log_std", None)) is not None:
         numbers["train/std"] = float(log_std.detach().exp().mean())
-    if now.recipe.cost_limit is not None:
-        numbers |= {"train/cost_limit": now.recipe.cost_limit, "train/cost_multiplier": now.multiplier}
+    if schedule.recipe.cost_limit is not None:
+        numbers |= {"train/cost_limit": schedule.recipe.cost_limit, "train/cost_multiplier": schedule.multiplier}
         numbers |= {"rollout/ep_cost_mean": limit.episode_cost} if limit.episodes else {}
     for tag, value in (numbers | outcome.stats).items():
         logger.record(tag, value)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize, unwrap_vec_normalize
 
-from curvrl.agents.memory.samplers import traced
+from curvrl.agents.buffers.samplers import traced
 from curvrl.agents.policy import normaliser
 from curvrl.agents.policy.normaliser import Normaliser, keyed
 from curvrl.agents.policy.policy import Policy

@@ -14,9 +14,9 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from curvrl.agents.buffers.hindsight import Judge
 from curvrl.agents.collect.collector import Moment
 from curvrl.agents.diagnosis import clipped_share
-from curvrl.agents.memory.goals import Judge
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe import rules
 from curvrl.agents.sb3 import buffer, logs
@@ -111,7 +111,7 @@ class Session:
         finally:
             self._is_private = own.is_learning = False
             torch.set_num_threads(threads)
-        if agent.num_timesteps >= trainer.course.steps[1] and trainer.course.shares[1] == 1:
+        if agent.num_timesteps >= trainer.scheduler.steps[1] and trainer.scheduler.shares[1] == 1:
             trainer.conclude(is_fresh)
 
     def collect(self, callback: BaseCallback, shown: RolloutBuffer, steps: int) -> bool:

@@ -23,7 +23,7 @@ def require_supported(model: nn.Module) -> None:
         require(
             not parameter.is_complex(),
             f"{name} is complex, and NaturalGradient trains real parameters. "
-            "Store the two parts as real numbers, and join them with torch.view_as_complex.",
+            "ReplayBuffer the two parts as real numbers, and join them with torch.view_as_complex.",
         )
         require(
             parameter.dtype in (torch.float32, torch.float64),

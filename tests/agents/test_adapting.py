@@ -13,7 +13,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from toy_envs import Clock
 
 from curvrl.agents import TRPO
-from curvrl.agents.collect.noise import Noise
+from curvrl.agents.exploration.noise import Noise
 from curvrl.agents.recipe.adapting import Horizon
 from curvrl.envs import Step, Worlds, make_vec_env
 from curvrl.envs.pool.rollout import Rollout
@@ -95,7 +95,7 @@ def test_what_is_given_of_the_horizon_holds_and_the_rest_still_adapts():
 )
 def test_a_robot_that_can_fall_looks_further_ahead(ending, settings, expected):
     agent = TRPO("MlpPolicy", Effort(price=0, ending=ending), n_steps=8, planned_steps=16, **settings).learn(24)
-    assert (agent.trainer.now().gamma, agent.trainer.now().gae_lambda) == pytest.approx(expected)
+    assert (agent.trainer.schedule().gamma, agent.trainer.schedule().gae_lambda) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_robot_that_can_fall_looks_further_ahead(ending, settings, expected):
 def test_q_looks_no_further_than_half_the_time_limit(limit, given, expected):
     env = make_vec_env("Pendulum-v1", 1, workers=1, env_kwargs={"max_episode_steps": limit})
     agent = TRPO("MlpPolicy", env, gamma=given, planned_steps=256).learn(768)
-    assert agent.trainer.now().gamma == pytest.approx(expected)
+    assert agent.trainer.schedule().gamma == pytest.approx(expected)
 
 
 class Drift(Worlds):
@@ -141,9 +141,9 @@ def test_the_noise_lasts_as_long_as_the_observations_do(options, expected, tmp_p
     settings = {"effort": 0.01, "actor_layers": (), "critic_layers": (), "anneal": False}
     TRPO("MlpPolicy", env, n_steps=32, seed=0, **settings).learn(8192).save(tmp_path / "model")
     trainer = TRPO.load(tmp_path / "model").trainer
-    assert trainer.course.persistence == pytest.approx(expected, abs=0.03)
+    assert trainer.scheduler.persistence == pytest.approx(expected, abs=0.03)
 
-    now = dataclasses.replace(trainer.course.now(trainer.recipe, trainer.task, (8192, 8448), 0), explorers=0)
+    now = dataclasses.replace(trainer.scheduler.schedule(trainer.recipe, trainer.task, (8192, 8448), 0), explorers=0)
     noise = Noise().draw(trainer.policy, (200, 64), now, np.random.default_rng(0))[..., :5]
     lasting = sum(math.exp(-(1 - expected) / (span * expected**2 + 1e-9)) for span in (0.3, 1.2, 5)) / 4
     assert (noise.var(), np.mean(noise[1:] * noise[:-1])) == pytest.approx((1, lasting), abs=0.05)
@@ -159,7 +159,7 @@ class Bumps(Drift):
 def test_rare_blips_do_not_shorten_the_noise():
     env = make_vec_env(Bumps, 128, workers=1, env_kwargs={"correlations": (0.85, 0, 0, 0)})
     agent = TRPO("MlpPolicy", env, n_steps=32, effort=0.01, seed=0).learn(4096)
-    assert agent.trainer.course.persistence == pytest.approx(0.85, abs=0.05)
+    assert agent.trainer.scheduler.persistence == pytest.approx(0.85, abs=0.05)
 
 
 class Effort(Clock):
@@ -194,7 +194,7 @@ class Prize(Effort):
 def test_a_price_on_effort_does_not_end_the_search_for_a_prize(prizes, unit, share):
     env = Prize(prizes, unit=unit, ending="truncated")
     agent = TRPO("MlpPolicy", env, planned_steps=10**7, seed=0).learn(512)
-    assert agent.trainer.now().explorers == pytest.approx(share, abs=1e-3)
+    assert agent.trainer.schedule().explorers == pytest.approx(share, abs=1e-3)
 
 
 @pytest.mark.parametrize(("ending", "share"), [("truncated", 1 - 0.2 / 0.75), ("terminated", 1 - 0.2 / 0.25)])
@@ -203,7 +203,7 @@ def test_blind_choices_last_longer_where_no_fall_punishes_them(ending, share):
     env.action_space = gym.spaces.Discrete(3)
     env = gym.wrappers.TransformReward(env, lambda _: -next(prices))
     trainer = TRPO("MlpPolicy", env, planned_steps=2560, seed=0).learn(768).trainer
-    assert trainer.now().explorers == pytest.approx(share)
+    assert trainer.schedule().explorers == pytest.approx(share)
 
 
 @pytest.mark.parametrize(
@@ -233,7 +233,7 @@ def test_where_nothing_terminates_the_actor_lets_q_look_around_first(prizes, end
 def test_an_actor_that_has_set_off_does_not_wait_again():
     agent = TRPO("MlpPolicy", Prize(9999, ending="truncated"), n_steps=1000, effort=0.01, seed=0).learn(1000)
     agent.trainer.begin(1000, 10**7, is_whole=False, planned=None)
-    assert agent.trainer.now().kl_bound > 0
+    assert agent.trainer.schedule().kl_bound > 0
 
 
 @pytest.mark.parametrize(
@@ -243,7 +243,7 @@ def test_an_actor_that_has_set_off_does_not_wait_again():
 def test_the_first_horizon_reaches_no_further_than_a_fall_and_a_prize_is_none(prizes, length, can_fall, horizon):
     env = gym.wrappers.TransformReward(Prize(prizes, length), lambda reward: max(reward, 1))
     env = gym.wrappers.TransformObservation(env, np.zeros_like, env.observation_space)  # the slowest pace
-    now = TRPO("MlpPolicy", env, planned_steps=10**7, seed=0).learn(256).trainer.now()
+    now = TRPO("MlpPolicy", env, planned_steps=10**7, seed=0).learn(256).trainer.schedule()
     assert now.can_fall == can_fall and 1 / (1 - now.gamma) == pytest.approx(horizon, rel=0.01)
 
 
@@ -268,7 +268,7 @@ def test_noise_that_makes_an_early_end_best_is_cut_to_cost_half_of_the_reward(op
     agent.learn(1)
     assert ("its log std falls" in capsys.readouterr().out) == is_cut
     expected = math.log(0.5 / (0.5 * 8)) / 2 if is_cut else agent.log_std_init
-    assert agent.trainer.course.noise_target == pytest.approx(expected + math.log(0.2), abs=0.03)
+    assert agent.trainer.scheduler.noise_target == pytest.approx(expected + math.log(0.2), abs=0.03)
 
 
 def test_on_policy_weights_bring_back_the_score_gradient(tmp_path):
@@ -286,7 +286,7 @@ def test_on_policy_weights_bring_back_the_score_gradient(tmp_path):
 def test_qs_horizons_and_an_explorers_holds_follow_that_pace(kept, horizons, trace, hold):
     env = make_vec_env(Drift, 128, workers=1, env_kwargs={"correlations": (kept,) * 4, "max_episode_steps": 1000})
     trainer = TRPO("MlpPolicy", env, n_steps=32, effort=0.01, critic_layers=(), stagger=False).learn(4096).trainer
-    first, last = (trainer.course.now(trainer.recipe, trainer.task, (at, at + 1), 0) for at in (0, 4096))
+    first, last = (trainer.scheduler.schedule(trainer.recipe, trainer.task, (at, at + 1), 0) for at in (0, 4096))
     assert [1 / (1 - now.gamma) for now in (first, last)] == pytest.approx(horizons, rel=0.1)
     assert first.gae_lambda == pytest.approx(trace, abs=0.03)
 

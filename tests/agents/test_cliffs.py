@@ -169,7 +169,7 @@ def test_longer_rollouts_keep_the_work_for_each_sample_and_effort_multiplies_it(
         now = (
             TRPO("MlpPolicy", make_vec_env(Points, 16), planned_steps=10**6, **PATHWISE, **settings)
             .learn(1)
-            .trainer.now()
+            .trainer.schedule()
         )
         return np.array([now.rounds, now.rounds * now.critic_work])
 
@@ -183,7 +183,7 @@ def test_more_worlds_than_the_replay_holds_train():
 
 def test_a_policy_is_opened_without_room_for_its_replay(curvrl, tmp_path):
     curvrl(f"train --env toy_envs:Point --gradient pathwise {TINY} --steps 32 --out run")
-    assert not load_policy(tmp_path / "run")._agent.trainer.memory.capacity
+    assert not load_policy(tmp_path / "run")._agent.trainer.buffer.capacity
 
 
 def test_random_parameters_return_from_a_zip_with_their_actions(tmp_path):

@@ -158,7 +158,7 @@ def test_saturated_actions_stay_in_bounds_and_any_key_is_exported(tmp_path):
 
 
 def steps_of(agent):
-    memory = agent.trainer.memory
+    memory = agent.trainer.buffer
     rows = np.arange(memory.first, memory.total)
     rows = rows[memory.after(rows) > rows]
     return np.column_stack([memory.read(name, rows) for name in ("observations", "actions", "rewards")])

@@ -25,10 +25,10 @@ SMALL = {"actor_layers": (32,), "critic_layers": (32, 32), "batch_size": 64, "se
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_relabelled_goal_is_of_its_own_episode_and_has_the_environments_verdict(workers, monkeypatch):
     agent = TRPO("MlpPolicy", make_vec_env(Reach, 4, 0, workers=workers), n_critic_updates=0, **SMALL).learn(512)
-    trainer, memory, drawn = agent.trainer, agent.trainer.memory, []
+    trainer, memory, drawn = agent.trainer, agent.trainer.buffer, []
     monkeypatch.setattr(type(trainer.policy), "features", lambda _, raw: drawn.append(raw) or raw["id"])
     runs, _, rewards, terminated = trainer.critic._draw(
-        trainer.policy, memory, 500, trainer.now(), np.random.default_rng(0)
+        trainer.policy, memory, 500, trainer.schedule(), np.random.default_rng(0)
     )
     seen = {key: own.reshape(len(rewards) + 1, -1) for key, own in drawn[0].items()}
     is_met = np.abs(seen["achieved_goal"][1:] - seen["desired_goal"][1:]) <= 0.1
@@ -51,11 +51,11 @@ def test_the_actor_is_given_no_goal_that_is_achieved_already(monkeypatch):
     trainer = TRPO("MlpPolicy", make_vec_env(Stuck, 4, 0, workers=1), **SMALL | {"batch_size": 512}).learn(512).trainer
     features, drawn = type(trainer.policy).features, []
     monkeypatch.setattr(type(trainer.policy), "features", lambda own, raw: drawn.append(raw) or features(own, raw))
-    trainer.critic.objective(trainer.policy, trainer.memory, trainer.now(), np.random.default_rng(0))
-    seen, kept = drawn[0], trainer.memory.read("observations", np.arange(trainer.memory.total))
+    trainer.critic.objective(trainer.policy, trainer.buffer, trainer.schedule(), np.random.default_rng(0))
+    seen, kept = drawn[0], trainer.buffer.read("observations", np.arange(trainer.buffer.total))
     is_real, can_move = np.isin(seen["desired_goal"], kept["desired_goal"]), seen["id"] > 0
     assert is_real[~can_move].all() and is_real[can_move].mean() == pytest.approx(0.2, abs=0.06)
-    assert 0.95 <= trainer.now().gamma <= 0.98  # though episodes have terminated
+    assert 0.95 <= trainer.schedule().gamma <= 0.98  # though episodes have terminated
 
 
 def test_bits_are_flipped_from_relabelled_goals_under_sb3s_spelling():
@@ -178,7 +178,7 @@ def test_the_command_clones_sb3s_sac_and_steps_with_rewards_are_replayed(curvrl,
     np.savez("shown.npz", **demonstrations(40), rewards=np.full(40, 7), terminations=np.arange(40) % 4 == 3)
     flags = "--gradient pathwise --actor-layers 4 --n-envs 1 --n-steps 4 --steps 4 --eval-episodes 0"
     curvrl(f"train --env toy_envs:Point {flags} --imitate shown.npz --out run")
-    memory = TRPO.load(tmp_path / "run").trainer.memory
+    memory = TRPO.load(tmp_path / "run").trainer.buffer
     assert np.count_nonzero(memory.read("rewards", np.arange(memory.total)) == 7) == 40
 
 

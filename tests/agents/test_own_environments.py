@@ -71,7 +71,7 @@ def test_the_gradient_fisher_matrix_and_kl_are_those_of_the_masked_distribution(
     agent = TRPO(
         "MlpPolicy", env, n_steps=8, provider=Spy(), preset="plain", normalize_advantage=False, policy_kwargs=shape
     )
-    buffer, masks = collect(agent), agent.trainer.memory.read("masks", agent.trainer.memory.recent[-1].ravel())
+    buffer, masks = collect(agent), agent.trainer.buffer.read("masks", agent.trainer.buffer.recent[-1].ravel())
     network = torch.nn.Sequential(agent.policy.mlp_extractor.policy_net, agent.policy.action_net)
     inputs = torch.tensor(buffer.observations).flatten(0, 1)
     start = torch.nn.utils.parameters_to_vector(network.parameters())
@@ -124,7 +124,7 @@ def test_no_reset_step_is_learned_from_and_a_time_limit_sees_the_last_observatio
     agent = TRPO("MlpPolicy", env, gradient="score", n_steps=10, gamma=0.9, gae_lambda=0, normalize=False)
     collect(agent, callback())
     found, runs = estimate(agent)
-    seen = torch.tensor(agent.trainer.memory.read("observations", runs.rows[runs.is_step]))
+    seen = torch.tensor(agent.trainer.buffer.read("observations", runs.rows[runs.is_step]))
     assert set(seen.flatten().tolist()) == {0, 1, 2, 3}
     returns = torch.tensor((found.advantages + found.values)[runs.is_step])
     assert_close(returns, 1 + 0.9 * agent.policy.predict_values(seen + 1).flatten())

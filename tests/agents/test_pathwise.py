@@ -16,9 +16,9 @@ from toy_envs import Cards, Clock, Echo, Point
 from toy_providers import NAMES
 
 from curvrl.agents import NPG, TRPO
-from curvrl.agents.memory import samplers
-from curvrl.agents.memory.store import Store
-from curvrl.agents.update.objective import Likelihood, Objective
+from curvrl.agents.buffers import samplers
+from curvrl.agents.buffers.replay import ReplayBuffer
+from curvrl.agents.natural_step.objective import Likelihood, Objective
 from curvrl.envs import make_vec_env
 
 SMALL = {"gradient": "pathwise", "actor_layers": (16,), "critic_layers": (32, 32), "batch_size": 64, "seed": 0}
@@ -59,11 +59,11 @@ def test_on_a_linear_system_the_gradient_is_that_of_the_closed_form():
     trainer = agent.learn(256 * 24).trainer
     trainer.critic.load_state_dict(trainer.critic.state_dict() | {"entropy_weight": 0})
     agent.batch_size = 4096
-    objective = trainer.critic.objective(trainer.policy, trainer.memory, trainer.now(), np.random.default_rng(0))
+    objective = trainer.critic.objective(trainer.policy, trainer.buffer, trainer.schedule(), np.random.default_rng(0))
     gain = dict(zip(objective.actor.layout.names, objective.actor.layout.split(objective.gradient), strict=True))
 
     # With u near 0, V = -px² with p = 1 / (1 - 0.64γ), so dQ/du = -1.6γpx and the gain's gradient is that times x.
-    states = trainer.memory.read("observations", samplers.steps(trainer.memory, 4096, np.random.default_rng(0)))
+    states = trainer.buffer.read("observations", samplers.steps(trainer.buffer, 4096, np.random.default_rng(0)))
     through_tanh = (1 - torch.tanh(math.exp(-1.5) * torch.randn(100_000)) ** 2).mean().item()
     expected = -1.6 * 0.5 / (1 - 0.64 * 0.5) * np.mean(states**2) * through_tanh
     assert gain["action_net.weight"][0, 0].item() == pytest.approx(expected, rel=0.15)
@@ -73,7 +73,7 @@ def test_on_a_linear_system_the_gradient_is_that_of_the_closed_form():
 @pytest.mark.parametrize("ending", ["truncated", "terminated"])
 def test_windows_stay_in_their_episodes_and_only_a_time_limit_is_bootstrapped(ending, callback):
     agent = TRPO("MlpPolicy", make_vec_env(Clock, 2, workers=1, env_kwargs={"ending": ending}), n_steps=6, **SMALL)
-    agent.stagger, agent.trainer.memory = False, (memory := Store(20))
+    agent.stagger, agent.trainer.buffer = False, (memory := ReplayBuffer(20))
     for _ in range(4):  # the ring wraps around
         collect(agent, callback())
     runs = samplers.windows(memory, 500, 3, np.random.default_rng(0))
@@ -84,7 +84,7 @@ def test_windows_stay_in_their_episodes_and_only_a_time_limit_is_bootstrapped(en
 
 def test_windows_are_no_longer_than_most_episodes():
     agent = TRPO("MlpPolicy", make_vec_env(Echo, 8, workers=1), n_steps=8, **SMALL).learn(64)
-    runs = samplers.windows(agent.trainer.memory, 500, 24, np.random.default_rng(0))
+    runs = samplers.windows(agent.trainer.buffer, 500, 24, np.random.default_rng(0))
     assert runs.is_step.all() and 500 <= runs.rows.size < 700
 
 
@@ -103,7 +103,7 @@ def test_q_is_logged_beside_the_returns_that_followed_also_in_short_episodes(end
     trainer = TRPO("MlpPolicy", env, gamma=0.5, stagger=False, **SMALL).learn(1280).trainer
     for layer in trainer.critic.last_layers(trainer.policy):
         layer.weight.data[:], layer.bias.data[:] = 0, 10
-    trainer.critic.review(trainer.policy, trainer.memory, trainer.now())
+    trainer.critic.review(trainer.policy, trainer.buffer, trainer.schedule())
     assert [trainer.critic.stats[tag] for tag in ("train/q", "train/q_real")] == pytest.approx([10, real], rel=0.03)
 
 
@@ -118,7 +118,9 @@ def test_a_second_critic_sets_in_once_there_is_something_to_lose(ending, count, 
 
     trainer, agent.gamma, agent.gae_lambda = agent.trainer, 0.5, 0
     agent.policy.q_target[1][-1].bias.data -= 1000
-    targets = trainer.critic._examples(trainer.policy, trainer.memory, 64, 1, trainer.now(), np.random.default_rng(0))
+    targets = trainer.critic._examples(
+        trainer.policy, trainer.buffer, 64, 1, trainer.schedule(), np.random.default_rng(0)
+    )
     assert (targets[1].min() < -400) == is_wary
 
 
@@ -151,7 +153,7 @@ def test_it_learns_a_choice_among_those_that_masks_allow():
 def test_a_step_toward_the_chances_of_choices_goes_halfway_to_their_likelihoods_top(algorithm):
     trainer = algorithm("MlpPolicy", "CartPole-v1", provider="cg", target_kl=10, **SMALL).trainer
     actor = linearised(trainer.policy, torch.randn(9, 4, generator=torch.Generator().manual_seed(0)))
-    chances, now = torch.tensor([[0.55, 0.45]] * 9), trainer.now()
+    chances, now = torch.tensor([[0.55, 0.45]] * 9), trainer.schedule()
     objective = Objective(trainer.policy, actor, actor.fisher_of(None), Likelihood(chances), now)
     trainer._step(objective, now, False)
     step = actor.layout.read() - actor.params
@@ -183,15 +185,15 @@ def test_an_actor_that_can_fall_forgets_an_input_that_tells_it_nothing(ending, i
     agent.learn(1024)
     before = weight[:, 1].clone()
     agent.learn(1, reset_num_timesteps=False)
-    assert_close(weight[:, 1], before * (1 - decay) ** agent.trainer.now().rounds)
+    assert_close(weight[:, 1], before * (1 - decay) ** agent.trainer.schedule().rounds)
 
 
 def test_a_young_critic_works_hardest_however_the_run_is_cut_into_calls():
     trainer = TRPO("MlpPolicy", Point(), n_steps=1024).trainer
 
     def batches(earlier, steps, **changes):
-        trainer.course.earlier_steps = earlier
-        now = trainer.course.now(trainer.recipe.changed(changes), trainer.task, (steps - 1024, steps), 1)
+        trainer.scheduler.earlier_steps = earlier
+        now = trainer.scheduler.schedule(trainer.recipe.changed(changes), trainer.task, (steps - 1024, steps), 1)
         return now.rounds * now.critic_work
 
     assert [batches(0, steps) for steps in (2048, 50_000, 200_000, 10**7)] == [256, 128, 64, 32]
@@ -200,14 +202,14 @@ def test_a_young_critic_works_hardest_however_the_run_is_cut_into_calls():
 
 
 def test_the_replay_favours_its_newest_quarter():
-    (store := Store(1000)).extend(1000, 1000, row_size=4)
+    (store := ReplayBuffer(1000)).extend(1000, 1000, row_size=4)
     store.write(np.arange(999), gaps=1)
     drawn = samplers.steps(store, 20_000, np.random.default_rng(0))
     assert np.mean(drawn >= 750) == pytest.approx(0.5, abs=0.02)
 
 
 def test_the_replay_has_a_bound_in_bytes():
-    (store := Store(10**9)).extend(1, 0, row_size=40_000)
+    (store := ReplayBuffer(10**9)).extend(1, 0, row_size=40_000)
     assert store.capacity == 50_000
 
 

@@ -99,7 +99,7 @@ def test_the_gradient_is_that_of_both_rollouts_and_the_fisher_that_of_the_newest
 def test_only_the_last_rollouts_are_kept():
     agent = make_agent(reused_rollouts=2)
     actions = [collect(agent).actions.ravel() for _ in range(5)]
-    memory = agent.trainer.memory
+    memory = agent.trainer.buffer
     np.testing.assert_array_equal([memory.read("actions", rows).ravel() for rows in memory.recent], actions[2:])
     assert memory.capacity < 6 * STEPS * WORLDS
 
@@ -109,7 +109,7 @@ def test_a_new_run_or_environment_reuses_nothing(new_env, reset, kept):
     agent = TRPO("MlpPolicy", "Pendulum-v1", n_steps=8, reused_rollouts=3).learn(16)
     if new_env:
         agent.set_env(gym.make("Pendulum-v1", g=1))
-    assert len(agent.learn(8, reset_num_timesteps=reset).trainer.memory.recent) == kept
+    assert len(agent.learn(8, reset_num_timesteps=reset).trainer.buffer.recent) == kept
 
 
 def test_advantages_that_a_callback_sets_are_the_only_ones():
@@ -138,7 +138,7 @@ def test_a_callback_can_compute_the_advantages_again_and_edit_the_samples(needs_
         next(buffer.get(None))  # which reorders it
 
     agent = make_agent(reused_rollouts=0).learn(1, AtRolloutEnd(again, needs_each_step))
-    memory = agent.trainer.memory
+    memory = agent.trainer.buffer
     assert not memory.read("observations", memory.recent[-1]).any()
     np.testing.assert_array_equal(
         memory.read("actions", memory.recent[-1]).swapaxes(0, 1).reshape(-1, 2), agent.rollout_buffer.actions

@@ -14,8 +14,8 @@ from toy_envs import Anything, Order, Recall
 from toy_providers import NAMES
 
 from curvrl.agents import TRPO
-from curvrl.agents.memory.samplers import Runs, actor_batch
-from curvrl.agents.update.fisher import linearise
+from curvrl.agents.buffers.samplers import Runs, actor_batch
+from curvrl.agents.natural_step.fisher import linearise
 from curvrl.envs import make_vec_env
 from curvrl.envs.pool.parts import leaf, leaves, nested
 
@@ -65,7 +65,7 @@ def test_the_fisher_matrix_is_the_dense_hessian_of_the_kl(memory):
     buffer = collect(agent)
     actor = linearise(
         trainer.policy,
-        actor_batch(trainer.policy, trainer.memory, Runs.of(trainer.memory, trainer.memory.recent[-1]))[0],
+        actor_batch(trainer.policy, trainer.buffer, Runs.of(trainer.buffer, trainer.buffer.recent[-1]))[0],
     )
     if memory:
         last = by_torchs_gru(network, buffer)

@@ -65,7 +65,7 @@ def test_a_file_gives_its_stored_actions_values_and_probabilities(name):
 @torch.no_grad()
 def test_masks_noise_q_and_the_replay_are_as_stored(name):
     agent, stored = TRPO.load(FIXTURES / "format2" / name), MORE[name]
-    raw, policy, memory = observations(agent.observation_space), agent.policy, agent.trainer.memory
+    raw, policy, memory = observations(agent.observation_space), agent.policy, agent.trainer.buffer
     seen = torch.tensor(raw)
     if "masks" in name:
         masks = np.tile([True, False, True, False, False, True, True, False], (3, 1))
@@ -99,7 +99,7 @@ def test_those_runs_go_on(curvrl, tmp_path, name):
     curvrl(f"train --resume run --steps {before.num_timesteps + 64}")
     after = TRPO.load(run)
     assert (after.trainer.updates, after.recipe) == (PLAYED[name]["updates"] + 1, before.recipe)
-    assert len(after.trainer.memory) >= len(before.trainer.memory)
+    assert len(after.trainer.buffer) >= len(before.trainer.buffer)
 
 
 @pytest.mark.filterwarnings("ignore:A zip holds no replay")
@@ -139,7 +139,7 @@ def test_a_run_finds_its_own_file_after_a_move(curvrl, tmp_path):
 
 
 def test_the_rewards_of_single_steps_come_back_from_a_replay_of_sums():
-    memory = TRPO.load(FIXTURES / "format2" / "falling").trainer.memory
+    memory = TRPO.load(FIXTURES / "format2" / "falling").trainer.buffer
     rows = np.arange(memory.first, memory.total)
     rows = rows[memory.after(rows) > rows]
     ages, later = (memory.read("observations", own).reshape(len(rows), -1)[:, -1] for own in (rows, memory.after(rows)))
@@ -189,7 +189,7 @@ def test_a_pathwise_run_goes_on_with_its_replay_and_its_critic(curvrl, tmp_path,
     stored = read_checkpoint(run / "latest.ckpt")["agent"]["critic"]
     curvrl(f"train --resume run --steps {steps + 64}")
     after = TRPO.load(run)
-    assert after.trainer.memory.total > stored["replayed"] and len(after.trainer.memory) >= min(
+    assert after.trainer.buffer.total > stored["replayed"] and len(after.trainer.buffer) >= min(
         stored["replayed"], 1000
     )
     assert after.state_dict()["critic_optimizer"]["state"][0]["step"] > stored["optimizer"]["state"][0]["step"]

@@ -48,7 +48,7 @@ class Recorder(BaseCallback, KVWriter):
         self._steps = agent.num_timesteps  # of whole updates only
         self._started = time.monotonic() - seconds_before
         self._best_score, self._unseen = best_score, set(config.log_info)
-        self._replayed = agent.trainer.memory.total if agent.num_timesteps else 0  # rows that are in the folder
+        self._replayed = agent.trainer.buffer.total if agent.num_timesteps else 0  # rows that are in the folder
         self._saved_at = self._told_at = -math.inf
         self._events = EventWriter(folder)
         agent.set_logger(Logger(None, [self]))
@@ -84,7 +84,7 @@ class Recorder(BaseCallback, KVWriter):
 
     def save(self) -> Status:
         if (
-            memory := self._agent.trainer.memory
+            memory := self._agent.trainer.buffer
         ).size:  # first, so that no checkpoint counts on rows that are not there
             self._replayed = save_replay(memory, self._folder, self._replayed)
         self._write_checkpoint(LATEST)
@@ -123,7 +123,8 @@ class Recorder(BaseCallback, KVWriter):
         if limit is not None:
             rank = [
                 min(
-                    limit - (evaluation["mean_cost"] if evaluation else self._agent.trainer.course.limit.episode_cost),
+                    limit
+                    - (evaluation["mean_cost"] if evaluation else self._agent.trainer.scheduler.limit.episode_cost),
                     0,
                 ),
                 score,

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from curvrl.agents.natural_step.fisher import Linearised
 from curvrl.agents.policy.policy import Policy
-from curvrl.agents.recipe.now import Now
-from curvrl.agents.update.fisher import Linearised
+from curvrl.agents.recipe.schedule import Schedule
 from curvrl.curvature import Curvature
 from curvrl.curvature.base import Tensors
 from curvrl.curvature.rescaled import Rescaled
@@ -56,10 +56,12 @@ class Objective:
 
     decay: Tensor | float = 0.0
 
-    def __init__(self, policy: Policy, actor: Linearised, fisher: Curvature, measure: Measure, now: Now) -> None:
-        self.actor, self._policy, self._measure, self._now = actor, policy, measure, now
+    def __init__(
+        self, policy: Policy, actor: Linearised, fisher: Curvature, measure: Measure, schedule: Schedule
+    ) -> None:
+        self.actor, self._policy, self._measure, self._now = actor, policy, measure, schedule
         self.has_top = isinstance(measure, Likelihood)
-        known = (measure.slopes / len(measure.slopes),) if isinstance(measure, Linear) and not now.ent_coef else ()
+        known = (measure.slopes / len(measure.slopes),) if isinstance(measure, Linear) and not schedule.ent_coef else ()
         with torch.set_grad_enabled(not known):
             outputs = actor.outputs if known else tuple(output.detach().requires_grad_() for output in actor.outputs)
             measured, added = measure(outputs), self._bonus(outputs)
@@ -82,14 +84,14 @@ class Objective:
 
         Out there every sampled action is clipped to the same value, so no advantage would bring the mean back.
         """
-        policy, now, parts = self._policy, self._now, self._policy.parts
-        bonus = now.ent_coef and now.ent_coef * policy.head.entropy(outputs).mean()
-        if policy.network.squash_output or not (now.recipe.bound_coef and parts.quantities):
+        policy, schedule, parts = self._policy, self._now, self._policy.parts
+        bonus = schedule.ent_coef and schedule.ent_coef * policy.head.entropy(outputs).mean()
+        if policy.network.squash_output or not (schedule.recipe.bound_coef and parts.quantities):
             return bonus
         means = outputs[0][:, : parts.quantities]
         excess = means - means.detach().clamp(means.new_tensor(parts.low), means.new_tensor(parts.high))
         excess = excess if policy.action_scale is None else excess / policy.action_scale
-        return bonus - now.recipe.bound_coef * excess.square().sum() / len(excess)
+        return bonus - schedule.recipe.bound_coef * excess.square().sum() / len(excess)
 
     def _parameter_units(self) -> Tensor | None:
         """How far each parameter moves for a move of 1 in a policy whose actions go from -1 to 1."""
@@ -101,13 +103,15 @@ class Objective:
         return layout.join([torch.ones_like(own) * units.get(id(own), 1) for own in layout.parameters])
 
 
-def smaller_fisher(actor: Linearised, rows: int, new: int, now: Now, random: np.random.Generator) -> Curvature:
+def smaller_fisher(
+    actor: Linearised, rows: int, new: int, schedule: Schedule, random: np.random.Generator
+) -> Curvature:
     """The gradient needs the samples more than the damped Fisher matrix does, whose products are the cost.
 
     The first `new` of the `rows` are the newest.
     """
     fewest = _FEWEST_IN_FISHER * rows // len(actor.outputs[0])  # a row may be a window
-    size, device = max(round(new * (now.recipe.fisher_share or 1)), fewest, 1), actor.params.device
+    size, device = max(round(new * (schedule.recipe.fisher_share or 1)), fewest, 1), actor.params.device
     if size < new:
         return actor.fisher_of(torch.as_tensor(random.choice(rows, size, replace=False), device=device))
     return actor.fisher_of(None if new == rows else torch.arange(new, device=device))

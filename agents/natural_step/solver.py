@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from curvrl.agents.update.objective import Objective
+from curvrl.agents.natural_step.objective import Objective
 from curvrl.errors import TrainingError
 from curvrl.providers import Direction, Provider
 from curvrl.providers.base import UnusableDirection, checked_direction, to_device

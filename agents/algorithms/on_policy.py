@@ -10,13 +10,13 @@ import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 
-from curvrl.agents.critics.base import Critic
-from curvrl.agents.memory.samplers import Runs, actor_batch
-from curvrl.agents.memory.store import Store
+from curvrl.agents.algorithms.base import Critic
+from curvrl.agents.buffers.replay import ReplayBuffer
+from curvrl.agents.buffers.samplers import Runs, actor_batch
+from curvrl.agents.natural_step.fisher import linearise, parameters_behind
+from curvrl.agents.natural_step.objective import Objective, smaller_fisher
 from curvrl.agents.policy.policy import Inputs, Policy
-from curvrl.agents.recipe.now import Now
-from curvrl.agents.update.fisher import linearise, parameters_behind
-from curvrl.agents.update.objective import Objective, smaller_fisher
+from curvrl.agents.recipe.schedule import Schedule
 from curvrl.dense.stack import descend
 from curvrl.envs.worlds.batches import each
 
@@ -39,23 +39,25 @@ class ValueCritic(Critic):
         ).predict_values is ActorCriticPolicy.predict_values
         return [network.value_net] if is_last and isinstance(network.value_net, nn.Linear) else []
 
-    def observe(self, policy: Policy, memory: Store, goes_on: np.ndarray, now: Now) -> None:
+    def observe(self, policy: Policy, buffer: ReplayBuffer, goes_on: np.ndarray, schedule: Schedule) -> None:
         self.given = None
-        super().observe(policy, memory, goes_on, now)
+        super().observe(policy, buffer, goes_on, schedule)
 
-    def objective(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Objective:
+    def objective(
+        self, policy: Policy, buffer: ReplayBuffer, schedule: Schedule, random: np.random.Generator
+    ) -> Objective:
         # Earlier rollouts would lack the user's edit.
-        rollouts = [Runs.of(memory, rows) for rows in memory.recent[: -2 if self.given else None : -1]]
-        batches = [actor_batch(policy, memory, runs, now.recipe.sub_sampling_factor) for runs in rollouts]
+        rollouts = [Runs.of(buffer, rows) for rows in buffer.recent[: -2 if self.given else None : -1]]
+        batches = [actor_batch(policy, buffer, runs, schedule.recipe.sub_sampling_factor) for runs in rollouts]
         inputs = Inputs._make(
             None if own[0] is None else each(lambda *all: torch.cat(all), *own)
             for own in zip(*(own for own, _ in batches), strict=True)
         )
         actor, head = linearise(policy, inputs), policy.head
         rows = np.concatenate([runs.rows[places] for runs, (_, places) in zip(rollouts, batches, strict=True)])
-        actions = torch.as_tensor(memory.read("actions", rows)).to(actor.params)
+        actions = torch.as_tensor(buffer.read("actions", rows)).to(actor.params)
         present = head.log_prob(actor.outputs, actions)
-        before = memory.read("log_probs", rows)
+        before = buffer.read("log_probs", rows)
         if policy.network.squash_output:  # SB3 counts the slope of its tanh, and a head does not
             before = before + np.log(1 + 1e-6 - np.square(actions.numpy(force=True))).sum(1)
         ratios = np.exp(np.minimum(present.numpy(force=True) - before, math.log(_MAX_WEIGHT)))
@@ -67,7 +69,7 @@ class ValueCritic(Critic):
             cuts = np.ones(runs.rows.shape, np.float32)
             if start:
                 cuts[places] = np.minimum(ratios[start : start + len(places[0])], 1)
-            estimate = self.estimate(policy, memory, runs, now, cuts)
+            estimate = self.estimate(policy, buffer, runs, schedule, cuts)
             advantages = estimate.advantages
             if not start:
                 advantages, returns = self.given or (advantages, advantages + estimate.values)
@@ -77,21 +79,27 @@ class ValueCritic(Critic):
         self._actor_parameters = actor.layout.parameters
         weights, gains = (torch.as_tensor(own).to(present) for own in (ratios / ratios.mean(), np.concatenate(found)))
         gains = gains / (self.scale.size or 1)
-        if now.recipe.normalize_advantage and len(gains) > 1:
+        if schedule.recipe.normalize_advantage and len(gains) > 1:
             gains = (gains - (weights * gains).mean()) / (gains.std() + 1e-8)
-        fisher, weighted = smaller_fisher(actor, inputs.size, batches[0][0].size, now, random), weights * gains
+        fisher, weighted = smaller_fisher(actor, inputs.size, batches[0][0].size, schedule, random), weights * gains
         return Objective(
-            policy, actor, fisher, lambda outputs: weighted * (head.log_prob(outputs, actions) - present).exp(), now
+            policy,
+            actor,
+            fisher,
+            lambda outputs: weighted * (head.log_prob(outputs, actions) - present).exp(),
+            schedule,
         )
 
     @contextmanager
-    def fitting(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Iterator[None]:
+    def fitting(
+        self, policy: Policy, buffer: ReplayBuffer, schedule: Schedule, random: np.random.Generator
+    ) -> Iterator[None]:
         yield  # afterwards, since the step may change an extractor that the two share
-        (rows, returns), size = self._targets, now.recipe.batch_size
-        orders = [random.permutation(len(rows)) for _ in range(now.critic_work)]
+        (rows, returns), size = self._targets, schedule.recipe.batch_size
+        orders = [random.permutation(len(rows)) for _ in range(schedule.critic_work)]
         if not (batches := [order[start : start + size] for order in orders for start in range(0, len(rows), size)]):
             return
-        raw, states = memory.read("observations", rows), memory.read("states", rows)
+        raw, states = buffer.read("observations", rows), buffer.read("states", rows)
         with self.in_own_unit(policy) as unit:
             if policy.plain and policy.plain.value:
                 inputs, first = policy.critic_inputs(raw, states), np.zeros(len(rows), int)

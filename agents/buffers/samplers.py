@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from curvrl.agents.memory.store import Store
+from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.policy.policy import Inputs, Policy
 from curvrl.envs.worlds.batches import each
 
@@ -20,8 +20,8 @@ class Runs(NamedTuple):
     after: np.ndarray
 
     @staticmethod
-    def of(store: Store, rows: np.ndarray) -> "Runs":
-        return Runs(rows, store.after(rows))
+    def of(buffer: ReplayBuffer, rows: np.ndarray) -> "Runs":
+        return Runs(rows, buffer.after(rows))
 
     @property
     def is_step(self) -> np.ndarray:
@@ -35,22 +35,22 @@ class Runs(NamedTuple):
         return linked
 
 
-def steps(store: Store, count: int, random: np.random.Generator) -> np.ndarray:
+def steps(buffer: ReplayBuffer, count: int, random: np.random.Generator) -> np.ndarray:
     """The newest quarter of the rows gives half of them, since new rows would otherwise drown in the replay."""
-    rows, span = np.zeros(0, int), store.total - max(store.first, store.outdated)
+    rows, span = np.zeros(0, int), buffer.total - max(buffer.first, buffer.outdated)
     while len(rows) < count:
-        drawn = store.total - 1 - (span * random.random(count + count // 8 + 8) ** 2).astype(int)
-        rows = np.concatenate([rows, drawn[store.after(drawn) > drawn]])
+        drawn = buffer.total - 1 - (span * random.random(count + count // 8 + 8) ** 2).astype(int)
+        rows = np.concatenate([rows, drawn[buffer.after(drawn) > drawn]])
     return rows[:count]
 
 
-def windows(store: Store, count: int, length: int, random: np.random.Generator) -> Runs:
+def windows(buffer: ReplayBuffer, count: int, length: int, random: np.random.Generator) -> Runs:
     """Runs of up to `length` that stay within their episodes, with `count` steps or a few more in all."""
     chains, found = list[np.ndarray](), 0
     while found < count:
-        chain = [steps(store, (count - found) // length + 1 + count // (8 * length), random)]
+        chain = [steps(buffer, (count - found) // length + 1 + count // (8 * length), random)]
         for _ in range(length):
-            following = store.after(chain[-1])
+            following = buffer.after(chain[-1])
             if not chains and 3 * np.count_nonzero(following > chain[-1]) < len(following):
                 length = len(chain) - 1  # the rest would be mostly padding, which costs as much as steps do
                 break
@@ -61,12 +61,14 @@ def windows(store: Store, count: int, length: int, random: np.random.Generator) 
     return Runs(rows[:-1], rows[1:])
 
 
-def actor_batch(policy: Policy, memory: Store, runs: Runs, stride: int = 1) -> tuple[Inputs, tuple[np.ndarray, ...]]:
+def actor_batch(
+    policy: Policy, buffer: ReplayBuffer, runs: Runs, stride: int = 1
+) -> tuple[Inputs, tuple[np.ndarray, ...]]:
     """The actor's inputs, and the step and the world of each sample that they give."""
     if not policy.state_size:
         places = tuple(own[::stride] for own in runs.is_step.nonzero())
         return policy.inputs(
-            memory.read("observations", runs.rows[places]), memory.read("masks", runs.rows[places])
+            buffer.read("observations", runs.rows[places]), buffer.read("masks", runs.rows[places])
         ), places
     steps, worlds = runs.rows.shape
     count = math.ceil(steps / _WINDOW)
@@ -75,9 +77,9 @@ def actor_batch(policy: Policy, memory: Store, runs: Runs, stride: int = 1) -> t
     rows, is_sample, starts = runs.rows[at], runs.is_step[at] & (times < steps), ~np.roll(runs.goes_on, 1, 0)[at]
     starts[:, 0] = False  # the stored state is already blank at an episode's start
     seen = each(
-        lambda part: part.view(*rows.shape, *part.shape[1:]), policy.tensors(memory.read("observations", rows.ravel()))
+        lambda part: part.view(*rows.shape, *part.shape[1:]), policy.tensors(buffer.read("observations", rows.ravel()))
     )
-    rest = memory.read("masks", rows), memory.read("states", rows[:, 0]), starts, is_sample
+    rest = buffer.read("masks", rows), buffer.read("states", rows[:, 0]), starts, is_sample
     tensors = (None if own is None else torch.as_tensor(own, device=policy.network.device) for own in rest)
     return Inputs._make([seen, *tensors]), tuple(own[is_sample] for own in at)
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from curvrl.agents.memory.samplers import Runs, traced
-from curvrl.agents.memory.store import Store
+from curvrl.agents.buffers.replay import ReplayBuffer
+from curvrl.agents.buffers.samplers import Runs, traced
+from curvrl.agents.natural_step.objective import Objective
 from curvrl.agents.policy.moments import Moments
 from curvrl.agents.policy.policy import Policy
-from curvrl.agents.recipe.now import Now
-from curvrl.agents.update.objective import Objective
+from curvrl.agents.recipe.schedule import Schedule
 
 Fitting = AbstractContextManager[None]
 _SETTLED = 0.05
@@ -73,29 +73,31 @@ class Critic(ABC):
     def last_layers(self, policy: Policy) -> Sequence[nn.Linear]: ...
 
     @abstractmethod
-    def objective(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Objective: ...
+    def objective(
+        self, policy: Policy, buffer: ReplayBuffer, schedule: Schedule, random: np.random.Generator
+    ) -> Objective: ...
 
     @abstractmethod
-    def fitting(self, policy: Policy, memory: Store, now: Now, random: np.random.Generator) -> Fitting:
+    def fitting(self, policy: Policy, buffer: ReplayBuffer, schedule: Schedule, random: np.random.Generator) -> Fitting:
         """The actor takes its step in this context, and by its end the critic has been fitted."""
 
-    def can_start(self, memory: Store) -> bool:
+    def can_start(self, buffer: ReplayBuffer) -> bool:
         return True
 
-    def review(self, policy: Policy, memory: Store, now: Now) -> None:  # noqa: B027
+    def review(self, policy: Policy, buffer: ReplayBuffer, schedule: Schedule) -> None:  # noqa: B027
         """Add the `stats` that are too costly for every update."""
 
-    def has_settled(self, policy: Policy, memory: Store, now: Now) -> bool:
+    def has_settled(self, policy: Policy, buffer: ReplayBuffer, schedule: Schedule) -> bool:
         """Whether its values are near the returns that they imply for the newest rollout."""
-        estimate = self.estimate(policy, memory, Runs.of(memory, memory.recent[-1]), now)
+        estimate = self.estimate(policy, buffer, Runs.of(buffer, buffer.recent[-1]), schedule)
         return bool(np.square(estimate.advantages).mean() < _SETTLED * estimate.values.var())
 
-    def observe(self, policy: Policy, memory: Store, goes_on: np.ndarray, now: Now) -> None:
+    def observe(self, policy: Policy, buffer: ReplayBuffer, goes_on: np.ndarray, schedule: Schedule) -> None:
         """Take in the newest rollout's rewards."""
         before, was_doubted = self.scale.size, self.scale.sums.is_on_trial
-        if now.recipe.normalize:
-            self.scale.add(self._unclipped(policy, memory, memory.recent[-1], now), goes_on, now.gamma)
-        size = self.scale.size if now.recipe.normalize else 1.0
+        if schedule.recipe.normalize:
+            self.scale.add(self._unclipped(policy, buffer, buffer.recent[-1], schedule), goes_on, schedule.gamma)
+        size = self.scale.size if schedule.recipe.normalize else 1.0
         factor = size if self.unit is None else self.unit
         if was_doubted and before and self.scale.sums.has_new_unit:
             factor *= size / before
@@ -103,20 +105,26 @@ class Critic(ABC):
             self.rescale(policy, factor)
             self.unit = 1.0
 
-    def rewards(self, policy: Policy, memory: Store, rows: np.ndarray, now: Now) -> np.ndarray:
-        return self.scale.clipped(self._unclipped(policy, memory, rows, now))
+    def rewards(self, policy: Policy, buffer: ReplayBuffer, rows: np.ndarray, schedule: Schedule) -> np.ndarray:
+        return self.scale.clipped(self._unclipped(policy, buffer, rows, schedule))
 
-    def estimate(self, policy: Policy, memory: Store, runs: Runs, now: Now, cuts: Any = 1.0) -> Estimate:
+    def estimate(
+        self, policy: Policy, buffer: ReplayBuffer, runs: Runs, schedule: Schedule, cuts: Any = 1.0
+    ) -> Estimate:
         """GAE, whose trace is multiplied by `cuts` as it passes each step."""
         linked, size = runs.goes_on, runs.rows.size
         rows = np.concatenate([runs.rows.ravel(), runs.after[~linked]])
-        found = policy.values(memory.read("observations", rows), memory.read("states", rows))
+        found = policy.values(buffer.read("observations", rows), buffer.read("states", rows))
         values = found[:size].reshape(linked.shape)
         future = np.roll(values, -1, 0)
         future[~linked] = found[size:]
-        future *= np.float32(now.gamma) * ~memory.read("terminated", runs.rows)
-        rewards = self.rewards(policy, memory, runs.rows, now)
-        traces = np.float32(now.gamma * now.gae_lambda) * linked * np.roll(np.broadcast_to(cuts, linked.shape), -1, 0)
+        future *= np.float32(schedule.gamma) * ~buffer.read("terminated", runs.rows)
+        rewards = self.rewards(policy, buffer, runs.rows, schedule)
+        traces = (
+            np.float32(schedule.gamma * schedule.gae_lambda)
+            * linked
+            * np.roll(np.broadcast_to(cuts, linked.shape), -1, 0)
+        )
         return Estimate(rewards, values, future, traced(rewards + future - values, traces))
 
     def rescale(self, policy: Policy, factor: float) -> None:
@@ -143,9 +151,9 @@ class Critic(ABC):
         self.scale.sums.load_state_dict(state["sums"])
 
     @staticmethod
-    def priced(policy: Policy, rewards: np.ndarray, costs: np.ndarray | None, now: Now) -> np.ndarray:
-        rewards = rewards if costs is None else rewards - np.float32(now.multiplier) * costs
+    def priced(policy: Policy, rewards: np.ndarray, costs: np.ndarray | None, schedule: Schedule) -> np.ndarray:
+        rewards = rewards if costs is None else rewards - np.float32(schedule.multiplier) * costs
         return rewards if policy.outer is None else policy.outer.normalize_reward(rewards)
 
-    def _unclipped(self, policy: Policy, memory: Store, rows: np.ndarray, now: Now) -> np.ndarray:
-        return self.priced(policy, memory.read("rewards", rows), memory.read("costs", rows), now)
+    def _unclipped(self, policy: Policy, buffer: ReplayBuffer, rows: np.ndarray, schedule: Schedule) -> np.ndarray:
+        return self.priced(policy, buffer.read("rewards", rows), buffer.read("costs", rows), schedule)

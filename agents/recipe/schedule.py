@@ -6,7 +6,7 @@ from curvrl.agents.recipe.settings import Recipe
 
 
 @dataclass(frozen=True)
-class Now:
+class Schedule:
     """The schedules' and the adaptations' values. The `recipe` has those that neither moves.
 
     Attributes:

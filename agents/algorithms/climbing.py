@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from curvrl.agents.recipe.now import Now
+from curvrl.agents.recipe.schedule import Schedule
 from curvrl.dense.stack import Stack
 from curvrl.envs.pool.actor import LOG_STD_MIDDLE, LOG_STD_REACH, log_std_of
 
@@ -33,7 +33,7 @@ class Climb:
         unit: float,
         outputs: np.ndarray,
         features: np.ndarray,
-        now: Now,
+        schedule: Schedule,
         random: np.random.Generator,
     ) -> np.ndarray:
         """Those of `Q(s, tanh(μ + σε))` plus a weighted entropy, by the actor's outputs."""
@@ -44,20 +44,20 @@ class Climb:
         inputs = np.hstack([features, actions])
         steepness = np.mean([q.slopes(inputs)[:, -count:] for q in qs], 0) / unit
         log_slopes = 2 * (math.log(2) - np.abs(drawn) - np.log1p(np.exp(-2 * np.abs(drawn))))  # of tanh
-        weight = self._steer(float((log_stds + log_slopes).mean()) + _UNIT_ENTROPY, now)
+        weight = self._steer(float((log_stds + log_slopes).mean()) + _UNIT_ENTROPY, schedule)
         of_means = steepness * (1 - actions**2) - 2 * weight * actions
         return np.hstack(
             [of_means, (of_means * noise + weight) * (1 - ((log_stds - LOG_STD_MIDDLE) / LOG_STD_REACH) ** 2)]
         )
 
     def chances(
-        self, qs: Sequence[Stack], unit: float, features: np.ndarray, masks: np.ndarray | None, now: Now
+        self, qs: Sequence[Stack], unit: float, features: np.ndarray, masks: np.ndarray | None, schedule: Schedule
     ) -> np.ndarray:
         """Q's Boltzmann policy, for the actor to imitate. Climbing `Σ π Q` itself would saturate the logits."""
         values = np.mean([q(features) for q in qs], 0)
         legal = np.ones(values.shape, bool) if masks is None else masks
         regrets = np.where(legal, np.where(legal, values, -np.inf).max(1, keepdims=True) - values, 0) / unit
-        share = np.interp(now.progress if now.recipe.anneal else 0.5, (0, 1), _ENTROPY_SHARES)
+        share = np.interp(schedule.progress if schedule.recipe.anneal else 0.5, (0, 1), _ENTROPY_SHARES)
         wanted = share * np.log(legal.sum(1)).mean()
         for _ in range(2):
             chances = softmax(np.where(legal, -self.sharpness * regrets, -np.inf))
@@ -67,12 +67,14 @@ class Climb:
             )
         return chances
 
-    def _steer(self, entropy: float, now: Now) -> float:
-        if now.is_waiting:  # a policy that was handed over is not made any noisier, and its weight must not wind up
-            self.most_entropy = max(entropy, now.recipe.target_entropy)
+    def _steer(self, entropy: float, schedule: Schedule) -> float:
+        if (
+            schedule.is_waiting
+        ):  # a policy that was handed over is not made any noisier, and its weight must not wind up
+            self.most_entropy = max(entropy, schedule.recipe.target_entropy)
             self.entropy_weight = min(self.entropy_weight, _FIRST_ENTROPY_WEIGHT / 10)
         else:  # the weight rises while the policy has less entropy than it should
-            shortfall = min(max(min(now.target_entropy, self.most_entropy) - entropy, -1), 1)
+            shortfall = min(max(min(schedule.target_entropy, self.most_entropy) - entropy, -1), 1)
             self.entropy_weight = max(self.entropy_weight * math.exp(_ENTROPY_RATE * shortfall), 1e-6)
         return self.entropy_weight
 

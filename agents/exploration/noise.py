@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from curvrl.agents.policy.policy import Policy
-from curvrl.agents.recipe.now import Now
+from curvrl.agents.recipe.schedule import Schedule
 
 _LONGEST_HOLD, _WIDEST_STD, _TURN = 128, 1.5, 4096  # the last: steps in which each world has had its turn to explore
 _HOLDS = np.cumsum(np.arange(1, _LONGEST_HOLD + 1) ** -1.5)
@@ -23,17 +23,19 @@ class Noise:
         self._slow = self._last = self._held = self._left = np.zeros(0)
         self._steps = 0
 
-    def draw(self, policy: Policy, shape: tuple[int, int], now: Now, random: np.random.Generator) -> np.ndarray:
+    def draw(
+        self, policy: Policy, shape: tuple[int, int], schedule: Schedule, random: np.random.Generator
+    ) -> np.ndarray:
         """Steps by worlds by what an `Actor` takes."""
         parts = policy.parts
         kinds = (random.normal, parts.quantities), (random.gumbel, parts.options), (random.logistic, parts.switches)
         noise = np.concatenate([draw(size=(*shape, size)) for draw, size in kinds], 2, dtype=np.float32)
-        wide = self._held_draws(noise, bool(parts.options), now, random) if now.explorers else noise
-        if any(now.noise_correlations):
-            self._drift(noise[..., : parts.quantities], np.array(now.noise_correlations), random)
-            self._keep(noise[..., parts.quantities :], max(now.noise_correlations), random)
+        wide = self._held_draws(noise, bool(parts.options), schedule, random) if schedule.explorers else noise
+        if any(schedule.noise_correlations):
+            self._drift(noise[..., : parts.quantities], np.array(schedule.noise_correlations), random)
+            self._keep(noise[..., parts.quantities :], max(schedule.noise_correlations), random)
         turns = (np.arange(shape[1]) / shape[1] + self._steps / _TURN) % 1
-        explores, self._steps = (turns < now.explorers)[:, None], self._steps + shape[0]
+        explores, self._steps = (turns < schedule.explorers)[:, None], self._steps + shape[0]
         noise = np.where(explores, wide, noise)
         if not (policy.plain and policy.network.squash_output):
             return noise
@@ -55,13 +57,15 @@ class Noise:
                 np.copyto(step, self._last, where=keeps)
             self._last = step
 
-    def _held_draws(self, noise: np.ndarray, are_choices: bool, now: Now, random: np.random.Generator) -> np.ndarray:
+    def _held_draws(
+        self, noise: np.ndarray, are_choices: bool, schedule: Schedule, random: np.random.Generator
+    ) -> np.ndarray:
         held, lengths = noise.copy(), 1 + np.searchsorted(_HOLDS, _HOLDS[-1] * random.random(noise.shape[:2]))
         if are_choices:
             lengths = np.where(random.random(lengths.shape) < _UNHELD, 1, lengths)
             held *= _UNIFORM
         else:
-            lengths = np.minimum(lengths, now.longest_hold)
+            lengths = np.minimum(lengths, schedule.longest_hold)
         if self._held.shape != held.shape[1:]:
             self._held, self._left = held[0], lengths[0]
         for step, length in zip(held, lengths, strict=True):

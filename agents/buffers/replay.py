@@ -10,7 +10,7 @@ from curvrl.envs.worlds.batches import each, row
 MOST_BYTES = 2_000_000_000
 
 
-class Store:
+class ReplayBuffer:
     """A row is an observation with the step that was taken from it, whose outcome lies `gaps` rows later.
 
     Rows are numbered for ever. Those with no gap only follow others: an episode's last observation, or a world's

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from curvrl.agents.memory.store import Store
+from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.envs.worlds.batches import column, require_finite
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
@@ -19,14 +19,16 @@ def has_goal_keys(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Dict) and {ACHIEVED, DESIRED} <= space.keys()
 
 
-def later_goals(store: Store, rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def later_goals(buffer: ReplayBuffer, rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """For each step, what its own or a later step of its episode achieved, each as likely."""
-    chain = [store.after(rows)]
-    while len(chain) < _FURTHEST and ((further := store.after(chain[-1])) > chain[-1]).any():
+    chain = [buffer.after(rows)]
+    while len(chain) < _FURTHEST and ((further := buffer.after(chain[-1])) > chain[-1]).any():
         chain.append(further)
     reached = np.array(chain)
     counts = 1 + np.count_nonzero(np.diff(reached, axis=0), axis=0)
-    return store.columns["observations"][ACHIEVED][reached[random.integers(counts), range(len(rows))] % store.capacity]
+    return buffer.columns["observations"][ACHIEVED][
+        reached[random.integers(counts), range(len(rows))] % buffer.capacity
+    ]
 
 
 def unmet(goals: np.ndarray, real: np.ndarray, achieved: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from curvrl.agents.recipe import adapting, rules
 from curvrl.agents.recipe.adapting import LONG, Horizon
 from curvrl.agents.recipe.limit import Limit
-from curvrl.agents.recipe.now import Now
+from curvrl.agents.recipe.schedule import Schedule
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs.pool.parts import ActionParts
 from curvrl.envs.pool.rollout import Rollout, is_cut
@@ -36,7 +36,7 @@ _SPANS = (0.3, 1.2, 5)  # of the slow parts of the noise, as multiples of the st
 
 
 @dataclass
-class Course:
+class Scheduler:
     """
     Attributes:
         steps, shares: the progress, from 0 to 1, at the first and the last step of this call of `learn`.
@@ -74,9 +74,9 @@ class Course:
     limit: Limit = field(default_factory=Limit)
 
     @staticmethod
-    def parse(values: dict[str, Any]) -> "Course":
+    def parse(values: dict[str, Any]) -> "Scheduler":
         parts: dict[str, Any] = {"horizon": Horizon(**values["horizon"]), "limit": Limit(**values["limit"])}
-        return Course(**values | parts)
+        return Scheduler(**values | parts)
 
     def begin(self, steps: tuple[int, int], samples: int, is_whole: bool, planned: int | None) -> None:
         """A call goes through `steps`, with `samples` an update. It `is_whole` if the run has no other."""
@@ -94,7 +94,7 @@ class Course:
     def progress(self, steps: int) -> float:
         return float(np.interp(steps, self.steps, self.shares))
 
-    def now(self, recipe: Recipe, task: rules.Task, steps: tuple[int, int], remaining: float) -> Now:
+    def schedule(self, recipe: Recipe, task: rules.Task, steps: tuple[int, int], remaining: float) -> Schedule:
         """For the rollout between two `steps`. The user's functions get `remaining`, as SB3's do."""
         before, progress = map(self.progress, steps)
         usual, share = rules.defaults(recipe, task), _annealed(recipe, progress)
@@ -104,7 +104,7 @@ class Course:
         rate = recipe.learning_rate(remaining) if callable(recipe.learning_rate) else recipe.learning_rate or 0
         if recipe.gradient == "pathwise" and not callable(recipe.learning_rate):
             rate *= math.sqrt(share)
-        return Now(
+        return Schedule(
             recipe,
             progress,
             *self._horizon(recipe, task, usual, before),
@@ -122,9 +122,11 @@ class Course:
             can_fall=bool(self.first_fall),
         )
 
-    def adapt(self, rollout: Rollout, now: Now, task: rules.Task, parts: ActionParts, before: int) -> dict[str, str]:
+    def adapt(
+        self, rollout: Rollout, schedule: Schedule, task: rules.Task, parts: ActionParts, before: int
+    ) -> dict[str, str]:
         """See the newest rollout, which follows `before` steps, and give a sentence for each choice that is made."""
-        recipe, made, before = now.recipe, dict[str, str](), self.earlier_steps + before
+        recipe, made, before = schedule.recipe, dict[str, str](), self.earlier_steps + before
         ends = [(step, world) for step, world, info in rollout.endings if not is_cut(info)]
         self.has_terminated |= bool(ends)
         self.reward_changes = float((np.diff(rollout.rewards, axis=0) != 0).sum() / max(rollout.rewards[1:].size, 1))
@@ -152,12 +154,14 @@ class Course:
             made["horizon"] = f"Only the episodes' first steps have improved, so gamma rises to {LONG['gamma']}."
         return made
 
-    def steer(self, log_std: float | None, now: Now) -> None:
+    def steer(self, log_std: float | None, schedule: Schedule) -> None:
         """Set the entropy's weight that leads the noise along its path. `log_std` is None where that cannot be done."""
-        self.steering, ratio = 0.0, now.recipe.final_std_ratio
+        self.steering, ratio = 0.0, schedule.recipe.final_std_ratio
         if log_std is None or ratio is None:
             return
-        target = self.first_log_std - self.noise_cut + float(np.interp(now.progress, *_NOISE_PATH)) * math.log(ratio)
+        target = (
+            self.first_log_std - self.noise_cut + float(np.interp(schedule.progress, *_NOISE_PATH)) * math.log(ratio)
+        )
         if ratio <= 1:  # a longer run, or weights from elsewhere, must not widen the noise again
             if self.noise_target is None:
                 self.noise_ceiling = log_std

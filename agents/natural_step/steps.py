@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from curvrl.agents.natural_step.objective import Candidate, Objective
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.agents.update.objective import Candidate, Objective
 from curvrl.providers import Direction
 from curvrl.providers.base import UnusableDirection
 

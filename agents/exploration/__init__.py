@@ -1,0 +1,1 @@
+"""Action noise, and the novelty bonus."""
