@@ -14,7 +14,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from curvrl.agents.files import documents, loading
+from curvrl.agents.algorithms.off_policy import OffPolicyLearner
+from curvrl.agents.files import documents, loading, replay
 from curvrl.agents.files.migrate import FORMAT, migrate
 from curvrl.agents.natural_step.steps import FullStep, LineSearch
 from curvrl.agents.policy.predicting import predict
@@ -39,6 +40,7 @@ class Agent(Algorithm):
         device: `auto` takes a GPU only for image observations.
         provider: a name, `module:Class` or an instance of `Provider`.
         planned_steps: the length of a run that takes several calls of `learn`, for its schedules to span.
+        learner_class: a subclass of `OffPolicyLearner`, with losses or targets of your own.
         settings: any other setting of the recipe, such as `preset`.
     """
 
@@ -75,6 +77,7 @@ class Agent(Algorithm):
         *,
         provider: str | Provider = "adacurv-adam",
         planned_steps: int | None = None,
+        learner_class: type[OffPolicyLearner] | None = None,
         **settings: Any,
     ) -> None:
         named = {name: value for name, value in locals().items() if value is not None}
@@ -210,6 +213,15 @@ class Agent(Algorithm):
     ) -> None:
         """Save a zip with the whole state but the replay. An existing file is replaced only by a whole new one."""
         documents.write_model(self, path, list(exclude or ()), list(include or ()))
+
+    def save_replay_buffer(self, path: str | Path | io.BufferedIOBase) -> None:
+        """Save the off-policy learner's replay buffer, which `save` leaves out. The file holds no pickle."""
+        replay.save_buffer(self.trainer, path)
+
+    def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
+        """Replace the replay buffer by one from `save_replay_buffer`. Its unfinished episodes always stay so."""
+        replay.load_buffer(self.trainer, path)
+        self._lacks_replay = False
 
     @classmethod
     def load(

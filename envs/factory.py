@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import VectorEnv
 
 from curvrl.common.processes import usable_cores
@@ -31,6 +32,7 @@ def make_vec_env(
     wrapper_kwargs: Mapping[str, Any] | None = None,
     monitor_kwargs: Mapping[str, Any] | None = None,
     info_keys: Sequence[str] = (),
+    action_repeat: int = 1,
 ) -> "ShardedVecEnv":
     """A Stable-Baselines3 VecEnv with raw observations and rewards, whose episodes are monitored.
 
@@ -45,22 +47,26 @@ def make_vec_env(
         wrapper_class, wrapper_kwargs: wrap each world. Episodes are reported as they are beneath the wrapper.
         monitor_kwargs: `info_keywords` names entries of an episode's last info to copy into `info["episode"]`.
         info_keys: numbers in `info` whose means over an episode go into `info["episode"]["info"]`.
+        action_repeat: holds each action for this many steps, beneath `wrapper_class`. Rewards and `info["cost"]` are
+            summed. Everything above then counts decisions, but `max_episode_steps` counts the simulator's steps.
     """
     from curvrl.envs.pool.workers import LocalShard, WorkerShard, start_workers
 
     require(n_envs >= 1, f"n_envs must be at least 1, but is {n_envs}.")
     require(workers is None or workers >= 1, f"workers must be at least 1, but is {workers}.")
+    is_count = isinstance(action_repeat, int | np.integer) and action_repeat >= 1
+    require(is_count, f"action_repeat must be a whole number of at least 1, not {action_repeat!r}.")
     require(wrapper_class is not None or not wrapper_kwargs, "wrapper_kwargs needs a wrapper_class.")
     for name in monitor_kwargs or ():  # the last two change nothing where no file is written and resets are free
         require_choice("entry of monitor_kwargs", name, ("info_keywords", "allow_early_resets", "override_existing"))
     info_keywords = (monitor_kwargs or {}).get("info_keywords", ())
     require(str not in (type(info_keywords), type(info_keys)), "info_keywords and info_keys are lists of names.")
-    source = find_source(env_id, dict(env_kwargs or {}))
+    source = dataclasses.replace(find_source(env_id, dict(env_kwargs or {})), action_repeat=action_repeat)
     if wrapper_class is not None:
         source = dataclasses.replace(source, wrapper=partial(wrapper_class, **wrapper_kwargs or {}))
     if isinstance(env_id, Worlds | VectorEnv):
         n_envs = 1
-    elif source.kind == "vector" and wrapper_class is None:
+    elif source.kind == "vector" and wrapper_class is None and action_repeat == 1:
         workers = 1
     elif source.options.get("render_mode") == "human":
         workers = workers or 1
@@ -68,7 +74,15 @@ def make_vec_env(
     seeds = iter(world_seeds(seed, n_envs))
     shares = [list(itertools.islice(seeds, len(range(worker, n_envs, workers)))) for worker in range(workers)]
     makers = [
-        partial(Shard, partial(source, len(own), own), own[0], source.limit, tuple(info_keywords), tuple(info_keys))
+        partial(
+            Shard,
+            partial(source, len(own), own),
+            own[0],
+            source.limit,
+            tuple(info_keywords),
+            tuple(info_keys),
+            action_repeat,
+        )
         for own in shares
     ]
     try:
@@ -81,7 +95,7 @@ def make_vec_env(
 
     from curvrl.envs.pool.vec_env import ShardedVecEnv  # loads torch, which workers must not, while they start
 
-    env = ShardedVecEnv(shards)
+    env = ShardedVecEnv(shards, action_repeat)
     env.seed(seed)
     return env
 
@@ -95,9 +109,9 @@ def as_vec_env(env: Any) -> Any:
     return converted
 
 
-def make_env(env_id: str | Callable[..., Any], /, **options: Any) -> gym.Env:
+def make_env(env_id: str | Callable[..., Any], action_repeat: int = 1, /, **options: Any) -> gym.Env:
     """One isolated, unmonitored environment, which draws `rgb_array` frames if it can and no mode is named."""
-    env = find_source(env_id, options).single()
+    env = dataclasses.replace(find_source(env_id, options), action_repeat=action_repeat).single()
     if "render_mode" not in options and env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):
         env.unwrapped.render_mode = "rgb_array"
     return env

@@ -29,6 +29,8 @@ class Source(Settings):
     """Gymnasium wrappers as module:Class, innermost first. In a config file, {module:Class: {argument: value}}."""
     frame_stack: int = Field(1, ge=1, le=64)
     """The number of latest observations that the policy sees."""
+    action_repeat: PositiveInt = 1
+    """Holds each action for this many of the simulator's steps. Steps then count decisions, and rewards are summed."""
     log_info: tuple[str, ...] = ()
     """Numbers in the environment's info, whose mean over an episode is logged as info/KEY."""
     workers: PositiveInt | None = None
@@ -63,11 +65,11 @@ class Source(Settings):
     def worlds(self, count: int, seed: int | None) -> "ShardedVecEnv":
         env, wrapper = self._parts()
         options: dict[str, Any] = {"env_kwargs": self.env_options, "wrapper_class": wrapper, "info_keys": self.log_info}
-        return make_vec_env(env, count, seed, workers=self.workers, **options)
+        return make_vec_env(env, count, seed, workers=self.workers, action_repeat=self.action_repeat, **options)
 
     def one(self) -> gym.Env:
         name, wrapper = self._parts()
-        env = make_env(name, **self.env_options)
+        env = make_env(name, self.action_repeat, **self.env_options)
         return env if wrapper is None else wrapper(env)
 
     def _parts(self) -> tuple[str, Callable[[gym.Env], gym.Env] | None]:
@@ -86,8 +88,11 @@ class Source(Settings):
 
 
 def admit_provider(values: Mapping[str, Any], path: str | Path | None = None) -> None:
-    """Before the provider in a file's settings is built: let its own module be imported, or refuse it."""
-    named = {"provider": str(values["provider"]), "provider_options": dict(values.get("provider_options", {}))}
+    """Before the providers in a file's settings are built: let their own modules be imported, or refuse them."""
+    named: dict[str, Any] = {}
+    for setting in ("provider", "critic_provider"):
+        if values.get(setting):
+            named |= {setting: str(values[setting]), f"{setting}_options": dict(values.get(f"{setting}_options", {}))}
     admit(named | {"code": Source.from_file(values).code}, {}, _file_at(path))
 
 

@@ -9,6 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from curvrl.agents.buffers.samplers import Runs
+from curvrl.agents.buffers.sequences import ReplaySampler
 from curvrl.agents.natural_step.fisher import linearise
 
 
@@ -56,4 +57,11 @@ def estimate(agent, age=0):
     """The critic's present view of the rollout that lies `age` back, and its runs."""
     trainer = agent.trainer
     runs = Runs.of(trainer.buffer, trainer.buffer.recent[-1 - age])
-    return trainer.critic.estimate(trainer.policy, trainer.buffer, runs, trainer.schedule()), runs
+    return trainer.learner.estimate(runs, trainer.schedule()), runs
+
+
+def sampler(agent):
+    """What the off-policy learner draws its batches with."""
+    trainer = agent.trainer
+    rng = np.random.default_rng(0)
+    return ReplaySampler(trainer.buffer, trainer.policy, trainer.schedule(), rng, trainer.learner.judge)

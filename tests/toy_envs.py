@@ -260,5 +260,62 @@ class Reach(gym.Env):
         return self.seen(), reward, reward == 0, self.age == 6, info
 
 
+class Counter(gym.Env):
+    """Pays its age and costs 1 a step. It terminates once its actions add up to 5."""
+
+    observation_space = spaces.Box(0, 99, (1,))
+    action_space = spaces.Box(0, 5, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.age = self.total = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.age += 1
+        self.total += action[0]
+        return np.float32([self.age]), float(self.age), self.total >= 5, False, {"cost": 1}
+
+
+class Counters(Worlds):
+    observation_space, action_space = Counter.observation_space, Counter.action_space
+
+    def __init__(self, count):
+        self.count = count
+        self.envs = [Counter() for _ in range(count)]
+
+    def reset(self, index, seed=None, options=None):
+        return self.envs[index].reset()
+
+    def step(self, actions):
+        obs, *results, infos = zip(*map(Counter.step, self.envs, actions), strict=True)
+        return Step(list(obs), *results, dict(enumerate(infos)))
+
+
+def counter_vector(num_envs):
+    return gym.vector.SyncVectorEnv([Counter] * num_envs)
+
+
+class Retirement(gym.Env):
+    """For 20 steps: work for 1, or retire for 17, after which only resting is legal."""
+
+    observation_space = spaces.Box(0, 1, (2,))
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        self.has_retired = False
+        return np.zeros(2, np.float32), {}
+
+    def action_masks(self):
+        return np.array([not self.has_retired, not self.has_retired, self.has_retired])
+
+    def step(self, action):
+        self.age += 1
+        self.has_retired |= action == 1
+        obs = np.float32([self.age / 20, self.has_retired])
+        return obs, (1.0, 17.0, 0.0)[action], False, self.age == 20, {}
+
+
 gym.register("Echo-v0", "toy_envs:Echo")
 gym.register("Clock-v0", "toy_envs:Clock")

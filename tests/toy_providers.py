@@ -2,7 +2,9 @@ import torch
 
 from curvrl.providers import CG, Direction, Provider
 
-NAMES = ["cg", "adacurv-adam", "adacurv-amsgrad", "adacurv-adagrad", "shp", "kfac"]
+#: Those that solve for the natural direction. The others normalise the gradient by its running size.
+SOLVERS = ["cg", "adacurv-adam", "adacurv-amsgrad", "adacurv-adagrad", "shp", "kfac"]
+NAMES = [*SOLVERS, "ekfac", "adam"]
 
 
 class Spy(CG):

@@ -1,1 +1,5 @@
-"""Each critic fits itself to the memory, and offers the actor an objective."""
+"""The two learners."""
+
+from curvrl.agents.algorithms.off_policy import Batch, OffPolicyLearner
+
+__all__ = ["Batch", "OffPolicyLearner"]

@@ -1,284 +1,288 @@
-"""A Q function fitted from replay. The gradient reaches quantities through it, and choices move toward its best."""
+"""The off-policy learner: a Q critic fitted from replay, and an actor that takes natural steps on it."""
 
-import math
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import copy
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, fields, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from curvrl.agents.algorithms.anchor import Anchor
-from curvrl.agents.algorithms.base import Critic
-from curvrl.agents.algorithms.climbing import Climb, softmax
-from curvrl.agents.buffers import samplers
-from curvrl.agents.buffers.hindsight import ACHIEVED, DESIRED, Judge, later_goals, unmet
+from curvrl.agents.algorithms.action_types import ContinuousActions, DiscreteActions
+from curvrl.agents.algorithms.base import Learner
+from curvrl.agents.algorithms.losses import dynamics_loss, lambda_returns, novelty_loss, value_loss, weighted_sum
+from curvrl.agents.algorithms.review import q_beside_returns
+from curvrl.agents.algorithms.value_scale import ValueScale
+from curvrl.agents.buffers.hindsight import Judge
 from curvrl.agents.buffers.replay import ReplayBuffer
-from curvrl.agents.buffers.samplers import Runs
+from curvrl.agents.buffers.sequences import ReplaySampler, Sequences
+from curvrl.agents.exploration.novelty import novelty_bonus
+from curvrl.agents.extensions.behavior_cloning import CloningRegulariser, regularised
+from curvrl.agents.models.critic import Critic, CriticOutputs
+from curvrl.agents.models.optimizers import minimize
 from curvrl.agents.natural_step.fisher import linearise
-from curvrl.agents.natural_step.objective import Likelihood, Linear, Measure, Objective, smaller_fisher
-from curvrl.agents.policy.plain import Plain
+from curvrl.agents.natural_step.objective import Objective, smaller_fisher
+from curvrl.agents.natural_step.step import NaturalStep
+from curvrl.agents.natural_step.steps import Outcome
+from curvrl.agents.policy.heads import SquashedGaussian
 from curvrl.agents.policy.policy import Inputs, Policy
+from curvrl.agents.recipe.constants import OFF_POLICY, OffPolicyConstants
 from curvrl.agents.recipe.schedule import Schedule
-from curvrl.envs.pool.actor import log_std_of
-from curvrl.errors import require
-
-_FIRST_ROWS = 1000  # only fill the replay
-_WINDOWS = 4, 32  # the shortest and the longest. In between, they end where a trace has faded to a tenth
-_REGRET_SHARE = 0.5  # is taken off again, so that noise seldom swaps options (Bellemare et al., on the action gap)
-_INPUT_DECAY = 0.016  # of the actor's first weights, in a step whose KL is 1
-_REVIEWED, _LONGEST_REVIEW = 256, 300
-_LAGS, _ROWS_FOR_A_LAG = (10, 50), 1000  # in the critic's steps
+from curvrl.curvature.base import Tensors
+from curvrl.curvature.layout import Layout
 
 
-class _Drawn(NamedTuple):
-    """Runs of steps, with the features of each and then of the last outcomes."""
+class Batch(NamedTuple):
+    """Transitions with their targets, with a row for each. Observations are standardised, and values normalised.
 
-    runs: Runs
-    features: np.ndarray
-    rewards: np.ndarray
-    terminated: np.ndarray
-
-
-class _Outcomes(NamedTuple):
-    """The lagging value of each step's outcome, whether the best option was taken there, and what its own has lost."""
-
-    values: np.ndarray
-    is_best: Any = True
-    regrets: Any = 0
-
-
-class QCritic(Critic):
-    """
     Attributes:
-        judge: the rewards of other goals, where the environment has goals.
+        action: from -1 to 1, or the index of a discrete action.
+        dynamics_target, random_features: None if the critic has no head for them.
     """
 
-    judge: Judge | None = None
-    reward_clip = 3.0  # a wild reward stays in the replay, and a real prize counts in full once it has recurred
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    next_obs: Tensor
+    terminated: Tensor
+    td_target: Tensor
+    dynamics_target: Tensor | None
+    random_features: Tensor | None
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._climb, self._anchor, self._unpaid_rows = Climb(), Anchor(), 0
 
-    def last_layers(self, policy: Policy) -> Sequence[nn.Linear]:
-        return [own.modules[-1] for own in (*_networks(policy).q, *_networks(policy).q_target)]  # type: ignore[misc]
+class OffPolicyLearner(Learner):
+    """The learner of `gradient="pathwise"`. Subclass it, and give the class to an agent as `learner_class`.
 
-    def can_start(self, buffer: ReplayBuffer) -> bool:
-        """Before any reward Q is noise, which a natural step would follow as far as any signal."""
-        return len(buffer) >= min(_FIRST_ROWS, buffer.size // 2) and bool(self.unit or self.judge)
+    Args:
+        policy: has the actor, and the statistics that standardise observations.
+        natural_step: the actor's optimizer.
+        encoder: from standardised observations to features. The critic's losses train it, and the actor's do not.
+        critic_optimizer: any torch optimizer of the encoder and the critic, or a `ProviderOptimizer`.
 
-    def observe(self, policy: Policy, buffer: ReplayBuffer, goes_on: np.ndarray, schedule: Schedule) -> None:
-        """Once most steps are paid, those from before any reward only contradict them."""
-        super().observe(policy, buffer, goes_on, schedule)
-        paid, start = (buffer.read("rewards", buffer.recent[-1]) != 0).mean(), int(buffer.recent[-1].min())
-        if self._unpaid_rows > buffer.total:  # they were of a replay that is gone
-            self._unpaid_rows = 0
-        if not (paid or self.judge) and self._unpaid_rows >= start:
-            self._unpaid_rows = buffer.total
-        buffer.outdated = min(self._unpaid_rows, start) if paid > 0.5 else 0
+    Attributes:
+        auxiliary_heads: the name and size of each further output that a subclass wants from the Q networks.
+        judge: the environment's goal reward function, if goals are relabelled.
+    """
 
-    def objective(
-        self, policy: Policy, buffer: ReplayBuffer, schedule: Schedule, random: np.random.Generator
-    ) -> Objective:
-        rows = samplers.steps(buffer, 2 * schedule.recipe.batch_size, random)
-        held = self._anchor.rows(buffer, schedule.recipe.batch_size, schedule, random)
-        rows[(free := len(rows) - len(held)) :] = held
-        raw, masks = buffer.read("observations", rows), buffer.read("masks", rows)
-        if count := self._relabelled(free, schedule):
-            real, achieved = raw[DESIRED][:count], raw[ACHIEVED][:count]
-            real[:] = unmet(later_goals(buffer, rows[:count], random), real, achieved)
-        features, stack = policy.features(raw), _networks(policy).actor
-        legal = None if masks is None else stack.tensor(masks).bool()
-        actor = linearise(policy, Inputs(stack.tensor(policy.for_actor(features)), legal))
-        outputs = actor.outputs[0].numpy(force=True)
-        qs, unit = _working(policy, schedule).q, self.scale.size or 1
-        if count := policy.parts.quantities:
-            slopes = self._climb.slopes(qs, unit, outputs, features, schedule, random)
-            std = float(np.exp(log_std_of(outputs[:, count:])).mean())
-            self.stats |= {"train/entropy_weight": self._climb.entropy_weight, "train/std": std}
-        else:
-            slopes = self._climb.chances(qs, unit, features, masks, schedule) - softmax(outputs)
-        if len(held):
-            misses = _misses(policy, outputs[free:], buffer.read("actions", held))
-            own = slopes[:, : misses.shape[1]]
-            own[free:] += self._anchor.pull(misses, own, buffer, schedule)
-        fisher = smaller_fisher(actor, len(rows), len(rows), schedule, random)
-        # A step moves quantities by a fraction of their noise, so their slopes serve the line search too.
-        measure: Measure = Linear(stack.tensor(slopes))
-        if policy.parts.options:
-            measure = Likelihood(stack.tensor(slopes + softmax(outputs)))
-        objective, first = Objective(policy, actor, fisher, measure, schedule), stack.parameters[0]
-        is_free = actor.layout.parameters[0] is first  # or else it is frozen
-        if policy.parts.quantities and is_free and (schedule.can_fall or self.judge):
-            # No step tells the weights of a rare or useless input to shrink, and their noise would trip a robot.
-            objective.decay = torch.zeros_like(actor.params)
-            objective.decay[: first.numel()] = -_INPUT_DECAY * math.sqrt(schedule.kl_bound) * first.detach().flatten()
-        return objective
+    auxiliary_heads: ClassVar[Mapping[str, int]] = {}
+    constants: OffPolicyConstants = OFF_POLICY
 
-    @contextmanager
-    def fitting(
-        self, policy: Policy, buffer: ReplayBuffer, schedule: Schedule, random: np.random.Generator
-    ) -> Iterator[None]:
-        """The compiled loops run on a thread of their own, since the actor's step needs no more of Q."""
-        if not schedule.critic_work:
-            yield
-            return
-        networks, optimizer = _working(policy, schedule), policy.network.optimizer
-        # The highest of noisy values is too high, and a long lag averages that noise out.
-        lag = np.clip(buffer.total / _ROWS_FOR_A_LAG * bool(policy.parts.options), *_LAGS)
+    def __init__(
+        self,
+        policy: Policy,
+        buffer: ReplayBuffer,
+        natural_step: NaturalStep,
+        encoder: nn.Module,
+        critic: Critic,
+        target_critic: Critic,
+        critic_optimizer: torch.optim.Optimizer,
+    ) -> None:
+        super().__init__(policy, buffer, natural_step)
+        self.encoder = encoder
+        self.target_encoder = copy.deepcopy(encoder).requires_grad_(False)
+        self.critic = critic
+        self.target_critic = target_critic
+        self.critic_optimizer = critic_optimizer
+        self.actions = (ContinuousActions if policy.parts.quantities else DiscreteActions)(self.constants)
+        self.value_scale = ValueScale(self.constants)
+        self.cloning = CloningRegulariser(self.constants)
+        self.judge: Judge | None = None
+        self._reviewed_at = 0
 
-        def regress() -> None:
-            for q, target, order in zip(networks.q, networks.q_target, orders, strict=True):
-                loss = q.regress(optimizer, inputs, targets, chosen, list(order.reshape(schedule.critic_work, -1)))
-                target.follow(q, 1 - (1 - 1 / lag) ** schedule.critic_work)
-            for own in (_networks(policy).q, _networks(policy).q_target):
-                for idle in own[len(orders) :]:  # so that it can set in at any time
-                    idle.follow(own[0], 1)
-            self.stats["train/value_loss"] = unit**2 * loss
-            policy.network.is_fitted.fill_(1)  # type: ignore[operator]
+    def update(self, schedule: Schedule, rng: np.random.Generator) -> Outcome:
+        outcome = Outcome()
+        if not self.has_enough_data(schedule):
+            return outcome
+        sampler = self._prepare(schedule, rng)
+        trained = self._trained_parameters()
+        for steps_left in reversed(range(schedule.actor_steps)):
+            if schedule.critic_steps:
+                self.update_critic(trained, sampler, schedule)
+            outcome = self.update_actor(sampler, schedule, is_logged=not steps_left)
+        if schedule.steps - self._reviewed_at >= self.constants.review_interval:
+            self._reviewed_at = schedule.steps
+            self.stats |= q_beside_returns(self, schedule, self.constants)
+        return outcome
 
-        with self.in_own_unit(policy) as unit, ThreadPoolExecutor(1) as beside:
-            count = schedule.critic_work * schedule.recipe.batch_size
-            inputs, targets, chosen = self._examples(policy, buffer, count, unit, schedule, random)
-            orders = [random.permutation(len(targets))[:count] for _ in networks.q]
-            is_compiled = all(q.is_compiled_with(optimizer) for q in networks.q)
-            finish = beside.submit(regress).result if is_compiled else regress
-            yield
-            finish()
+    def update_critic(self, trained: Layout, sampler: ReplaySampler, schedule: Schedule) -> None:
+        """Take `schedule.critic_steps` steps on targets that are computed once, and then move the target networks."""
+        batch_size = schedule.recipe.batch_size
+        sequences = sampler.sequences(schedule.critic_steps * batch_size, self.constants.sequence_length)
+        networks = self.critic.active
+        weights = self.loss_weights(schedule)
+        losses: dict[str, Tensor] = {}
 
-    def review(self, policy: Policy, buffer: ReplayBuffer, schedule: Schedule) -> None:
-        """Q beside the returns that followed, for the newest steps that have had the time."""
-        length, worlds = min(round(3 / max(1 - schedule.gamma, 1e-3)), _LONGEST_REVIEW), len(buffer.latest)
-        chain = [
-            np.arange(max(buffer.total - (length + 1) * worlds - _REVIEWED, buffer.first), buffer.total)[:_REVIEWED]
-        ]
-        for _ in range(length):
-            chain.append(buffer.after(chain[-1]))
-        runs = Runs(np.array(chain[:-1]), np.array(chain[1:]))
-        if (is_step := runs.is_step[0]).any():
-            first, last = (
-                policy.values(buffer.read("observations", rows), buffer.read("states", rows))
-                for rows in (chain[0], chain[-1])
-            )
-            # Q stands in beyond a time limit, since to leave those steps out would keep mostly the ones before a fall.
-            last *= schedule.gamma ** runs.is_step.sum(0) * ~(buffer.read("terminated", runs.rows) & runs.is_step).any(
-                0
-            )
-            real = (
-                schedule.gamma ** np.arange(length) @ (self.rewards(policy, buffer, runs.rows, schedule) * runs.is_step)
-                + last
-            )
-            self.stats |= {"train/q": float(first[is_step].mean()), "train/q_real": float(real[is_step].mean())}
+        def total_loss(batch: Batch) -> tuple[Tensor, Tensors]:
+            features = self.encoder(batch.obs)
+            totals, heads = [], []
+            for network in networks:
+                outputs = network(features, batch.action)
+                losses.update(self.critic_losses(outputs, batch))
+                totals.append(weighted_sum(losses, weights))
+                heads += outputs.values()
+            return sum(totals[1:], totals[0]), tuple(heads)
+
+        batches = self._minibatches(sequences, schedule, sampler.rng)
+        minimize(self.critic_optimizer, trained, [(partial(total_loss, batch), batch_size) for batch in batches])
+        tau = 1 - (1 - (schedule.recipe.tau or 0)) ** schedule.critic_steps
+        polyak_update(self.encoder, self.target_encoder, tau)
+        for network, target in zip(networks, self.target_critic.active, strict=True):
+            polyak_update(network, target, tau)
+        self._log_losses(losses)
+
+    def critic_losses(self, outputs: CriticOutputs, batch: Batch) -> dict[str, Tensor]:
+        """The losses of one Q network, by name. Each is logged as `train/NAME_loss`."""
+        losses = {"value": value_loss(outputs["q"], batch.td_target)}
+        if batch.dynamics_target is not None:
+            losses["dynamics"] = dynamics_loss(outputs["dynamics"], batch.dynamics_target)
+        if batch.random_features is not None:
+            losses["novelty"] = novelty_loss(outputs["novelty"], batch.random_features)
+        return losses
+
+    def loss_weights(self, schedule: Schedule) -> dict[str, float]:
+        """A loss that is not named here has a weight of 1."""
+        return {"dynamics": schedule.recipe.dynamics_coef, "novelty": self.constants.novelty_loss_weight}
+
+    def td_targets(self, sequences: Sequences, rewards: Tensor, schedule: Schedule, rng: np.random.Generator) -> Tensor:
+        """The λ-return of each transition, as `(time, batch)`. `rewards` are normalised."""
+        features = self.target_encoder(sequences.obs.flatten(0, 1)).unflatten(0, sequences.obs.shape[:2])
+        bootstrap = self.actions.bootstrap(self.target_critic.active, self.policy, features, sequences, rng)
+        next_values = bootstrap.next_values
+        if schedule.novelty_coef:
+            random_features = self._network.random_features(sequences.obs[1:].flatten(0, 1))
+            bonus = novelty_bonus(bootstrap.outputs["novelty"], random_features, self.constants.novelty_clip)
+            next_values = next_values + schedule.novelty_coef * bonus.view_as(next_values)
+        discounts = schedule.gamma * torch.as_tensor(~sequences.terminated).to(rewards)
+        lambdas = schedule.gae_lambda * torch.as_tensor(sequences.continues).to(rewards) * bootstrap.keeps_trace
+        return lambda_returns(rewards + bootstrap.corrections, discounts, next_values, lambdas)
+
+    def update_actor(self, sampler: ReplaySampler, schedule: Schedule, is_logged: bool) -> Outcome:
+        """One natural step on the critic's objective."""
+        with _frozen(self.critic):
+            objective = self.actor_objective(sampler, schedule)
+            outcome = Outcome() if schedule.is_waiting else self.natural_step.take(objective, schedule, is_logged)
+        if is_logged:
+            self.stats["train/entropy_weight"] = self.actions.entropy_coefficient
+            if self.policy.parts.quantities:
+                self.stats["train/std"] = float(SquashedGaussian.parts(objective.actor.outputs)[1].exp().mean())
+        return outcome
+
+    def actor_objective(self, sampler: ReplaySampler, schedule: Schedule) -> Objective:
+        """The objective on a batch of replayed states, with its gradient and the policy's Fisher matrix there."""
+        rng = sampler.rng
+        size = self.constants.actor_batches * schedule.recipe.batch_size
+        cloned_rows = self.cloning.rows(self.buffer, size // 2, schedule, rng)
+        states = sampler.states(size, cloned_rows)
+        with torch.no_grad():
+            features = self.encoder(states.obs)
+        actor = linearise(self.policy, Inputs(self.policy.for_actor(features), states.mask))
+        measure = self.actions.actor_objective(self.critic.active, features, states.mask, actor.outputs, schedule, rng)
+        if len(cloned_rows):
+            actions = torch.as_tensor(self.buffer.read("actions", cloned_rows)).to(features)
+            cloning = partial(self.actions.cloning_objective, action=actions)
+            weight = self.cloning.weight(self.buffer, schedule)
+            measure = regularised(measure, cloning, len(cloned_rows), actor.outputs, weight)
+        fisher = smaller_fisher(actor, size, size, schedule, rng)
+        return Objective(self.policy, actor, fisher, measure, schedule, self.actions.newton_share)
+
+    def has_enough_data(self, schedule: Schedule) -> bool:
+        has_started = schedule.steps >= schedule.learning_starts or self._network.is_fitted or schedule.is_waiting
+        least = min(schedule.learning_starts, self.constants.least_transitions, self.buffer.size // 2)
+        return bool(has_started) and len(self.buffer) >= least
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"anchor": [self._anchor.start, self._anchor.end], "unpaid_rows": self._unpaid_rows}
-        return super().state_dict() | asdict(self._climb) | own
+        return self.actions.state_dict() | {"cloned_rows": [self.cloning.start, self.cloning.end]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._climb = Climb(*(float(state[own.name]) for own in fields(Climb)))
-        self._anchor, self._unpaid_rows = Anchor(*map(int, state["anchor"])), int(state["unpaid_rows"])
+        self.actions.load_state_dict(state)
+        self.cloning.start, self.cloning.end = map(int, state["cloned_rows"])
+        self.value_scale = ValueScale(self.constants)
 
-    def _examples(
-        self,
-        policy: Policy,
-        buffer: ReplayBuffer,
-        count: int,
-        unit: float,
-        schedule: Schedule,
-        random: np.random.Generator,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Q's inputs, their λ-returns, and the output that each is for."""
-        runs, features, rewards, terminated = self._draw(policy, buffer, count, schedule, random)
-        outcomes = self._of_quantities if policy.parts.quantities else self._of_choices
-        values, is_best, regrets = outcomes(policy, buffer, runs, features, schedule, random)
-        traces = schedule.gae_lambda * (is_best & runs.goes_on & ~terminated)
-        own = rewards / unit - _REGRET_SHARE * regrets + (1 - traces) * schedule.gamma * values * ~terminated
-        targets = samplers.traced(own, schedule.gamma * traces)[runs.is_step].astype(np.float32)
-        inputs, actions = features[:-1][runs.is_step], buffer.read("actions", runs.rows[runs.is_step])
-        if policy.parts.quantities:
-            return np.hstack([inputs, actions]), targets, np.zeros(len(inputs))
-        return inputs, targets, actions[:, 0]
+    @property
+    def _network(self) -> Any:
+        """SB3's policy, which holds all that is saved with the weights."""
+        return self.policy.network
 
-    def _draw(
-        self, policy: Policy, buffer: ReplayBuffer, count: int, schedule: Schedule, random: np.random.Generator
-    ) -> _Drawn:
-        length = int(np.clip(2.4 / max(1 - schedule.gae_lambda, 1e-3), *_WINDOWS))
-        runs = samplers.windows(buffer, count, length, random)
-        chain = np.vstack([runs.rows, runs.after[-1:]])
-        raw = buffer.read("observations", chain.ravel())
-        rewards, terminated = buffer.read("rewards", runs.rows), buffer.read("terminated", runs.rows)
-        if (relabelled := self._relabelled(chain.shape[1], schedule)) and self.judge:
-            goals = raw[DESIRED].reshape(*chain.shape, *raw[DESIRED].shape[1:])
-            goals[:, :relabelled] = later_goals(buffer, chain[0, :relabelled], random)
-            is_other = runs.is_step & (np.arange(chain.shape[1]) < relabelled)
-            achieved, desired = (
-                raw[key].reshape(*chain.shape, *raw[key].shape[1:])[1:][is_other] for key in (ACHIEVED, DESIRED)
-            )
-            infos = buffer.read("infos", runs.rows[is_other])
-            rewards[is_other], ends = self.judge(achieved, desired, np.array([info or {} for info in infos]))
-            if ends is not None:
-                terminated[is_other] = ends
-        rewards = self.scale.clipped(self.priced(policy, rewards, buffer.read("costs", runs.rows), schedule))
-        return _Drawn(runs, policy.features(raw).reshape(*chain.shape, -1), rewards, terminated)
+    def _prepare(self, schedule: Schedule, rng: np.random.Generator) -> ReplaySampler:
+        """Bring the number of critics and the value scale up to date, and give the sampler for this update."""
+        self.policy.require_plain()
+        if schedule.n_critics > len(self.critic.active):
+            generator = torch.Generator().manual_seed(int(rng.integers(2**31)))
+            noise = self.constants.twin_noise if self._network.is_fitted else None
+            self.critic.activate(schedule.n_critics, noise, generator)
+            self.target_critic.load_state_dict(self.critic.state_dict())
+        sampler = ReplaySampler(self.buffer, self.policy, schedule, rng, self.judge)
+        if self._normalises(schedule):
+            self.value_scale.update(sampler)
+            self._network.value_units.offset.fill_(self.value_scale.offset(schedule.gamma))
+            self._network.value_units.scale.fill_(self.value_scale.scale)
+            sampler = replace(sampler, reward_bounds=self.value_scale.reward_bounds)
+        self.stats |= {
+            "train/n_critics": len(self.critic.active),
+            "train/novelty_coef": schedule.novelty_coef,
+            "train/value_offset": float(self._network.value_units.offset),
+            "train/value_scale": float(self._network.value_units.scale),
+        }
+        return sampler
 
-    def _relabelled(self, runs: int, schedule: Schedule) -> int:
-        """How many of the runs get other goals. They are the first ones."""
-        others = schedule.recipe.relabelled_goals if self.judge else 0
-        return runs * others // (others + 1)
+    def _normalises(self, schedule: Schedule) -> bool:
+        """A VecNormalize scales the rewards, but leaves their offset."""
+        return schedule.recipe.normalize or self.policy.outer is not None
 
-    def _of_quantities(
-        self,
-        policy: Policy,
-        buffer: ReplayBuffer,
-        runs: Runs,
-        features: np.ndarray,
-        schedule: Schedule,
-        random: np.random.Generator,
-    ) -> _Outcomes:
-        networks, count = _working(policy, schedule), policy.parts.quantities
-        rows = features[1:].reshape(runs.rows.size, -1)
-        outputs = networks.actor(policy.for_actor(rows))
-        means, stds = outputs[:, :count], np.exp(log_std_of(outputs[:, count:]))
-        inputs = np.hstack([rows, np.tanh(means + stds * random.standard_normal(means.shape, np.float32))])
-        return _Outcomes(np.min([q(inputs)[:, 0] for q in networks.q_target], 0).reshape(runs.rows.shape))
+    def _trained_parameters(self) -> Layout:
+        modules = nn.ModuleList([self.encoder, *self.critic.active])
+        return Layout(modules, [parameter for parameter in modules.parameters() if parameter.requires_grad])
 
-    def _of_choices(
-        self,
-        policy: Policy,
-        buffer: ReplayBuffer,
-        runs: Runs,
-        features: np.ndarray,
-        schedule: Schedule,
-        random: np.random.Generator,
-    ) -> _Outcomes:
-        rows = np.vstack([runs.rows, runs.after[-1:]]).ravel()
-        masks, taken = buffer.read("masks", rows), buffer.read("actions", rows)[:, 0].astype(int)
-        table = np.min([q(features.reshape(len(rows), -1)) for q in _working(policy, schedule).q_target], 0)
-        values = (table if masks is None else np.where(masks, table, -np.inf)).max(1).reshape(features.shape[:2])
-        regrets = values - table[np.arange(len(rows)), taken].reshape(values.shape)
-        return _Outcomes(values[1:], regrets[1:] == 0, regrets[:-1])
+    @torch.no_grad()
+    def _minibatches(self, sequences: Sequences, schedule: Schedule, rng: np.random.Generator) -> list[Batch]:
+        """The sequences' transitions with their targets, shuffled."""
+        rewards = sequences.reward
+        if self._normalises(schedule):
+            rewards = self.value_scale.normalise(rewards, sequences.terminated, schedule.gamma)
+        reward = torch.as_tensor(rewards).to(sequences.obs)
+        td_target = self.td_targets(sequences, reward, schedule, rng)
+        terminated = torch.as_tensor(sequences.terminated, device=reward.device)
+
+        batch_size = schedule.recipe.batch_size
+        order = rng.permutation(np.flatnonzero(sequences.is_valid))[: schedule.critic_steps * batch_size]
+        indices = torch.as_tensor(order, device=reward.device)
+        columns = sequences.obs[:-1], sequences.action[:-1], reward, sequences.obs[1:], terminated, td_target
+        obs, action, reward, next_obs, terminated, td_target = (
+            column.flatten(0, 1).index_select(0, indices) for column in columns
+        )
+        dynamics, random_features = self._network.dynamics_target, self._network.random_features
+        whole = Batch(
+            *(obs, action, reward, next_obs, terminated, td_target),
+            dynamics_target=dynamics and dynamics(obs, next_obs, reward, self.constants.statistics_rate),
+            random_features=random_features and random_features(obs),
+        )
+        parts = ([None] * schedule.critic_steps if column is None else column.split(batch_size) for column in whole)
+        return [Batch._make(minibatch) for minibatch in zip(*parts, strict=True)]
+
+    def _log_losses(self, losses: dict[str, Tensor]) -> None:
+        self._network.is_fitted.fill_(1)
+        self.stats |= {f"train/{name}_loss": float(loss.detach()) for name, loss in losses.items()}
+        if "value" in losses:  # in the reward's units, as SB3 logs it
+            self.stats["train/value_loss"] *= float(self._network.value_units.scale) ** 2
 
 
-def _misses(policy: Policy, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """From the actor's means or chances to these actions."""
-    if count := policy.parts.quantities:
-        return actions - np.tanh(outputs[:, :count])
-    return (np.arange(outputs.shape[1]) == actions) - softmax(outputs)
+@torch.no_grad()
+def polyak_update(source: nn.Module, target: nn.Module, tau: float) -> None:
+    for parameter, target_parameter in zip(source.parameters(), target.parameters(), strict=True):
+        target_parameter.lerp_(parameter, tau)
 
 
-def _working(policy: Policy, schedule: Schedule) -> Plain:
-    """Where nothing can be lost, a second network's doubt would only keep the actor from a rare reward."""
-    networks, is_wary = _networks(policy), schedule.can_fall or schedule.recipe.n_critics
-    return networks if is_wary else replace(networks, q=networks.q[:1], q_target=networks.q_target[:1])
-
-
-def _networks(policy: Policy) -> Plain:
-    if policy.plain is None:
-        require(False, f'The pathwise gradient needs a plain policy, but {policy.why_not_plain}. Use gradient="score".')
-    assert policy.plain is not None
-    return policy.plain
+@contextmanager
+def _frozen(module: nn.Module) -> Iterator[None]:
+    """Gradients pass through the module to its inputs, and none is computed for its weights."""
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)

@@ -1,8 +1,9 @@
-"""The value function, whose advantages weight the score gradient."""
+"""The on-policy learner: NPG and TRPO as in the papers, with a value function whose advantages weight the score."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,132 +11,220 @@ import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 
-from curvrl.agents.algorithms.base import Critic
+from curvrl.agents.algorithms.base import Learner
+from curvrl.agents.algorithms.losses import value_loss
+from curvrl.agents.algorithms.return_scale import ReturnScale
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.buffers.samplers import Runs, actor_batch
+from curvrl.agents.models.optimizers import minimize
 from curvrl.agents.natural_step.fisher import linearise, parameters_behind
 from curvrl.agents.natural_step.objective import Objective, smaller_fisher
+from curvrl.agents.natural_step.step import NaturalStep
+from curvrl.agents.natural_step.steps import Outcome
 from curvrl.agents.policy.policy import Inputs, Policy
 from curvrl.agents.recipe.schedule import Schedule
-from curvrl.dense.stack import descend
+from curvrl.curvature.base import Tensors
+from curvrl.curvature.layout import Layout
 from curvrl.envs.worlds.batches import each
 
 _MAX_WEIGHT = 2.0  # bounds the variance that a few unlikely actions can add
+_FITS_WHILE_WAITING = 8  # each carries values back only as far as a trace reaches
 
 
-class ValueCritic(Critic):
-    """
+class OnPolicyLearner(Learner):
+    """The learner of `gradient="score"`.
+
+    Its value network gives the reward's own units, and is fitted as if that unit were the returns' spread.
+
     Attributes:
+        unit: the reward that a value of 1 stands for until the next rollout; None while values mean nothing.
         given: the newest rollout's advantages and returns, where the user has set them.
     """
 
-    given: tuple[np.ndarray, np.ndarray] | None = None
+    def __init__(self, policy: Policy, buffer: ReplayBuffer, natural_step: NaturalStep) -> None:
+        super().__init__(policy, buffer, natural_step)
+        self.scale = ReturnScale()
+        self.unit: float | None = None
+        self.given: tuple[np.ndarray, np.ndarray] | None = None
 
-    def last_layers(self, policy: Policy) -> Sequence[nn.Linear]:
-        """None where a policy may do more with that layer's output than hand it on."""
-        network = policy.network
-        is_last = (policy.plain and policy.plain.value) or type(
-            network
-        ).predict_values is ActorCriticPolicy.predict_values
-        return [network.value_net] if is_last and isinstance(network.value_net, nn.Linear) else []
+    def update(self, schedule: Schedule, rng: np.random.Generator) -> Outcome:
+        outcome = Outcome()
+        for steps_left in reversed(range(schedule.actor_steps * (_FITS_WHILE_WAITING if schedule.is_waiting else 1))):
+            objective = self.actor_objective(schedule, rng)
+            if not schedule.is_waiting:
+                outcome = self.natural_step.take(objective, schedule, is_logged=not steps_left)
+            # Afterwards, since the step may change an extractor that the two share.
+            self.update_critic(objective.actor.layout.parameters, schedule, rng)
+        return outcome
 
-    def observe(self, policy: Policy, buffer: ReplayBuffer, goes_on: np.ndarray, schedule: Schedule) -> None:
-        self.given = None
-        super().observe(policy, buffer, goes_on, schedule)
-
-    def objective(
-        self, policy: Policy, buffer: ReplayBuffer, schedule: Schedule, random: np.random.Generator
-    ) -> Objective:
+    def actor_objective(self, schedule: Schedule, rng: np.random.Generator) -> Objective:
+        """The mean of the probability ratio times the advantage, over the newest rollout and any that are reused."""
+        policy, buffer = self.policy, self.buffer
         # Earlier rollouts would lack the user's edit.
         rollouts = [Runs.of(buffer, rows) for rows in buffer.recent[: -2 if self.given else None : -1]]
         batches = [actor_batch(policy, buffer, runs, schedule.recipe.sub_sampling_factor) for runs in rollouts]
         inputs = Inputs._make(
-            None if own[0] is None else each(lambda *all: torch.cat(all), *own)
-            for own in zip(*(own for own, _ in batches), strict=True)
+            None if column[0] is None else each(lambda *parts: torch.cat(parts), *column)
+            for column in zip(*(batch for batch, _ in batches), strict=True)
         )
-        actor, head = linearise(policy, inputs), policy.head
+        actor = linearise(policy, inputs)
         rows = np.concatenate([runs.rows[places] for runs, (_, places) in zip(rollouts, batches, strict=True)])
         actions = torch.as_tensor(buffer.read("actions", rows)).to(actor.params)
-        present = head.log_prob(actor.outputs, actions)
-        before = buffer.read("log_probs", rows)
-        if policy.network.squash_output:  # SB3 counts the slope of its tanh, and a head does not
-            before = before + np.log(1 + 1e-6 - np.square(actions.numpy(force=True))).sum(1)
-        ratios = np.exp(np.minimum(present.numpy(force=True) - before, math.log(_MAX_WEIGHT)))
+        log_probs = policy.head.log_prob(actor.outputs, actions)
+        behaviour_log_probs = buffer.read("log_probs", rows)
+        if policy.network.squash_output:  # SB3 counts the derivative of its tanh, and a head does not
+            behaviour_log_probs = behaviour_log_probs + np.log(1 + 1e-6 - np.square(actions.numpy(force=True))).sum(1)
+        ratios = np.exp(np.minimum(log_probs.numpy(force=True) - behaviour_log_probs, math.log(_MAX_WEIGHT)))
 
-        found, start = [], 0
-        for runs, (_, places) in zip(rollouts, batches, strict=True):
+        advantages = self._advantages(rollouts, [places for _, places in batches], ratios, schedule)
+        advantages = torch.as_tensor(advantages).to(log_probs) / (self.scale.size or 1)
+        weights = torch.as_tensor(ratios / ratios.mean()).to(log_probs)
+        if schedule.recipe.normalize_advantage and len(advantages) > 1:
+            advantages = (advantages - (weights * advantages).mean()) / (advantages.std() + 1e-8)
+        weighted_advantages = weights * advantages
+
+        def surrogate(outputs: Tensors) -> Tensor:
+            return weighted_advantages * (policy.head.log_prob(outputs, actions) - log_probs).exp()
+
+        fisher = smaller_fisher(actor, inputs.size, batches[0][0].size, schedule, rng)
+        return Objective(policy, actor, fisher, surrogate, schedule)
+
+    def update_critic(self, actor_parameters: Sequence[Tensor], schedule: Schedule, rng: np.random.Generator) -> None:
+        """Fit the value network to the newest rollout's returns. No parameter of the actor moves."""
+        rows, returns = self._targets
+        network = self.policy.network
+        orders = [
+            torch.as_tensor(rng.permutation(len(rows)), device=network.device) for _ in range(schedule.critic_steps)
+        ]
+        minibatches = [indices for order in orders for indices in order.split(schedule.recipe.batch_size)]
+        if not minibatches:
+            return
+        with self._in_normalised_units() as unit:
+            predict, parameters = self._value_function(rows, unit)
+            targets = self.policy.as_tensor(returns / unit)
+
+            def loss(indices: Tensor) -> tuple[Tensor, Tensors]:
+                values = predict(indices)
+                return value_loss(values, targets.index_select(0, indices)), (values,)
+
+            of_actor = {id(parameter) for parameter in actor_parameters}
+            trained = Layout(network, [weight for weight in parameters if id(weight) not in of_actor])
+            minimize(network.optimizer, trained, [(partial(loss, indices), len(indices)) for indices in minibatches])
+
+    def observe(self, continues: np.ndarray, schedule: Schedule) -> None:
+        self.given = None
+        size_before = self.scale.size
+        was_doubted = self.scale.sums.is_on_trial
+        if schedule.recipe.normalize:
+            self.scale.add(super().rewards(self.buffer.recent[-1], schedule), continues, schedule.gamma)
+        size = self.scale.size if schedule.recipe.normalize else 1.0
+        factor = size if self.unit is None else self.unit
+        if was_doubted and size_before and self.scale.sums.has_new_unit:
+            factor *= size / size_before
+        if factor:
+            self._multiply_values(factor)
+            self.unit = 1.0
+
+    def rewards(self, rows: np.ndarray, schedule: Schedule) -> np.ndarray:
+        return self.scale.clipped(super().rewards(rows, schedule))
+
+    def inherit(self, changed: Sequence[Tensor]) -> None:
+        output_layer = self._output_layer()
+        if output_layer and any(weight is output_layer.weight for weight in changed):
+            self.unit = self.unit or 1.0
+
+    def doubt_units(self, is_in_doubt: bool) -> None:
+        self.scale.rewards.doubt(is_in_doubt)
+        self.scale.sums.doubt(is_in_doubt)
+
+    def multiply_reward_unit(self, factor: float) -> None:
+        self.unit = self.unit and self.unit * factor
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"unit": self.unit, "rewards": self.scale.rewards.state_dict(), "sums": self.scale.sums.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.unit = state["unit"]
+        self.scale = ReturnScale()
+        self.scale.rewards.load_state_dict(state["rewards"])
+        self.scale.sums.load_state_dict(state["sums"])
+
+    def _advantages(
+        self, rollouts: list[Runs], samples: list[tuple[np.ndarray, ...]], ratios: np.ndarray, schedule: Schedule
+    ) -> np.ndarray:
+        """Those of each rollout's `samples`, newest first. The newest one's returns become the critic's targets."""
+        parts = []
+        start = 0
+        for runs, places in zip(rollouts, samples, strict=True):
+            is_newest = start == 0
             # V-trace cuts the trace where an action has become less likely. The newest rollout lags by one update
             # at most, and cutting its traces would slow the critic's learning.
-            cuts = np.ones(runs.rows.shape, np.float32)
-            if start:
-                cuts[places] = np.minimum(ratios[start : start + len(places[0])], 1)
-            estimate = self.estimate(policy, buffer, runs, schedule, cuts)
+            trace_cuts = np.ones(runs.rows.shape, np.float32)
+            if not is_newest:
+                trace_cuts[places] = np.minimum(ratios[start : start + len(places[0])], 1)
+            estimate = self.estimate(runs, schedule, trace_cuts)
             advantages = estimate.advantages
-            if not start:
+            if is_newest:
                 advantages, returns = self.given or (advantages, advantages + estimate.values)
-                self._note(runs, estimate.values, returns)
-            found.append(advantages[places])
-            start += len(found[-1])
-        self._actor_parameters = actor.layout.parameters
-        weights, gains = (torch.as_tensor(own).to(present) for own in (ratios / ratios.mean(), np.concatenate(found)))
-        gains = gains / (self.scale.size or 1)
-        if schedule.recipe.normalize_advantage and len(gains) > 1:
-            gains = (gains - (weights * gains).mean()) / (gains.std() + 1e-8)
-        fisher, weighted = smaller_fisher(actor, inputs.size, batches[0][0].size, schedule, random), weights * gains
-        return Objective(
-            policy,
-            actor,
-            fisher,
-            lambda outputs: weighted * (head.log_prob(outputs, actions) - present).exp(),
-            schedule,
-        )
+                self._set_targets(runs, estimate.values, returns)
+            parts.append(advantages[places])
+            start += len(parts[-1])
+        return np.concatenate(parts)
 
-    @contextmanager
-    def fitting(
-        self, policy: Policy, buffer: ReplayBuffer, schedule: Schedule, random: np.random.Generator
-    ) -> Iterator[None]:
-        yield  # afterwards, since the step may change an extractor that the two share
-        (rows, returns), size = self._targets, schedule.recipe.batch_size
-        orders = [random.permutation(len(rows)) for _ in range(schedule.critic_work)]
-        if not (batches := [order[start : start + size] for order in orders for start in range(0, len(rows), size)]):
-            return
-        raw, states = buffer.read("observations", rows), buffer.read("states", rows)
-        with self.in_own_unit(policy) as unit:
-            if policy.plain and policy.plain.value:
-                inputs, first = policy.critic_inputs(raw, states), np.zeros(len(rows), int)
-                policy.plain.value.regress(policy.network.optimizer, inputs, returns / unit, first, batches)
-            else:
-                self._fit_any(policy, policy.tensors(raw), states, returns / unit, batches, unit)
+    def _set_targets(self, runs: Runs, values: np.ndarray, returns: np.ndarray) -> None:
+        returns = returns[runs.is_step]
+        self._targets = runs.rows[runs.is_step], returns
+        errors = (returns - values[runs.is_step]).astype(float)
+        variance = float(returns.var(dtype=float))
+        self.stats = {"train/value_loss": float(np.square(errors).mean())}
+        self.stats["train/explained_variance"] = 1 - float(errors.var()) / variance if variance else math.nan
 
-    def _fit_any(
-        self, policy: Policy, observations: Any, states: np.ndarray, targets: np.ndarray, batches: Any, unit: float
-    ) -> None:
-        network, shared = policy.network, None
-        wanted, kept = (torch.as_tensor(own, device=network.device) for own in (targets, states))
-        divisor = 1 if self.last_layers(policy) else unit
+    def _value_function(self, rows: np.ndarray, unit: float) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
+        """A function from indices into `rows` to their values in this `unit`, and the parameters that it trains."""
+        policy = self.policy
+        network = policy.network
+        raw_obs = self.buffer.read("observations", rows)
+        states = self.buffer.read("states", rows)
+        if policy.plain and (value_network := policy.plain.value):
+            inputs = policy.as_tensor(policy.critic_inputs(raw_obs, states))
+            trainable: list[Tensor] = [weight for weight in value_network.parameters() if weight.requires_grad]
+            return lambda indices: value_network(inputs.index_select(0, indices)).squeeze(1), trainable
+
+        obs = policy.tensors(raw_obs)
+        hidden_states = torch.as_tensor(states, device=network.device)
+        divisor = 1 if self._output_layer() else unit
+        shared_features = None
         if network.share_features_extractor and type(network).predict_values is ActorCriticPolicy.predict_values:
             with torch.no_grad():  # the extractor is the actor's, so its features are the same in every epoch
-                shared = network.extract_features(observations)
+                shared_features = network.extract_features(obs)
 
-        def errors(rows: Tensor | slice) -> Tensor:
-            with policy.remembering(kept[rows]):
-                if isinstance(shared, Tensor):
-                    values = network.value_net(network.mlp_extractor.forward_critic(shared[rows]))
+        def predict(indices: Tensor | slice) -> Tensor:
+            with policy.remembering(hidden_states[indices]):
+                if isinstance(shared_features, Tensor):
+                    values = network.value_net(network.mlp_extractor.forward_critic(shared_features[indices]))
                 else:
-                    values = network.predict_values(each(lambda part: part[rows], observations))
-            return values.flatten() / divisor - wanted[rows]
+                    values = network.predict_values(each(lambda part: part[indices], obs))
+            return values.flatten() / divisor
 
-        taken = {id(own) for own in self._actor_parameters}
-        descend(
-            network.optimizer,
-            [own for own in parameters_behind([errors(slice(2))], network) if id(own) not in taken],
-            errors,
-            batches,
-        )
+        return predict, parameters_behind([predict(slice(2))], network)
 
-    def _note(self, runs: Runs, values: np.ndarray, returns: np.ndarray) -> None:
-        values, returns = values[runs.is_step], returns[runs.is_step]
-        self._targets, errors = (runs.rows[runs.is_step], returns), (returns - values).astype(float)
-        spread = float(returns.var(dtype=float))
-        self.stats = {"train/value_loss": float(np.square(errors).mean())}
-        self.stats["train/explained_variance"] = 1 - float(errors.var()) / spread if spread else math.nan
+    def _output_layer(self) -> nn.Linear | None:
+        """The value network's last layer. None where a policy may do more with its output than hand it on."""
+        network = self.policy.network
+        is_last = type(network).predict_values is ActorCriticPolicy.predict_values
+        return network.value_net if is_last and isinstance(network.value_net, nn.Linear) else None
+
+    def _multiply_values(self, factor: float) -> None:
+        if factor != 1 and (output_layer := self._output_layer()):
+            for parameter in output_layer.parameters():
+                parameter.data *= factor
+
+    @contextmanager
+    def _in_normalised_units(self) -> Iterator[float]:
+        """Meanwhile the value network's outputs are multiples of the number that this gives."""
+        size = self.scale.size or 1.0
+        self._multiply_values(1 / size)
+        try:
+            yield size
+        finally:
+            self._multiply_values(size)

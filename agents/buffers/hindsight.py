@@ -44,10 +44,14 @@ def unmet(goals: np.ndarray, real: np.ndarray, achieved: np.ndarray) -> np.ndarr
 
 @dataclass
 class Judge:
-    """The environment's own verdicts. `ask` calls one of its methods by name."""
+    """The environment's own verdicts. `ask` calls one of its methods by name.
+
+    A reward counts `action_repeat` times, as that of a real transition does.
+    """
 
     ask: Callable[..., Any]
     can_terminate: bool
+    action_repeat: int = 1
     takes_batches: bool | None = None
 
     def __call__(
@@ -58,7 +62,9 @@ class Judge:
             self.takes_batches = self._agrees_on_batches(achieved[:7], desired[:7], infos[:7])
         rewards = self._all("compute_reward", np.float32, achieved, desired, infos)
         require_finite("reward from compute_reward", rewards)
-        return rewards, self._all("compute_terminated", bool, achieved, desired, infos) if self.can_terminate else None
+        return self.action_repeat * rewards, self._all(
+            "compute_terminated", bool, achieved, desired, infos
+        ) if self.can_terminate else None
 
     def _all(self, name: str, kind: Any, *arguments: np.ndarray) -> np.ndarray:
         shape = (len(arguments[0]),)

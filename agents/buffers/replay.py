@@ -19,13 +19,17 @@ class ReplayBuffer:
     Attributes:
         columns: an array, or a structure of them, for each thing that a row holds.
         first, total: the numbers of the oldest row that is there, and of the next.
-        outdated: the rows before this one are not drawn.
         recent: the rows of the last rollouts, time by world, oldest first.
     """
 
     def __init__(self, size: int) -> None:
-        self.size, self.capacity, self.first, self.total = size, 0, 0, 0
-        self.outdated = 0
+        self.size = size
+        self.clear()
+
+    def clear(self, first: int = 0) -> None:
+        """Drop all rows, and number the next one `first`."""
+        self.capacity = 0
+        self.first = self.total = first
         self.columns: dict[str, Any] = {}
         self.recent: list[np.ndarray] = []
         self.latest = np.zeros(0, int)  # each world's row, which its next step will fill
@@ -52,6 +56,14 @@ class ReplayBuffer:
     def after(self, rows: np.ndarray) -> np.ndarray:
         """The rows of their outcomes; themselves where they are no steps."""
         return rows + self.columns["gaps"].take(rows % self.capacity)
+
+    def usable_after(self, rows: np.ndarray) -> np.ndarray:
+        """As `after`, but without the steps whose outcome has an unknown mask, and so cannot be valued."""
+        following = self.after(rows)
+        if "masks" not in self.columns:
+            return following
+        is_usable = self.read("masks", following).any(-1) | self.read("terminated", rows)
+        return np.where(is_usable, following, rows)
 
     def add(self, rollout: Rollout, recent: int, **more: np.ndarray) -> None:
         """Keep it and `recent` rollouts before it whole, whatever the size. `more` are further columns of its steps."""
@@ -86,6 +98,10 @@ class ReplayBuffer:
             ]
             seen = each(lambda like, *parts: np.reshape(parts, (-1, *like.shape[2:])), observations, *lasts)
             self.write(finals, observations=seen, states=rollout.states[1:][ends])
+        if rollout.masks is not None:  # a mask that allows nothing is one that is unknown
+            self.write(np.concatenate([finals, rows[-1]]), masks=False)
+            for final, (_, _, info) in zip(finals, rollout.endings, strict=True):
+                self.columns["masks"][final % self.capacity] = info.get(False) if self.size else False
         self.recent.append(rows[:-1])
         self.latest = rows[-1]
 

@@ -9,8 +9,10 @@ import torch
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.policy.policy import Inputs, Policy
 from curvrl.envs.worlds.batches import each
+from curvrl.errors import TrainingError
 
 _WINDOW = 64  # steps through which a memory's gradient flows
+_MOST_DRAWS = 200
 
 
 class Runs(NamedTuple):
@@ -35,28 +37,35 @@ class Runs(NamedTuple):
         return linked
 
 
-def steps(buffer: ReplayBuffer, count: int, random: np.random.Generator) -> np.ndarray:
-    """The newest quarter of the rows gives half of them, since new rows would otherwise drown in the replay."""
-    rows, span = np.zeros(0, int), buffer.total - max(buffer.first, buffer.outdated)
-    while len(rows) < count:
-        drawn = buffer.total - 1 - (span * random.random(count + count // 8 + 8) ** 2).astype(int)
-        rows = np.concatenate([rows, drawn[buffer.after(drawn) > drawn]])
-    return rows[:count]
+def steps(buffer: ReplayBuffer, count: int, recency: float, rng: np.random.Generator) -> np.ndarray:
+    """Rows of transitions, whose age as a share of the buffer is a uniform draw to the power `recency`."""
+    rows = np.zeros(0, int)
+    for _ in range(_MOST_DRAWS):
+        drawn = buffer.total - 1 - (len(buffer) * rng.random(count + count // 8 + 8) ** recency).astype(int)
+        rows = np.concatenate([rows, drawn[buffer.usable_after(drawn) > drawn]])
+        if len(rows) >= count:
+            return rows[:count]
+    raise TrainingError(
+        "Hardly any transition can be replayed, since the action masks after a time limit are unknown. "
+        "Make the environments with curvrl.envs.make_vec_env, which asks for them."
+    )
 
 
-def windows(buffer: ReplayBuffer, count: int, length: int, random: np.random.Generator) -> Runs:
-    """Runs of up to `length` that stay within their episodes, with `count` steps or a few more in all."""
-    chains, found = list[np.ndarray](), 0
-    while found < count:
-        chain = [steps(buffer, (count - found) // length + 1 + count // (8 * length), random)]
+def windows(buffer: ReplayBuffer, count: int, length: int, recency: float, rng: np.random.Generator) -> Runs:
+    """Runs of up to `length` that stay within their episodes, with `count` transitions or a few more in all."""
+    chains: list[np.ndarray] = []
+    transitions = 0
+    while transitions < count:
+        missing = count - transitions
+        chain = [steps(buffer, missing // length + 1 + count // (16 * length), recency, rng)]
         for _ in range(length):
-            following = buffer.after(chain[-1])
+            following = buffer.usable_after(chain[-1])
             if not chains and 3 * np.count_nonzero(following > chain[-1]) < len(following):
-                length = len(chain) - 1  # the rest would be mostly padding, which costs as much as steps do
+                length = len(chain) - 1  # the rest would be mostly padding, which costs as much as transitions do
                 break
             chain.append(following)
         chains.append(np.array(chain))
-        found += int(np.count_nonzero(np.diff(chains[-1], axis=0)))
+        transitions += int(np.count_nonzero(np.diff(chains[-1], axis=0)))
     rows = np.hstack(chains)
     return Runs(rows[:-1], rows[1:])
 

@@ -15,8 +15,6 @@ from curvrl.envs.pool.rollout import Plan, Recording, Rollout
 from curvrl.envs.pool.vec_env import ShardedVecEnv
 from curvrl.envs.worlds.batches import each, require_finite
 
-_HORIZONS_IN_A_SHORT_EPISODE = 3
-
 
 class Moment(NamedTuple):
     """One step of all worlds, raw. A watcher may edit its rewards and infos."""
@@ -38,15 +36,6 @@ Watcher = Callable[[Moment], bool]
 
 def has_masks(env: VecEnv, parts: ActionParts) -> bool:
     return bool(parts.options) and env.has_attr("action_masks")
-
-
-def _cuts(env: VecEnv, steps: int, schedule: Schedule, random: np.random.Generator) -> np.ndarray | None:
-    """Where the restless worlds start anew, as far as the time limit does not see to that."""
-    if not (isinstance(env, ShardedVecEnv) and (restless := int(schedule.restless * env.num_envs))):
-        return None
-    chances = np.zeros(env.num_envs)
-    chances[-restless:] = (1 - schedule.gamma) / _HORIZONS_IN_A_SHORT_EPISODE - 1 / (env.time_limit or np.inf)
-    return random.random((steps, env.num_envs)) < chances
 
 
 class Collector:
@@ -79,8 +68,8 @@ class Collector:
         )
 
         def plan(count: int) -> Plan:
-            noise = self._noise.draw(policy, (count, env.num_envs), schedule, random)
-            return Plan(actor, noise, noted, _cuts(env, count, schedule, random))
+            noise = self._noise.draw(policy.parts, (count, env.num_envs), schedule.noise_correlations, random)
+            return Plan(actor, noise, noted)
 
         if not isinstance(env, ShardedVecEnv):
             return self._step_through(plan(steps), watcher)
@@ -105,12 +94,12 @@ class Collector:
     def _step_through(self, plan: Plan, watcher: Watcher | None) -> Rollout | None:
         env, recording = self.env, Recording(plan, self.observations, self._state)
         inner, is_ours = env.unwrapped, isinstance(env, ShardedVecEnv)
-        for step in range(len(plan.noise)):
+        for _ in range(len(plan.noise)):
             legal, state = None, recording.state
             if self._is_masked:
                 legal = inner.action_masks() if isinstance(inner, ShardedVecEnv) else env.env_method("action_masks")
             taken = plan.actor.parts.listed(recording.act(legal))
-            following, rewards, dones, infos = env.play_step(taken, plan.cut_at(step)) if is_ours else env.step(taken)  # type: ignore[attr-defined]
+            following, rewards, dones, infos = env.play_step(taken) if is_ours else env.step(taken)  # type: ignore[attr-defined]
             # An environment may reuse its arrays, and some give no infos until an episode ends.
             following, rewards, dones = each(np.array, following), np.array(rewards, np.float32), np.array(dones, bool)
             infos = [dict(info) for info in infos] if len(infos) == len(dones) else [{} for _ in dones]

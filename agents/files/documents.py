@@ -17,10 +17,12 @@ from curvrl.agents.files.sb3_zip import read_sb3_zip
 from curvrl.agents.policy.spaces import channels_first, decode_space, encode_space, fits_cnn
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.agents.sb3.algorithm import Algorithm, Surroundings
+from curvrl.agents.sb3.arguments import provider_name
 from curvrl.common.files import atomic_write
 from curvrl.envs.source import Source
 from curvrl.errors import UserError, require
-from curvrl.providers.registry import describe
+from curvrl.providers import Provider
+from curvrl.providers.registry import BUILT_IN, describe
 
 A = TypeVar("A", bound=Algorithm)
 LATEST = "latest.ckpt"
@@ -92,11 +94,15 @@ def write_model(agent: Algorithm, path: Any, exclude: Iterable[str], include: It
     model = {name: getattr(agent, name) for name in _ARGUMENTS} | {
         "policy_class": agent._policy,
         "makes_worlds": agent._makes_worlds,
+        "learner_class": agent.learner_class,
+        "critic_heads": dict(agent._blueprint.critic_heads),
     }
     model["attributes"] = {name: getattr(agent, name) for name in names if name not in left_out and name != "policy"}
     config = dict(agent.recipe) | {"seed": agent.seed}
     if not (describe(agent.provider) or isinstance(agent._provider, str)):
         config["provider"] = agent.provider
+    if agent._critic_provider and not describe(agent._critic_provider):
+        config["critic_provider"] = agent._critic_provider
     document = {"config": config, "agent": agent.state_dict(), "model": model}
     if isinstance(path, io.IOBase):
         return write_archive(path, FORMAT, document, may_pickle=True)  # type: ignore[arg-type]
@@ -115,11 +121,12 @@ def restore(kind: type[A], document: dict[str, Any], path: Any, device: Any, kee
         agent = kind(policy=name, env=None, device=device, _init_setup_model=False)  # type: ignore[call-arg]
         provider = config["provider"] if keeps_provider else "cg"
         values = {name: config[name] for name in Recipe.model_fields if name in config}
-        values |= {
-            "provider": provider
-            if isinstance(provider, str)
-            else f"{type(provider).__module__}:{type(provider).__qualname__}"
-        }
+        values["provider"] = provider_name(provider)
+        if isinstance(values.get("critic_provider"), Provider):
+            agent._critic_provider = values["critic_provider"]
+            values["critic_provider"] = provider_name(values["critic_provider"])
+        agent.learner_class = model.get("learner_class")
+        agent._critic_heads = model.get("critic_heads")
         recipe = Recipe.parse(values if keeps_provider else values | {"provider_options": {}})
         vars(agent).update({name: model[name] for name in _ARGUMENTS if model.get(name)}, **model.get("attributes", {}))
         around = dict(state["surroundings"])
@@ -133,7 +140,7 @@ def restore(kind: type[A], document: dict[str, Any], path: Any, device: Any, kee
         agent.env, agent._given = None, {}
         agent._setup_model()
         saved = state["provider"] if keeps_provider else None
-        agent._load_state(state | {"provider": saved or agent.trainer.solver.state_dict()})
+        agent._load_state(state | {"provider": saved or agent.trainer.natural_step.state_dict()})
         if "env" in config:
             agent.source, agent._run = Source.from_file(config, path if isinstance(path, Path) else None), config
         if not all(own.isfinite().all() for own in agent.policy.parameters()):
@@ -149,7 +156,7 @@ def for_acting(kind: type[A], path: Any, may_stack: bool = False) -> A:
     If it `may_stack`, the statistics of a VecNormalize beneath other wrappers stay outside, where export can use them.
     """
     path = locate(path)
-    document = read_document(path)
+    document = without_training_code(read_document(path))
     config, model = document["config"], document.get("model") or {}
     config |= {name: 0.01 for name in ("learning_rate", "target_kl") if isinstance(config.get(name), Pickled)}
     model |= {"attributes": {}, "rollout_buffer_class": None, "rollout_buffer_kwargs": None}
@@ -162,6 +169,16 @@ def for_acting(kind: type[A], path: Any, may_stack: bool = False) -> A:
     if (outer := agent.surroundings.outer) and not (may_stack and outer["frames"] != 1):
         agent.take_statistics(outer)
     return agent
+
+
+def without_training_code(document: dict[str, Any]) -> dict[str, Any]:
+    """The same networks, without a learner or a critic's provider of the user's, which only training needs."""
+    if document.get("model"):
+        document["model"]["learner_class"] = None
+    if document["config"].get("critic_provider") not in (None, *BUILT_IN):
+        document["config"] |= {"critic_provider": "adam", "critic_provider_options": {}}
+        document["agent"]["critic_optimizer"] = {}
+    return document
 
 
 def pickles_in(node: Any) -> list[Pickled]:
@@ -201,6 +218,7 @@ def _check_sizes(document: dict[str, Any]) -> None:
     sizes += [
         spaces.flatdim(actions),
         config.get("n_critics") or 1,
+        sum((model.get("critic_heads") or {}).values()),
         arguments.get("lstm_hidden_size", config.get("memory", 0)) ** 2,
     ]
     sizes += [spaces.flatdim(observations) / (1000 if any(own.ndim == 4 for own in state["policy"].values()) else 1)]

@@ -57,6 +57,7 @@ def export(policy: Policy, around: Surroundings, path: Path, run: dict[str, Any]
         "observation_space": encode_space(_without(around.raw_space, iter(policy.is_hidden))),
         "action_space": encode_space(space),
         "run": run,
+        "action_repeat": around.action_repeat,
         "robot": around.robot,
     }
     for key, value in described.items():

@@ -13,14 +13,22 @@ from curvrl.errors import require
 
 #: An actor's weights are of no use with another of these.
 OF_THE_ACTOR = ("gradient", "actor_layers", "actor_activation", "use_sde", "normalize_observations", "memory")
-_OF_THE_CRITIC = ("value_net", "q.", "q_target.", "is_fitted")
+_OF_THE_CRITIC = (
+    "value_net",
+    "critic.",
+    "critic_target.",
+    "is_fitted",
+    "value_units.",
+    "dynamics_target.",
+    "random_features.",
+)
 
 
 def shape_of(earlier: Algorithm) -> dict[str, Any]:
     """The settings with which a new agent has its networks. An activation that has no name is None."""
     network = earlier.trainer.policy.network
     critic: Any = (
-        [layer for layer in [*network.q[0].children()][:-1] if not isinstance(layer, nn.LayerNorm)]
+        [layer for layer in list(network.critic.active[0].layers)[:-1] if not isinstance(layer, nn.LayerNorm)]
         if isinstance(network, QPolicy)
         else network.mlp_extractor.value_net
     )
@@ -28,6 +36,8 @@ def shape_of(earlier: Algorithm) -> dict[str, Any]:
         name: getattr(earlier.recipe, name)
         for name in ("gradient", "use_sde", "normalize_observations", "n_critics", "critic_only")
     }
+    if isinstance(network, QPolicy):  # these decide the critic's heads
+        shape |= {name: getattr(earlier.recipe, name) for name in ("novelty_coef", "dynamics_coef")}
     for role, layers in (("actor", list(network.mlp_extractor.policy_net)), ("critic", list(critic))):
         (name, *others) = {type(layer).__name__.lower() for layer in layers[1::2]} or {"tanh"}
         shape[f"{role}_activation"] = name if name in ACTIVATIONS and not others else None
@@ -72,8 +82,11 @@ def hand_over(earlier: Algorithm, agent: Algorithm, needs_all: bool, keeps_noise
         weights |= {name: statistics[name.rpartition(".")[2]] for name in weights if ".normaliser." in name}
         state["observations"] = saved["observations"]
     if has_critic:
-        state["critic"], state["course"]["horizon"] = saved["critic"], saved["course"]["horizon"]
-        if needs_all and all(isinstance(own.policy.network.optimizer, torch.optim.Adam) for own in (old, new)):
+        state["learner"] = saved["learner"]
+        state["scheduler"]["horizon"] = saved["scheduler"]["horizon"]
+        both_have_adam = all(isinstance(trainer.policy.network.optimizer, torch.optim.Adam) for trainer in (old, new))
+        same_provider = old.recipe.critic_provider and old.recipe.critic_provider == new.recipe.critic_provider
+        if needs_all and (both_have_adam or same_provider):
             state["critic_optimizer"] = saved["critic_optimizer"]
         if new.recipe.gradient == "score":
             set_critic_activation(new.policy.network, name := shape_of(earlier)["critic_activation"])

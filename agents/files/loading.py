@@ -9,7 +9,15 @@ from typing import Any, TypeVar
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from curvrl.agents.files.documents import locate, may_pickle, pickles_in, read_document, restore, unpickled
+from curvrl.agents.files.documents import (
+    locate,
+    may_pickle,
+    pickles_in,
+    read_document,
+    restore,
+    unpickled,
+    without_training_code,
+)
 from curvrl.agents.files.handing_over import hand_over, shape_of
 from curvrl.agents.files.replay import load_replay
 from curvrl.agents.recipe.settings import Recipe
@@ -21,7 +29,7 @@ from curvrl.errors import require, require_choice
 from curvrl.providers.registry import BUILT_IN
 
 A = TypeVar("A", bound=Algorithm)
-_SPELLINGS = (*Recipe.model_fields, "cg_damping", "cg_max_steps")
+_SPELLINGS = (*Recipe.model_fields, "cg_damping", "cg_max_steps", "train_freq", "gradient_steps")
 
 
 def load(kind: type[A], path: Any, env: Any, device: Any, replaced: dict[str, Any], given: dict[str, Any]) -> A:
@@ -34,8 +42,8 @@ def load(kind: type[A], path: Any, env: Any, device: Any, replaced: dict[str, An
         part |= {name: replaced[name] for name in part.keys() & replaced.keys()}
     document["config"] |= {name: changes[name] for name in changes.keys() & {"learning_rate", "target_kl"}}
     if "provider" in changes:
-        document["config"]["provider"] = "cg"
-    elif not (model and may_pickle(path)):  # a checkpoint, which promises to run nothing
+        document["config"] |= {"provider": "cg", "provider_options": {}}
+    if not (model and may_pickle(path)):  # a checkpoint, which promises to run nothing
         admit_provider({"env": ""} | document["config"], path if isinstance(path, Path) else None)
     return load_document(kind, unpickled(document), path, env, device, changes)
 
@@ -69,12 +77,13 @@ def load_document(
 def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
     if not isinstance(given, dict):
         path = locate(given)
-        document = read_document(path)
+        document = without_training_code(read_document(path))
         # Its weights need none of the user's pickles: where it has classes of its own, they are the agent's.
         model = document.get("model") or {}
         if document.get("model"):
             own = {"policy_class": agent._policy, "policy_kwargs": agent.policy_kwargs}
             document["model"] = {name: own[name] if pickles_in(model[name]) else model[name] for name in own}
+            document["model"]["critic_heads"] = model.get("critic_heads")
         document["config"] |= {"learning_rate": 0.0, "target_kl": 1.0}
         with torch.random.fork_rng([]):
             earlier = restore(
@@ -109,6 +118,9 @@ def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
             agent.gradient == gradient,
             f'These weights are of the {gradient} gradient. Make the agent with gradient="{gradient}".',
         )
+    # The state of another kind of optimizer is of no use, and torch's would refuse it.
+    if "provider" in parameters.get("policy.optimizer", ()) and not agent.critic_provider:
+        parameters["policy.optimizer"] = agent.trainer.policy.network.optimizer.state_dict()
     shown, agent._shown_policy = agent._shown_policy, None
     try:
         BaseAlgorithm.set_parameters(agent, parameters, exact_match)
@@ -152,8 +164,10 @@ def _last_name(text: str) -> str:
 
 def _adopt(agent: Algorithm, shape: dict[str, Any]) -> None:
     """A new agent takes on the shape of the weights that it is given, as far as the user has left that open."""
-    recipe, is_open = agent.trainer.recipe, not (agent.trainer.updates or agent._saved_recipe or agent.policy_kwargs)
-    new = {name: value for name, value in shape.items() if name not in agent._given}
+    recipe = agent.trainer.recipe
+    is_open = not (agent.trainer.updates or agent._saved_recipe)
+    names = ["gradient"] if agent.policy_kwargs else shape  # those decide the networks
+    new = {name: shape[name] for name in names if name not in agent._given}
     if not (
         is_open and agent._blueprint.is_stock and any(value != getattr(recipe, name) for name, value in new.items())
     ):

@@ -7,6 +7,7 @@ Reading a config must not load torch, so what needs that is imported where it is
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.errors import require
 
-FORMAT = 3
+FORMAT = 4
 #: What a file of format 1, or of SB3's own algorithms, means by each setting that it lacks.
 _FORMAT_1: dict[str, Any] = {
     **{
@@ -41,6 +42,7 @@ _SPELLED_OUT = {
     "device",
 }
 _SINCE_2 = {"gradient", "overlap", "stagger", "scale_actions", "fisher_share"}
+_GONE_FROM_COURSE = ("persistence", "guidance", "reward_changes", "first_fall", "has_set_off", "time_limit")
 _ATTRIBUTES = ("verbose", "tensorboard_log", "planned_steps", "_stats_window_size")
 _NOT_THE_USERS = (
     "observation_space",
@@ -74,7 +76,9 @@ def migrate(
         version, document = 2, _from_sb3_layout(document)
     if version == 1:
         document = _from_format_1(document, spaces_of)
-    return _from_format_2(document) if version < 3 else document
+    if version < 3:
+        document = _from_format_2(document)
+    return _from_format_3(document) if version < 4 else document
 
 
 def _from_sb3_layout(data: dict[str, Any]) -> dict[str, Any]:
@@ -203,7 +207,7 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
         course["first_log_std"] = arguments.get("log_std_init", course["first_log_std"])
     state = {
         **{name: old[name] for name in ("provider", "updates", "spaces", "episodes", "successes")},
-        **{"format": FORMAT, "policy": weights, "critic_optimizer": optimizer, "critic": critic, "course": course},
+        **{"format": 3, "policy": weights, "critic_optimizer": optimizer, "critic": critic, "course": course},
         **{"observations": None, "is_waiting": False, "first_sizes": {}, "replayed": q.get("replayed", 0)},
         "steps": document.get("steps", old.get("steps")),
         "surroundings": {
@@ -213,6 +217,62 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
         },
     }
     return document | {"config": config, "agent": state, "written": document["config"]}
+
+
+def _from_format_3(document: dict[str, Any]) -> dict[str, Any]:
+    """Its Q networks had no auxiliary heads, and were fitted by torch's optimizer. They go on so."""
+    from curvrl.agents.policy.spaces import decode_space
+    from curvrl.envs.pool.parts import ActionParts
+
+    config = dict(document["config"]) | {"critic_provider": None, "critic_provider_options": {}}
+    state = dict(document["agent"]) | {"format": 4}
+    course = state.pop("course")
+    state["scheduler"] = {name: value for name, value in course.items() if name not in _GONE_FROM_COURSE} | {
+        "has_failed": bool(course.get("first_fall")),
+        "rewards_differ": bool(course.get("guidance")),
+    }
+    state["learner"] = critic = state.pop("critic")
+    if "is_fitted" in state["policy"]:
+        is_discrete = ActionParts(decode_space(state["spaces"][1])).quantities == 0
+        config |= {"novelty_coef": 0.0, "dynamics_coef": 0.0, "tau": 0.02 if is_discrete else 0.1}
+        state["policy"] = _normalised_q(state["policy"], critic, was_fitted=bool(state["critic_optimizer"]["state"]))
+        state["first_sizes"] = {_q_name(name): size for name, size in state["first_sizes"].items()}
+        state["learner"] = {
+            "entropy_coefficient": 1 / critic["sharpness"] if is_discrete else critic["entropy_weight"],
+            "most_entropy": critic["most_entropy"],
+            "cloned_rows": critic["anchor"],
+        }
+    return {"written": document["config"]} | document | {"config": config, "agent": state}
+
+
+def _q_name(name: str) -> str:
+    match = re.fullmatch(r"q(_target)?\.(\d+)\.(.*)", name)
+    return f"critic{match[1] or ''}.networks.{match[2]}.layers.{match[3]}" if match else name
+
+
+def _normalised_q(old: dict[str, Any], critic: dict[str, Any], was_fitted: bool) -> dict[str, Any]:
+    """Format 3's Q networks gave the reward's units. Now their outputs are normalised, with the same values."""
+    import torch
+
+    from curvrl.agents.policy.moments import Moments
+
+    sums = Moments(1)
+    sums.load_state_dict(critic["sums"])
+    unit = critic["unit"] or 1.0
+    spread = math.sqrt(sums.var[0])
+    offset, scale = (float(sums.mean[0]) / unit, spread / unit) if was_fitted and spread else (0.0, 1.0)
+    last_layer = max(int(name.split(".")[2]) for name in old if name.startswith("q."))
+    weights = {}
+    for name, value in old.items():
+        if re.fullmatch(rf"q(_target)?\.\d+\.{last_layer}\.(weight|bias)", name):
+            value = (value - offset if name.endswith("bias") else value) / scale
+        weights[_q_name(name)] = value
+    # A second network was a copy of the first until it came into use.
+    count = len({name.split(".")[1] for name in old if name.startswith("q.")})
+    uses_all = was_fitted and not torch.equal(old["q.0.0.weight"], old[f"q.{count - 1}.0.weight"])
+    n_active = torch.tensor(count if uses_all else 1)
+    units = {"value_units.offset": torch.tensor(offset), "value_units.scale": torch.tensor(scale)}
+    return weights | units | {"critic.n_active": n_active, "critic_target.n_active": n_active.clone()}
 
 
 def widen_statistics(weights: dict[str, Any], space: Any) -> None:
@@ -315,8 +375,8 @@ def migrate_replay(rows: np.ndarray, worlds: int, shape: tuple[int, ...]) -> dic
 
 def moved_name(name: str) -> Any:
     """What a file of SB3's `policy.save` from version 0.2 names."""
+    from curvrl.agents.models.optimizers import Adam
     from curvrl.agents.policy import building, normaliser
-    from curvrl.dense.stack import Adam
 
     def normalising(kind: Any, space: Any, **arguments: Any) -> Any:
         extractor = normaliser.normalising(kind, space, **arguments)

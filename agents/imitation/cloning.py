@@ -12,7 +12,6 @@ from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.buffers.samplers import Runs, actor_batch
 from curvrl.agents.natural_step.fisher import linearise
 from curvrl.agents.natural_step.objective import Measure, Objective
-from curvrl.agents.natural_step.solver import Solver
 from curvrl.agents.natural_step.steps import LineSearch
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.q_policy import QPolicy
@@ -33,8 +32,8 @@ def clone(trainer: Trainer, shown: ReplayBuffer, random: np.random.Generator) ->
     rows = random.permutation(rows[Runs.of(shown, rows).is_step.any(1)]).T
     held, kept = np.split(rows, [max(round(_HELD_OUT * rows.shape[1]), 1)], 1)
     _set_noise(policy, _FIT_STD)
-    solver = Solver(copy.deepcopy(trainer.solver.provider))
-    solver.forget()
+    natural_step = copy.deepcopy(trainer.natural_step)
+    natural_step.reset()
     checked, actions = _batch(policy, shown, held)
     best, weights, bound = -math.inf, {}, _FIRST_KL
     for _ in range(_MOST_CHECKS):
@@ -42,7 +41,7 @@ def clone(trainer: Trainer, shown: ReplayBuffer, random: np.random.Generator) ->
             inputs, taken = _batch(policy, shown, random.permutation(kept, axis=1)[:, : max(_BATCH // length, 1)])
             actor = linearise(policy, inputs)
             objective = Objective(policy, actor, actor.fisher_of(None), _likelihood(policy, taken), schedule)
-            LineSearch(bound, schedule.recipe).take(solver.direction(objective), objective)
+            LineSearch(bound, schedule.recipe).take(natural_step.direction(objective), objective)
         with torch.no_grad():
             score = float(_likelihood(policy, actions)(policy.outputs(checked)).mean())
         has_gained = score > best + max(_GAIN * abs(score), _LEAST_GAIN)

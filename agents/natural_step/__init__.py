@@ -1,1 +1,1 @@
-"""The objective, the Fisher matrix, the solver and the two rules for a step."""
+"""The objective, the Fisher matrix, the call of the provider, and the two rules for a step."""

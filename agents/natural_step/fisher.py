@@ -92,9 +92,9 @@ class _DenseFisher(SplittableCurvature):
 
     def __init__(self, policy: Policy, layout: Layout, inputs: Inputs, params: Tensor) -> None:
         super().__init__(params, inputs.size, layout.blocks)
-        assert policy.plain and policy.plain.actor.dense
+        assert policy.plain and policy.plain.actor.compiled
         self._policy, self._layout, self._inputs = policy, layout, inputs
-        self._network: Dense = policy.plain.actor.dense
+        self._network: Dense = policy.plain.actor.compiled
         self._free = len(params) - self._network.size
 
     def __call__(self, vector: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ class _DenseFisher(SplittableCurvature):
 
     def pull(self, slopes: Tensors) -> Tensor:
         gradient = np.empty(len(self.params), np.float32)
-        self._pass.pull(slopes[0].numpy(), gradient[self._free :])
+        self._pass.pull(slopes[0].numpy(), gradient[self._free :], None)
         if self._free:
             gradient[: self._free] = slopes[1].numpy()
         return torch.from_numpy(gradient)

@@ -1,7 +1,7 @@
-"""What the actor climbs: a critic's measure of the policy's outputs, plus a bonus."""
+"""What the actor maximises: a learner's function of the policy's outputs, plus a bonus."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,26 +20,6 @@ Measure = Callable[[Tensors], Tensor]
 _FEWEST_IN_FISHER = 256
 
 
-@dataclass(frozen=True)
-class Linear:
-    """A measure of a policy with no parameter beside its last layer's outputs, whose slopes there are known."""
-
-    slopes: Tensor
-
-    def __call__(self, outputs: Tensors) -> Tensor:
-        return (self.slopes * outputs[0]).sum(1)
-
-
-@dataclass(frozen=True)
-class Likelihood:
-    """Of choices that are drawn with these `chances`. Its Hessian is the Fisher matrix."""
-
-    chances: Tensor
-
-    def __call__(self, outputs: Tensors) -> Tensor:
-        return (self.chances * outputs[0].log_softmax(1)).sum(1)
-
-
 class Candidate(NamedTuple):
     params: Tensor
     gain: float
@@ -50,41 +30,60 @@ class Objective:
     """The gradient, the Fisher matrix and steps are those of a policy whose actions go from -1 to 1.
 
     Attributes:
-        has_top: whether the Fisher matrix is its Hessian too, and so tells where a step would overshoot.
-        decay: is added to the step, so that the line search measures it too.
+        newton_share: if the Fisher matrix is its Hessian too, the share of Newton's step that may be taken.
+        rounding: the size of a gain that means nothing.
     """
 
-    decay: Tensor | float = 0.0
-
     def __init__(
-        self, policy: Policy, actor: Linearised, fisher: Curvature, measure: Measure, schedule: Schedule
+        self,
+        policy: Policy,
+        actor: Linearised,
+        fisher: Curvature,
+        measure: Measure,
+        schedule: Schedule,
+        newton_share: float | None = None,
     ) -> None:
-        self.actor, self._policy, self._measure, self._now = actor, policy, measure, schedule
-        self.has_top = isinstance(measure, Likelihood)
-        known = (measure.slopes / len(measure.slopes),) if isinstance(measure, Linear) and not schedule.ent_coef else ()
-        with torch.set_grad_enabled(not known):
-            outputs = actor.outputs if known else tuple(output.detach().requires_grad_() for output in actor.outputs)
-            measured, added = measure(outputs), self._bonus(outputs)
-            slopes = known or torch.autograd.grad(measured.mean() + added, outputs)
-        self._measured, self._added = measured.detach(), added.detach() if isinstance(added, Tensor) else added
+        self.actor = actor
+        self.newton_share = newton_share
+        self._policy = policy
+        self._measure = measure
+        self._schedule = schedule
+        with torch.enable_grad():
+            outputs = tuple(output.detach().requires_grad_() for output in actor.outputs)
+            measured = measure(outputs)
+            bonus = self._bonus(outputs)
+            output_gradients = torch.autograd.grad(measured.mean() + bonus, outputs)
+        self._measured = measured.detach()
+        self._first_bonus = bonus.detach() if isinstance(bonus, Tensor) else bonus
         self.rounding = torch.finfo(measured.dtype).eps * float(self._measured.abs().mean())
-        self._units, self.gradient, self.fisher = self._parameter_units(), actor.pull(slopes), fisher
+        self._units = self._parameter_units()
+        self.gradient = actor.pull(output_gradients)
+        self.fisher = fisher
         if self._units is not None:
-            self.gradient, self.fisher = self.gradient * self._units, Rescaled(fisher, self._units)
+            self.gradient = self.gradient * self._units
+            self.fisher = Rescaled(fisher, self._units)
+
+    def entropy(self) -> float:
+        """The policy's, before the step and before any squashing."""
+        return float(self._policy.head.entropy(self.actor.outputs).mean())
 
     @torch.no_grad()
-    def try_step(self, step: Tensor) -> Candidate:
+    def try_step(self, step: Tensor, kl_bound: float = math.inf) -> Candidate:
+        """The gain is NaN if the KL is past `kl_bound`, which saves a pass through the critic."""
         params = self.actor.params + (step if self._units is None else step * self._units)
         outputs = self.actor.outputs_at(params)
-        gain = (self._measure(outputs) - self._measured).mean() + (self._bonus(outputs) - self._added)
-        return Candidate(params, float(gain), float(self._policy.head.kl(self.actor.outputs, outputs).mean()))
+        kl = float(self._policy.head.kl(self.actor.outputs, outputs).mean())
+        if kl > kl_bound:
+            return Candidate(params, math.nan, kl)
+        gain = (self._measure(outputs) - self._measured).mean() + (self._bonus(outputs) - self._first_bonus)
+        return Candidate(params, float(gain), kl)
 
     def _bonus(self, outputs: Tensors) -> Tensor | float:
         """The entropy, less a penalty on mean actions beyond their bounds.
 
         Out there every sampled action is clipped to the same value, so no advantage would bring the mean back.
         """
-        policy, schedule, parts = self._policy, self._now, self._policy.parts
+        policy, schedule, parts = self._policy, self._schedule, self._policy.parts
         bonus = schedule.ent_coef and schedule.ent_coef * policy.head.entropy(outputs).mean()
         if policy.network.squash_output or not (schedule.recipe.bound_coef and parts.quantities):
             return bonus

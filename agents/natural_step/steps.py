@@ -10,8 +10,6 @@ from curvrl.agents.recipe.settings import Recipe
 from curvrl.providers import Direction
 from curvrl.providers.base import UnusableDirection
 
-_TOWARD_THE_TOP = 0.5  # of one batch, whose noise would undo choices that were right
-
 
 @dataclass
 class Outcome:
@@ -26,7 +24,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class FullStep:
-    """`√(2δ / νᵀ(F + dI)ν) ν`: the step whose damped second-order KL is the bound `δ`, or half of Newton's."""
+    """`√(2δ / νᵀ(F + dI)ν) ν`: the step whose damped second-order KL is the bound `δ`, or a share of Newton's."""
 
     bound: float
     recipe: Recipe
@@ -40,9 +38,9 @@ class FullStep:
         if not 0 < bend < math.inf:
             raise UnusableDirection("the Fisher matrix gives the direction no length")
         length = math.sqrt(2 * self.bound / bend)
-        if objective.has_top and undamped > 0:
-            length = min(length, _TOWARD_THE_TOP * abs(float(objective.gradient.dot(unit))) / undamped)
-        step = length * unit + objective.decay
+        if objective.newton_share and undamped > 0:
+            length = min(length, objective.newton_share * abs(float(objective.gradient.dot(unit))) / undamped)
+        step = length * unit
         candidate, cuts = self._choose(step, direction, objective)
         if candidate is None:
             return Outcome(cuts=cuts, refusal="no candidate of the line search kept the KL bound and gained")
@@ -63,7 +61,7 @@ class LineSearch(FullStep):
         # Momentum may rightly point against this batch's gradient, and then no share of it can gain.
         is_uphill, has_momentum = objective.gradient.dot(step) > 0, direction.decrement is not None
         for cuts in range(self.recipe.line_search_max_iter):
-            candidate = objective.try_step(self.recipe.line_search_shrinking_factor**cuts * step)
+            candidate = objective.try_step(self.recipe.line_search_shrinking_factor**cuts * step, self.bound)
             gains = candidate.gain >= -objective.rounding or (has_momentum and not is_uphill)
             if candidate.kl <= self.bound and gains:
                 return candidate, cuts

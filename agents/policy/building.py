@@ -1,7 +1,8 @@
 """A policy from the user's class or name, their arguments, and the recipe."""
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,18 +13,19 @@ from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
 from stable_baselines3.common.utils import FloatSchedule
 from torch import nn
 
+from curvrl.agents.models.optimizers import Adam, ProviderOptimizer
 from curvrl.agents.policy import normaliser
-from curvrl.agents.policy.plain import STOCK_EXTRACTORS
+from curvrl.agents.policy.plain import STOCK_EXTRACTORS, has_numpy_form
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.predicting import predict
-from curvrl.agents.policy.q_policy import QPolicy
+from curvrl.agents.policy.q_policy import CriticShape, QPolicy
 from curvrl.agents.policy.spaces import fits_cnn, has_images, name_of, network_actions, network_observations
 from curvrl.agents.policy.structured import Remembering, StructuredPolicy
 from curvrl.agents.recipe.rules import Task
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.dense.stack import Adam
 from curvrl.envs.pool.parts import ActionParts, leaves
 from curvrl.errors import require, require_choice
+from curvrl.providers import Provider, make_provider
 
 ALIASES: dict[str, type[policies.BasePolicy]] = {
     "MlpPolicy": policies.ActorCriticPolicy,
@@ -47,6 +49,7 @@ class Blueprint:
     arguments: dict[str, Any]
     observations: spaces.Space
     actions: spaces.Space
+    critic_heads: Mapping[str, int] = field(default_factory=dict)
 
     @staticmethod
     def of(
@@ -99,14 +102,15 @@ class Blueprint:
             "images": has_images(flat),
             "a policy class or an extractor of your own": self.kind not in ALIASES.values()
             or self.extractor not in STOCK_EXTRACTORS,
+            "an activation of your own": not has_numpy_form(self.arguments.get("activation_fn", nn.ReLU)),
             "a policy with a memory": self.arguments.get("lstm_hidden_size"),
             "actions other than quantities alone or one choice": parts.size > parts.quantities
             and (parts.switches or parts.size > 1),
         }
         free = parts.options - len(parts.counts) + parts.switches
-        own = "policy_kwargs" if self.arguments else "rollout_buffer_class" if has_own_buffer else None
+        score_only = "rollout_buffer_class" if has_own_buffer else None
         why_no_q = next((name for name, is_so in lacks.items() if is_so), None)
-        return Task(parts.quantities, free, self.extractor is NatureCNN, has_goals, why_no_q, own)
+        return Task(parts.quantities, free, self.extractor is NatureCNN, has_goals, why_no_q, score_only)
 
     def overrides(self, given: dict[str, Any]) -> dict[str, Any]:
         """The settings that the user's policy decides."""
@@ -117,23 +121,31 @@ class Blueprint:
         found: dict[str, Any] = {}
         if "critic_activation" not in given and ("activation_fn" in self.arguments or not self.is_stock):
             found["critic_activation"] = None
+        if "optimizer_class" in self.arguments or not self.is_stock:
+            require("critic_provider" not in given, "This policy has its own optimizer. Leave critic_provider out.")
+            found["critic_provider"] = None
+        elif "optimizer_kwargs" in self.arguments:  # which are those of torch's Adam
+            require("critic_provider" not in given, "A provider takes critic_provider_options, not optimizer_kwargs.")
+            found["critic_provider"] = None
         return found
 
-    def build(self, recipe: Recipe, log_std_init: float, device: torch.device) -> Policy:
+    def build(
+        self, recipe: Recipe, log_std_init: float, device: torch.device, critic_provider: Provider | None = None
+    ) -> Policy:
         parts, kind = ActionParts(self.actions), self.kind
         require(not recipe.use_sde or parts.quantities == parts.size, "use_sde needs continuous actions.")
         arguments = self._ours(recipe, log_std_init) | self.arguments if self.is_stock else dict(self.arguments)
+        if isinstance(layers := arguments.get("net_arch"), dict) and self.is_stock:
+            arguments["net_arch"] = _actor_and_critic_layers(layers)
+        if recipe.critic_provider:
+            provider = critic_provider or make_provider(recipe.critic_provider, recipe.critic_provider_options)
+            arguments["optimizer_class"] = ProviderOptimizer
+            arguments["optimizer_kwargs"] = {"provider": provider, "weight_decay": recipe.critic_weight_decay}
         if recipe.critic_only:
             arguments["share_features_extractor"] = False
         if recipe.gradient == "pathwise":
-            layers = arguments["net_arch"]
-            of_actor, of_q = (
-                (layers["pi"], layers.get("vf", layers.get("qf"))) if isinstance(layers, dict) else [layers] * 2
-            )
-            activation = ACTIVATIONS.get(recipe.critic_activation or "", arguments["activation_fn"])
-            arguments |= {"net_arch": {"pi": of_actor, "vf": []}, "q_layers": of_q, "q_activation": activation}
-            kind, count = QPolicy, recipe.n_critics or 2
-            arguments = arguments | {"q_count": count, "features_extractor_class": self.extractor}
+            kind = QPolicy
+            arguments |= self._off_policy_arguments(recipe, arguments)
         elif parts.is_mixed or "lstm_hidden_size" in arguments:
             require(kind in ALIASES.values(), "Mixed actions and a memory need one of the policies that have a name.")
             kind = StructuredPolicy
@@ -144,6 +156,22 @@ class Blueprint:
         policy = Policy(network, self.observations, self.actions, recipe.scale_actions, recipe.critic_only)
         _finish(policy, recipe)
         return Policy(network.to(device), self.observations, self.actions, recipe.scale_actions, recipe.critic_only)
+
+    def _off_policy_arguments(self, recipe: Recipe, arguments: dict[str, Any]) -> dict[str, Any]:
+        layers = _actor_and_critic_layers(arguments["net_arch"])
+        shape = CriticShape(
+            layers=layers["vf"],
+            activation=ACTIVATIONS.get(recipe.critic_activation or "", arguments["activation_fn"]),
+            count=recipe.n_critics or 2,
+            has_dynamics=recipe.dynamics_coef > 0,
+            has_novelty=recipe.novelty_coef > 0,
+            other_heads=self.critic_heads,
+        )
+        return {
+            "net_arch": {"pi": layers["pi"], "vf": []},
+            "critic_shape": shape,
+            "features_extractor_class": self.extractor,
+        }
 
     def _ours(self, recipe: Recipe, log_std_init: float) -> dict[str, Any]:
         ours = {
@@ -158,6 +186,19 @@ class Blueprint:
             "optimizer_class": Adam,
             "optimizer_kwargs": options | {"weight_decay": recipe.critic_weight_decay},
         }
+
+
+def _actor_and_critic_layers(net_arch: Any) -> dict[str, Any]:
+    """SB3's `net_arch` in any of its forms. SAC calls the critic `qf`, and PPO `vf`."""
+    if isinstance(net_arch, list) and net_arch and isinstance(net_arch[0], dict):  # as before SB3 1.8
+        net_arch = net_arch[0]
+    if not isinstance(net_arch, dict):
+        layers = [64, 64] if net_arch is None else net_arch
+        return {"pi": layers, "vf": layers}
+    for key in net_arch:
+        require_choice("key of net_arch", key, ("pi", "vf", "qf"))
+    require(not {"vf", "qf"} <= net_arch.keys(), "net_arch's vf and qf both name the critic's layers. Give one.")
+    return {"pi": net_arch.get("pi", []), "vf": net_arch.get("vf", net_arch.get("qf", []))}
 
 
 @torch.no_grad()

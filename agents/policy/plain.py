@@ -14,7 +14,7 @@ from curvrl.agents.policy.normaliser import blank_input, normalise_input
 from curvrl.agents.policy.q_policy import QPolicy
 from curvrl.agents.policy.spaces import has_images
 from curvrl.agents.policy.structured import MixedDistribution, Remembering, StructuredPolicy
-from curvrl.dense.stack import Stack
+from curvrl.dense.mlp import MLP
 from curvrl.envs.pool.actor import ACTIVATIONS
 
 STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor)
@@ -27,22 +27,16 @@ _DISTRIBUTIONS = (
 
 @dataclass(frozen=True)
 class Plain:
-    """`value` is None where the policy computes its values in another way. `q` and `q_target` are a `QPolicy`'s."""
+    """Its layers as two MLPs. `value` is None where the policy computes its values in another way."""
 
-    actor: Stack
-    value: Stack | None
-    q: list[Stack]
-    q_target: list[Stack]
+    actor: MLP
+    value: MLP | None
 
     @staticmethod
     def of(network: Any) -> "Plain":
         has_value = type(network).predict_values is ActorCriticPolicy.predict_values
-        value = Stack([*network.mlp_extractor.value_net, network.value_net]) if has_value else None
-        q, target = (
-            [Stack(own) for own in getattr(network, name)] if isinstance(network, QPolicy) else []
-            for name in ("q", "q_target")
-        )
-        return Plain(Stack(_actor_layers(network)), value, q, target)
+        value = MLP(*network.mlp_extractor.value_net, network.value_net) if has_value else None
+        return Plain(MLP(*_actor_layers(network)), value)
 
 
 def why_not_plain(network: Any) -> str | None:
@@ -60,10 +54,15 @@ def why_not_plain(network: Any) -> str | None:
     ):
         return "the policy has an extractor of its own"
     for layer in _actor_layers(network):
-        is_known = type(layer).__name__ in ACTIVATIONS and type(layer) is getattr(nn, type(layer).__name__)
-        if not (is_known or (type(layer) is nn.Linear and layer.bias is not None)):
+        if not (has_numpy_form(type(layer)) or (type(layer) is nn.Linear and layer.bias is not None)):
             return f"the policy has a layer of {type(layer).__name__}"
     return "the policy has hooks" if any(map(_has_hooks, network.modules())) else None
+
+
+def has_numpy_form(activation: Any) -> bool:
+    """Whether the workers can run this activation. It is a class, or a function that makes a module."""
+    kind = activation if isinstance(activation, type) else type(activation())
+    return kind.__name__ in ACTIVATIONS and kind is getattr(nn, kind.__name__)
 
 
 def copied(layer: Any) -> tuple[Any, Any]:

@@ -22,9 +22,11 @@ from curvrl.agents.policy.spaces import name_of
 from curvrl.agents.policy.structured import Remembering
 from curvrl.curvature.base import Tensors
 from curvrl.curvature.layout import Layout
+from curvrl.dense.mlp import eager
 from curvrl.envs.pool.actor import Actor
 from curvrl.envs.pool.parts import CHOICES, ActionParts, Encoder, leaf, standardised
 from curvrl.envs.worlds.batches import each
+from curvrl.errors import require
 
 
 class Inputs(NamedTuple):
@@ -84,9 +86,9 @@ class Policy:
     @cached_property
     def compiled_layout(self) -> Layout | None:
         """The actor's parameters, where the compiled loops can run it."""
-        if not (self.plain and self.plain.actor.dense) or self.state_size:
+        if not (self.plain and self.plain.actor.compiled) or self.state_size:
             return None
-        return Layout(self.network, [getattr(self.network, "log_std", None), *self.plain.actor.parameters])  # type: ignore[list-item]
+        return Layout(self.network, [getattr(self.network, "log_std", None), *self.plain.actor.parameters()])  # type: ignore[list-item]
 
     @cached_property
     def normaliser(self) -> Normaliser | None:
@@ -156,13 +158,19 @@ class Policy:
 
     def inputs(self, raw: Any, masks: np.ndarray | None = None) -> Inputs:
         """For an actor without a memory."""
-        seen = self.plain.actor.tensor(self.for_actor(self.features(raw))) if self.plain else self.tensors(raw)
+        seen = self.as_tensor(self.for_actor(self.features(raw))) if self.plain else self.tensors(raw)
         return Inputs(seen, None if masks is None else torch.as_tensor(masks, device=self.network.device))
 
-    def for_actor(self, features: np.ndarray) -> np.ndarray:
-        return (
-            features * np.repeat(np.logical_not(self.is_hidden), self.encoder.sizes) if self.critic_only else features
-        )
+    def as_tensor(self, values: np.ndarray) -> Tensor:
+        """In the network's type, and on its device."""
+        return torch.as_tensor(values).to(next(self.network.action_net.parameters()))
+
+    def for_actor(self, features: Any) -> Any:
+        """An array or a tensor of features, with zeros for those that only the critic may see."""
+        if not self.critic_only:
+            return features
+        is_shown = np.repeat(np.logical_not(self.is_hidden), self.encoder.sizes)
+        return features * (self.as_tensor(is_shown) if isinstance(features, Tensor) else is_shown)
 
     def statistics(self) -> Any:
         """The mean, gain and clip of the encoded observation, whoever keeps them."""
@@ -196,10 +204,10 @@ class Policy:
         (mean, gain, _), (old_mean, old_gain, _) = self.statistics(), earlier
         if not gain.ndim:  # nothing is normalised
             return
-        old_gain, gain, stack = self.for_actor(old_gain), self.for_actor(gain), self.plain.actor
-        ratio = stack.tensor(np.divide(old_gain, gain, np.ones_like(gain), where=gain > 0))
-        shift = stack.tensor((mean - old_mean) * old_gain)
-        layers: Any = stack.modules[0], *([self.network.mlp_extractor.of_features] if self.state_size else [])
+        old_gain, gain = self.for_actor(old_gain), self.for_actor(gain)
+        ratio = self.as_tensor(np.divide(old_gain, gain, np.ones_like(gain), where=gain > 0))
+        shift = self.as_tensor((mean - old_mean) * old_gain)
+        layers: Any = self.plain.actor[0], *([self.network.mlp_extractor.of_features] if self.state_size else [])
         for layer in layers:
             if layer.weight.requires_grad:
                 layer.bias.data += layer.weight.data[:, : len(gain)] @ shift
@@ -213,12 +221,24 @@ class Policy:
             return nullcontext([state])
         return body.going_on_from(torch.as_tensor(state, device=self.network.device), starts)
 
+    def require_plain(self) -> Plain:
+        require(
+            self.plain, f'The pathwise gradient needs a plain policy, but {self.why_not_plain}. Use gradient="score".'
+        )
+        assert self.plain is not None
+        return self.plain
+
+    def actor_outputs(self, features: Tensor) -> Tensor:
+        """A plain actor's last layer, for the features that the critic sees."""
+        return self.require_plain().actor(self.for_actor(features))
+
     def outputs(self, inputs: Inputs) -> Tensors:
         """The parameters of the action's distribution, by plain torch."""
         observations, masks, state, starts, is_sample = inputs
         if self.plain and not self.state_size:
             log_std = getattr(self.network, "log_std", None)
-            return masked((self.plain.actor.modules(observations), *([] if log_std is None else [log_std])), masks)
+            with eager():
+                return masked((self.plain.actor(observations), *([] if log_std is None else [log_std])), masks)
         if is_sample is None:
             return masked(self.head.outputs(self._distribution(observations)), masks)
         with self.remembering(state, starts):
@@ -229,7 +249,7 @@ class Policy:
     @torch.no_grad()
     def values(self, raw: Any, states: np.ndarray) -> np.ndarray:
         if self.plain and self.plain.value:
-            return self.plain.value(self.critic_inputs(raw, states))[:, 0]
+            return self.plain.value(self.as_tensor(self.critic_inputs(raw, states))).numpy(force=True)[:, 0]
         has_own_forward = type(self.network).forward not in (ActorCriticPolicy.forward, QPolicy.forward)
         with (
             self.remembering(states),
@@ -247,7 +267,7 @@ class Policy:
         network, (mean, gain, clip) = self.network, self.statistics()
         log_std, body = getattr(network, "log_std", None), network.mlp_extractor
         noise = np.zeros(0) if log_std is None else log_std.numpy(force=True).copy()
-        layers = [copied(layer) for layer in self.plain.actor.modules]
+        layers = [copied(layer) for layer in self.plain.actor]
         cell = [copied(own) for own in (body.of_features, body.of_state)] if self.state_size else []
         statistics = mean, self.for_actor(gain), clip
         return Actor(self.encoder, statistics, layers, self.parts, None if network.squash_output else noise, cell)

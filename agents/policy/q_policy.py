@@ -1,9 +1,9 @@
 """The pathwise gradient's policy: an actor, and Q networks in the place of a value network."""
 
 import copy
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,28 +12,37 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
+from curvrl.agents.exploration.novelty import RandomFeatures
+from curvrl.agents.models.critic import ContinuousQNetwork, Critic, DiscreteQNetwork, ValueUnits
+from curvrl.agents.models.dynamics import DynamicsTarget
 from curvrl.agents.policy.heads import StateNoise
+from curvrl.agents.recipe.constants import OFF_POLICY
 from curvrl.envs.pool.actor import LOG_STD_MIDDLE, LOG_STD_REACH
 from curvrl.errors import require
 
 
-class QPolicy(ActorCriticPolicy):
-    """Quantities have a noise that depends on the state, go through tanh, and are inputs of Q. Options are its outputs.
+@dataclass(frozen=True)
+class CriticShape:
+    """`count` Q networks, each with a head for the dynamics and the novelty loss if those are on, and `other_heads`."""
 
-    Q is in the reward's units. Once it is fitted, a state's value is that of the likeliest action.
+    layers: Sequence[int]
+    activation: type[nn.Module]
+    count: int
+    has_dynamics: bool
+    has_novelty: bool
+    other_heads: Mapping[str, int]
+
+
+class QPolicy(ActorCriticPolicy):
+    """Continuous actions have a noise that depends on the state, and go through tanh.
+
+    Once the critic `is_fitted`, a state's value is Q at the deterministic action, in the reward's units.
     """
 
     is_fitted: Tensor
 
-    def __init__(
-        self,
-        *arguments: Any,
-        q_layers: Sequence[int],
-        q_activation: type[nn.Module],
-        q_count: int,
-        **options: Any,
-    ) -> None:
-        self._of_q: dict[str, Any] = {"q_layers": q_layers, "q_activation": q_activation, "q_count": q_count}
+    def __init__(self, *arguments: Any, critic_shape: CriticShape, **options: Any) -> None:
+        self._critic_shape = critic_shape
         super().__init__(*arguments, **options)
 
     @property
@@ -59,11 +68,10 @@ class QPolicy(ActorCriticPolicy):
         if not self.is_fitted:
             return super().predict_values(obs)
         features = self.extract_features(obs)
-        seen, likeliest = features if isinstance(features, Tensor) else features[1], self.get_distribution(obs).mode()
-        values = torch.stack([q(torch.cat([seen, likeliest], 1) if self.squash_output else seen) for q in self.q]).mean(
-            0
-        )
-        return values if self.squash_output else values.gather(1, likeliest.view(-1, 1))
+        critic_features = features if isinstance(features, Tensor) else features[1]
+        action = self.get_distribution(obs).mode().view(len(critic_features), -1)
+        q = torch.stack([network(critic_features, action)["q"] for network in self.critic.active]).mean(0)
+        return self.value_units(q)[:, None]
 
     @torch.no_grad()
     def set_noise(self, log_std: float) -> None:
@@ -88,19 +96,26 @@ class QPolicy(ActorCriticPolicy):
             self.action_net.weight.data[:count], self.action_net.bias.data[:count] = means.weight.data, means.bias.data
             self.action_dist, self.log_std = StateNoise(count), None  # type: ignore[assignment]
             self.set_noise(self.log_std_init)
-        inputs, outputs = (self.features_dim + count, 1) if self.squash_output else (self.features_dim, count)
-        self.q = nn.ModuleList(self._q_network(inputs, outputs) for _ in range(self._of_q["q_count"]))
-        self.q_target = copy.deepcopy(self.q).requires_grad_(False)
-        self.register_buffer("is_fitted", torch.zeros(()))
-        self.optimizer = self.optimizer_class(self.q.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+        self._build_critic(count)
+        self.optimizer = self.optimizer_class(self.critic.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
 
-    def _q_network(self, inputs: int, outputs: int) -> nn.Sequential:
-        sizes: list[int] = [inputs, *self._of_q["q_layers"]]
-        hidden = [
-            (nn.Linear(before, after), nn.LayerNorm(after, elementwise_affine=False), self._of_q["q_activation"]())
-            for before, after in itertools.pairwise(sizes)
-        ]
-        return nn.Sequential(*itertools.chain(*hidden), nn.Linear(sizes[-1], outputs))
+    def _build_critic(self, actions: int) -> None:
+        shape = self._critic_shape
+        heads = {}
+        self.dynamics_target = self.random_features = None
+        if shape.has_dynamics:
+            self.dynamics_target = DynamicsTarget(self.features_dim, OFF_POLICY.dynamics_features)
+            heads["dynamics"] = self.dynamics_target.size
+        if shape.has_novelty:
+            size = heads["novelty"] = OFF_POLICY.novelty_features
+            self.random_features = RandomFeatures(self.features_dim, size, OFF_POLICY.novelty_frequency)
+        heads |= shape.other_heads
+        kind = ContinuousQNetwork if self.squash_output else DiscreteQNetwork
+        networks = [kind(self.features_dim, actions, shape.layers, shape.activation, heads) for _ in range(shape.count)]
+        self.critic = Critic(networks)
+        self.critic_target = copy.deepcopy(self.critic).requires_grad_(False)
+        self.value_units = ValueUnits()
+        self.register_buffer("is_fitted", torch.zeros(()))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | self._of_q
+        return super()._get_constructor_parameters() | {"critic_shape": self._critic_shape}

@@ -1,4 +1,4 @@
-"""What a run measures of its task: the horizon that it needs, its pace, what its rewards tell, and what noise costs."""
+"""What a run measures of its task: the horizon that it needs, and what its action noise costs."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,7 +7,6 @@ import numpy as np
 
 from curvrl.envs.pool.parts import ActionParts
 from curvrl.envs.pool.rollout import STAGGERED, Rollout
-from curvrl.envs.worlds.batches import each
 
 LONG = {"gamma": 0.999, "gae_lambda": 0.98, "noise_correlation": 0.8}
 _OPENINGS = 16  # in one window
@@ -16,7 +15,6 @@ _SHORT_EPISODES = 64  # with so many before a first window is full, the horizon 
 _CARRIED_OVER = 0.25
 _WINDOWS = 2  # in a row
 _FEWEST_STEPS = 200
-_USUAL, _ROUNDING = 0.9, 1e-5
 
 
 @dataclass
@@ -76,34 +74,6 @@ class Horizon:
         self._in_a_row, self._lasted = (self._in_a_row + 1, self._lasted) if is_spending else (0, 0)
         if self._in_a_row >= _WINDOWS and self._lasted >= _WINDOWS * _OPENINGS * self._longest:
             self.is_long, self.is_watching = True, False
-
-
-def persistence(rollout: Rollout) -> float:
-    """The mean correlation of an observed number with its next value, or 1 where nothing changes.
-
-    A number counts as often as it changes, since the blip of a contact says nothing of the pace.
-    """
-    usable, parts = ~(rollout.dones | rollout.idle), list[np.ndarray]()
-    each(lambda part: parts.append(part.reshape(*part.shape[:2], -1)), rollout.observations)
-    numbers = np.dstack(parts).astype(float)
-    before, after = numbers[:-1][usable], numbers[1:][usable]
-    if not len(before) or not (varies := np.ptp(before, axis=0) > 0).any():
-        return 1.0
-    changes = np.square(after - before).mean(axis=0)[varies] / (2 * before.var(axis=0)[varies])
-    weights = np.maximum(np.count_nonzero(after != before, axis=0)[varies], 1e-9)
-    return max(1 - float(np.average(changes, weights=weights)), 0)
-
-
-def clues(rollout: Rollout, parts: ActionParts) -> int:
-    """The steps whose reward is more than a constant less a price on the size of the action, which is squashed."""
-    rewards = rollout.rewards[~rollout.idle].astype(float)
-    actions = parts.unsquashed(rollout.actions[~rollout.idle].astype(float))
-    sizes = np.column_stack([np.ones(len(rewards)), np.abs(actions).sum(1), np.square(actions).sum(1)])
-    misses = np.zeros(len(rewards))
-    for _ in range(2):  # the second fit leaves out the rare prizes, which spoil the first
-        usual = misses <= np.quantile(misses, _USUAL)
-        misses = np.abs(rewards - sizes @ np.linalg.lstsq(sizes[usual], rewards[usual], rcond=None)[0])
-    return int(np.count_nonzero(misses > _ROUNDING * np.abs(rewards[usual]).max()))
 
 
 def excess_noise(rollout: Rollout, parts: ActionParts) -> float:

@@ -23,7 +23,18 @@ ONLY_FOR: dict[str, dict[str, tuple[Any, ...]]] = {
         "normalize_advantage": (True,),
         "adapt_noise": (False,),
     },
-    "pathwise": {"replay_size": (1_000_000,), "target_entropy": (-1,), "n_critics": (), "relabelled_goals": (0, 4)},
+    "pathwise": {
+        "replay_size": (1_000_000,),
+        "target_entropy": (-1,),
+        "n_critics": (),
+        "relabelled_goals": (0, 4),
+        "update_ratio": (),
+        "learning_starts": (0,),
+        "tau": (),
+        "replay_recency": (1, 2),
+        "novelty_coef": (0, Recipe.model_fields["novelty_coef"].default),
+        "dynamics_coef": (0, Recipe.model_fields["dynamics_coef"].default),
+    },
 }
 _FEW_ACTIONS = 4
 
@@ -34,7 +45,7 @@ class Task:
 
     Attributes:
         quantities, free_logits: the continuous actions; and the options of each choice or switch, but one.
-        why_no_q: what a Q critic cannot do here. own_policy: what the user has given of a policy or its buffer.
+        why_no_q: what a Q critic cannot do here. score_only: an argument that only the on-policy learner has.
     """
 
     quantities: int
@@ -42,7 +53,7 @@ class Task:
     after_cnn: bool = False
     has_goals: bool = False
     why_no_q: str | None = None
-    own_policy: str | None = None
+    score_only: str | None = None
 
 
 def asking_for(gradient: str, settings: Mapping[str, Any]) -> list[str]:
@@ -82,7 +93,7 @@ def choose_gradient(given: Mapping[str, Any], task: Task) -> tuple[str, str | No
         )
         require_own(gradient, given, "Leave that out, or take {other}.")
         return gradient, None
-    of_score += filter(None, [task.own_policy])
+    of_score += filter(None, [task.score_only])
     require(
         not (of_q and task.why_no_q),
         f"Only the pathwise gradient has {', '.join(of_q)}, and it cannot take {task.why_no_q}.",
@@ -125,6 +136,8 @@ def defaults(recipe: Recipe, task: Task) -> dict[str, Any]:
     options = own.pop("provider_options")
     if family(recipe.provider) != "adacurv":
         options = {} if ":" in recipe.provider else {"damping": options["damping"]}
+    if recipe.provider in ("adam", "ekfac"):
+        options["beta1"] = 0.5  # as AdaCurv's: a step of the actor is long, so older gradients are stale
     # State-dependent noise adds up over the last layer's features.
     return {
         **own,
@@ -137,14 +150,21 @@ def defaults(recipe: Recipe, task: Task) -> dict[str, Any]:
 def _for_pathwise(task: Task) -> dict[str, Any]:
     return {
         "provider_options": {"damping": 0.05, "beta1": 0.5, "beta2": 0.5, "max_steps": 4},
-        **{"reused_rollouts": 0, "overlap": 0.5, "fisher_share": 0.5, "target_kl": 0.1},
+        "critic_provider": "ekfac",
+        "reused_rollouts": 0,
+        "overlap": 0.5,
+        "fisher_share": 0.5,
+        "target_kl": 0.1,
         # Relabelled goals are near, and a long horizon would drown the few steps to them.
-        **({"gamma": 0.95, "final_gamma": 0.98} if task.has_goals else {"gamma": 0.98, "final_gamma": 0.993}),
-        "gae_lambda": 0.8,
+        "gamma": 0.95 if task.has_goals else 0.98,
+        "final_gamma": 0.98 if task.has_goals else 0.993,
+        "gae_lambda": 0.7,
+        # The highest of noisy values is too high, and a slower target averages that noise out.
+        "tau": 0.05 if task.quantities else 0.02,
         "actor_layers": (128, 128),
         "actor_activation": "relu" if task.quantities else "tanh",  # saturating logits kill a state's last ReLU
-        "critic_layers": (min(max(64 * task.quantities, 128), 256),) * 2,  # Q has to tell all their effects apart
-        "learning_rate": 3e-3 if task.quantities else 1e-3,
+        "critic_layers": (128, 128, 128),
+        "learning_rate": 2e-3,
     }
 
 

@@ -1,4 +1,4 @@
-"""What holds for one update."""
+"""The values that hold for one update."""
 
 from dataclasses import dataclass
 
@@ -7,35 +7,34 @@ from curvrl.agents.recipe.settings import Recipe
 
 @dataclass(frozen=True)
 class Schedule:
-    """The schedules' and the adaptations' values. The `recipe` has those that neither moves.
+    """The settings that change over a run, at their present values. The `recipe` has the others.
 
     Attributes:
         progress: from 0 to 1 over the run.
+        steps: the environment steps so far, over all calls of `learn`.
         noise_correlations: from one step to the next, of the processes whose sum is the action noise.
-        rounds: the actor's steps, each of which is followed by a fit of the critic.
-        critic_work: the epochs or the minibatches of that fit.
-        explorers: the share of the worlds that stray from the policy.
-        longest_hold: the most steps for which one of them keeps a draw of quantities.
-        restless: the share of the worlds that start anew every few horizons.
-        multiplier: the reward that a unit of cost takes away.
-        can_fall: whether an episode without a goal has terminated, and with no prize.
-        is_waiting: whether the actor stands still for its critic.
+        actor_steps: the natural steps in this update.
+        critic_steps: for each of those, the off-policy critic's minibatches, or the on-policy critic's epochs.
+        target_entropy: for each continuous action; for a discrete action, as a share of the uniform policy's.
+        n_critics: the Q networks in use.
+        cost_multiplier: the Lagrange multiplier of the cost limit: the reward that a unit of cost takes away.
+        is_waiting: whether an inherited actor stands still until its critic has been fitted.
     """
 
     recipe: Recipe
     progress: float
+    steps: int
     gamma: float
     gae_lambda: float
     noise_correlations: tuple[float, ...]
     kl_bound: float
     ent_coef: float
     learning_rate: float
+    actor_steps: int
+    critic_steps: int
+    learning_starts: int
     target_entropy: float
-    rounds: int
-    critic_work: int
-    explorers: float
-    longest_hold: float
-    restless: float
-    multiplier: float
-    can_fall: bool
+    novelty_coef: float
+    n_critics: int
+    cost_multiplier: float
     is_waiting: bool = False

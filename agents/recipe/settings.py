@@ -10,10 +10,13 @@ from curvrl.common.settings import Settings
 from curvrl.errors import require
 
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu", "leakyrelu"]
+#: The settings that name a provider. Each has its options beside it.
+PROVIDERS = ("provider", "critic_provider")
 #: What the networks are made from.
 BUILT_IN = (
     *("gradient", "actor_layers", "actor_activation", "critic_layers", "critic_activation", "n_critics", "critic_only"),
-    *("normalize", "normalize_observations", "use_sde", "memory"),
+    *("normalize", "normalize_observations", "use_sde", "memory", "critic_provider", "critic_provider_options"),
+    *("novelty_coef", "dynamics_coef"),
 )
 
 
@@ -21,9 +24,13 @@ class Recipe(Settings):
     """What is given wins over the preset, and the preset over the rules. None in a resolved one follows the run."""
 
     provider: str = "adacurv-adam"
-    """cg, adacurv-adam, adacurv-amsgrad, adacurv-adagrad, shp, kfac, or module:Class."""
+    """The actor's solver: cg, adacurv-adam, -amsgrad or -adagrad, shp, kfac, ekfac, adam, or module:Class."""
     provider_options: dict[str, Any] = Field(default_factory=dict)
     """Arguments of the provider, such as damping=0.3 shrinkage=lanczos."""
+    critic_provider: str | None = None
+    """The provider that fits the critic. By default ekfac; with score or an optimizer_class, torch's optimizer."""
+    critic_provider_options: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of that provider, such as refresh_every=32."""
     preset: Literal["plain", "thesis", "basketball"] | None = None
     """Other defaults: plain has no schedules, reuse or normalisation, and thesis is the thesis's table D.2."""
     gradient: Literal["score", "pathwise"] | None = None
@@ -43,7 +50,7 @@ class Recipe(Settings):
     adapt_horizon: bool | None = None
     """Raise the discount and gae_lambda if the policy is short-sighted. By default, those that are not given."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """The weight of longer returns in the targets. By default 0.3 to 0.8; with score, 0.92 or for choices 0.98."""
+    """The weight of longer returns in the targets. By default 0.7; with score, 0.92 or for choices 0.98."""
     reused_rollouts: NonNegativeInt | None = None
     """Earlier rollouts that score learns from again. By default 3, but 0 for choices from images."""
     overlap: float | None = Field(None, ge=0, lt=1)
@@ -51,7 +58,7 @@ class Recipe(Settings):
     fisher_share: float | None = Field(None, gt=0, le=1)
     """The share of new samples, 256 at least, in the Fisher matrix. By default half; with score, all or a quarter."""
     stagger: bool = True
-    """Give up some episodes early, so that rollouts hold all stages of one, and worlds leave dead ends."""
+    """Cut each world's first episode short by another amount, so that rollouts hold all stages of an episode."""
     normalize: bool = True
     """Scale rewards, and by default observations, by running statistics, unless the environment does."""
     normalize_observations: bool | None = None
@@ -77,7 +84,7 @@ class Recipe(Settings):
     adapt_noise: bool | None = None
     """With score, narrow that noise if its cost makes it best to end an episode."""
     noise_correlation: float | None = Field(None, ge=0, lt=1)
-    """Between the action noise of one step and the next. By default it is measured; with score, 0.5 or 0."""
+    """Between the action noise of one step and the next. By default nearly pink; with score, 0.5 or 0."""
     final_std_ratio: PositiveFloat | None = 0.2
     """Steer the action noise to this share of its first size at the end of the run. None or use_sde leaves it free."""
     bound_coef: NonNegativeFloat = 1.0
@@ -85,25 +92,25 @@ class Recipe(Settings):
     ent_coef: NonNegativeFloat = 0.0
     """The weight of the policy's entropy in the objective."""
     anneal: bool = True
-    """Let that weight, the KL bound and the noise's correlation fall to a twentieth, and a new actor wait for Q."""
+    """Lower that weight, the KL bound and the noise's correlation over the run; with pathwise, also the rate."""
     use_sde: bool = False
     """State-dependent exploration."""
     sde_sample_freq: int = -1
     """Steps between draws of that noise; -1 is once a rollout."""
     critic_layers: tuple[PositiveInt, ...] | None = None
-    """The widths of the critic's hidden layers. By default as the actor's, but up to 256 for Q with many actions."""
+    """The widths of the critic's hidden layers. By default 128 128 128; with score, as the actor's."""
     critic_activation: Activation | None = None
     """The critic's activation. By default, relu."""
     critic_weight_decay: NonNegativeFloat = 0.01
     """The critic's L2 penalty. With score the default is 0."""
     learning_rate: NonNegativeFloat | Callable[[float], float] | None = None
-    """The critic's rate. By default 3e-3, but 1e-3 for a choice and with score."""
+    """The critic's rate. By default 2e-3, and 1e-3 with score."""
     batch_size: PositiveInt = 256
     """The critic's minibatch."""
     n_critic_updates: NonNegativeInt | None = None
-    """The critic's passes over as many samples as each rollout has. By default 64 falling to 8; with score, 10."""
+    """The critic's passes over as many samples as each rollout has. By default update_ratio decides; with score, 10."""
     n_critics: PositiveInt | None = None
-    """The Q networks, of which the targets believe the lowest. By default one, and two after a fall."""
+    """The Q networks, of which the targets take the lowest. By default one, and two once an episode terminates."""
     critic_only: tuple[str, ...] = ()
     """Keys of the observation that only the critic sees. The actor and the exported file do without them."""
     cost_limit: NonNegativeFloat | None = None
@@ -114,6 +121,18 @@ class Recipe(Settings):
     """The most observations that the pathwise gradient replays, in at most 2 GB."""
     target_entropy: float = Field(-1.0, lt=math.log(2))
     """The entropy, for each action from -1 to 1, that the pathwise gradient steers to. With anneal, from 0."""
+    update_ratio: PositiveFloat | None = None
+    """The off-policy critic's steps for each environment step. By default 1/2, decaying as 1/√steps from 20,000."""
+    learning_starts: NonNegativeInt | None = None
+    """Steps that only fill the replay buffer. By default a fortieth of the run, within 1,000 to 10,000."""
+    tau: float | None = Field(None, gt=0, le=1)
+    """The target networks' Polyak rate, for each step of the critic. By default 0.05, and 0.02 for a discrete action."""
+    replay_recency: float = Field(2.0, ge=1, le=10)
+    """A replayed step's age is a uniform draw to this power. With 1 all are as likely, and with 2 new ones more so."""
+    novelty_coef: NonNegativeFloat = 0.03
+    """The weight of the bonus for seldom-seen states, in units of the values' spread. With anneal, it fades."""
+    dynamics_coef: NonNegativeFloat = 1.0
+    """The weight of the Q networks' auxiliary loss, on predicting the observation's change and the reward."""
 
     def given(self) -> dict[str, Any]:
         """The recipe's settings that were chosen. None is a choice only where it turns the noise's steering off."""
@@ -137,8 +156,9 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Later layers win. Options are merged name by name, but go with a provider that is replaced by another kind."""
     merged: dict[str, Any] = {}
     for layer in layers:
-        if "provider" in merged and family(layer.get("provider", merged["provider"])) != family(merged["provider"]):
-            merged.pop("provider_options", None)
+        for name in PROVIDERS:
+            if merged.get(name) and family(layer.get(name, merged[name])) != family(merged[name]):
+                merged.pop(f"{name}_options", None)
         for name, value in layer.items():
             both = isinstance(value, dict) and isinstance(merged.get(name), dict)
             merged[name] = {**merged[name], **value} if both else value

@@ -15,9 +15,11 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from curvrl.agents.algorithms.off_policy import OffPolicyLearner
 from curvrl.agents.buffers.hindsight import has_goal_keys
+from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.collect.collector import has_masks
-from curvrl.agents.natural_step.solver import Solver
+from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.natural_step.steps import FullStep
 from curvrl.agents.policy import normaliser
 from curvrl.agents.policy.building import ALIASES, Blueprint
@@ -27,7 +29,7 @@ from curvrl.agents.recipe.settings import Recipe
 from curvrl.agents.sb3 import arguments, outer
 from curvrl.agents.sb3.buffer import make_buffer
 from curvrl.agents.sb3.logs import NAMED
-from curvrl.agents.sb3.own_env import OwnEnv, vectorised
+from curvrl.agents.sb3.own_env import OwnEnv, action_repeat_of, vectorised
 from curvrl.agents.trainer import Trainer
 from curvrl.envs.source import Source
 from curvrl.envs.worlds.actions import action_map
@@ -61,6 +63,7 @@ _PLACEHOLDERS = (
 _MADE_LATER = (
     *("trainer", "surroundings", "observation_space", "action_space", "n_envs", "rollout_buffer", "_own_attributes"),
     *("source", "_run", "_saved_recipe", "_shown_policy", "_lacks_replay", "_blueprint", "_makes_worlds", "_session"),
+    *("learner_class", "reward_per_step", "_critic_provider", "_critic_heads"),
 )
 _OF_EPISODES = ("r", "l", "t", *NAMED)  # a Monitor may add anything else
 
@@ -77,6 +80,7 @@ class Surroundings:
     raw_space: Any
     is_masked: bool = False
     has_goals: bool = False
+    action_repeat: int = 1
     outer: dict[str, Any] | None = None
     actions: dict[str, Any] | None = None
     robot: dict[str, Any] | None = None
@@ -89,6 +93,10 @@ class Algorithm(OnPolicyAlgorithm):
     surroundings: Surroundings
     planned_steps: int | None = None
     source: Source | None = None  # of an environment that is made when it is first needed
+    learner_class: type[OffPolicyLearner] | None = None
+    reward_per_step: float | None = None  # in the newest rollout
+    _critic_provider: Provider | None = None  # if the user gave an instance
+    _critic_heads: Mapping[str, int] | None = None  # those of a saved learner_class, which acting does without
     _saved_recipe: Recipe | None = None
     _shown_policy: Any = None
     _lacks_replay = False
@@ -102,12 +110,23 @@ class Algorithm(OnPolicyAlgorithm):
         ours = {
             name: value for name, value in named.items() if name in (*Recipe.model_fields, "cg_damping", "cg_max_steps")
         }
-        self._given = Recipe.parse(arguments.settings_of(settings | ours)).given()
+        if env is not None:
+            self._start_with(env)
+        self.learner_class = arguments.checked_learner_class(named.get("learner_class"))
+        self.policy_kwargs, of_policy = arguments.split_policy_kwargs(self.policy_kwargs, settings | ours)
+        given = settings | ours | of_policy | ({"gradient": "pathwise"} if self.learner_class else {})
+        require(
+            not self.learner_class or settings.get("gradient") != "score",
+            "learner_class replaces the off-policy learner, so the gradient cannot be score.",
+        )
+        self._given = Recipe.parse(arguments.settings_of(given, self.n_envs if env is not None else 1)).given()
+        if isinstance(critic_provider := given.get("critic_provider"), Provider):
+            self._critic_provider = make_provider(critic_provider, given.get("critic_provider_options"))
+            self._given["critic_provider_options"] = (describe(critic_provider) or ("", {}))[1]
         self._policy, self._provider, self._chooses_device = policy, named["provider"], named["device"] == "auto"
         self.planned_steps = planned = named.get("planned_steps")
         require(planned is None or planned >= 1, f"planned_steps must be positive, not {planned}.")
         if env is not None:
-            self._start_with(env)
             require(
                 self.surroundings.has_goals or not settings.get("replay_buffer_class"),
                 "HerReplayBuffer needs achieved_goal and desired_goal in the observation, and compute_reward.",
@@ -117,7 +136,7 @@ class Algorithm(OnPolicyAlgorithm):
     @property
     def recipe(self) -> Recipe:
         """The settings, which `policy_kwargs` override. Each is also an attribute. None follows the run."""
-        name, options = describe(self.trainer.solver.provider) or (
+        name, options = describe(self.trainer.natural_step.provider) or (
             self.trainer.recipe.provider,
             self.trainer.recipe.provider_options,
         )
@@ -131,7 +150,7 @@ class Algorithm(OnPolicyAlgorithm):
             return own["_provider"] if name == "provider" else getattr(Recipe.parse(own["_given"]), name)
         trainer, value = self.trainer, getattr(self.recipe if name == "provider_options" else self.trainer.recipe, name)
         if name in ("provider", "n_steps"):
-            return trainer.solver.provider if name == "provider" else value * trainer.recipe.n_envs // self.n_envs
+            return trainer.natural_step.provider if name == "provider" else value * trainer.recipe.n_envs // self.n_envs
         if value is not None or (name == "final_gamma" and trainer.recipe.gamma is not None):
             return value
         usual = rules.defaults(trainer.recipe, trainer.task) | {"log_std_init": trainer.scheduler.first_log_std}
@@ -143,13 +162,13 @@ class Algorithm(OnPolicyAlgorithm):
         elif "trainer" in vars(self):
             self.change({name: value})
         elif "_given" in vars(self):  # or else it is SB3's constructor, with its placeholders
-            self._given |= Recipe.parse(arguments.settings_of({name: value})).given()
+            self._given |= Recipe.parse(arguments.settings_of({name: value}, 1)).given()
             self._provider = value if name == "provider" else self._provider
 
     def change(self, given: dict[str, Any]) -> None:
         """Replace settings. Another provider starts afresh, with the options that a new agent would give it."""
-        trainer, changes = self.trainer, arguments.settings_of(given)
-        recipe, provider = trainer.recipe, given.get("provider", trainer.solver.provider)
+        trainer, changes = self.trainer, arguments.settings_of(given, self.n_envs)
+        recipe, provider = trainer.recipe, given.get("provider", trainer.natural_step.provider)
         new = {name: value for name, value in changes.items() if value != getattr(recipe, name, None)}
         rules.require_own(str(recipe.gradient), new, 'For that, make a new agent with gradient="{other}".')
         if "n_steps" in changes and "n_envs" not in changes and self.n_envs < recipe.n_envs:
@@ -165,12 +184,12 @@ class Algorithm(OnPolicyAlgorithm):
                 if isinstance(provider, Provider)
                 else rules.resolve(fresh, trainer.task).provider_options | options
             )
-            trainer.solver = Solver(make_provider(provider, changes["provider_options"]))
+            trainer.natural_step.use(make_provider(provider, changes["provider_options"]))
         elif "provider_options" in changes:
             changes["provider_options"] = self.recipe.provider_options | changes["provider_options"]
-            state = trainer.solver.state_dict()
-            trainer.solver = Solver(make_provider(self.recipe.provider, changes["provider_options"]))
-            trainer.solver.load_state_dict(state, self.device)
+            state = trainer.natural_step.state_dict()
+            trainer.natural_step.use(make_provider(self.recipe.provider, changes["provider_options"]))
+            trainer.natural_step.load_state_dict(state, self.device)
         if "provider" in given:
             self._provider = provider
         trainer.recipe = recipe.changed(changes)
@@ -194,6 +213,11 @@ class Algorithm(OnPolicyAlgorithm):
     def lr_schedule(self, schedule: Any) -> None:
         self.learning_rate = schedule
 
+    @property
+    def replay_buffer(self) -> ReplayBuffer | None:
+        """None for the on-policy learner. SB3's `CheckpointCallback` asks for this before it saves one."""
+        return self.trainer.buffer if self.trainer.buffer.size else None
+
     def get_parameters(self) -> dict[str, dict]:
         network = self.trainer.policy.network
         return {"policy": network.state_dict(), "policy.optimizer": network.optimizer.state_dict()}
@@ -203,8 +227,10 @@ class Algorithm(OnPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         memory = self._saved_recipe.memory if self._saved_recipe else self._given.get("memory", 0)
-        blueprint = self._blueprint = Blueprint.of(
-            self._policy, self.policy_kwargs, memory, self.observation_space, self.action_space
+        learner_class = self.learner_class or OffPolicyLearner
+        blueprint = self._blueprint = dataclasses.replace(
+            Blueprint.of(self._policy, self.policy_kwargs, memory, self.observation_space, self.action_space),
+            critic_heads=self._critic_heads or learner_class.auxiliary_heads,
         )
         task = blueprint.task(self.surroundings.has_goals, self.rollout_buffer_class is not None)
         recipe = self._saved_recipe or arguments.resolve(self._given, blueprint, task, self.env)  # type: ignore[arg-type]
@@ -220,12 +246,12 @@ class Algorithm(OnPolicyAlgorithm):
         vars(self).pop("trainer", None)
         super().set_random_seed(self.seed)
         first = rules.defaults(recipe, task)["log_std_init"] if recipe.log_std_init is None else recipe.log_std_init
-        policy = blueprint.build(recipe, first, self.device)
+        policy = blueprint.build(recipe, first, self.device, self._critic_provider)
         provider = make_provider(self._provider, recipe.provider_options)
         recipe = recipe.model_copy(
             update={"normalize_observations": policy.normaliser is not None, "memory": policy.state_size}
         )
-        self.trainer = Trainer(recipe, task, policy, provider, self.step_rule)
+        self.trainer = Trainer(recipe, task, policy, NaturalStep(provider, self.step_rule), learner_class)
         self.policy_class = blueprint.kind
         self._shown_policy = None
         self.trainer.entropy = self.trainer.entropy if self.seed is None else self.seed
@@ -254,7 +280,7 @@ class Algorithm(OnPolicyAlgorithm):
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """As in SB3, and for all that the constructor takes."""
-        wrapped, recipe = vectorised(env), self.trainer.recipe
+        wrapped, recipe = vectorised(env, self.surroundings.action_repeat), self.trainer.recipe
         require_same_spaces(self, wrapped)
         if self._makes_worlds and not OwnEnv.behind(wrapped):  # an update keeps its samples
             shape = {"n_envs": wrapped.num_envs, "n_steps": math.ceil(self.n_steps / wrapped.num_envs)}
@@ -292,6 +318,7 @@ class Algorithm(OnPolicyAlgorithm):
             own.load_state_dict(own.pass_through())
         self.trainer.policy = dataclasses.replace(self.trainer.policy, outer=outer.Outer(env).normaliser)
         self.bypass_normalisers(env)
+        around.action_repeat = action_repeat_of(env)
         around.is_masked |= has_masks(env, self.trainer.policy.parts)
         described: dict[str, Any] = env.unwrapped.metadata
         if "curvrl_robot" in described:  # the vector's own copy misses what set_attr has changed
@@ -318,7 +345,7 @@ class Algorithm(OnPolicyAlgorithm):
             trainer.policy.network.load_state_dict(normaliser.in_policy(own.state_dict()), strict=False)
             trainer.policy = dataclasses.replace(trainer.policy, outer=None)
         if saved["returns"] and not trainer.recipe.normalize:  # its values are of rewards that were scaled
-            trainer.critic.unit = trainer.critic.unit and trainer.critic.unit * math.sqrt(saved["returns"][1])
+            trainer.learner.multiply_reward_unit(math.sqrt(saved["returns"][1]))
         trainer.recipe = trainer.recipe.model_copy(
             update={"normalize_observations": trainer.policy.normaliser is not None, "normalize": True}
         )

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 
-from curvrl.agents.algorithms.on_policy import ValueCritic
+from curvrl.agents.algorithms.on_policy import OnPolicyLearner
 from curvrl.agents.buffers.samplers import Runs
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.q_policy import QPolicy
@@ -61,7 +61,7 @@ class View:
     ) -> None:
         policy, memory, schedule = trainer.policy, trainer.buffer, trainer.schedule()
         self._buffer, self._trainer, self._dones, self._scale_before = buffer, trainer, rollout.dones, scale_before
-        estimate = trainer.critic.estimate(policy, memory, Runs.of(memory, memory.recent[-1]), schedule)
+        estimate = trainer.learner.estimate(Runs.of(memory, memory.recent[-1]), schedule)
         self._bootstraps = estimate.future * rollout.dones
         last = policy.values(rollout.last_observations, rollout.last_state)
         self.last_values = torch.as_tensor(last[:, None], device=policy.network.device)
@@ -105,13 +105,14 @@ class View:
             memory.write(rows, actions=policy.parts.squashed(found["actions"]) if is_squashed else found["actions"])
         if "rewards" in edited:
             memory.write(rows, rewards=memory.read("rewards", rows) + self._reward_edits(found["rewards"]))
-            trainer.critic.scale = self._scale_before
-            trainer.critic.observe(policy, memory, ~self._dones, trainer.schedule())
+            if isinstance(trainer.learner, OnPolicyLearner):
+                trainer.learner.scale = self._scale_before
+            trainer.learner.observe(~self._dones, trainer.schedule())
         # Computing them again from the rewards is no edit of its own.
         slack = 1e-4 * np.abs(shown["returns"]).max()
         if any(np.abs(found[name] - shown[name]).max() > slack for name in ("advantages", "returns")):
-            if isinstance(trainer.critic, ValueCritic):
-                trainer.critic.given = found["advantages"], found["returns"]
+            if isinstance(trainer.learner, OnPolicyLearner):
+                trainer.learner.given = found["advantages"], found["returns"]
             else:
                 require(
                     "rewards" in edited,
@@ -138,13 +139,13 @@ class View:
 
 def take_samples(buffer: RolloutBuffer, trainer: Trainer) -> None:
     """Learn from what the buffer's `get` gives, and from nothing else."""
-    policy, critic, memory = trainer.policy, trainer.critic, trainer.buffer
+    policy, critic, memory = trainer.policy, trainer.learner, trainer.buffer
     is_simple = "masks" not in memory.columns and not policy.state_size
     require(
-        isinstance(critic, ValueCritic) and is_simple,
+        isinstance(critic, OnPolicyLearner) and is_simple,
         "A buffer's own samples suit only the score gradient, without masks or a memory.",
     )
-    assert isinstance(critic, ValueCritic)
+    assert isinstance(critic, OnPolicyLearner)
     got = each(lambda part: part.numpy(force=True)[None], tuple(next(buffer.get(None))))
     observations, actions, _, log_probs, advantages, returns = got
     shapes = each(

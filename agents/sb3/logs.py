@@ -40,10 +40,15 @@ def note_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) ->
         "train/policy_objective": outcome.gain,
         "train/step_cuts": outcome.cuts,
     }
+    if schedule.recipe.gradient == "pathwise":
+        samples = trainer.steps[1] - trainer.steps[0]
+        numbers["train/update_ratio"] = schedule.actor_steps * schedule.critic_steps / max(samples, 1)
+    if trainer.scheduler.is_inherited:
+        numbers["train/actor_is_waiting"] = float(trainer.is_waiting)
     if (log_std := getattr(trainer.policy.network, "log_std", None)) is not None:
         numbers["train/std"] = float(log_std.detach().exp().mean())
     if schedule.recipe.cost_limit is not None:
-        numbers |= {"train/cost_limit": schedule.recipe.cost_limit, "train/cost_multiplier": schedule.multiplier}
+        numbers |= {"train/cost_limit": schedule.recipe.cost_limit, "train/cost_multiplier": schedule.cost_multiplier}
         numbers |= {"rollout/ep_cost_mean": limit.episode_cost} if limit.episodes else {}
     for tag, value in (numbers | outcome.stats).items():
         logger.record(tag, value)

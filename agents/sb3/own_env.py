@@ -14,9 +14,10 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from curvrl.agents.policy.spaces import channels_first, check_spaces
 from curvrl.envs.factory import as_vec_env
-from curvrl.envs.pool.parts import leaves
+from curvrl.envs.pool.parts import flat_mask, leaves
 from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.source import Source
+from curvrl.envs.worlds.action_repeat import TERMINAL_MASK
 from curvrl.envs.worlds.batches import number, row, stack
 
 
@@ -25,7 +26,7 @@ class OneEnv(DummyVecEnv):
 
     def __init__(self, env: gym.Env) -> None:
         check_spaces(env.observation_space, env.action_space)
-        self.envs = [env if is_wrapped(env, Monitor) else Monitor(Conforming(env))]
+        self.envs = [monitored(env)]
         VecEnv.__init__(self, 1, env.observation_space, env.action_space)
         self.buf_dones, self.buf_rews, self.buf_infos = np.zeros(1, bool), np.zeros(1, np.float32), [{}]
         self.metadata = env.metadata
@@ -46,6 +47,7 @@ class OwnEnv(OneEnv):
 
     def __init__(self, source: Source) -> None:
         self.source, self.count, self.is_learning = source, 1, False
+        self.action_repeat = source.action_repeat
         self._world_seed: int | None = None
         super().__init__(source.one())
 
@@ -123,14 +125,38 @@ class Conforming(gym.Wrapper):
         return row(stack(self.observation_space, [observation], 1), 0)
 
 
-def vectorised(env: Any) -> VecEnv:
-    """Whatever the user gave, as a VecEnv whose spaces we support, with its images turned as SB3 turns them."""
-    env = OwnEnv(Source.parse({"env": env})) if isinstance(env, str) else as_vec_env(env)
+class TerminalMask(gym.Wrapper):
+    """Reports the action mask of a truncated episode's last observation, before a VecEnv resets it."""
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if truncated and not terminated:
+            info = info | {TERMINAL_MASK: flat_mask(self.env.get_wrapper_attr("action_masks")())}
+        return observation, reward, terminated, truncated, info
+
+
+def monitored(env: gym.Env) -> gym.Env:
+    env = env if is_wrapped(env, Monitor) else Monitor(Conforming(env))
+    return TerminalMask(env) if env.has_wrapper_attr("action_masks") and not is_wrapped(env, TerminalMask) else env
+
+
+def action_repeat_of(env: VecEnv) -> int:
+    return vars(env.unwrapped).get("action_repeat", 1)
+
+
+def vectorised(env: Any, action_repeat: int = 1) -> VecEnv:
+    """Whatever the user gave, as a VecEnv whose spaces we support, with its images turned as SB3 turns them.
+
+    The environment of an id holds each action for `action_repeat` steps.
+    """
+    env = (
+        OwnEnv(Source.parse({"env": env, "action_repeat": action_repeat})) if isinstance(env, str) else as_vec_env(env)
+    )
     check_spaces(env.observation_space, env.action_space)
     found = leaves(env.observation_space)
     is_flat = not isinstance(env.observation_space, gym.spaces.Tuple) and all(len(path) < 2 for path, _ in found)
     if not isinstance(env, VecEnv):
-        single = env if is_wrapped(env, Monitor) else Monitor(Conforming(env))
+        single = monitored(env)
         env = DummyVecEnv([lambda: single]) if is_flat else OneEnv(single)
     is_turned = any(is_image_space(part) and channels_first(part) is not part for _, part in found)
     return VecTransposeImage(env) if is_flat and is_turned and not is_vecenv_wrapped(env, VecTransposeImage) else env

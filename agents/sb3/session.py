@@ -84,7 +84,9 @@ class Session:
                 agent._last_obs, agent._last_episode_starts = self.worlds.reset(), np.ones(self.worlds.num_envs, bool)  # type: ignore[assignment]
             outer, judge = self._outer.normaliser, None
             if agent.surroundings.has_goals and trainer.recipe.relabelled_goals:
-                judge = Judge(asker(agent.env), agent.env.has_attr("compute_terminated"))
+                judge = Judge(
+                    asker(agent.env), agent.env.has_attr("compute_terminated"), agent.surroundings.action_repeat
+                )
             trainer.restart(self._outer.inner, outer.get_original_obs() if outer else agent._last_obs, judge)
         # In place, since a callback may hold it already.
         agent.rollout_buffer.buffer_size = trainer.recipe.n_steps or 0
@@ -97,7 +99,8 @@ class Session:
         is_fresh = not trainer.updates and not trainer.is_waiting
         if agent._lacks_replay:
             warnings.warn(
-                "A zip holds no replay, so training goes on with an empty one. A run folder keeps it.", stacklevel=4
+                "A zip holds no replay, so training goes on with an empty one. Keep it with save_replay_buffer.",
+                stacklevel=4,
             )
         if (
             sum(own.numel() for own in trainer.policy.network.parameters()) < _SMALL_POLICY
@@ -141,9 +144,12 @@ class Session:
             agent._last_obs = None  # the worlds are somewhere in the lost rollout
             return False
 
-        scale = copy.deepcopy(trainer.critic.scale) if shows else None
+        scale = copy.deepcopy(getattr(trainer.learner, "scale", None)) if shows else None
         first = {} if trainer.updates else {"gradient": rules.explained(trainer.recipe, trainer.task)}
         logs.note_choices(agent, first | trainer.observe(rollout))
+        if not rollout.idle.all():
+            agent.reward_per_step = float(rollout.rewards[~rollout.idle].mean())
+            agent.logger.record("rollout/reward_per_step", agent.reward_per_step)
         agent._last_obs, agent._last_episode_starts = trainer.policy.seen(rollout.last_observations), rollout.dones[-1]
         if (share := clipped_share(rollout, trainer.policy)) is not None:
             agent.logger.record("rollout/clipped_actions", share)

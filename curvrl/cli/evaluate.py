@@ -48,7 +48,7 @@ def run(arguments: Sequence[str]) -> int:
         from curvrl.runs.run import evaluation
 
         agent, saved = open_model(request.path)
-        source = _environment(saved, request)
+        source = _environment(saved, request, agent.surroundings.action_repeat)
         for mode in ["rgb_array"] * bool(video) + ["human"] * request.watch:
             evaluation.require_render_mode(source, mode)
         result = evaluation.evaluate(agent, source, request.episodes, request.seed)
@@ -60,10 +60,10 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _environment(saved: Source | None, request: _Request) -> Source:
+def _environment(saved: Source | None, request: _Request, action_repeat: int) -> Source:
     typed = request.model_dump(include={"env", "env_options", "wrappers"}, exclude_unset=True, exclude_none=True)
     require(saved or request.env, f"{request.path} does not name its environment. Give it with --env.")
-    return saved.with_typed(typed) if saved else Source.parse(typed)
+    return saved.with_typed(typed) if saved else Source.parse(typed | {"action_repeat": action_repeat})
 
 
 def summary(result: Mapping[str, float]) -> str:

@@ -40,8 +40,7 @@ def run(arguments: Sequence[str]) -> int:
             if not bar.tasks:  # only now, so that a mistake's message stands alone
                 print(f"Training in {folder}. For curves: tensorboard --logdir {folder}", flush=True)
                 stack.enter_context(bar).add_task("", total=status.total)
-            score = "..." if status.training_return is None else f"{status.training_return:.1f}"
-            bar.update(bar.task_ids[0], completed=min(status.steps, status.total), description=f"return {score}")
+            bar.update(bar.task_ids[0], completed=min(status.steps, status.total), description=_progress_text(status))
 
         status = train(report)
     if not status.finished:
@@ -51,3 +50,9 @@ def run(arguments: Sequence[str]) -> int:
     if status.evaluation:
         print(summary(status.evaluation))
     return 0
+
+
+def _progress_text(status: Status) -> str:
+    if status.training_return is not None:
+        return f"return {status.training_return:.1f}"
+    return "starting" if status.reward_per_step is None else f"reward per step {status.reward_per_step:.3g}"

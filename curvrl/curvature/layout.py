@@ -38,12 +38,9 @@ class Layout:
 
     def join(self, parts: Sequence[Tensor | None]) -> Tensor:
         """One vector from a tensor for each parameter, where None stands for zeros."""
-        return torch.cat(
-            [
-                own.new_zeros(own.numel()) if part is None else part.detach().to_dense().reshape(-1)
-                for part, own in zip(parts, self.parameters, strict=True)
-            ]
-        )
+        with torch.no_grad():
+            pairs = zip(parts, self._sizes, self.parameters, strict=True)
+            return torch.cat([like.new_zeros(size) if part is None else _flat(part) for part, size, like in pairs])
 
     def read(self) -> Tensor:
         return self.join(self.parameters)
@@ -68,3 +65,7 @@ class Layout:
         finally:
             for parameter, original in zip(self.parameters, originals, strict=True):
                 parameter.data = original
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return (tensor.to_dense() if tensor.is_sparse else tensor).flatten()

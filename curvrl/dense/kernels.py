@@ -16,7 +16,6 @@ INPUTS, OUTPUTS, FLAT, PACKED, BACK, SOURCE, TARGET, NORMED, ACTIVATION = range(
 BLOCK = 132  # rows that go through all the layers together, while they are in the cache
 _F = np.float32
 _NORM_EPSILON = _F(1e-5)  # torch's
-_NEGLIGIBLE = _F(1e-25)
 
 
 @compiled
@@ -78,24 +77,42 @@ def _tanh(x: Any) -> Any:
 
 
 @compiled
+def _norm_statistics(layer: Any, kept: Any) -> Any:
+    """Each row's mean, and the gain that gives it unit variance. All rows come first, so that their roots overlap."""
+    size, target = np.uint64(layer[OUTPUTS]), np.uint64(layer[TARGET])
+    means, gains = np.empty(len(kept), _F), np.empty(len(kept), _F)
+    for row in range(np.uint64(len(kept))):
+        first = kept[row, target]  # the sums are taken about it, so that a large mean does not cancel the variance
+        total = squares = _F(0)
+        for j in range(size):
+            deviation = kept[row, target + j] - first
+            total += deviation
+            squares += deviation * deviation
+        means[row] = first + total / _F(size)
+        gains[row] = (squares - total * total / _F(size)) / _F(size)
+    for row in range(np.uint64(len(kept))):
+        gains[row] = _F(1) / np.sqrt(gains[row] + _NORM_EPSILON)
+    return means, gains
+
+
+@compiled
 def _activate(layer: Any, kept: Any) -> None:
     size, target, normed = np.uint64(layer[OUTPUTS]), np.uint64(layer[TARGET]), np.uint64(layer[NORMED])
-    share, is_tanh = _F(1) / _F(size), layer[ACTIVATION] == TANH
+    is_tanh = layer[ACTIVATION] == TANH
+    if normed:
+        means, gains = _norm_statistics(layer, kept)
+        floor = _F(-np.inf) if is_tanh else _F(0)  # ReLU goes along in the same pass
+        for row in range(np.uint64(len(kept))):
+            mean, gain = means[row], gains[row]
+            kept[row, normed + size] = gain
+            for j in range(size):
+                kept[row, normed + j] = value = (kept[row, target + j] - mean) * gain
+                kept[row, target + j] = floor if value < floor else value
     for row in range(np.uint64(len(kept))):
-        if normed:
-            total = squares = _F(0)
-            for j in range(size):
-                total += kept[row, target + j]
-            mean = total * share
-            for j in range(size):
-                squares += (kept[row, target + j] - mean) * (kept[row, target + j] - mean)
-            kept[row, normed + size] = gain = _F(1) / np.sqrt(squares * share + _NORM_EPSILON)
-            for j in range(size):
-                kept[row, normed + j] = kept[row, target + j] = (kept[row, target + j] - mean) * gain
         if is_tanh:
             for j in range(size):
                 kept[row, target + j] = _tanh(kept[row, target + j])
-        else:
+        elif not normed:
             for j in range(size):
                 kept[row, target + j] = _F(0) if kept[row, target + j] < 0 else kept[row, target + j]
 
@@ -155,8 +172,8 @@ def _forward(plan: Any, packed: Any, kept: Any) -> None:
 
 
 @compiled
-def _backward(plan: Any, back: Any, kept: Any, work: Any, gradient: Any) -> None:
-    """From the slopes at the outputs in `work`. Adds to `gradient`; if that is empty, goes on to the inputs."""
+def _backward(plan: Any, back: Any, kept: Any, work: Any, gradient: Any, to_inputs: bool) -> None:
+    """Backpropagate the output gradients in `work`, and add to the weights' `gradient` unless that is empty."""
     for depth in range(len(plan) - 1, -1, -1):
         layer = plan[depth]
         if layer[ACTIVATION] != LINEAR:
@@ -170,7 +187,7 @@ def _backward(plan: Any, back: Any, kept: Any, work: Any, gradient: Any) -> None
             for row in range(np.uint64(len(work))):
                 for j in range(np.uint64(len(of_bias))):
                     of_bias[j] += work[row, start + j]
-        if depth or not len(gradient):
+        if depth or to_inputs:
             turned = _turned(layer, back)
             zeros = back[len(back) - turned.shape[1] :].reshape(1, turned.shape[1])
             below = work[:, layer[SOURCE] : layer[SOURCE] + turned.shape[1]]
@@ -191,12 +208,12 @@ def forward(plan: Any, packed: Any, inputs: Any, kept: Any, outputs: Any) -> Non
 
 @compiled
 def pull(plan: Any, back: Any, kept: Any, work: Any, slopes: Any, gradient: Any, at_inputs: Any) -> None:
-    """`Jᵀu`, for the weights into `gradient` or, if that is empty, for the inputs."""
+    """`Jᵀu`, for the weights into `gradient` and for the inputs into `at_inputs`. An empty one is skipped."""
     first, last = plan[0], plan[-1]
     for start in range(0, len(kept), BLOCK):
         rows = kept[start : start + BLOCK]
         _copy(slopes[start:], first[SOURCE], work, last[TARGET], last[OUTPUTS])
-        _backward(plan, back, rows, work[: len(rows)], gradient)
+        _backward(plan, back, rows, work[: len(rows)], gradient, len(at_inputs) > 0)
         _copy(work, first[SOURCE], at_inputs[start:], first[SOURCE], first[INPUTS])
 
 
@@ -215,44 +232,3 @@ def push(plan: Any, packed: Any, changes: Any, kept: Any, work: Any, outputs: An
                 _through_norm(layer, rows, moved)
                 _through_activation(layer, rows, moved)
         _copy(moved, plan[-1, TARGET], outputs[start:], plan[0, SOURCE], plan[-1, OUTPUTS])
-
-
-@compiled
-def regress(plan: Any, state: Any, back: Any, kept: Any, work: Any, data: Any, count: float, adam: Any) -> float:
-    """Adam's steps on squared errors. `state` is the packed weights, their two moments, and room for a gradient.
-
-    `data` is the inputs, their targets, the output that each is for, the order of the rows, and each batch's end in it.
-    """
-    inputs, targets, chosen, order, ends = data
-    rate, beta1, beta2, epsilon, decay, shrinking = adam
-    weights, mean, square, gradient = state[0], state[1], state[2], state[3]
-    first, last, begin, loss = plan[0], plan[-1], 0, 0.0
-    for end in ends:
-        turn(plan[1:], weights, back)
-        for start in range(begin, end, BLOCK):
-            size = min(BLOCK, end - start)
-            for row in range(size):
-                _copy(inputs[order[start + row] :], first[SOURCE], kept[row : row + 1], first[SOURCE], first[INPUTS])
-            _forward(plan, weights, kept[:size])
-            for row in range(size):
-                sample = order[start + row]
-                for j in range(last[OUTPUTS]):
-                    work[row, last[TARGET] + j] = 0
-                error = kept[row, last[TARGET] + chosen[sample]] - targets[sample]
-                work[row, last[TARGET] + chosen[sample]] = 2 * error / (end - begin)
-                loss += error * error
-            _backward(plan, back, kept[:size], work[:size], gradient)
-        begin, count = end, count + 1
-        warmth = np.sqrt(1 - beta2**count)
-        length = _F(rate * warmth / (1 - beta1**count))
-        floor = _F(epsilon * warmth)
-        kept_share = _F(1 - rate * shrinking)
-        for j in range(len(weights)):
-            slope, gradient[j] = gradient[j] + _F(decay) * weights[j], 0
-            moved = mean[j] + _F(1 - beta1) * (slope - mean[j])
-            spread = _F(beta2) * square[j] + _F(1 - beta2) * slope**2
-            # A dead unit's moments would decay into subnormal numbers, which are very slow to compute with.
-            mean[j] = _F(0) if abs(moved) < _NEGLIGIBLE else moved
-            square[j] = _F(0) if spread < _NEGLIGIBLE else spread
-            weights[j] = kept_share * weights[j] - length * moved / (np.sqrt(spread) + floor)
-    return loss / max(begin, 1)

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,15 +14,6 @@ from curvrl.dense.product import LANES
 
 _ACTIVATIONS = {nn.Tanh: kernels.TANH, nn.ReLU: kernels.RELU}
 _NOTHING = np.zeros(0, np.float32)
-
-
-class AdamSettings(NamedTuple):
-    rate: float
-    beta1: float
-    beta2: float
-    epsilon: float
-    decay: float  # added to the gradient
-    shrinking: float  # AdamW's
 
 
 class Dense:
@@ -44,7 +34,8 @@ class Dense:
         self.width, self.packed_size = column + LANES * (column // LANES % 2 == 0), packed
         self.back_size = back + self.width  # which ends with a row of zeros
         self.kept, self.work = _zeros(kernels.BLOCK, self.width), _zeros(kernels.BLOCK, self.width)
-        self._state, self._back = _zeros(4, packed), _zeros(self.back_size)
+        self._packed = _zeros(packed)
+        self._gradient = _zeros(packed)
 
     @staticmethod
     def recognise(modules: Sequence[nn.Module]) -> "Dense | None":
@@ -71,40 +62,16 @@ class Dense:
         kernels.forward(self.plan, self.pack(weights), self.checked(inputs), self.kept, outputs)
         return outputs
 
-    def regress(
-        self,
-        state: Sequence[np.ndarray],
-        inputs: np.ndarray,
-        targets: np.ndarray,
-        chosen: np.ndarray,
-        batches: tuple[np.ndarray, np.ndarray],
-        steps_before: float,
-        adam: AdamSettings,
-    ) -> float:
-        """Adam's steps on the squared error of each row's `chosen` output, whose mean is returned.
-
-        `state` is the weights and their two moments, which change in place. `batches` is an order of rows, and the
-        place in it where each batch ends.
-        """
-        for flat, packed in zip(state, self._state, strict=False):
-            kernels.exchange(self.plan, flat, packed, False)
-        data = self.checked(inputs), np.ascontiguousarray(targets, np.float32), *map(_indices, (chosen, *batches))
-        rooms = self._state, self._back, self.kept, self.work
-        loss = kernels.regress(self.plan, *rooms, data, float(steps_before), tuple(map(float, adam)))
-        for flat, packed in zip(state, self._state, strict=False):
-            kernels.exchange(self.plan, flat, packed, True)
-        return loss
-
     def pack(self, flat: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
         if flat.shape != (self.size,):  # compiled loops check no bounds
             raise ValueError(f"The network has {self.size} weights, not {flat.shape}.")
-        packed = self._state[0] if into is None else into
+        packed = self._packed if into is None else into
         kernels.exchange(self.plan, np.ascontiguousarray(flat, np.float32), packed, False)
         return packed
 
     def gradient(self) -> np.ndarray:
-        self._state[1].fill(0)
-        return self._state[1]
+        self._gradient.fill(0)
+        return self._gradient
 
     def checked(self, inputs: np.ndarray) -> np.ndarray:
         if inputs.shape[1:] != (self.plan[0, kernels.INPUTS],):
@@ -127,20 +94,15 @@ class Pass:
         kernels.push(network.plan, self._packed, network.pack(changes), self._kept, network.work, moved)
         return moved
 
-    def pull(self, slopes: np.ndarray, into: np.ndarray) -> None:
-        """`Jᵀu`: the gradient for the weights, given the slopes at the outputs."""
-        gradient = self._network.gradient()
-        self._pull(slopes, gradient, _NOTHING.reshape(0, 0))
-        kernels.exchange(self._network.plan, into, gradient, True)
-
-    def pull_to_inputs(self, slopes: np.ndarray) -> np.ndarray:
-        at_inputs = np.empty((len(slopes), self._network.plan[0, kernels.INPUTS]), np.float32)
-        self._pull(slopes, _NOTHING, at_inputs)
-        return at_inputs
-
-    def _pull(self, slopes: np.ndarray, gradient: np.ndarray, at_inputs: np.ndarray) -> None:
-        slopes = np.ascontiguousarray(slopes, np.float32).reshape(self.outputs.shape)
-        kernels.pull(self._network.plan, self._back, self._kept, self._network.work, slopes, gradient, at_inputs)
+    def pull(self, output_gradient: np.ndarray, of_weights: np.ndarray | None, of_inputs: np.ndarray | None) -> None:
+        """`Jᵀu`: write the flat gradient of the weights, and that of the inputs, into the arrays that are given."""
+        network = self._network
+        output_gradient = np.ascontiguousarray(output_gradient, np.float32).reshape(self.outputs.shape)
+        packed = _NOTHING if of_weights is None else network.gradient()
+        of_inputs = _NOTHING.reshape(0, 0) if of_inputs is None else of_inputs
+        kernels.pull(network.plan, self._back, self._kept, network.work, output_gradient, packed, of_inputs)
+        if of_weights is not None:
+            kernels.exchange(network.plan, of_weights, packed, True)
 
     @functools.cached_property
     def _back(self) -> np.ndarray:
@@ -151,10 +113,6 @@ class Pass:
 
 def _padded(size: int) -> int:
     return -(-size // LANES) * LANES
-
-
-def _indices(values: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(values, np.int64)
 
 
 def _aligned(size: int) -> np.ndarray:

@@ -6,6 +6,7 @@ A BLAS is no faster at these sizes, and inside a compiled loop only SciPy's can 
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -88,3 +89,22 @@ def multiply(a: Any, b: Any, start: Any, out: Any) -> None:
                 else:
                     _narrow(some_a, some_b, so_far, out, row, column)
         column += vectors * LANES
+
+
+@compiled
+def multiply_unpadded(a: Any, b: Any, out: Any) -> None:
+    """`out = a @ b`, for any number of columns. Those past the last whole vector go through a padded copy."""
+    whole = out.shape[1] // LANES * LANES
+    zeros = np.zeros((1, whole + LANES), np.float32)
+    multiply(a, b[:, :whole], zeros, out[:, :whole])
+    if whole == out.shape[1]:
+        return
+    padded_b = np.zeros((len(b), LANES), np.float32)
+    padded_out = np.empty((len(out), LANES), np.float32)
+    for column in range(whole, out.shape[1]):
+        for row in range(len(b)):
+            padded_b[row, column - whole] = b[row, column]
+    multiply(a, padded_b, zeros, padded_out)
+    for column in range(whole, out.shape[1]):
+        for row in range(len(out)):
+            out[row, column] = padded_out[row, column - whole]

@@ -24,5 +24,7 @@ PROVIDER_OPTIONS: dict[str, dict[str, dict[str, Any]]] = {
         "adacurv-amsgrad": _NEWTON,
         "adacurv-adagrad": _NEWTON,
         "kfac": {"refresh_every": 1},
+        "ekfac": {"beta1": 0.0},  # momentum may point uphill, where no length is accepted
+        "adam": {"beta1": 0.0},
     },
 }

@@ -7,17 +7,13 @@ import torch
 from torch import Tensor
 
 from curvrl.curvature import Curvature
+from curvrl.providers.base import inner
 
 _FIRST_DAMPING = 1e-3  # as a share of the curvature along the first gradient
 _SUFFICIENT_GAIN = 1e-4  # Armijo's share of what the slope promises
 _MOST_CUTS = 20
 _GOOD_GAIN = 0.25
 _EASING = 3
-
-
-def inner(a: Tensor, b: Tensor) -> float:
-    """`aᵀb`, in double precision where the device has it: tiny gradients underflow in single."""
-    return float(a.dot(b) if a.is_mps else a.double().dot(b.double()))
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import math
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -16,10 +15,10 @@ from curvrl.curvature.layout import Layout
 from curvrl.errors import UserError, require, require_choice
 from curvrl.optim.closure import Closure, RecordedClosure
 from curvrl.optim.defaults import PROVIDER_OPTIONS
-from curvrl.optim.line_search import LineSearch, inner
+from curvrl.optim.line_search import LineSearch
 from curvrl.optim.mistakes import closure_warnings, require_supported
 from curvrl.providers import Direction, Provider, make_provider
-from curvrl.providers.base import UnusableDirection, checked_direction, to_device
+from curvrl.providers.base import UnusableDirection, checked_direction, inner, to_device
 
 
 class NaturalGradient(torch.optim.Optimizer):
@@ -29,6 +28,7 @@ class NaturalGradient(torch.optim.Optimizer):
         model: the module whose trainable parameters are optimised, as one group.
         provider: a name, `module:Class` or an instance.
         lr: the squared length of each step, as the damped curvature measures it: 0.001 by default.
+            With `adam` and `ekfac` it is Adam's learning rate.
         step: "rate" steps by `θ ← θ - √(lr / gᵀν) ν`. "line-search" takes no `lr`: it tries the whole of `ν`,
             backtracks, and sets the provider's `damping` as Levenberg-Marquardt does.
         provider_options: arguments for a provider given by name.
@@ -157,8 +157,7 @@ class NaturalGradient(torch.optim.Optimizer):
     def _length(self, layout: Layout, call: RecordedClosure, gradient: Tensor, direction: Direction) -> float:
         lr, vector = float(self.param_groups[0]["lr"]), direction.vector
         if self._search is None:
-            decrement = inner(gradient, vector) if direction.decrement is None else direction.decrement
-            return math.sqrt(lr / decrement) if decrement > 0 else 0.0
+            return direction.step_length(lr, gradient)
 
         def loss_after(length: float) -> float:
             with layout.substituted(layout.split(layout.read().sub_(vector, alpha=lr * length))):

@@ -3,13 +3,18 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from curvrl.curvature import Curvature
+
+
+def inner(a: Tensor, b: Tensor) -> float:
+    """`aᵀb`, in double precision where the device has it: tiny gradients underflow in single."""
+    return float(a.dot(b) if a.is_mps else a.double().dot(b.double()))
 
 
 @dataclass
@@ -21,12 +26,22 @@ class Direction:
         damping: the multiple of the identity that the solve added. The agents' step length uses it.
         decrement: `right-hand side · vector`, where momentum makes that differ from `gradient · vector`.
         stats: numbers that are logged as `provider/<key>`.
+        is_normalised: whether the vector has been divided by the gradient's size, as Adam's is. An optimizer then
+            steps by its learning rate times the vector.
     """
 
     vector: Tensor
     damping: float = 0.0
     decrement: float | None = None
     stats: dict[str, float] = field(default_factory=dict)
+    is_normalised: bool = False
+
+    def step_length(self, learning_rate: float, gradient: Tensor) -> float:
+        """The multiple of the vector that an optimizer subtracts: `√(lr / gᵀν)`, or `lr` if it is normalised."""
+        if self.is_normalised:
+            return learning_rate
+        decrement = inner(gradient, self.vector) if self.decrement is None else self.decrement
+        return math.sqrt(learning_rate / decrement) if decrement > 0 else 0.0
 
 
 class Provider(ABC):
@@ -77,7 +92,7 @@ def checked_direction(provider: Provider, gradient: Tensor, curvature: Curvature
     except BaseException:  # after Ctrl-C too, since the state is then saved
         provider.load_state_dict(before)
         raise
-    return Direction(direction.vector.detach().to(gradient), direction.damping, direction.decrement, direction.stats)
+    return replace(direction, vector=direction.vector.detach().to(gradient))
 
 
 def to_device(state: Any, device: torch.device) -> Any:

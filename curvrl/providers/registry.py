@@ -9,8 +9,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from curvrl.errors import UserError, require, require_choice, require_keywords
 from curvrl.providers.adacurv import AdaCurv
+from curvrl.providers.adam import Adam
 from curvrl.providers.base import Provider
 from curvrl.providers.cg import CG
+from curvrl.providers.ekfac import EKFAC
 from curvrl.providers.kfac import KFAC
 from curvrl.providers.shp import SHP
 
@@ -21,6 +23,8 @@ BUILT_IN: dict[str, tuple[type[Provider], dict[str, Any]]] = {
     "adacurv-adagrad": (AdaCurv, {"form": "adagrad"}),
     "shp": (SHP, {}),
     "kfac": (KFAC, {}),
+    "ekfac": (EKFAC, {}),
+    "adam": (Adam, {}),
 }
 _KINDS = {float: "a number", int: "a whole number", bool: "true or false"}
 

@@ -14,7 +14,12 @@ from curvrl.envs.making.origins import Code
 from curvrl.envs.making.vetting import is_class_or_id, is_maker, is_plain_option
 from curvrl.errors import UserError, require
 
-_KINDS = {"env": "a registered id or an environment's class", "wrappers": "a wrapper's class", "provider": "a provider"}
+_KINDS = {
+    "env": "a registered id or an environment's class",
+    "wrappers": "a wrapper's class",
+    "provider": "a provider",
+    "critic_provider": "a provider",
+}
 _ADDED_TO_PLAY = ("render_mode", "max_episode_steps")
 
 
@@ -115,7 +120,9 @@ def _admit_options(entry: Entry, names: list[Any], of_a_function: bool, values: 
     for name in names:
         is_plain = (not of_a_function or name in _ADDED_TO_PLAY) and is_plain_option(entry, name)
         if not is_plain and not is_kept(*entry.option_fact(name)):
-            pair = shlex.join([f"--{entry.setting}-options", f"{name}={as_text(entry.options[name])}"])
+            pair = shlex.join(
+                [f"--{entry.setting.replace('_', '-')}-options", f"{name}={as_text(entry.options[name])}"]
+            )
             raise UserError(
                 f"A file gives {entry.text!r:.200} the option {name!r:.80}, which may run code or write files.\n"
                 f"If you trust it, type it: {flag('wrappers', values) if entry.setting == 'wrappers' else pair}"

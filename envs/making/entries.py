@@ -13,7 +13,7 @@ from curvrl.errors import require
 
 @dataclass(frozen=True)
 class Entry:
-    """An environment, a wrapper or a provider. `setting` is env, wrappers or provider."""
+    """An environment, a wrapper or a provider. `setting` is env, wrappers, provider or critic_provider."""
 
     setting: str
     text: str
@@ -40,8 +40,8 @@ class Entry:
 
 def entries(values: Mapping[str, Any]) -> Iterator[Entry]:
     """Of settings that have been validated."""
-    for setting in ("env", "provider"):
-        if setting in values:
+    for setting in ("env", "provider", "critic_provider"):
+        if values.get(setting) is not None:
             yield Entry(setting, values[setting], values.get(f"{setting}_options", {}))
     for wrapper in values.get("wrappers", ()):
         for text, options in ({wrapper: {}} if isinstance(wrapper, str) else wrapper).items():
@@ -83,7 +83,9 @@ def require_unchanged(values: Mapping[str, Any]) -> None:
 def flag(setting: str, values: Mapping[str, Any]) -> str:
     """How the user types this setting's present value."""
     items = values[setting] if setting == "wrappers" else [values[setting]]
-    return shlex.join([f"--{setting}", *(item if isinstance(item, str) else as_text(item) for item in items)])
+    return shlex.join(
+        [f"--{setting.replace('_', '-')}", *(item if isinstance(item, str) else as_text(item) for item in items)]
+    )
 
 
 def as_text(value: Any) -> str:

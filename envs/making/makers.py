@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +17,7 @@ from gymnasium.vector import VectorEnv
 
 from curvrl.envs.making.names import callables, find_callable, load_module
 from curvrl.envs.robots.walkers import ROBOTS
+from curvrl.envs.worlds.action_repeat import ActionRepeat
 from curvrl.envs.worlds.base import Worlds
 from curvrl.envs.worlds.episodes import with_time_limit
 from curvrl.envs.worlds.gym_worlds import GymWorlds, Isolated, WorldView, wrapped
@@ -47,6 +48,7 @@ class Source:
     render_mode: str | None = None
     wrapper: Callable[[gym.Env], gym.Env] | None = None
     is_gymnasiums: bool = False
+    action_repeat: int = 1
 
     def __call__(self, count: int, seeds: Sequence[int | None] = ()) -> Worlds:
         """`count` worlds, unless it makes a batch whose size is its own."""
@@ -54,7 +56,7 @@ class Source:
         if self.kind != "other" and self.wrapper is None:
             with self._scope(seeds[0]) as scope:
                 made = self._make(count, seeds[0])
-                if isinstance(made, Worlds):
+                if self._stays_a_batch(made):
                     made._scope = scope
                     return made
                 made.close()
@@ -63,7 +65,7 @@ class Source:
             for seed in seeds:
                 with self._scope(seed) as scope:
                     made = self._make(1, seed)
-                    if isinstance(made, Worlds) and self.wrapper is None and self.kind == "other":
+                    if self._stays_a_batch(made) and self.kind == "other":
                         made._scope, made._is_whole = scope, True
                         return made
                     envs.append(Isolated(self._dress(made), scope))
@@ -74,6 +76,11 @@ class Source:
     def single(self) -> gym.Env:
         with self._scope(None) as scope:
             return Isolated(self._dress(self._make(1, None)), scope)
+
+    def _stays_a_batch(self, made: gym.Env | Worlds) -> TypeGuard[Worlds]:
+        """A vector environment keeps its own count of episodes, which discarded steps of a repeat would spoil."""
+        can_repeat = self.action_repeat == 1 or not isinstance(made, VectorWorlds)
+        return isinstance(made, Worlds) and self.wrapper is None and can_repeat
 
     def _code(self) -> list[Any]:
         parts = [self.create, self.wrapper, *self.options.values()]
@@ -126,8 +133,15 @@ class Source:
                 f"A wrapper takes one world, but {self.name} makes {made.count} at once. "
                 "Wrap them where they are made, or make them in a function of num_envs.",
             )
+            require(
+                made.count == 1 or self.action_repeat == 1 or not isinstance(made, VectorWorlds),
+                f"action_repeat takes one environment at a time, but {self.name} makes {made.count} at once. "
+                "Make them in a function of num_envs.",
+            )
             made = WorldView(made)
         env = made if self.limit is None else with_time_limit(made, self.limit)
+        if self.action_repeat > 1:
+            env = ActionRepeat(env, self.action_repeat)
         return env if self.wrapper is None else wrapped(env, self.wrapper)
 
 

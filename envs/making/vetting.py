@@ -20,6 +20,7 @@ _BASES = {
     "env": [full_name(kind) for kind in (gym.Env, VectorEnv, Worlds)],
     "wrappers": [full_name(gym.Wrapper)],
     "provider": ["curvrl.providers.base.Provider"],
+    "critic_provider": ["curvrl.providers.base.Provider"],
 }
 _ABOUT_ENVIRONMENTS = {"gymnasium", "curvrl.envs", "envpool"}
 _MOST_MODULES = 200
@@ -46,7 +47,7 @@ def is_class_or_id(entry: Entry, code: Code | None) -> bool:
 def is_maker(entry: Entry, code: Code | None) -> bool:
     """Whether it is a function that returns something, in a module about environments; `make...`, if installed."""
     outline, module = _outline(entry, code)
-    if entry.setting == "provider" or "__main__" in module or "." in entry.name:
+    if entry.setting.endswith("provider") or "__main__" in module or "." in entry.name:
         return False
     if code is None:
         return entry.name.startswith("make") and _is_about_environments(outline, module)

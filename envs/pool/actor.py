@@ -72,7 +72,6 @@ class Actor:
         """The network's outputs, the sampled rows, the same as the environment takes them, and the next state.
 
         `noise` has a normal draw for each quantity, a Gumbel one for each option and a logistic one for each switch.
-        Where actions go through tanh, a last column has the least that their std may be.
         """
         # One product for each row: a matrix product rounds differently with the number of rows,
         # which would make results depend on the number of workers.
@@ -84,7 +83,7 @@ class Actor:
             values = first(values, *second) if callable(first) else values @ first + second
         outputs, count = values[:, 0] if masks is None else np.where(masks, values[:, 0], -np.inf), parts.quantities
         if self.log_std is None:
-            std = np.maximum(np.exp(log_std_of(outputs[:, count:])), noise[:, count:])
+            std = np.exp(log_std_of(outputs[:, count:]))
             sampled = np.tanh(outputs[:, :count] + std * noise[:, :count])
             return outputs, sampled, parts.actions(parts.unsquashed(sampled)), state
         sampled = np.empty((len(outputs), parts.size), np.float32)

@@ -38,6 +38,11 @@ def option_counts(space: Any) -> np.ndarray:
     return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
 
 
+def flat_mask(mask: Any) -> np.ndarray:
+    """One observation's action mask as a new row. It may come as one list for each part of the action."""
+    return np.array(np.hstack(mask) if isinstance(mask, list | tuple) else mask, bool).ravel()
+
+
 class Encoder:
     """Lays a batch of observations out as `gymnasium.spaces.flatten` does: choices become indicators."""
 

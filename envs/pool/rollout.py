@@ -13,21 +13,14 @@ STAGGERED = "curvrl.staggered"
 
 
 class Plan(NamedTuple):
-    """A step for each row of `noise`. Of every step's infos, the keys in `noted` are kept, or all with None.
-
-    `cuts` says, for each step and world, whether an episode that has not ended there is given up.
-    """
+    """A step for each row of `noise`. Of every step's infos, the keys in `noted` are kept, or all with None."""
 
     actor: Any
     noise: np.ndarray
     noted: tuple[str, ...] | None = ()
-    cuts: np.ndarray | None = None
 
     def of(self, worlds: slice) -> "Plan":
-        return self._replace(noise=self.noise[:, worlds], cuts=None if self.cuts is None else self.cuts[:, worlds])
-
-    def cut_at(self, step: int) -> list[int]:
-        return [] if self.cuts is None else self.cuts[step].nonzero()[0].tolist()
+        return self._replace(noise=self.noise[:, worlds])
 
 
 class Rollout(NamedTuple):

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from curvrl.envs.pool.parts import ActionParts
+from curvrl.envs.pool.parts import ActionParts, flat_mask
 from curvrl.envs.pool.rollout import STAGGERED, Plan, Recording, Rollout
+from curvrl.envs.worlds.action_repeat import TERMINAL_MASK, repeated_step
 from curvrl.envs.worlds.base import Info, Step, Worlds
 from curvrl.envs.worlds.batches import column, each, may_hold_true, number, require_finite, row, set_rows, stack
 from curvrl.envs.worlds.chains import fold
@@ -36,6 +37,7 @@ class Shard:
     """
     Args:
         limit: cuts episodes off, in a batch. Single environments get a wrapper for it.
+        action_repeat: the steps of a batch for each action. Single environments get a wrapper for it too.
         info_keywords: copied from an episode's last info into its record.
         info_keys: averaged over an episode's infos, into its record's "info".
     """
@@ -47,6 +49,7 @@ class Shard:
         limit: int | None = None,
         info_keywords: Sequence[str] = (),
         info_keys: Sequence[str] = (),
+        action_repeat: int = 1,
     ) -> None:
         self._worlds = worlds = make_worlds()
         self._scope = worlds._scope or Scope(seed, stream=1)
@@ -54,6 +57,7 @@ class Shard:
         for name in ("count", "observation_space", "action_space"):
             require(hasattr(worlds, name), f"{type(worlds).__name__} must set {name} in its __init__.")
         self._limit = None if isinstance(worlds, GymWorlds) else limit
+        self._repeat = 1 if isinstance(worlds, GymWorlds) else action_repeat
         self._info_keywords, self._info_keys = info_keywords, info_keys
         self._returns, self._lengths = np.zeros(worlds.count), np.zeros(worlds.count, int)
         self._ones = np.ones(worlds.count, int)
@@ -70,6 +74,7 @@ class Shard:
     def describe(self) -> Description:
         worlds = self._worlds
         limit = min(filter(None, (worlds._time_limit(), self._limit)), default=None)
+        limit = limit and math.ceil(limit / self._repeat)
         has_masks = hasattr(worlds, "action_masks")
         can_idle, is_whole = worlds._idle is not None, worlds._is_whole
         return Description(worlds.count, *self.spaces(), limit, has_masks, can_idle, is_whole)
@@ -84,7 +89,7 @@ class Shard:
         self._observations = self._checked([observation for observation, _ in starts], len(starts))
         return self._observations, [info for _, info in starts]
 
-    def step(self, actions: np.ndarray, is_played: bool = False, cut: Sequence[int] = ()) -> Stepped:
+    def step(self, actions: np.ndarray, is_played: bool = False) -> Stepped:
         """Observations, rewards, dones, infos, and the infos of the resets that followed.
 
         A step that `is_played` is one of a rollout, and goes as it would in `rollout`.
@@ -94,7 +99,7 @@ class Shard:
         if isinstance(space := self._worlds.action_space, gym.spaces.Dict | gym.spaces.Tuple):
             actions = stack(space, list(actions), len(actions), "action")
         with self._scope, self._worlds._unwatched() if is_played else nullcontext():
-            return self._step(actions, cut)
+            return self._step(actions)
 
     def observations(self) -> Any:
         return self._observations
@@ -167,18 +172,22 @@ class Shard:
         worlds, recording = self._worlds, Recording(plan, self._observations, state)
         is_masked = plan.actor.parts.options and hasattr(worlds, "action_masks")
         with self._scope, worlds._unwatched():
-            for step in range(len(plan.noise)):
+            for _ in range(len(plan.noise)):
                 idle = None if worlds._idle is None else worlds._idle.copy()
                 actions = recording.act(self._masks() if is_masked else None)
-                recording.add(*self._step(actions, plan.cut_at(step))[:4], idle)
+                recording.add(*self._step(actions)[:4], idle)
         return recording.rollout()
 
-    def _step(self, actions: np.ndarray, cut: Sequence[int]) -> Stepped:
+    def _step(self, actions: np.ndarray) -> Stepped:
         if self._observations is None:
             raise gym.error.ResetNeeded("Call reset() before the first step.")
         worlds, count, shape = self._worlds, self._worlds.count, self._returns.shape
         idle = () if worlds._idle is None else worlds._idle.nonzero()[0].tolist()
-        step = worlds.step(actions)
+        if self._repeat == 1:
+            step = worlds.step(actions)
+        else:
+            steps_left = None if self._limit is None else self._limit - self._repeat * self._lengths
+            step = repeated_step(worlds, actions, self._repeat, steps_left)
         observations, rewards, terminated, truncated, infos = step if type(step) is Step else Step(*step)
         observations = stack(worlds.observation_space, observations, count)
         require_finite("observation", observations)
@@ -199,8 +208,6 @@ class Shard:
             dones |= self._lengths >= self._limit
         if self._info_keys:
             self._add_up(infos)
-        if cut and worlds._can_cut():
-            self._cuts |= dict.fromkeys(cut, 0)
         for index, length in self._cuts.items():
             if self._lengths[index] >= length and not dones[index]:
                 dones[index], infos[index] = True, infos.get(index, {}) | {STAGGERED: True}
@@ -212,6 +219,9 @@ class Shard:
             self._cuts.pop(index, None)
             last = {"terminal_observation": row(observations, index), "TimeLimit.truncated": not terminated[index]}
             infos[index] = infos[index] | last if index in infos else last
+        if hasattr(worlds, "action_masks") and (truncated := [index for index in ended if not terminated[index]]):
+            for index, mask in worlds._terminal_masks(truncated).items():
+                infos[index][TERMINAL_MASK] = flat_mask(infos[index].get(TERMINAL_MASK, mask))
         starts = worlds.reset_ended(ended)
         set_rows(observations, starts, self._checked([start[0] for start in starts.values()], len(starts)))
         for index, (_, info) in starts.items():
@@ -250,7 +260,7 @@ class Shard:
         worlds: Any = self._worlds
         space, given = worlds.action_space, worlds.action_masks()
         if not isinstance(space, gym.spaces.Discrete):  # a mask may come as one list for each part
-            given = [np.hstack(own) if isinstance(own, list | tuple) else own for own in given]
+            given = [flat_mask(mask) for mask in given]
         choices = 2 * space.n if isinstance(space, gym.spaces.MultiBinary) else self._options
         require(np.any(choices), f"The environment has action_masks(), but its actions are not discrete: {space}.")
         masks = column(given, (worlds.count, int(np.sum(choices))), bool, "action mask")

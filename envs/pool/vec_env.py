@@ -23,12 +23,14 @@ class ShardedVecEnv(VecEnv):
 
     Attributes:
         time_limit: the most steps of an episode; None if there is no limit or it is unknown.
+        action_repeat: the simulator's steps in each of its own.
         can_idle: whether a world may spend a step on its reset. The info of such a step is `{"idle": True}`.
         is_ahead: whether the worlds have played on beyond their last rollout.
         interruptions: the resets and steps that were no part of a rollout.
     """
 
-    def __init__(self, shards: Sequence[_Shard]) -> None:
+    def __init__(self, shards: Sequence[_Shard], action_repeat: int = 1) -> None:
+        self.action_repeat = action_repeat
         self._shards = list(shards)
         self.is_ahead, self.interruptions = False, 0
         self._is_in_step = False
@@ -106,10 +108,10 @@ class ShardedVecEnv(VecEnv):
         rollout, self.is_ahead = Rollout.side_by_side(self._receive()), ahead is not None
         return rollout
 
-    def play_step(self, actions: np.ndarray, cut: list[int]) -> VecEnvStepReturn:
-        """One step of a rollout that is played from here, after which the worlds in `cut` start anew."""
+    def play_step(self, actions: np.ndarray) -> VecEnvStepReturn:
+        """One step of a rollout that is played from here."""
         for shard, part in zip(self._shards, self._slices, strict=True):
-            shard.send("step", actions[part], True, [own - part.start for own in cut if part.start <= own < part.stop])
+            shard.send("step", actions[part], True)
         return self.step_wait()
 
     def observations(self) -> Any:

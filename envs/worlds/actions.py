@@ -13,6 +13,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import VectorActionWrapper, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
+from curvrl.envs.worlds.action_repeat import ActionRepeat
 from curvrl.envs.worlds.action_steps import Steps, fit_steps
 from curvrl.envs.worlds.chains import fold, is_sb3
 from curvrl.envs.worlds.probing import Trial, trying
@@ -51,7 +52,7 @@ def _map(known: dict[Any, Steps | None], layer: Any, beneath: list[_Map]) -> _Ma
     for other in beneath[1:]:
         if not data_equivalence(other.steps, inner.steps, exact=True):
             return _Map(None, None, inner.wrapper or other.wrapper)
-    if inner.steps is None:
+    if inner.steps is None or isinstance(layer, ActionRepeat):
         return inner
     place = type(layer), len(inner.steps)
     known[place] = steps = _steps(layer, known.get(place))

@@ -78,6 +78,11 @@ class Worlds(ABC):
         """Whether a world can be reset in the middle of an episode."""
         return self._idle is None
 
+    def _terminal_masks(self, indices: list[int]) -> dict[int, Any]:
+        """The action masks of these worlds, whose episodes have been truncated and not yet reset."""
+        masks = self.action_masks()  # type: ignore[attr-defined]
+        return {index: masks[index] for index in indices}
+
     def _unwatched(self) -> AbstractContextManager[None]:
         """Steps of which nobody can ask for a picture."""
         return nullcontext()

@@ -1,6 +1,7 @@
 """Where an environment's true episodes are counted: beneath the wrappers that change rewards or end episodes early."""
 
 import copy
+import math
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +10,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from curvrl.envs.worlds.action_repeat import ActionRepeat
 from curvrl.envs.worlds.base import Info, Start
 from curvrl.envs.worlds.batches import number
 
@@ -73,6 +75,8 @@ def with_time_limit(env: gym.Env, steps: int) -> gym.Env:
 def time_limit(layer: Any, beneath: list[int | None]) -> int | None:
     """For `fold`. The most steps of an episode of single environments, by the first of them."""
     own: Any = None
+    if isinstance(layer, ActionRepeat):
+        return beneath[0] and math.ceil(beneath[0] / layer.repeat)
     if isinstance(layer, gym.wrappers.TimeLimit):
         # It tells its limit only in a copy of the spec beneath it, and an environment need not have one.
         asked: Any = copy.copy(layer)

@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from curvrl.envs.worlds.action_repeat import ActionRepeat
 from curvrl.envs.worlds.base import Info, Start, Step, Worlds
 from curvrl.envs.worlds.batches import row, stack
 from curvrl.envs.worlds.chains import fold
@@ -124,6 +125,9 @@ class GymWorlds(Worlds):
 
     def _masks(self) -> list[Any]:
         return self._in_turn(self._envs, self._maskers) if self._needs_scope else [own() for own in self._maskers]
+
+    def _terminal_masks(self, indices: list[int]) -> dict[int, Any]:
+        return {index: self._envs[index].run(self._maskers[index]) for index in indices}
 
     def _settle(self) -> None:
         for env in self._envs:
@@ -265,6 +269,6 @@ def _uses_no_globals(layer: gym.Env) -> bool:
 
 def _is_never_drawn(env: gym.Env) -> bool:
     """Whether nothing in its steps needs a picture, as a wrapper that shows or records frames does."""
-    plain = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+    plain = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker, ActionRepeat)
     *wrappers, core = layers(env)
     return all(type(own) in plain for own in wrappers) and is_known(core) and not isinstance(core, WorldView)

@@ -1,7 +1,5 @@
 """What the agent chooses from the spaces and from what a run measures."""
 
-import dataclasses
-import itertools
 import math
 
 import gymnasium as gym
@@ -13,7 +11,6 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from toy_envs import Clock
 
 from curvrl.agents import TRPO
-from curvrl.agents.exploration.noise import Noise
 from curvrl.agents.recipe.adapting import Horizon
 from curvrl.envs import Step, Worlds, make_vec_env
 from curvrl.envs.pool.rollout import Rollout
@@ -98,70 +95,6 @@ def test_a_robot_that_can_fall_looks_further_ahead(ending, settings, expected):
     assert (agent.trainer.schedule().gamma, agent.trainer.schedule().gae_lambda) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(
-    ("limit", "given", "expected"), [(8, None, 0.95), (80, None, 0.975), (500, None, 0.995), (8, 0.99, 0.99)]
-)
-def test_q_looks_no_further_than_half_the_time_limit(limit, given, expected):
-    env = make_vec_env("Pendulum-v1", 1, workers=1, env_kwargs={"max_episode_steps": limit})
-    agent = TRPO("MlpPolicy", env, gamma=given, planned_steps=256).learn(768)
-    assert agent.trainer.schedule().gamma == pytest.approx(expected)
-
-
-class Drift(Worlds):
-    """Each observed number has a known correlation with its next value. A reset draws it afresh."""
-
-    max_episode_steps = 10
-
-    def __init__(self, count, correlations=(0.85,), actions=5, is_dict=False):
-        self.count, self.kept, self.is_dict = count, np.array(correlations), is_dict
-        self.random, self.state = np.random.default_rng(0), np.zeros((count, len(correlations)))
-        numbers = gym.spaces.Box(-np.inf, np.inf, self.kept.shape)
-        self.observation_space = gym.spaces.Dict({"numbers": numbers}) if is_dict else numbers
-        self.action_space = gym.spaces.Box(-1, 1, (actions,))
-
-    def seen(self, state):
-        shown = np.where(self.kept == 1, 3.0, state)
-        return {"numbers": shown} if self.is_dict else shown
-
-    def reset(self, index, seed=None, options=None):
-        self.state[index] = self.random.normal(size=len(self.kept))
-        return self.seen(self.state[index]), {}
-
-    def step(self, actions):
-        self.state = self.kept * self.state + np.sqrt(1 - self.kept**2) * self.random.normal(size=self.state.shape)
-        return Step(self.seen(self.state), actions[:, 0], np.zeros(self.count, bool), np.zeros(self.count, bool))
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [({}, 0.85), ({"is_dict": True}, 0.85), ({"correlations": (0.1, 0.7, 1)}, 0.4), ({"correlations": (-0.5,)}, 0)],
-)
-def test_the_noise_lasts_as_long_as_the_observations_do(options, expected, tmp_path):
-    env = make_vec_env(Drift, 128, workers=1, env_kwargs=options)
-    settings = {"effort": 0.01, "actor_layers": (), "critic_layers": (), "anneal": False}
-    TRPO("MlpPolicy", env, n_steps=32, seed=0, **settings).learn(8192).save(tmp_path / "model")
-    trainer = TRPO.load(tmp_path / "model").trainer
-    assert trainer.scheduler.persistence == pytest.approx(expected, abs=0.03)
-
-    now = dataclasses.replace(trainer.scheduler.schedule(trainer.recipe, trainer.task, (8192, 8448), 0), explorers=0)
-    noise = Noise().draw(trainer.policy, (200, 64), now, np.random.default_rng(0))[..., :5]
-    lasting = sum(math.exp(-(1 - expected) / (span * expected**2 + 1e-9)) for span in (0.3, 1.2, 5)) / 4
-    assert (noise.var(), np.mean(noise[1:] * noise[:-1])) == pytest.approx((1, lasting), abs=0.05)
-
-
-class Bumps(Drift):
-    """All numbers but the first are 0, except at a rare step."""
-
-    def seen(self, state):
-        return np.where((state > 2.5) | (np.arange(len(self.kept)) == 0), state, 0)
-
-
-def test_rare_blips_do_not_shorten_the_noise():
-    env = make_vec_env(Bumps, 128, workers=1, env_kwargs={"correlations": (0.85, 0, 0, 0)})
-    agent = TRPO("MlpPolicy", env, n_steps=32, effort=0.01, seed=0).learn(4096)
-    assert agent.trainer.scheduler.persistence == pytest.approx(0.85, abs=0.05)
-
-
 class Effort(Clock):
     def __init__(self, count=8, price=0.5, ending="terminated"):
         super().__init__(ending)
@@ -170,81 +103,6 @@ class Effort(Clock):
     def step(self, action):
         observation, reward, *rest = super().step(action)
         return observation, reward - self.price * np.square(action / 3).sum(), *rest
-
-
-class Prize(Effort):
-    """An episode lasts `length` steps, and the last of each of the first `count` pays a prize."""
-
-    def __init__(self, count, length=4, unit=1, **options):
-        super().__init__(2, **options)
-        self.left, self.length, self.unit = count, length, unit
-        self.observation_space = gym.spaces.Box(0, length, (1,))
-
-    def step(self, action):
-        observation, reward, *_ = super().step(action)
-        is_over = self.age == self.length
-        self.left -= is_over
-        reward = self.unit * (reward - 0.1 * np.abs(action).sum() + 100 * (is_over and self.left >= 0))
-        return observation, reward, is_over and self.ending == "terminated", is_over and self.ending == "truncated", {}
-
-
-@pytest.mark.parametrize(
-    ("prizes", "unit", "share"), [(0, 1, 1), (0, 1e6, 1), (5, 1, 0.75), (5, 1e-6, 0.75), (20, 1, 1 / 8)]
-)
-def test_a_price_on_effort_does_not_end_the_search_for_a_prize(prizes, unit, share):
-    env = Prize(prizes, unit=unit, ending="truncated")
-    agent = TRPO("MlpPolicy", env, planned_steps=10**7, seed=0).learn(512)
-    assert agent.trainer.schedule().explorers == pytest.approx(share, abs=1e-3)
-
-
-@pytest.mark.parametrize(("ending", "share"), [("truncated", 1 - 0.2 / 0.75), ("terminated", 1 - 0.2 / 0.25)])
-def test_blind_choices_last_longer_where_no_fall_punishes_them(ending, share):
-    env, prices = Clock(ending), itertools.cycle([1, 1, 1, 2])
-    env.action_space = gym.spaces.Discrete(3)
-    env = gym.wrappers.TransformReward(env, lambda _: -next(prices))
-    trainer = TRPO("MlpPolicy", env, planned_steps=2560, seed=0).learn(768).trainer
-    assert trainer.schedule().explorers == pytest.approx(share)
-
-
-@pytest.mark.parametrize(
-    ("prizes", "ending", "settings", "first_step"),
-    [
-        (9999, "truncated", {"planned_steps": 60_000}, 3000),
-        (9999, "truncated", {"planned_steps": 10**7}, 10_000),
-        (9999, "truncated", {}, 1000),
-        (9999, "truncated", {"planned_steps": 10**7, "anneal": False}, 1000),
-        (9999, "terminated", {"planned_steps": 10**7}, 1000),
-        (5, "truncated", {"planned_steps": 10**7}, 1000),
-    ],
-)
-def test_where_nothing_terminates_the_actor_lets_q_look_around_first(prizes, ending, settings, first_step):
-    agent = TRPO("MlpPolicy", Prize(prizes, ending=ending), n_steps=1000, effort=0.01, seed=0, **settings)
-
-    def weights():
-        return [torch.nn.utils.parameters_to_vector(own.parameters()).detach() for own in (actor, critic)]
-
-    actor, critic = agent.policy.action_net, agent.trainer.critic.last_layers(agent.trainer.policy)[0]
-    for steps in range(1000, first_step + 1, 1000):
-        before = weights()
-        agent.learn(1000, reset_num_timesteps=False)
-        assert [not own.equal(then) for own, then in zip(weights(), before, strict=True)] == [steps == first_step, True]
-
-
-def test_an_actor_that_has_set_off_does_not_wait_again():
-    agent = TRPO("MlpPolicy", Prize(9999, ending="truncated"), n_steps=1000, effort=0.01, seed=0).learn(1000)
-    agent.trainer.begin(1000, 10**7, is_whole=False, planned=None)
-    assert agent.trainer.schedule().kl_bound > 0
-
-
-@pytest.mark.parametrize(
-    ("prizes", "length", "can_fall", "horizon"),
-    [(0, 4, True, 20), (0, 27, True, 27), (0, 100, True, 50), (999, 100, False, 50)],
-)
-def test_the_first_horizon_reaches_no_further_than_a_fall_and_a_prize_is_none(prizes, length, can_fall, horizon):
-    env = gym.wrappers.TransformReward(Prize(prizes, length), lambda reward: max(reward, 1))
-    env = gym.wrappers.TransformObservation(env, np.zeros_like, env.observation_space)  # the slowest pace
-    now = TRPO("MlpPolicy", env, planned_steps=10**7, seed=0).learn(256).trainer.schedule()
-    assert now.can_fall == can_fall and 1 / (1 - now.gamma) == pytest.approx(horizon, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -280,15 +138,3 @@ def test_on_policy_weights_bring_back_the_score_gradient(tmp_path):
     assert agent.recipe.gradient == "score" and agent.n_steps == 2048
     ours, theirs = (evaluate_policy(own, agent.get_env(), 1)[0] for own in (agent, earlier))
     assert ours == pytest.approx(theirs) and ours < 3.99
-
-
-@pytest.mark.parametrize(("kept", "horizons", "trace", "hold"), [(0.1, (33, 50), 0.3, 2), (0.72, (36, 107), 0.72, 4)])
-def test_qs_horizons_and_an_explorers_holds_follow_that_pace(kept, horizons, trace, hold):
-    env = make_vec_env(Drift, 128, workers=1, env_kwargs={"correlations": (kept,) * 4, "max_episode_steps": 1000})
-    trainer = TRPO("MlpPolicy", env, n_steps=32, effort=0.01, critic_layers=(), stagger=False).learn(4096).trainer
-    first, last = (trainer.scheduler.schedule(trainer.recipe, trainer.task, (at, at + 1), 0) for at in (0, 4096))
-    assert [1 / (1 - now.gamma) for now in (first, last)] == pytest.approx(horizons, rel=0.1)
-    assert first.gae_lambda == pytest.approx(trace, abs=0.03)
-
-    noise = Noise().draw(trainer.policy, (400, 8), dataclasses.replace(first, explorers=1), np.random.default_rng(0))
-    assert max(len(list(run)) for _, run in itertools.groupby(noise[:, 0, 0])) == hold

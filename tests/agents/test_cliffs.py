@@ -30,7 +30,15 @@ def many():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"target_kl": 0.3}, {"ent_coef": 0.1}, {"n_steps": 512}, {"gae_lambda": 0.5}, {"batch_size": 9}],
+    [
+        {"target_kl": 0.3},
+        {"ent_coef": 0.1},
+        {"n_steps": 512},
+        {"gae_lambda": 0.5},
+        {"batch_size": 9},
+        {"policy_kwargs": {"net_arch": [8]}},
+        {"critic_provider": "adam"},
+    ],
     ids=str,
 )
 def test_a_setting_of_both_gradients_chooses_neither(settings, capsys):
@@ -38,9 +46,7 @@ def test_a_setting_of_both_gradients_chooses_neither(settings, capsys):
     assert capsys.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize(
-    "settings", [{"use_sde": True}, {"reused_rollouts": 1}, {"policy_kwargs": {"net_arch": [8]}}], ids=str
-)
+@pytest.mark.parametrize("settings", [{"use_sde": True}, {"reused_rollouts": 1}], ids=str)
 def test_a_setting_of_one_gradient_chooses_it_and_says_so_once(settings, capsys):
     assert TRPO("MlpPolicy", many(), n_steps=8, **settings).learn(8).learn(8).gradient == "score"
     assert capsys.readouterr().err == f"The gradient is score, not pathwise, since you give {next(iter(settings))}.\n"
@@ -167,11 +173,11 @@ def test_reset_noise_widens_a_pathwise_policy(curvrl, tmp_path):
 def test_longer_rollouts_keep_the_work_for_each_sample_and_effort_multiplies_it():
     def work(**settings):
         now = (
-            TRPO("MlpPolicy", make_vec_env(Points, 16), planned_steps=10**6, **PATHWISE, **settings)
+            TRPO("MlpPolicy", make_vec_env(Points, 16), update_ratio=0.375, **PATHWISE, **settings)
             .learn(1)
             .trainer.schedule()
         )
-        return np.array([now.rounds, now.rounds * now.critic_work])
+        return np.array([now.actor_steps, now.actor_steps * now.critic_steps])
 
     assert work(n_steps=64).tolist() == (2 * work(n_steps=32)).tolist() == work(n_steps=32, effort=2).tolist()
 

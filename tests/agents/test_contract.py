@@ -51,6 +51,8 @@ ROWS = {
     "pathwise quantities": ((NESTED, WIDE), PATHWISE | {"critic_only": ["truth"], "n_critics": 2}),
     "pathwise choice, masked": ((VECTOR, ACTION_SPACES["discrete"], MASKS), PATHWISE),
     "pathwise with goals": (None, PATHWISE),
+    "pathwise with a limit, by kfac": ((VECTOR, WIDE), PATHWISE | {"cost_limit": 2, "critic_provider": "kfac"}),
+    "a value critic by ekfac": ((VECTOR, WIDE), SCORE | {"critic_provider": "ekfac"}),
 }
 EACH_ROW = pytest.mark.parametrize("row", ROWS)
 

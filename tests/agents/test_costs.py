@@ -18,7 +18,13 @@ from curvrl.envs import make_vec_env
 def test_the_critics_steps_are_those_of_torchs_adam(decay):
     def trained(**kind):
         options = {"optimizer_kwargs": {"eps": 1e-5, "weight_decay": decay}, **kind}
-        settings = {"n_steps": 40, "batch_size": 16, "n_critic_updates": 3, "target_kl": lambda _: 0}
+        settings = {
+            "n_steps": 40,
+            "batch_size": 16,
+            "gradient": "score",
+            "n_critic_updates": 3,
+            "target_kl": lambda _: 0,
+        }
         return TRPO("MlpPolicy", Point(), policy_kwargs=options, seed=0, **settings).learn(80).policy
 
     ours, torchs = trained(), trained(optimizer_class=torch.optim.Adam)

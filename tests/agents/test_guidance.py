@@ -7,6 +7,7 @@ import minari
 import numpy as np
 import pytest
 import torch
+from driving import sampler
 from minari.data_collector import EpisodeBuffer
 from stable_baselines3 import SAC, HerReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
@@ -27,12 +28,11 @@ def test_a_relabelled_goal_is_of_its_own_episode_and_has_the_environments_verdic
     agent = TRPO("MlpPolicy", make_vec_env(Reach, 4, 0, workers=workers), n_critic_updates=0, **SMALL).learn(512)
     trainer, memory, drawn = agent.trainer, agent.trainer.buffer, []
     monkeypatch.setattr(type(trainer.policy), "features", lambda _, raw: drawn.append(raw) or raw["id"])
-    runs, _, rewards, terminated = trainer.critic._draw(
-        trainer.policy, memory, 500, trainer.schedule(), np.random.default_rng(0)
-    )
+    sequences = sampler(agent).sequences(500, 8)
+    rewards, terminated = sequences.reward, sequences.terminated
     seen = {key: own.reshape(len(rewards) + 1, -1) for key, own in drawn[0].items()}
     is_met = np.abs(seen["achieved_goal"][1:] - seen["desired_goal"][1:]) <= 0.1
-    assert (rewards == is_met - 1.0)[runs.is_step].all() and (terminated == is_met)[runs.is_step].all()
+    assert (rewards == is_met - 1.0)[sequences.is_valid].all() and (terminated == is_met)[sequences.is_valid].all()
 
     kept = memory.read("observations", np.arange(memory.total))
     real, reached = (
@@ -48,10 +48,11 @@ class Stuck(Reach):
 
 
 def test_the_actor_is_given_no_goal_that_is_achieved_already(monkeypatch):
-    trainer = TRPO("MlpPolicy", make_vec_env(Stuck, 4, 0, workers=1), **SMALL | {"batch_size": 512}).learn(512).trainer
+    agent = TRPO("MlpPolicy", make_vec_env(Stuck, 4, 0, workers=1), **SMALL).learn(512)
+    trainer = agent.trainer
     features, drawn = type(trainer.policy).features, []
     monkeypatch.setattr(type(trainer.policy), "features", lambda own, raw: drawn.append(raw) or features(own, raw))
-    trainer.critic.objective(trainer.policy, trainer.buffer, trainer.schedule(), np.random.default_rng(0))
+    sampler(agent).states(1024, np.zeros(0, int))
     seen, kept = drawn[0], trainer.buffer.read("observations", np.arange(trainer.buffer.total))
     is_real, can_move = np.isin(seen["desired_goal"], kept["desired_goal"]), seen["id"] > 0
     assert is_real[~can_move].all() and is_real[can_move].mean() == pytest.approx(0.2, abs=0.06)

@@ -99,56 +99,6 @@ def test_staggered_worlds_spread_over_the_time_limit_and_count_only_whole_episod
     assert [(episode["r"], episode["l"]) for episode in agent.ep_info_buffer] == [(20, 20)] * 5
 
 
-class Ramp(Odometer):
-    """Its reward changes at every step, or with `is_rare` at one in fifty. The step `fails_at` terminates."""
-
-    def __init__(self, is_rare=False, fails_at=None):
-        super().__init__()
-        self.is_rare, self.fails_at = is_rare, fails_at
-
-    def step(self, action):
-        seen = super().step(action)[0]
-        return (
-            seen,
-            float(self.steps % 50 == 0 if self.is_rare else self.steps % 7),
-            self.steps == self.fails_at,
-            False,
-            {},
-        )
-
-
-def restless(options, callback=None, **settings):
-    env = make_vec_env(Ramp, 5, 0, workers=1, env_kwargs={"max_episode_steps": 400} | options)
-    small = {"actor_layers": (4,), "critic_layers": (4,), "effort": 0.01, "gamma": 0.5, "n_steps": 100, "seed": 0}
-    agent = TRPO("MlpPolicy", env, planned_steps=10**7, **small, **settings).learn(3500, callback)
-    env.close()
-    return agent
-
-
-@pytest.mark.parametrize(
-    ("options", "settings", "is_cut"),
-    [
-        ({}, {}, True),
-        ({"max_episode_steps": 5}, {}, False),
-        ({"is_rare": True}, {}, False),
-        ({"fails_at": 1}, {}, False),
-        ({}, {"stagger": False}, False),
-    ],
-)
-def test_worlds_that_could_be_stuck_start_anew_every_three_horizons(options, settings, is_cut):
-    looking = AtRolloutEnd(lambda own: own.locals["rollout_buffer"].episode_starts.copy())
-    agent, limit = restless(options, callback=looking, **settings), options.get("max_episode_steps", 400)
-    starts = np.concatenate(looking.results[2:]).mean(0)
-    assert starts[:2] == pytest.approx(1 / limit, abs=0.005)
-    assert starts[2:].mean() == pytest.approx(1 / 6 if is_cut else 1 / limit, abs=0.03)
-    assert {episode["l"] for episode in agent.ep_info_buffer} - {1} == {limit}
-
-
-def test_they_do_so_alike_whoever_steps_them():
-    plain, watched = restless({}), restless({}, Watching())
-    assert torch.equal(dense.flat_parameters(plain.policy), dense.flat_parameters(watched.policy))
-
-
 def test_a_monitor_that_forbids_early_resets_is_not_staggered():
     def make():
         return Monitor(gym.wrappers.TimeLimit(Odometer(), 20), allow_early_resets=False)

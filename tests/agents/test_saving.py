@@ -102,7 +102,7 @@ def test_a_relu_critic_beside_a_tanh_actor_and_all_statistics_return(tmp_path):
     loaded = TRPO.load(tmp_path / "model")
     assert torch.equal(*(own.policy.predict_values(torch.tensor(PROBE)) for own in (agent, loaded)))
     before, after = agent.state_dict(), loaded.state_dict()
-    for part in ("policy", "critic", "observations", "steps", "updates", "successes"):
+    for part in ("policy", "learner", "observations", "steps", "updates", "successes"):
         torch.testing.assert_close(after[part], before[part], atol=0, rtol=0)
     assert (after["course"], loaded.recipe) == (before["course"], agent.recipe)
 

@@ -1,4 +1,4 @@
-"""The compiled passes, against torch's autograd and optimizers."""
+"""The compiled passes, against torch's autograd."""
 
 import itertools
 
@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
-from curvrl.dense.network import AdamSettings, Dense, Pass
+from curvrl.dense.matmul import two_sided_product
+from curvrl.dense.mlp import MLP, eager
+from curvrl.dense.network import Dense, Pass
 
 
 def network(sizes, activation, is_normed):
@@ -42,7 +44,8 @@ def test_outputs_and_both_jacobian_products_are_torchs(seed):
     )
     at_inputs, *parts = torch.autograd.grad(outputs, [inputs, *model.parameters()], slopes)
     gradient = np.empty_like(weights)
-    done.pull(slopes.numpy(), gradient)
+    of_inputs = np.empty(inputs.shape, np.float32)
+    done.pull(slopes.numpy(), gradient, of_inputs)
     named = dict(model.named_parameters())
     changes = {
         name: own.view_as(named[name])
@@ -53,7 +56,7 @@ def test_outputs_and_both_jacobian_products_are_torchs(seed):
         (dense(weights, inputs.detach().numpy()), outputs),
         (done.outputs, outputs),
         (gradient, parameters_to_vector(parts)),
-        (done.pull_to_inputs(slopes.numpy()), at_inputs),
+        (of_inputs, at_inputs),
         (done.push(change.numpy()), moved),
     ):
         assert_close(torch.tensor(ours), theirs, rtol=0, atol=2e-5 * theirs.abs().max().item())
@@ -65,28 +68,6 @@ def test_tanh_is_right_to_rounding_and_passes_a_nan_on():
     np.testing.assert_allclose(outputs, np.tanh(values.astype(float)), rtol=5e-7)
 
 
-@pytest.mark.parametrize(("kind", "decay", "shrinking"), [(torch.optim.Adam, 0.1, 0), (torch.optim.AdamW, 0, 0.1)])
-def test_a_regression_takes_adams_steps(kind, decay, shrinking):
-    model, inputs, targets = network([5, 20, 20, 3], nn.ReLU, True), torch.randn(400, 5), torch.randn(400)
-    chosen, order, ends = torch.randint(3, (400,)), torch.randperm(400), np.array([150, 300, 400])
-    state = [weights := flat(model.parameters()), np.zeros_like(weights), np.zeros_like(weights)]
-    dense, adam = Dense.recognise(list(model)), AdamSettings(0.01, 0.9, 0.999, 1e-5, decay, shrinking)
-    optimizer = kind(model.parameters(), 0.01, eps=1e-5, weight_decay=0.1)
-    for call in range(2):
-        loss = dense.regress(
-            state, inputs.numpy(), targets.numpy(), chosen.numpy(), (order.numpy(), ends), 3 * call, adam
-        )
-        total = 0
-        for rows in order.split(150):
-            errors = (model(inputs[rows])[range(len(rows)), chosen[rows]] - targets[rows]).square()
-            optimizer.zero_grad()
-            errors.mean().backward()
-            optimizer.step()
-            total += errors.sum().item()
-        assert loss == pytest.approx(total / 400, rel=1e-4)
-    np.testing.assert_allclose(weights, flat(model.parameters()), atol=2e-5)
-
-
 @pytest.mark.parametrize(
     "between",
     [[nn.ELU()], [nn.LayerNorm(3), nn.ReLU()], [nn.ReLU(), nn.ReLU()], [nn.LayerNorm(3, 1e-5, False)]],
@@ -94,3 +75,46 @@ def test_a_regression_takes_adams_steps(kind, decay, shrinking):
 )
 def test_other_networks_are_left_to_torch(between):
     assert Dense.recognise([nn.Linear(2, 3), *between, nn.Linear(3, 1)]) is None
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_module_has_torchs_first_and_second_derivatives_under_any_loss(seed):
+    model, inputs = drawn(seed)
+    model[0].bias.requires_grad_(seed % 2 == 0)
+    sources = [tensor for tensor in (inputs.requires_grad_(seed < 4), *model.parameters()) if tensor.requires_grad]
+
+    def derivatives(module):
+        first = torch.autograd.grad(module(inputs).sin().mean(), sources)
+        tracked = torch.autograd.grad(module(inputs).sin().mean(), sources, create_graph=True)
+        second = torch.autograd.grad(sum(part.square().sum() for part in tracked), sources)
+        return [torch.cat([part.flatten() for part in parts]) for parts in (first, second)]
+
+    compiled = MLP(*model)
+    assert compiled.compiled and "Compiled" in compiled(inputs).grad_fn.name()
+    for ours, theirs in zip(derivatives(compiled), derivatives(model), strict=True):
+        assert_close(ours, theirs, rtol=0, atol=1e-4 * theirs.abs().max().item())
+
+
+def test_the_module_follows_a_replaced_layer_another_type_and_hooks_when_eager():
+    module, inputs, calls = MLP(*network([3, 8, 2], nn.ReLU, False)), torch.randn(5, 3), []
+    module(inputs)
+    with module[0].register_forward_hook(lambda *_: calls.append(1)), eager():
+        module(inputs)
+    assert calls == [1]
+    module[1] = nn.Tanh()
+    expected = nn.Sequential(*module)(inputs)
+    assert_close(module(inputs), expected)
+    assert_close(module.double()(inputs.double()).float(), expected)
+
+
+def test_layer_norm_survives_a_large_mean():
+    model, inputs = network([3, 32, 2], nn.ReLU, True), torch.randn(9, 3)
+    model[0].bias.data += 1000
+    assert_close(MLP(*model)(inputs), model(inputs), rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (5, 16), (7, 15), (128, 129), (33, 200)])
+def test_a_two_sided_product_of_any_shape_is_torchs(shape):
+    left, matrix, right = torch.randn(shape[0], shape[0]), torch.randn(shape), torch.randn(shape[1], shape[1])
+    two_sided_product(left, matrix, right, out := torch.empty(shape))
+    assert_close(out, left @ matrix @ right, rtol=1e-4, atol=1e-3)

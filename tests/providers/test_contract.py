@@ -7,7 +7,7 @@ from driving import linearised
 from launch import read_checkpoint, write_checkpoint
 from stable_baselines3.common.policies import ActorCriticPolicy
 from toy_envs import Echo
-from toy_providers import NAMES
+from toy_providers import NAMES, SOLVERS
 
 from curvrl.agents.policy.policy import Policy
 from curvrl.providers import make_provider
@@ -19,6 +19,7 @@ VARIANTS = [
     ("adacurv-adam", {"lag_rule": "optimal", "shrinkage": "lanczos", "lanczos_every": 2}),
     ("adacurv-adam", {"beta1": 0, "shrinkage": "off", "precondition": False}),
     ("adacurv-amsgrad", {"block_diagonal": True}),
+    ("ekfac", {"refresh_every": 2, "dense_width": 4}),
 ]
 
 
@@ -39,9 +40,10 @@ def problem():
     return lambda step=0: (gradients[0] + 0.2 * gradients[step], fisher.at(fisher.params + 0.05 * moves[step]))
 
 
-def test_the_direction_is_near_the_damped_solution(make, problem):
+@pytest.mark.parametrize(("name", "options"), [variant for variant in VARIANTS if variant[0] in SOLVERS], ids=str)
+def test_a_solvers_direction_is_near_the_damped_solution(name, options, problem):
     gradient, fisher = problem()
-    provider = make()
+    provider = make_provider(name, {"damping": 0.1, **options})
     direction = provider.direction(gradient, fisher)
     matrix = dense.as_matrix(fisher, len(gradient))
     if getattr(provider, "block_diagonal", False):

@@ -73,9 +73,9 @@ def test_masks_noise_q_and_the_replay_are_as_stored(name):
         found["values"] = policy.predict_values(seen).ravel()
     else:
         chances = policy.get_distribution(seen)
-        inputs = torch.cat([policy.extract_features(seen), chances.mode()], 1)
+        features = policy.extract_features(seen)
         found = {"actions": agent.predict(raw, deterministic=True)[0], "stds": chances.distribution.scale}
-        found["q"] = torch.stack([q(inputs)[:, 0] for q in policy.q])
+        found["q"] = policy.value_units(torch.stack([q(features, chances.mode())["q"] for q in policy.critic.active]))
         found["replayed"] = len(memory) and np.count_nonzero(memory.read("gaps", np.arange(memory.first, memory.total)))
     for part, values in stored.items():
         np.testing.assert_allclose(found[part], values, rtol=1e-4, atol=1e-5, err_msg=part)
@@ -179,7 +179,7 @@ def test_a_run_goes_on_with_all_its_state_and_settings(curvrl, tmp_path, folder,
     if name == "sde":
         assert new["provider"]["state"] == {"calls": 5}
     else:
-        assert TRPO.load(run).trainer.critic.scale.sums.count == pytest.approx(320)
+        assert TRPO.load(run).trainer.learner.scale.sums.count == pytest.approx(320)
         assert new["policy"]["features_extractor.normaliser.count"] >= 320
 
 

@@ -31,6 +31,7 @@ def evaluate(agent: Agent, source: Source, episodes: int, seed: int) -> dict[str
         # Each world plays a fixed share: taking the first episodes to end would favour short ones.
         shares = [len(range(world, episodes, env.num_envs)) for world in range(env.num_envs)]
         endings = []
+        time_limit = env.time_limit
         for ended in _play(agent, env):
             for world, info in ended.items():
                 if shares[world] > 0:
@@ -39,8 +40,9 @@ def evaluate(agent: Agent, source: Source, episodes: int, seed: int) -> dict[str
             if not any(shares):
                 break
     if (
-        any(info["episode"]["l"] == _LONGEST_EPISODE for info in endings)
+        any(info["episode"]["l"] * source.action_repeat >= _LONGEST_EPISODE for info in endings)
         and "max_episode_steps" not in source.env_options
+        and time_limit * source.action_repeat < _LONGEST_EPISODE + source.action_repeat
     ):
         warnings.warn(
             f"Evaluation cut episodes off at {_LONGEST_EPISODE:,} steps, since {source.env} has no time limit. "
@@ -85,19 +87,23 @@ def record_video(agent: Agent, source: Source, episodes: int, seed: int, path: P
             yield frame
 
     with closing(_test_env(source, 1, seed, render_mode="rgb_array")) as env:
-        write_video(path, frames(episodes), env.metadata.get("render_fps") or 30)
+        write_video(path, frames(episodes), _decisions_per_second(env))
 
 
 def watch(agent: Agent, source: Source, episodes: int, seed: int) -> None:
     """Play in the environment's own window, no faster than real time."""
     with closing(_test_env(source, 1, seed, render_mode="human")) as env:
-        pause, shown = 1 / (env.metadata.get("render_fps") or 30), time.monotonic()
+        pause, shown = 1 / _decisions_per_second(env), time.monotonic()
         for ended in _play(agent, env):
             episodes -= len(ended)
             if episodes == 0:
                 break
             time.sleep(max(shown + pause - time.monotonic(), 0))
             shown = time.monotonic()
+
+
+def _decisions_per_second(env: Any) -> float:
+    return (env.metadata.get("render_fps") or 30) / env.action_repeat
 
 
 def _play(agent: Agent, env: Any) -> Iterator[dict[int, dict[str, Any]]]:

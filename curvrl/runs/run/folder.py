@@ -33,6 +33,7 @@ class Status:
     training_return: float | None = None
     finished: bool = False
     evaluation: dict[str, Any] | None = None
+    reward_per_step: float | None = None
 
     @staticmethod
     def read(folder: Path) -> "Status":

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from curvrl.agents.recipe.settings import merge
+from curvrl.agents.recipe.settings import PROVIDERS, merge
 from curvrl.common.exact import spelled
 from curvrl.common.typed import is_kept, keep
 from curvrl.envs.making.admission import File, admit
@@ -16,7 +16,16 @@ from curvrl.runs.run.config_file import read_settings
 from curvrl.runs.run.folder import BEST, LATEST, STATUS
 
 #: What a resumed run may be given again, to vouch for it or to say where its file is now.
-NAMES = ("env", "env_options", "wrappers", "provider", "provider_options", "code")
+NAMES = (
+    "env",
+    "env_options",
+    "wrappers",
+    "provider",
+    "provider_options",
+    "critic_provider",
+    "critic_provider_options",
+    "code",
+)
 
 
 def new_settings(
@@ -26,7 +35,7 @@ def new_settings(
     is_a_runs = path is not None and any(path.with_name(name).exists() for name in (LATEST, BEST, STATUS))
     file = File(path.parent.resolve() if path and is_a_runs else None, is_written=not is_a_runs, starts_anew=True)
     values = merge(read_settings(path) if path else {}, flags)
-    varied = {name: own for name, own in (axes or {}).items() if name in ("env", "wrappers", "provider") and own}
+    varied = {name: own for name, own in (axes or {}).items() if name in ("env", "wrappers", *PROVIDERS) and own}
     code: dict[str, Any] = {}
     for point in [{name: value} for name, own in varied.items() for value in own] or [{}]:
         typed = {name: own[0] for name, own in varied.items()} | point
@@ -44,7 +53,7 @@ def resumed_settings(saved: Mapping[str, Any], changes: Mapping[str, Any], folde
     values = {**saved, **changes, "code": before["code"]}
     values |= {name: before[name] | dict(changes[name]) for name in changes if name.endswith("_options")}
     old, new = (list(entries(own)) for own in (before, TrainConfig.parse(values).plain()))
-    for setting in ("env", "wrappers", "provider"):
+    for setting in ("env", "wrappers", *PROVIDERS):
         ours, theirs = ([entry for entry in own if entry.setting == setting] for own in (old, new))
         is_same = len(ours) == len(theirs) and all(
             is_same_name(one.text, other.text) and spelled(one.options) == spelled(other.options)

@@ -138,7 +138,13 @@ class Recorder(BaseCallback, KVWriter):
         write_checkpoint(self._folder / name, self._agent, self._config.plain(), **run)
 
     def _status(self) -> Status:
-        return Status(self._steps, self._config.steps, self._seconds(), self._training_return())
+        return Status(
+            self._steps,
+            self._config.steps,
+            self._seconds(),
+            self._training_return(),
+            reward_per_step=self._agent.reward_per_step,
+        )
 
     def _training_return(self) -> float | None:
         episodes = self._agent.ep_info_buffer

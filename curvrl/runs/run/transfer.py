@@ -14,6 +14,11 @@ def shaped_like(earlier: Agent, config: TrainConfig) -> TrainConfig:
         inherited["actor_activation"] and inherited["critic_activation"],
         f"{config.init_from} has layers that the command cannot build. Go on in Python, with TRPO.load.",
     )
+    repeat = earlier.surroundings.action_repeat
+    require(
+        repeat == config.action_repeat or "action_repeat" in config.model_fields_set,
+        f"{config.init_from} was trained with --action-repeat {repeat}. Give that flag, with this value or another.",
+    )
     remedy = "A run keeps the gradient of --init-from. To change to {other}, take --imitate in its place."
     require_own(inherited["gradient"], given, remedy)
     for name in OF_THE_ACTOR:

@@ -75,7 +75,8 @@ def _main(settings: dict[str, Any], stand_ins: dict[str, str], folder: Path) -> 
         remember(settings)
         keep_start(settings)
         if (folder / CONFIG).exists() or (folder / LATEST).exists():
-            again = {"steps", *PLACEMENT, *NAMES} - {"provider_options"}  # the run's config has those in their types
+            # The run's config has the providers' options, in their types.
+            again = {"steps", *PLACEMENT, *NAMES} - {"provider_options", "critic_provider_options"}
             status = training.resume(folder, {name: settings[name] for name in again & settings.keys()})
         else:
             status = training.start(TrainConfig.parse(settings), folder)

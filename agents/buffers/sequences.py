@@ -1,0 +1,124 @@
+"""Training data for the off-policy learner: the replay buffer's raw rows as tensors, with rewards as they count now."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from curvrl.agents.buffers import samplers
+from curvrl.agents.buffers.hindsight import ACHIEVED, DESIRED, Judge, later_goals, unmet
+from curvrl.agents.buffers.replay import ReplayBuffer
+from curvrl.agents.buffers.samplers import Runs
+from curvrl.agents.policy.policy import Policy
+from curvrl.agents.recipe.schedule import Schedule
+
+
+class Sequences(NamedTuple):
+    """Consecutive transitions of one episode each, as `(time, batch, ...)`. Short ones are padded.
+
+    Attributes:
+        obs, action, mask: have one more time step than the rest, for the last transition's next state.
+        reward: in the reward's units, and float64 so that a large offset does not round it away.
+        is_valid: False for padding.
+        continues: whether the next entry is this episode's next transition.
+    """
+
+    obs: Tensor
+    action: Tensor
+    mask: Tensor | None
+    reward: np.ndarray
+    terminated: np.ndarray
+    is_valid: np.ndarray
+    continues: np.ndarray
+
+
+class States(NamedTuple):
+    """A batch for the actor."""
+
+    obs: Tensor
+    mask: Tensor | None
+
+
+@dataclass(frozen=True)
+class ReplaySampler:
+    """
+    Attributes:
+        judge: the environment's goal reward function, if goals are relabelled.
+        reward_bounds: stored rewards are clipped to these.
+    """
+
+    buffer: ReplayBuffer
+    policy: Policy
+    schedule: Schedule
+    rng: np.random.Generator
+    judge: Judge | None = None
+    reward_bounds: tuple[float, float] = (-np.inf, np.inf)
+
+    def sequences(self, count: int, length: int) -> Sequences:
+        """Sequences of at most `length`, with `count` transitions or a few more in all."""
+        runs = samplers.windows(self.buffer, count, length, self.schedule.recipe.replay_recency, self.rng)
+        rows = np.vstack([runs.rows, runs.after[-1:]])
+        raw_obs = self.buffer.read("observations", rows.ravel())
+        reward, terminated = self._outcomes(runs, raw_obs)
+        return Sequences(
+            obs=self.policy.as_tensor(self.policy.features(raw_obs)).unflatten(0, rows.shape),
+            action=self.policy.as_tensor(self.buffer.read("actions", rows)),
+            mask=self._masks(rows),
+            reward=reward,
+            terminated=terminated,
+            is_valid=runs.is_step,
+            continues=runs.goes_on & ~terminated,
+        )
+
+    def rewards(self, count: int, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The `reward`, `terminated` and `is_valid` of such sequences, without the cost of their observations."""
+        runs = samplers.windows(self.buffer, count, length, self.schedule.recipe.replay_recency, self.rng)
+        rows = np.vstack([runs.rows, runs.after[-1:]])
+        reward, terminated = self._outcomes(runs, self.judge and self.buffer.read("observations", rows.ravel()))
+        has_ended = np.cumsum(terminated, 0) > terminated  # a relabelled goal may be reached sooner
+        return reward, terminated, runs.is_step & ~has_ended
+
+    def states(self, count: int, extra_rows: np.ndarray) -> States:
+        """`count` states, of which the last are those of `extra_rows` and keep their own goals."""
+        rows = samplers.steps(self.buffer, count - len(extra_rows), self.schedule.recipe.replay_recency, self.rng)
+        relabelled = self._relabelled_count(len(rows))
+        rows = np.concatenate([rows, extra_rows])
+        raw_obs = self.buffer.read("observations", rows)
+        if relabelled:
+            goals = later_goals(self.buffer, rows[:relabelled], self.rng)
+            raw_obs[DESIRED][:relabelled] = unmet(goals, raw_obs[DESIRED][:relabelled], raw_obs[ACHIEVED][:relabelled])
+        return States(self.policy.as_tensor(self.policy.features(raw_obs)), self._masks(rows))
+
+    def _outcomes(self, runs: Runs, raw_obs: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards and terminations. The first sequences get goals that they reached, written into `raw_obs`."""
+        reward = self.buffer.read("rewards", runs.rows).astype(float).clip(*self.reward_bounds)
+        terminated = self.buffer.read("terminated", runs.rows)
+        time, batch = runs.rows.shape
+        if self.judge and (relabelled := self._relabelled_count(batch)):
+            achieved = raw_obs[ACHIEVED].reshape(time + 1, batch, *raw_obs[ACHIEVED].shape[1:])
+            desired = raw_obs[DESIRED].reshape(time + 1, batch, *raw_obs[DESIRED].shape[1:])
+            desired[:, :relabelled] = later_goals(self.buffer, runs.rows[0, :relabelled], self.rng)
+            is_relabelled = runs.is_step & (np.arange(batch) < relabelled)
+            infos = np.array([info or {} for info in self.buffer.read("infos", runs.rows[is_relabelled])])
+            reward[is_relabelled], ends = self.judge(achieved[1:][is_relabelled], desired[1:][is_relabelled], infos)
+            if ends is not None:
+                terminated[is_relabelled] = ends
+        costs = self.buffer.read("costs", runs.rows)
+        return lagrangian_rewards(self.policy, reward, costs, self.schedule), terminated
+
+    def _relabelled_count(self, count: int) -> int:
+        goals_per_real = self.schedule.recipe.relabelled_goals if self.judge else 0
+        return count * goals_per_real // (goals_per_real + 1)
+
+    def _masks(self, rows: np.ndarray) -> Tensor | None:
+        masks = self.buffer.read("masks", rows)
+        return None if masks is None else torch.as_tensor(masks, device=self.policy.network.device)
+
+
+def lagrangian_rewards(policy: Policy, rewards: np.ndarray, costs: np.ndarray | None, schedule: Schedule) -> np.ndarray:
+    """The rewards less the costs times their multiplier, as the user's VecNormalize would scale them."""
+    if costs is not None:
+        rewards = rewards - np.float32(schedule.cost_multiplier) * costs
+    return rewards if policy.outer is None else policy.outer.normalize_reward(rewards)

@@ -1,0 +1,1 @@
+"""Additions to a learner that only some runs use."""

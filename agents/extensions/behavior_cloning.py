@@ -1,0 +1,63 @@
+"""Keeps an inherited actor near its own first actions, while a new critic would lead it astray.
+
+See Fujimoto and Gu, A Minimalist Approach to Offline Reinforcement Learning.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from curvrl.agents.buffers.replay import ReplayBuffer
+from curvrl.agents.natural_step.objective import Measure
+from curvrl.agents.recipe.constants import OffPolicyConstants
+from curvrl.agents.recipe.schedule import Schedule
+from curvrl.curvature.base import Tensors
+
+
+class CloningRegulariser:
+    """
+    Attributes:
+        start, end: the rows of the replay buffer that the actor played while it waited. Both are 0 if there are none.
+    """
+
+    def __init__(self, constants: OffPolicyConstants) -> None:
+        self._constants = constants
+        self.start = 0
+        self.end = 0
+
+    def rows(self, buffer: ReplayBuffer, count: int, schedule: Schedule, rng: np.random.Generator) -> np.ndarray:
+        """Up to `count` of those transitions, or none once the regulariser has faded."""
+        if schedule.is_waiting:
+            if not self.end:
+                self.start = int(buffer.recent[-1].min())
+            self.end = buffer.total
+        is_stored = buffer.first <= self.start < self.end <= buffer.total
+        if not (is_stored and self.weight(buffer, schedule)):
+            self.start = self.end = 0
+            return np.zeros(0, int)
+        rows = rng.integers(self.start, self.end, count)
+        return rows[buffer.after(rows) > rows]
+
+    def weight(self, buffer: ReplayBuffer, schedule: Schedule) -> float:
+        faded = max((buffer.total - self.end) / self._constants.cloning_steps, schedule.progress)
+        return self._constants.cloning_weight * max(1 - faded, 0) ** 2
+
+
+def regularised(
+    objective: Measure, cloning: Callable[[Tensor], Tensor], count: int, outputs: Tensors, weight: float
+) -> Measure:
+    """Add `cloning` of the batch's last `count` rows, with a gradient `weight` times as large as the objective's."""
+    tracked = outputs[0].detach().requires_grad_()
+    (objective_gradient,) = torch.autograd.grad(objective((tracked,)).sum(), tracked)
+    (cloning_gradient,) = torch.autograd.grad(cloning(tracked[-count:]).sum(), tracked)
+    objective_size = objective_gradient.square().mean().sqrt()
+    cloning_size = cloning_gradient[-count:].square().mean().sqrt().clamp_min(1e-6)
+    coefficient = weight * objective_size / cloning_size
+
+    def total(outputs: Tensors) -> Tensor:
+        added = coefficient * cloning(outputs[0][-count:])
+        return objective(outputs) + torch.nn.functional.pad(added, (len(outputs[0]) - count, 0))
+
+    return total

@@ -1,0 +1,1 @@
+"""The torch modules of the off-policy critic."""

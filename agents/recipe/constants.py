@@ -1,0 +1,97 @@
+"""The constants of learning that are not settings. Each has one value for all tasks."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ScheduleConstants:
+    final_share: float = 0.05
+    """With `anneal`, the share of the KL bound, `ent_coef` and the noise's correlation that is left at the end."""
+    open_updates: int = 180
+    open_steps: int = 360_000
+    """A run of unknown length starts as one of this many steps would, or of `open_updates` if that is longer."""
+    open_end: float = 0.9
+    """The progress at which such a run levels off."""
+
+    # The on-policy learner.
+    std_gain: float = 0.6
+    """The entropy's weight for each unit that the log std lies below its path."""
+    std_path: tuple[tuple[float, ...], tuple[float, ...]] = (0, 0.6, 1), (0, 0.4, 1)
+    """Shares of the run, and of the log std's whole decrease: wide to explore, and then narrow to ship."""
+    search_correlation: float = 0.5
+    """Of discrete actions until rewards differ. Repeats find a first reward sooner, but then bias the gradient."""
+    final_gamma_with_failures: float = 0.997
+    """Where an episode can end in failure, which costs all that would have followed."""
+
+    # The off-policy learner.
+    warm_up_share: float = 0.025
+    warm_up_steps: tuple[int, int] = 1000, 10_000
+    """By default, `learning_starts` is `warm_up_share` of the run, within these bounds."""
+    first_update_ratio: float = 0.5
+    update_ratio_steps: int = 20_000
+    """The update-to-data ratio keeps its first value for this many steps, and then decays as 1/√steps."""
+    least_update_ratio: float = 1 / 16
+    critic_steps_per_actor_step: int = 8
+    final_learning_rate_share: float = 0.2
+    novelty_end: float = 2 / 3
+    """The share of the run after which the novelty bonus is 0, so that the final policy seeks only the reward."""
+    noise_time_constants: tuple[float, ...] = (1, 4)
+    """The default action noise is the sum of white noise and of processes that last this many steps."""
+    discrete_entropy_shares: tuple[float, float] = 0.6, 0.15
+    """The entropy target of a discrete action at the run's start and end, as shares of the uniform policy's."""
+
+
+@dataclass(frozen=True)
+class OffPolicyConstants:
+    sequence_length: int = 8
+    """The most transitions in a replayed sequence, and so in a λ-return."""
+    least_transitions: int = 1000
+    """A replay buffer that starts empty after a load is filled this far before updates go on."""
+    actor_batches: int = 2
+    """The actor's batch, as a multiple of the critic's."""
+    first_entropy_coefficient: float = 0.01
+    entropy_rate: float = 0.03
+    """The most that the logarithm of the entropy's coefficient changes in a step of the actor."""
+    action_gap: float = 0.5
+    """The share of a discrete action's disadvantage that is taken off its target again."""
+    newton_share: float = 0.5
+    """A discrete actor goes at most this share of Newton's step, since the whole one would fit the batch's noise."""
+    twin_noise: float = 0.1
+    """A Q network that joins a trained one starts as its copy, plus noise of this share of each layer's weights."""
+
+    novelty_features: int = 16
+    novelty_frequency: float = 1.5
+    """The random features are `sin(Wx)`, where `Wx` has this standard deviation."""
+    novelty_loss_weight: float = 0.1
+    novelty_clip: float = 5.0
+    """The most that a state's error may exceed the mean error by, as a multiple of it."""
+    dynamics_features: int = 32
+    """The change of a larger observation is projected onto this many random directions."""
+
+    statistics_rate: float = 0.25
+    """The weight of a new estimate in the value scale, and in the scale of the dynamics targets."""
+    statistics_samples: int = 12_800
+    statistics_interval: tuple[float, int] = 0.02, 8192
+    """The value scale is estimated again once the replay has grown by this share, or by this many rows."""
+    longest_statistics_horizon: int = 200
+    largest_scaled_reward: float = 10.0
+    """The value scale is large enough that the rewards' range is at most this many units."""
+    outlier_periods: int = 16
+    outlier_recurrences: int = 3
+    """A reward is no outlier once it has been reached in this many of `outlier_periods` equal parts of the replay."""
+    outlier_margin: float = 2.0
+    """Outliers are clipped at this multiple of the other rewards' range beyond it."""
+
+    cloning_weight: float = 20.0
+    """The first strength of the behaviour-cloning regulariser, as a multiple of the critic's gradient."""
+    cloning_steps: int = 20_000
+    """The steps over which that regulariser fades."""
+
+    reviewed_transitions: int = 256
+    longest_review: int = 300
+    review_interval: int = 4096
+    """`train/q_real` follows `reviewed_transitions` for at most `longest_review` steps, once in this many steps."""
+
+
+SCHEDULE = ScheduleConstants()
+OFF_POLICY = OffPolicyConstants()

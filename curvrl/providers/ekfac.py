@@ -1,0 +1,155 @@
+"""Adam's moments in the eigenbasis of each layer's Kronecker factors.
+
+See George et al., Fast Approximate Natural Gradient Descent in a Kronecker-factored Eigenbasis, and Vyas et al.,
+SOAP: Improving and Stabilizing Shampoo using Adam.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from curvrl.curvature import Curvature
+from curvrl.errors import require
+from curvrl.providers.adam import Adam
+from curvrl.providers.base import Direction, UnusableDirection
+
+_RIDGE = 1e-4  # of a factor's mean eigenvalue. It keeps the basis steady where the factor has no rank.
+
+
+class Factor(TypedDict):
+    """A running second moment, and its eigenvectors as columns with the largest eigenvalue's first."""
+
+    matrix: Tensor
+    basis: Tensor
+
+
+@dataclass(kw_only=True, eq=False)
+class EKFAC(Adam):
+    """Rotates each layer's gradient into the eigenbasis of `G ⊗ A`, takes Adam's direction there, and rotates it back.
+
+    `A` is the second moment of the layer's inputs, and `G` that of the gradients at its outputs. Parameters outside
+    linear and convolutional layers get plain Adam.
+
+    Attributes:
+        beta1, beta2, damping: as in `Adam`.
+        samples: the size of the sub-batch that the factors come from.
+        refresh_every: the steps from one update of the factors and their bases to the next. The first come sooner.
+        decay: the weight of the past factors at a refresh.
+        dense_width: a layer is not rotated on a side that is wider than this.
+    """
+
+    samples: int = 256
+    refresh_every: int = 64
+    decay: float = 0.8
+    dense_width: int = 400
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("samples", "refresh_every", "dense_width"):
+            require(getattr(self, name) >= 1, f"{name} must be at least 1.")
+        require(0 <= self.decay < 1, f"decay must be at least 0 and below 1, but is {self.decay}.")
+        self._basis: _Eigenbasis | None = None
+
+    def direction(self, gradient: Tensor, curvature: Curvature) -> Direction:
+        step = self._state.get("step", 0)
+        if self._basis is None:
+            self._basis = _Eigenbasis(self._state.get("layers", {}), gradient)
+        if step % self.refresh_every == 0 or (step < self.refresh_every and step.bit_count() == 1):
+            self._basis = self._refresh(self._basis, curvature, torch.Generator().manual_seed(step))
+        rotated = super().direction(self._basis.rotate(gradient), curvature)
+        return replace(rotated, vector=self._basis.rotate_back(rotated.vector))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._basis = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_basis": None}
+
+    def _refresh(self, old_basis: "_Eigenbasis", curvature: Curvature, generator: torch.Generator) -> "_Eigenbasis":
+        """Take one batch into the factors, and carry the moments over to the new basis."""
+        state = self._state
+        layers = dict(state.get("layers", {}))
+        for layer in curvature.factors(self.samples, generator).layers:
+            past = layers.get(layer.weight.start, {})
+            layers[layer.weight.start] = {
+                "places": [[place.start, place.stop] for place in (layer.weight, layer.bias) if place],
+                "height": layer.slopes.shape[1],
+                "inputs": self._updated_factor(past.get("inputs"), layer.inputs),
+                "outputs": self._updated_factor(past.get("outputs"), layer.slopes),
+            }
+        state["layers"] = layers
+        basis = _Eigenbasis(layers, curvature.params)
+        if "mean" in state:
+            state["mean"] = basis.rotate(old_basis.rotate_back(state["mean"]))
+            # The squares cannot be rotated. Each stays with its eigenvector, which a refresh moves only a little.
+            state["squares"] = state["squares"][old_basis.inverse_order][basis.order]
+        return basis
+
+    def _updated_factor(self, past: Factor | None, rows: Tensor) -> Factor | None:
+        width = rows.shape[1]
+        if width > self.dense_width:
+            return None
+        matrix = rows.T @ rows if past is None else (rows.T @ rows).lerp_(past["matrix"], self.decay)
+        mean_eigenvalue = matrix.trace() / width
+        if not mean_eigenvalue.isfinite():
+            raise UnusableDirection("the curvature's factors are not finite")
+        scaled = matrix / mean_eigenvalue.clamp_min(torch.finfo(matrix.dtype).tiny)
+        scaled.diagonal().add_(_RIDGE)
+        if past is None:
+            basis = torch.linalg.eigh(scaled).eigenvectors.flip(1)
+        else:  # one step of orthogonal iteration, which is cheaper and keeps the eigenvectors in their order
+            basis = torch.linalg.qr(scaled @ past["basis"]).Q
+        return Factor(matrix=matrix, basis=basis.contiguous())
+
+
+class _Eigenbasis:
+    """The rotation of a flat vector. A rotated one has each layer's matrix, bias included, and then the other entries.
+
+    Attributes:
+        order: for each entry of that layout, its place in the flat parameters.
+    """
+
+    def __init__(self, layers: dict[int, dict[str, Any]], like: Tensor) -> None:
+        places = torch.arange(len(like), device=like.device)
+        is_other = torch.ones_like(places, dtype=torch.bool)
+        parts = []
+        self._heights = []
+        self._forward = []
+        self._backward = []
+        for layer in layers.values():
+            columns = [places[start:stop].view(layer["height"], -1) for start, stop in layer["places"]]
+            parts.append(torch.cat(columns, 1).flatten())
+            is_other[parts[-1]] = False
+            left = layer["outputs"] and layer["outputs"]["basis"]
+            right = layer["inputs"] and layer["inputs"]["basis"]
+            self._heights.append(layer["height"])
+            self._forward.append((_transposed(left), right))
+            self._backward.append((left, _transposed(right)))
+        parts.append(places[is_other])
+        self._sizes = [len(part) for part in parts]
+        self.order = torch.cat(parts)
+        self.inverse_order = torch.empty_like(places).scatter_(0, self.order, places)
+
+    def rotate(self, vector: Tensor) -> Tensor:
+        return self._multiplied(vector.index_select(0, self.order), self._forward)
+
+    def rotate_back(self, rotated: Tensor) -> Tensor:
+        return self._multiplied(rotated, self._backward).index_select(0, self.inverse_order)
+
+    def _multiplied(self, vector: Tensor, sides: list[tuple[Tensor | None, Tensor | None]]) -> Tensor:
+        from curvrl.dense.matmul import two_sided_product  # loads numba, which other providers do without
+
+        result = torch.empty_like(vector)
+        *matrices, others = vector.split_with_sizes(self._sizes)
+        *products, other_results = result.split_with_sizes(self._sizes)
+        for height, (left, right), matrix, product in zip(self._heights, sides, matrices, products, strict=True):
+            two_sided_product(left, matrix.view(height, -1), right, out=product.view(height, -1))
+        other_results.copy_(others)
+        return result
+
+
+def _transposed(basis: Tensor | None) -> Tensor | None:
+    return None if basis is None else basis.T.contiguous()

@@ -1,0 +1,327 @@
+"""The off-policy learner, against closed forms and dense matrices."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from driving import PATHS, collect, linearised, sampler
+from stable_baselines3.common.evaluation import evaluate_policy
+from torch.distributions import Normal, kl_divergence
+from torch.testing import assert_close
+from toy_envs import Cards, Clock, Echo, Point
+from toy_providers import NAMES, Counting, Faulty
+
+from curvrl.agents import NPG, TRPO
+from curvrl.agents.algorithms import OffPolicyLearner
+from curvrl.agents.algorithms.losses import lambda_returns
+from curvrl.agents.algorithms.review import q_beside_returns
+from curvrl.agents.buffers import samplers
+from curvrl.agents.buffers.replay import ReplayBuffer
+from curvrl.agents.exploration.noise import Noise
+from curvrl.agents.exploration.novelty import novelty_bonus
+from curvrl.agents.models.optimizers import ProviderOptimizer
+from curvrl.agents.natural_step.objective import Objective
+from curvrl.agents.recipe.constants import SCHEDULE
+from curvrl.envs import make_vec_env
+from curvrl.errors import TrainingError
+from curvrl.providers import EKFAC
+from curvrl.runs.policy import load_policy
+
+SMALL = {"gradient": "pathwise", "actor_layers": (16,), "critic_layers": (32, 32), "batch_size": 64, "seed": 0}
+
+
+def test_the_fisher_matrix_of_the_squashed_policy_is_the_hessian_of_its_kl():
+    shape = {"net_arch": [3], "ortho_init": False}
+    agent = TRPO("MlpPolicy", Point(0, 10), gradient="pathwise", policy_kwargs=shape)
+    observations = torch.randn(9, 2)
+    done = linearised(agent.trainer.policy, observations)
+    new = agent.policy.get_distribution(observations).distribution
+    kl = kl_divergence(Normal(new.loc.detach(), new.scale.detach()), new).sum(1).mean()  # squashing changes no KL
+    parameters = done.layout.parameters
+    slope = torch.cat([part.flatten() for part in torch.autograd.grad(kl, parameters, create_graph=True)])
+    dense = torch.stack([done.layout.join(torch.autograd.grad(own, parameters, retain_graph=True)) for own in slope])
+    vector = torch.randn(len(slope))
+    assert_close(done.fisher(vector), dense @ vector, atol=1e-4, rtol=1e-4)
+
+
+class Linear(Clock):
+    """`x' = 0.8x + u`, at a cost of `x² + u²`."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-1, 1, 1)
+        return self.x.astype(np.float32), {}
+
+    def step(self, action):
+        cost, self.x, self.age = self.x[0] ** 2 + action[0] ** 2, 0.8 * self.x + action, self.age + 1
+        return self.x.astype(np.float32), -cost, False, self.age == 3, {}
+
+
+def test_on_a_linear_system_the_gradient_is_that_of_the_closed_form():
+    settings = {**SMALL, "actor_layers": (), "log_std_init": -1.5, "normalize": False, "gamma": 0.5, "batch_size": 256}
+    settings |= {
+        "target_kl": lambda _: 0,
+        "learning_rate": lambda left: 0.01 * left,
+        "gae_lambda": 0,
+        "novelty_coef": 0,
+    }
+    agent = TRPO("MlpPolicy", make_vec_env(Linear, 16, 0, workers=1), n_critic_updates=32, **settings)
+    agent.policy.action_net.weight.data[:] = 0
+    trainer = agent.learn(256 * 24).trainer
+    trainer.learner.actions.entropy_coefficient = 0
+    agent.batch_size = 4096
+    objective = trainer.learner.actor_objective(sampler(agent), trainer.schedule())
+    gain = dict(zip(objective.actor.layout.names, objective.actor.layout.split(objective.gradient), strict=True))
+
+    # With u near 0, V = -px² with p = 1 / (1 - 0.64γ), so dQ/du = -1.6γpx and the gain's gradient is that times x.
+    states = trainer.buffer.read(
+        "observations", samplers.steps(trainer.buffer, 4096, agent.replay_recency, np.random.default_rng(0))
+    )
+    through_tanh = (1 - torch.tanh(math.exp(-1.5) * torch.randn(100_000)) ** 2).mean().item()
+    expected = -1.6 * 0.5 / (1 - 0.64 * 0.5) * np.mean(states**2) * through_tanh
+    assert gain["action_net.weight"][0, 0].item() == pytest.approx(expected, rel=0.15)
+
+
+@PATHS
+@pytest.mark.parametrize("ending", ["truncated", "terminated"])
+def test_windows_stay_in_their_episodes_and_only_a_time_limit_is_bootstrapped(ending, callback):
+    agent = TRPO("MlpPolicy", make_vec_env(Clock, 2, workers=1, env_kwargs={"ending": ending}), n_steps=6, **SMALL)
+    agent.stagger = False
+    memory = agent.trainer.buffer
+    memory.size = 20
+    for _ in range(4):  # the ring wraps around
+        collect(agent, callback())
+    runs = samplers.windows(memory, 500, 3, 2, np.random.default_rng(0))
+    ages, later = (memory.read("observations", own)[..., 0][runs.is_step] for own in runs)
+    assert memory.first > 0 and set(ages) == {0, 1, 2, 3} and (later == ages + 1).all()
+    assert (memory.read("terminated", runs.rows)[runs.is_step] == ((ages == 3) & (ending == "terminated"))).all()
+
+
+def test_windows_are_no_longer_than_most_episodes():
+    agent = TRPO("MlpPolicy", make_vec_env(Echo, 8, workers=1), n_steps=8, **SMALL).learn(64)
+    runs = samplers.windows(agent.trainer.buffer, 500, 24, 2, np.random.default_rng(0))
+    assert runs.is_step.all() and 500 <= runs.rows.size < 700
+
+
+def test_q_is_the_discounted_sum_up_to_a_termination():
+    env = make_vec_env(Clock, 8, workers=1, env_kwargs={"ending": "terminated"})
+    agent = TRPO("MlpPolicy", env, gamma=0.5, learning_rate=0.01, **SMALL).learn(2500)
+    values = agent.policy.predict_values(torch.arange(4.0)[:, None]).flatten().tolist()
+    assert values == pytest.approx([1.875, 1.75, 1.5, 1], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("ending", "real"), [("terminated", (1.875 + 1.75 + 1.5 + 1) / 4), ("truncated", (2.5 + 3 + 4 + 6) / 4)]
+)
+def test_q_is_logged_beside_the_returns_that_followed_also_in_short_episodes(ending, real):
+    env = make_vec_env(Clock, 8, workers=1, env_kwargs={"ending": ending})
+    agent = TRPO("MlpPolicy", env, gamma=0.5, stagger=False, **SMALL).learn(1280)
+    agent.policy.value_units.offset.fill_(10)
+    agent.policy.value_units.scale.fill_(0)
+    learner = agent.trainer.learner
+    stats = q_beside_returns(learner, agent.trainer.schedule(), learner.constants)
+    assert [stats["train/q"], stats["train/q_real"]] == pytest.approx([10, real], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("ending", "given", "count"), [("truncated", None, 1), ("terminated", None, 2), ("truncated", 2, 2)]
+)
+def test_the_targets_take_the_lower_of_two_critics_once_an_episode_terminates(ending, given, count):
+    env = make_vec_env(Clock, 8, workers=1, env_kwargs={"ending": ending})
+    agent = TRPO("MlpPolicy", env, n_critics=given, gamma=0.5, gae_lambda=0, **SMALL).learn(1280)
+    assert agent.logger.name_to_value["train/n_critics"] == count
+
+    agent.policy.critic_target.networks[1].layers[-1].bias.data[0] -= 1000
+    assert (td_targets(agent)[1].min() < -400) == (count == 2)
+
+
+def td_targets(agent):
+    """Some sequences, and their targets if each reward is 0."""
+    drawn = sampler(agent)
+    sequences = drawn.sequences(200, 8)
+    with torch.no_grad():
+        rewards = torch.zeros(sequences.reward.shape)
+        return sequences, agent.trainer.learner.td_targets(sequences, rewards, drawn.schedule, drawn.rng)
+
+
+def test_a_critic_that_joins_late_starts_near_the_trained_one_but_not_as_its_copy():
+    env = make_vec_env(Clock, 8, workers=1)
+    agent = TRPO("MlpPolicy", env, **SMALL).learn(1280)
+    env.set_attr("ending", "terminated")
+    agent.n_critic_updates = 0
+    agent.learn(256, reset_num_timesteps=False)
+    first, second = (network.layers[3].weight for network in agent.policy.critic.active)
+    assert 0.05 < (second - first).norm() / first.norm() < 0.2
+
+
+def test_lambda_returns_are_the_weighted_n_step_returns():
+    rewards, next_values = torch.randn(2, 5, 1, dtype=torch.float64)
+    gamma, lam = 0.9, 0.6
+    lambdas = torch.tensor([[lam]] * 4 + [[0]], dtype=torch.float64)
+    returns = lambda_returns(rewards, torch.full_like(rewards, gamma), next_values, lambdas)
+    n_step = [sum(gamma**k * rewards[k] for k in range(n)) + gamma**n * next_values[n - 1] for n in range(1, 6)]
+    weights = [(1 - lam) * lam**k for k in range(4)] + [lam**4]
+    assert_close(returns[0], sum(weight * value for weight, value in zip(weights, n_step, strict=True)))
+
+
+def test_the_novelty_bonus_is_centred_and_ranks_by_the_error():
+    bonus = novelty_bonus(torch.tensor([[1.0, -1], [2, 2], [0, 0]]), torch.zeros(3, 2), clip=5)
+    assert bonus.tolist() == [0, 1, -1]
+
+
+def test_the_critic_predicts_the_random_features_of_seen_states_better_than_of_new_ones():
+    policy = TRPO("MlpPolicy", make_vec_env(Point, 8, 0, workers=1), **SMALL).learn(3000).policy
+
+    def error(low, high):
+        obs = low + (high - low) * torch.rand(200, 2)
+        return (policy.critic.active[0](obs, torch.zeros(200, 2))["novelty"] - policy.random_features(obs)).abs().mean()
+
+    assert 5 * error(-1, 1) < error(5, 8)
+
+
+def test_the_default_noise_has_unit_variance_and_its_stated_correlation():
+    trainer = TRPO("MlpPolicy", Point(), anneal=False, **SMALL).trainer
+    correlations = trainer.schedule().noise_correlations
+    noise = Noise().draw(trainer.policy.parts, (400, 64), correlations, np.random.default_rng(0))
+    expected = sum(math.exp(-1 / steps) for steps in SCHEDULE.noise_time_constants) / len(correlations)
+    assert (noise.var(), np.mean(noise[1:] * noise[:-1])) == pytest.approx((1, expected), abs=0.05)
+
+
+def test_nothing_learns_before_learning_starts_and_tau_moves_the_targets():
+    agent = TRPO("MlpPolicy", make_vec_env(Point, 8, 0, workers=1), learning_starts=1500, tau=1, **SMALL)
+    first = copy.deepcopy(dict(agent.policy.named_parameters()))
+    assert_close(dict(agent.learn(1280).policy.named_parameters()), first, rtol=0, atol=0)
+    agent.learn(256, reset_num_timesteps=False)
+    assert not torch.equal(agent.policy.action_net.weight, first["action_net.weight"])
+    assert_close(agent.policy.critic_target.state_dict(), agent.policy.critic.state_dict())
+
+
+def test_an_encoder_is_trained_by_the_critics_losses_alone():
+    agent = TRPO("MlpPolicy", make_vec_env(Point, 8, 0, workers=1), **SMALL).learn(1024)
+    trainer, network = agent.trainer, agent.policy
+    encoder = torch.nn.Linear(2, 2)
+    optimizer = ProviderOptimizer([*encoder.parameters(), *network.critic.parameters()], 1e-3, EKFAC())
+    parts = encoder, network.critic, network.critic_target, optimizer
+    learner = OffPolicyLearner(trainer.policy, trainer.buffer, trainer.natural_step, *parts)
+    first = encoder.weight.clone()
+    learner.update_actor(sampler(agent), trainer.schedule(), is_logged=False)
+    assert torch.equal(encoder.weight, first)
+    learner.update(trainer.schedule(), np.random.default_rng(0))
+    assert not torch.equal(encoder.weight, first) and not torch.equal(learner.target_encoder.weight, first)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_provider_fits_the_critic(name):
+    env = make_vec_env(Clock, 8, workers=1, env_kwargs={"ending": "terminated"})
+    options = {"steps": 8} if name == "shp" else {"max_steps": 3} if "cg" in name or "adacurv" in name else {}
+    settings = SMALL | {"critic_layers": (16,), "n_critics": 1, "learning_starts": 256, "update_ratio": 0.25}
+    agent = TRPO("MlpPolicy", env, gamma=0.5, critic_provider=name, critic_provider_options=options, **settings)
+    values = agent.learn(1280).policy.predict_values(torch.arange(4.0)[:, None]).flatten().tolist()
+    assert values == pytest.approx([1.875, 1.75, 1.5, 1], abs=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:A zip holds no replay")
+@pytest.mark.parametrize("provider", ["toy_providers:Counting", Counting()], ids=["by name", "an instance"])
+def test_a_users_provider_fits_the_critic_and_is_saved_with_its_state(provider, tmp_path):
+    agent = TRPO("MlpPolicy", Point(), critic_provider=provider, **SMALL).learn(1024)
+    agent.save(tmp_path / "model")
+    assert TRPO.load(tmp_path / "model").policy.optimizer.provider.calls == agent.policy.optimizer.provider.calls > 0
+    obs = np.ones(2, np.float32)
+    acted = load_policy(tmp_path / "model").predict(obs, deterministic=True)[0]
+    np.testing.assert_array_equal(acted, agent.predict(obs, deterministic=True)[0])
+
+
+@pytest.mark.parametrize("fault", ["raises", "nan"])
+def test_a_critics_provider_that_fails_moves_no_weight_and_then_stops_the_run(fault):
+    agent = TRPO("MlpPolicy", Point(), critic_provider=Faulty(fault), **SMALL)
+    first = copy.deepcopy(dict(agent.policy.named_parameters()))
+    with pytest.warns(RuntimeWarning, match="skipped"), pytest.raises(TrainingError, match="critic"):
+        agent.learn(4000)
+    assert_close(dict(agent.policy.named_parameters()), first, rtol=0, atol=0)
+
+
+def test_the_workers_copy_has_the_policys_mean_and_noise():
+    agent = TRPO("MlpPolicy", Point(0, 10), **SMALL)
+    torch.nn.init.normal_(agent.policy.action_net.weight)
+    observations, noise = np.random.default_rng(0).normal(size=(2, 7, 2)).astype(np.float32)
+    normal = agent.policy.get_distribution(torch.tensor(observations)).distribution
+    expected = 5 + 5 * torch.tanh(normal.loc + normal.scale * torch.tensor(noise)).detach()
+    actor = agent.trainer.policy.copy_actor()
+    found = actor.act(observations, np.zeros((7, 0)), noise, None)
+    np.testing.assert_allclose(found[2], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("algorithm", "provider"), [(NPG, "adacurv-adam"), *((TRPO, name) for name in NAMES)])
+def test_every_provider_swings_the_pendulum_up_with_it(algorithm, provider):
+    env = make_vec_env("Pendulum-v1", 8, 0, workers=1)
+    settings = SMALL | {"actor_layers": (32, 32), "critic_layers": (48, 48), "batch_size": 96}
+    agent = algorithm("MlpPolicy", env, provider=provider, gamma=0.95, learning_rate=0.005, effort=0.75, **settings)
+    assert evaluate_policy(agent.learn(7000), env, 16)[0] > -300  # hanging gives -1,200
+
+
+def test_it_learns_a_choice_among_those_that_masks_allow():
+    agent = TRPO("MlpPolicy", make_vec_env(Cards, 8, 0, workers=1), **SMALL).learn(2500)
+    masks = np.array([[1, 1, 0, 0], [1, 0, 1, 0], [0, 1, 0, 1], [0, 0, 1, 1]], bool)
+    assert agent.predict(np.zeros(4, int), deterministic=True, action_masks=masks)[0].tolist() == [6, 7, 8, 8]
+
+
+@pytest.mark.parametrize("algorithm", [NPG, TRPO])
+def test_a_discrete_actor_takes_half_of_newtons_step(algorithm):
+    trainer = algorithm("MlpPolicy", "CartPole-v1", provider="cg", target_kl=10, **SMALL).trainer
+    actor = linearised(trainer.policy, torch.randn(9, 4, generator=torch.Generator().manual_seed(0)))
+    probabilities = torch.tensor([[0.55, 0.45]] * 9)
+
+    def likelihood(outputs):
+        return (probabilities * outputs[0].log_softmax(1)).sum(1)
+
+    objective = Objective(trainer.policy, actor, actor.fisher_of(None), likelihood, trainer.schedule(), 0.5)
+    trainer.natural_step.take(objective, trainer.schedule())
+    step = actor.layout.read() - actor.params
+    gains = [objective.try_step(share * step).gain for share in (1.6, 2, 2.5)]
+    assert gains[1] == max(gains) > 0
+
+
+def test_it_finds_the_one_reward_across_a_lake_by_the_shortest_way():
+    env = make_vec_env("FrozenLake-v1", 16, 0, workers=1, env_kwargs={"is_slippery": False})
+    agent = TRPO("MlpPolicy", env, **SMALL).learn(4000)
+    assert evaluate_policy(agent, env, 16, return_episode_rewards=True) == ([1] * 16, [6] * 16)
+
+
+def test_the_update_ratio_decays_with_all_steps_so_far_however_the_run_is_cut_into_calls():
+    trainer = TRPO("MlpPolicy", Point(), n_steps=4096).trainer
+
+    def update_ratio(earlier, steps, **changes):
+        trainer.scheduler.earlier_steps = earlier
+        schedule = trainer.scheduler.schedule(trainer.recipe.changed(changes), trainer.task, (steps - 4096, steps), 1)
+        return schedule.actor_steps * schedule.critic_steps / 4096
+
+    first = update_ratio(0, 4096)
+    later = 4 * SCHEDULE.update_ratio_steps
+    assert update_ratio(0, later) == update_ratio(later - 4096, 4096) == pytest.approx(first / 2, rel=0.05)
+    assert update_ratio(0, later, effort=4) == pytest.approx(2 * first, rel=0.05)
+    assert update_ratio(0, 10**7, update_ratio=0.75) == pytest.approx(0.75, rel=0.05)
+    assert update_ratio(0, later, n_critic_updates=32) == pytest.approx(32 / trainer.recipe.batch_size, rel=0.1)
+
+
+@pytest.mark.parametrize(("recency", "share"), [(1, 0.25), (2, 0.5)])
+def test_the_share_of_samples_from_the_newest_quarter_of_the_replay(recency, share):
+    buffer = ReplayBuffer(1000)
+    buffer.extend(1000, 1000, row_size=4)
+    buffer.write(np.arange(999), gaps=1)
+    drawn = samplers.steps(buffer, 20_000, recency, np.random.default_rng(0))
+    assert np.mean(drawn >= 750) == pytest.approx(share, abs=0.02)
+
+
+def test_the_replay_has_a_bound_in_bytes():
+    (store := ReplayBuffer(10**9)).extend(1, 0, row_size=40_000)
+    assert store.capacity == 50_000
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"), [(Echo("multi-binary"), {}), (Echo("box", "image"), {}), (Point(), {"use_sde": True})]
+)
+def test_what_it_cannot_do_is_refused_with_the_other_gradients_name(env, settings):
+    with pytest.raises(ValueError, match="score"):
+        TRPO("MlpPolicy", env, gradient="pathwise", **settings)
