@@ -13,18 +13,18 @@ from record import ROBOTS, recorded
 STEPS = {
     **dict.fromkeys(("HalfCheetah-v5", "Ant-v5", "Walker2d-v5", "Hopper-v5", "BipedalWalker-v3"), 1_000_000),
     **dict.fromkeys(ROBOTS[1::2], 1_000_000),
+    "Humanoid-v5": 300_000,
     "Swimmer-v5": 500_000,
 }
-MORE_SEEDS = {ROBOTS[1]: range(100, 110), "HalfCheetah-v5": range(100, 106)}
 
 
 def measure(env, seeds, **settings):
     return sweep("defaults", " ".join(["curvrl", *settings.values()]), env, STEPS[env], seeds, **settings)
 
 
-def main(envs: tuple[str, ...] = tuple(STEPS), seeds: tuple[int, ...] = (), score: bool = False):
+def main(envs: tuple[str, ...] = tuple(STEPS), seeds: tuple[int, ...] = SEEDS, score: bool = False):
     for env in envs:
-        measure(env, seeds or MORE_SEEDS.get(env, SEEDS), **({"gradient": "score"} if score else {}))
+        measure(env, seeds, **({"gradient": "score"} if score else {}))
     show_returns(recorded("defaults"))
 
 

@@ -4,6 +4,8 @@
 
 The score is the mean, over the tasks, of the return as a share of the way from a random policy's to the reference,
 cut to 0..1. A default changes only if it rises. `--method` names the rows that `--flags` or another `--checkout` give.
+Each control task also runs with an action repeat of 2, for as many steps of the simulator. The held-out tasks are no
+part of the score, and nothing may be tuned on them.
 """
 
 import json
@@ -19,7 +21,7 @@ from pathlib import Path
 
 import numpy as np
 import tyro
-from record import once, recorded, show
+from record import once, show
 
 from curvrl.envs import make_vec_env
 
@@ -50,20 +52,25 @@ TASKS = CONTROL | {
     "Walker2DBulletEnv-v0": (400_000, 2509),
     "HalfCheetahBulletEnv-v0": (400_000, 3675),
 }
+HELD_OUT = dict.fromkeys(("QuadrupedWalk", "BallInCupCatch", "FishSwim", "WalkerRun"), 300_000)
+STEPS = {task: steps for task, (steps, _) in TASKS.items()} | HELD_OUT
 
 
 def environment(task):
-    return ("control_suite:Control", {"task": task}) if task in CONTROL else (task, {})
+    return ("control_suite:Control", {"task": task}) if task in CONTROL | HELD_OUT else (task, {})
 
 
-def train(checkout, flags, task, steps, seed, module="curvrl", **_):
-    """One run of the command, on one core."""
+def train(checkout, flags, task, steps, seed, repeat, **_):
+    """One run of the command, on one core. `steps` are the simulator's."""
     env, options = environment(task)
     with tempfile.TemporaryDirectory() as folder:
-        line = f"train --env {env} --steps {steps} --seed {seed} --workers 1 --eval-episodes {EPISODES} {flags}"
+        line = (
+            f"train --env {env} --steps {steps // repeat} --seed {seed} --workers 1 --eval-episodes {EPISODES} {flags}"
+        )
         line += "".join(f" --env-options {name}={value}" for name, value in options.items())
+        line += f" --action-repeat {repeat}" if repeat > 1 else ""
         variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(checkout), str(HERE)]), "OMP_NUM_THREADS": "1"}
-        command = [sys.executable, "-m", module, *line.split(), "--out", folder]
+        command = [sys.executable, "-m", "curvrl", *line.split(), "--out", folder]
         process = subprocess.Popen(command, cwd=checkout, env=variables, stdout=subprocess.DEVNULL)
         _, failure, usage = os.wait4(process.pid, 0)
         if failure:
@@ -91,42 +98,58 @@ def share(task, mean_return):
     return min(max((mean_return - least) / (TASKS[task][1] - least), 0), 1)
 
 
-def report(methods, tasks, seeds):
-    def rows(method, task):
-        return [row for row in recorded("suite", method=method, task=task) if row["seed"] in seeds]
+def measure(method, flags, runs, checkout=HERE.parent, jobs=2):
+    """The row of each run, which is a task, an action repeat and a seed."""
 
-    def mean(method, task, field="mean_return"):
-        return statistics.fmean(row[field] for row in rows(method, task))
+    def row(task, repeat, seed):
+        key = {"method": method, "task": task, "steps": STEPS[task], "repeat": repeat, "seed": seed}
+        return once("suite", partial(train, checkout, flags), **key)
 
-    def cell(method, task):
-        returns = ", ".join(f"{row['mean_return']:,.0f}" for row in rows(method, task))
-        return returns and f"{mean(method, task):,.0f} ({returns}) in {mean(method, task, 'cpu_seconds'):.0f} s"
+    with ThreadPoolExecutor(jobs) as pool:
+        return [future.result() for future in [pool.submit(row, *run) for run in runs]]
 
-    def overall(method, group, measure):
-        is_whole = all(rows(method, task) for task in group)
-        return f"{statistics.fmean(measure(task, mean(method, task)) for task in group):.3g}" if is_whole else ""
 
-    lines = [[task, f"{TASKS[task][0]:,}", *(cell(method, task) for method in methods)] for task in tasks]
-    lines.append(["the control tasks", "", *(overall(method, CONTROL, lambda _, own: own) for method in methods)])
-    lines.append(["the score", "", *(overall(method, tasks, share) for method in methods)])
-    show(["task", "steps", *methods], lines)
+def mean(rows, field="mean_return", **key):
+    """Of the rows that agree with `key`."""
+    return statistics.fmean(row[field] for row in rows if key.items() <= row.items())
+
+
+def report(rows, tasks):
+    def cell(task, repeat):
+        returns = [row["mean_return"] for row in rows if (row["task"], row["repeat"]) == (task, repeat)]
+        if not returns:
+            return ["", "", ""]
+        seconds = mean(rows, "cpu_seconds", task=task, repeat=repeat)
+        return [f"{statistics.fmean(returns):,.0f}", ", ".join(f"{value:,.0f}" for value in returns), f"{seconds:.0f}"]
+
+    def overall(group, repeat):
+        of_group = [row for row in rows if row["task"] in group and row["repeat"] == repeat]
+        return [f"{mean(of_group):.0f}", "", f"{mean(of_group, 'cpu_seconds'):.0f}"]
+
+    def score(repeat):
+        returns = {task: mean(rows, task=task, repeat=repeat if task in CONTROL else 1) for task in TASKS}
+        return [f"{statistics.fmean(share(*pair) for pair in returns.items()):.3f}", "", ""]
+
+    lines = [[task, f"{STEPS[task]:,}", *cell(task, 1), *cell(task, 2)] for task in tasks]
+    for name, group in (("the control tasks", CONTROL), ("the held-out tasks", HELD_OUT)):
+        if group.keys() <= set(tasks):
+            lines.append([name, "", *overall(group, 1), *overall(group, 2)])
+    if TASKS.keys() <= set(tasks):
+        lines.append(["the score", "", *score(1), *score(2)])
+    show(["task", "steps", "return", "each seed", "CPU s", "with repeat 2", "each seed", "CPU s"], lines)
 
 
 def main(
-    tasks: tuple[str, ...] = tuple(TASKS),
+    tasks: tuple[str, ...] = tuple(STEPS),
     seeds: tuple[int, ...] = SEEDS,
     method: str = "curvrl",
     flags: str = "",
     checkout: Path = HERE.parent,
     jobs: int = 2,
 ):
-    def measure(seed, task):
-        once("suite", partial(train, checkout, flags), method=method, task=task, steps=TASKS[task][0], seed=seed)
-
-    with ThreadPoolExecutor(jobs) as pool:
-        for future in [pool.submit(measure, seed, task) for seed in seeds for task in tasks]:
-            future.result()
-    report(list(dict.fromkeys(["0.2", method])), tasks, seeds)
+    repeats = {task: (1, 2) if task in CONTROL | HELD_OUT else (1,) for task in tasks}
+    runs = [(task, repeat, seed) for seed in seeds for task in tasks for repeat in repeats[task]]
+    report(measure(method, flags, runs, checkout, jobs), tasks)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ class ActionType(ABC):
         schedule: Schedule,
         rng: np.random.Generator,
     ) -> Measure:
-        """Adapt `α` to the actor's present `outputs`, and give what the actor maximises as a function of its outputs."""
+        """Adapt `α` to the actor's present `outputs`, and give its objective as a function of its outputs."""
 
     @abstractmethod
     def cloning_objective(self, outputs: Tensor, action: Tensor) -> Tensor:

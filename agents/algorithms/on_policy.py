@@ -76,8 +76,8 @@ class OnPolicyLearner(Learner):
             behaviour_log_probs = behaviour_log_probs + np.log(1 + 1e-6 - np.square(actions.numpy(force=True))).sum(1)
         ratios = np.exp(np.minimum(log_probs.numpy(force=True) - behaviour_log_probs, math.log(_MAX_WEIGHT)))
 
-        advantages = self._advantages(rollouts, [places for _, places in batches], ratios, schedule)
-        advantages = torch.as_tensor(advantages).to(log_probs) / (self.scale.size or 1)
+        estimates = self._advantages(rollouts, [places for _, places in batches], ratios, schedule)
+        advantages = torch.as_tensor(estimates).to(log_probs) / (self.scale.size or 1)
         weights = torch.as_tensor(ratios / ratios.mean()).to(log_probs)
         if schedule.recipe.normalize_advantage and len(advantages) > 1:
             advantages = (advantages - (weights * advantages).mean()) / (advantages.std() + 1e-8)

@@ -101,7 +101,8 @@ class ReplayBuffer:
         if rollout.masks is not None:  # a mask that allows nothing is one that is unknown
             self.write(np.concatenate([finals, rows[-1]]), masks=False)
             for final, (_, _, info) in zip(finals, rollout.endings, strict=True):
-                self.columns["masks"][final % self.capacity] = info.get(False) if self.size else False
+                if self.size and TERMINAL_MASK in info:  # only Q's targets read it
+                    self.write(np.array([final]), masks=info[TERMINAL_MASK])
         self.recent.append(rows[:-1])
         self.latest = rows[-1]
 

@@ -224,8 +224,8 @@ def _from_format_3(document: dict[str, Any]) -> dict[str, Any]:
     from curvrl.agents.policy.spaces import decode_space
     from curvrl.envs.pool.parts import ActionParts
 
-    config = dict(document["config"]) | {"critic_provider": None, "critic_provider_options": {}}
-    state = dict(document["agent"]) | {"format": 4}
+    config: dict[str, Any] = dict(document["config"]) | {"critic_provider": None, "critic_provider_options": {}}
+    state: dict[str, Any] = dict(document["agent"]) | {"format": 4}
     course = state.pop("course")
     state["scheduler"] = {name: value for name, value in course.items() if name not in _GONE_FROM_COURSE} | {
         "has_failed": bool(course.get("first_fall")),
@@ -242,6 +242,8 @@ def _from_format_3(document: dict[str, Any]) -> dict[str, Any]:
             "most_entropy": critic["most_entropy"],
             "cloned_rows": critic["anchor"],
         }
+    elif config.get("n_critic_updates") is None:
+        config["n_critic_updates"] = 10
     return {"written": document["config"]} | document | {"config": config, "agent": state}
 
 

@@ -27,8 +27,8 @@ class QNetwork(nn.Module, ABC):
             self.layers.extend([nn.Linear(before, after), nn.LayerNorm(after, elementwise_affine=False), activation()])
         output_layer = nn.Linear(sizes[-1], sum(heads.values()))
         with torch.no_grad():  # a new Q is nearly flat, so that the actor has no random gradient to follow
-            output_layer.weight *= 0.1
-            output_layer.bias *= 0.1
+            output_layer.weight.mul_(0.1)
+            output_layer.bias.mul_(0.1)
         self.layers.append(output_layer)
 
     @abstractmethod
@@ -92,16 +92,16 @@ class Critic(nn.Module):
 
     @property
     def active(self) -> list[QNetwork]:
-        return list(self.networks)[: int(self.n_active)]  # type: ignore[arg-type]
+        return list(self.networks)[: int(self.n_active)]  # type: ignore[return-value]
 
     @torch.no_grad()
     def activate(self, count: int, noise: float | None, generator: torch.Generator) -> None:
         """Use `count` networks. Unless `noise` is None, each new one starts as a perturbed copy of the first."""
-        first, *others = list(self.networks)[:count]
-        for network in others[int(self.n_active) - 1 :] if noise is not None else ():
-            for parameter, trained in zip(network.parameters(), first.parameters(), strict=True):
-                perturbation = torch.randn(trained.shape, generator=generator).to(trained)
-                parameter.copy_(trained + noise * trained.square().mean().sqrt() * perturbation)
+        if noise is not None:
+            for network in list(self.networks)[int(self.n_active) : count]:
+                for parameter, trained in zip(network.parameters(), self.networks[0].parameters(), strict=True):
+                    perturbation = torch.randn(trained.shape, generator=generator).to(trained)
+                    parameter.copy_(trained + noise * trained.square().mean().sqrt() * perturbation)
         self.n_active.fill_(count)
 
 

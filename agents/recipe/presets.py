@@ -6,9 +6,11 @@ from curvrl.agents.recipe.settings import family
 
 ON_POLICY = {"reused_rollouts": 0, "overlap": 0.0, "fisher_share": 1.0, "noise_correlation": 0.0}
 _BARE_UPDATE = {**ON_POLICY, "anneal": False, "final_std_ratio": None, "bound_coef": 0.0, "stagger": False}
+_SB3_CRITIC = {"n_critic_updates": 10, "learning_rate": 1e-3}
 _PRESETS: dict[str, dict[str, Any]] = {
     "plain": {
         **_BARE_UPDATE,
+        **_SB3_CRITIC,
         "n_envs": 1,
         "gamma": 0.99,
         "gae_lambda": 0.95,
@@ -19,6 +21,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     },
     "thesis": {
         **_BARE_UPDATE,
+        **_SB3_CRITIC,
         "n_envs": 10,
         "n_steps": 500,
         "target_kl": 0.0025,  # the table's rate of 0.005 is twice the KL
@@ -35,6 +38,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     },
     "basketball": {
         **_BARE_UPDATE,
+        **_SB3_CRITIC,
         "log_std_init": -1.5,
         "target_kl": 0.05,
         "gamma": 0.99,

@@ -171,7 +171,7 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
 def _for_score(task: Task) -> dict[str, Any]:
     count, layers = max(task.quantities, 1), () if task.after_cnn else (64, 64)
     # The joint KL, and so the Fisher matrix, grows with the number of actions. The damping keeps pace.
-    own: dict[str, Any] = {"provider_options": {"damping": round(0.1 * count, 6)}, "n_critic_updates": 10}
+    own: dict[str, Any] = {"provider_options": {"damping": round(0.1 * count, 6)}}
     for_choices = min(task.free_logits, 3) / 100
     if task.quantities:
         own["provider_options"] |= {"beta1": 0.2, "beta2": 0.2}  # more momentum drives the noise down too soon
@@ -185,5 +185,11 @@ def _for_score(task: Task) -> dict[str, Any]:
         # The long horizon finds a reward that only the episode's end pays, as a landing's.
         own |= {"reused_rollouts": 3, "overlap": 0.0, "fisher_share": 0.25}
         own |= {"gamma": 0.997, "gae_lambda": 0.98, "target_kl": max(for_choices, 0.01)}
-    own |= {"actor_activation": "tanh", "learning_rate": 1e-3, "critic_weight_decay": 0.0}
+    # A small value network fits as well in three epochs at this rate as in ten at a third of it.
+    own |= (
+        {"n_critic_updates": 10, "learning_rate": 1e-3}
+        if task.after_cnn
+        else {"n_critic_updates": 3, "learning_rate": 3e-3}
+    )
+    own |= {"actor_activation": "tanh", "critic_weight_decay": 0.0}
     return {**own, "actor_layers": layers, "critic_layers": layers}

@@ -126,7 +126,7 @@ class Recipe(Settings):
     learning_starts: NonNegativeInt | None = None
     """Steps that only fill the replay buffer. By default a fortieth of the run, within 1,000 to 10,000."""
     tau: float | None = Field(None, gt=0, le=1)
-    """The target networks' Polyak rate, for each step of the critic. By default 0.05, and 0.02 for a discrete action."""
+    """The target networks' Polyak rate, for each step of the critic. By default 0.05; for a discrete action 0.02."""
     replay_recency: float = Field(2.0, ge=1, le=10)
     """A replayed step's age is a uniform draw to this power. With 1 all are as likely, and with 2 new ones more so."""
     novelty_coef: NonNegativeFloat = 0.03

@@ -114,7 +114,7 @@ class Algorithm(OnPolicyAlgorithm):
             self._start_with(env)
         self.learner_class = arguments.checked_learner_class(named.get("learner_class"))
         self.policy_kwargs, of_policy = arguments.split_policy_kwargs(self.policy_kwargs, settings | ours)
-        given = settings | ours | of_policy | ({"gradient": "pathwise"} if self.learner_class else {})
+        given: dict[str, Any] = settings | ours | of_policy | ({"gradient": "pathwise"} if self.learner_class else {})
         require(
             not self.learner_class or settings.get("gradient") != "score",
             "learner_class replaces the off-policy learner, so the gradient cannot be score.",

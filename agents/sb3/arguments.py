@@ -66,7 +66,7 @@ def split_policy_kwargs(
     """The arguments of the policy's class, and the settings that SAC takes among them."""
     remaining = dict(policy_kwargs)
     _refuse({f"policy_kwargs' {name}": advice for name, advice in _OF_OFF_POLICIES.items() if name in remaining})
-    moved = {name: remaining.pop(name) for name in ("n_critics", "use_sde") if name in remaining}
+    moved: dict[str, Any] = {name: remaining.pop(name) for name in ("n_critics", "use_sde") if name in remaining}
     for name in moved:
         require(settings.get(name) is None, f"{name} is given twice, also in policy_kwargs.")
     return remaining, moved

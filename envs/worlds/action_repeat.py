@@ -1,4 +1,4 @@
-"""Holding each action for several of the simulator's steps. Rewards and costs are summed, and an episode's end stops it."""
+"""Holding each action for several of the simulator's steps. Rewards and costs are summed."""
 
 from typing import Any
 
