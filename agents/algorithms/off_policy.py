@@ -110,7 +110,10 @@ class OffPolicyLearner(Learner):
     def update_critic(self, trained: Layout, sampler: ReplaySampler, schedule: Schedule) -> None:
         """Take `schedule.critic_steps` steps on targets that are computed once, and then move the target networks."""
         batch_size = schedule.recipe.batch_size
-        sequences = sampler.sequences(schedule.critic_steps * batch_size, self.constants.sequence_length)
+        length = min(
+            round(self.constants.trace_lengths / max(1 - schedule.gae_lambda, 1e-3)), self.constants.longest_sequence
+        )
+        sequences = sampler.sequences(schedule.critic_steps * batch_size, length)
         networks = self.critic.active
         weights = self.loss_weights(schedule)
         losses: dict[str, Tensor] = {}
@@ -153,7 +156,11 @@ class OffPolicyLearner(Learner):
         next_values = bootstrap.next_values
         if schedule.novelty_coef:
             random_features = self._network.random_features(sequences.obs[1:].flatten(0, 1))
-            bonus = novelty_bonus(bootstrap.outputs["novelty"], random_features, self.constants.novelty_clip)
+            # A terminal state is never trained on, so it would always look new.
+            is_counted = torch.as_tensor(sequences.is_valid & ~sequences.terminated).to(rewards).flatten()
+            bonus = novelty_bonus(
+                bootstrap.outputs["novelty"], random_features, is_counted, self.constants.novelty_clip
+            )
             next_values = next_values + schedule.novelty_coef * bonus.view_as(next_values)
         discounts = schedule.gamma * torch.as_tensor(~sequences.terminated).to(rewards)
         lambdas = schedule.gae_lambda * torch.as_tensor(sequences.continues).to(rewards) * bootstrap.keeps_trace
@@ -186,7 +193,9 @@ class OffPolicyLearner(Learner):
             weight = self.cloning.weight(self.buffer, schedule)
             measure = regularised(measure, cloning, len(cloned_rows), actor.outputs, weight)
         fisher = smaller_fisher(actor, size, size, schedule, rng)
-        return Objective(self.policy, actor, fisher, measure, schedule, self.actions.newton_share)
+        objective = Objective(self.policy, actor, fisher, measure, schedule, self.actions.newton_share)
+        objective.decay_first_layer((schedule.recipe.actor_input_decay or 0) * schedule.kl_bound**0.5)
+        return objective
 
     def has_enough_data(self, schedule: Schedule) -> bool:
         has_started = schedule.steps >= schedule.learning_starts or self._network.is_fitted or schedule.is_waiting

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from curvrl.envs.pool.rollout import Rollout, is_cut
+from curvrl.envs.worlds.action_repeat import TERMINAL_MASK
 from curvrl.envs.worlds.batches import each, row
 
 MOST_BYTES = 2_000_000_000

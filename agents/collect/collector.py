@@ -68,7 +68,7 @@ class Collector:
         )
 
         def plan(count: int) -> Plan:
-            noise = self._noise.draw(policy.parts, (count, env.num_envs), schedule.noise_correlations, random)
+            noise = self._noise.draw(policy.parts, (count, env.num_envs), schedule, random)
             return Plan(actor, noise, noted)
 
         if not isinstance(env, ShardedVecEnv):

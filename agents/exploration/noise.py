@@ -1,29 +1,34 @@
 """The noise with which a policy explores. It lasts from step to step, since a robot's inertia averages out the rest."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
+from curvrl.agents.recipe.schedule import Schedule
 from curvrl.envs.pool.parts import ActionParts
+
+_DROWNS_ANY_LOGIT = 1e6  # times the Gumbel noise makes all legal actions equally likely
 
 
 class Noise:
-    """Each step's noise, taken alone, gives the policy's own distribution."""
+    """Each step's noise, taken alone, gives the policy's distribution, or with probability `epsilon` the uniform."""
 
     def __init__(self) -> None:
         self._processes = np.zeros(0)
         self._last_discrete = np.zeros(0)
 
     def draw(
-        self, parts: ActionParts, shape: tuple[int, int], correlations: Sequence[float], rng: np.random.Generator
+        self, parts: ActionParts, shape: tuple[int, int], schedule: Schedule, rng: np.random.Generator
     ) -> np.ndarray:
-        """`(steps, envs, outputs)`: normal for continuous actions, Gumbel for discrete ones and logistic for binary."""
+        """`(steps, envs, outputs)`: normal for continuous actions, Gumbel for discrete and logistic for binary."""
         kinds = (rng.normal, parts.quantities), (rng.gumbel, parts.options), (rng.logistic, parts.switches)
         noise = np.concatenate([draw(size=(*shape, size)) for draw, size in kinds], 2, dtype=np.float32)
+        correlations = schedule.noise_correlations
         if any(correlations):
             self._correlate(noise[..., : parts.quantities], np.array(correlations), rng)
             self._repeat(noise[..., parts.quantities :], max(correlations), rng)
+        if schedule.epsilon:
+            noise[rng.random(shape) < schedule.epsilon, parts.logits] *= _DROWNS_ANY_LOGIT
         return noise
 
     def _correlate(self, noise: np.ndarray, correlations: np.ndarray, rng: np.random.Generator) -> None:

@@ -20,7 +20,11 @@ class RandomFeatures(nn.Module):
         return (obs @ self.weight).sin_()
 
 
-def novelty_bonus(predicted: Tensor, random_features: Tensor, clip: float) -> Tensor:
-    """Each row's prediction error over the batch's mean error, less 1. Being centred, it pays nothing for surviving."""
+def novelty_bonus(predicted: Tensor, random_features: Tensor, is_counted: Tensor, clip: float) -> Tensor:
+    """Each row's prediction error over the mean error of the rows that are counted, less 1.
+
+    Being centred, it pays neither for surviving nor for ending an episode.
+    """
     errors = (predicted - random_features).square_().mean(1).sqrt_()
-    return (errors / errors.mean().clamp_min(1e-12) - 1).clamp_max_(clip)
+    mean_error = (errors * is_counted).sum() / is_counted.sum().clamp_min(1)
+    return (errors / mean_error.clamp_min(1e-12) - 1).clamp_max_(clip)

@@ -14,7 +14,7 @@ from curvrl.curvature.base import Tensors
 from curvrl.curvature.gauss_newton import Batch, ForwardPass, GaussNewton
 from curvrl.curvature.layout import Layout
 from curvrl.dense.mlp import eager
-from curvrl.errors import TrainingError, UserError
+from curvrl.errors import UserError
 from curvrl.providers import Provider
 from curvrl.providers.base import UnusableDirection, to_device
 
@@ -116,7 +116,7 @@ class ProviderOptimizer(torch.optim.Optimizer):
 
         loss = closure()[0]
         if not math.isfinite(float(loss.detach())):
-            raise TrainingError("The critic's loss is not finite. Lower learning_rate, or leave normalize on.")
+            raise UnusableDirection("the critic's loss is not finite")
         gradient = trained.join(torch.autograd.grad(loss, trained.parameters, allow_unused=True))
         try:
             direction = self.provider.direction(gradient, GaussNewton(Batch(trained, batch_size, forward), params))

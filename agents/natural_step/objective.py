@@ -31,6 +31,7 @@ class Objective:
 
     Attributes:
         newton_share: if the Fisher matrix is its Hessian too, the share of Newton's step that may be taken.
+        decay: is added to the step, so that the line search measures it too.
         rounding: the size of a gain that means nothing.
     """
 
@@ -45,6 +46,7 @@ class Objective:
     ) -> None:
         self.actor = actor
         self.newton_share = newton_share
+        self.decay: Tensor | float = 0.0
         self._policy = policy
         self._measure = measure
         self._schedule = schedule
@@ -62,6 +64,13 @@ class Objective:
         if self._units is not None:
             self.gradient = self.gradient * self._units
             self.fisher = Rescaled(fisher, self._units)
+
+    def decay_first_layer(self, share: float) -> None:
+        """Let the step also shrink a plain actor's first weights by this share, unless they are frozen."""
+        weight = next(self._policy.require_plain().actor.parameters())
+        if share and self.actor.layout.parameters[0] is weight:
+            self.decay = torch.zeros_like(self.actor.params)
+            self.decay[: weight.numel()] = -share * weight.detach().flatten()
 
     def entropy(self) -> float:
         """The policy's, before the step and before any squashing."""

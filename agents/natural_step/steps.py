@@ -40,7 +40,7 @@ class FullStep:
         length = math.sqrt(2 * self.bound / bend)
         if objective.newton_share and undamped > 0:
             length = min(length, objective.newton_share * abs(float(objective.gradient.dot(unit))) / undamped)
-        step = length * unit
+        step = length * unit + objective.decay
         candidate, cuts = self._choose(step, direction, objective)
         if candidate is None:
             return Outcome(cuts=cuts, refusal="no candidate of the line search kept the KL bound and gained")

@@ -109,8 +109,9 @@ class Blueprint:
         }
         free = parts.options - len(parts.counts) + parts.switches
         score_only = "rollout_buffer_class" if has_own_buffer else None
+        inputs = sum(spaces.flatdim(part) for _, part in leaves(self.observations) if isinstance(part, spaces.Box))
         why_no_q = next((name for name, is_so in lacks.items() if is_so), None)
-        return Task(parts.quantities, free, self.extractor is NatureCNN, has_goals, why_no_q, score_only)
+        return Task(parts.quantities, free, self.extractor is NatureCNN, has_goals, why_no_q, score_only, inputs)
 
     def overrides(self, given: dict[str, Any]) -> dict[str, Any]:
         """The settings that the user's policy decides."""
@@ -164,7 +165,7 @@ class Blueprint:
             activation=ACTIVATIONS.get(recipe.critic_activation or "", arguments["activation_fn"]),
             count=recipe.n_critics or 2,
             has_dynamics=recipe.dynamics_coef > 0,
-            has_novelty=recipe.novelty_coef > 0,
+            has_novelty=bool(recipe.novelty_coef),
             other_heads=self.critic_heads,
         )
         return {

@@ -28,23 +28,26 @@ class ScheduleConstants:
     warm_up_steps: tuple[int, int] = 1000, 10_000
     """By default, `learning_starts` is `warm_up_share` of the run, within these bounds."""
     first_update_ratio: float = 0.5
-    update_ratio_steps: int = 20_000
+    update_ratio_steps: int = 2500
     """The update-to-data ratio keeps its first value for this many steps, and then decays as 1/√steps."""
-    least_update_ratio: float = 1 / 16
-    critic_steps_per_actor_step: int = 8
+    least_update_ratio: float = 1 / 32
+    critic_steps_per_actor_step: int = 10
     final_learning_rate_share: float = 0.2
     novelty_end: float = 2 / 3
     """The share of the run after which the novelty bonus is 0, so that the final policy seeks only the reward."""
     noise_time_constants: tuple[float, ...] = (1, 4)
     """The default action noise is the sum of white noise and of processes that last this many steps."""
+    epsilon_end: float = 0.4
+    """The share of the run over which the probability of a random discrete action falls from 1 to 0."""
     discrete_entropy_shares: tuple[float, float] = 0.6, 0.15
     """The entropy target of a discrete action at the run's start and end, as shares of the uniform policy's."""
 
 
 @dataclass(frozen=True)
 class OffPolicyConstants:
-    sequence_length: int = 8
-    """The most transitions in a replayed sequence, and so in a λ-return."""
+    trace_lengths: float = 1.2
+    longest_sequence: int = 32
+    """A replayed sequence, and so a λ-return, has `trace_lengths / (1 - λ)` transitions, and this many at most."""
     least_transitions: int = 1000
     """A replay buffer that starts empty after a load is filled this far before updates go on."""
     actor_batches: int = 2
@@ -58,6 +61,9 @@ class OffPolicyConstants:
     """A discrete actor goes at most this share of Newton's step, since the whole one would fit the batch's noise."""
     twin_noise: float = 0.1
     """A Q network that joins a trained one starts as its copy, plus noise of this share of each layer's weights."""
+
+    large_observation: int = 64
+    """With more continuous observations than this, the default critic is wider and the actor's inputs decay."""
 
     novelty_features: int = 16
     novelty_frequency: float = 1.5

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from curvrl.agents.recipe.constants import OFF_POLICY
 from curvrl.agents.recipe.presets import ON_POLICY, preset
 from curvrl.agents.recipe.settings import Recipe, family, merge
 from curvrl.errors import require
@@ -32,7 +33,8 @@ ONLY_FOR: dict[str, dict[str, tuple[Any, ...]]] = {
         "learning_starts": (0,),
         "tau": (),
         "replay_recency": (1, 2),
-        "novelty_coef": (0, Recipe.model_fields["novelty_coef"].default),
+        "novelty_coef": (0,),
+        "actor_input_decay": (0,),
         "dynamics_coef": (0, Recipe.model_fields["dynamics_coef"].default),
     },
 }
@@ -54,6 +56,7 @@ class Task:
     has_goals: bool = False
     why_no_q: str | None = None
     score_only: str | None = None
+    continuous_inputs: int = 0
 
 
 def asking_for(gradient: str, settings: Mapping[str, Any]) -> list[str]:
@@ -148,24 +151,29 @@ def defaults(recipe: Recipe, task: Task) -> dict[str, Any]:
 
 
 def _for_pathwise(task: Task) -> dict[str, Any]:
-    return {
+    defaults = {
         "provider_options": {"damping": 0.05, "beta1": 0.5, "beta2": 0.5, "max_steps": 4},
         "critic_provider": "ekfac",
         "reused_rollouts": 0,
         "overlap": 0.5,
         "fisher_share": 0.5,
-        "target_kl": 0.1,
         # Relabelled goals are near, and a long horizon would drown the few steps to them.
         "gamma": 0.95 if task.has_goals else 0.98,
         "final_gamma": 0.98 if task.has_goals else 0.993,
-        "gae_lambda": 0.7,
-        # The highest of noisy values is too high, and a slower target averages that noise out.
-        "tau": 0.05 if task.quantities else 0.02,
         "actor_layers": (128, 128),
-        "actor_activation": "relu" if task.quantities else "tanh",  # saturating logits kill a state's last ReLU
         "critic_layers": (128, 128, 128),
-        "learning_rate": 2e-3,
+        "actor_input_decay": 0.0,
     }
+    if task.quantities:
+        defaults |= {"target_kl": 0.25, "learning_rate": 3e-3, "tau": 0.15, "gae_lambda": 0.7, "novelty_coef": 0.1}
+    else:
+        # The highest of noisy values is too high, and a slower target network averages that noise out.
+        defaults |= {"target_kl": 0.1, "learning_rate": 2e-3, "tau": 0.05, "gae_lambda": 0.85, "novelty_coef": 0.03}
+        defaults["actor_activation"] = "tanh"  # saturating logits would kill a state's last ReLU
+    if task.continuous_inputs > OFF_POLICY.large_observation:
+        # Many inputs of a large observation are rare or useless, and nothing else would shrink their weights.
+        defaults |= {"critic_layers": (256, 256), "actor_input_decay": 0.03}
+    return defaults
 
 
 def _for_score(task: Task) -> dict[str, Any]:

@@ -13,6 +13,7 @@ class Schedule:
         progress: from 0 to 1 over the run.
         steps: the environment steps so far, over all calls of `learn`.
         noise_correlations: from one step to the next, of the processes whose sum is the action noise.
+        epsilon: the probability that the off-policy learner takes a uniformly random discrete action.
         actor_steps: the natural steps in this update.
         critic_steps: for each of those, the off-policy critic's minibatches, or the on-policy critic's epochs.
         target_entropy: for each continuous action; for a discrete action, as a share of the uniform policy's.
@@ -27,6 +28,7 @@ class Schedule:
     gamma: float
     gae_lambda: float
     noise_correlations: tuple[float, ...]
+    epsilon: float
     kl_bound: float
     ent_coef: float
     learning_rate: float

@@ -91,6 +91,7 @@ class Scheduler:
             gamma=gamma,
             gae_lambda=gae_lambda,
             noise_correlations=self._noise_correlations(recipe, task, progress_before),
+            epsilon=self._epsilon(recipe, task, progress_before),
             kl_bound=_kl_bound(recipe, progress, remaining),
             ent_coef=_annealed(recipe, progress) * recipe.ent_coef + self.steering,
             learning_rate=_learning_rate(recipe, progress, remaining),
@@ -98,7 +99,7 @@ class Scheduler:
             critic_steps=critic_steps,
             learning_starts=self._learning_starts(recipe),
             target_entropy=_target_entropy(recipe, task, progress),
-            novelty_coef=novelty_share * recipe.novelty_coef,
+            novelty_coef=novelty_share * (recipe.novelty_coef or 0),
             # Clipped double Q only after a termination: elsewhere its pessimism slows the learning of sparse rewards.
             n_critics=recipe.n_critics or (2 if self.has_terminated else 1),
             cost_multiplier=0.0 if recipe.cost_limit is None else self.limit.multiplier,
@@ -188,6 +189,11 @@ class Scheduler:
             return 0.0, *(math.exp(-1 / (share * steps)) for steps in SCHEDULE.noise_time_constants)
         is_searching = recipe.gradient == "score" and not self.rewards_differ
         return (share * SCHEDULE.search_correlation if is_searching else 0.0,)
+
+    def _epsilon(self, recipe: Recipe, task: rules.Task, progress: float) -> float:
+        if recipe.gradient == "score" or task.quantities or self.is_inherited:
+            return 0.0
+        return max(1 - progress / SCHEDULE.epsilon_end, 0.0)
 
     def _learning_starts(self, recipe: Recipe) -> int:
         if recipe.learning_starts is not None:

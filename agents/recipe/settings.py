@@ -129,10 +129,12 @@ class Recipe(Settings):
     """The target networks' Polyak rate, for each step of the critic. By default 0.05; for a discrete action 0.02."""
     replay_recency: float = Field(2.0, ge=1, le=10)
     """A replayed step's age is a uniform draw to this power. With 1 all are as likely, and with 2 new ones more so."""
-    novelty_coef: NonNegativeFloat = 0.03
-    """The weight of the bonus for seldom-seen states, in units of the values' spread. With anneal, it fades."""
-    dynamics_coef: NonNegativeFloat = 1.0
+    novelty_coef: NonNegativeFloat | None = None
+    """The weight of the bonus for seldom-seen states. By default 0.1; for a discrete action 0.03."""
+    dynamics_coef: NonNegativeFloat = 0.3
     """The weight of the Q networks' auxiliary loss, on predicting the observation's change and the reward."""
+    actor_input_decay: float | None = Field(None, ge=0, lt=1)
+    """Each off-policy step shrinks the actor's first weights by this times √target_kl. By default 0.03 or 0."""
 
     def given(self) -> dict[str, Any]:
         """The recipe's settings that were chosen. None is a choice only where it turns the noise's steering off."""

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 from driving import PATHS, collect, linearised, sampler
+from gymnasium.spaces import Box
+from gymnasium.wrappers import TransformObservation
 from stable_baselines3.common.evaluation import evaluate_policy
 from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
@@ -167,8 +169,10 @@ def test_lambda_returns_are_the_weighted_n_step_returns():
 
 
 def test_the_novelty_bonus_is_centred_and_ranks_by_the_error():
-    bonus = novelty_bonus(torch.tensor([[1.0, -1], [2, 2], [0, 0]]), torch.zeros(3, 2), clip=5)
-    assert bonus.tolist() == [0, 1, -1]
+    bonus = novelty_bonus(
+        torch.tensor([[1.0, -1], [2, 2], [0, 0], [9, 9]]), torch.zeros(4, 2), torch.tensor([1, 1, 1, 0]), 5
+    )
+    assert bonus.tolist() == [0, 1, -1, 5]
 
 
 def test_the_critic_predicts_the_random_features_of_seen_states_better_than_of_new_ones():
@@ -184,7 +188,7 @@ def test_the_critic_predicts_the_random_features_of_seen_states_better_than_of_n
 def test_the_default_noise_has_unit_variance_and_its_stated_correlation():
     trainer = TRPO("MlpPolicy", Point(), anneal=False, **SMALL).trainer
     correlations = trainer.schedule().noise_correlations
-    noise = Noise().draw(trainer.policy.parts, (400, 64), correlations, np.random.default_rng(0))
+    noise = Noise().draw(trainer.policy.parts, (400, 64), trainer.schedule(), np.random.default_rng(0))
     expected = sum(math.exp(-1 / steps) for steps in SCHEDULE.noise_time_constants) / len(correlations)
     assert (noise.var(), np.mean(noise[1:] * noise[:-1])) == pytest.approx((1, expected), abs=0.05)
 
@@ -289,6 +293,17 @@ def test_it_finds_the_one_reward_across_a_lake_by_the_shortest_way():
     assert evaluate_policy(agent, env, 16, return_episode_rewards=True) == ([1] * 16, [6] * 16)
 
 
+@pytest.mark.parametrize(("is_frozen", "decay"), [(False, 0.01), (True, 0)])
+def test_the_actor_forgets_an_input_that_tells_it_nothing(is_frozen, decay):
+    padded = TransformObservation(Clock(), lambda obs: np.append(obs, np.float32(0)), Box(-np.inf, np.inf, (2,)))
+    agent = NPG("MlpPolicy", padded, anneal=False, target_kl=0.25, actor_input_decay=0.02, **SMALL)
+    weight = agent.policy.mlp_extractor.policy_net[0].weight.requires_grad_(not is_frozen)
+    agent.learn(1024)
+    before = weight[:, 1].clone()
+    agent.learn(1, reset_num_timesteps=False)
+    assert_close(weight[:, 1], before * (1 - decay) ** agent.trainer.schedule().actor_steps)
+
+
 def test_the_update_ratio_decays_with_all_steps_so_far_however_the_run_is_cut_into_calls():
     trainer = TRPO("MlpPolicy", Point(), n_steps=4096).trainer
 
@@ -297,7 +312,7 @@ def test_the_update_ratio_decays_with_all_steps_so_far_however_the_run_is_cut_in
         schedule = trainer.scheduler.schedule(trainer.recipe.changed(changes), trainer.task, (steps - 4096, steps), 1)
         return schedule.actor_steps * schedule.critic_steps / 4096
 
-    first = update_ratio(0, 4096)
+    first = SCHEDULE.first_update_ratio
     later = 4 * SCHEDULE.update_ratio_steps
     assert update_ratio(0, later) == update_ratio(later - 4096, 4096) == pytest.approx(first / 2, rel=0.05)
     assert update_ratio(0, later, effort=4) == pytest.approx(2 * first, rel=0.05)
