@@ -7,9 +7,9 @@ from pathlib import Path
 from curvrl.agents.agent import Agent
 from curvrl.agents.recipe.settings import Recipe
 
-MODULES = ("agents", "envs", "providers", "curvature", "optim", "runs.policy", "tasks", "linalg")
+MODULES = ("agents", "agents.algorithms", "envs", "providers", "curvature", "optim", "runs.policy", "tasks", "linalg")
 METHODS = (
-    *("learn", "imitate", "predict", "save", "load", "export"),
+    *("learn", "imitate", "predict", "save", "load", "save_replay_buffer", "load_replay_buffer", "export"),
     *("get_env", "set_parameters", "state_dict", "load_state_dict"),
 )
 

@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 from curvrl.agents.files.archive import read_archive, write_archive
+from curvrl.agents.files.migrate import FORMAT
 
 _FOLDERS = os.pathsep.join(map(str, Path(__file__).resolve().parents[:2]))  # the tests, and the code that they test
 ENVIRONMENT = {**os.environ, "PYTHONPATH": _FOLDERS, "OMP_NUM_THREADS": "1"}
@@ -34,7 +35,7 @@ def read_checkpoint(path):
         return read_archive(archive)[1]
 
 
-def write_checkpoint(path, contents, version=3):
+def write_checkpoint(path, contents, version=FORMAT):
     with path.open("wb") as file:
         write_archive(file, version, contents)
 

@@ -24,7 +24,8 @@ def test_the_python_examples_run(page, curvrl, monkeypatch):
         for command in blocks(page, "sh")[0].splitlines():
             curvrl(command.removeprefix("curvrl ").replace("--steps 100000", "--steps 1 --workers 1"))
     learn, imitate, names = Agent.learn, Agent.imitate, {"__name__": "__main__"}
-    few = 1500 if page == "goals.md" else 1  # one update shows that the others work, but a replay must fill first
+    # One update shows that an example works, but a replay buffer must fill first.
+    few = 1500 if page in ("goals.md", "extending.md") else 1
     if page != "providers.md":
         monkeypatch.setattr(Agent, "learn", lambda self, steps, **more: learn(self, few, **more))
     monkeypatch.setattr(Agent, "imitate", lambda self, source: imitate(self, source, 400))
@@ -40,6 +41,9 @@ def test_the_python_examples_run(page, curvrl, monkeypatch):
     if page == "goals.md":
         assert names["reacher"].gradient == "pathwise" and names["reacher"].policy.is_fitted
         assert names["gentle"].logger.name_to_value["train/cost_limit"] == 10
+    if page == "extending.md":
+        assert names["optimist"].logger.name_to_value["train/value_loss"] > 0
+        assert names["balancer"].logger.name_to_value["train/termination_loss"] < 0.15  # its base rate gives 0.18
     if page == "optimizer.md":
         assert names["loss"] < 0.3 and names["scheduler"].get_last_lr()[0] > 1e-3
 

@@ -193,7 +193,8 @@ class Anything(gym.Env):
     def step(self, action):
         assert self.action_space.contains(action), action
         self.age, numbers = self.age + 1, spaces.flatten(self.action_space, action)
-        return self.observation_space.sample(), float(np.sin(numbers).sum()), False, self.age == 5, {"cost": 1.0}
+        reward = float(np.sin(numbers + np.arange(len(numbers))).sum())
+        return self.observation_space.sample(), reward, False, self.age == 5, {"cost": 1.0}
 
 
 class Order(gym.Env):

@@ -16,13 +16,14 @@ from curvrl.agents.algorithms.base import Learner
 from curvrl.agents.algorithms.losses import dynamics_loss, lambda_returns, novelty_loss, value_loss, weighted_sum
 from curvrl.agents.algorithms.review import q_beside_returns
 from curvrl.agents.algorithms.value_scale import ValueScale
+from curvrl.agents.algorithms.weight_decay import AdaptiveWeightDecay
 from curvrl.agents.buffers.hindsight import Judge
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.buffers.sequences import ReplaySampler, Sequences
 from curvrl.agents.exploration.novelty import novelty_bonus
 from curvrl.agents.extensions.behavior_cloning import CloningRegulariser, regularised
 from curvrl.agents.models.critic import Critic, CriticOutputs
-from curvrl.agents.models.optimizers import minimize
+from curvrl.agents.models.optimizers import ProviderOptimizer, minimize
 from curvrl.agents.natural_step.fisher import linearise
 from curvrl.agents.natural_step.objective import Objective, smaller_fisher
 from curvrl.agents.natural_step.step import NaturalStep
@@ -88,6 +89,7 @@ class OffPolicyLearner(Learner):
         self.critic_optimizer = critic_optimizer
         self.actions = (ContinuousActions if policy.parts.quantities else DiscreteActions)(self.constants)
         self.value_scale = ValueScale(self.constants)
+        self.weight_decay = AdaptiveWeightDecay(self.constants)
         self.cloning = CloningRegulariser(self.constants)
         self.judge: Judge | None = None
         self._reviewed_at = 0
@@ -101,7 +103,8 @@ class OffPolicyLearner(Learner):
         for steps_left in reversed(range(schedule.actor_steps)):
             if schedule.critic_steps:
                 self.update_critic(trained, sampler, schedule)
-            outcome = self.update_actor(sampler, schedule, is_logged=not steps_left)
+            if schedule.steps >= schedule.actor_starts:
+                outcome = self.update_actor(sampler, schedule, is_logged=not steps_left)
         if schedule.steps - self._reviewed_at >= self.constants.review_interval:
             self._reviewed_at = schedule.steps
             self.stats |= q_beside_returns(self, schedule, self.constants)
@@ -117,6 +120,8 @@ class OffPolicyLearner(Learner):
         networks = self.critic.active
         weights = self.loss_weights(schedule)
         losses: dict[str, Tensor] = {}
+        predictions: list[Tensor] = []
+        td_targets: list[Tensor] = []
 
         def total_loss(batch: Batch) -> tuple[Tensor, Tensors]:
             features = self.encoder(batch.obs)
@@ -126,10 +131,14 @@ class OffPolicyLearner(Learner):
                 losses.update(self.critic_losses(outputs, batch))
                 totals.append(weighted_sum(losses, weights))
                 heads += outputs.values()
+                predictions.append(outputs["q"].detach())
+                td_targets.append(batch.td_target)
             return sum(totals[1:], totals[0]), tuple(heads)
 
         batches = self._minibatches(sequences, schedule, sampler.rng)
         minimize(self.critic_optimizer, trained, [(partial(total_loss, batch), batch_size) for batch in batches])
+        if predictions:
+            self.weight_decay.observe(torch.cat(predictions), torch.cat(td_targets))
         tau = 1 - (1 - (schedule.recipe.tau or 0)) ** schedule.critic_steps
         polyak_update(self.encoder, self.target_encoder, tau)
         for network, target in zip(networks, self.target_critic.active, strict=True):
@@ -194,7 +203,7 @@ class OffPolicyLearner(Learner):
             measure = regularised(measure, cloning, len(cloned_rows), actor.outputs, weight)
         fisher = smaller_fisher(actor, size, size, schedule, rng)
         objective = Objective(self.policy, actor, fisher, measure, schedule, self.actions.newton_share)
-        objective.decay_first_layer((schedule.recipe.actor_input_decay or 0) * schedule.kl_bound**0.5)
+        objective.decay_first_layer(schedule.actor_input_decay * schedule.kl_bound**0.5)
         return objective
 
     def has_enough_data(self, schedule: Schedule) -> bool:
@@ -203,11 +212,17 @@ class OffPolicyLearner(Learner):
         return bool(has_started) and len(self.buffer) >= least
 
     def state_dict(self) -> dict[str, Any]:
-        return self.actions.state_dict() | {"cloned_rows": [self.cloning.start, self.cloning.end]}
+        return self.actions.state_dict() | {
+            "cloned_rows": [self.cloning.start, self.cloning.end],
+            "td_noise": self.weight_decay.noise,
+            "q_variance": self.weight_decay.signal,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.actions.load_state_dict(state)
         self.cloning.start, self.cloning.end = map(int, state["cloned_rows"])
+        self.weight_decay.noise = float(state["td_noise"])
+        self.weight_decay.signal = float(state["q_variance"])
         self.value_scale = ValueScale(self.constants)
 
     @property
@@ -216,13 +231,19 @@ class OffPolicyLearner(Learner):
         return self.policy.network
 
     def _prepare(self, schedule: Schedule, rng: np.random.Generator) -> ReplaySampler:
-        """Bring the number of critics and the value scale up to date, and give the sampler for this update."""
+        """Update the number of critics, their weight decay and the value scale, and give this update's sampler."""
         self.policy.require_plain()
         if schedule.n_critics > len(self.critic.active):
             generator = torch.Generator().manual_seed(int(rng.integers(2**31)))
             noise = self.constants.twin_noise if self._network.is_fitted else None
             self.critic.activate(schedule.n_critics, noise, generator)
             self.target_critic.load_state_dict(self.critic.state_dict())
+        if isinstance(self.critic_optimizer, ProviderOptimizer):
+            added = self.weight_decay.value(schedule.recipe.adaptive_weight_decay, len(self.buffer))
+            weight_decay = schedule.recipe.critic_weight_decay + added
+            self.critic_optimizer.param_groups[0]["weight_decay"] = weight_decay
+            self.stats["train/critic_weight_decay"] = weight_decay
+        self.buffer.outdated = self._outdated_rows(schedule)
         sampler = ReplaySampler(self.buffer, self.policy, schedule, rng, self.judge)
         if self._normalises(schedule):
             self.value_scale.update(sampler)
@@ -231,11 +252,22 @@ class OffPolicyLearner(Learner):
             sampler = replace(sampler, reward_bounds=self.value_scale.reward_bounds)
         self.stats |= {
             "train/n_critics": len(self.critic.active),
+            "train/actor_input_decay": schedule.actor_input_decay,
+            "train/outdated_transitions": self.buffer.outdated,
             "train/novelty_coef": schedule.novelty_coef,
             "train/value_offset": float(self._network.value_units.offset),
             "train/value_scale": float(self._network.value_units.scale),
         }
         return sampler
+
+    def _outdated_rows(self, schedule: Schedule) -> int:
+        """Once most steps are rewarded, those from before any reward may contradict them, and teach little else."""
+        if not (schedule.recipe.forget_unrewarded and self.buffer.recent) or self.judge:
+            return 0
+        newest = self.buffer.recent[-1]
+        if np.mean(self.buffer.read("rewards", newest) != 0) <= 0.5:
+            return 0
+        return min(self.buffer.unrewarded_start(), int(newest.min()) - self.buffer.first)
 
     def _normalises(self, schedule: Schedule) -> bool:
         """A VecNormalize scales the rewards, but leaves their offset."""

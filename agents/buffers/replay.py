@@ -9,6 +9,7 @@ from curvrl.envs.worlds.action_repeat import TERMINAL_MASK
 from curvrl.envs.worlds.batches import each, row
 
 MOST_BYTES = 2_000_000_000
+_SEARCHED_AT_ONCE = 4096
 
 
 class ReplayBuffer:
@@ -20,6 +21,7 @@ class ReplayBuffer:
     Attributes:
         columns: an array, or a structure of them, for each thing that a row holds.
         first, total: the numbers of the oldest row that is there, and of the next.
+        outdated: the number of the oldest rows, which are no longer sampled.
         recent: the rows of the last rollouts, time by world, oldest first.
     """
 
@@ -31,6 +33,7 @@ class ReplayBuffer:
         """Drop all rows, and number the next one `first`."""
         self.capacity = 0
         self.first = self.total = first
+        self.outdated = 0
         self.columns: dict[str, Any] = {}
         self.recent: list[np.ndarray] = []
         self.latest = np.zeros(0, int)  # each world's row, which its next step will fill
@@ -65,6 +68,14 @@ class ReplayBuffer:
             return following
         is_usable = self.read("masks", following).any(-1) | self.read("terminated", rows)
         return np.where(is_usable, following, rows)
+
+    def unrewarded_start(self) -> int:
+        """The number of rows before the first reward that is not 0."""
+        for start in range(self.first, self.total, _SEARCHED_AT_ONCE):
+            rewards = self.read("rewards", np.arange(start, min(start + _SEARCHED_AT_ONCE, self.total)))
+            if rewards.any():
+                return start + int(rewards.nonzero()[0][0]) - self.first
+        return len(self)
 
     def add(self, rollout: Rollout, recent: int, **more: np.ndarray) -> None:
         """Keep it and `recent` rollouts before it whole, whatever the size. `more` are further columns of its steps."""

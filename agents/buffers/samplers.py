@@ -40,8 +40,9 @@ class Runs(NamedTuple):
 def steps(buffer: ReplayBuffer, count: int, recency: float, rng: np.random.Generator) -> np.ndarray:
     """Rows of transitions, whose age as a share of the buffer is a uniform draw to the power `recency`."""
     rows = np.zeros(0, int)
+    sampled = len(buffer) - buffer.outdated
     for _ in range(_MOST_DRAWS):
-        drawn = buffer.total - 1 - (len(buffer) * rng.random(count + count // 8 + 8) ** recency).astype(int)
+        drawn = buffer.total - 1 - (sampled * rng.random(count + count // 8 + 8) ** recency).astype(int)
         rows = np.concatenate([rows, drawn[buffer.usable_after(drawn) > drawn]])
         if len(rows) >= count:
             return rows[:count]

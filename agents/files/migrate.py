@@ -241,6 +241,8 @@ def _from_format_3(document: dict[str, Any]) -> dict[str, Any]:
             "entropy_coefficient": 1 / critic["sharpness"] if is_discrete else critic["entropy_weight"],
             "most_entropy": critic["most_entropy"],
             "cloned_rows": critic["anchor"],
+            "td_noise": 0.0,
+            "q_variance": 0.0,
         }
     elif config.get("n_critic_updates") is None:
         config["n_critic_updates"] = 10

@@ -68,7 +68,7 @@ class ProviderOptimizer(torch.optim.Optimizer):
             self.reset()
         self._names = trained.names
         learning_rate = self.param_groups[0]["lr"]
-        decay = 1 - learning_rate * self.param_groups[0]["weight_decay"]
+        decay = math.exp(-learning_rate * self.param_groups[0]["weight_decay"])
         params = trained.read()
         try:
             with trained.substituted(trained.split(params)):  # views, so that one operation moves all parameters

@@ -24,9 +24,11 @@ class ScheduleConstants:
     """Where an episode can end in failure, which costs all that would have followed."""
 
     # The off-policy learner.
-    warm_up_share: float = 0.025
-    warm_up_steps: tuple[int, int] = 1000, 10_000
-    """By default, `learning_starts` is `warm_up_share` of the run, within these bounds."""
+    warm_up_share: float = 0.05
+    longest_warm_up: int = 10_000
+    """By default, `actor_starts` is `warm_up_share` of the run, and this many steps at most."""
+    least_learning_starts: int = 1000
+    """By default, `learning_starts` is half of that warm-up, and this many steps at least."""
     first_update_ratio: float = 0.5
     update_ratio_steps: int = 2500
     """The update-to-data ratio keeps its first value for this many steps, and then decays as 1/√steps."""
@@ -35,6 +37,10 @@ class ScheduleConstants:
     final_learning_rate_share: float = 0.2
     novelty_end: float = 2 / 3
     """The share of the run after which the novelty bonus is 0, so that the final policy seeks only the reward."""
+    novelty_horizon: float = 150.0
+    """With a longer horizon than this the bonus is smaller, so that its discounted sum does not outgrow the return."""
+    actor_input_decay: float = 0.03
+    """The default of that setting for continuous actions, once an episode has terminated. Before, it is 0."""
     noise_time_constants: tuple[float, ...] = (1, 4)
     """The default action noise is the sum of white noise and of processes that last this many steps."""
     epsilon_end: float = 0.4
@@ -63,7 +69,7 @@ class OffPolicyConstants:
     """A Q network that joins a trained one starts as its copy, plus noise of this share of each layer's weights."""
 
     large_observation: int = 64
-    """With more continuous observations than this, the default critic is wider and the actor's inputs decay."""
+    """With more continuous observations than this, the default critic is wider."""
 
     novelty_features: int = 16
     novelty_frequency: float = 1.5
@@ -87,6 +93,12 @@ class OffPolicyConstants:
     """A reward is no outlier once it has been reached in this many of `outlier_periods` equal parts of the replay."""
     outlier_margin: float = 2.0
     """Outliers are clipped at this multiple of the other rewards' range beyond it."""
+
+    noise_statistics_rate: float = 0.1
+    """The weight of one set of targets in the running variances behind `adaptive_weight_decay`."""
+    noise_decay_transitions: int = 30_000
+    """In a larger replay buffer, that weight decay falls as 1/transitions."""
+    largest_weight_decay: float = 10.0
 
     cloning_weight: float = 20.0
     """The first strength of the behaviour-cloning regulariser, as a multiple of the critic's gradient."""

@@ -31,10 +31,13 @@ ONLY_FOR: dict[str, dict[str, tuple[Any, ...]]] = {
         "relabelled_goals": (0, 4),
         "update_ratio": (),
         "learning_starts": (0,),
+        "actor_starts": (0,),
         "tau": (),
         "replay_recency": (1, 2),
+        "forget_unrewarded": (True, False),
         "novelty_coef": (0,),
         "actor_input_decay": (0,),
+        "adaptive_weight_decay": (0, Recipe.model_fields["adaptive_weight_decay"].default),
         "dynamics_coef": (0, Recipe.model_fields["dynamics_coef"].default),
     },
 }
@@ -162,17 +165,15 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
         "final_gamma": 0.98 if task.has_goals else 0.993,
         "actor_layers": (128, 128),
         "critic_layers": (128, 128, 128),
-        "actor_input_decay": 0.0,
+        "tau": 0.15,
     }
     if task.quantities:
-        defaults |= {"target_kl": 0.25, "learning_rate": 3e-3, "tau": 0.15, "gae_lambda": 0.7, "novelty_coef": 0.1}
+        defaults |= {"target_kl": 0.25, "learning_rate": 3e-3, "gae_lambda": 0.7, "novelty_coef": 0.1}
     else:
-        # The highest of noisy values is too high, and a slower target network averages that noise out.
-        defaults |= {"target_kl": 0.1, "learning_rate": 2e-3, "tau": 0.05, "gae_lambda": 0.85, "novelty_coef": 0.03}
+        defaults |= {"target_kl": 0.1, "learning_rate": 2e-3, "gae_lambda": 0.85, "novelty_coef": 0.03}
         defaults["actor_activation"] = "tanh"  # saturating logits would kill a state's last ReLU
     if task.continuous_inputs > OFF_POLICY.large_observation:
-        # Many inputs of a large observation are rare or useless, and nothing else would shrink their weights.
-        defaults |= {"critic_layers": (256, 256), "actor_input_decay": 0.03}
+        defaults["critic_layers"] = (256, 256)
     return defaults
 
 

@@ -16,6 +16,7 @@ class Schedule:
         epsilon: the probability that the off-policy learner takes a uniformly random discrete action.
         actor_steps: the natural steps in this update.
         critic_steps: for each of those, the off-policy critic's minibatches, or the on-policy critic's epochs.
+        learning_starts, actor_starts: the `steps` before which the off-policy critic, and its actor, are not trained.
         target_entropy: for each continuous action; for a discrete action, as a share of the uniform policy's.
         n_critics: the Q networks in use.
         cost_multiplier: the Lagrange multiplier of the cost limit: the reward that a unit of cost takes away.
@@ -35,8 +36,10 @@ class Schedule:
     actor_steps: int
     critic_steps: int
     learning_starts: int
+    actor_starts: int
     target_entropy: float
     novelty_coef: float
     n_critics: int
+    actor_input_decay: float
     cost_multiplier: float
     is_waiting: bool = False

@@ -83,7 +83,6 @@ class Scheduler:
             actor_steps, critic_steps = _on_policy_steps(recipe, defaults)
         else:
             actor_steps, critic_steps = _off_policy_steps(recipe, steps[1] - steps[0], self.earlier_steps + steps[1])
-        novelty_share = max(1 - progress / SCHEDULE.novelty_end, 0) if recipe.anneal else 1
         return Schedule(
             recipe=recipe,
             progress=progress,
@@ -98,10 +97,12 @@ class Scheduler:
             actor_steps=actor_steps,
             critic_steps=critic_steps,
             learning_starts=self._learning_starts(recipe),
+            actor_starts=self._warm_up_steps() if recipe.actor_starts is None else recipe.actor_starts,
             target_entropy=_target_entropy(recipe, task, progress),
-            novelty_coef=novelty_share * (recipe.novelty_coef or 0),
+            novelty_coef=_novelty_coef(recipe, progress, gamma),
             # Clipped double Q only after a termination: elsewhere its pessimism slows the learning of sparse rewards.
             n_critics=recipe.n_critics or (2 if self.has_terminated else 1),
+            actor_input_decay=self._actor_input_decay(recipe, task),
             cost_multiplier=0.0 if recipe.cost_limit is None else self.limit.multiplier,
         )
 
@@ -195,12 +196,23 @@ class Scheduler:
             return 0.0
         return max(1 - progress / SCHEDULE.epsilon_end, 0.0)
 
+    def _actor_input_decay(self, recipe: Recipe, task: rules.Task) -> float:
+        """Where no episode terminates, a jolt costs little, and the decay would slow the learning of sparse rewards."""
+        if recipe.actor_input_decay is not None:
+            return recipe.actor_input_decay
+        return SCHEDULE.actor_input_decay if self.has_terminated and task.quantities else 0.0
+
     def _learning_starts(self, recipe: Recipe) -> int:
         if recipe.learning_starts is not None:
             return recipe.learning_starts
-        fewest, most = SCHEDULE.warm_up_steps
-        steps = min(max(SCHEDULE.warm_up_share * (self.earlier_steps + self.steps[1]), fewest), most)
-        return min(round(steps), recipe.replay_size // 2)
+        steps = max(self._warm_up_steps() // 2, SCHEDULE.least_learning_starts)
+        return min(steps, recipe.replay_size // 2)
+
+    def _warm_up_steps(self) -> int:
+        """An actor that follows a new critic at once often settles on the first gait that pays, however poor."""
+        if self.is_inherited:
+            return 0
+        return min(round(SCHEDULE.warm_up_share * (self.earlier_steps + self.steps[1])), SCHEDULE.longest_warm_up)
 
 
 def _on_policy_steps(recipe: Recipe, defaults: dict[str, Any]) -> tuple[int, int]:
@@ -216,9 +228,9 @@ def _off_policy_steps(recipe: Recipe, samples: int, steps_so_far: int) -> tuple[
     decay = math.sqrt(SCHEDULE.update_ratio_steps / max(steps_so_far, SCHEDULE.update_ratio_steps))
     update_ratio = recipe.update_ratio or max(SCHEDULE.first_update_ratio * decay, SCHEDULE.least_update_ratio)
     minibatches = recipe.effort * update_ratio * samples
-    actor_steps = max(round(minibatches / SCHEDULE.critic_steps_per_actor_step), 1)
     if recipe.n_critic_updates is not None:
         minibatches = recipe.effort * recipe.n_critic_updates * samples / recipe.batch_size
+    actor_steps = max(round(minibatches / SCHEDULE.critic_steps_per_actor_step), 1)
     return actor_steps, max(round(minibatches / actor_steps), min(math.ceil(minibatches), 1))
 
 
@@ -235,6 +247,12 @@ def _learning_rate(recipe: Recipe, progress: float, remaining: float) -> float:
     decays = recipe.anneal and recipe.gradient == "pathwise"
     share = 1 - (1 - SCHEDULE.final_learning_rate_share) * progress if decays else 1
     return float(share * (recipe.learning_rate or 0))
+
+
+def _novelty_coef(recipe: Recipe, progress: float, gamma: float) -> float:
+    annealed_share = max(1 - progress / SCHEDULE.novelty_end, 0) if recipe.anneal else 1
+    horizon_share = min(SCHEDULE.novelty_horizon * max(1 - gamma, 1e-3), 1)
+    return annealed_share * horizon_share * (recipe.novelty_coef or 0)
 
 
 def _target_entropy(recipe: Recipe, task: rules.Task, progress: float) -> float:

@@ -42,7 +42,7 @@ class Recipe(Settings):
     n_steps: PositiveInt | None = None
     """Steps of each copy in one update. By default, 256 over all copies, or 2048 with score."""
     target_kl: PositiveFloat | Callable[[float], float] | None = None
-    """The bound on the joint KL of a step. By default 0.1; with score, it grows with the actions or choices."""
+    """The bound on the joint KL of a step. By default 0.25, or 0.1 if discrete; with score, 0.01 an action."""
     gamma: float | None = Field(None, ge=0, le=1)
     """The discount. By default it starts near 0.98 for continuous actions."""
     final_gamma: float | None = Field(None, ge=0, lt=1)
@@ -50,7 +50,7 @@ class Recipe(Settings):
     adapt_horizon: bool | None = None
     """Raise the discount and gae_lambda if the policy is short-sighted. By default, those that are not given."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """The weight of longer returns in the targets. By default 0.7; with score, 0.92 or for choices 0.98."""
+    """The weight of longer returns in the targets. By default 0.7, or 0.85 if discrete; with score, 0.92 or 0.98."""
     reused_rollouts: NonNegativeInt | None = None
     """Earlier rollouts that score learns from again. By default 3, but 0 for choices from images."""
     overlap: float | None = Field(None, ge=0, lt=1)
@@ -98,17 +98,17 @@ class Recipe(Settings):
     sde_sample_freq: int = -1
     """Steps between draws of that noise; -1 is once a rollout."""
     critic_layers: tuple[PositiveInt, ...] | None = None
-    """The widths of the critic's hidden layers. By default 128 128 128; with score, as the actor's."""
+    """The critic's hidden widths. By default 128 128 128, or 256 256 past 64 inputs; with score, 64 64."""
     critic_activation: Activation | None = None
     """The critic's activation. By default, relu."""
     critic_weight_decay: NonNegativeFloat = 0.01
     """The critic's L2 penalty. With score the default is 0."""
     learning_rate: NonNegativeFloat | Callable[[float], float] | None = None
-    """The critic's rate. By default 2e-3, and 1e-3 with score."""
+    """The critic's rate. By default 3e-3; off-policy for a discrete action 2e-3, and after a CNN 1e-3."""
     batch_size: PositiveInt = 256
     """The critic's minibatch."""
     n_critic_updates: NonNegativeInt | None = None
-    """The critic's passes over as many samples as each rollout has. By default update_ratio decides; with score, 10."""
+    """The critic's passes over as many samples as each rollout has. By default update_ratio decides; with score, 3."""
     n_critics: PositiveInt | None = None
     """The Q networks, of which the targets take the lowest. By default one, and two once an episode terminates."""
     critic_only: tuple[str, ...] = ()
@@ -122,19 +122,25 @@ class Recipe(Settings):
     target_entropy: float = Field(-1.0, lt=math.log(2))
     """The entropy, for each action from -1 to 1, that the pathwise gradient steers to. With anneal, from 0."""
     update_ratio: PositiveFloat | None = None
-    """The off-policy critic's steps for each environment step. By default 1/2, decaying as 1/√steps from 20,000."""
+    """The off-policy critic's steps for each environment step. By default 1/2, decaying as 1/√steps from 2,500."""
     learning_starts: NonNegativeInt | None = None
-    """Steps that only fill the replay buffer. By default a fortieth of the run, within 1,000 to 10,000."""
+    """Steps that only fill the replay buffer. By default a fortieth of the run, within 1,000 to 5,000."""
+    actor_starts: NonNegativeInt | None = None
+    """Steps before the off-policy actor's first update. By default a twentieth of the run, and 10,000 at most."""
     tau: float | None = Field(None, gt=0, le=1)
-    """The target networks' Polyak rate, for each step of the critic. By default 0.05; for a discrete action 0.02."""
+    """The target networks' Polyak rate, for each step of the critic. By default 0.15."""
     replay_recency: float = Field(2.0, ge=1, le=10)
     """A replayed step's age is a uniform draw to this power. With 1 all are as likely, and with 2 new ones more so."""
+    forget_unrewarded: bool = True
+    """While most steps have a reward, do not replay those from before the first reward."""
     novelty_coef: NonNegativeFloat | None = None
     """The weight of the bonus for seldom-seen states. By default 0.1; for a discrete action 0.03."""
     dynamics_coef: NonNegativeFloat = 0.3
     """The weight of the Q networks' auxiliary loss, on predicting the observation's change and the reward."""
+    adaptive_weight_decay: NonNegativeFloat = 0.1
+    """A critic_provider's weight decay grows by this times the squared TD error over the variance of Q."""
     actor_input_decay: float | None = Field(None, ge=0, lt=1)
-    """Each off-policy step shrinks the actor's first weights by this times √target_kl. By default 0.03 or 0."""
+    """A step shrinks the actor's first layer by this times √target_kl. By default 0.03 after a termination, or 0."""
 
     def given(self) -> dict[str, Any]:
         """The recipe's settings that were chosen. None is a choice only where it turns the noise's steering off."""

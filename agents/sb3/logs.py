@@ -45,7 +45,8 @@ def note_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) ->
         numbers["train/update_ratio"] = schedule.actor_steps * schedule.critic_steps / max(samples, 1)
         if not trainer.task.quantities:
             numbers["rollout/exploration_rate"] = schedule.epsilon
-    if trainer.scheduler.is_inherited:
+        numbers["train/actor_is_waiting"] = float(trainer.is_waiting or schedule.steps < schedule.actor_starts)
+    elif trainer.scheduler.is_inherited:
         numbers["train/actor_is_waiting"] = float(trainer.is_waiting)
     if (log_std := getattr(trainer.policy.network, "log_std", None)) is not None:
         numbers["train/std"] = float(log_std.detach().exp().mean())

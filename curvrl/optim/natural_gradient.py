@@ -152,7 +152,14 @@ class NaturalGradient(torch.optim.Optimizer):
             self._search.calibrate(gradient, curvature)
             if self._search.damping is not None and hasattr(self.provider, "damping"):
                 self.provider.damping = self._search.damping
-        return checked_direction(self.provider, gradient, curvature)
+        direction = checked_direction(self.provider, gradient, curvature)
+        if self._search is None or not direction.is_normalised:
+            return direction
+        # Such a vector has no length of its own, so the search starts at the quadratic model's minimum along it.
+        vector = direction.vector
+        second_derivative = inner(vector, curvature(vector))
+        length = inner(gradient, vector) / second_derivative if second_derivative > 0 else 1.0
+        return dataclasses.replace(direction, vector=length * vector)
 
     def _length(self, layout: Layout, call: RecordedClosure, gradient: Tensor, direction: Direction) -> float:
         lr, vector = float(self.param_groups[0]["lr"]), direction.vector

@@ -50,4 +50,4 @@ class Adam(StatefulProvider):
         epsilon = self.damping * float(roots.mean()) + _NEGLIGIBLE**0.5
         vector = mean.div(roots.add_(epsilon)).mul_(root_correction / mean_correction)
         decrement = float(mean.dot(vector)) / mean_correction if self.beta1 else None
-        return Direction(vector, self.damping, decrement, is_normalised=True)
+        return Direction(vector, decrement=decrement, is_normalised=True)

@@ -195,8 +195,10 @@ def test_callbacks_that_only_read_change_no_weight(row):
     assert np.size(watching.rewards) == agent.num_timesteps
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if "goals" not in row and "VecNormalize" not in row])
+@pytest.mark.parametrize("row", [row for row in ROWS if "goals" not in row and "limit" not in row])
 def test_a_callbacks_edit_to_the_rewards_is_what_is_learned_from(row, monkeypatch):
+    """With a limit, the buffer's rewards hold the cost's penalty too."""
+
     def negate(own):
         own.locals["rollout_buffer"].rewards *= -1
 

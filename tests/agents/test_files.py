@@ -81,6 +81,7 @@ def test_a_name_that_promises_no_pickle_gets_none(tmp_path):
     [
         {"env": "os:makedirs", "env_options": {"name": "ran"}},
         {"provider": "os:makedirs", "provider_options": {"name": "ran"}},
+        {"critic_provider": "os:makedirs", "critic_provider_options": {"name": "ran"}},
     ],
     ids=str,
 )

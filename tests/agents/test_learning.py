@@ -4,7 +4,7 @@ import pytest
 import toy_envs
 from gymnasium import spaces
 from stable_baselines3.common.evaluation import evaluate_policy
-from toy_providers import NAMES
+from toy_providers import NAMES, SOLVERS
 
 from curvrl.agents import NPG, TRPO
 from curvrl.envs import make_vec_env
@@ -20,7 +20,8 @@ def best_return(algorithm, policy="MlpPolicy", provider="adacurv-adam", updates=
 @pytest.mark.parametrize("provider", NAMES)
 @pytest.mark.parametrize("algorithm", [NPG, TRPO])
 def test_reaches_the_known_optimum(algorithm, provider):
-    assert best_return(algorithm, provider=provider) > -0.08  # acting at random gives about -0.6
+    updates = 20 if provider in SOLVERS else 80  # the others do not invert the Fisher matrix
+    assert best_return(algorithm, provider=provider, updates=updates) > -0.08  # acting at random gives about -0.6
 
 
 @pytest.mark.parametrize(("algorithm", "provider"), [(NPG, "adacurv-adam"), *((TRPO, name) for name in NAMES)])

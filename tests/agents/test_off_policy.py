@@ -2,8 +2,10 @@
 
 import copy
 import math
+from typing import ClassVar
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from driving import PATHS, collect, linearised, sampler
@@ -19,6 +21,7 @@ from curvrl.agents import NPG, TRPO
 from curvrl.agents.algorithms import OffPolicyLearner
 from curvrl.agents.algorithms.losses import lambda_returns
 from curvrl.agents.algorithms.review import q_beside_returns
+from curvrl.agents.algorithms.weight_decay import AdaptiveWeightDecay
 from curvrl.agents.buffers import samplers
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.exploration.noise import Noise
@@ -176,13 +179,14 @@ def test_the_novelty_bonus_is_centred_and_ranks_by_the_error():
 
 
 def test_the_critic_predicts_the_random_features_of_seen_states_better_than_of_new_ones():
-    policy = TRPO("MlpPolicy", make_vec_env(Point, 8, 0, workers=1), **SMALL).learn(3000).policy
+    agent = TRPO("MlpPolicy", make_vec_env(Point, 8, 0, workers=1), batch_size=64, seed=0).learn(3000)
+    replayed = sampler(agent).sequences(200, 1)
 
-    def error(low, high):
-        obs = low + (high - low) * torch.rand(200, 2)
-        return (policy.critic.active[0](obs, torch.zeros(200, 2))["novelty"] - policy.random_features(obs)).abs().mean()
+    def error(obs):
+        predicted = agent.policy.critic.active[0](obs, replayed.action[0])["novelty"]
+        return (predicted - agent.policy.random_features(obs)).abs().mean()
 
-    assert 5 * error(-1, 1) < error(5, 8)
+    assert 5 * error(replayed.obs[0]) < error(replayed.obs[0] + 6)
 
 
 def test_the_default_noise_has_unit_variance_and_its_stated_correlation():
@@ -235,6 +239,46 @@ def test_a_users_provider_fits_the_critic_and_is_saved_with_its_state(provider, 
     obs = np.ones(2, np.float32)
     acted = load_policy(tmp_path / "model").predict(obs, deterministic=True)[0]
     np.testing.assert_array_equal(acted, agent.predict(obs, deterministic=True)[0])
+
+
+class WithHead(OffPolicyLearner):
+    auxiliary_heads: ClassVar = {"extra": 3}
+
+    def critic_losses(self, outputs, batch):
+        return super().critic_losses(outputs, batch) | {"extra": (outputs["extra"] - 1).square().mean()}
+
+
+@pytest.mark.filterwarnings("ignore:A zip holds no replay")
+def test_a_learner_class_is_saved_and_its_policy_acts_and_exports_without_it(curvrl, tmp_path):
+    agent = TRPO("MlpPolicy", Point(), learner_class=WithHead, **SMALL).learn(1024)
+    agent.save("model")
+    loaded = TRPO.load("model", Point())
+    assert_close(loaded.policy.state_dict(), agent.policy.state_dict(), rtol=0, atol=0)
+    assert loaded.learn(1024).logger.name_to_value["train/extra_loss"] < 0.01
+
+    obs = np.ones((1, 2), np.float32)
+    expected = agent.predict(obs, deterministic=True)[0]
+    np.testing.assert_array_equal(load_policy("model.zip").predict(obs, deterministic=True)[0], expected)
+    curvrl("export model.zip --out policy.onnx")
+    exported = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": obs})[0]
+    np.testing.assert_allclose(exported, expected, atol=1e-5)
+
+
+def test_only_the_critic_learns_before_actor_starts():
+    agent = TRPO("MlpPolicy", make_vec_env(Point, 8, 0, workers=1), actor_starts=1500, **SMALL)
+    first = agent.policy.action_net.weight.clone()
+    logged = agent.learn(1280).logger.name_to_value
+    assert torch.equal(agent.policy.action_net.weight, first)
+    assert logged["train/actor_is_waiting"] == 1 and logged["train/value_loss"] > 0
+    agent.learn(256, reset_num_timesteps=False)
+    assert not torch.equal(agent.policy.action_net.weight, first)
+
+
+@pytest.mark.parametrize(("transitions", "expected"), [(1000, 0.4), (120_000, 0.1)])
+def test_the_weight_decay_is_the_noise_over_the_signal_and_falls_with_the_data(transitions, expected):
+    weight_decay = AdaptiveWeightDecay(OffPolicyLearner.constants)
+    weight_decay.observe(q=torch.tensor([1.0, -1]), td_target=torch.tensor([3.0, -3]))
+    assert weight_decay.value(0.1, transitions) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("fault", ["raises", "nan"])

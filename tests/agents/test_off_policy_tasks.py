@@ -153,6 +153,22 @@ def test_a_rare_and_large_reward_counts_in_full(usual, rare, best):
     assert np.mean(actions == best) > 0.9
 
 
+class FaintSignal(Batch):
+    """The action that matches the first observation's sign pays 0.15 more, under noise of standard deviation 1."""
+
+    action_space = spaces.Discrete(2)
+
+    def rewards(self, actions):
+        return 0.15 * (actions == (self.obs[:, 0] > 0)) + self.rng.normal(size=self.count)
+
+
+@pytest.mark.filterwarnings("ignore:This run has not learned")
+def test_a_faint_signal_in_noisy_rewards_is_learned():
+    obs = np.random.default_rng(1).uniform(-1, 1, (500, 2))
+    actions = trained(FaintSignal, 15_000).predict(obs, deterministic=True)[0]
+    assert np.mean(actions == (obs[:, 0] > 0)) > 0.8
+
+
 @pytest.mark.parametrize("policy_kwargs", [None, {"net_arch": [128, 128]}], ids=str)
 def test_pendulum_is_learned_with_the_default_networks_or_the_users(policy_kwargs):
     env = make_vec_env("Pendulum-v1", 16, 0, workers=1)

@@ -105,7 +105,7 @@ def test_a_setting_changed_between_updates_takes_effect():
     ],
 )
 def test_nothing_is_normalised_twice(wrap, observations, rewards):
-    state = TRPO("MlpPolicy", wrap(), n_steps=8, normalize=True).learn(16).state_dict()
+    state = TRPO("MlpPolicy", wrap(), n_steps=8, normalize=True, gradient="score").learn(16).state_dict()
     assert (any("normaliser" in name for name in state["policy"]), state["learner"]["sums"]["periods"].any()) == (
         observations,
         rewards,

@@ -104,7 +104,7 @@ def test_a_relu_critic_beside_a_tanh_actor_and_all_statistics_return(tmp_path):
     before, after = agent.state_dict(), loaded.state_dict()
     for part in ("policy", "learner", "observations", "steps", "updates", "successes"):
         torch.testing.assert_close(after[part], before[part], atol=0, rtol=0)
-    assert (after["course"], loaded.recipe) == (before["course"], agent.recipe)
+    assert (after["scheduler"], loaded.recipe) == (before["scheduler"], agent.recipe)
 
 
 def test_a_policy_saved_alone_opens_with_sb3s_class(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
-from toy_providers import NAMES, Counting, Faulty
+from toy_providers import NAMES, SOLVERS, Counting, Faulty
 
 from curvrl.optim import NaturalGradient
 
@@ -27,9 +27,10 @@ def searching(model, *provider, **options):
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
 @pytest.mark.parametrize("name", NAMES)
-def test_least_squares_is_solved_in_ten_steps_at_any_scale(name, scale):
+def test_least_squares_is_solved_in_a_few_steps_at_any_scale(name, scale):
+    steps = 10 if name in SOLVERS else 30  # the others are first-order methods
     model, inputs = nn.Linear(5, 1), torch.randn(100, 5)
-    losses = fit(model, searching(model, name), inputs, scale * (inputs @ torch.randn(5, 1) + 2), 10)
+    losses = fit(model, searching(model, name), inputs, scale * (inputs @ torch.randn(5, 1) + 2), steps)
     assert losses[-1] < 1e-6 * losses[0]
 
 

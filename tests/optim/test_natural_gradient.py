@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
-from toy_providers import NAMES, Spy
+from toy_providers import NAMES, SOLVERS, Spy
 
 from curvrl.optim import NaturalGradient
 
@@ -29,7 +29,7 @@ def train(model, optimizer, steps=1, inputs=INPUTS):
 @pytest.mark.parametrize("name", NAMES)
 def test_fits_a_small_classifier(name):
     model = network()
-    train(model, NaturalGradient(model, name, lr=0.01), 40)
+    train(model, NaturalGradient(model, name, lr=0.01 if name in SOLVERS else 0.05), 40)  # Adam's own rate
     assert (model(INPUTS).argmax(1) == LABELS).float().mean() > 0.95
 
 

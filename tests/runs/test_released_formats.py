@@ -31,7 +31,11 @@ STORED = {
     for name, stored in json.loads((FIXTURES / folder / "answers.json").read_bytes()).items()
 }
 MORE = json.loads((FIXTURES / "format2" / "more-answers.json").read_bytes())
-PLAYED = json.loads((FIXTURES / "format3" / "played.json").read_bytes())
+PLAYED = {
+    f"{path.parent.name}/{name}": stored
+    for path in sorted(FIXTURES.glob("*/played.json"))
+    for name, stored in json.loads(path.read_bytes()).items()
+}
 OBSERVATIONS = np.array([[1, 0, 0.5], [0, -1, -3], [-0.6, 0.8, 7]], np.float32)
 ACTIONS_WHEN_SAVED = {
     "model.zip": [0.00980534, -0.01571846, 0.27852648],
@@ -85,7 +89,7 @@ def test_masks_noise_q_and_the_replay_are_as_stored(name):
 @pytest.mark.parametrize("ending", ["", ".zip"])
 @pytest.mark.parametrize("name", PLAYED)
 def test_a_memory_masks_goals_and_a_limit_play_as_stored(name, ending):
-    found = played(TRPO.load(FIXTURES / "format3" / f"{name}{ending}"), ENVS[name]())
+    found = played(TRPO.load(FIXTURES / f"{name}{ending}"), ENVS[Path(name).name]())
     assert found.keys() == PLAYED[name].keys() - ({"q", "replay"} if ending else set())
     for part, values in found.items():
         np.testing.assert_allclose(values, PLAYED[name][part], rtol=1e-4, atol=1e-5, err_msg=part)
@@ -94,7 +98,7 @@ def test_a_memory_masks_goals_and_a_limit_play_as_stored(name, ending):
 @pytest.mark.filterwarnings("ignore:.*(limit|not learned)")
 @pytest.mark.parametrize("name", PLAYED)
 def test_those_runs_go_on(curvrl, tmp_path, name):
-    run = shutil.copytree(FIXTURES / "format3" / name, tmp_path / "run")
+    run = shutil.copytree(FIXTURES / name, tmp_path / "run")
     before = TRPO.load(run)
     curvrl(f"train --resume run --steps {before.num_timesteps + 64}")
     after = TRPO.load(run)
@@ -171,11 +175,14 @@ def test_a_run_goes_on_with_all_its_state_and_settings(curvrl, tmp_path, folder,
     curvrl("train --resume run --steps 320")
     after = read_checkpoint(run / "latest.ckpt")
     kept = json.loads(json.dumps(before["config"])) | {"steps": 320}
+    if folder == "format3":  # where None meant 10
+        kept["n_critic_updates"] = 10
     assert_has_all(after["config"], kept)
     assert [step for step, _, _ in read_scalars(run, "train/value_loss")] == [64, 128, 192, 256, 320]
     old, new = before["agent"], after["agent"]
     adam_steps = [max(own["step"] for own in state["critic_optimizer"]["state"].values()) for state in (old, new)]
-    assert (new["updates"], *adam_steps) == (5, 40, 50)
+    epochs = after["config"]["n_critic_updates"] or 3
+    assert (new["updates"], *adam_steps) == (5, 4 * epochs, 5 * epochs)
     if name == "sde":
         assert new["provider"]["state"] == {"calls": 5}
     else:
