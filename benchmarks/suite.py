@@ -54,6 +54,8 @@ TASKS = CONTROL | {
 }
 HELD_OUT = dict.fromkeys(("QuadrupedWalk", "BallInCupCatch", "FishSwim", "WalkerRun"), 300_000)
 STEPS = {task: steps for task, (steps, _) in TASKS.items()} | HELD_OUT
+#: For the ablation alone.
+OTHER = {"Swimmer-v5": 500_000}
 
 
 def environment(task):
@@ -102,7 +104,7 @@ def measure(method, flags, runs, checkout=HERE.parent, jobs=2):
     """The row of each run, which is a task, an action repeat and a seed."""
 
     def row(task, repeat, seed):
-        key = {"method": method, "task": task, "steps": STEPS[task], "repeat": repeat, "seed": seed}
+        key = {"method": method, "task": task, "steps": (STEPS | OTHER)[task], "repeat": repeat, "seed": seed}
         return once("suite", partial(train, checkout, flags), **key)
 
     with ThreadPoolExecutor(jobs) as pool:

@@ -68,8 +68,12 @@ class ProviderOptimizer(torch.optim.Optimizer):
             self.reset()
         self._names = trained.names
         learning_rate = self.param_groups[0]["lr"]
-        decay = math.exp(-learning_rate * self.param_groups[0]["weight_decay"])
         params = trained.read()
+        # Before a LayerNorm, shrinking the bias along with the weights would leave the function as it is.
+        weight_factor = math.exp(-learning_rate * self.param_groups[0]["weight_decay"])
+        decay = trained.join(
+            [torch.full_like(part, weight_factor if part.ndim > 1 else 1) for part in trained.parameters]
+        )
         try:
             with trained.substituted(trained.split(params)):  # views, so that one operation moves all parameters
                 for closure, batch_size in minibatches:
