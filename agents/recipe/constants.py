@@ -35,6 +35,11 @@ class ScheduleConstants:
     least_update_ratio: float = 1 / 32
     critic_steps_per_actor_step: int = 10
     final_learning_rate_share: float = 0.2
+    horizon_in_episodes: float = 3.0
+    shortest_horizon: float = 20.0
+    """The horizon `1 / (1 - γ)` is at most `horizon_in_episodes` mean episodes, but is not cut to less than this."""
+    ending_rate_steps: int = 4096
+    """The running mean behind that episode length covers about this many steps."""
     novelty_end: float = 2 / 3
     """The share of the run after which the novelty bonus is 0, so that the final policy seeks only the reward."""
     novelty_horizon: float = 150.0

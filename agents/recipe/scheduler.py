@@ -19,7 +19,7 @@ from curvrl.errors import require
 
 @dataclass
 class Scheduler:
-    """The state behind the schedules. The off-policy learner reads two observations: `has_terminated` and `horizon`.
+    """The state behind the schedules.
 
     Attributes:
         steps, shares: the progress, from 0 to 1, at the first and the last step of this call of `learn`.
@@ -29,6 +29,7 @@ class Scheduler:
         noise_ceiling: the highest that it may steer to.
         steering: the entropy's weight that does this steering.
         has_terminated: whether any episode has terminated.
+        ending_rate: the running share of the steps that end an episode.
         has_failed: whether one without a goal has terminated with no more than the usual reward.
         rewards_differ: whether any two steps have had different rewards.
         is_inherited: whether the actor's weights came from elsewhere.
@@ -44,6 +45,7 @@ class Scheduler:
     steering: float = 0.0
     has_new_call: bool = True
     has_terminated: bool = False
+    ending_rate: float = 0.0
     has_failed: bool = False
     rewards_differ: bool = False
     is_inherited: bool = False
@@ -115,6 +117,8 @@ class Scheduler:
         if terminations and not self.has_terminated and recipe.gradient == "pathwise" and not recipe.n_critics:
             decisions["critics"] = "An episode has terminated, so the targets now take the lower of two Q networks."
         self.has_terminated |= bool(terminations)
+        weight = min(rollout.dones.size / SCHEDULE.ending_rate_steps, 1)
+        self.ending_rate += weight * (float(rollout.dones.mean()) - self.ending_rate)
         if recipe.gradient == "score":
             self._note_failures_and_rewards(rollout, task, terminations)
 
@@ -172,6 +176,9 @@ class Scheduler:
                 final_gamma = SCHEDULE.final_gamma_with_failures if fears_failure else defaults.get("final_gamma")
         if final_gamma is not None:  # the horizon 1 / (1 - gamma) grows geometrically
             gamma = 1 - (1 - gamma) ** (1 - progress) * (1 - final_gamma) ** progress
+        if _adapts_gamma(recipe) and not is_on_policy:
+            # Under a far longer horizon, putting a success off costs less than the critic's errors promise for it.
+            gamma = min(gamma, 1 - min(self.ending_rate / SCHEDULE.horizon_in_episodes, 1 / SCHEDULE.shortest_horizon))
         gae_lambda = defaults["gae_lambda"] if recipe.gae_lambda is None else recipe.gae_lambda
         if _adapts_gamma(recipe) and self.horizon.is_long:
             gamma = max(gamma, LONG["gamma"])

@@ -48,7 +48,7 @@ class Recipe(Settings):
     final_gamma: float | None = Field(None, ge=0, lt=1)
     """The discount at the end. By default 0.98 to 0.997, unless gamma is given, or score has only choices."""
     adapt_horizon: bool | None = None
-    """Raise the discount and gae_lambda if the policy is short-sighted. By default, those that are not given."""
+    """Fit the discount to the episodes' length, and raise it for a short-sighted policy. On, unless gamma is given."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
     """The weight of longer returns in the targets. By default 0.7, or 0.85 if discrete; with score, 0.92 or 0.98."""
     reused_rollouts: NonNegativeInt | None = None

@@ -264,6 +264,15 @@ def test_a_learner_class_is_saved_and_its_policy_acts_and_exports_without_it(cur
     np.testing.assert_allclose(exported, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("length", "settings", "gamma"), [(2, {}, 0.95), (8, {}, 1 - 1 / 24), (8, {"gamma": 0.99}, 0.99)]
+)
+def test_the_horizon_is_at_most_three_episodes_unless_gamma_is_given(length, settings, gamma):
+    env = make_vec_env(Point, 16, 0, workers=1, env_kwargs={"max_episode_steps": length})
+    agent = TRPO("MlpPolicy", env, n_steps=256, n_critic_updates=0, **SMALL, **settings).learn(4096)
+    assert agent.logger.name_to_value["train/gamma"] == pytest.approx(gamma)
+
+
 def test_only_the_critic_learns_before_actor_starts():
     agent = TRPO("MlpPolicy", make_vec_env(Point, 8, 0, workers=1), actor_starts=1500, **SMALL)
     first = agent.policy.action_net.weight.clone()
