@@ -101,7 +101,8 @@ class Agent(Algorithm):
         progress_bar: bool = False,
     ) -> Self:
         """As in SB3. The schedules span a first call; later ones, and one without a reset, follow an open course."""
-        name, iteration = tb_log_name or type(self).__name__, 0
+        name = tb_log_name or type(self).__name__
+        iteration = 0
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, name, progress_bar
         )
@@ -132,11 +133,13 @@ class Agent(Algorithm):
         **named: Any,
     ) -> tuple[int, BaseCallback]:
         require(self.get_env() is not None, "The agent has no environment. Give one to load, or call set_env.")
-        trainer, was_reset = self.trainer, reset_num_timesteps or self._last_obs is None
+        trainer = self.trainer
+        was_reset = reset_num_timesteps or self._last_obs is None
         trainer.scheduler.earlier_steps += self.num_timesteps * reset_num_timesteps
         total, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *rest, **named)
         trainer.begin(self.num_timesteps, total, reset_num_timesteps and not trainer.updates, self.planned_steps)
-        before, self._session = self._session and self.collection, Session(self, callback, was_reset)
+        before = self._session and self.collection
+        self._session = Session(self, callback, was_reset)
         if self.verbose >= 1 and self.collection != before:
             print(f"Collecting {self.collection}.")
         return total, callback
@@ -156,7 +159,8 @@ class Agent(Algorithm):
             self._session.view = None
         elif not self.trainer.buffer.recent:  # the user has filled the buffer
             take_samples(self.rollout_buffer, self.trainer)
-        outcome, self._n_updates = self.trainer.update(), self.trainer.updates
+        outcome = self.trainer.update()
+        self._n_updates = self.trainer.updates
         logs.note_update(self, self.trainer, outcome)
 
     def imitate(self, source: Any, steps: int | None = None) -> Self:

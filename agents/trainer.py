@@ -97,7 +97,8 @@ class Trainer:
 
     def restart(self, env: Any, observations: Any, judge: Judge | None) -> None:
         """The worlds have been reset."""
-        self.collector, self.buffer.recent = Collector(env, observations, self.policy), []
+        self.collector = Collector(env, observations, self.policy)
+        self.buffer.recent = []
         self.scheduler.horizon.forget()
         self.scheduler.limit.forget()
         if isinstance(self.learner, OffPolicyLearner):
@@ -115,7 +116,8 @@ class Trainer:
         )
 
     def remember(self, rollout: Rollout) -> None:
-        recipe, more = self.recipe, dict[str, Any]()
+        recipe = self.recipe
+        more = dict[str, Any]()
         if recipe.cost_limit is not None:
             more["costs"] = costs_of(rollout)
         if getattr(self.learner, "judge", None):
@@ -125,7 +127,8 @@ class Trainer:
 
     def observe(self, rollout: Rollout) -> dict[str, str]:
         """Take a rollout in, and give a sentence for each choice that it leads to."""
-        policy, schedule = self.policy, self.schedule()
+        policy = self.policy
+        schedule = self.schedule()
         conversions = self._conversions()
         self.remember(rollout)
         # New statistics would change what an inherited actor does, which only a change of units calls for.
@@ -153,7 +156,8 @@ class Trainer:
 
     def conclude(self, was_fresh: bool) -> None:
         """Say what a run that has come to its planned end has failed to do."""
-        limit, found = self.recipe.cost_limit, self.scheduler.limit
+        limit = self.recipe.cost_limit
+        found = self.scheduler.limit
         if (
             limit is not None
             and found.episodes
@@ -176,7 +180,9 @@ class Trainer:
         self.is_waiting |= bool(changed)
         self.scheduler.is_inherited |= bool(changed)
         self._statistics = None
-        self.first_sizes, self.scheduler.noise_target, self.buffer.recent = self._sizes(), None, []
+        self.first_sizes = self._sizes()
+        self.scheduler.noise_target = None
+        self.buffer.recent = []
         self.doubt_units()
 
     def doubt_units(self, is_in_doubt: bool = True) -> None:
@@ -185,7 +191,8 @@ class Trainer:
             self.policy.normaliser.moments.doubt(is_in_doubt)
 
     def state_dict(self) -> dict[str, Any]:
-        network, normaliser = self.policy.network, self.policy.normaliser
+        network = self.policy.network
+        normaliser = self.policy.normaliser
         state = {
             "policy": network.state_dict(),
             "critic_optimizer": network.optimizer.state_dict(),
@@ -200,7 +207,8 @@ class Trainer:
         return copy.deepcopy(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        network, normaliser = self.policy.network, self.policy.normaliser
+        network = self.policy.network
+        normaliser = self.policy.normaliser
         shapes = [{name: own.shape for name, own in part.items()} for part in (network.state_dict(), state["policy"])]
         require(shapes[0] == shapes[1], "This state is of another network, or of other spaces.")
         network.load_state_dict(state["policy"])
@@ -209,9 +217,11 @@ class Trainer:
         self.natural_step.load_state_dict(state["provider"], network.device)
         if normaliser:
             normaliser.remember(state["observations"])
-        self.scheduler, self.updates = Scheduler.parse(copy.deepcopy(state["scheduler"])), int(state["updates"])
+        self.scheduler = Scheduler.parse(copy.deepcopy(state["scheduler"]))
+        self.updates = int(state["updates"])
         self.is_waiting, self.first_sizes = bool(state["is_waiting"]), self._sizes() | state["first_sizes"]
-        self.collector, self.buffer.recent = None, []
+        self.collector = None
+        self.buffer.recent = []
 
     def __getstate__(self) -> dict[str, Any]:
         """The collector is of one environment, which a copy does not share."""

@@ -21,7 +21,9 @@ from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
 
 Dog, _, STEPS = example("Dog")
-EPISODES, TEST_SEED, LAST_SECOND = 40, 10**6, 50
+EPISODES = 40
+TEST_SEED = 10**6
+LAST_SECOND = 50
 TESTS = {
     "the file's robot": {"randomise": {}},
     "20% more mass": {"randomise": {"mass": 1.2}},
@@ -58,7 +60,9 @@ def play(model, dogs, commands):
 
 
 def test(seed, randomise, condition):
-    upright, speeds, commands = np.ones(EPISODES, bool), [], np.linspace(0, 1, EPISODES)
+    upright = np.ones(EPISODES, bool)
+    speeds = []
+    commands = np.linspace(0, 1, EPISODES)
     with closing(Dog(EPISODES, **TESTS[condition])) as dogs:
         for step in play(TRPO.load(saved(seed, randomise)), dogs, commands):
             upright &= ~step.terminated
@@ -75,7 +79,8 @@ def make_film(seed):
             x, y, _ = self.position()[world]
             return (x + 0.45, y - 0.95, 0.5), (x, y, 0.2)
 
-    frames, commands = [], np.repeat([0.2, 0.6, 1.0], 120)
+    frames = []
+    commands = np.repeat([0.2, 0.6, 1.0], 120)
     with closing(Filmed(1, randomise={}, pushes={})) as dog:
         for index, _ in zip(range(len(commands)), play(TRPO.load(saved(seed, True)), dog, commands[0]), strict=False):
             dog.command[:] = commands[index]

@@ -26,7 +26,10 @@ from record import once, show
 from curvrl.envs import make_vec_env
 
 Arm, SOURCE, STEPS = example("Arm")
-WORLDS, ROLLOUT, REPEATS, EPISODES = 16, 512, 9, 200
+WORLDS = 16
+ROLLOUT = 512
+REPEATS = 9
+EPISODES = 200
 JOINTS = range(7)
 
 
@@ -58,7 +61,8 @@ class OrdinaryArm(gym.Env):
         speeds = np.clip(action, *((self.limits - self.angles) / 0.05).clip(-1, 1))  # it brakes before its stops
         p.setJointMotorControlArray(self.arm, JOINTS, p.VELOCITY_CONTROL, targetVelocities=speeds, forces=self.torques)
         p.stepSimulation()
-        before, observation = self.distance, self.observe()
+        before = self.distance
+        observation = self.observe()
         reached = bool(self.distance < 0.05)
         return observation, 10 * (before - self.distance) + reached, reached, False, {"is_success": reached}
 
@@ -75,14 +79,16 @@ def cpu_seconds():
 
 
 def collection(workers):
-    random, times = np.random.default_rng(0), {"batched": [], "ordinary": []}
+    random = np.random.default_rng(0)
+    times = {"batched": [], "ordinary": []}
     with (
         closing(make_vec_env(Arm, WORLDS, 0, workers=workers)) as batched,
         closing(make_vec_env(OrdinaryArm, WORLDS, 0, workers=workers, env_kwargs={"max_episode_steps": 40})) as single,
     ):
         np.testing.assert_array_equal(batched.reset(), single.reset())
         for _ in range(REPEATS):
-            noise, rewards = random.normal(0, 0.6, (ROLLOUT, WORLDS, 7)).astype(np.float32), []
+            noise = random.normal(0, 0.6, (ROLLOUT, WORLDS, 7)).astype(np.float32)
+            rewards = []
             for env, own in zip((batched, single), times.values(), strict=True):
                 started = cpu_seconds()
                 rewards.append(play_at_random(env, noise).rewards)

@@ -19,9 +19,11 @@ from curvrl.common.plots import COLOURS, panels
 from curvrl.runs.compare.curves import read_curve
 from curvrl.runs.policy import load_policy
 
-ENV, TAG = "curvrl/Basketball-v0", "rollout/success_rate"
+ENV = "curvrl/Basketball-v0"
+TAG = "rollout/success_rate"
 DAMPINGS = (0.01, 0.1, 1.0, 10.0)
-_STRIDE, _MOST_STEPS = 20_480, 409_600
+_STRIDE = 20_480
+_MOST_STEPS = 409_600
 measure = partial(summary, "basketball", tag=TAG, eval_episodes=200, env=ENV)
 
 
@@ -86,7 +88,8 @@ def batches(seeds):
 
 def throw(agent, env, angle):
     """Each observation of a throw, as it is made."""
-    observation, done = env.reset(options={"angle": angle})[0], False
+    observation = env.reset(options={"angle": angle})[0]
+    done = False
     while not done:
         yield observation
         action, _ = agent.predict(observation, deterministic=True)

@@ -36,14 +36,17 @@ def noiseless():
 
 def alternating_least_squares(matrix, rank, ridge):
     """Each side in turn gets the exact ridge solution for its factors and its offset."""
-    seen, values = ~np.isnan(matrix), np.nan_to_num(matrix)
+    seen = ~np.isnan(matrix)
+    values = np.nan_to_num(matrix)
     other = np.random.default_rng(0).normal(size=(matrix.shape[1], rank + 1))
     for _ in range(200):
         design = np.c_[np.ones(len(other)), other[:, 1:]]
         normal = np.einsum("ij,jk,jl->ikl", seen, design, design, optimize=True) + ridge * np.eye(rank + 1)
         own = np.linalg.solve(normal, (seen * (values - other[:, 0]) @ design)[..., None])[..., 0]
         estimate = own[:, :1] + other[:, 0] + own[:, 1:] @ other[:, 1:].T
-        seen, values, other = seen.T, values.T, own
+        seen = seen.T
+        values = values.T
+        other = own
     return estimate.T
 
 
@@ -60,7 +63,8 @@ def climate(data_dir):
 def earlier_back_test(data_dir):
     """Temperature from 1990 to 2004: a check on the method that leaves the back-test's own years out."""
     matrix = load_climate(data_dir)["RCP 4.5"]
-    past, months = known_before(matrix, 1990), (YEARS >= 1990) & (YEARS < BACK_TEST_YEAR)
+    past = known_before(matrix, 1990)
+    months = (YEARS >= 1990) & (YEARS < BACK_TEST_YEAR)
     guesses = {"rmse": estimate(past, Climate()), "line_rmse": straight_lines(past)}
     return {name: rmse((guess - matrix)[TEMPERATURE, months]) for name, guess in guesses.items()}
 
@@ -68,7 +72,8 @@ def earlier_back_test(data_dir):
 def _complete_file(path, layout=None):
     complete(np.eye(8), 1)  # loads what the first fit loads
     with tempfile.TemporaryDirectory() as folder:
-        settings, result = Complete(file=path, out=Path(folder, "out.csv"), layout=layout), {}
+        settings = Complete(file=path, out=Path(folder, "out.csv"), layout=layout)
+        result = {}
 
         def run():
             try:
@@ -84,12 +89,15 @@ def _complete_file(path, layout=None):
 
 def wide(share):
     """`share` of the limits on all cells and on filled ones. Each value has its own text, which costs the most."""
-    random, width = np.random.default_rng(0), 5000
-    columns, filled = random.normal(size=(5, width)), width * MAX_FILLED // MAX_CELLS
+    random = np.random.default_rng(0)
+    width = 5000
+    columns = random.normal(size=(5, width))
+    filled = width * MAX_FILLED // MAX_CELLS
     with tempfile.TemporaryDirectory() as folder:
         with Path(folder, "wide.csv").open("w") as file:
             for _ in range(round(share * MAX_CELLS / width)):
-                row, seen = np.full(width, "", object), random.choice(width, filled, replace=False)
+                row = np.full(width, "", object)
+                seen = random.choice(width, filled, replace=False)
                 row[seen] = (random.normal(size=5) @ columns[:, seen] + random.normal(size=filled)).tolist()
                 print(",".join(map(str, row)), file=file)
         return in_new_process(_complete_file, Path(folder, "wide.csv"))[0]
@@ -97,8 +105,10 @@ def wide(share):
 
 def long():
     """At the limits on filled cells and on parameters, with two lines to a row."""
-    random, lines = np.random.default_rng(0), np.arange(MAX_FILLED // 3 - 1)
-    users, items = lines % (MAX_PARAMETERS // 6 - 1001), lines % 1001
+    random = np.random.default_rng(0)
+    lines = np.arange(MAX_FILLED // 3 - 1)
+    users = lines % (MAX_PARAMETERS // 6 - 1001)
+    items = lines % 1001
     table = pd.DataFrame({"user": users, "item": items, "value": items % 3 + random.normal(size=len(lines))})
     with tempfile.TemporaryDirectory() as folder:
         table.to_csv(Path(folder, "long.csv"), index=False)

@@ -9,7 +9,8 @@ from curvrl.envs import Step, Worlds
 
 class Control(Worlds):
     def __init__(self, count, task):
-        self.count, self.task = count, task
+        self.count = count
+        self.task = task
         self._make(0)
         self.max_episode_steps, self.action_space = self._pool.config["max_episode_steps"], self._pool.action_space
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, self._flat(self._pool.reset()[0]).shape[1:])

@@ -18,8 +18,13 @@ from curvrl.runs.run import training
 from curvrl.runs.run.config import TrainConfig
 from curvrl.runs.run.evaluation import evaluate
 
-HOPPER, COURT, EPISODES = "HopperBulletEnv-v0", "curvrl/Basketball-v0", 20
-FIRST_STEPS, MOST_STEPS, FURTHER, GOAL = 250_000, 1_000_000, 2.0, 0.9
+HOPPER = "HopperBulletEnv-v0"
+COURT = "curvrl/Basketball-v0"
+EPISODES = 20
+FIRST_STEPS = 250_000
+MOST_STEPS = 1_000_000
+FURTHER = 2.0
+GOAL = 0.9
 ALONE = f"""
 import sys, gymnasium, onnxruntime
 session, env = onnxruntime.InferenceSession(sys.argv[1]), gymnasium.make("pybullet_envs_gymnasium:{HOPPER}")

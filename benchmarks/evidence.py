@@ -42,7 +42,8 @@ def sweep(study, method, env, steps, seeds, **settings):
 def compare(rows, figures, *flags):
     """The table of `curvrl compare` on the rows' training curves. `figures` names the plots to keep, by their axis."""
     with tempfile.TemporaryDirectory() as temporary:
-        runs, out = Path(temporary) / "runs", Path(temporary) / "comparison"
+        runs = Path(temporary) / "runs"
+        out = Path(temporary) / "comparison"
         for row in rows:
             with closing(EventWriter(runs / row["env"] / row["method"] / f"seed{row['seed']}")) as events:
                 for step, seconds, value in row["curve"]:

@@ -67,7 +67,9 @@ def asdl_trainer(model, lr):
         data_size=BATCH_SIZE, damping=1e-3, ema_decay=0.1, preconditioner_upd_interval=10
     )
     maker = asdl.KfacGradientMaker(model, config)
-    parameters, plain, rates = list(model.parameters()), [], [lr]
+    parameters = list(model.parameters())
+    plain = []
+    rates = [lr]
     precondition = maker.precondition
 
     def keep_plain_gradient():
@@ -92,7 +94,9 @@ def batches(data):
 
 
 def train(data, network, optimizer, lr, options, epochs):
-    started, model, accuracies = time.process_time(), build(network), []
+    started = time.process_time()
+    model = build(network)
+    accuracies = []
     step, end_epoch = trainer(model, optimizer, lr, options)
     for _ in range(epochs):
         for batch in batches(data):
@@ -106,7 +110,8 @@ def train(data, network, optimizer, lr, options, epochs):
 def step_milliseconds(data, network):
     times = {}
     for optimizer, options, untimed, timed in TIMED:
-        step, stream = trainer(build(network), optimizer, 1e-3, options)[0], batches(data)
+        step = trainer(build(network), optimizer, 1e-3, options)[0]
+        stream = batches(data)
         for count in (untimed, timed):
             started = time.process_time()
             for batch in itertools.islice(stream, count):
@@ -122,7 +127,8 @@ def run(parts, epochs, data):
         rows = [[name, *row["milliseconds"].values()] for name, row in times.items()]
         show(["milliseconds a step", *(case[0] for case in TIMED)], rows)
     for part in [part for part in parts if part != "time"]:
-        network, rows = "small" if part == "small" else "author", []
+        network = "small" if part == "small" else "author"
+        rows = []
         for name, lr, options in CASES[part]:
             key = {"network": network, "optimizer": name, "lr": lr, "options": options, "epochs": epochs}
             row = once("fashion", partial(train, data), **key)

@@ -21,7 +21,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
 
-EPISODES, TEST_SEED = 100, 10_000
+EPISODES = 100
+TEST_SEED = 10_000
 
 
 class SpeedLimit(gym.Wrapper):
@@ -49,16 +50,21 @@ class Upright(gym.Wrapper):
 
 def play(policy, world, episodes, seed=TEST_SEED):
     """The columns of so many episodes, and each one's return, cost and success."""
-    steps, totals = [], []
+    steps = []
+    totals = []
     with closing(world()) as env:
         for episode in range(episodes):
-            seen, total, is_over = env.reset(seed=seed + episode)[0], np.zeros(3), False
+            seen = env.reset(seed=seed + episode)[0]
+            total = np.zeros(3)
+            is_over = False
             while not is_over:
                 action = policy(seen)[0]
                 following, reward, *ends, info = env.step(action)
                 steps.append((seen, action, reward, *ends))
                 total += reward, info.get("cost", 0), 0
-                seen, is_over, total[2] = following, any(ends), info.get("is_success", 0)
+                seen = following
+                is_over = any(ends)
+                total[2] = info.get("is_success", 0)
             totals.append(total)
     names = ("observations", "actions", "rewards", "terminations", "truncations")
     return dict(zip(names, map(np.array, zip(*steps, strict=True)), strict=True)), np.mean(totals, 0).round(2)
@@ -76,7 +82,8 @@ def with_goals(world, steps, seed, workers=1):
 
 
 def clone(seed):
-    teacher, world = example("Swing", "goals.md")[0]().predict, partial(gym.make, "Pendulum-v1")
+    teacher = example("Swing", "goals.md")[0]().predict
+    world = partial(gym.make, "Pendulum-v1")
     shown, row = play(teacher, world, 20, 100 * seed)[0], {"teacher": play(teacher, world, EPISODES)[1][0]}
 
     def score(model):

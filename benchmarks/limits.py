@@ -19,7 +19,8 @@ WORLDS, STEPS = 8, 800  # of each process
 
 def physics(env):
     """`stepSimulation` alone."""
-    simulate, spent = pybullet.stepSimulation, []
+    simulate = pybullet.stepSimulation
+    spent = []
 
     def timed(world):
         started = time.perf_counter()

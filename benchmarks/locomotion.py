@@ -14,7 +14,8 @@ from record import ROBOTS, once, recorded, show
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 STEPS = 1_000_000
-OURS, PEER = "curvrl", "sb3-contrib TRPO"
+OURS = "curvrl"
+PEER = "sb3-contrib TRPO"
 
 
 def measure_peer(method, **run):
@@ -54,10 +55,12 @@ def share_alone(env, steps):
 
 def catching_up(env):
     """Our time to the training return that the peer ends with, as a share of the peer's whole run."""
-    rows, peer = recorded("locomotion", env=env), recorded("locomotion", env=env, method=PEER)
+    rows = recorded("locomotion", env=env)
+    peer = recorded("locomotion", env=env, method=PEER)
     final = np.mean([row["curve"][-1][2] for row in peer])
     figures = {"seconds": "walker-seconds.png"} if env == "Walker2DBulletEnv-v0" else {}
-    steps, seconds = reaching(rows, final, "steps", {}), reaching(timed_alike(rows), final, "seconds", figures)
+    steps = reaching(rows, final, "steps", {})
+    seconds = reaching(timed_alike(rows), final, "seconds", figures)
     return [env, final, f"{steps:.0f}", *share(seconds, peer), *share_alone(env, steps)]
 
 

@@ -36,7 +36,8 @@ def in_new_process(function, *arguments, every=0.5):
     """The function's result, and its processes' megabytes at intervals of `every` seconds."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         process = psutil.Process(pool.submit(os.getpid).result())
-        future, samples = pool.submit(function, *arguments), []
+        future = pool.submit(function, *arguments)
+        samples = []
         while wait([future], timeout=every).not_done:
             samples.append(family_megabytes(process))
         return future.result(), samples

@@ -26,17 +26,20 @@ from stable_baselines3.common.vec_env import VecNormalize
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
 
-EPISODES, FRAMES = 100, 4
+EPISODES = 100
+FRAMES = 4
 
 
 class Cue(gym.Env):
     """Shows one of two cues, and pays for naming it 20 steps later."""
 
-    observation_space, action_space = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(2)
+    observation_space = gym.spaces.Box(-1, 1, (2,))
+    action_space = gym.spaces.Discrete(2)
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
-        self.cue, self.age = self.np_random.integers(2), 0
+        self.cue = self.np_random.integers(2)
+        self.age = 0
         return np.float32([2 * self.cue - 1, 0]), {}
 
     def step(self, action):
@@ -83,7 +86,8 @@ def make(method, task, seed, workers=1):
 
 
 def train(method, task, seed):
-    started, model = time.process_time(), make(method, task, seed)
+    started = time.process_time()
+    model = make(method, task, seed)
     model.learn(TASKS[task][1])
     seconds = time.process_time() - started
     with closing(model.get_env()) as env:
@@ -104,7 +108,9 @@ def peer():
 
 def base_stock_profit(kind, rule, episodes, first_seed):
     """Whenever stock and orders come to `low` or less, they are topped up to `high` from the one supplier."""
-    shop, profit, (supplier, low, high) = kind(), 0, rule
+    shop = kind()
+    profit = 0
+    (supplier, low, high) = rule
     for seed in range(first_seed, first_seed + episodes):
         shop.reset(seed=seed)
         for _ in range(100):
@@ -153,7 +159,8 @@ def speed():
             env = make_vec_env(lambda: wrap(example("Shop", "spaces.md")[0]()), 16, 0, env_kwargs=limit)
             return TRPO("MlpPolicy", env, seed=0)
 
-        limit, models = {"max_episode_steps": 100}, {"nested": lambda env: env, "flat": FlattenObservation}
+        limit = {"max_episode_steps": 100}
+        models = {"nested": lambda env: env, "flat": FlattenObservation}
         return _rates({name: model(wrap) for name, wrap in models.items()}, dict.fromkeys(models, 40_960))
 
     for task in list(TASKS)[:3]:

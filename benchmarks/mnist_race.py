@@ -42,18 +42,23 @@ GRIDS = {
 # kfac's defaults were chosen on the same split, so AdamW gets more points to make up for that.
 POINTS = {"kfac": 16, "adamw": 64}
 EPOCHS = {"kfac": (1, 1.25, 1.5, 2, 4), "adamw": (2, 2.25, 2.5, 3, 4, 8)}
-TUNING_SECONDS, FINALISTS, SEEDS = 1, 4, range(10, 15)
+TUNING_SECONDS = 1
+FINALISTS = 4
+SEEDS = range(10, 15)
 
 
 def train(data, optimizer, options, epochs, seed):
     torch.manual_seed(seed)
-    network, options = make_network("mnist", 28), dict(options)
+    network = make_network("mnist", 28)
+    options = dict(options)
     size, lr, power = (options.pop(name) for name in ("batch_size", "lr", "decay_power"))
     steps = round(epochs * len(data.train_labels) / size)
     if optimizer == "kfac":
-        stepper, warm_up = NaturalGradient(network, "kfac", lr, provider_options=options), 1
+        stepper = NaturalGradient(network, "kfac", lr, provider_options=options)
+        warm_up = 1
     else:
-        betas, warm_up = (options.pop("beta1"), options.pop("beta2")), 0.05 * steps
+        betas = (options.pop("beta1"), options.pop("beta2"))
+        warm_up = 0.05 * steps
         stepper = torch.optim.AdamW(network.parameters(), lr, betas, fused=True, **options)
 
     def closure(images, labels):
@@ -75,7 +80,8 @@ def train(data, optimizer, options, epochs, seed):
 
 
 def tune(data, optimizer):
-    images, labels = data.train_images, data.train_labels
+    images = data.train_images
+    labels = data.train_labels
     split = Dataset(images[:50_000], labels[:50_000], images[50_000:], labels[50_000:])
 
     grid = GRIDS[optimizer]
@@ -107,7 +113,8 @@ def main(data_dir: Path | None = None):
         runs[name, epochs].append(once("mnist-race", partial(train, data), **key))
     rows = []
     for case, own in runs.items():
-        scores, seconds = [100 * run["accuracy"] for run in own], np.median([run["seconds"] for run in own])
+        scores = [100 * run["accuracy"] for run in own]
+        seconds = np.median([run["seconds"] for run in own])
         rows.append([*case, f"{np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f}", f"{seconds:.2f}"])
     show(["optimizer", "epochs", "test accuracy", "seconds"], rows)
 

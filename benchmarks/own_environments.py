@@ -17,7 +17,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
 
-STEPS, MINIGRID_STEPS = 100_000, 40_000
+STEPS = 100_000
+MINIGRID_STEPS = 40_000
 VECTORS = {
     "gymnasium.make_vec": lambda seed: gym.make_vec("CartPole-v1", 16),
     "envpool": lambda seed: envpool.make_gymnasium("CartPole-v1", num_envs=16, seed=seed, num_threads=1),

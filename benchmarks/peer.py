@@ -52,7 +52,8 @@ def peer_summary(env, seed, steps, vec_env_cls=DummyVecEnv):
     with tempfile.TemporaryDirectory() as logs:
         started = time.monotonic()
         model = make_peer("trpo", env, seed, vec_env_cls, tensorboard_log=logs).learn(steps)
-        seconds, curve = time.monotonic() - started, thinned_curve(Path(model.logger.dir))
+        seconds = time.monotonic() - started
+        curve = thinned_curve(Path(model.logger.dir))
     mean, std = evaluated(model, env, seed)
     return {"mean_return": mean, "std_return": std, "seconds": round(seconds, 1), "curve": curve}
 

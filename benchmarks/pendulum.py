@@ -16,7 +16,9 @@ from curvrl.agents import TRPO
 
 def pendulum(seed):
     """Until 20 episodes score -200."""
-    model, test, seconds = TRPO("MlpPolicy", "Pendulum-v1", seed=seed), make_vec_env("Pendulum-v1", 20), 0
+    model = TRPO("MlpPolicy", "Pendulum-v1", seed=seed)
+    test = make_vec_env("Pendulum-v1", 20)
+    seconds = 0
     while model.num_timesteps < 20_000 and (test.seed(0) and evaluate_policy(model, test, 20)[0] < -200):
         started = time.perf_counter()
         model.learn(400, reset_num_timesteps=False)

@@ -17,7 +17,8 @@ from torch import nn
 
 from curvrl.optim import NaturalGradient
 
-TARGET, SEEDS = 1e-4, range(10, 15)
+TARGET = 1e-4
+SEEDS = range(10, 15)
 CANDIDATES = {
     "line-search": [{"tolerance": share} for share in (3e-4, 1e-3, 3e-3)],
     "adam": [{"lr": lr} for lr in (0.003, 0.01, 0.03)],
@@ -33,14 +34,17 @@ def make_problem(seed):
     torch.manual_seed(seed)
     network = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
     inside = torch.quasirandom.SobolEngine(2, scramble=True, seed=seed).draw(400).requires_grad_()
-    along, zeros = torch.arange(25) / 25, torch.zeros(25)
+    along = torch.arange(25) / 25
+    zeros = torch.zeros(25)
     edge = torch.cat([torch.stack([along, zeros], 1), torch.stack([zeros + 1, along], 1)])
-    edge, source = torch.cat([edge, 1 - edge]), 2 * math.pi**2 * solution(inside.detach())
+    edge = torch.cat([edge, 1 - edge])
+    source = 2 * math.pi**2 * solution(inside.detach())
 
     def closure():
         (slope,) = torch.autograd.grad(network(inside).sum(), inside, create_graph=True)
         bends = [torch.autograd.grad(slope[:, i].sum(), inside, create_graph=True)[0][:, i] for i in range(2)]
-        residual, boundary = sum(bends) + source, network(edge)
+        residual = sum(bends) + source
+        boundary = network(edge)
         return residual.square().mean() + 100 * boundary.square().mean(), (residual, boundary)
 
     return network, closure
@@ -78,7 +82,9 @@ def solve(method, options, seed, seconds):
     network, closure = make_problem(seed)
     step = make_step(method, options, network, closure)
     points = torch.rand(4000, 2)
-    spent, least, reached = 0.0, math.inf, {}
+    spent = 0.0
+    least = math.inf
+    reached = {}
     while spent < seconds and least > TARGET:
         started = time.process_time()
         step(spent / seconds)

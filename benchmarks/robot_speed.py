@@ -20,13 +20,15 @@ from examples import play_at_random
 from curvrl.envs import RobotWorlds, make_vec_env
 
 ASSETS = Path(gym.__file__).parent / "envs" / "mujoco" / "assets"
-WORLDS, STEPS = 16, 32
+WORLDS = 16
+STEPS = 32
 
 
 class Hopper(RobotWorlds):
     """Gymnasium's Hopper-v5."""
 
-    model, substeps = ASSETS / "hopper.xml", 4
+    model = ASSETS / "hopper.xml"
+    substeps = 4
 
     def start(self, world, random):
         batch = self.mujoco_batch()
@@ -48,7 +50,8 @@ class Hopper(RobotWorlds):
 class Ant(RobotWorlds):
     """Gymnasium's Ant-v5, without the contact forces."""
 
-    model, substeps = ASSETS / "ant.xml", 5
+    model = ASSETS / "ant.xml"
+    substeps = 5
 
     def start(self, world, random):
         batch = self.mujoco_batch()

@@ -46,23 +46,23 @@ class Control(gym.Env):
 
 
 def timed(model, steps):
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall = time.perf_counter()
+    cpu = time.process_time()
     model.learn(steps, reset_num_timesteps=False)
     return time.perf_counter() - wall, time.process_time() - cpu
 
 
 def rates(model, first_steps, steps):
-    first, (wall, cpu) = timed(model, first_steps)[0], np.median([timed(model, steps) for _ in range(3)], 0)
+    first = timed(model, first_steps)[0]
+    (wall, cpu) = np.median([timed(model, steps) for _ in range(3)], 0)
     compiling = first - wall * first_steps / steps
     return {"rate": round(steps / wall), "cpu_rate": round(steps / cpu), "compiling_seconds": round(compiling, 1)}
 
 
 def pendulum(seed):
     """With rl-zoo3's rate for it, until 20 episodes score -200."""
-    model, test = (
-        SAC("MlpPolicy", "Pendulum-v1", learning_rate=1e-3, seed=seed, **FUSED),
-        make_vec_env("Pendulum-v1", 20),
-    )
+    model = SAC("MlpPolicy", "Pendulum-v1", learning_rate=1e-3, seed=seed, **FUSED)
+    test = make_vec_env("Pendulum-v1", 20)
     timed(model, 128)
     seconds = np.zeros(2)
     while model.num_timesteps < 20_000 and (test.seed(0) and evaluate_policy(model, test, 20)[0] < -200):

@@ -32,7 +32,9 @@ def fisher():
     policy = model.policy
     observations = torch.randn(2048, *policy.observation_space.shape)
     actor = linearise(model.trainer.policy, model.trainer.policy.inputs(observations.numpy(), None))
-    ours, parameters, vector = actor.fisher_of(None), actor.layout.parameters, torch.randn(len(actor.params))
+    ours = actor.fisher_of(None)
+    parameters = actor.layout.parameters
+    vector = torch.randn(len(actor.params))
     new = policy.get_distribution(observations).distribution
     old = torch.distributions.Normal(new.loc.detach(), new.scale.detach())
     kl = torch.distributions.kl_divergence(old, new).sum(1).mean()
@@ -81,7 +83,8 @@ def batch():
 class Static(Worlds):
     """Noise that costs next to nothing to make."""
 
-    action_space, max_episode_steps = Box(-1, 1, (6,)), 100
+    action_space = Box(-1, 1, (6,))
+    max_episode_steps = 100
 
     def __init__(self, count, width):
         self.count, self.observation_space, self.age = count, Box(-np.inf, np.inf, (width,)), 0

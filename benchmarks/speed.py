@@ -28,8 +28,12 @@ from record import ROBOTS, once, show
 from curvrl.runs.compare.curves import read_curve
 
 REPEATS = 3
-STEPS, SHORTER_STEPS, PEER_STEPS, TRIAL_STEPS = 300_000, 200_000, 8192, 2048
-HOPPER, HERE = ROBOTS[0], Path(__file__).resolve().parents[1]
+STEPS = 300_000
+SHORTER_STEPS = 200_000
+PEER_STEPS = 8192
+TRIAL_STEPS = 2048
+HOPPER = ROBOTS[0]
+HERE = Path(__file__).resolve().parents[1]
 WITH_PEERS = (HOPPER, "HalfCheetah-v5", "CartPole-v1")
 WAYS = list(itertools.product((2, 16, 64), (False, True)))  # environments, and whether each has a process
 
@@ -42,7 +46,10 @@ def command(env, steps, seed, checkout=HERE, flags="", goal=None):
     """
     line = f"-m curvrl train --env {env} --steps {steps} --seed {seed} --eval-episodes 0 --out run {flags}".split()
     with tempfile.TemporaryDirectory() as folder:
-        started, megabytes, busy, used = time.perf_counter(), 0, [], sum(os.times()[2:4])
+        started = time.perf_counter()
+        megabytes = 0
+        busy = []
+        used = sum(os.times()[2:4])
         variables = {**os.environ, "PYTHONPATH": str(checkout)}
         process = subprocess.Popen([sys.executable, *line], cwd=folder, env=variables, stdout=subprocess.DEVNULL)
         while process.poll() is None:
@@ -55,7 +62,8 @@ def command(env, steps, seed, checkout=HERE, flags="", goal=None):
                 process.wait(1)
         if process.returncode:
             raise SystemExit(process.returncode)
-        seconds, status = time.perf_counter() - started, json.loads(Path(folder, "run", "status.json").read_bytes())
+        seconds = time.perf_counter() - started
+        status = json.loads(Path(folder, "run", "status.json").read_bytes())
         curve = read_curve(Path(folder, "run"), "rollout/ep_rew_mean")
     arrivals = seconds - status["seconds"] + curve.seconds[curve.values >= goal] if goal else ()
     times = {"rate": seconds, "training_rate": status["seconds"], "cpu_rate": sum(os.times()[2:4]) - used}
@@ -84,7 +92,8 @@ def peer_rates(env, seed, trials, steps):
 
 def measure(env, steps, with_peers):
     """They take turns, so that a change in the machine's pace hits all alike."""
-    row, peers = {"rates": defaultdict(list), "megabytes": 0}, {}
+    row = {"rates": defaultdict(list), "megabytes": 0}
+    peers = {}
     if with_peers:  # they collect alike, so the way that is best for one is best for the other
         tried = in_new_process(peer_rates, env, 0, [("trpo", *way) for way in WAYS], TRIAL_STEPS)[0]
         row["trials"] = [[*way, rate] for way, rate in zip(WAYS, tried, strict=True)]

@@ -26,7 +26,8 @@ from record import once, show
 from curvrl.envs import make_vec_env
 
 HERE = Path(__file__).resolve().parent
-SEEDS, EPISODES = (100, 101, 102), 20
+SEEDS = (100, 101, 102)
+EPISODES = 20
 #: The steps and the reference. For these, the best of SAC, TD-MPC2 and DreamerV3 at as many steps, from Hansen et al.
 CONTROL = {
     "WalkerWalk": (100_000, 962),

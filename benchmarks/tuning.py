@@ -20,7 +20,8 @@ POOR = {"target_kl": 1e-4, "gamma": 0.5, "learning_rate": 1e-5}
 
 def measure(env, steps, trials):
     with tempfile.TemporaryDirectory() as temporary:
-        folder, out = Path(temporary), Path(temporary, "out")
+        folder = Path(temporary)
+        out = Path(temporary, "out")
         write_settings(folder / "poor.yaml", POOR)
         flags = f"--env {env} --config poor.yaml --steps {steps} --trials {trials} --finalists 1 --jobs 1 --workers 1"
         command = [sys.executable, "-m", "curvrl", "tune", *flags.split(), "--out", "out"]
@@ -28,7 +29,8 @@ def measure(env, steps, trials):
             while first.poll() is None and not (out / f"trials/{trials // 2:03d}" / LATEST).exists():
                 time.sleep(0.1)
             first.kill()
-        drawn, ended = _draws(out), _ends(out)
+        drawn = _draws(out)
+        ended = _ends(out)
         subprocess.run(command, cwd=folder, check=True)
         return {
             "trials_run": len(list(out.glob("trials/*"))),

@@ -23,7 +23,8 @@ def require(condition: object, message: str) -> None:
 
 def explain(error: BaseException) -> str:
     """A message that is never empty. Errors other than ours are named by their class."""
-    name, text = type(error).__name__, str(error).strip()
+    name = type(error).__name__
+    text = str(error).strip()
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}."
     if text and isinstance(error, UserError | TrainingError):

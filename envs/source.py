@@ -56,7 +56,8 @@ class Source(Settings):
 
     def with_typed(self, typed: Mapping[str, Any]) -> "Source":
         """Checked, under what the user has just given. Another environment keeps the wrappers, but not the options."""
-        values, given = self.plain(), Source.parse({"env": self.env, **typed}).plain()
+        values = self.plain()
+        given = Source.parse({"env": self.env, **typed}).plain()
         typed = {name: given[name] for name in typed}
         options = values["env_options"] if is_same_name(given["env"], self.env) else {}
         values |= typed | {"env_options": options | given["env_options"]}

@@ -69,7 +69,8 @@ def classify(settings: Classify, folder: Path, progress: Progress) -> Report:
         events.add_settings(flat_settings(settings.model_dump(mode="json", exclude={"data_dir"})))
         seconds = 0.0
         for epoch in range(settings.epochs):
-            started, losses = time.perf_counter(), []
+            started = time.perf_counter()
+            losses = []
             for batch in shuffled_batches(len(data.train_labels), settings.batch_size):
                 losses.append(step(data.train_images[batch], data.train_labels[batch]))
                 progress(epoch * batches + len(losses), settings.epochs * batches)
@@ -115,7 +116,8 @@ def make_trainer(
     settings: Classify, network: nn.Module, batches: int
 ) -> tuple[Callable[[Tensor, Tensor], Tensor], Callable[[], dict[str, float]]]:
     """A function that takes a step and returns its loss, and one that ends an epoch and returns what to log."""
-    name, lr = settings.optimizer, settings.lr or _default_rate(settings.optimizer, settings.batch_size)
+    name = settings.optimizer
+    lr = settings.lr or _default_rate(settings.optimizer, settings.batch_size)
     if name in _FIRST_ORDER:
         optimizer = _FIRST_ORDER[name](network.parameters(), lr)
     else:

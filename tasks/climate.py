@@ -26,7 +26,10 @@ class Climate(TaskSettings):
 
 def climate(settings: Climate, folder: Path, progress: Progress) -> Report:
     matrices = load_climate(settings.data_dir)
-    forecasts, back_tests, lines, rows = {}, {}, {}, []
+    forecasts = {}
+    back_tests = {}
+    lines = {}
+    rows = []
     for done, (scenario, matrix) in enumerate(matrices.items()):
         progress(2 * done, 2 * len(matrices))
         forecasts[scenario] = estimate(matrix, settings)
@@ -80,7 +83,8 @@ def estimate(matrix: np.ndarray, settings: Climate) -> np.ndarray:
     lines = straight_lines(matrix)
     seasons = _past_seasons(matrix - lines)
     completion = complete(seasons.remove(matrix - lines), settings.rank, holdout=0, seed=settings.seed)
-    rows, months = np.arange(len(matrix))[:, None], np.arange(len(YEARS))
+    rows = np.arange(len(matrix))[:, None]
+    months = np.arange(len(YEARS))
     return lines + seasons.restore(completion.predict(rows, months))
 
 
@@ -100,7 +104,8 @@ def _plot_inputs(matrices: dict[str, np.ndarray], path: Path) -> None:
         observed.set(title="observed temperature anomaly", ylabel="°C")
         for panel, rows, name in zip(modelled, (AIR, SEA), ("air", "sea surface"), strict=True):
             for colour, (scenario, matrix) in zip(COLOURS, matrices.items(), strict=False):
-                models, is_past = _yearly(matrix[rows]).T, years <= BACK_TEST_YEAR
+                models = _yearly(matrix[rows]).T
+                is_past = years <= BACK_TEST_YEAR
                 panel.plot(years[is_past], models[is_past], "-", color="black", linewidth=0.6)
                 panel.plot(years[~is_past], models[~is_past], "-", color=colour, linewidth=0.6)[0].set_label(scenario)
             panel.set(title=f"{name} temperature of six models", ylabel="K")
@@ -110,7 +115,8 @@ def _plot_inputs(matrices: dict[str, np.ndarray], path: Path) -> None:
 def _plot_estimates(
     matrices: dict[str, np.ndarray], estimates: dict[str, np.ndarray], years: slice, path: Path
 ) -> None:
-    observed, middles = next(iter(matrices.values())), YEARS[6::12][years]
+    observed = next(iter(matrices.values()))
+    middles = YEARS[6::12][years]
     with panels(path, 1, 3) as axes:
         for panel, (row, name) in zip(axes, _FORECAST.items(), strict=True):
             panel.scatter(YEARS, observed[row], 4, "grey", alpha=0.4, label="observed months")

@@ -10,7 +10,11 @@ from curvrl.tasks.downloads import fetch
 
 SCENARIOS = ("RCP 4.5", "RCP 8.5")
 YEARS = 1900 + np.arange(201 * 12) / 12
-TEMPERATURE, AIR, SEA, COST, DEATHS = 0, slice(1, 7), slice(7, 13), 13, 14
+TEMPERATURE = 0
+AIR = slice(1, 7)
+SEA = slice(7, 13)
+COST = 13
+DEATHS = 14
 MODELS = slice(AIR.start, SEA.stop)
 _ROWS = 15
 _ADDRESS = (
@@ -67,7 +71,8 @@ class Seasons:
     @staticmethod
     def of(matrix: np.ndarray) -> "Seasons":
         by_year = matrix.reshape(len(matrix), -1, 12)
-        counts, overall = (~np.isnan(by_year)).sum(1), np.nanmean(matrix, 1, keepdims=True)
+        counts = (~np.isnan(by_year)).sum(1)
+        overall = np.nanmean(matrix, 1, keepdims=True)
         monthly = np.nansum(by_year, 1) / np.maximum(counts, 1)
         means = _every_year(np.where(counts > 0, monthly, overall))  # a calendar month may have seen no disaster
         return Seasons(means, np.nanstd(matrix - means, axis=1, keepdims=True))

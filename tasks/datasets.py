@@ -79,7 +79,8 @@ def _digits() -> list[_Split]:
 
 
 def _read_idx_pair(image_path: Path, label_path: Path) -> _Split:
-    images, labels = _read_idx(image_path, 3), _read_idx(label_path, 1)
+    images = _read_idx(image_path, 3)
+    labels = _read_idx(label_path, 1)
     require(
         0 < len(images) == len(labels) and labels.max() < 10,
         f"{label_path} must hold a label from 0 to 9 for each of the {len(images)} images in {image_path.name}.",
@@ -103,7 +104,8 @@ def _read_idx(path: Path, dimensions: int) -> np.ndarray:
 def _read_svhn(path: Path) -> _Split:
     try:
         contents = scipy.io.loadmat(path)
-        images, labels = contents["X"], contents["y"].ravel()
+        images = contents["X"]
+        labels = contents["y"].ravel()
     except (scipy.io.matlab.MatReadError, IndexError, KeyError, OSError, ValueError) as error:
         raise UserError(f"{path} is not a MATLAB file with SVHN's X and y ({error}). Download it again.") from error
     require(images.shape == (32, 32, 3, len(labels)), f"X in {path} must have the shape 32 x 32 x 3 x N.")

@@ -35,7 +35,9 @@ def gauss_newton(model, inputs, loss_of, flat=None):
 
 def shrinkage(matrix, n):
     """Equation 23 of Chen et al. (2010)."""
-    p, trace, squares = len(matrix), matrix.trace(), (matrix @ matrix).trace()
+    p = len(matrix)
+    trace = matrix.trace()
+    squares = (matrix @ matrix).trace()
     return min(1.0, float(((1 - 2 / p) * squares + trace**2) / ((n + 1 - 2 / p) * (squares - trace**2 / p))))
 
 

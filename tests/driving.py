@@ -28,7 +28,9 @@ class Watching(BaseCallback):
 class AtRolloutEnd(BaseCallback):
     def __init__(self, function, needs_each_step=False):
         super().__init__()
-        self.function, self.needs_each_step, self.results = function, needs_each_step, []
+        self.function = function
+        self.needs_each_step = needs_each_step
+        self.results = []
 
     def _on_rollout_end(self):
         self.results.append(self.function(self))

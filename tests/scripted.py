@@ -8,7 +8,8 @@ from curvrl.envs.pool.rollout import Plan
 
 class _Actor:
     def __init__(self, space, choose):
-        self.parts, self.choose = ActionParts(space), choose
+        self.parts = ActionParts(space)
+        self.choose = choose
 
     def act(self, observations, state, noise, masks):
         actions = self.choose(observations, masks)

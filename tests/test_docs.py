@@ -23,7 +23,9 @@ def test_the_python_examples_run(page, curvrl, monkeypatch):
     if page == "deploying.md":
         for command in blocks(page, "sh")[0].splitlines():
             curvrl(command.removeprefix("curvrl ").replace("--steps 100000", "--steps 1 --workers 1"))
-    learn, imitate, names = Agent.learn, Agent.imitate, {"__name__": "__main__"}
+    learn = Agent.learn
+    imitate = Agent.imitate
+    names = {"__name__": "__main__"}
     # One update shows that an example works, but a replay buffer must fill first.
     few = 1500 if page in ("goals.md", "extending.md") else 1
     if page != "providers.md":

@@ -60,7 +60,10 @@ class Clock(gym.Env):
     observation_space = spaces.Box(-9, 9, (1,))
 
     def __init__(self, ending="truncated", fault=None, fail_at=0):
-        self.ending, self.fault, self.fail_at, self.steps = ending, fault, fail_at, 0
+        self.ending = ending
+        self.fault = fault
+        self.fail_at = fail_at
+        self.steps = 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -103,11 +106,14 @@ class Point(gym.Env):
     observation_space = spaces.Box(-9, 9, (2,))
 
     def __init__(self, low=-1.0, high=1.0):
-        self.action_space, self.middle, self.width = spaces.Box(low, high, (2,)), (low + high) / 2, high - low
+        self.action_space = spaces.Box(low, high, (2,))
+        self.middle = (low + high) / 2
+        self.width = high - low
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.place, self.age = self.np_random.uniform(-1, 1, 2), 0
+        self.place = self.np_random.uniform(-1, 1, 2)
+        self.age = 0
         return self.place.astype(np.float32), {}
 
     def step(self, action):
@@ -126,20 +132,30 @@ class Costly(Point):
 class Points(Worlds):
     """`Point` in a batch, whose observations and rewards may be in other units, start at zero, or hold one outlier."""
 
-    action_space, max_episode_steps = spaces.Box(-1, 1, (2,)), 8
+    action_space = spaces.Box(-1, 1, (2,))
+    max_episode_steps = 8
 
     def __init__(self, count, seen=1.0, paid=1.0, quiet_until=0, outlier=None):
-        self.count, self.seen, self.paid, self.quiet_until, self.outlier = count, seen, paid, quiet_until, outlier
-        self.observation_space, self.steps = spaces.Box(-np.inf, np.inf, (2,)), 0
-        self.places, self.ages, self.random = np.zeros((count, 2)), np.zeros(count), np.random.default_rng(0)
+        self.count = count
+        self.seen = seen
+        self.paid = paid
+        self.quiet_until = quiet_until
+        self.outlier = outlier
+        self.observation_space = spaces.Box(-np.inf, np.inf, (2,))
+        self.steps = 0
+        self.places = np.zeros((count, 2))
+        self.ages = np.zeros(count)
+        self.random = np.random.default_rng(0)
 
     def reset(self, index, seed=None, options=None):
-        self.places[index], self.ages[index] = self.random.uniform(-1, 1, 2), 0
+        self.places[index] = self.random.uniform(-1, 1, 2)
+        self.ages[index] = 0
         return self.places[index] * self.seen * (self.steps >= self.quiet_until), {}
 
     def step(self, actions):
         self.places, self.ages, self.steps = self.places + actions / 2, self.ages + 1, self.steps + self.count
-        is_awake, is_wild = self.steps >= self.quiet_until, self.steps == 3 * self.count
+        is_awake = self.steps >= self.quiet_until
+        is_wild = self.steps == 3 * self.count
         seen = self.places * self.seen * is_awake + 1e6 * (is_wild and self.outlier == "seen")
         paid = (1 - np.linalg.norm(self.places, axis=1)) * self.paid * is_awake - 1e4 * (
             is_wild and self.outlier == "paid"
@@ -153,7 +169,8 @@ class Cards(gym.Env):
     observation_space = spaces.Discrete(3, start=-1)
 
     def __init__(self, hands=1, vector=False):
-        self.hands, self.vector = hands, vector
+        self.hands = hands
+        self.vector = vector
         self.action_space = (
             spaces.Discrete(4, start=5) if hands == 1 else spaces.MultiDiscrete([4] * hands, start=[5] * hands)
         )
@@ -180,7 +197,8 @@ class Anything(gym.Env):
     """Random observations of any space, in episodes of 5 steps. It refuses an action that is not in its space."""
 
     def __init__(self, observations, actions, masks=None):
-        self.observation_space, self.action_space = copy.deepcopy(observations), actions
+        self.observation_space = copy.deepcopy(observations)
+        self.action_space = actions
         if masks is not None:
             self.action_masks = lambda: masks
 
@@ -217,20 +235,26 @@ class Order(gym.Env):
 class Recall(Worlds):
     """Shows one of two cues, and pays for naming it `delay` steps later."""
 
-    observation_space, action_space = spaces.Box(-1, 1, (2,)), spaces.Discrete(2)
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Discrete(2)
 
     def __init__(self, count, delay=3):
-        self.count, self.delay, self.cues, self.ages = count, delay, np.zeros(count, int), np.zeros(count, int)
+        self.count = count
+        self.delay = delay
+        self.cues = np.zeros(count, int)
+        self.ages = np.zeros(count, int)
         self.random = [np.random.default_rng() for _ in range(count)]
 
     def reset(self, index, seed=None, options=None):
         self.random[index] = self.random[index] if seed is None else np.random.default_rng(seed)
-        self.cues[index], self.ages[index] = self.random[index].integers(2), 0
+        self.cues[index] = self.random[index].integers(2)
+        self.ages[index] = 0
         return np.float32([2 * self.cues[index] - 1, 0]), {}
 
     def step(self, actions):
         self.ages += 1
-        is_over, seen = self.ages > self.delay, np.column_stack([0 * self.ages, self.ages == self.delay])
+        is_over = self.ages > self.delay
+        seen = np.column_stack([0 * self.ages, self.ages == self.delay])
         return Step(seen, 1.0 * (is_over & (actions == self.cues)), is_over, np.zeros(self.count, bool))
 
 
@@ -278,7 +302,8 @@ class Counter(gym.Env):
 
 
 class Counters(Worlds):
-    observation_space, action_space = Counter.observation_space, Counter.action_space
+    observation_space = Counter.observation_space
+    action_space = Counter.action_space
 
     def __init__(self, count):
         self.count = count

@@ -11,7 +11,8 @@ class Spy(CG):
     """Keeps what it was last asked."""
 
     def direction(self, gradient, curvature):
-        self.gradient, self.curvature = gradient.clone(), curvature
+        self.gradient = gradient.clone()
+        self.curvature = curvature
         return super().direction(gradient, curvature)
 
 
@@ -19,7 +20,8 @@ class Counting(Provider):
     """A user's provider with an option and state."""
 
     def __init__(self, scale=1.0):
-        self.scale, self.calls = scale, 0
+        self.scale = scale
+        self.calls = 0
 
     def direction(self, gradient, curvature):
         self.calls += 1

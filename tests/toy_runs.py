@@ -20,7 +20,8 @@ def true_return(settings):
 
 def run(job, should_stop, workers):
     """Each start is listed in starts.txt. With KILL_IN set, the process dies in the middle of that folder's run."""
-    settings, total = DEFAULTS | job.settings, job.settings["steps"]
+    settings = DEFAULTS | job.settings
+    total = job.settings["steps"]
     with Path("starts.txt").open("a") as starts:
         print(job.folder.as_posix(), file=starts)
     job.folder.mkdir(parents=True, exist_ok=True)

@@ -125,7 +125,8 @@ class OffPolicyLearner(Learner):
 
         def total_loss(batch: Batch) -> tuple[Tensor, Tensors]:
             features = self.encoder(batch.obs)
-            totals, heads = [], []
+            totals = []
+            heads = []
             for network in networks:
                 outputs = network(features, batch.action)
                 losses.update(self.critic_losses(outputs, batch))
@@ -294,7 +295,8 @@ class OffPolicyLearner(Learner):
         obs, action, reward, next_obs, terminated, td_target = (
             column.flatten(0, 1).index_select(0, indices) for column in columns
         )
-        dynamics, random_features = self._network.dynamics_target, self._network.random_features
+        dynamics = self._network.dynamics_target
+        random_features = self._network.random_features
         whole = Batch(
             *(obs, action, reward, next_obs, terminated, td_target),
             dynamics_target=dynamics and dynamics(obs, next_obs, reward, self.constants.statistics_rate),

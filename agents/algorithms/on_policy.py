@@ -59,7 +59,8 @@ class OnPolicyLearner(Learner):
 
     def actor_objective(self, schedule: Schedule, rng: np.random.Generator) -> Objective:
         """The mean of the probability ratio times the advantage, over the newest rollout and any that are reused."""
-        policy, buffer = self.policy, self.buffer
+        policy = self.policy
+        buffer = self.buffer
         # Earlier rollouts would lack the user's edit.
         rollouts = [Runs.of(buffer, rows) for rows in buffer.recent[: -2 if self.given else None : -1]]
         batches = [actor_batch(policy, buffer, runs, schedule.recipe.sub_sampling_factor) for runs in rollouts]

@@ -10,7 +10,8 @@ from gymnasium import spaces
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.envs.worlds.batches import column, require_finite
 
-ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+ACHIEVED = "achieved_goal"
+DESIRED = "desired_goal"
 _FURTHEST = 64  # steps ahead
 _NO_WAY = 0.01  # of the mean way to a real goal
 

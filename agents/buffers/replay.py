@@ -97,7 +97,8 @@ class ReplayBuffer:
             row_bytes(observations, states, *told.values()),
         )
 
-        following, terminated = rows[1:].copy(), rollout.dones.copy()
+        following = rows[1:].copy()
+        terminated = rollout.dones.copy()
         following[ends] = finals
         terminated[ends] = [not is_cut(info) for _, _, info in rollout.endings]
         self.write(rows, observations=observations, states=states)
@@ -124,7 +125,8 @@ class ReplayBuffer:
         if wanted > self.capacity:
             kept = np.arange(self.first, self.total)
             old = {name: self.read(name, kept) for name in self.columns}
-            self.capacity, self.columns = wanted + (wanted // 8 if wanted > self.size else 0), {}
+            self.capacity = wanted + (wanted // 8 if wanted > self.size else 0)
+            self.columns = {}
             self.write(kept, **old)
         new = np.arange(max(self.total, total - self.capacity), total)
         self.write(new, gaps=np.zeros(len(new), np.int32))

@@ -84,7 +84,9 @@ def actor_batch(
     count = math.ceil(steps / _WINDOW)
     times = np.arange(count * math.ceil(steps / count)).reshape(count, -1).repeat(worlds, 0)
     at = np.minimum(times, steps - 1), np.broadcast_to(np.tile(np.arange(worlds), count)[:, None], times.shape)
-    rows, is_sample, starts = runs.rows[at], runs.is_step[at] & (times < steps), ~np.roll(runs.goes_on, 1, 0)[at]
+    rows = runs.rows[at]
+    is_sample = runs.is_step[at] & (times < steps)
+    starts = ~np.roll(runs.goes_on, 1, 0)[at]
     starts[:, 0] = False  # the stored state is already blank at an episode's start
     seen = each(
         lambda part: part.view(*rows.shape, *part.shape[1:]), policy.tensors(buffer.read("observations", rows.ravel()))

@@ -60,7 +60,8 @@ class Collector:
         watcher: Watcher | None,
     ) -> Rollout | None:
         """None if the watcher stops it."""
-        env, recipe = self.env, schedule.recipe
+        env = self.env
+        recipe = schedule.recipe
         actor = (
             policy.copy_actor()
             if policy.plain
@@ -75,7 +76,8 @@ class Collector:
             return self._step_through(plan(steps), watcher)
         if recipe.stagger and (env.time_limit or 0) > steps:
             env.stagger()
-        head, self._ahead = self._ahead, None
+        head = self._ahead
+        self._ahead = None
         if env.interruptions != self._resets or (head and len(head.noise) >= steps):  # someone has used the worlds
             head, self._resets, self.observations = None, env.interruptions, env.observations()
         rest = plan(steps - len(head.noise) if head else steps)
@@ -93,15 +95,19 @@ class Collector:
 
     def _step_through(self, plan: Plan, watcher: Watcher | None) -> Rollout | None:
         env, recording = self.env, Recording(plan, self.observations, self._state)
-        inner, is_ours = env.unwrapped, isinstance(env, ShardedVecEnv)
+        inner = env.unwrapped
+        is_ours = isinstance(env, ShardedVecEnv)
         for _ in range(len(plan.noise)):
-            legal, state = None, recording.state
+            legal = None
+            state = recording.state
             if self._is_masked:
                 legal = inner.action_masks() if isinstance(inner, ShardedVecEnv) else env.env_method("action_masks")
             taken = plan.actor.parts.listed(recording.act(legal))
             following, rewards, dones, infos = env.play_step(taken) if is_ours else env.step(taken)  # type: ignore[attr-defined]
             # An environment may reuse its arrays, and some give no infos until an episode ends.
-            following, rewards, dones = each(np.array, following), np.array(rewards, np.float32), np.array(dones, bool)
+            following = each(np.array, following)
+            rewards = np.array(rewards, np.float32)
+            dones = np.array(dones, bool)
             infos = [dict(info) for info in infos] if len(infos) == len(dones) else [{} for _ in dones]
             require_finite("reward", rewards)
             require_finite(
@@ -118,7 +124,8 @@ class Collector:
 
     def _retell(self, rollout: Rollout, watcher: Watcher | None) -> Rollout | None:
         """Steps that the workers played before anyone watched. Of their infos, only the episodes' last are known."""
-        endings, parts = {ending[:2]: ending[2] for ending in rollout.endings}, ActionParts(self.env.action_space)
+        endings = {ending[:2]: ending[2] for ending in rollout.endings}
+        parts = ActionParts(self.env.action_space)
         for step, dones in enumerate(rollout.dones if watcher else ()):
             before, following = (each(lambda part, at=at: part[at], rollout.observations) for at in (step, step + 1))
             acted = rollout.states[step], rollout.actions[step], rollout.log_probs[step]
@@ -129,5 +136,6 @@ class Collector:
         return self._after(rollout)
 
     def _after(self, rollout: Rollout) -> Rollout:
-        self.observations, self._state = rollout.last_observations, rollout.last_state
+        self.observations = rollout.last_observations
+        self._state = rollout.last_state
         return rollout

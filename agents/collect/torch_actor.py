@@ -15,13 +15,17 @@ class TorchActor:
     """It acts through the policy's own `forward`, with a generator that nobody else's draws can disturb."""
 
     def __init__(self, policy: Policy, sde_sample_freq: int, seed: int) -> None:
-        self.parts, self._policy, self._frequency, self._steps = policy.parts, policy, sde_sample_freq, 0
+        self.parts = policy.parts
+        self._policy = policy
+        self._frequency = sde_sample_freq
+        self._steps = 0
         self._generator = torch.Generator().manual_seed(seed).get_state()
 
     @torch.no_grad()
     def act(self, observations: Any, state: np.ndarray, noise: np.ndarray, masks: Any) -> tuple[Any, ...]:
         """As `Actor.act`, with the log-probabilities in the place of the outputs."""
-        policy, others = self._policy, torch.get_rng_state()
+        policy = self._policy
+        others = torch.get_rng_state()
         torch.set_rng_state(self._generator)
         try:
             with policy.remembering(state) as states:
@@ -38,7 +42,8 @@ class TorchActor:
         return outputs
 
     def _sample(self, inputs: Any, noise: np.ndarray, masks: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        network, head = self._policy.network, self._policy.head
+        network = self._policy.network
+        head = self._policy.head
         if network.use_sde and (self._steps % self._frequency if self._frequency > 0 else self._steps) == 0:
             network.reset_noise(len(noise))
         if masks is not None:

@@ -77,7 +77,8 @@ def damage_named(name: object, kind: str = "a curvrl checkpoint") -> Iterator[No
 
 
 def checked_zip(file: IO[bytes]) -> zipfile.ZipFile:
-    archive, size = zipfile.ZipFile(file), file.seek(0, io.SEEK_END)
+    archive = zipfile.ZipFile(file)
+    size = file.seek(0, io.SEEK_END)
     if sum(entry.file_size for entry in archive.infolist()) > _MOST_GROWTH * size + _SMALL:
         raise ValueError("It unpacks to far more than its size.")
     return archive

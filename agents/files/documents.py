@@ -73,7 +73,8 @@ def read_document(path: Any, env: Any = None) -> dict[str, Any]:
                 may_pickle(path),
                 f"{path} is a zip of SB3's, which holds pickles, and not the checkpoint that its name says.",
             )
-            version, document = None, read_sb3_zip(archive)
+            version = None
+            document = read_sb3_zip(archive)
             newest = document.get("_format_version", 1)
         require(newest <= FORMAT, f"{path} is in format {newest}, from a newer curvrl. Upgrade curvrl to read it.")
         require(may_pickle(path) or not pickles_in(document), f"{path} holds a pickle, which a checkpoint never does.")
@@ -114,7 +115,9 @@ def write_model(agent: Algorithm, path: Any, exclude: Iterable[str], include: It
 
 def restore(kind: type[A], document: dict[str, Any], path: Any, device: Any, keeps_provider: bool = True) -> A:
     """The agent, with no environment yet. That of a run is made when it is first needed."""
-    config, state, model = document["config"], document["agent"], document.get("model") or {}
+    config = document["config"]
+    state = document["agent"]
+    model = document.get("model") or {}
     with damage_named(path):
         raw, actions = map(decode_space, state["spaces"])
         name = model.get("policy_class") or ("CnnPolicy" if fits_cnn(raw) else "MlpPolicy")
@@ -135,14 +138,18 @@ def restore(kind: type[A], document: dict[str, Any], path: Any, device: Any, kee
         turned = {key: channels_first(part) for key, part in raw.items()} if isinstance(raw, spaces.Dict) else None
         agent.observation_space = channels_first(raw) if turned is None else spaces.Dict(list(turned.items()))
         agent.action_space, agent.surroundings, agent.seed = actions, Surroundings(raw, **around), config.get("seed")
-        agent._makes_worlds, agent._provider, agent._saved_recipe = model.get("makes_worlds", True), provider, recipe
+        agent._makes_worlds = model.get("makes_worlds", True)
+        agent._provider = provider
+        agent._saved_recipe = recipe
         agent.n_envs, env = 1 if agent._makes_worlds else recipe.n_envs, vars(agent).pop("env")
-        agent.env, agent._given = None, {}
+        agent.env = None
+        agent._given = {}
         agent._setup_model()
         saved = state["provider"] if keeps_provider else None
         agent._load_state(state | {"provider": saved or agent.trainer.natural_step.state_dict()})
         if "env" in config:
-            agent.source, agent._run = Source.from_file(config, path if isinstance(path, Path) else None), config
+            agent.source = Source.from_file(config, path if isinstance(path, Path) else None)
+            agent._run = config
         if not all(own.isfinite().all() for own in agent.policy.parameters()):
             raise ValueError("Its weights are not finite.")
     if env is not None:  # it was saved with include=["env"]
@@ -157,7 +164,8 @@ def for_acting(kind: type[A], path: Any, may_stack: bool = False) -> A:
     """
     path = locate(path)
     document = without_training_code(read_document(path))
-    config, model = document["config"], document.get("model") or {}
+    config = document["config"]
+    model = document.get("model") or {}
     config |= {name: 0.01 for name in ("learning_rate", "target_kl") if isinstance(config.get(name), Pickled)}
     model |= {"attributes": {}, "rollout_buffer_class": None, "rollout_buffer_kwargs": None}
     for own in pickles_in(model):
@@ -200,7 +208,9 @@ def may_pickle(path: Any) -> bool:
 
 def _check_sizes(document: dict[str, Any]) -> None:
     """The networks are made before their weights are read, so the config must not ask for more than the file holds."""
-    config, state, model = document["config"], document["agent"], document.get("model") or {}
+    config = document["config"]
+    state = document["agent"]
+    model = document.get("model") or {}
     held = sum(own.numel() for own in state["policy"].values())
     arguments = model.get("policy_kwargs") or {}
     if (

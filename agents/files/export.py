@@ -84,12 +84,17 @@ class _Graph(nn.Module):
 
     def __init__(self, policy: Policy, around: Surroundings) -> None:
         super().__init__()
-        self.network, self.policy, self.around = policy.network, policy, around
+        self.network = policy.network
+        self.policy = policy
+        self.around = around
         has_outer = around.outer and around.outer["observations"] != {}
         self.outer = as_normaliser(around.outer, policy) if around.outer and has_outer else None
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        policy, parts, given, count = self.policy, self.policy.parts, iter(inputs), inputs[0].shape[0]
+        policy = self.policy
+        parts = self.policy.parts
+        given = iter(inputs)
+        count = inputs[0].shape[0]
         seen: dict[Any, Tensor] = {}
         for (_, raw), (key, wanted), is_hidden in zip(
             leaves(self.around.raw_space), keyed(self.network.observation_space), policy.is_hidden, strict=True
@@ -164,7 +169,8 @@ def _in_space(values: Tensor, space: Any, counts_from_zero: bool = False) -> Ten
         return (values.round().long() + torch.as_tensor(start).long()).to(
             torch.as_tensor(np.zeros((), space.dtype)).dtype
         )
-    low, high = space.low.astype(np.float32), space.high.astype(np.float32)
+    low = space.low.astype(np.float32)
+    high = space.high.astype(np.float32)
     low, high = (
         np.where(low < space.low, np.nextafter(low, high), low),
         np.where(high > space.high, np.nextafter(high, low), high),
@@ -175,7 +181,9 @@ def _in_space(values: Tensor, space: Any, counts_from_zero: bool = False) -> Ten
 
 def _examples(policy: Policy, around: Surroundings) -> tuple[Any, dict[str, np.ndarray]]:
     """Observations, and the graph's inputs for them: with masks that allow some action, and a state."""
-    random, parts, inputs = np.random.default_rng(0), [], dict[str, np.ndarray]()
+    random = np.random.default_rng(0)
+    parts = []
+    inputs = dict[str, np.ndarray]()
     for (path, space), is_hidden in zip(leaves(deepcopy(around.raw_space)), policy.is_hidden, strict=True):
         space.seed(0)
         if isinstance(space, spaces.Box) and space.dtype.kind == "f":
@@ -195,7 +203,8 @@ def _examples(policy: Policy, around: Surroundings) -> tuple[Any, dict[str, np.n
 
 def _expected(graph: _Graph, observations: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
     """By `predict`, with the statistics and the wrappers applied outside any graph."""
-    policy, extra = graph.policy, list(inputs.values())[graph.policy.is_hidden.count(False) :]
+    policy = graph.policy
+    extra = list(inputs.values())[graph.policy.is_hidden.count(False) :]
     found = zip(leaves(graph.around.raw_space), policy.encoder.leaves, strict=True)
     parts = [
         leaf(observations, path).transpose(0, 3, 1, 2) if raw.shape != own.shape else leaf(observations, path)
@@ -266,7 +275,8 @@ def _plain(value: Any) -> Any:
 @contextmanager
 def _for_tracing() -> Iterator[None]:
     """The distributions' checks read values, which a trace has none of; and the exporter is talkative."""
-    level, validates = logging.root.manager.disable, False
+    level = logging.root.manager.disable
+    validates = False
     try:
         torch.distributions.Bernoulli(2.0)
     except ValueError:

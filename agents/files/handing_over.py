@@ -95,13 +95,15 @@ def hand_over(earlier: Algorithm, agent: Algorithm, needs_all: bool, keeps_noise
         state["first_sizes"] = {name: size for name, size in saved["first_sizes"].items() if name in names}
     new.load_state_dict(state | {"policy": weights})
     network: Any = new.policy.network
-    before, after = old.policy.parts, new.policy.parts
+    before = old.policy.parts
+    after = new.policy.parts
     if isinstance(network, QPolicy) and network.squash_output and not keeps_noise:
         network.set_noise(network.log_std_init)
     if not network.squash_output and ((before.low != after.low) | (before.high != after.high)).any():
         ends = before.low, before.high, after.low, after.high
         low, high, new_low, new_high = (torch.as_tensor(own, device=network.device) for own in ends)
-        ratio, last = ((new_high - new_low) / (high - low)).nan_to_num(1, 1).clamp_min(1e-12), network.action_net
+        ratio = ((new_high - new_low) / (high - low)).nan_to_num(1, 1).clamp_min(1e-12)
+        last = network.action_net
         last.weight[: len(ratio)] *= ratio[:, None]
         last.bias[: len(ratio)] = new_low + ratio * (last.bias[: len(ratio)] - low)
         network.log_std += ratio.log() * keeps_noise if network.log_std.shape[-1] == len(ratio) else 0

@@ -107,7 +107,8 @@ def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
             },
         )
         return hand_over(earlier, agent, needs_all=exact_match)
-    parameters, names = dict(given), given.get("policy", {})
+    parameters = dict(given)
+    names = given.get("policy", {})
     require(
         "actor.mu.weight" not in names and "q_net.q_net.0.weight" not in names,
         "These are the weights of an off-policy model of SB3's, which curvrl cannot take. It can imitate that model.",
@@ -121,7 +122,8 @@ def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
     # The state of another kind of optimizer is of no use, and torch's would refuse it.
     if "provider" in parameters.get("policy.optimizer", ()) and not agent.critic_provider:
         parameters["policy.optimizer"] = agent.trainer.policy.network.optimizer.state_dict()
-    shown, agent._shown_policy = agent._shown_policy, None
+    shown = agent._shown_policy
+    agent._shown_policy = None
     try:
         BaseAlgorithm.set_parameters(agent, parameters, exact_match)
     finally:
@@ -132,7 +134,8 @@ def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
 def export(agent: Algorithm, path: Path) -> None:
     from curvrl.agents.files.export import export
 
-    policy, around = agent.trainer.policy, agent.surroundings
+    policy = agent.trainer.policy
+    around = agent.surroundings
     require(
         "unknown" not in (around.actions or {}),
         "This run does not say what its wrappers do to actions. Give its environment: --env, or TRPO.load(path, env).",
@@ -143,7 +146,8 @@ def export(agent: Algorithm, path: Path) -> None:
     if policy.network.device.type != "cpu":  # where convolutions are less exact than the check
         policy = agent._blueprint.build(agent.trainer.recipe, policy.network.log_std_init, torch.device("cpu"))
         policy.network.load_state_dict(agent.trainer.policy.network.state_dict())
-    own, run = OwnEnv.behind(agent.env), agent._run
+    own = OwnEnv.behind(agent.env)
+    run = agent._run
     source = own.source if own else agent.source
     # Options and paths may be secrets, so nothing goes in that is not named here.
     described = {

@@ -73,7 +73,8 @@ def migrate(
 ) -> dict[str, Any]:
     """`version` is None for SB3's layout. `spaces_of` a config gives what a checkpoint of format 1 lacks."""
     if version is None:
-        version, document = 2, _from_sb3_layout(document)
+        version = 2
+        document = _from_sb3_layout(document)
     if version == 1:
         document = _from_format_1(document, spaces_of)
     if version < 3:
@@ -174,8 +175,12 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
     from curvrl.agents.policy.moments import Moments
     from curvrl.agents.policy.spaces import decode_space
 
-    config, old = dict(document["config"]), document["agent"]
-    space, weights, returns, q = decode_space(old["spaces"][0]), dict(old["policy"]), old["returns"], old["critic"]
+    config = dict(document["config"])
+    old = document["agent"]
+    space = decode_space(old["spaces"][0])
+    weights = dict(old["policy"])
+    returns = old["returns"]
+    q = old["critic"]
     widen_statistics(weights, space)
     config["normalize_observations"] = any(".normaliser." in name for name in weights)
     # Values were in units of the returns' spread, or of the first rewards for Q. They stay so until training goes on.
@@ -193,7 +198,8 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
             "unpaid_rows": 0,
             "sharpness": 1.0,
         }
-        weights, optimizer = weights | _twin_weights(q), _twin_optimizer(q["optimizer"])
+        weights = weights | _twin_weights(q)
+        optimizer = _twin_optimizer(q["optimizer"])
         epochs = config["n_critic_updates"] * config["batch_size"] / (config["n_envs"] * config["n_steps"])
         config |= {"gae_lambda": None, "n_critic_updates": math.ceil(epochs)}
     else:
@@ -305,7 +311,8 @@ def _outer(statistics: dict[str, Any] | None, space: Any) -> dict[str, Any] | No
 
     if statistics == {}:
         return None
-    observations, start = {}, 0
+    observations = {}
+    start = 0
     for key, part in keyed(space) if statistics else ():
         if hasattr(part, "low") and statistics:
             place = slice(start, start := start + part.low.size)
@@ -340,7 +347,8 @@ def _twin_weights(q: dict[str, Any]) -> dict[str, Any]:
 
 
 def _twin_optimizer(old: dict[str, Any]) -> dict[str, Any]:
-    states, (group,) = list(old["state"].values()), old["param_groups"]
+    states = list(old["state"].values())
+    (group,) = old["param_groups"]
     moments = ([own for _, own in _twin_parts([state[name] for state in states])] for name in ("exp_avg", "exp_avg_sq"))
     new = [
         {"step": states[0]["step"].clone(), "exp_avg": mean, "exp_avg_sq": square}
@@ -353,7 +361,9 @@ def _twin_optimizer(old: dict[str, Any]) -> dict[str, Any]:
 def migrate_replay(rows: np.ndarray, worlds: int, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
     """Format 2's rows held discounted sums of up to three steps. A rollout's steps came before their last outcomes."""
     size = math.prod(shape)
-    sums, discounts, reaches = rows[:, -3].astype(float), rows[:, -2], rows[:, -1].astype(int)
+    sums = rows[:, -3].astype(float)
+    discounts = rows[:, -2]
+    reaches = rows[:, -1].astype(int)
     rewards = np.zeros(len(rows), np.float32)
     gaps = np.zeros(len(rows), np.int32)
     terminated = np.zeros(len(rows), bool)

@@ -58,7 +58,8 @@ def load_buffer(trainer: Trainer, path: str | Path | io.BufferedIOBase) -> None:
 
 def save_replay(buffer: ReplayBuffer, folder: Path, saved: int) -> int:
     """Write the rows from `saved` on, and tell where the next file starts. Then remove those of no more use."""
-    start, path = max(saved, buffer.first), folder / f"replay-{max(saved, buffer.first)}-{buffer.total}.npz"
+    start = max(saved, buffer.first)
+    path = folder / f"replay-{max(saved, buffer.first)}-{buffer.total}.npz"
     if start < buffer.total - len(buffer.latest):
         with atomic_write(path) as file:
             write_archive(file, FORMAT, _columns(buffer, start))
@@ -72,7 +73,8 @@ def save_replay(buffer: ReplayBuffer, folder: Path, saved: int) -> int:
 
 def load_replay(trainer: Trainer, folder: Path, total: int) -> None:
     """All that is there of the rows before `total`."""
-    buffer, found = trainer.buffer, 0
+    buffer = trainer.buffer
+    found = 0
     files = [own for own in _files(folder) if own[0] < total]
     buffer.first = buffer.total = files[0][0] if files else total
     for first, end, path in files:

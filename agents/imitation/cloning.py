@@ -19,14 +19,18 @@ from curvrl.agents.trainer import Trainer
 from curvrl.curvature.base import Tensors
 
 _HELD_OUT, _RUN, _BATCH = 0.1, 32, 2048  # its share; the steps that stay together; and the most in one batch
-_FIRST_KL, _STEPS_BETWEEN_CHECKS, _CUTS, _MOST_CHECKS = 0.3, 8, 4, 100
+_FIRST_KL = 0.3
+_STEPS_BETWEEN_CHECKS = 8
+_CUTS = 4
+_MOST_CHECKS = 100
 _GAIN, _LEAST_GAIN = 0.03, 1e-3  # that count: a teacher without noise can be fitted a little better for ever
 _FIT_STD, _LEAST_STD = 0.25, 0.15  # in half ranges. Without some noise, nothing more could be learned.
 
 
 def clone(trainer: Trainer, shown: ReplayBuffer, random: np.random.Generator) -> float:
     """Fit the actor to the store's steps, and give the held-out mean log-likelihood."""
-    policy, schedule = trainer.policy, dataclasses.replace(trainer.schedule(), ent_coef=0.0)
+    policy = trainer.policy
+    schedule = dataclasses.replace(trainer.schedule(), ent_coef=0.0)
     length = min(2 * _RUN if policy.state_size else _RUN, max(shown.total // 20, 1))
     rows = np.minimum(np.arange(math.ceil(shown.total / length) * length), shown.total - 1).reshape(-1, length)
     rows = random.permutation(rows[Runs.of(shown, rows).is_step.any(1)]).T
@@ -35,7 +39,9 @@ def clone(trainer: Trainer, shown: ReplayBuffer, random: np.random.Generator) ->
     natural_step = copy.deepcopy(trainer.natural_step)
     natural_step.reset()
     checked, actions = _batch(policy, shown, held)
-    best, weights, bound = -math.inf, {}, _FIRST_KL
+    best = -math.inf
+    weights = {}
+    bound = _FIRST_KL
     for _ in range(_MOST_CHECKS):
         for _ in range(_STEPS_BETWEEN_CHECKS):
             inputs, taken = _batch(policy, shown, random.permutation(kept, axis=1)[:, : max(_BATCH // length, 1)])
@@ -46,7 +52,8 @@ def clone(trainer: Trainer, shown: ReplayBuffer, random: np.random.Generator) ->
             score = float(_likelihood(policy, actions)(policy.outputs(checked)).mean())
         has_gained = score > best + max(_GAIN * abs(score), _LEAST_GAIN)
         if score > best:
-            best, weights = score, copy.deepcopy(policy.network.state_dict())
+            best = score
+            weights = copy.deepcopy(policy.network.state_dict())
         if not has_gained and (bound := bound / 4) < _FIRST_KL / 4**_CUTS:
             break
     policy.network.load_state_dict(weights)
@@ -63,11 +70,14 @@ def _batch(policy: Policy, shown: ReplayBuffer, rows: np.ndarray) -> tuple:
 
 def _errors(policy: Policy, outputs: Tensors, actions: Tensor) -> Tensor:
     """Of the mean quantities, in half ranges. A mean beyond a bound is right where the demonstration is at it."""
-    parts, count = policy.parts, policy.parts.quantities
-    means, wanted = outputs[0][:, :count], actions[:, :count]
+    parts = policy.parts
+    count = policy.parts.quantities
+    means = outputs[0][:, :count]
+    wanted = actions[:, :count]
     if policy.network.squash_output:
         return means.tanh() - wanted
-    low, high = means.new_tensor(parts.low), means.new_tensor(parts.high)
+    low = means.new_tensor(parts.low)
+    high = means.new_tensor(parts.high)
     is_right = ((wanted >= high) & (means > high)) | ((wanted <= low) & (means < low))
     return (means - wanted) * ~is_right / (high / 2 - low / 2).clamp_min(1e-12)
 
@@ -88,7 +98,8 @@ def _likelihood(policy: Policy, actions: Tensor) -> Measure:
 
 @torch.no_grad()
 def _set_noise(policy: Policy, std: float) -> None:
-    network, parts = policy.network, policy.parts
+    network = policy.network
+    parts = policy.parts
     if isinstance(network, QPolicy) and parts.quantities:
         network.set_noise(math.log(std))
     elif policy.mean_log_std() is not None:

@@ -18,12 +18,14 @@ from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.worlds.batches import each, row
 from curvrl.errors import require
 
-_ASKED_STEPS, _ROUNDS = 16_000, 5
+_ASKED_STEPS = 16_000
+_ROUNDS = 5
 
 
 def imitate(agent: Algorithm, source: Any, steps: int | None) -> None:
     require(steps is None or steps >= 2, f"steps must be at least 2, not {steps}.")
-    source, trainer = sources.opened(source, agent), agent.trainer
+    source = sources.opened(source, agent)
+    trainer = agent.trainer
     random = np.random.default_rng([trainer.entropy, trainer.updates])
     if isinstance(source, sources.Demonstrations):
         first = (None if own is None else each(lambda part: part[:steps], own) for own in source)
@@ -36,10 +38,13 @@ def imitate(agent: Algorithm, source: Any, steps: int | None) -> None:
 
 
 def _clone_data(agent: Algorithm, data: sources.Demonstrations, random: np.random.Generator) -> None:
-    trainer, policy, count = agent.trainer, agent.trainer.policy, len(data.terminations)
+    trainer = agent.trainer
+    policy = agent.trainer.policy
+    count = len(data.terminations)
     ends = data.terminations | data.truncations
     observations = each(lambda part: np.concatenate([part, part[-1:]])[:, None], data.observations)
-    blank, states = np.zeros((count, 1), np.float32), np.zeros((count + 1, 1, policy.state_size), np.float32)
+    blank = np.zeros((count, 1), np.float32)
+    states = np.zeros((count + 1, 1, policy.state_size), np.float32)
     endings: list[Any] = [(step, 0, {}) for step in ends.nonzero()[0].tolist()]
     rollout = Rollout(
         observations,
@@ -71,10 +76,14 @@ def _clone_data(agent: Algorithm, data: sources.Demonstrations, random: np.rando
 def _clone_teacher(agent: Algorithm, source: Any, steps: int, random: np.random.Generator) -> None:
     """The teacher is asked about the states that our policy visits (Ross et al., DAgger)."""
     require(agent.get_env() is not None, "To ask a teacher, the agent needs an environment.")
-    trainer, ask, session = agent.trainer, sources.teacher(source), Session(agent, CallbackList([]), False)
+    trainer = agent.trainer
+    ask = sources.teacher(source)
+    session = Session(agent, CallbackList([]), False)
     assert trainer.collector is not None
-    worlds, shown = session.worlds.num_envs, ReplayBuffer(4 * steps)
-    states, starts = [None] * worlds, np.ones(worlds, bool)
+    worlds = session.worlds.num_envs
+    shown = ReplayBuffer(4 * steps)
+    states = [None] * worlds
+    starts = np.ones(worlds, bool)
     for _ in range(_ROUNDS):
         rollout = trainer.collect(math.ceil(steps / (_ROUNDS * worlds)), None)
         assert rollout is not None

@@ -90,7 +90,8 @@ def _checked(arrays: dict[str, Any], agent: Algorithm) -> Demonstrations:
             require(label in arrays, f"The demonstrations have no array {label!r}, but {', '.join(arrays) or 'none'}.")
         return nested(space, (arrays[label] for label in labels))
 
-    raw, policy = agent.surroundings.raw_space, agent.trainer.policy
+    raw = agent.surroundings.raw_space
+    policy = agent.trainer.policy
     actions = gathered("actions", policy.action_space)
     count = len(np.atleast_1d(leaf(actions, leaves(policy.action_space)[0][0])))
     require(count >= 2, f"The demonstrations have {count} rows. Give at least 2.")

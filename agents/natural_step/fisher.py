@@ -49,7 +49,8 @@ def linearise(policy: Policy, inputs: Inputs) -> Linearised:
         probe = policy.outputs(inputs.rows(slice(2)))
     layout = Layout(policy.network, parameters_behind(probe, policy.network))
     require(layout.parameters, "The policy's actor has no trainable parameter.")
-    exact, params = has_second_derivative(probe, layout.parameters), layout.read()
+    exact = has_second_derivative(probe, layout.parameters)
+    params = layout.read()
     batch = _batch(policy, layout, inputs, exact)
     done = batch.forward()
 
@@ -93,7 +94,9 @@ class _DenseFisher(SplittableCurvature):
     def __init__(self, policy: Policy, layout: Layout, inputs: Inputs, params: Tensor) -> None:
         super().__init__(params, inputs.size, layout.blocks)
         assert policy.plain and policy.plain.actor.compiled
-        self._policy, self._layout, self._inputs = policy, layout, inputs
+        self._policy = policy
+        self._layout = layout
+        self._inputs = inputs
         self._network: Dense = policy.plain.actor.compiled
         self._free = len(params) - self._network.size
 

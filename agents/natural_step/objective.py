@@ -92,7 +92,9 @@ class Objective:
 
         Out there every sampled action is clipped to the same value, so no advantage would bring the mean back.
         """
-        policy, schedule, parts = self._policy, self._schedule, self._policy.parts
+        policy = self._policy
+        schedule = self._schedule
+        parts = self._policy.parts
         bonus = schedule.ent_coef and schedule.ent_coef * policy.head.entropy(outputs).mean()
         if policy.network.squash_output or not (schedule.recipe.bound_coef and parts.quantities):
             return bonus
@@ -105,7 +107,8 @@ class Objective:
         """How far each parameter moves for a move of 1 in a policy whose actions go from -1 to 1."""
         if (scale := self._policy.action_scale) is None:
             return None
-        last, layout = self._policy.network.action_net, self.actor.layout
+        last = self._policy.network.action_net
+        layout = self.actor.layout
         scale = torch.nn.functional.pad(scale, (0, self._policy.parts.outputs - len(scale)), value=1)
         units = {id(last.weight): scale[:, None], id(last.bias): scale}
         return layout.join([torch.ones_like(own) * units.get(id(own), 1) for own in layout.parameters])
@@ -119,7 +122,8 @@ def smaller_fisher(
     The first `new` of the `rows` are the newest.
     """
     fewest = _FEWEST_IN_FISHER * rows // len(actor.outputs[0])  # a row may be a window
-    size, device = max(round(new * (schedule.recipe.fisher_share or 1)), fewest, 1), actor.params.device
+    size = max(round(new * (schedule.recipe.fisher_share or 1)), fewest, 1)
+    device = actor.params.device
     if size < new:
         return actor.fisher_of(torch.as_tensor(random.choice(rows, size, replace=False), device=device))
     return actor.fisher_of(None if new == rows else torch.arange(new, device=device))

@@ -59,7 +59,8 @@ class LineSearch(FullStep):
 
     def _choose(self, step: Tensor, direction: Direction, objective: Objective) -> tuple[Candidate | None, int]:
         # Momentum may rightly point against this batch's gradient, and then no share of it can gain.
-        is_uphill, has_momentum = objective.gradient.dot(step) > 0, direction.decrement is not None
+        is_uphill = objective.gradient.dot(step) > 0
+        has_momentum = direction.decrement is not None
         for cuts in range(self.recipe.line_search_max_iter):
             candidate = objective.try_step(self.recipe.line_search_shrinking_factor**cuts * step, self.bound)
             gains = candidate.gain >= -objective.rounding or (has_momentum and not is_uphill)

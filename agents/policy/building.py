@@ -97,7 +97,8 @@ class Blueprint:
         return self.arguments.get("features_extractor_class", getattr(default, "default", FlattenExtractor))
 
     def task(self, has_goals: bool, has_own_buffer: bool) -> Task:
-        parts, flat = ActionParts(self.actions), network_observations(self.observations, True)
+        parts = ActionParts(self.actions)
+        flat = network_observations(self.observations, True)
         lacks = {
             "images": has_images(flat),
             "a policy class or an extractor of your own": self.kind not in ALIASES.values()
@@ -133,7 +134,8 @@ class Blueprint:
     def build(
         self, recipe: Recipe, log_std_init: float, device: torch.device, critic_provider: Provider | None = None
     ) -> Policy:
-        parts, kind = ActionParts(self.actions), self.kind
+        parts = ActionParts(self.actions)
+        kind = self.kind
         require(not recipe.use_sde or parts.quantities == parts.size, "use_sde needs continuous actions.")
         arguments = self._ours(recipe, log_std_init) | self.arguments if self.is_stock else dict(self.arguments)
         if isinstance(layers := arguments.get("net_arch"), dict) and self.is_stock:
@@ -220,7 +222,9 @@ def _finish(policy: Policy, recipe: Recipe) -> None:
     is_stock = type(network.pi_features_extractor) in STOCK_EXTRACTORS
     if is_stock if recipe.normalize_observations is None else recipe.normalize_observations:
         normaliser.attach(network)
-    parts, scale, last = policy.parts, policy.action_scale, network.action_net
+    parts = policy.parts
+    scale = policy.action_scale
+    last = network.action_net
     if scale is not None:
         last.weight[: len(scale)] *= scale[:, None]
         last.bias[: len(scale)] *= scale

@@ -67,7 +67,8 @@ class Gaussian(Head):
         return (outputs[1] + _UNIT_ENTROPY).sum(-1)
 
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
-        shift, narrowing = (old[0] - new[0]) * (-new[1]).exp(), old[1] - new[1]
+        shift = (old[0] - new[0]) * (-new[1]).exp()
+        narrowing = old[1] - new[1]
         return (0.5 * (shift.square() + (2 * narrowing).expm1()) - narrowing).sum(-1)
 
     def fisher(self, outputs: Tensors) -> OutputHessian:
@@ -139,7 +140,8 @@ class Categorical(Head):
         return -(log_probs.exp() * log_probs).sum(-1)
 
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
-        before, after = torch.cat(self._log_probs(old), -1), torch.cat(self._log_probs(new), -1)
+        before = torch.cat(self._log_probs(old), -1)
+        after = torch.cat(self._log_probs(new), -1)
         return (before.exp() * (before - after)).sum(-1)
 
     def fisher(self, outputs: Tensors) -> OutputHessian:

@@ -11,7 +11,8 @@ _FRESHNESS, _LONGEST_WAIT = 50, 2048  # new rows count once they are that share 
 _TRIAL_ROWS, _FEWEST_ROWS = 1000, 200  # that can show another unit; and that can show a plainly other one
 _HIGHEST_FLAG = 5.0  # in standard deviations
 _CONVERSIONS = 4  # the first rows were played half blind, so each conversion corrects the last
-_OTHER_UNIT, _PLAINLY_OTHER = math.log(6), math.log(50)
+_OTHER_UNIT = math.log(6)
+_PLAINLY_OTHER = math.log(50)
 
 
 class Moments:
@@ -26,10 +27,15 @@ class Moments:
     """
 
     def __init__(self, size: int) -> None:
-        self.periods, self._length, self._filled, self._seen = np.zeros((0, 4, size)), 0, 0, 0
+        self.periods = np.zeros((0, 4, size))
+        self._length = 0
+        self._filled = 0
+        self._seen = 0
         self.count, self.mean, self.var, self.peak = np.zeros((4, size))
         self._waiting: list[np.ndarray] = []
-        self.is_on_trial, self._changed, self.conversions = False, np.zeros(size, bool), 0
+        self.is_on_trial = False
+        self._changed = np.zeros(size, bool)
+        self.conversions = 0
 
     @staticmethod
     def of(count: float, mean: np.ndarray, var: np.ndarray) -> "Moments":
@@ -48,7 +54,8 @@ class Moments:
 
     def doubt(self, is_in_doubt: bool = True) -> None:
         """The next rows come from another environment, and the past is converted where its unit differs."""
-        self.is_on_trial, self.conversions = is_in_doubt and bool(self._seen), 0
+        self.is_on_trial = is_in_doubt and bool(self._seen)
+        self.conversions = 0
 
     def add(self, values: np.ndarray) -> bool:
         """Take in rows, oldest first, and tell whether the summary has changed."""
@@ -56,7 +63,8 @@ class Moments:
         enough = _FEWEST_ROWS if self.is_on_trial else min(self._seen / _FRESHNESS, _LONGEST_WAIT)
         if sum(map(len, self._waiting)) < max(enough, 1):
             return False
-        rows, self._waiting = np.concatenate(self._waiting, dtype=float), []
+        rows = np.concatenate(self._waiting, dtype=float)
+        self._waiting = []
         if self.is_on_trial and not self.has_new_unit:
             changes, typical = self._changes(rows)
             if len(rows) < _TRIAL_ROWS and typical < _PLAINLY_OTHER:
@@ -93,7 +101,8 @@ class Moments:
     def _open_period(self) -> None:
         if len(self.periods) == _MOST_PERIODS:
             self.periods, self._length = _pooled(np.array([self.periods[::2], self.periods[1::2]])), 2 * self._length
-        self.periods, self._filled = np.concatenate([self.periods, np.zeros((1, *self.periods.shape[1:]))]), 0
+        self.periods = np.concatenate([self.periods, np.zeros((1, *self.periods.shape[1:]))])
+        self._filled = 0
 
     def _summarise(self) -> None:
         periods = self.periods.copy()
@@ -121,7 +130,9 @@ class Moments:
         A trained policy's values may differ from those of its whole past, but seldom from its last period's too.
         """
         sizes = [np.sqrt(var + mean**2) for mean, var in ((self.mean, self.var), _pooled(self.periods[-2:])[1:3])]
-        new, small, large = np.sqrt(np.square(rows).mean(0)), np.minimum(*sizes), np.maximum(*sizes)
+        new = np.sqrt(np.square(rows).mean(0))
+        small = np.minimum(*sizes)
+        large = np.maximum(*sizes)
         is_known = (new > 0) & (small > 0)
         change = np.log(np.divide(new, new.clip(small, large), np.ones_like(new), where=is_known))
         return change, abs(float(np.median(change[is_known]))) if is_known.any() else 0.0

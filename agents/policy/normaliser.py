@@ -45,7 +45,8 @@ class Normaliser(nn.Module):
         parts = dict(observations) if isinstance(observations, dict) else {None: observations}
         sizes = list(self.sizes.values())
         for key, mean, gain in zip(self.sizes, self.mean.split(sizes), self.gain().split(sizes), strict=True):
-            part, clip = parts[key], self.clip.to(parts[key])
+            part = parts[key]
+            clip = self.clip.to(parts[key])
             parts[key] = (
                 ((part.reshape(-1, len(mean)) - mean.to(part)) * gain.to(part)).clamp(-clip, clip).view_as(part)
             )
@@ -68,7 +69,8 @@ class Normaliser(nn.Module):
         self.moments = Moments.of(0 if past or self.count.isinf() else float(self.count), mean, var)
         if past:
             self.moments.load_state_dict(past)
-        self.moments.mean, self.moments.var = mean, var
+        self.moments.mean = mean
+        self.moments.var = var
 
     def past(self) -> dict[str, Any] | None:
         return self.moments.state_dict() if self._is_of_moments() else None

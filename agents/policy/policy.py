@@ -108,14 +108,16 @@ class Policy:
     @cached_property
     def action_scale(self) -> Tensor | None:
         """Half of each quantity's range, where the update has to allow for it."""
-        half, last = self.parts.high / 2 - self.parts.low / 2, self.network.action_net
+        half = self.parts.high / 2 - self.parts.low / 2
+        last = self.network.action_net
         if self.network.squash_output or not (self.scale_actions and type(last) is nn.Linear and (half != 1).any()):
             return None
         return torch.tensor(np.where(half > 0, half, 1), device=self.network.device)
 
     def mean_log_std(self) -> float | None:
         """In half ranges, where the noise is the same in every state."""
-        log_std, scale = getattr(self.network, "log_std", None), self.action_scale
+        log_std = getattr(self.network, "log_std", None)
+        scale = self.action_scale
         if log_std is None or self.network.use_sde:
             return None
         return float((log_std.detach() - (0 if scale is None else scale.log())).mean())
@@ -191,7 +193,8 @@ class Policy:
             return
         if self.plain:
             return own.update(self.encoder(raw))
-        flat, columns = self.flat(raw), []
+        flat = self.flat(raw)
+        columns = []
         for key, space in keyed(self.network.observation_space):
             if key in own.sizes:  # SB3 divides images before they reach the normaliser
                 unit = 255 if self.network.normalize_images and is_image_space(space) else 1
@@ -204,7 +207,8 @@ class Policy:
         (mean, gain, _), (old_mean, old_gain, _) = self.statistics(), earlier
         if not gain.ndim:  # nothing is normalised
             return
-        old_gain, gain = self.for_actor(old_gain), self.for_actor(gain)
+        old_gain = self.for_actor(old_gain)
+        gain = self.for_actor(gain)
         ratio = self.as_tensor(np.divide(old_gain, gain, np.ones_like(gain), where=gain > 0))
         shift = self.as_tensor((mean - old_mean) * old_gain)
         layers: Any = self.plain.actor[0], *([self.network.mlp_extractor.of_features] if self.state_size else [])
@@ -264,8 +268,10 @@ class Policy:
 
     def copy_actor(self) -> Actor:
         assert self.plain is not None
-        network, (mean, gain, clip) = self.network, self.statistics()
-        log_std, body = getattr(network, "log_std", None), network.mlp_extractor
+        network = self.network
+        (mean, gain, clip) = self.statistics()
+        log_std = getattr(network, "log_std", None)
+        body = network.mlp_extractor
         noise = np.zeros(0) if log_std is None else log_std.numpy(force=True).copy()
         layers = [copied(layer) for layer in self.plain.actor]
         cell = [copied(own) for own in (body.of_features, body.of_state)] if self.state_size else []
@@ -277,7 +283,8 @@ class Policy:
         if not isinstance(noise, StateDependentNoiseDistribution):
             return self.network.get_distribution(observations)
         # SB3 hides from the graph that this std depends on the features, but the KL feels it all the same.
-        before, noise.learn_features = noise.learn_features, True
+        before = noise.learn_features
+        noise.learn_features = True
         try:
             return self.network.get_distribution(observations)
         finally:

@@ -22,7 +22,8 @@ def predict(
     deterministic: bool = False,
     action_masks: np.ndarray | None = None,
 ) -> tuple[Any, Any]:
-    network, parts = policy.network, policy.parts
+    network = policy.network
+    parts = policy.parts
     has_info = isinstance(observation, tuple) and isinstance(observation[-1], dict)
     require(
         not has_info or isinstance(policy.observation_space, spaces.Tuple),

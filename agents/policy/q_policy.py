@@ -54,7 +54,8 @@ class QPolicy(ActorCriticPolicy):
         actions, _, log_probs = super().forward(obs, deterministic)
         if self.squash_output:
             middle, half = self._range(actions)
-            actions, log_probs = middle + half * actions, log_probs - half.log().sum()
+            actions = middle + half * actions
+            log_probs = log_probs - half.log().sum()
         return actions, self.predict_values(obs), log_probs
 
     def evaluate_actions(self, obs: PyTorchObs, actions: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -86,7 +87,8 @@ class QPolicy(ActorCriticPolicy):
 
     def _build(self, lr_schedule: Schedule) -> None:
         super()._build(lr_schedule)
-        means, count = self.action_net, self.action_net.out_features
+        means = self.action_net
+        count = self.action_net.out_features
         if self.squash_output:
             require(
                 abs(self.log_std_init - LOG_STD_MIDDLE) < LOG_STD_REACH,

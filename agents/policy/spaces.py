@@ -40,7 +40,8 @@ def require_same_spaces(saved: Any, present: Any, bounds_too: bool = True) -> No
             list(old) == list(new), f"The policy's {kind}s have {_keys(old)}, but this environment's have {_keys(new)}."
         )
         for path in old:
-            was, now = channels_first(old[path]), channels_first(new[path])
+            was = channels_first(old[path])
+            now = channels_first(new[path])
             if not _is_same(was, now, bounds_too):
                 where = f"{kind} {name_of(path)!r} is" if path else f"{kind}s are"
                 raise UserError(
@@ -71,7 +72,8 @@ def network_observations(space: spaces.Space, is_stock: bool) -> spaces.Space:
 
     SB3's own extractor would give any image in a `Dict` to a CNN, so for that one the small ones are plain numbers.
     """
-    parts, taken = {}, nn.ModuleDict()
+    parts = {}
+    taken = nn.ModuleDict()
     for place, (path, part) in enumerate(leaves(space)):
         if isinstance(part, CHOICES):
             counts = option_counts(part)

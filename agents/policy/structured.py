@@ -75,7 +75,8 @@ class MixedDistribution(Distribution):
 
     def __init__(self, parts: ActionParts) -> None:
         super().__init__()
-        self.head, self._parts = Product(parts), parts
+        self.head = Product(parts)
+        self._parts = parts
 
     def proba_distribution_net(self, latent_dim: int, log_std_init: float) -> tuple[nn.Module, Any]:
         log_std = nn.Parameter(torch.full((self._parts.quantities,), float(log_std_init)))
@@ -127,7 +128,8 @@ class Remembering(MlpExtractor):
 
     def forward_actor(self, features: Tensor) -> Tensor:
         state, starts = self._start(features)
-        states, sizes = [], [2 * self.size, self.size]
+        states = []
+        sizes = [2 * self.size, self.size]
         inputs = self.of_features(features)
         for step, seen in enumerate([inputs] if starts is None else inputs.view(*starts.shape, -1).unbind(1)):
             state = state if starts is None else state * ~starts[:, step, None]

@@ -40,7 +40,8 @@ class Horizon:
 
     def forget(self) -> None:
         """All worlds start an episode."""
-        self._ages, self._sums = np.zeros(1, int), np.zeros(1)
+        self._ages = np.zeros(1, int)
+        self._sums = np.zeros(1)
 
     def watch(self, rollout: Rollout, gamma: float) -> bool:
         """Whether this is the rollout that makes it `is_long`. `gamma` is the run's first."""
@@ -50,30 +51,36 @@ class Horizon:
         self._sort_by_age(rollout, span)
         if len(self._openings) >= _OPENINGS and self._late_count >= _OPENINGS * span:
             self._judge()
-            self._late_sum, self._late_count, self._openings = 0.0, 0, []
+            self._late_sum = 0.0
+            self._late_count = 0
+            self._openings = []
         elif not self.first_window and self._ended >= _SHORT_EPISODES:
             self.is_watching = False
         return self.is_long
 
     def _sort_by_age(self, rollout: Rollout, span: int) -> None:
         for rewards, dones, counts in zip(rollout.rewards, rollout.dones, ~rollout.idle, strict=True):
-            ages, sums = self._ages + counts, self._sums + rewards
+            ages = self._ages + counts
+            sums = self._sums + rewards
             self._openings += (sums[ages == span] / span).tolist()
             late = rewards[ages > _LATE * span]
             self._late_sum, self._late_count = self._late_sum + float(late.sum()), self._late_count + len(late)
-            self._ages, self._sums = ages * ~dones, sums * ~dones
+            self._ages = ages * ~dones
+            self._sums = sums * ~dones
             self._lasted, self._longest = self._lasted + int(counts.sum()), max(self._longest, int(ages.max()))
         self._ended += sum(STAGGERED not in info for _, _, info in rollout.endings)
 
     def _judge(self) -> None:
-        opening, late = float(np.mean(self._openings)), self._late_sum / self._late_count
+        opening = float(np.mean(self._openings))
+        late = self._late_sum / self._late_count
         variance = float(np.var(self._openings, ddof=1)) / len(self._openings)
         first_opening, first_variance, first_late = self.first_window = self.first_window or [opening, variance, late]
         gain = opening - first_opening
         is_spending = gain > 2 * math.sqrt(variance + first_variance) and late - first_late < _CARRIED_OVER * gain
         self._in_a_row, self._lasted = (self._in_a_row + 1, self._lasted) if is_spending else (0, 0)
         if self._in_a_row >= _WINDOWS and self._lasted >= _WINDOWS * _OPENINGS * self._longest:
-            self.is_long, self.is_watching = True, False
+            self.is_long = True
+            self.is_watching = False
 
 
 def excess_noise(rollout: Rollout, parts: ActionParts) -> float:
@@ -81,7 +88,9 @@ def excess_noise(rollout: Rollout, parts: ActionParts) -> float:
 
     The rest of the noise costs half of what a step without any would earn.
     """
-    usable, low, high = ~(rollout.dones | rollout.idle), parts.low, parts.high
+    usable = ~(rollout.dones | rollout.idle)
+    low = parts.low
+    high = parts.high
     can_end = any(not info.get("TimeLimit.truncated") for _, _, info in rollout.endings)
     rewards = rollout.rewards[usable].astype(float)
     if not (parts.quantities and can_end and len(rewards) >= _FEWEST_STEPS and rewards.mean() < 0):

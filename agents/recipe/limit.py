@@ -11,7 +11,8 @@ from curvrl.errors import require
 
 _DRIFT, _REFLEX = 0.15, 0.75  # of the price's logarithm: in each period, and at once, for the largest excess
 _PERIOD, _PERIODS = 2048, 100  # its samples; fewer in a run that would not have so many periods
-_CHEAPEST, _DEAREST = math.log(0.01), math.log(1e4)
+_CHEAPEST = math.log(0.01)
+_DEAREST = math.log(1e4)
 
 
 def costs_of(rollout: Rollout) -> np.ndarray:

@@ -91,7 +91,8 @@ def shared_gradient(values: Mapping[str, Sequence[Any]]) -> dict[str, str]:
 def choose_gradient(given: Mapping[str, Any], task: Task) -> tuple[str, str | None]:
     """The gradient, and a sentence if a setting has made it another than the task alone would."""
     usual = "score" if task.why_no_q else "pathwise"
-    of_score, of_q = asking_for("score", given), asking_for("pathwise", given)
+    of_score = asking_for("score", given)
+    of_q = asking_for("pathwise", given)
     if gradient := given.get("gradient"):
         advice = 'Use gradient="score" (--gradient score).'
         require(
@@ -178,7 +179,8 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
 
 
 def _for_score(task: Task) -> dict[str, Any]:
-    count, layers = max(task.quantities, 1), () if task.after_cnn else (64, 64)
+    count = max(task.quantities, 1)
+    layers = () if task.after_cnn else (64, 64)
     # The joint KL, and so the Fisher matrix, grows with the number of actions. The damping keeps pace.
     own: dict[str, Any] = {"provider_options": {"damping": round(0.1 * count, 6)}}
     for_choices = min(task.free_logits, 3) / 100

@@ -123,7 +123,9 @@ class Algorithm(OnPolicyAlgorithm):
         if isinstance(critic_provider := given.get("critic_provider"), Provider):
             self._critic_provider = make_provider(critic_provider, given.get("critic_provider_options"))
             self._given["critic_provider_options"] = (describe(critic_provider) or ("", {}))[1]
-        self._policy, self._provider, self._chooses_device = policy, named["provider"], named["device"] == "auto"
+        self._policy = policy
+        self._provider = named["provider"]
+        self._chooses_device = named["device"] == "auto"
         self.planned_steps = planned = named.get("planned_steps")
         require(planned is None or planned >= 1, f"planned_steps must be positive, not {planned}.")
         if env is not None:
@@ -148,7 +150,8 @@ class Algorithm(OnPolicyAlgorithm):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if "trainer" not in own:
             return own["_provider"] if name == "provider" else getattr(Recipe.parse(own["_given"]), name)
-        trainer, value = self.trainer, getattr(self.recipe if name == "provider_options" else self.trainer.recipe, name)
+        trainer = self.trainer
+        value = getattr(self.recipe if name == "provider_options" else self.trainer.recipe, name)
         if name in ("provider", "n_steps"):
             return trainer.natural_step.provider if name == "provider" else value * trainer.recipe.n_envs // self.n_envs
         if value is not None or (name == "final_gamma" and trainer.recipe.gamma is not None):
@@ -167,8 +170,10 @@ class Algorithm(OnPolicyAlgorithm):
 
     def change(self, given: dict[str, Any]) -> None:
         """Replace settings. Another provider starts afresh, with the options that a new agent would give it."""
-        trainer, changes = self.trainer, arguments.settings_of(given, self.n_envs)
-        recipe, provider = trainer.recipe, given.get("provider", trainer.natural_step.provider)
+        trainer = self.trainer
+        changes = arguments.settings_of(given, self.n_envs)
+        recipe = trainer.recipe
+        provider = given.get("provider", trainer.natural_step.provider)
         new = {name: value for name, value in changes.items() if value != getattr(recipe, name, None)}
         rules.require_own(str(recipe.gradient), new, 'For that, make a new agent with gradient="{other}".')
         if "n_steps" in changes and "n_envs" not in changes and self.n_envs < recipe.n_envs:
@@ -280,7 +285,8 @@ class Algorithm(OnPolicyAlgorithm):
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """As in SB3, and for all that the constructor takes."""
-        wrapped, recipe = vectorised(env, self.surroundings.action_repeat), self.trainer.recipe
+        wrapped = vectorised(env, self.surroundings.action_repeat)
+        recipe = self.trainer.recipe
         require_same_spaces(self, wrapped)
         if self._makes_worlds and not OwnEnv.behind(wrapped):  # an update keeps its samples
             shape = {"n_envs": wrapped.num_envs, "n_steps": math.ceil(self.n_steps / wrapped.num_envs)}

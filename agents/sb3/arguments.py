@@ -156,7 +156,8 @@ def resolve(given: dict[str, Any], blueprint: Blueprint, task: rules.Task, env: 
     values = dict(rules.resolve(chosen, task))
     if values["normalize_observations"] is None and ("normalize" in given or not values["normalize"]):
         values["normalize_observations"] = values["normalize"]
-    outer, bypassed = unwrap_vec_normalize(env), bypass_normalisers(env)
+    outer = unwrap_vec_normalize(env)
+    bypassed = bypass_normalisers(env)
     values |= {"normalize_observations": True} if "observations" in bypassed else {}
     values |= {"normalize": True} if "rewards" in bypassed else {}
     values |= {"normalize_observations": False} if outer and outer.norm_obs else {}

@@ -31,7 +31,8 @@ def make_buffer(
         is_whole = isinstance(space, spaces.Box) and space.dtype.kind != "f" and not is_image_space(space)
         return spaces.Box(-np.inf, np.inf, space.shape) if is_whole else space
 
-    network, schedule = trainer.policy.network, trainer.schedule()
+    network = trainer.policy.network
+    schedule = trainer.schedule()
     kind = kind or (DictRolloutBuffer if isinstance(network.observation_space, spaces.Dict) else RolloutBuffer)
     both = stored(network.observation_space), network.action_space
     return kind(
@@ -59,8 +60,13 @@ class View:
     def __init__(
         self, buffer: RolloutBuffer, trainer: Trainer, rollout: Rollout, starts: np.ndarray, scale_before: Any
     ) -> None:
-        policy, memory, schedule = trainer.policy, trainer.buffer, trainer.schedule()
-        self._buffer, self._trainer, self._dones, self._scale_before = buffer, trainer, rollout.dones, scale_before
+        policy = trainer.policy
+        memory = trainer.buffer
+        schedule = trainer.schedule()
+        self._buffer = buffer
+        self._trainer = trainer
+        self._dones = rollout.dones
+        self._scale_before = scale_before
         estimate = trainer.learner.estimate(Runs.of(memory, memory.recent[-1]), schedule)
         self._bootstraps = estimate.future * rollout.dones
         last = policy.values(rollout.last_observations, rollout.last_state)
@@ -80,7 +86,8 @@ class View:
             "returns": estimate.advantages + estimate.values,
         }
         self._shown = copy.deepcopy(columns)
-        buffer.gamma, buffer.gae_lambda = schedule.gamma, schedule.gae_lambda
+        buffer.gamma = schedule.gamma
+        buffer.gae_lambda = schedule.gae_lambda
         if is_plain(buffer):
             vars(buffer).update(columns, pos=buffer.buffer_size, full=True)
             return
@@ -92,10 +99,14 @@ class View:
         buffer.compute_returns_and_advantage(self.last_values, rollout.dones[-1])
 
     def take_edits(self) -> None:
-        trainer, shown, buffer = self._trainer, self._shown, self._buffer
+        trainer = self._trainer
+        shown = self._shown
+        buffer = self._buffer
         if type(buffer).get not in (RolloutBuffer.get, DictRolloutBuffer.get):
             return take_samples(buffer, trainer)
-        policy, memory, rows = trainer.policy, trainer.buffer, trainer.buffer.recent[-1]
+        policy = trainer.policy
+        memory = trainer.buffer
+        rows = trainer.buffer.recent[-1]
         found = {name: each(self._time_first, getattr(buffer, name), shown[name]) for name in _COLUMNS}
         edited = {name for name in _COLUMNS[:3] if not _is_same(found[name], shown[name])}
         if "observations" in edited:
@@ -121,13 +132,15 @@ class View:
 
     def _reward_edits(self, edited: np.ndarray) -> np.ndarray:
         """At a time limit the buffer adds a value to the reward. A factor on all rewards is not meant for that."""
-        shown, factor = self._shown["rewards"], 1.0
+        shown = self._shown["rewards"]
+        factor = 1.0
         before, after = (own[self._bootstraps == 0].astype(float) for own in (shown, edited))
         if before.any():
             terms = np.column_stack([before, np.ones(len(before))][: 1 + bool(np.ptp(before))])
             fitted = np.linalg.lstsq(terms, after)[0]
             factor = fitted[0] if np.allclose(terms @ fitted, after, atol=1e-5 * np.abs(after).max()) else 1
-        edits, outer = edited - shown - (factor - 1) * self._bootstraps, self._trainer.policy.outer
+        edits = edited - shown - (factor - 1) * self._bootstraps
+        outer = self._trainer.policy.outer
         return edits if outer is None else outer.unnormalize_reward(edits)
 
     def _time_first(self, column: np.ndarray, like: np.ndarray) -> np.ndarray:
@@ -139,7 +152,9 @@ class View:
 
 def take_samples(buffer: RolloutBuffer, trainer: Trainer) -> None:
     """Learn from what the buffer's `get` gives, and from nothing else."""
-    policy, critic, memory = trainer.policy, trainer.learner, trainer.buffer
+    policy = trainer.policy
+    critic = trainer.learner
+    memory = trainer.buffer
     is_simple = "masks" not in memory.columns and not policy.state_size
     require(
         isinstance(critic, OnPolicyLearner) and is_simple,

@@ -61,7 +61,8 @@ def may_edit(callback: BaseCallback) -> bool:
 
 def step_locals(policy: Policy, moment: Moment) -> dict[str, Any]:
     """The names of SB3's own loop."""
-    outer, device = policy.outer, policy.network.device
+    outer = policy.outer
+    device = policy.network.device
     sampled, log_probs = policy.shown(moment.sampled, moment.log_probs)
     infos = [
         info | {"terminal_observation": policy.seen(info["terminal_observation"])}
@@ -92,18 +93,23 @@ class Narrator:
     """
 
     def __init__(self, agent: BaseAlgorithm, callback: BaseCallback, worlds: int, time_limit: int | None) -> None:
-        self._agent, self._callback, self._calls = agent, callback, worlds // agent.n_envs
+        self._agent = agent
+        self._callback = callback
+        self._calls = worlds // agent.n_envs
         members = _members(callback) if self._calls > 1 else []
         self._readers = [own for own in members if step_reader(own) and any(map(_reads_locals, family(own)))]
         self._others = [own for own in members if own not in self._readers]
         self._queues: list[deque[dict[str, Any]]] = [deque() for _ in range(worlds)]
-        self._world, self._shown, self._is_in_turn = 0, agent.num_timesteps, False
+        self._world = 0
+        self._shown = agent.num_timesteps
+        self._is_in_turn = False
         self._most_waiting = worlds * max(time_limit or 0, _LONGEST_EPISODE)
         self._is_silent = not list(family(callback))
 
     def count(self, steps: int) -> bool:
         """Steps of all worlds, of which nothing is shown."""
-        agent, callback = self._agent, self._callback
+        agent = self._agent
+        callback = self._callback
         if self._is_silent:
             agent.num_timesteps += steps * self._calls * agent.n_envs
             return True
@@ -115,7 +121,8 @@ class Narrator:
 
     def show(self, names: dict[str, Any], shared: dict[str, Any], is_last: bool) -> bool:
         """One step of all worlds. A callback's edits to the rewards end up in `names`."""
-        agent, callback = self._agent, self._callback
+        agent = self._agent
+        callback = self._callback
         if self._calls == 1:
             callback.update_locals(names | shared)
             return self.count(1)

@@ -16,7 +16,8 @@ NAMED = {"info": "info", "terms": "reward"}
 
 
 def note_episodes(agent: OnPolicyAlgorithm, endings: Iterable[dict[str, Any]]) -> None:
-    episodes, successes = agent.ep_info_buffer, agent.ep_success_buffer
+    episodes = agent.ep_info_buffer
+    successes = agent.ep_success_buffer
     assert episodes is not None and successes is not None
     for info in (info for info in endings if STAGGERED not in info):
         # Many environments speak of success only when there is one, so from the first on, silence is a failure.
@@ -29,7 +30,9 @@ def note_episodes(agent: OnPolicyAlgorithm, endings: Iterable[dict[str, Any]]) -
 
 
 def note_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) -> None:
-    logger, schedule, limit = agent.logger, trainer.schedule(), trainer.scheduler.limit
+    logger = agent.logger
+    schedule = trainer.schedule()
+    limit = trainer.scheduler.limit
     numbers = {
         "train/is_line_search_success": float(bool(outcome.kl or outcome.gain)),
         "train/kl_divergence_loss": outcome.kl,
@@ -70,7 +73,8 @@ def note_choices(agent: OnPolicyAlgorithm, sentences: dict[str, str]) -> None:
 
 def dump(agent: OnPolicyAlgorithm, iteration: int) -> None:
     """The update's values stay in the logger, where SB3's callbacks read them during the next rollout."""
-    logger, reported = agent.logger, defaultdict(list)
+    logger = agent.logger
+    reported = defaultdict(list)
     for episode in agent.ep_info_buffer or ():
         for entry in NAMED.keys() & episode.keys():
             for key, value in episode[entry].items():

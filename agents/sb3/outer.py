@@ -36,7 +36,8 @@ class Outer:
     def monitor(self, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
         """Play one raw step to each VecMonitor, which counts and writes its episodes as usual, and adds to `infos`."""
         for layer in self.monitors:
-            given_up, inner = np.array([STAGGERED in info for info in infos]), layer.venv
+            given_up = np.array([STAGGERED in info for info in infos])
+            inner = layer.venv
             layer.venv = SimpleNamespace(step_wait=lambda own=(None, rewards, dones & ~given_up, infos): own)  # type: ignore[assignment]
             try:
                 for info, counted in zip(infos, layer.step_wait()[3], strict=True):
@@ -54,7 +55,8 @@ class Outer:
         """Let the VecNormalize take in a rollout's outcomes."""
         if (outer := self.normaliser) is None:
             return
-        outer.old_obs, outer.old_reward = each(lambda part: part[-1], arrivals), rewards[-1]
+        outer.old_obs = each(lambda part: part[-1], arrivals)
+        outer.old_reward = rewards[-1]
         if outer.training:
             sums = rewards.astype(float)
             sums[0] += outer.gamma * outer.returns
@@ -108,7 +110,8 @@ def hand_statistics(saved: dict[str, Any], outer: VecNormalize) -> None:
         own.mean, own.var = (np.array(values).reshape(own.mean.shape) for values in (mean, var))
     if saved["returns"]:
         outer.ret_rms.mean, outer.ret_rms.var, outer.ret_rms.count = saved["returns"]
-    outer.clip_obs, outer.epsilon = saved["clip"], saved["epsilon"]
+    outer.clip_obs = saved["clip"]
+    outer.epsilon = saved["epsilon"]
 
 
 def as_normaliser(saved: dict[str, Any], policy: Policy) -> Normaliser:
@@ -118,11 +121,14 @@ def as_normaliser(saved: dict[str, Any], policy: Policy) -> Normaliser:
         "This model was trained inside a VecNormalize whose statistics it lacks. This adds them: "
         "TRPO.load(path, VecNormalize.load(statistics, env)).save(new_path)",
     )
-    frames, space = saved["frames"], policy.network.observation_space
+    frames = saved["frames"]
+    space = policy.network.observation_space
     require(
         isinstance(frames, int), f"The statistics of a VecNormalize beneath a {frames} cannot be put in the policy."
     )
-    own, columns, is_whole = Normaliser(space).to(policy.network.device), [], True
+    own = Normaliser(space).to(policy.network.device)
+    columns = []
+    is_whole = True
     for (path, _), (key, part) in zip(policy.encoder.leaves, keyed(space), strict=True):
         kept = saved["observations"].get(path[0] if path else None)
         is_whole &= kept is not None or not isinstance(part, spaces.Box)

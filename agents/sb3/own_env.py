@@ -28,7 +28,9 @@ class OneEnv(DummyVecEnv):
         check_spaces(env.observation_space, env.action_space)
         self.envs = [monitored(env)]
         VecEnv.__init__(self, 1, env.observation_space, env.action_space)
-        self.buf_dones, self.buf_rews, self.buf_infos = np.zeros(1, bool), np.zeros(1, np.float32), [{}]
+        self.buf_dones = np.zeros(1, bool)
+        self.buf_rews = np.zeros(1, np.float32)
+        self.buf_infos = [{}]
         self.metadata = env.metadata
 
     def _save_obs(self, env_idx: int, obs: Any) -> None:
@@ -46,7 +48,9 @@ class OwnEnv(OneEnv):
     """
 
     def __init__(self, source: Source) -> None:
-        self.source, self.count, self.is_learning = source, 1, False
+        self.source = source
+        self.count = 1
+        self.is_learning = False
         self.action_repeat = source.action_repeat
         self._world_seed: int | None = None
         super().__init__(source.one())

@@ -64,7 +64,8 @@ class Session:
 
     def __init__(self, agent: Algorithm, callback: BaseCallback, was_reset: bool) -> None:
         assert agent.env is not None
-        trainer, self._own = agent.trainer, OwnEnv.behind(agent.env)
+        trainer = agent.trainer
+        self._own = OwnEnv.behind(agent.env)
         is_plain_evaluation = any(type(own) is EvalCallback for own in family(callback))
         require(
             not (agent.surroundings.is_masked and is_plain_evaluation),
@@ -82,7 +83,8 @@ class Session:
             if not was_reset or self.worlds is not agent.env:
                 agent.bypass_normalisers(self.worlds)
                 agent._last_obs, agent._last_episode_starts = self.worlds.reset(), np.ones(self.worlds.num_envs, bool)  # type: ignore[assignment]
-            outer, judge = self._outer.normaliser, None
+            outer = self._outer.normaliser
+            judge = None
             if agent.surroundings.has_goals and trainer.recipe.relabelled_goals:
                 judge = Judge(
                     asker(agent.env), agent.env.has_attr("compute_terminated"), agent.surroundings.action_repeat
@@ -95,7 +97,9 @@ class Session:
     @contextmanager
     def running(self, is_private: bool) -> Iterator[None]:
         """It `is_private` if no subclass can look at the buffer between a rollout and its update."""
-        agent, trainer, threads = self._agent, self._agent.trainer, torch.get_num_threads()
+        agent = self._agent
+        trainer = self._agent.trainer
+        threads = torch.get_num_threads()
         is_fresh = not trainer.updates and not trainer.is_waiting
         if agent._lacks_replay:
             warnings.warn(
@@ -118,13 +122,16 @@ class Session:
             trainer.conclude(is_fresh)
 
     def collect(self, callback: BaseCallback, shown: RolloutBuffer, steps: int) -> bool:
-        agent, trainer, outer = self._agent, self._agent.trainer, self._outer
+        agent = self._agent
+        trainer = self._agent.trainer
+        outer = self._outer
         if self._told is None or self._told[0] is not callback:
             self._told = (
                 callback,
                 Narrator(agent, callback, self.worlds.num_envs, getattr(outer.inner, "time_limit", None)),
             )
-        is_last, is_watched = trainer.steps[1] + steps * self.worlds.num_envs >= trainer.end, may_edit(callback)
+        is_last = trainer.steps[1] + steps * self.worlds.num_envs >= trainer.end
+        is_watched = may_edit(callback)
         shows = not self._is_private or is_last or is_watched or not buffer.is_plain(shown)
         reader = step_reader(callback)
         self.view, self._moments, self._steps, self._is_last = None, list[Any](), steps, is_last
@@ -150,7 +157,8 @@ class Session:
         if not rollout.idle.all():
             agent.reward_per_step = float(rollout.rewards[~rollout.idle].mean())
             agent.logger.record("rollout/reward_per_step", agent.reward_per_step)
-        agent._last_obs, agent._last_episode_starts = trainer.policy.seen(rollout.last_observations), rollout.dones[-1]
+        agent._last_obs = trainer.policy.seen(rollout.last_observations)
+        agent._last_episode_starts = rollout.dones[-1]
         if (share := clipped_share(rollout, trainer.policy)) is not None:
             agent.logger.record("rollout/clipped_actions", share)
         if self._own and self.worlds is not agent.env:
@@ -164,7 +172,9 @@ class Session:
         return True
 
     def _watch(self, moment: Moment) -> bool:
-        agent, outer, policy = self._agent, self._outer, self._agent.trainer.policy
+        agent = self._agent
+        outer = self._outer
+        policy = self._agent.trainer.policy
         assert self._told is not None
         outer.monitor(moment.rewards, moment.dones, moment.infos)
         logs.note_episodes(agent, (moment.infos[world] for world in moment.dones.nonzero()[0]))
@@ -173,9 +183,12 @@ class Session:
             outer.normaliser.old_obs, outer.normaliser.old_reward = moment.following, moment.rewards.copy()
             if len(self._moments) == self._steps:
                 outer.catch_up(*each(lambda *steps: np.array(steps), *self._moments))
-        names, agent._last_obs = step_locals(policy, moment), policy.seen(moment.observations)
-        before, shared = names["rewards"].copy(), {"n_steps": len(self._moments) - 1}
+        names = step_locals(policy, moment)
+        agent._last_obs = policy.seen(moment.observations)
+        before = names["rewards"].copy()
+        shared = {"n_steps": len(self._moments) - 1}
         goes_on = self._told[1].show(names, shared, self._is_last and len(self._moments) == self._steps)
-        edits, agent._last_episode_starts = names["rewards"] - before, moment.dones
+        edits = names["rewards"] - before
+        agent._last_episode_starts = moment.dones
         moment.rewards[:] += outer.normaliser.unnormalize_reward(edits) if outer.normaliser else edits
         return goes_on

@@ -52,7 +52,8 @@ def machines(batch: Batch, runs: int) -> Iterator[tuple[Runner, Callable[[Sequen
     with ExitStack() as stack:
         runner: Runner
         if batch.ray_address:
-            cores, runner = stack.enter_context(connected(batch.ray_address)), run_on_cluster
+            cores = stack.enter_context(connected(batch.ray_address))
+            runner = run_on_cluster
         else:
             cores = usable_cores()
             runner = partial(run_here, workers=max(cores // min(batch.jobs or cores, runs), 1))

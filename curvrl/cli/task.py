@@ -40,7 +40,8 @@ def run(arguments: Sequence[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     given = parser.read(arguments)
-    as_json, folder = given.pop("json", False), given.pop("folder", None) or unused_folder(Path("runs/tasks", name))
+    as_json = given.pop("json", False)
+    folder = given.pop("folder", None) or unused_folder(Path("runs/tasks", name))
     require(not folder.is_file() and not any(folder.glob("*")), f"{folder} is in use. Choose another folder.")
     settings = kind.parse(given)
 

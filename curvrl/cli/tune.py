@@ -41,7 +41,8 @@ def run(arguments: Sequence[str]) -> int:
     request = _Request.parse({name: given.pop(name) for name in _Request.model_fields if name in given})
     start = job_settings(new_settings(request.config, given))
     space = checked(read_settings(request.space), start) if request.space else None
-    pinned, out = list(flat_settings(given)), request.out
+    pinned = list(flat_settings(given))
+    out = request.out
     twice = sorted((space or {}).keys() & pinned)
     require(not twice, f"Give {', '.join(twice)} either in --space or by its own flag, not both.")
     import_extra("optuna", "tune")

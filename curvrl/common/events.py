@@ -20,7 +20,8 @@ EVENT_FILES = "*tfevents*"
 OWN_EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d{6})\.curvrl")
 SECONDS_TAG = "time/seconds"  # of training alone, where wall times would count the pause before a resume
 # Once a file of ours is closed, its first record states its size, so even a cut between two records shows.
-_SIZE, _STATED_SIZE = "curvrl, {:015d} bytes", re.compile(rb"curvrl, (\d{15}) bytes")
+_SIZE = "curvrl, {:015d} bytes"
+_STATED_SIZE = re.compile(rb"curvrl, (\d{15}) bytes")
 
 #: An event's step and wall time, and its values by their tags.
 Scalars = tuple[int, float, dict[str, float]]
@@ -91,8 +92,12 @@ def read_events(path: Path, tags: Collection[str], notes: list[str]) -> list[Any
 
     TensorBoard's own reader parses every record, samples the result and stops at damage. This one does none of those.
     """
-    data, wanted = path.read_bytes(), re.compile("|".join(map(re.escape, tags)).encode())
-    events, reached, gaps, size = [], 0, 0, 0
+    data = path.read_bytes()
+    wanted = re.compile("|".join(map(re.escape, tags)).encode())
+    events = []
+    reached = 0
+    gaps = 0
+    size = 0
     for start, end, payload in sound_records(data):
         gaps += start > reached
         if start == 0 and (stated := _STATED_SIZE.search(payload)):
@@ -126,13 +131,16 @@ def discard_after(folder: Path, step: int) -> None:
     for path in event_files(folder):
         if not OWN_EVENT_FILE.fullmatch(path.name):
             continue
-        data, keep, first = path.read_bytes(), 0, b""
+        data = path.read_bytes()
+        keep = 0
+        first = b""
         for start, end, payload in sound_records(data):
             event = Event.FromString(payload)
             if event.HasField("summary") and event.step > step:
                 keep = start
                 break
-            keep, first = end, payload if start == 0 else first
+            keep = end
+            first = payload if start == 0 else first
         if keep < len(data):
             opening = _with_size(first, keep) if first else b""
             with atomic_write(path) as file:  # a new file, so that a link's other names keep the old one

@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-_TUPLE, _DICT = "!tuple", "!dict"
+_TUPLE = "!tuple"
+_DICT = "!dict"
 
 
 def dumps(value: Any, indent: int | None = None) -> str:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import google_crc32c
 
 # A record is its length and that length's checksum, then its bytes and their checksum.
-_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
+_LENGTH = struct.Struct("<Q")
+_CHECKSUM = struct.Struct("<I")
 _HEADER_SIZE = _LENGTH.size + _CHECKSUM.size
 _POSSIBLE_LENGTH = re.compile(rb"(?!\0{4}).{4}\0{4}", re.DOTALL)
 

@@ -51,7 +51,8 @@ def lean_convolutions(outputs: Sequence[Tensor]) -> Iterator[None]:
 class _Pullback(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, slope: Tensor, note: Any, parts: _Parts) -> _Parts:
-        ctx.note, ctx.shape = note, slope.shape
+        ctx.note = note
+        ctx.shape = slope.shape
         ctx.set_materialize_grads(False)
         return tuple(None if part is None else part.detach() for part in parts)
 

@@ -99,7 +99,8 @@ class GaussNewton(SplittableCurvature):
     def _central_difference(self, vector: Tensor) -> Tensors:
         limits = torch.finfo(vector.dtype)
         step = limits.eps ** (1 / 3) * self.params.norm().clamp_min(1) / vector.norm().clamp_min(limits.eps)
-        layout, sides = self._batch.layout, []
+        layout = self._batch.layout
+        sides = []
         for offset in (step, -step):
             with layout.substituted(layout.split(self.params + offset * vector)):
                 sides.append([output.detach().clone() for output in self._batch.forward().outputs])

@@ -9,7 +9,8 @@ from torch.autograd.graph import get_gradient_edge
 
 def graph_nodes(roots: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> set[Any]:
     """The nodes that a backward pass from `roots` reaches without going through one of `stops`."""
-    waiting, closed = _edges(roots), set(_edges(stops))
+    waiting = _edges(roots)
+    closed = set(_edges(stops))
     found = set()
     while waiting:
         node, _ = edge = waiting.pop()

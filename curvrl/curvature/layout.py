@@ -25,7 +25,8 @@ class Layout:
         self.blocks: list[slice] = []
         end = 0
         for _, layer in itertools.groupby(named, key=lambda item: item[0].rpartition(".")[0]):
-            start, end = end, end + sum(parameter.numel() for _, parameter in layer)
+            start = end
+            end = end + sum(parameter.numel() for _, parameter in layer)
             self.blocks.append(slice(start, end))
 
     def position(self, parameter: Tensor) -> int:

@@ -32,7 +32,8 @@ class Rescaled(Curvature):
         return [Rescaled(part, self._scale) for part in self._inner.minibatches(size)]
 
     def factors(self, samples: int, generator: torch.Generator) -> Factors:
-        inner, scale = self._inner.factors(samples, generator), self._scale
+        inner = self._inner.factors(samples, generator)
+        scale = self._scale
         layers = [
             replace(layer, slopes=layer.slopes * scale[layer.weight].view(layer.slopes.shape[1], -1)[:, 0])
             for layer in inner.layers

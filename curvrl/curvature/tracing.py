@@ -33,7 +33,8 @@ def traced_factors(
     results = [(layer, result) for layer, own in calls.items() for _, result in own]
     like = layout.parameters[0]
 
-    slopes, squares = defaultdict(list), [torch.zeros_like(parameter) for parameter in others]
+    slopes = defaultdict(list)
+    squares = [torch.zeros_like(parameter) for parameter in others]
     for probe in probes(hessian, outputs, max(probe_count, DIAGONAL_PROBES if others else 1), generator):
         pulled = vector_jacobian(outputs, [*others, *(result for _, result in results)], probe)
         for total, part in zip(squares, pulled, strict=False):
@@ -47,7 +48,8 @@ def traced_factors(
     for layer, own in calls.items():
         row_dims = layer.weight.dim() - 1
         inputs = torch.cat([_some_rows(_patches(layer, given), row_dims, most_rows, generator) for given, _ in own])
-        weight, bias = places[id(layer.weight)], places.get(id(layer.bias))
+        weight = places[id(layer.weight)]
+        bias = places.get(id(layer.bias))
         layers.append(LayerFactors.of_rows(weight, bias, inputs.to(like), torch.cat(slopes[layer])))
     return Factors(layers, [(places[id(own)], total.flatten()) for own, total in zip(others, squares, strict=True)])
 

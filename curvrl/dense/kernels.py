@@ -25,13 +25,15 @@ def _padded(size: int) -> int:
 
 @compiled
 def _weights(layer: Any, packed: Any) -> Any:
-    rows, width = layer[INPUTS] + 1, _padded(layer[OUTPUTS])
+    rows = layer[INPUTS] + 1
+    width = _padded(layer[OUTPUTS])
     return packed[layer[PACKED] : layer[PACKED] + rows * width].reshape(rows, width)
 
 
 @compiled
 def _turned(layer: Any, back: Any) -> Any:
-    rows, width = layer[OUTPUTS], _padded(layer[INPUTS])
+    rows = layer[OUTPUTS]
+    width = _padded(layer[INPUTS])
     return back[layer[BACK] : layer[BACK] + rows * width].reshape(rows, width)
 
 
@@ -47,9 +49,12 @@ def _transpose(source: Any, target: Any, rows: int, columns: int) -> None:
 def exchange(plan: Any, flat: Any, packed: Any, unpacks: bool) -> None:
     """Between torch's order of the weights and ours."""
     for layer in plan:
-        inputs, outputs, ours = layer[INPUTS], layer[OUTPUTS], _weights(layer, packed)
+        inputs = layer[INPUTS]
+        outputs = layer[OUTPUTS]
+        ours = _weights(layer, packed)
         end = layer[FLAT] + inputs * outputs
-        weight, bias = flat[layer[FLAT] : end].reshape(outputs, inputs), flat[end : end + outputs].reshape(outputs, 1)
+        weight = flat[layer[FLAT] : end].reshape(outputs, inputs)
+        bias = flat[end : end + outputs].reshape(outputs, 1)
         one = len(bias[0])
         if unpacks:
             _transpose(ours, weight, inputs, outputs)
@@ -79,8 +84,10 @@ def _tanh(x: Any) -> Any:
 @compiled
 def _norm_statistics(layer: Any, kept: Any) -> Any:
     """Each row's mean, and the gain that gives it unit variance. All rows come first, so that their roots overlap."""
-    size, target = np.uint64(layer[OUTPUTS]), np.uint64(layer[TARGET])
-    means, gains = np.empty(len(kept), _F), np.empty(len(kept), _F)
+    size = np.uint64(layer[OUTPUTS])
+    target = np.uint64(layer[TARGET])
+    means = np.empty(len(kept), _F)
+    gains = np.empty(len(kept), _F)
     for row in range(np.uint64(len(kept))):
         first = kept[row, target]  # the sums are taken about it, so that a large mean does not cancel the variance
         total = squares = _F(0)
@@ -97,13 +104,16 @@ def _norm_statistics(layer: Any, kept: Any) -> Any:
 
 @compiled
 def _activate(layer: Any, kept: Any) -> None:
-    size, target, normed = np.uint64(layer[OUTPUTS]), np.uint64(layer[TARGET]), np.uint64(layer[NORMED])
+    size = np.uint64(layer[OUTPUTS])
+    target = np.uint64(layer[TARGET])
+    normed = np.uint64(layer[NORMED])
     is_tanh = layer[ACTIVATION] == TANH
     if normed:
         means, gains = _norm_statistics(layer, kept)
         floor = _F(-np.inf) if is_tanh else _F(0)  # ReLU goes along in the same pass
         for row in range(np.uint64(len(kept))):
-            mean, gain = means[row], gains[row]
+            mean = means[row]
+            gain = gains[row]
             kept[row, normed + size] = gain
             for j in range(size):
                 kept[row, normed + j] = value = (kept[row, target + j] - mean) * gain
@@ -120,7 +130,9 @@ def _activate(layer: Any, kept: Any) -> None:
 @compiled
 def _through_activation(layer: Any, kept: Any, work: Any) -> None:
     """Multiply the changes in `work` by the activation's slopes."""
-    size, target, is_tanh = np.uint64(layer[OUTPUTS]), np.uint64(layer[TARGET]), layer[ACTIVATION] == TANH
+    size = np.uint64(layer[OUTPUTS])
+    target = np.uint64(layer[TARGET])
+    is_tanh = layer[ACTIVATION] == TANH
     for row in range(np.uint64(len(kept))):
         if is_tanh:
             for j in range(size):
@@ -133,14 +145,18 @@ def _through_activation(layer: Any, kept: Any, work: Any) -> None:
 @compiled
 def _through_norm(layer: Any, kept: Any, work: Any) -> None:
     """LayerNorm's Jacobian is symmetric, so this serves both ways."""
-    size, target, normed = np.uint64(layer[OUTPUTS]), np.uint64(layer[TARGET]), np.uint64(layer[NORMED])
+    size = np.uint64(layer[OUTPUTS])
+    target = np.uint64(layer[TARGET])
+    normed = np.uint64(layer[NORMED])
     share = _F(1) / _F(size)
     for row in range(np.uint64(len(kept) if normed else 0)):
         total = along = _F(0)
         for j in range(size):
             total += work[row, target + j]
             along += work[row, target + j] * kept[row, normed + j]
-        mean, slant, gain = total * share, along * share, kept[row, normed + size]
+        mean = total * share
+        slant = along * share
+        gain = kept[row, normed + size]
         for j in range(size):
             work[row, target + j] = (work[row, target + j] - mean - slant * kept[row, normed + j]) * gain
 
@@ -181,8 +197,10 @@ def _backward(plan: Any, back: Any, kept: Any, work: Any, gradient: Any, to_inpu
             _through_norm(layer, kept, work)
         slopes = _outputs(layer, work)
         if len(gradient):
-            sums, start = _weights(layer, gradient), np.uint64(layer[TARGET])
-            of_weight, of_bias = sums[: layer[INPUTS]], sums[layer[INPUTS]]
+            sums = _weights(layer, gradient)
+            start = np.uint64(layer[TARGET])
+            of_weight = sums[: layer[INPUTS]]
+            of_bias = sums[layer[INPUTS]]
             multiply(_inputs(layer, kept).T, slopes, of_weight, of_weight)
             for row in range(np.uint64(len(work))):
                 for j in range(np.uint64(len(of_bias))):
@@ -197,7 +215,8 @@ def _backward(plan: Any, back: Any, kept: Any, work: Any, gradient: Any, to_inpu
 @compiled
 def forward(plan: Any, packed: Any, inputs: Any, kept: Any, outputs: Any) -> None:
     """With fewer rows in `kept` than there are inputs, it serves each block in turn."""
-    first, last = plan[0], plan[-1]
+    first = plan[0]
+    last = plan[-1]
     for start in range(0, len(inputs), BLOCK):
         place = start if len(kept) >= len(inputs) else 0
         rows = kept[place : place + min(BLOCK, len(inputs) - start)]
@@ -209,7 +228,8 @@ def forward(plan: Any, packed: Any, inputs: Any, kept: Any, outputs: Any) -> Non
 @compiled
 def pull(plan: Any, back: Any, kept: Any, work: Any, slopes: Any, gradient: Any, at_inputs: Any) -> None:
     """`Jᵀu`, for the weights into `gradient` and for the inputs into `at_inputs`. An empty one is skipped."""
-    first, last = plan[0], plan[-1]
+    first = plan[0]
+    last = plan[-1]
     for start in range(0, len(kept), BLOCK):
         rows = kept[start : start + BLOCK]
         _copy(slopes[start:], first[SOURCE], work, last[TARGET], last[OUTPUTS])
@@ -224,7 +244,8 @@ def push(plan: Any, packed: Any, changes: Any, kept: Any, work: Any, outputs: An
         rows = kept[start : start + BLOCK]
         moved = work[: len(rows)]
         for layer in plan:
-            own, out = _weights(layer, changes), _outputs(layer, moved)
+            own = _weights(layer, changes)
+            out = _outputs(layer, moved)
             multiply(_inputs(layer, rows), own, own[layer[INPUTS] :], out)
             if layer[SOURCE]:
                 multiply(_inputs(layer, moved), _weights(layer, packed), out, out)

@@ -21,17 +21,26 @@ class Dense:
 
     def __init__(self, layers: Sequence[tuple[int, int, bool, int]]) -> None:
         """Each layer has its inputs, its outputs, whether a LayerNorm follows, and its activation."""
-        rows, flat, packed, back, source = [], 0, 0, 0, 0
+        rows = []
+        flat = 0
+        packed = 0
+        back = 0
+        source = 0
         column = _padded(layers[0][0])
         for inputs, outputs, is_normed, activation in layers:
             normed = is_normed * (column + _padded(outputs))
             rows.append((inputs, outputs, flat, packed, back, source, column, normed, activation))
-            flat, packed = flat + (inputs + 1) * outputs, packed + (inputs + 1) * _padded(outputs)
-            back, source = back + outputs * _padded(inputs), column
+            flat = flat + (inputs + 1) * outputs
+            packed = packed + (inputs + 1) * _padded(outputs)
+            back = back + outputs * _padded(inputs)
+            source = column
             column += _padded(outputs) + is_normed * _padded(outputs + 1)
-        self.plan, self.size, self.outputs = np.array(rows), flat, layers[-1][1]
+        self.plan = np.array(rows)
+        self.size = flat
+        self.outputs = layers[-1][1]
         # Rows that lie an even number of cache lines apart would crowd into a few of the cache's sets.
-        self.width, self.packed_size = column + LANES * (column // LANES % 2 == 0), packed
+        self.width = column + LANES * (column // LANES % 2 == 0)
+        self.packed_size = packed
         self.back_size = back + self.width  # which ends with a row of zeros
         self.kept, self.work = _zeros(kernels.BLOCK, self.width), _zeros(kernels.BLOCK, self.width)
         self._packed = _zeros(packed)
@@ -90,7 +99,8 @@ class Pass:
 
     def push(self, changes: np.ndarray) -> np.ndarray:
         """`J v`, for changes of the weights."""
-        network, moved = self._network, np.empty_like(self.outputs)
+        network = self._network
+        moved = np.empty_like(self.outputs)
         kernels.push(network.plan, self._packed, network.pack(changes), self._kept, network.work, moved)
         return moved
 

@@ -28,7 +28,9 @@ def _tile(vectors: int) -> Any:
         kinds = signature.args
         a, b, start, out = (context.make_array(kinds[own])(context, builder, arguments[own]) for own in range(4))
         row, column = arguments[4:]
-        index, number, lane = row.type, ir.FloatType(), ir.IntType(32)
+        index = row.type
+        number = ir.FloatType()
+        lane = ir.IntType(32)
         vector = ir.VectorType(number, LANES)
         fused = ir.FunctionType(vector, [vector] * 3)
         multiply_add = cgutils.get_or_insert_function(builder.module, fused, f"llvm.fmuladd.v{LANES}f32")
@@ -67,7 +69,9 @@ def _tile(vectors: int) -> Any:
     return tile
 
 
-_wide, _middling, _narrow = _tile(_MOST_VECTORS), _tile(_FEW_VECTORS), _tile(1)
+_wide = _tile(_MOST_VECTORS)
+_middling = _tile(_FEW_VECTORS)
+_narrow = _tile(1)
 _MATRIX = numba.float32[:, :]
 
 
@@ -80,7 +84,9 @@ def multiply(a: Any, b: Any, start: Any, out: Any) -> None:
         vectors = _MOST_VECTORS if left >= _MOST_VECTORS else _FEW_VECTORS if left >= _FEW_VECTORS else 1
         depth = _DEPTH * _MOST_VECTORS // vectors
         for first in range(0, a.shape[1], depth):
-            some_a, some_b, so_far = a[:, first : first + depth], b[first : first + depth], out if first else start
+            some_a = a[:, first : first + depth]
+            some_b = b[first : first + depth]
+            so_far = out if first else start
             for row in range(0, len(out), _ROWS):
                 if vectors == _MOST_VECTORS:
                     _wide(some_a, some_b, so_far, out, row, column)

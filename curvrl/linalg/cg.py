@@ -27,7 +27,8 @@ class Solution:
         """
         alphas = self._alphas.cpu().double()
         steps = int(alphas.count_nonzero())
-        alphas, rz = alphas[:steps], self._rz[:steps].cpu().double()
+        alphas = alphas[:steps]
+        rz = self._rz[:steps].cpu().double()
         if steps == 0:
             return alphas
         betas = rz[1:] / rz[:-1]
@@ -70,14 +71,16 @@ def conjugate_gradient(
     divisor = size.clamp_min(limits.tiny)
     b = b / divisor
     if start is None:
-        x, r = torch.zeros_like(b), b.clone()
+        x = torch.zeros_like(b)
+        r = b.clone()
     else:
         x = start * (size.sign() / divisor)
         r = b - operator(x)
 
     z_rows = None if preconditioner is None else b.new_empty(max_steps, len(b))
     r_rows = b.new_zeros(max_steps, len(b)) if reorthogonalise else None
-    alphas, rz_history = b.new_zeros(max_steps), b.new_zeros(max_steps)
+    alphas = b.new_zeros(max_steps)
+    rz_history = b.new_zeros(max_steps)
     enough = tolerance**2 * b.dot(b if preconditioner is None else b / preconditioner)
     active = torch.ones((), dtype=torch.bool, device=b.device)
     search = b

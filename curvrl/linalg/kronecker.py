@@ -62,7 +62,8 @@ def kronecker_solver(left: Spectrum, right: Spectrum, damping: float) -> Operato
     if _is_whole(right):
         along = _stretch(left, gains)
         return lambda b: along(b @ basis) @ basis.T
-    everywhere, along = _stretch(left, rest_gains), _stretch(left, gains - rest_gains)
+    everywhere = _stretch(left, rest_gains)
+    along = _stretch(left, gains - rest_gains)
     return lambda b: everywhere(b).addmm_(along(b @ basis), basis.T)
 
 

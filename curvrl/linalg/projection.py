@@ -78,7 +78,8 @@ def project_hessian(params: Tensor, gradients: Tensor, rank: int, seed: int = 0)
     leading = torch.linalg.eigh(coupling).eigenvectors[:, -rank:]
     tau, rotation = torch.linalg.eigh(leading.T @ theta @ theta.T @ leading)
     explored = tau > 100 * torch.finfo(params.dtype).eps * theta.square().sum()
-    tau, change = tau[explored], leading @ rotation[:, explored]
+    tau = tau[explored]
+    change = leading @ rotation[:, explored]
     hessian = (change.T @ coupling @ change) / (tau[:, None] + tau)
     return Projection(concentrated.T @ change.to(params.dtype), hessian.to(params.dtype))
 

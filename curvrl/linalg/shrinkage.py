@@ -10,7 +10,8 @@ def shrinkage_intensity(eigenvalues: Tensor, n_params: int, n_samples: int) -> f
     over `eigenvalues` (those left out count as zero), `p` is `n_params` and `n` is `n_samples`.
     """
     values = eigenvalues.double()
-    trace, squares = float(values.sum()), float(values.square().sum())
+    trace = float(values.sum())
+    squares = float(values.square().sum())
     spread = (n_samples + 1 - 2 / n_params) * (squares - trace**2 / n_params)
     if spread <= 0:  # C is a multiple of the identity already
         return 1.0

@@ -43,7 +43,8 @@ class LineSearch:
             return 0.0
         before = float(loss)
         rounding = torch.finfo(loss.dtype).eps * abs(before)
-        length, gain = 1.0, before - loss_after(1.0)
+        length = 1.0
+        gain = before - loss_after(1.0)
         # A gain that rounding hides says nothing against the step, and more damping would hide it for good.
         is_trusted = gain == 0 or 0 <= slope <= rounding or gain >= _GOOD_GAIN * slope > 0
         for _ in range(_MOST_CUTS):

@@ -86,7 +86,8 @@ class NaturalGradient(torch.optim.Optimizer):
         layout = self._current_layout()
         call = RecordedClosure(self._model, closure, layout.parameters[0].device)
         parts = torch.autograd.grad(call.loss, layout.parameters, retain_graph=True, allow_unused=True)
-        loss, gradient = call.loss.detach(), layout.join(parts)
+        loss = call.loss.detach()
+        gradient = layout.join(parts)
         try:
             if not (loss + gradient.sum()).isfinite():
                 raise UnusableDirection("the loss or its gradient is not finite")
@@ -119,7 +120,8 @@ class NaturalGradient(torch.optim.Optimizer):
         self._search = None if search is None else LineSearch(**search)
         device = self.param_groups[0]["params"][0].device
         self.provider.load_state_dict(to_device(state_dict["provider"], device))
-        self._trainable, self._layout = state_dict["trainable"], None
+        self._trainable = state_dict["trainable"]
+        self._layout = None
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("provider", "stats", "_model", "_fresh_state", "_trainable", "_exact", "_search")
@@ -162,7 +164,8 @@ class NaturalGradient(torch.optim.Optimizer):
         return dataclasses.replace(direction, vector=length * vector)
 
     def _length(self, layout: Layout, call: RecordedClosure, gradient: Tensor, direction: Direction) -> float:
-        lr, vector = float(self.param_groups[0]["lr"]), direction.vector
+        lr = float(self.param_groups[0]["lr"])
+        vector = direction.vector
         if self._search is None:
             return direction.step_length(lr, gradient)
 

@@ -48,7 +48,9 @@ class SHPScheduler(LRScheduler):
         require(1 <= rank < window, f"rank must be from 1 to window - 1, but is {rank} with a window of {window}.")
         require(max_growth > 1, f"max_growth must be above 1, but is {max_growth}.")
         require(rest is None or rest >= 0, f"rest must not be negative, but is {rest}.")
-        self.window, self.rank, self.max_growth = window, rank, max_growth
+        self.window = window
+        self.rank = rank
+        self.max_growth = max_growth
         self.rest = 6 * window if rest is None else rest
         self.h_max: float | None = None
         self._position = 0  # the row that the next step fills; negative while resting
@@ -81,7 +83,8 @@ class SHPScheduler(LRScheduler):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = dict(state_dict)
-        history, origin = state.pop("_history"), state.pop("_origin")
+        history = state.pop("_history")
+        origin = state.pop("_origin")
         super().load_state_dict(state)
         del self._history, self._rows
         self._allocate()

@@ -10,7 +10,8 @@ from curvrl.errors import require
 from curvrl.providers.base import Direction, StatefulProvider
 
 # The moments of a dead unit would decay into subnormal numbers, with which many processors compute very slowly.
-_NEGLIGIBLE, _FLUSH_EVERY = 1e-30, 64
+_NEGLIGIBLE = 1e-30
+_FLUSH_EVERY = 64
 
 
 @dataclass(kw_only=True, eq=False)

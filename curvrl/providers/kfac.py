@@ -110,7 +110,8 @@ class _Solver:
             self._diagonal[place] += values + values.mean() if input_damping or output_damping else values
             is_unknown[place] = False
         for layer in state["layers"].values():
-            left, right = lifted(layer["outputs"], output_damping), lifted(layer["inputs"], input_damping)
+            left = lifted(layer["outputs"], output_damping)
+            right = lifted(layer["inputs"], input_damping)
             places = [slice(*place) for place in layer["places"]]
             self._layers.append((places, len(left["basis"]), kronecker_solver(left, right, damping)))
             for place in places:

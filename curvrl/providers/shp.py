@@ -69,8 +69,10 @@ class SHP(StatefulProvider):
 
     def _inner_epoch(self, curvature: Curvature, b: Tensor, rate: float) -> tuple[Tensor, Tensor]:
         """The iterates, and the minibatch gradient at each."""
-        iterates, slopes = b.new_empty(self.steps, len(b)), b.new_empty(self.steps, len(b))
-        x, velocity = torch.zeros_like(b), torch.zeros_like(b)
+        iterates = b.new_empty(self.steps, len(b))
+        slopes = b.new_empty(self.steps, len(b))
+        x = torch.zeros_like(b)
+        velocity = torch.zeros_like(b)
         for step, part in zip(range(self.steps), itertools.cycle(curvature.minibatches(self.batch_size))):
             iterates[step] = x
             slope = torch.sub(part(x), b, out=slopes[step]).add_(x, alpha=self.damping)

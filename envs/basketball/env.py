@@ -64,8 +64,13 @@ class BasketballEnv(gym.Env):
         require(hoop_height > 2 * BALL_RADIUS, f"hoop_height must be over 0.24 m, but is {hoop_height}.")
         self.flight = flight or ("stepped" if render_mode else "instant")
         require_choice("flight", self.flight, ("instant", "stepped"))
-        self.distance, self.arc, self.rim_radius, self.hoop_height = distance, arc, rim_radius, hoop_height
-        self.velocity_weight, self.basket_reward, self.miss_weight = (velocity_weight, basket_reward, miss_weight)
+        self.distance = distance
+        self.arc = arc
+        self.rim_radius = rim_radius
+        self.hoop_height = hoop_height
+        self.velocity_weight = velocity_weight
+        self.basket_reward = basket_reward
+        self.miss_weight = miss_weight
         self.render_mode = render_mode
         if lacks_display():  # Gymnasium's checker tries every mode that an instance lists
             self.metadata = self.metadata | {"render_modes": ["rgb_array"]}
@@ -90,7 +95,8 @@ class BasketballEnv(gym.Env):
         return self._observe(*self.court.ball()), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        court, reward = self.court, 0.0
+        court = self.court
+        reward = 0.0
         if self._shot is None:
             court.drive(np.minimum(np.maximum(action, -1), 1))
         court.advance()

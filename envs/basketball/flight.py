@@ -57,7 +57,8 @@ class Shot:
     def __init__(self, hoop: Hoop, ball: Vector, velocity: Vector) -> None:
         self.miss = hoop.miss(ball, velocity)
         self.scored: bool | None = None
-        self._hoop, self._ball = hoop, ball
+        self._hoop = hoop
+        self._ball = ball
         self._came_from_below = False
         self._steps = 0
 
@@ -66,7 +67,8 @@ class Shot:
         return self._steps >= _LONGEST_FLIGHT
 
     def follow(self, ball: Vector, velocity: Vector) -> None:
-        before, self._ball = self._ball, ball
+        before = self._ball
+        self._ball = ball
         self._steps += 1
         if self.scored is not None:
             return

@@ -40,10 +40,12 @@ class File:
 
 def admit(values: Mapping[str, Any], typed: Mapping[str, Any], file: File) -> dict[str, Any]:
     """`values` with their `code` as it is here and now, or a UserError. Of them, the user has just given `typed`."""
-    recorded, origins = values.get("code", {}), dict(typed.get("code", {}))
+    recorded = values.get("code", {})
+    origins = dict(typed.get("code", {}))
     ordered = sorted(entries(values), key=lambda entry: entry.setting not in typed)
     for entry in ordered:
-        is_typed, is_function = entry.setting in typed, False
+        is_typed = entry.setting in typed
+        is_function = False
         if entry.where in origins:
             code: Code | None = Code(entry.where, origins[entry.where]["folder"])
         else:
@@ -65,7 +67,8 @@ def admit(values: Mapping[str, Any], typed: Mapping[str, Any], file: File) -> di
 
 def _own_code(entry: Entry, values: Mapping[str, Any], file: File) -> Code | None:
     """The files that the run was trained on: where they were, or where they have been moved to."""
-    origin, near = values.get("code", {}).get(entry.where), Code.typed(entry.where)
+    origin = values.get("code", {}).get(entry.where)
+    near = Code.typed(entry.where)
     folders = [file.run, *file.run.parents] if file.run and entry.where else []
     around = [code for folder in folders if (code := Code(entry.where, str(folder))).files]
     remedy = f"To use the file that you mean, type it: {flag(entry.setting, values)}"

@@ -66,7 +66,8 @@ class Source:
                 with self._scope(seed) as scope:
                     made = self._make(1, seed)
                     if self._stays_a_batch(made) and self.kind == "other":
-                        made._scope, made._is_whole = scope, True
+                        made._scope = scope
+                        made._is_whole = True
                         return made
                     envs.append(Isolated(self._dress(made), scope))
                 on_failure.callback(envs[-1].close)
@@ -178,7 +179,8 @@ def find_source(env: Any, options: dict[str, Any]) -> Source:
 
 
 def _from_function(name: str, create: Any, options: dict[str, Any], kind: Any) -> Source:
-    options, parameters = dict(options), _parameters(create)
+    options = dict(options)
+    parameters = _parameters(create)
     limit = None if "max_episode_steps" in parameters else options.pop("max_episode_steps", None)
     takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
     if takes_any and limit is not None and kind != "vector":

@@ -95,9 +95,11 @@ def portable_registry() -> list[EnvSpec]:
         with suppress(Exception):  # an id that cannot travel matters only if it is used, and is then unknown
             try:
                 json.dumps(spec.kwargs)
-                plain, other = spec.kwargs, {}
+                plain = spec.kwargs
+                other = {}
             except TypeError:
-                plain, other = {}, spec.kwargs
+                plain = {}
+                other = spec.kwargs
             changes: dict[str, Any] = {
                 field: _Packed(creator, other)
                 for field in ("entry_point", "vector_entry_point")

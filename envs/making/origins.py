@@ -60,7 +60,8 @@ class Code:
         own = self.outline.find(self.module)
         if own is None or not (self.where.endswith(".py") or self._is_own(self.where)):
             return {}
-        files, seen = {"": own}, {self.module}
+        files = {"": own}
+        seen = {self.module}
         waiting = [
             *self.outline.imports(self.module),
             *([] if self.where.endswith(".py") else with_packages(self.where)),
@@ -84,7 +85,8 @@ class Code:
     def enter(self) -> str:
         """Have imports find these files and no others of their names, here and in workers. Gives what to load."""
         require(self.files, f"There is no {self.where} in {self.folder}.")
-        is_file, own = self.where.endswith(".py"), self.files[""]
+        is_file = self.where.endswith(".py")
+        own = self.files[""]
         tops = {name.partition(".")[0] for name in (*self.files, "" if is_file else self.where)} - {""}
         places = {top: path for top in tops if (path := self.outline.find(top))}
         if is_file and own.stem.isidentifier():

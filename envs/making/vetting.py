@@ -30,7 +30,8 @@ _PLACE = re.compile(r"file|folder|path|dir$")
 def is_class_or_id(entry: Entry, code: Code | None) -> bool:
     """The module is imported, and asked again, only if its text says so."""
     outline, module = _outline(entry, code)
-    bases, is_loaded = _BASES[entry.setting], outline.is_loaded(module)
+    bases = _BASES[entry.setting]
+    is_loaded = outline.is_loaded(module)
     is_class = any(
         outline.derives(meaning, bases) and (is_loaded or _is_its_own(meaning, module))
         for meaning in outline.meanings(module, entry.name)

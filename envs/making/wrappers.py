@@ -47,7 +47,8 @@ def _find(entry: Any) -> _Wrapper:
     )
     where, _, attribute = name.rpartition(":")
     with routing():  # the environment may be in the same file, which is imported only once
-        module, arguments = load_module(where, f"the wrapper {name!r}"), dict(arguments or {})
+        module = load_module(where, f"the wrapper {name!r}")
+        arguments = dict(arguments or {})
     wrapper = find_callable(module, attribute)
     if wrapper is None:
         raise unknown_name(f"wrapper in {where}", attribute, callables(module))

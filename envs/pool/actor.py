@@ -75,13 +75,15 @@ class Actor:
         """
         # One product for each row: a matrix product rounds differently with the number of rows,
         # which would make results depend on the number of workers.
-        values, parts = standardised(self.encoder(observations), *self.statistics)[:, None], self.parts
+        values = standardised(self.encoder(observations), *self.statistics)[:, None]
+        parts = self.parts
         if self.cell:
             state = self._remember(values, state[:, None])[:, 0]
             values = np.concatenate([values, state[:, None]], 2)
         for first, second in self.layers:
             values = first(values, *second) if callable(first) else values @ first + second
-        outputs, count = values[:, 0] if masks is None else np.where(masks, values[:, 0], -np.inf), parts.quantities
+        outputs = values[:, 0] if masks is None else np.where(masks, values[:, 0], -np.inf)
+        count = parts.quantities
         if self.log_std is None:
             std = np.exp(log_std_of(outputs[:, count:]))
             sampled = np.tanh(outputs[:, :count] + std * noise[:, :count])
@@ -90,7 +92,8 @@ class Actor:
         if count:
             sampled[:, :count] = outputs[:, :count] + np.exp(self.log_std) * noise[:, :count]
         if count < parts.size:  # the largest of logits plus Gumbel noise is a draw from their softmax
-            noisy, start = outputs + noise, count
+            noisy = outputs + noise
+            start = count
             for place, options in enumerate(parts.counts, count):
                 sampled[:, place] = noisy[:, start : (start := start + options)].argmax(1)
             if parts.switches:
@@ -99,7 +102,8 @@ class Actor:
 
     def log_probs(self, outputs: np.ndarray, sampled: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """Of what `act` gave, with any leading axes."""
-        parts, log_std = self.parts, self.log_std
+        parts = self.parts
+        log_std = self.log_std
         start = count = parts.quantities
         if log_std is None:
             log_std = log_std_of(outputs[..., count:]) + np.log(1 + 1e-6 - sampled**2)

@@ -102,7 +102,8 @@ class ActionParts:
         self.size = self.quantities + len(self.counts) + self.switches
         self.outputs = self.quantities + self.options + self.switches
         self.logits = slice(self.quantities, self.quantities + self.options)
-        starts, self.places = [0, self.quantities, self.quantities + len(self.counts)], []
+        starts = [0, self.quantities, self.quantities + len(self.counts)]
+        self.places = []
         for part in found:
             kind = 0 if isinstance(part, spaces.Box) else 1 if isinstance(part, CHOICES) else 2
             self.places.append((part, slice(starts[kind], starts[kind] + math.prod(part.shape))))

@@ -65,7 +65,10 @@ class Recording:
     """Call `act` and `add` in turn, once for each step of the plan."""
 
     def __init__(self, plan: Plan, observations: Any, state: np.ndarray) -> None:
-        self._plan, self.state, self._states, self.observations = plan, state, [state], [observations]
+        self._plan = plan
+        self.state = state
+        self._states = [state]
+        self.observations = [observations]
         self._outputs: list[np.ndarray] = []
         self.sampled: list[np.ndarray] = []
         self._masks: list[np.ndarray] = []
@@ -78,7 +81,8 @@ class Recording:
 
     def act(self, legal: Any) -> Any:
         """The actions, as a batch of the environment's. `legal` is its masks, or None."""
-        actor, noise = self._plan.actor, self._plan.noise
+        actor = self._plan.actor
+        noise = self._plan.noise
         masks = None if legal is None else actor.parts.masks(legal, len(self.state))
         outputs, sampled, taken, self.state = actor.act(
             self.observations[-1], self.state, noise[len(self.sampled)], masks
@@ -95,7 +99,8 @@ class Recording:
 
     def add(self, observations: Any, rewards: Any, dones: np.ndarray, infos: Mapping[int, Info], idle: Any) -> None:
         """`observations` must be a new batch. `idle` is None where no world can be."""
-        step, noted = len(self.sampled) - 1, self._plan.noted
+        step = len(self.sampled) - 1
+        noted = self._plan.noted
         self.observations.append(observations)
         self._rewards[step], self._dones[step] = rewards, dones
         if idle is not None:
@@ -108,7 +113,8 @@ class Recording:
             self._infos[step, world] = dict(info) if noted is None else {key: info[key] for key in noted if key in info}  # type: ignore[index]
 
     def rollout(self) -> Rollout:
-        observations, sampled = each(lambda *steps: np.array(steps), *self.observations), np.array(self.sampled)
+        observations = each(lambda *steps: np.array(steps), *self.observations)
+        sampled = np.array(self.sampled)
         log_probs = self._plan.actor.log_probs(np.array(self._outputs), sampled, self._plan.noise).astype(np.float32)
         told = self._rewards, self._dones, self._idle, np.array(self._masks) if self._masks else None, self._infos
         return Rollout(observations, np.array(self._states), sampled, log_probs, *told, self._endings)

@@ -58,8 +58,10 @@ class Shard:
             require(hasattr(worlds, name), f"{type(worlds).__name__} must set {name} in its __init__.")
         self._limit = None if isinstance(worlds, GymWorlds) else limit
         self._repeat = 1 if isinstance(worlds, GymWorlds) else action_repeat
-        self._info_keywords, self._info_keys = info_keywords, info_keys
-        self._returns, self._lengths = np.zeros(worlds.count), np.zeros(worlds.count, int)
+        self._info_keywords = info_keywords
+        self._info_keys = info_keys
+        self._returns = np.zeros(worlds.count)
+        self._lengths = np.zeros(worlds.count, int)
         self._ones = np.ones(worlds.count, int)
         self._sums: list[dict[str, list[float]]] = [{} for _ in range(worlds.count)]
         self._observations: Any = None
@@ -76,7 +78,8 @@ class Shard:
         limit = min(filter(None, (worlds._time_limit(), self._limit)), default=None)
         limit = limit and math.ceil(limit / self._repeat)
         has_masks = hasattr(worlds, "action_masks")
-        can_idle, is_whole = worlds._idle is not None, worlds._is_whole
+        can_idle = worlds._idle is not None
+        is_whole = worlds._is_whole
         return Description(worlds.count, *self.spaces(), limit, has_masks, can_idle, is_whole)
 
     def reset(self, seeds: Sequence[int | None], options: Sequence[Info]) -> tuple[Any, list[Info]]:
@@ -84,8 +87,10 @@ class Shard:
             self._scope.seed(seeds[0])
         with self._scope:
             starts = self._worlds.reset_all(seeds, options)
-        self._returns[:], self._lengths[:] = 0, 0
-        self._sums, self._cuts = [{} for _ in starts], {}
+        self._returns[:] = 0
+        self._lengths[:] = 0
+        self._sums = [{} for _ in starts]
+        self._cuts = {}
         self._observations = self._checked([observation for observation, _ in starts], len(starts))
         return self._observations, [info for _, info in starts]
 
@@ -110,7 +115,8 @@ class Shard:
 
     def rollout(self, state: np.ndarray, plans: Sequence[Plan], goes_on: bool, ahead: Plan | None) -> Rollout:
         """The steps of `plans`, after those that were played ahead if it `goes_on` from them."""
-        played, self._ahead = self._ahead if goes_on else None, None
+        played = self._ahead if goes_on else None
+        self._ahead = None
         if isinstance(played, Exception):
             raise played
         for plan in plans:
@@ -127,7 +133,8 @@ class Shard:
 
     def play_ahead(self) -> None:
         """Begin the next rollout, if the last one came with a plan for that. Call this once its answer is sent."""
-        plan, self._next = self._next, None
+        plan = self._next
+        self._next = None
         if plan is not None:
             try:
                 self._ahead = self._play(*plan)
@@ -160,7 +167,9 @@ class Shard:
         if name == "reset" and self._observations is not None:
             self._observations = each(np.copy, self._observations)
             for index, (observation, _) in zip(indices, results, strict=True):
-                self._returns[index], self._lengths[index], self._sums[index] = 0, 0, {}
+                self._returns[index] = 0
+                self._lengths[index] = 0
+                self._sums[index] = {}
                 set_rows(self._observations, [index], self._checked([observation], 1))
         return results
 
@@ -169,7 +178,8 @@ class Shard:
             self._worlds.close()
 
     def _play(self, plan: Plan, state: np.ndarray) -> Rollout:
-        worlds, recording = self._worlds, Recording(plan, self._observations, state)
+        worlds = self._worlds
+        recording = Recording(plan, self._observations, state)
         is_masked = plan.actor.parts.options and hasattr(worlds, "action_masks")
         with self._scope, worlds._unwatched():
             for _ in range(len(plan.noise)):
@@ -181,7 +191,9 @@ class Shard:
     def _step(self, actions: np.ndarray) -> Stepped:
         if self._observations is None:
             raise gym.error.ResetNeeded("Call reset() before the first step.")
-        worlds, count, shape = self._worlds, self._worlds.count, self._returns.shape
+        worlds = self._worlds
+        count = self._worlds.count
+        shape = self._returns.shape
         idle = () if worlds._idle is None else worlds._idle.nonzero()[0].tolist()
         if self._repeat == 1:
             step = worlds.step(actions)
@@ -191,7 +203,8 @@ class Shard:
         observations, rewards, terminated, truncated, infos = step if type(step) is Step else Step(*step)
         observations = stack(worlds.observation_space, observations, count)
         require_finite("observation", observations)
-        rewards, infos = column(rewards, shape, float, "reward"), dict(infos)
+        rewards = column(rewards, shape, float, "reward")
+        infos = dict(infos)
         if not math.isfinite(sum(rewards.tolist())):
             require_finite("reward", rewards)
         self._observations = observations
@@ -203,7 +216,8 @@ class Shard:
         self._returns += rewards
         self._lengths += self._ones  # twice as fast as adding 1
         for index in idle:
-            infos[index], self._lengths[index] = {"idle": True}, 0
+            infos[index] = {"idle": True}
+            self._lengths[index] = 0
         if self._limit is not None:
             dones |= self._lengths >= self._limit
         if self._info_keys:
@@ -258,7 +272,8 @@ class Shard:
 
     def _masks(self) -> np.ndarray:
         worlds: Any = self._worlds
-        space, given = worlds.action_space, worlds.action_masks()
+        space = worlds.action_space
+        given = worlds.action_masks()
         if not isinstance(space, gym.spaces.Discrete):  # a mask may come as one list for each part
             given = [flat_mask(mask) for mask in given]
         choices = 2 * space.n if isinstance(space, gym.spaces.MultiBinary) else self._options

@@ -32,7 +32,8 @@ class ShardedVecEnv(VecEnv):
     def __init__(self, shards: Sequence[_Shard], action_repeat: int = 1) -> None:
         self.action_repeat = action_repeat
         self._shards = list(shards)
-        self.is_ahead, self.interruptions = False, 0
+        self.is_ahead = False
+        self.interruptions = 0
         self._is_in_step = False
         self._close = weakref.finalize(self, close_all, self._shards)
         try:
@@ -101,11 +102,13 @@ class ShardedVecEnv(VecEnv):
         self, state: np.ndarray, head: Plan | None, rest: Plan | None = None, ahead: Plan | None = None
     ) -> Rollout:
         """A rollout of `head`, which is the last call's `ahead`, and `rest`. The worlds then go on with `ahead`."""
-        goes_on, self.is_ahead = self.is_ahead and head is not None, False
+        goes_on = self.is_ahead and head is not None
+        self.is_ahead = False
         plans = [plan for plan in (None if goes_on else head, rest) if plan]
         for shard, part in zip(self._shards, self._slices, strict=True):
             shard.send("rollout", state[part], [plan.of(part) for plan in plans], goes_on, ahead and ahead.of(part))
-        rollout, self.is_ahead = Rollout.side_by_side(self._receive()), ahead is not None
+        rollout = Rollout.side_by_side(self._receive())
+        self.is_ahead = ahead is not None
         return rollout
 
     def play_step(self, actions: np.ndarray) -> VecEnvStepReturn:

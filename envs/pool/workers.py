@@ -25,7 +25,8 @@ from curvrl.envs.worlds.routing import routing
 from curvrl.errors import TrainingError, UserError
 
 SILENCE_SECONDS = 60.0
-_CLOSING_SECONDS, _BUSY_CLOSING_SECONDS = 5.0, 1.0
+_CLOSING_SECONDS = 5.0
+_BUSY_CLOSING_SECONDS = 1.0
 _ALL_PIPES_BYTES = 2**21
 _PLAYING = ("reset", "step", "rollout", "masks")
 
@@ -65,7 +66,9 @@ class WorkerShard:
 
             with contextlib.suppress(PermissionError):  # a user's pipes have a quota
                 fcntl.fcntl(self._answers, fcntl.F_SETPIPE_SZ, pipe_bytes)
-        self._method, self._has_warned, self.owes_answer = "describe", False, False
+        self._method = "describe"
+        self._has_warned = False
+        self.owes_answer = False
         self._write(greeting)
 
     def send(self, method: str, *arguments: Any) -> None:
@@ -118,7 +121,8 @@ class WorkerShard:
         return pickle.loads(message)
 
     def _await_answer(self) -> None:
-        poll, started = select.poll(), time.monotonic()
+        poll = select.poll()
+        started = time.monotonic()
         poll.register(self._answers, select.POLLIN)
         while not poll.poll(250):  # a signal that another thread took is handled only between waits
             if not self._has_warned and time.monotonic() - started > SILENCE_SECONDS:
@@ -140,7 +144,8 @@ class WorkerShard:
 
 def start_workers(makers: Sequence[Callable[[], Shard]]) -> list[WorkerShard]:
     try:
-        registry, pickled = portable_registry(), [cloudpickle.dumps(maker) for maker in makers]
+        registry = portable_registry()
+        pickled = [cloudpickle.dumps(maker) for maker in makers]
     except (TypeError, pickle.PicklingError) as error:
         raise UserError(f"The environment cannot be sent to a worker ({error}). Use one worker.") from error
     # Compressed, a greeting fits the pipe, and we need not wait for its worker to start.
@@ -196,7 +201,8 @@ def _serve() -> None:
     isolation.has_caller = False
     # Ctrl-C reaches the whole process group, and the parent needs us to finish its rollout.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+    requests = os.fdopen(0, "rb")
+    answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what an environment prints must not mix with the answers
     shard = None
     with contextlib.suppress(BrokenPipeError):
@@ -208,7 +214,9 @@ def _serve() -> None:
                     adopt_registry(registry)
                     with routing():  # so that what the environment has taken from PyBullet is routed
                         make_shard = pickle.loads(maker)
-                    shard, method, arguments = make_shard(), "describe", ()
+                    shard = make_shard()
+                    method = "describe"
+                    arguments = ()
                 else:
                     method, arguments = pickle.loads(request)
                 message = _pickled((True, getattr(shard, method)(*arguments)))

@@ -92,12 +92,14 @@ class Client:
             with quiet() if self.has_window else nullcontext(), suppress(pybullet.error):  # the user may have closed it
                 pybullet.disconnect(self.id)
             Client._window_is_taken &= not self.has_window
-            self.id, self.has_window = -1, False
+            self.id = -1
+            self.has_window = False
 
     def show(self, eye: Sequence[float], target: Sequence[float], seconds: float) -> None:
         """Aim the window's camera, and wait until `seconds` have passed since the last frame."""
         east, north, up = (far - near for far, near in zip(target, eye, strict=True))
-        yaw, pitch = math.atan2(-east, north), math.atan2(up, math.hypot(east, north))
+        yaw = math.atan2(-east, north)
+        pitch = math.atan2(up, math.hypot(east, north))
         distance = 0.6 * math.dist(eye, target)  # the window's lens is wider than the photograph's
         pybullet.resetDebugVisualizerCamera(distance, math.degrees(yaw), math.degrees(pitch), target, self.id)
         if not self._shown_at:

@@ -27,8 +27,11 @@ class Centre:
         infos = [pybullet.getJointInfo(body, link, client) for link in links]
         turning = [info[0] for info in infos if info[2] == pybullet.JOINT_REVOLUTE]
         waves = _frequencies([info[16] for info in infos], driven)
-        frequencies, phases = np.hstack([waves, waves]), np.repeat([0, np.pi / 2], waves.shape[1])
-        random, rows, offsets = np.random.default_rng(0), [], []
+        frequencies = np.hstack([waves, waves])
+        phases = np.repeat([0, np.pi / 2], waves.shape[1])
+        random = np.random.default_rng(0)
+        rows = []
+        offsets = []
         for angles in random.uniform(-np.pi, np.pi, (_POSES, len(links))):
             if is_free:
                 turn = pybullet.getQuaternionFromEuler(random.uniform(-np.pi, np.pi, 3))

@@ -22,11 +22,13 @@ class Chance:
     """
 
     def __init__(self, count: int, seconds: float) -> None:
-        self._count, self._seconds = count, seconds
+        self._count = count
+        self._seconds = seconds
         self._generators = [np.random.default_rng() for _ in range(count)]
         self._ranges: dict[str, tuple[float, float]] = {}
         self._pushes: tuple[float, float] | None = None
-        self._noise, self._used = np.zeros((count, 0)), 0
+        self._noise = np.zeros((count, 0))
+        self._used = 0
         self._queue: np.ndarray | None = None  # the latest targets, the newest first
         self._has_varied = False
         self.strengths: np.ndarray | None = None
@@ -103,7 +105,8 @@ class Chance:
             share, speed = self._pushes
             for world, random in enumerate(self._generators):
                 if random.random() < share:
-                    size, heading = speed * np.sqrt(random.random()), random.uniform(0, 2 * np.pi)
+                    size = speed * np.sqrt(random.random())
+                    heading = random.uniform(0, 2 * np.pi)
                     engine.push(world, size * np.array([np.cos(heading), np.sin(heading), 0]))
         if self._noise.size:
             for random, row in zip(self._generators, self._noise, strict=True):
@@ -115,7 +118,8 @@ class Chance:
         self._used = 0
 
     def noise(self, width: int) -> np.ndarray:
-        start, self._used = self._used, self._used + width
+        start = self._used
+        self._used = self._used + width
         if (lacking := self._used - self._noise.shape[1]) > 0:
             self._noise = np.hstack([self._noise, [random.standard_normal(lacking) for random in self._generators]])
         return self._noise[:, start : self._used]

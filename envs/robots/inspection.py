@@ -12,13 +12,16 @@ from curvrl.envs.robots.scene import make_engine, summary, timing
 from curvrl.errors import require
 
 _PICTURE = (640, 480)
-_LIGHTEST, _HEAVIEST, _LONGEST = 1e-3, 5e3, 30
+_LIGHTEST = 1e-3
+_HEAVIEST = 5e3
+_LONGEST = 30
 
 
 def inspect_robot(robot: Description) -> dict[str, Any]:
     """As JSON can hold it, with None for no limit."""
     driven = driven_joints(robot, None)
-    problems, notes = [*robot.faults, *robot.doubts], list(robot.notes)
+    problems = [*robot.faults, *robot.doubts]
+    notes = list(robot.notes)
     if not _LIGHTEST <= robot.mass <= _HEAVIEST:
         problems.append(f"It weighs {robot.mass:.3g} kg. Are its masses in kilograms?")
     for joint in robot.joints.values():
@@ -65,7 +68,8 @@ def photograph(robot: Description) -> np.ndarray:
         names = [name for name, link in robot.links.items() if link.visuals or link.collisions] or [robot.base]
         places = np.array([engine.pose(name)[0, :3] for name in names])
         sizes = [max(own.size) / 2 for link in robot.links.values() for own in link.visuals if own.kind != "mesh"]
-        middle, size = (places.min(axis=0) + places.max(axis=0)) / 2, np.linalg.norm(np.ptp(places, axis=0))
+        middle = (places.min(axis=0) + places.max(axis=0)) / 2
+        size = np.linalg.norm(np.ptp(places, axis=0))
         eye = middle + min(1.4 * size + 0.3 + 2 * max(sizes, default=0), 20) * np.array([0.65, -0.65, 0.4])
         return engine.photograph(0, (eye.tolist(), middle.tolist()), _PICTURE)
 

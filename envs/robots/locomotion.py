@@ -14,16 +14,26 @@ from curvrl.envs.robots.walkers import Robot
 
 _TARGET_X = 1000.0
 # The columns of an observation. A reading starts with its first eight, but has the way to the target for the bearing.
-_HEIGHT, _SINE, _COSINE, _VELOCITY, _PITCH = 0, 1, 2, slice(3, 6), 7
-_ANGLES, _SPEEDS = slice(8, None, 2), slice(9, None, 2)
-_WAY, _YAW, _ROTATION, _FEET = slice(1, 3), 8, slice(9, 15), slice(15, None)
+_HEIGHT = 0
+_SINE = 1
+_COSINE = 2
+_VELOCITY = slice(3, 6)
+_PITCH = 7
+_ANGLES = slice(8, None, 2)
+_SPEEDS = slice(9, None, 2)
+_WAY = slice(1, 3)
+_YAW = 8
+_ROTATION = slice(9, 15)
+_FEET = slice(15, None)
 _centres: dict[str, Centre] = {}
 
 
 class LocomotionWorlds(RobotWorlds):
     metadata = RobotWorlds.metadata | {"render_fps": 60}
     reader = "pybullet"
-    step_seconds, substeps, solver_iterations = 0.0165, 4, 5
+    step_seconds = 0.0165
+    substeps = 4
+    solver_iterations = 5
     load_flags = (
         pybullet.URDF_USE_SELF_COLLISION
         | pybullet.URDF_USE_SELF_COLLISION_EXCLUDE_ALL_PARENTS
@@ -39,7 +49,9 @@ class LocomotionWorlds(RobotWorlds):
         max_episode_steps: int | None = None,
         engine: Any = None,
     ) -> None:
-        self._robot, self.model, self.joints = robot, DATA / "mjcf" / robot.model, list(robot.gears)
+        self._robot = robot
+        self.model = DATA / "mjcf" / robot.model
+        self.joints = list(robot.gears)
         self.strength = [robot.power * gear for gear in robot.gears.values()]
         super().__init__(count, render_mode=render_mode, max_episode_steps=max_episode_steps, engine=engine)
 
@@ -49,14 +61,17 @@ class LocomotionWorlds(RobotWorlds):
         pybullet.changeDynamics(self._floor, -1, lateralFriction=0.8, restitution=0.5, physicsClientId=client)
 
     def setup(self) -> None:
-        robot, client, engine = self._robot, self.clients[0], self._bullet("read")
+        robot = self._robot
+        client = self.clients[0]
+        engine = self._bullet("read")
         self._read, self._joint_states, self._id = engine.read, engine.angles_and_speeds, self.body
         links = range(pybullet.getNumJoints(self.body, client))
         link_named = {pybullet.getJointInfo(self.body, link, client)[12].decode(): link for link in links}
         self._feet = [link_named[name] for name in robot.feet]
         self._torso = link_named.get("torso")  # None where the torso is the free base
         if robot.model not in _centres:
-            anchor, is_free = self._torso or 0, self._torso is None
+            anchor = self._torso or 0
+            is_free = self._torso is None
             _centres[robot.model] = Centre.fit(client, self.body, anchor, is_free, engine.driven)
         # The benchmark's position is the mean over all links, a free base, and the floor, which lies at the origin.
         self._centre, self._part_share = _centres[robot.model], 1 / (len(links) + 1 + (self._torso is None))
@@ -65,7 +80,8 @@ class LocomotionWorlds(RobotWorlds):
         self._sensed = 8 + 2 * len(self.limits)
         self._in_turn = np.arange(2 * len(self.limits)).reshape(2, -1).T.ravel()  # each joint's angle, then its speed
         self._scale = np.ones(self._sensed)
-        self._scale[_VELOCITY], self._scale[_SPEEDS] = 0.3, 0.1
+        self._scale[_VELOCITY] = 0.3
+        self._scale[_SPEEDS] = 0.1
         self._scale[_ANGLES] = 2 / (self.limits[:, 1] - self.limits[:, 0])
         self._origin = np.zeros((self.count, self._sensed))  # the height is that at the episode's start
         self._origin[:, _ANGLES] = self.limits.mean(axis=1)
@@ -120,17 +136,22 @@ class LocomotionWorlds(RobotWorlds):
 
     def _sense(self, client: int) -> list[float]:
         """Height, the way to the target, velocity, roll, pitch, yaw, the anchor's rotation, and the feet's contacts."""
-        body, share = self._id, self._links_share
+        body = self._id
+        share = self._links_share
         if self._torso is None:
             (x, y, z), orientation = pybullet.getBasePositionAndOrientation(body, client)
             vx, vy, vz = pybullet.getBaseVelocity(body, client)[0]
             anchor, turn = pybullet.getLinkState(body, 0, 0, 0, client)[:2]
-            x, y = self._part_share * x + share * anchor[0], self._part_share * y + share * anchor[1]
+            x = self._part_share * x + share * anchor[0]
+            y = self._part_share * y + share * anchor[1]
         else:
             (x, y, z), turn, _, _, _, _, (vx, vy, vz), _ = pybullet.getLinkState(body, self._torso, 1, 0, client)
-            x, y, orientation = share * x, share * y, turn
+            x = share * x
+            y = share * y
+            orientation = turn
         roll, pitch, yaw = pybullet.getEulerFromQuaternion(orientation)
-        cos, sin = math.cos(yaw), math.sin(yaw)
+        cos = math.cos(yaw)
+        sin = math.sin(yaw)
         readings = [z, _TARGET_X - x, -y, cos * vx + sin * vy, cos * vy - sin * vx, vz, roll, pitch, yaw]
         readings += pybullet.getMatrixFromQuaternion(turn)[:6]
         touching = [point[3] for point in pybullet.getContactPoints(body, self._floor, -2, -2, client)]

@@ -82,7 +82,8 @@ class Motors:
         self.control = control = settings.control or ("actuators" if has_own else "torque")
         require_choice("control", control, CONTROLS)
         self._robot, self._seconds, self._settings = robot, seconds, settings._replace(control=control)
-        self._substeps, self._in_mujoco = substeps, in_mujoco
+        self._substeps = substeps
+        self._in_mujoco = in_mujoco
         self.joints = driven_joints(robot, settings.joints)
         self.names = names = [joint.name for joint in self.joints]
         self.limits = np.reshape([joint.limits for joint in self.joints], (-1, 2))
@@ -156,8 +157,10 @@ class Motors:
 
     def steadying(self, damping_seconds: float) -> np.ndarray:
         """The inertia to add to each joint that moves, in an engine that holds the file's damping for that long."""
-        movable, interval = self._robot.movable, self._seconds / self.updates
-        own, gains = np.array([joint.damping for joint in movable.values()]), np.zeros(len(movable))
+        movable = self._robot.movable
+        interval = self._seconds / self.updates
+        own = np.array([joint.damping for joint in movable.values()])
+        gains = np.zeros(len(movable))
         for index, place in enumerate(map(list(movable).index, self.names)):
             if self.is_servo and 4 * own[place] * self._fastest(index) < self._most[index]:
                 own[place] = 0  # the servo makes up for it
@@ -216,7 +219,8 @@ class Motors:
         self.rest_pose = np.array([self.start[name] for name in self.names])
 
     def _use_motors(self, settings: Control) -> None:
-        control, names = self.control, self.names
+        control = self.control
+        names = self.names
         self._require(
             self.limits[:, 0] < self.limits[:, 1],
             "equal limits, so it cannot move. Mend them, or leave it out of joints",
@@ -225,7 +229,8 @@ class Motors:
         strength = per_joint("strength", settings.strength, names, self._speeds if control == "velocity" else most)
         require((strength > 0).all(), f"strength must be above 0, not {settings.strength}.")
         self._require(np.isfinite(strength), f"no {'speed' if control == 'velocity' else 'torque'} limit: set strength")
-        self.offset, self.scale = np.zeros(len(names)), strength
+        self.offset = np.zeros(len(names))
+        self.scale = strength
         if control == "velocity":
             self._require(np.isfinite(most), "no torque limit, which velocity control needs")
         elif control != "torque":
@@ -242,7 +247,8 @@ class Motors:
             self.offset = self.rest_pose
 
     def _use_actuators(self, settings: Control) -> None:
-        robot, file = self._robot, self._robot.path.name
+        robot = self._robot
+        file = self._robot.path.name
         require(settings.strength is None, f"The actuators of {file} have their own strength.")
         self.actuators = robot.actuators
         if settings.joints is not None:
@@ -255,7 +261,8 @@ class Motors:
                 np.isfinite(own.span).all(), f"Actuator {own.name!r} of {file} needs a ctrlrange for actions to span."
             )
         spans = np.array([own.span for own in self.actuators])
-        self.offset, self.scale = spans.mean(axis=1), np.ptp(spans, axis=1) / 2
+        self.offset = spans.mean(axis=1)
+        self.scale = np.ptp(spans, axis=1) / 2
         if not self.is_native:
             for index, own in enumerate(self.actuators):
                 is_plain = own.law is not None and own.joints == self.names[index : index + 1]

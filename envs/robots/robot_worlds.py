@@ -55,17 +55,21 @@ class RobotWorlds(Settings, Sensors, Worlds):
         require(hasattr(self, "model"), f"{type(self).__name__} must name its model, a URDF or MJCF file.")
         limit = self.max_episode_steps if max_episode_steps is None else max_episode_steps
         require(limit >= 1, f"max_episode_steps must be at least 1, not {limit}.")
-        self.count, self.render_mode, self.max_episode_steps = count, render_mode, np.full(count, limit)
+        self.count = count
+        self.render_mode = render_mode
+        self.max_episode_steps = np.full(count, limit)
         self.per_world = (*self.per_world, "max_episode_steps")
         given = {"engine": engine, "randomise": randomise, "pushes": pushes}
         vars(self).update({name: value for name, value in given.items() if value is not None})
         name, self._scene = make_scene(self, builds=type(self).build is not RobotWorlds.build)
-        scene, motors = self._scene, self._scene.motors
+        scene = self._scene
+        motors = self._scene.motors
         vars(self).update(engine=name, control=motors.control, step_seconds=scene.seconds, substeps=scene.substeps)
         self.metadata = {"render_fps": round(1 / scene.seconds)} | self.metadata | {"curvrl_robot": motors.describe()}
         self.limits, self.action_space = motors.limits.copy(), gym.spaces.Box(-1, 1, motors.scale.shape, np.float32)
         self._generators = [np.random.default_rng() for _ in range(count)]
-        self._age, self._recent_actions = np.zeros(count, int), (np.zeros((count, len(motors.scale))),) * 2
+        self._age = np.zeros(count, int)
+        self._recent_actions = (np.zeros((count, len(motors.scale))),) * 2
         self._term_sums: dict[str, np.ndarray] = {}
         self._chance = Chance(count, scene.seconds)
         self._guard_settings()
@@ -129,7 +133,9 @@ class RobotWorlds(Settings, Sensors, Worlds):
 
     def step(self, actions: np.ndarray) -> Step:
         actions = np.array(actions, float)
-        engine, motors, chance = self._engine, self._scene.motors, self._chance
+        engine = self._engine
+        motors = self._scene.motors
+        chance = self._chance
         self._recent_actions = actions, self._recent_actions[0]
         targets = chance.delayed(motors.targets(actions))
         chance.step(engine)
@@ -138,7 +144,8 @@ class RobotWorlds(Settings, Sensors, Worlds):
         if engine.has_window:
             engine.show(self.camera(0))
         self._age += 1
-        observations, rewards = self.observe(), self.reward(actions)
+        observations = self.observe()
+        rewards = self.reward(actions)
         rewards = self._add_up_terms(rewards) if isinstance(rewards, dict) else rewards
         step = Step(observations, rewards, self.terminated(), self._age >= self.max_episode_steps)
         ended = np.logical_or(step.terminated, step.truncated).nonzero()[0].tolist()

@@ -14,7 +14,9 @@ from curvrl.envs.robots.files.reading import read_robot
 from curvrl.envs.robots.motors import Control, Motors
 from curvrl.errors import require, require_choice
 
-_SECONDS, _SUBSTEPS, _SHOWN = 1 / 60, 4, 3
+_SECONDS = 1 / 60
+_SUBSTEPS = 4
+_SHOWN = 3
 
 
 def make_scene(task: Any, builds: bool) -> tuple[str, Scene]:
@@ -40,7 +42,8 @@ def make_scene(task: Any, builds: bool) -> tuple[str, Scene]:
     motors = Motors(robot, control, seconds, substeps, engine == "mujoco")
     require(motors.scale.size, f"No joint of {robot.path.name} is driven.")
     require(builds or isinstance(task.floor, bool | None), f"floor must be True or False, not {task.floor!r}.")
-    window, floor = task.render_mode == "human", task.floor is True
+    window = task.render_mode == "human"
+    floor = task.floor is True
     return engine, Scene(
         robot, motors, task.count, seconds, substeps, floor, window, task.solver_iterations, task.load_flags
     )

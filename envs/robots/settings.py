@@ -105,7 +105,8 @@ class Settings:
             vars(self)[name] = tuple(value) if isinstance(value, list) else _Fixed(value)
 
     def _apply_setting(self, name: str) -> None:
-        scene, value = self._scene, getattr(self, name)
+        scene = self._scene
+        value = getattr(self, name)
         if name == "randomise":
             self._chance.set_ranges({} if value is None or callable(value) else value)
         elif name == "pushes":

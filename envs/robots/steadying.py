@@ -6,7 +6,8 @@ from curvrl.envs.robots.files.description import Description
 from curvrl.envs.robots.files.frames import about, frame
 
 # Shares of its speed that a joint loses to damping in the time for which that is held. From 2 on, it shakes.
-_NEGLIGIBLE, _STEADY = 0.2, 1.3
+_NEGLIGIBLE = 0.2
+_STEADY = 1.3
 
 
 def mobility(robot: Description, angles: dict[str, float]) -> np.ndarray:
@@ -14,23 +15,30 @@ def mobility(robot: Description, angles: dict[str, float]) -> np.ndarray:
 
     PyBullet would give no mass matrix for a robot with one impossible inertia, as many files have.
     """
-    movable, free = list(robot.movable), 6 * robot.is_free
+    movable = list(robot.movable)
+    free = 6 * robot.is_free
     masses = np.diag([0] * free + [joint.armature for joint in robot.movable.values()]) + 1e-12 * np.eye(
         free + len(movable)
     )
     # Each link's frame, and its spin and the velocity of the origin for each unit of each speed.
-    frames, motions = {robot.root.name: frame()}, {robot.root.name: np.eye(6, len(masses)) * robot.is_free}
+    frames = {robot.root.name: frame()}
+    motions = {robot.root.name: np.eye(6, len(masses)) * robot.is_free}
     for joint in robot.joints.values():
-        place, motion = frames[joint.parent] @ joint.origin, motions[joint.parent].copy()
+        place = frames[joint.parent] @ joint.origin
+        motion = motions[joint.parent].copy()
         if joint.kind != "fixed":
-            axis, angle = place[:3, :3] @ joint.axis, angles[joint.name]
-            is_hinge, column = joint.kind == "hinge", free + movable.index(joint.name)
+            axis = place[:3, :3] @ joint.axis
+            angle = angles[joint.name]
+            is_hinge = joint.kind == "hinge"
+            column = free + movable.index(joint.name)
             motion[:, column] = (*axis, *np.cross(place[:3, 3], axis)) if is_hinge else (0, 0, 0, *axis)
             place = place @ (frame(rotation=about(joint.axis, angle)) if is_hinge else frame(angle * joint.axis))
         frames[joint.child], motions[joint.child] = place, motion
     for name, link in robot.links.items():
-        centre, motion = frames[name] @ link.centre, motions[name]
-        spin, velocity = centre[:3, :3].T @ motion[:3], motion[3:] + np.cross(motion[:3].T, centre[:3, 3]).T
+        centre = frames[name] @ link.centre
+        motion = motions[name]
+        spin = centre[:3, :3].T @ motion[:3]
+        velocity = motion[3:] + np.cross(motion[:3].T, centre[:3, 3]).T
         masses += link.mass * velocity.T @ velocity + spin.T @ link.inertia @ spin
     return np.linalg.inv(masses)[free:, free:]
 
@@ -44,6 +52,7 @@ def steadying_inertia(damping: np.ndarray, gains: np.ndarray, mobile: np.ndarray
     """
     root = np.sqrt(damping + gains)
     would_shake = np.linalg.eigvalsh(root[:, None] * mobile * root)[-1] > _STEADY
-    held, inertia = damping + would_shake * gains, 1 / np.diag(mobile)
+    held = damping + would_shake * gains
+    inertia = 1 / np.diag(mobile)
     ratio = np.maximum(held / inertia, _NEGLIGIBLE)
     return np.where(ratio > _NEGLIGIBLE, held / -np.expm1(-ratio) - inertia, 0)

@@ -38,10 +38,8 @@ def fit_steps(
         if guess and _is_surely(guess, function, restart, outer, inner):
             return guess
         ladder, results = _tried(function, outer, inner)
-        steps, more = (
-            _line(ladder, results),
-            list(np.random.default_rng(0).permuted(ladder, axis=0).astype(outer.dtype)),
-        )
+        steps = _line(ladder, results)
+        more = list(np.random.default_rng(0).permuted(ladder, axis=0).astype(outer.dtype))
     elif outer != inner:
         return None
     samples = [sampler.sample() for _ in range(_CHECKS)] + more
@@ -102,11 +100,13 @@ def _tried(function: _Function, outer: Any, inner: Any) -> tuple[np.ndarray, np.
 def _across(space: Any) -> np.ndarray:
     """Evenly spread actions, from the lowest to the highest."""
     if isinstance(space, spaces.MultiDiscrete):
-        low, high = space.start, space.start + space.nvec - 1
+        low = space.start
+        high = space.start + space.nvec - 1
     elif isinstance(space, spaces.Box):
         low, high = (np.clip(bound, -_SIZES[-2], _SIZES[-2]) for bound in (space.low * 1.0, space.high * 1.0))
     else:
-        low, high = np.zeros(space.shape), np.ones(space.shape)
+        low = np.zeros(space.shape)
+        high = np.ones(space.shape)
     return np.linspace(np.array(low, float), high, 17)
 
 
@@ -129,7 +129,8 @@ def _fit(x: np.ndarray, y: np.ndarray) -> tuple[float, float, float, float]:
     free = (low < y) & (y < high)
     if free.sum() < 2:
         return 0.0, y[0], -np.inf, np.inf
-    x, y = x[free], y[free]
+    x = x[free]
+    y = y[free]
     if np.allclose(x, y, rtol=1e-6, atol=0):
         return 1.0, 0.0, low, high
     scale, shift = np.polyfit(x, y, 1, w=1 / (np.abs(y) + np.median(np.abs(y)) + 1e-30))
@@ -137,14 +138,16 @@ def _fit(x: np.ndarray, y: np.ndarray) -> tuple[float, float, float, float]:
 
 
 def _agrees(steps: Steps, action: Any, found: Any, inner: Any) -> bool:
-    expected, size = np.asarray(action), np.abs(action * 1.0)
+    expected = np.asarray(action)
+    size = np.abs(action * 1.0)
     for step in steps:
         if "table" in step:
             expected = step["table"][expected]
             size = np.abs(expected * 1.0)
         elif "affine" in step:
             scale, shift = step["affine"]
-            expected, size = expected * scale + shift, size * np.abs(scale) + np.abs(shift)
+            expected = expected * scale + shift
+            size = size * np.abs(scale) + np.abs(shift)
         else:
             expected = np.clip(expected, *step["clip"])
     error = np.abs(np.reshape(np.asarray(found, float), inner.shape) - expected)

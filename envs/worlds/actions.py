@@ -71,7 +71,8 @@ def _steps(layer: Any, guess: Steps | None) -> Steps | None:
         return None if _alters_actions(kind) or layer.action_space != _space(layer.venv) else []
     if not isinstance(layer, gym.Wrapper | VectorWrapper):
         return []
-    outer, inner = _space(layer), _space(layer.env)
+    outer = _space(layer)
+    inner = _space(layer.env)
     # A `step` may also log or count, so it is not run without cause.
     if not (isinstance(layer, gym.ActionWrapper | VectorActionWrapper) or _alters_actions(kind) or outer != inner):
         return []

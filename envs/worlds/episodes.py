@@ -21,7 +21,8 @@ class Tally(gym.Wrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.finished: Info | None = None
-        self._total, self._length = 0.0, 0
+        self._total = 0.0
+        self._length = 0
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> Start:
         self._finish()
@@ -38,7 +39,8 @@ class Tally(gym.Wrapper):
     def _finish(self) -> None:
         if self._length and self.finished is None:
             self.finished = {"r": self._total, "l": self._length}
-        self._total, self._length = 0.0, 0
+        self._total = 0.0
+        self._length = 0
 
 
 def layers(env: gym.Env) -> Iterator[gym.Env]:

@@ -26,7 +26,8 @@ class Isolated(gym.Wrapper):
 
     def __init__(self, env: gym.Env, scope: Scope) -> None:
         super().__init__(env)
-        self.scope, self._steps = scope, 0
+        self.scope = scope
+        self._steps = 0
         scope.is_needed = not all(_uses_no_globals(layer) for layer in layers(env))
         if scope.is_needed:
             scope.read(*(part for layer in layers(env) for part in _parts(layer)))
@@ -72,12 +73,15 @@ class GymWorlds(Worlds):
     """Environments that are stepped in turn. Use them inside a `Scope`, which protects the caller's state."""
 
     def __init__(self, envs: Sequence[Isolated]) -> None:
-        self.count, self._envs = len(envs), envs
-        self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
+        self.count = len(envs)
+        self._envs = envs
+        self.observation_space = envs[0].observation_space
+        self.action_space = envs[0].action_space
         self._tallies = [tally(env) for env in envs]
         self._steppers = [env.env.step for env in envs]
         self._needs_scope = any(env.scope.is_needed for env in envs)
-        self._steps, self._swaps_random = 0, False
+        self._steps = 0
+        self._swaps_random = False
         if envs[0].has_wrapper_attr("action_masks"):
             self._maskers = [env.env.get_wrapper_attr("action_masks") for env in envs]
             self.action_masks = self._masks
@@ -119,7 +123,9 @@ class GymWorlds(Worlds):
         return self._envs[index].render()
 
     def close(self) -> None:
-        self._tallies, self._maskers, self._steppers = [], [], []
+        self._tallies = []
+        self._maskers = []
+        self._steppers = []
         for env in self._envs:
             env.close()
 
@@ -170,10 +176,12 @@ class GymWorlds(Worlds):
                 env.render_mode = "rgb_array"
 
     def _episode(self, index: int, counted: Info, reported: Any) -> Info | None:
-        episode, own = super()._episode(index, counted, reported), self._tallies[index]
+        episode = super()._episode(index, counted, reported)
+        own = self._tallies[index]
         if own is None or episode is None:
             return episode
-        finished, own.finished = own.finished, None
+        finished = own.finished
+        own.finished = None
         return finished and episode | finished
 
     def _fold_beneath(self, function: Callable[..., Any]) -> list[Any]:
@@ -209,8 +217,10 @@ class WorldView(gym.Env):
 
     def __init__(self, worlds: Worlds) -> None:
         self.worlds = worlds
-        self.observation_space, self.action_space = worlds.observation_space, worlds.action_space
-        self.metadata, self.render_mode = worlds.metadata, worlds.render_mode
+        self.observation_space = worlds.observation_space
+        self.action_space = worlds.action_space
+        self.metadata = worlds.metadata
+        self.render_mode = worlds.render_mode
         if hasattr(worlds, "action_masks"):
             self.action_masks = lambda: np.asarray(worlds.action_masks()[0])
 

@@ -40,7 +40,9 @@ class Scope:
     def __init__(self, seed: int | None = None, is_needed: bool = True, stream: int = 0) -> None:
         self._stream = _STREAM + stream  # a shard has the seed of its first world
         self.clients = clients.Clients()
-        self.may_draw, self.is_needed, self._is_tame = False, is_needed, True
+        self.may_draw = False
+        self.is_needed = is_needed
+        self._is_tame = True
         self._exits: list[ExitStack | None] = []
         self.seed(seed)
 
@@ -62,7 +64,8 @@ class Scope:
     def settle(self) -> None:
         """Do nothing from now on, if its code has not drawn, and shows no way to a generator or to another library."""
         if self._is_tame and not self.may_draw and not self.clients.opened:
-            now, then = self._bits.state["state"], np.random.MT19937(self._sequence).state["state"]
+            now = self._bits.state["state"]
+            then = np.random.MT19937(self._sequence).state["state"]
             self.is_needed = now["pos"] != then["pos"] or not np.array_equal(now["key"], then["key"])
 
     def enter(self, with_random: bool) -> None:

@@ -102,7 +102,8 @@ class _Absent:
 
 class _StandIn:
     def __init__(self, env: Any, trial: Trial) -> None:
-        self._env, self._trial = env, trial
+        self._env = env
+        self._trial = trial
 
     def __getattr__(self, name: str) -> Any:
         if name in ("env", "unwrapped"):

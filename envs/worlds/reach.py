@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
-_CONTAINERS, _DATA = (list, tuple, set, dict, deque), (bool, int, float, str, bytes, np.ndarray)
+_CONTAINERS = (list, tuple, set, dict, deque)
+_DATA = (bool, int, float, str, bytes, np.ndarray)
 _MOST_ITEMS = 100  # of a container, which may be a whole data set
 _MOST_VALUES = 20_000
 

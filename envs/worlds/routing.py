@@ -79,7 +79,9 @@ class _Finder:
 
 class _Routed:
     def __init__(self, function: Any) -> None:
-        self.__wrapped__, self.__name__, self.__doc__ = function, function.__name__, function.__doc__
+        self.__wrapped__ = function
+        self.__name__ = function.__name__
+        self.__doc__ = function.__doc__
         self._client_position = sys.maxsize  # learned from the first call that passes the client by position
 
     @property  # type: ignore[misc]
@@ -138,7 +140,8 @@ class _Connect(_Routed):
 
 class _Disconnect(_Routed):
     def __call__(self, physicsClientId: int | None = None) -> None:
-        client, world = physicsClientId or 0, clients.active
+        client = physicsClientId or 0
+        world = clients.active
         # A named 0 is seldom this world's default: a finaliser of any other world's client may run in here.
         if world is not None and (physicsClientId is None or (client == 0 and world.names_zero)):
             client = world.default
@@ -170,7 +173,9 @@ class _Motor(_Routed):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if clients.active is None or len(arguments) not in (4, 5, 6, 8):
             return self.__wrapped__(*arguments, **keywords)
-        module, mode, values = sys.modules["pybullet"], arguments[2], arguments[3:]
+        module = sys.modules["pybullet"]
+        mode = arguments[2]
+        values = arguments[3:]
         names: tuple[str, ...] = ("force",)
         if mode != module.TORQUE_CONTROL and len(values) == 5:
             names = ("targetPosition", "targetVelocity", "force", "positionGain", "velocityGain")

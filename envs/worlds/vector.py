@@ -28,8 +28,11 @@ class VectorWorlds(Worlds):
             not (self._is_pool and self._core.is_async),
             "An envpool must step all its environments together: make it without a batch_size.",
         )
-        self.count, self.metadata, self.render_mode = env.num_envs, dict(env.metadata), env.render_mode
-        self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
+        self.count = env.num_envs
+        self.metadata = dict(env.metadata)
+        self.render_mode = env.render_mode
+        self.observation_space = env.single_observation_space
+        self.action_space = env.single_action_space
         mode = getattr(self._core, "autoreset_mode", None) or self.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         # A wrapper may keep state on the assumption that resets come in the announced way.
@@ -67,9 +70,13 @@ class VectorWorlds(Worlds):
     def step(self, actions: np.ndarray) -> Step:
         observations, rewards, terminated, truncated, batched = self._stepped.step(actions)
         self._last = observations = stack(self.observation_space, observations, self.count)
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
-        ended, infos = terminated | truncated, dict(enumerate(_split(batched, self.count)))
-        restarted, self._ended, self._starts = self._ended, ended, {}
+        terminated = np.array(terminated, bool)
+        truncated = np.array(truncated, bool)
+        ended = terminated | truncated
+        infos = dict(enumerate(_split(batched, self.count)))
+        restarted = self._ended
+        self._ended = ended
+        self._starts = {}
         if self._mode is AutoresetMode.SAME_STEP:
             restarted = ended
             for index in ended.nonzero()[0].tolist():
@@ -87,8 +94,11 @@ class VectorWorlds(Worlds):
         elif self._worlds_count:
             self._true = {index: {"r": float(own.pop(RAW_RETURN))} for index, own in infos.items() if RAW_RETURN in own}
         if self._idle is not None and self._idle.any():
-            idle, self._idle = self._idle, self._idle & ~restarted
-            rewards, terminated, truncated = np.where(idle, 0.0, rewards), terminated & ~idle, truncated & ~idle
+            idle = self._idle
+            self._idle = self._idle & ~restarted
+            rewards = np.where(idle, 0.0, rewards)
+            terminated = terminated & ~idle
+            truncated = truncated & ~idle
         return Step(observations, rewards, terminated, truncated, infos)
 
     def reset_ended(self, indices: list[int]) -> dict[int, Start]:
@@ -119,7 +129,8 @@ class VectorWorlds(Worlds):
     def _restart_pool(self, indices: list[int]) -> dict[int, Start]:
         """After a lost life a reset would begin a new game, while a step goes on to the next life."""
         starts: dict[int, Start] = {}
-        tally, space = self._tally, self.action_space
+        tally = self._tally
+        space = self.action_space
         lives = [] if tally is None else [index for index in indices if self._ended[index] and not tally.is_over[index]]
         if tally is not None and lives:
             actions = np.zeros((len(lives), *(space.shape or ())), space.dtype)
@@ -134,7 +145,8 @@ class VectorWorlds(Worlds):
 
     def _rows(self, start: Start, count: int, wanted: Sequence[int] = ()) -> list[Start]:
         observations, infos = start
-        batch, split = stack(self.observation_space, observations, count), _split(infos, count)
+        batch = stack(self.observation_space, observations, count)
+        split = _split(infos, count)
         return [(row(batch, index), split[index]) for index in wanted or range(count)]
 
     def _singles_have(self, name: str) -> bool:

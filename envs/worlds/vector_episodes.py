@@ -23,8 +23,10 @@ class VectorTally(VectorWrapper):
 
     def __init__(self, env: VectorEnv, idles: bool) -> None:
         super().__init__(env)
-        self.returns, self.lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
-        self.is_over, self.will_idle = np.zeros(env.num_envs, bool), np.zeros(env.num_envs, bool)
+        self.returns = np.zeros(env.num_envs)
+        self.lengths = np.zeros(env.num_envs, int)
+        self.is_over = np.zeros(env.num_envs, bool)
+        self.will_idle = np.zeros(env.num_envs, bool)
         self._idles, self._is_on_pool = idles, is_pool(env)
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> Start:
@@ -35,7 +37,8 @@ class VectorTally(VectorWrapper):
         _, rewards, terminated, truncated, info = result = self.env.step(actions)
         ended = is_over = np.logical_or(terminated, truncated)
         if self._is_on_pool and "reward" in info and "terminated" in info:  # Atari's unclipped reward and game over
-            rewards, is_over = info["reward"], np.logical_or(info["terminated"], truncated)
+            rewards = info["reward"]
+            is_over = np.logical_or(info["terminated"], truncated)
         self.returns = np.where(self.is_over, 0, self.returns) + np.where(self.will_idle, 0, rewards)
         self.lengths = np.where(self.is_over, 0, self.lengths) + ~self.will_idle
         self.is_over, self.will_idle = is_over, ended & self._idles

@@ -20,7 +20,8 @@ from curvrl.tasks.completion.wide import WideTable
 from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 
 MAX_PARAMETERS = 5_000_000
-_PLOT, _EVENTS = "ridge.png", "ridge-search"
+_PLOT = "ridge.png"
+_EVENTS = "ridge-search"
 _NAMED = 3  # unseen rows or columns in a note
 _Text = Annotated[str, BeforeValidator(str)]
 
@@ -105,7 +106,8 @@ def _is_long(settings: Complete, sheet: Sheet) -> bool:
 
 def _check_out(settings: Complete, folder: Path) -> None:
     """Before the fit, which may take minutes."""
-    out, target = settings.out, settings.out.resolve()
+    out = settings.out
+    target = settings.out.resolve()
     is_input = out.exists() and any(
         path and path.exists() and out.samefile(path) for path in (settings.file, settings.cells)
     )

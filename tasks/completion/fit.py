@@ -73,7 +73,8 @@ class UnknownUnits(UserError):
         kind = ("row", "column")[axis]
         place = place or f"{kind.title()} {line} (counting from 0)"
         super().__init__(f"{place} has no observed value, and the {kind}s differ in their units. Remove it.")
-        self.axis, self.line = axis, line
+        self.axis = axis
+        self.line = line
 
 
 def complete(
@@ -119,11 +120,14 @@ def fit_cells(
 ) -> Completion:
     """`observed` comes from `observed_cells`. Only the rows and columns that it touches get parameters."""
     require(observed.nnz >= _FEWEST_CELLS, f"Completion needs at least {_FEWEST_CELLS} observed cells.")
-    unseen, places = unseen_lines(observed), []
+    unseen = unseen_lines(observed)
+    places = []
     for size, empty in zip(observed.shape, unseen, strict=True):
         places.append(np.full(size, size - len(empty)))
         places[-1][np.delete(np.arange(size), empty)] = np.arange(size - len(empty))
-    rows, columns, values = places[0][observed.row], places[1][observed.col], observed.data
+    rows = places[0][observed.row]
+    columns = places[1][observed.col]
+    values = observed.data
     shape = height, width = int(rows.max()) + 1, int(columns.max()) + 1
     most = min(height - 1, width - 1, MAX_RANK)
     require(most, "Completion needs observed values in at least two rows and two columns.")

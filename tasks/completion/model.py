@@ -46,7 +46,8 @@ class LowRank(nn.Module):
     def forward(self, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The predictions, and each side's offsets and factors."""
         row_side, column_side = self._scaled_sides()
-        a, b = row_side.index_select(1, rows), column_side.index_select(1, columns)
+        a = row_side.index_select(1, rows)
+        b = column_side.index_select(1, columns)
         return _combine(a, b), row_side, column_side
 
     @torch.no_grad()
@@ -67,7 +68,8 @@ class LowRank(nn.Module):
 
     def fit(self, cells: Cells, ridge: float, offset_ridges: tuple[float, float]) -> None:
         """Minimise the squared error plus the ridges. On a plateau the batch grows, and then the rate is cut."""
-        count, rank = len(cells.values), len(self.sides[0]) - 1
+        count = len(cells.values)
+        rank = len(self.sides[0]) - 1
         weights = [torch.tensor([own, *[ridge] * rank])[:, None] / count for own in offset_ridges]
 
         def penalty(sides: Sequence[Tensor]) -> Tensor:

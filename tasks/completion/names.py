@@ -18,10 +18,13 @@ _FIRST_NAMES = ("", "index", "year", "no", "nr", "#", "code", "key", "name", "us
 
 
 def has_header(sheet: Sheet) -> bool:
-    top, body = sheet.cells[0, :_SAMPLE], sheet.without_codes(sheet.cells[1 : 1 + _OTHERS, :_SAMPLE])
+    top = sheet.cells[0, :_SAMPLE]
+    body = sheet.without_codes(sheet.cells[1 : 1 + _OTHERS, :_SAMPLE])
     telling = [column for column, cell in enumerate(top) if not (column and _is_more_text(cell, body[:, column]))]
-    top, body = top[telling], body[:, telling]
-    corner, names = top[0], [cell for cell in top[1:] if cell.strip()]
+    top = top[telling]
+    body = body[:, telling]
+    corner = top[0]
+    names = [cell for cell in top[1:] if cell.strip()]
     words = sum(map(is_word, sheet.without_codes(top[1:])))
     if words:
         return 2 * words >= len(names) or (is_word(names[-1]) and _counts(_values(names[:-1])))  # 2023, 2024, Total
@@ -71,7 +74,8 @@ def _names_labels(name: str) -> bool:
 
 def _are_names(sheet: Sheet, line: np.ndarray, others: np.ndarray, is_header: bool) -> bool | None:
     """Whether a line of numbers names the lines that run beside it. None where it cannot be told."""
-    values, rest = _values(line), _values(others)
+    values = _values(line)
+    rest = _values(others)
     seen = rest[~np.isnan(rest)]
     if len(values) < 2 or not len(seen):
         return False
@@ -86,7 +90,9 @@ def _are_names(sheet: Sheet, line: np.ndarray, others: np.ndarray, is_header: bo
     if np.isnan(values).any() or coded.sum() > 1:
         return False
     is_distinct = len(set(values)) == len(values)
-    values, is_outside, rest = values[~coded], is_outside[~coded], rest[:, ~coded]
+    values = values[~coded]
+    is_outside = is_outside[~coded]
+    rest = rest[:, ~coded]
     are_whole = not (values % 1).any() and (values >= 0).all()
     is_far = (values < seen.min() - np.ptp(seen)) | (values > seen.max() + np.ptp(seen))
     if is_distinct and are_whole and rating_range(seen) and is_outside.any():
@@ -96,7 +102,8 @@ def _are_names(sheet: Sheet, line: np.ndarray, others: np.ndarray, is_header: bo
             return None
     are_alone_whole = are_whole and len(values) >= 3 and (seen % 1 != 0).mean() > 0.5
     if is_header:  # each column may have its own units, so a cell is compared with those below it
-        low, high = np.fmin.reduce(rest), np.fmax.reduce(rest)
+        low = np.fmin.reduce(rest)
+        high = np.fmax.reduce(rest)
         is_apart = len(rest) >= 4 and ((values < 2 * low - high) | (values > 2 * high - low)).mean() > 0.5
         is_doubtful = is_distinct and (is_apart or are_alone_whole or (len(values) >= 6 and _in_order(values)))
     else:

@@ -46,7 +46,8 @@ def _dense(matrix: Any, codes: Codes) -> np.ndarray:
         raise UserError("The matrix's rows must be equally long.") from None
     require(masked.ndim == 2, f"The matrix must have two dimensions, but has {masked.ndim}.")
     require(masked.dtype.kind in "biufOU", f"The matrix must hold real numbers, but holds {masked.dtype}.")
-    cells, seen = np.asarray(masked.data), ~np.ma.getmaskarray(masked)
+    cells = np.asarray(masked.data)
+    seen = ~np.ma.getmaskarray(masked)
     dense = np.full(cells.shape, np.nan)
     if cells.dtype.kind not in "OU":
         np.copyto(dense, cells, where=seen)

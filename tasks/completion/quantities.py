@@ -37,7 +37,8 @@ def is_text(cells: Sequence[str]) -> bool:
 
 def are_codes(name: str, cells: Sequence[str]) -> bool:
     """Whether numbers that are no gaps stand for things or moments, by their column's name or by their own form."""
-    name, cells = name.strip()[-100:], [cell.strip() for cell in cells]
+    name = name.strip()[-100:]
+    cells = [cell.strip() for cell in cells]
     if is_id_name(name) or (_REMARK_NAME.fullmatch(name) and not cells):
         return True
     if not cells or not all(cell.removeprefix("+").replace(" ", "").isdecimal() for cell in cells):

@@ -14,7 +14,8 @@ _VALUE_NAMES = ("value", "rating", "score")
 _KEY_NAMES = ("user", "customer", "item", "movie", "film", "product", "row", "col", "column")
 _SPARE_NAMES = ("", "unnamed0", "timestamp")  # pandas writes its index under no name
 _COUNTER_NAMES = ("id", "index", "no", "nr")
-_SAMPLE, _FEW = 2000, 50
+_SAMPLE = 2000
+_FEW = 50
 
 
 def plain_name(cell: str) -> str:
@@ -31,7 +32,8 @@ def is_long(sheet: Sheet) -> bool:
     if sheet.cells.shape[1] < 3 or len(sheet.cells) < 3:
         return False
     (*keys, value), _ = _likely_roles(sheet)
-    is_named, is_narrow = plain_name(sheet.cells[0, value]) in _VALUE_NAMES, sheet.cells.shape[1] <= 4
+    is_named = plain_name(sheet.cells[0, value]) in _VALUE_NAMES
+    is_narrow = sheet.cells.shape[1] <= 4
     if (is_narrow and sheet.separator == "::") or (
         (is_named or is_narrow) and all(map(is_key_name, sheet.cells[0, keys]))
     ):
@@ -83,7 +85,8 @@ def find_column(sheet: Sheet, name: str) -> int:
 
 
 def has_long_header(sheet: Sheet, roles: Sequence[int]) -> bool:
-    first, (*keys, value) = sheet.cells[0], roles
+    first = sheet.cells[0]
+    (*keys, value) = roles
     is_named = is_word(first[value]) and not sheet.codes.marks_gap(first[value])
     are_ids = all(rough_value(first[key]) is not None or first[key] in sheet.cells[1:, key] for key in keys)
     is_numbered = [cell.strip() for cell in first] == [str(column) for column in range(len(first))]  # as by pandas

@@ -27,7 +27,8 @@ class Scaling:
         """Along the shorter side, where a table has its variables and each has the most cells."""
         axis = int(shape[1] <= shape[0])
         lines = pd.Series(values).groupby(places[axis]).agg(["count", "mean", "std"]).reindex(range(shape[axis]))
-        centres, spreads = np.full(shape[axis], values.mean()), np.full(shape[axis], values.std() or 1.0)
+        centres = np.full(shape[axis], values.mean())
+        spreads = np.full(shape[axis], values.std() or 1.0)
         varying = lines["std"][lines["std"] > 0]
         if (lines["count"] >= _ENOUGH_CELLS).all() and len(varying):
             centres = lines["mean"].to_numpy()

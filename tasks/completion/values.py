@@ -10,7 +10,8 @@ from curvrl.errors import UserError, require
 Bounds = tuple[float | None, float | None]
 
 _CODE = re.compile(r"-?9{2,}(\.9+)?|-9|-1|0|-?(77+|88+|9+[78])|-3276[78]|65535")
-_LEAST_DIGITS, _MOST_DIGITS = 9, 17
+_LEAST_DIGITS = 9
+_MOST_DIGITS = 17
 
 
 def rating_range(values: np.ndarray) -> tuple[float, float] | None:

@@ -46,7 +46,11 @@ class WideTable:
                 numeric.remove(column)
         require(numeric, f"{sheet.path} has no column of numbers.")
         self.matrix, self._texts = (part[: bottom - top] for part in sheet.numbers(top, numeric, decimal))
-        self._sheet, self._top, self._left, self._used, self._numeric = sheet, top, left, used, numeric
+        self._sheet = sheet
+        self._top = top
+        self._left = left
+        self._used = used
+        self._numeric = numeric
         others = len(used) - len(numeric)
         self.description = (
             f"a wide table with {'a' if top else 'no'} header and {others or 'no'} column{'s' * (others > 1)} of labels"
@@ -83,9 +87,11 @@ class WideTable:
         return f"{place} ({label[:40]!r})" if label else place
 
     def completed_rows(self, completion: Completion) -> Iterator[Sequence[str]]:
-        cells, filled = self._sheet.cells, completion.filled()
+        cells = self._sheet.cells
+        filled = completion.filled()
         formats = [number_format(column) for column in filled.T]
-        used, numeric = np.array(self._used), np.array(self._numeric)
+        used = np.array(self._used)
+        numeric = np.array(self._numeric)
         yield from cells[: self._top, used]
         for given, texts, values in zip(cells[self._top :], self._texts, filled, strict=False):
             row = given.copy()

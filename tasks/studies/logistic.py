@@ -40,7 +40,8 @@ def logistic(settings: Logistic, folder: Path, progress: Progress) -> Report:
         return binary_cross_entropy_with_logits(logits, labels.expand_as(logits), reduction="none").mean(-1)
 
     grid = torch.stack(torch.meshgrid(torch.linspace(-13, 4, 171), torch.linspace(-4, 8, 121), indexing="xy"), -1)
-    surface, rows = loss_at(grid), []
+    surface = loss_at(grid)
+    rows = []
     with panels(folder / "logistic.png", 1, 2, (5.5, 4.5)) as (plane, curves):
         plane.contour(*grid.unbind(-1), surface.log(), 20, colors="lightgrey", linestyles="solid")
         plane.plot(*grid.flatten(0, 1)[surface.argmin()], "k*", label="minimum")

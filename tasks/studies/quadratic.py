@@ -16,7 +16,8 @@ from curvrl.optim import NaturalGradient
 from curvrl.providers import Direction, Provider, make_provider
 from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 
-_DIMENSION, _SAMPLES = 100, 10
+_DIMENSION = 100
+_SAMPLES = 10
 _EXACT: dict[str, Any] = {"damping": 0, "max_steps": _DIMENSION, "tolerance": 1e-4}
 # The curvature never changes, so its average is itself and only the gradient's needs a beta.
 _AVERAGED: dict[str, Any] = {"beta1": 0.9, "beta2": 0, "shrinkage": "off", "precondition": False}
@@ -37,7 +38,9 @@ class _Sparsified(Provider):
     """Shows another provider a gradient of which a random share is zero, and the quadratic's own matrix."""
 
     def __init__(self, inner: Provider, sparsity: float, matrix: Tensor) -> None:
-        self._inner, self._sparsity, self._matrix = inner, sparsity, matrix
+        self._inner = inner
+        self._sparsity = sparsity
+        self._matrix = matrix
 
     def direction(self, gradient: Tensor, curvature: Curvature) -> Direction:
         seen = gradient * (torch.rand(len(gradient)) >= self._sparsity)
@@ -47,7 +50,8 @@ class _Sparsified(Provider):
 
 
 def quadratic(settings: Quadratic, folder: Path, progress: Progress) -> Report:
-    cases, rows = list(itertools.product(*_CASES.values())), []
+    cases = list(itertools.product(*_CASES.values()))
+    rows = []
     with panels(folder / "quadratic.png", 4, 4, (3.6, 2.5)) as axes:
         for done, (panel, case) in enumerate(zip(axes, cases, strict=True)):
             title = " ".join(f"{name}={value}" for name, value in zip(_CASES, case, strict=True))

@@ -18,9 +18,13 @@ from curvrl.tasks.classify import accuracy
 from curvrl.tasks.datasets import Dataset, load_dataset
 from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 
-_BATCH, _WINDOW, _FIRST_RATE = 60, 240, 1e-3
-_CHECK_EVERY, _CHECK_SAMPLES = 4, 800
-_SIDE, _HIDDEN = 7, 12
+_BATCH = 60
+_WINDOW = 240
+_FIRST_RATE = 1e-3
+_CHECK_EVERY = 4
+_CHECK_SAMPLES = 800
+_SIDE = 7
+_HIDDEN = 12
 
 
 class Shp(TaskSettings):
@@ -93,7 +97,8 @@ def _windows(
 def _top_eigenvalue(network: nn.Module, params: Tensor, data: Dataset) -> float:
     probe = copy.deepcopy(network).double()
     rows = torch.randperm(len(data.train_labels))[:_CHECK_SAMPLES]
-    images, labels = data.train_images[rows].double(), data.train_labels[rows]
+    images = data.train_images[rows].double()
+    labels = data.train_labels[rows]
 
     def gradient(at: Tensor) -> Tensor:
         vector_to_parameters(at, probe.parameters())

@@ -27,14 +27,16 @@ class Shrinkage(TaskSettings):
 
 def shrinkage(settings: Shrinkage, folder: Path, progress: Progress) -> Report:
     torch.manual_seed(settings.seed)
-    cases, rows = list(itertools.product(_SPECTRA, _DIMENSIONS)), []
+    cases = list(itertools.product(_SPECTRA, _DIMENSIONS))
+    rows = []
     with panels(folder / "shrinkage.png", 1, len(_SPECTRA), (5.5, 4.5)) as axes:
         for done, (spectrum, size) in enumerate(cases):
             errors = _errors(torch.arange(1.0, size + 1) ** (-_SPECTRA[spectrum] / 2), settings.repeats)
             rows += [(spectrum, size, batch, *own) for batch, own in zip(_BATCH_SIZES, errors.tolist(), strict=True)]
             series = dict(zip(_ESTIMATES, errors.T.tolist(), strict=True))
             log_series(folder, f"{spectrum} p={size}", _BATCH_SIZES, {f"error/{name}": series[name] for name in series})
-            panel, colour = axes[done // len(_DIMENSIONS)], COLOURS[done % len(_DIMENSIONS)]
+            panel = axes[done // len(_DIMENSIONS)]
+            colour = COLOURS[done % len(_DIMENSIONS)]
             for name, style in _ESTIMATES.items():
                 panel.loglog(_BATCH_SIZES, series[name], style, color=colour, label=f"p={size}, {name}")
             panel.set(title=f"{spectrum} spectrum", xlabel="batch size", ylabel="relative error of the top eigenvalue")

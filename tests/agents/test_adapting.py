@@ -19,13 +19,19 @@ from curvrl.envs.pool.rollout import Rollout
 class Pond(Worlds):
     """The action is the share of fish that is caught. With slow `regrowth`, greed pays only for a while."""
 
-    action_space, observation_space, max_episode_steps = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(0, 1, (1,)), 300
+    action_space = gym.spaces.Box(-1, 1, (1,))
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    max_episode_steps = 300
 
     def __init__(self, count, regrowth=0.005):
-        self.count, self.regrowth, self.stock, self.age = count, regrowth, np.ones(count), np.zeros(count)
+        self.count = count
+        self.regrowth = regrowth
+        self.stock = np.ones(count)
+        self.age = np.zeros(count)
 
     def reset(self, index, seed=None, options=None):
-        self.stock[index], self.age[index] = 1, 0
+        self.stock[index] = 1
+        self.age[index] = 0
         return np.ones(1), {}
 
     def step(self, actions):
@@ -98,7 +104,8 @@ def test_a_robot_that_can_fall_looks_further_ahead(ending, settings, expected):
 class Effort(Clock):
     def __init__(self, count=8, price=0.5, ending="terminated"):
         super().__init__(ending)
-        self.action_space, self.price = gym.spaces.Box(-3, 3, (count,)), price
+        self.action_space = gym.spaces.Box(-3, 3, (count,))
+        self.price = price
 
     def step(self, action):
         observation, reward, *rest = super().step(action)

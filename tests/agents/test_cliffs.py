@@ -68,7 +68,8 @@ def test_so_is_one_that_is_given_later(tmp_path):
 
 
 def test_no_step_is_logged_while_the_replay_fills():
-    agent, tag = TRPO("MlpPolicy", Point(), seed=0), "train/is_line_search_success"
+    agent = TRPO("MlpPolicy", Point(), seed=0)
+    tag = "train/is_line_search_success"
     taken = [agent.learn(steps, reset_num_timesteps=False).logger.name_to_value[tag] for steps in (256, 1024)]
     assert taken == [0, 1]
 
@@ -89,7 +90,10 @@ class Summing(BaseCallback):
 
     def __init__(self, bonus=0):
         super().__init__()
-        self.bonus, self.total, self.sums, self.reported = bonus, 0, [], []
+        self.bonus = bonus
+        self.total = 0
+        self.sums = []
+        self.reported = []
 
     def _on_step(self):
         self.locals["rewards"] += self.bonus
@@ -109,7 +113,8 @@ class Counting(BaseCallback):
 
 def test_with_an_id_a_callback_sees_whole_episodes_and_changes_no_weight(monkeypatch):
     monkeypatch.setattr("curvrl.envs.factory.usable_cores", lambda: 1)
-    summing, counting = Summing(), Counting()
+    summing = Summing()
+    counting = Counting()
     plain, watched = (
         TRPO("MlpPolicy", "CartPole-v1", gradient="score", n_steps=512, seed=0).learn(1024, own)
         for own in (None, [summing, counting])
@@ -153,7 +158,9 @@ def test_a_line_that_is_deleted_from_a_config_means_todays_default(curvrl, tmp_p
 @pytest.mark.parametrize("settings", [{"gradient": "score"}, PATHWISE], ids=["score", "pathwise"])
 def test_an_attribute_that_is_set_holds(settings):
     agent = TRPO("MlpPolicy", Point(), n_steps=16, **settings).learn(16)
-    agent.gamma, agent.gae_lambda, agent.lr_schedule = 0.5, 0.25, lambda _: 0.125
+    agent.gamma = 0.5
+    agent.gae_lambda = 0.25
+    agent.lr_schedule = lambda _: 0.125
     logged = agent.learn(32).logger.name_to_value
     assert [logged[f"train/{name}"] for name in ("gamma", "gae_lambda", "learning_rate")] == [0.5, 0.25, 0.125]
     with pytest.raises(ValueError, match="keeps its actor_layers"):
@@ -193,7 +200,8 @@ def test_a_policy_is_opened_without_room_for_its_replay(curvrl, tmp_path):
 
 
 def test_random_parameters_return_from_a_zip_with_their_actions(tmp_path):
-    agent, seen = TRPO("MlpPolicy", Point(), gradient="score", n_steps=16).learn(16), np.ones((1, 2))
+    agent = TRPO("MlpPolicy", Point(), gradient="score", n_steps=16).learn(16)
+    seen = np.ones((1, 2))
     agent.set_parameters(
         {"policy": {name: torch.rand_like(own) for name, own in agent.policy.state_dict().items()}}, False
     )

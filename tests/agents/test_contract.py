@@ -24,13 +24,15 @@ from curvrl.envs.worlds.batches import each, stack
 from curvrl.runs.policy import load_policy
 
 pytestmark = pytest.mark.filterwarnings("ignore:A zip holds no replay", "ignore:The cost limit")
-VECTOR, WIDE = OBSERVATION_SPACES["vector"], spaces.Box(-0.3, 0.9, (2,))
+VECTOR = OBSERVATION_SPACES["vector"]
+WIDE = spaces.Box(-0.3, 0.9, (2,))
 NESTED = spaces.Dict({"view": spaces.Tuple([spaces.Discrete(3, start=2), VECTOR]), "truth": spaces.Box(0, 5, ())})
 MIXED = spaces.Dict(
     {"a": spaces.Discrete(3), "b": WIDE, "c": spaces.Tuple([spaces.MultiBinary(2), spaces.Box(0, 4, (1,), int)])}
 )
 MASKS = [True, False, True]
-SCORE, PATHWISE = {"gradient": "score"}, {"gradient": "pathwise", "replay_size": 1000, "batch_size": 16}
+SCORE = {"gradient": "score"}
+PATHWISE = {"gradient": "pathwise", "replay_size": 1000, "batch_size": 16}
 #: The environment's arguments, and the settings.
 ROWS = {
     "quantities": ((VECTOR, WIDE), SCORE),
@@ -158,7 +160,8 @@ def test_a_zip_holds_no_pickle_and_acts_on_raw_observations(row, tmp_path):
 @EACH_ROW
 @pytest.mark.parametrize("way", [as_zip, lambda agent, _: agent.get_parameters()], ids=["a file", "a dictionary"])
 def test_set_parameters_takes_every_network(row, way, tmp_path):
-    agent, other = trained(row), made(row, seed=1)
+    agent = trained(row)
+    other = made(row, seed=1)
     other.set_parameters(way(agent, tmp_path))
     assert_same_weights(other, agent)
 
@@ -206,7 +209,8 @@ def test_a_callbacks_edit_to_the_rewards_is_what_is_learned_from(row, monkeypatc
         observation, reward, *rest = step(self, action)
         return observation, -reward, *rest
 
-    edited, plain = learned(row, AtRolloutEnd(negate)), trained(row)
+    edited = learned(row, AtRolloutEnd(negate))
+    plain = trained(row)
     monkeypatch.setattr(Anything, "step", negated)
     wanted = learned(row).policy.action_net.weight
     assert (edited.policy.action_net.weight - wanted).norm() < 0.05 * (plain.policy.action_net.weight - wanted).norm()

@@ -34,7 +34,8 @@ def test_the_critics_steps_are_those_of_torchs_adam(decay):
 
 @pytest.mark.parametrize("actions", ACTION_SPACES)
 def test_values_and_log_probabilities_are_those_of_sb3(actions):
-    agent, seen = TRPO("MlpPolicy", Echo(actions), gradient="score", n_steps=40, seed=0).learn(40), torch.randn(9, 2)
+    agent = TRPO("MlpPolicy", Echo(actions), gradient="score", n_steps=40, seed=0).learn(40)
+    seen = torch.randn(9, 2)
     taken, values, log_probs = agent.policy(seen)
     policy = agent.trainer.policy
     ours = policy.head.log_prob(linearised(policy, seen).outputs, taken.reshape(9, -1).float())
@@ -42,7 +43,8 @@ def test_values_and_log_probabilities_are_those_of_sb3(actions):
 
 
 def test_a_hook_on_the_critics_optimizer_sees_each_step():
-    agent, steps = TRPO("MlpPolicy", Point(), gradient="score", n_steps=40, batch_size=16, n_critic_updates=3), []
+    agent = TRPO("MlpPolicy", Point(), gradient="score", n_steps=40, batch_size=16, n_critic_updates=3)
+    steps = []
     agent.policy.optimizer.register_step_post_hook(lambda *_: steps.append(1))
     agent.learn(40)
     assert len(steps) == 9
@@ -50,7 +52,8 @@ def test_a_hook_on_the_critics_optimizer_sees_each_step():
 
 def test_the_fisher_matrix_of_a_share_of_the_samples_is_near_that_of_all():
     def curvature(share):
-        env, spy = make_vec_env(Point, 16, 0, workers=1), Spy()
+        env = make_vec_env(Point, 16, 0, workers=1)
+        spy = Spy()
         return (
             TRPO("MlpPolicy", env, gradient="score", provider=spy, fisher_share=share, n_critic_updates=0, seed=0)
             .learn(1)

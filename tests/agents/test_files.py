@@ -149,9 +149,11 @@ def test_export_gives_the_environments_units_through_a_wrapper_or_names_it(tmp_p
 
 
 def test_saturated_actions_stay_in_bounds_and_any_key_is_exported(tmp_path):
-    keys, bounds = ("view", "linear", "action"), spaces.Box(-0.3, 0.9, (2,))
+    keys = ("view", "linear", "action")
+    bounds = spaces.Box(-0.3, 0.9, (2,))
     env = Anything(spaces.Dict(dict.fromkeys(keys, spaces.Box(-1, 1, (1,)))), bounds)
-    agent, seen = TRPO("MlpPolicy", env, gradient="pathwise"), dict.fromkeys(keys, np.zeros((1, 1), np.float32))
+    agent = TRPO("MlpPolicy", env, gradient="pathwise")
+    seen = dict.fromkeys(keys, np.zeros((1, 1), np.float32))
     agent.policy.action_net.bias.data[:2] = torch.tensor([-50, 50])
     agent.export(tmp_path / "policy.onnx")
     for actions in (agent.predict(seen, deterministic=True)[0], actions_of(tmp_path / "policy.onnx", **seen)):
@@ -166,7 +168,8 @@ def steps_of(agent):
 
 
 def test_a_run_goes_on_from_an_earlier_checkpoint_with_all_the_replay_before_it(curvrl, run):
-    whole, earlier = steps_of(TRPO.load(run)), steps_of(TRPO.load(run / "step-160.ckpt"))
+    whole = steps_of(TRPO.load(run))
+    earlier = steps_of(TRPO.load(run / "step-160.ckpt"))
     assert len(whole) == 320 and np.array_equal(earlier, whole[:160])
     shutil.copy(run / "step-160.ckpt", run / "latest.ckpt")
     curvrl("train --resume run --steps 192")
@@ -215,7 +218,8 @@ def altered(node, random):
     """With one value, at any depth, replaced or gone."""
     if not isinstance(node, dict | list) or not node or random.random() < 0.05:
         return STRANGE[random.integers(len(STRANGE))]
-    keys, node = list(node if isinstance(node, dict) else range(len(node))), node.copy()
+    keys = list(node if isinstance(node, dict) else range(len(node)))
+    node = node.copy()
     key = keys[random.integers(len(keys))]
     if random.random() < 0.1:
         del node[key]
@@ -226,7 +230,8 @@ def altered(node, random):
 
 @pytest.fixture
 def little_memory():
-    resource, psutil = pytest.importorskip("resource"), pytest.importorskip("psutil")
+    resource = pytest.importorskip("resource")
+    psutil = pytest.importorskip("psutil")
     limits = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**31, limits[1]))
     yield
@@ -236,8 +241,12 @@ def little_memory():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("pattern", ["latest.ckpt", "replay-0-*"])
 def test_any_damage_is_harmless_or_gets_a_message(run, pattern, little_memory):
-    path, random, refusals = next(run.glob(pattern)), np.random.default_rng(0), 0
-    data, contents, sound = path.read_bytes(), read_checkpoint(path), TRPO.load(run)
+    path = next(run.glob(pattern))
+    random = np.random.default_rng(0)
+    refusals = 0
+    data = path.read_bytes()
+    contents = read_checkpoint(path)
+    sound = TRPO.load(run)
     for trial in range(int(os.environ.get("FUZZ_TRIALS", 150))):
         if trial % 3:
             write_checkpoint(path, own if isinstance(own := altered(contents, random), dict) else {})

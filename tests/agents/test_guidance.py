@@ -26,10 +26,13 @@ SMALL = {"actor_layers": (32,), "critic_layers": (32, 32), "batch_size": 64, "se
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_relabelled_goal_is_of_its_own_episode_and_has_the_environments_verdict(workers, monkeypatch):
     agent = TRPO("MlpPolicy", make_vec_env(Reach, 4, 0, workers=workers), n_critic_updates=0, **SMALL).learn(512)
-    trainer, memory, drawn = agent.trainer, agent.trainer.buffer, []
+    trainer = agent.trainer
+    memory = agent.trainer.buffer
+    drawn = []
     monkeypatch.setattr(type(trainer.policy), "features", lambda _, raw: drawn.append(raw) or raw["id"])
     sequences = sampler(agent).sequences(500, 8)
-    rewards, terminated = sequences.reward, sequences.terminated
+    rewards = sequences.reward
+    terminated = sequences.terminated
     seen = {key: own.reshape(len(rewards) + 1, -1) for key, own in drawn[0].items()}
     is_met = np.abs(seen["achieved_goal"][1:] - seen["desired_goal"][1:]) <= 0.1
     assert (rewards == is_met - 1.0)[sequences.is_valid].all() and (terminated == is_met)[sequences.is_valid].all()
@@ -50,11 +53,14 @@ class Stuck(Reach):
 def test_the_actor_is_given_no_goal_that_is_achieved_already(monkeypatch):
     agent = TRPO("MlpPolicy", make_vec_env(Stuck, 4, 0, workers=1), **SMALL).learn(512)
     trainer = agent.trainer
-    features, drawn = type(trainer.policy).features, []
+    features = type(trainer.policy).features
+    drawn = []
     monkeypatch.setattr(type(trainer.policy), "features", lambda own, raw: drawn.append(raw) or features(own, raw))
     sampler(agent).states(1024, np.zeros(0, int))
-    seen, kept = drawn[0], trainer.buffer.read("observations", np.arange(trainer.buffer.total))
-    is_real, can_move = np.isin(seen["desired_goal"], kept["desired_goal"]), seen["id"] > 0
+    seen = drawn[0]
+    kept = trainer.buffer.read("observations", np.arange(trainer.buffer.total))
+    is_real = np.isin(seen["desired_goal"], kept["desired_goal"])
+    can_move = seen["id"] > 0
     assert is_real[~can_move].all() and is_real[can_move].mean() == pytest.approx(0.2, abs=0.06)
     assert 0.95 <= trainer.schedule().gamma <= 0.98  # though episodes have terminated
 
@@ -74,7 +80,8 @@ class Homing:
     """The best controller of `Point`."""
 
     def __init__(self, low=-1, high=1):
-        self.middle, self.half = (low + high) / 2, (high - low) / 2
+        self.middle = (low + high) / 2
+        self.half = (high - low) / 2
 
     def predict(self, observation, deterministic=True):
         return self.middle + self.half * np.clip(-2 * observation, -1, 1), None
@@ -111,7 +118,8 @@ def test_a_file_is_cloned_in_the_environments_units(gradient, tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning:minari")
 def test_a_minari_data_set_is_read_by_its_name_with_each_action_beside_its_observation(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    env, seen = Point(), np.float32(demonstrations(12)["observations"]).reshape(3, 4, 2)
+    env = Point()
+    seen = np.float32(demonstrations(12)["observations"]).reshape(3, 4, 2)
     steps = {"rewards": [1.0, 2.0, 3.0], "terminations": [False, False, True], "truncations": [False] * 3}
     episodes = [EpisodeBuffer(observations=own, actions=-own[:-1], infos={}, **steps) for own in seen]
     spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
@@ -145,13 +153,15 @@ def test_a_q_that_knows_nothing_takes_a_clone_away_only_as_its_anchor_fades():
 def test_a_clone_acts_alike_as_the_statistics_move_away_from_its_demonstrations(settings, wrap):
     env = wrap(make_vec_env(Points, 16, 0, workers=1))
     agent = TRPO("MlpPolicy", env, n_steps=16, target_kl=lambda _: 0, **SMALL, **settings)
-    seen, ends = np.random.default_rng(0).uniform(0.2, 0.9, (500, 2)), np.ones(500, bool)
+    seen = np.random.default_rng(0).uniform(0.2, 0.9, (500, 2))
+    ends = np.ones(500, bool)
     agent.imitate({"observations": seen, "actions": -seen, "terminations": ends, "truncations": ~ends}).learn(1)
 
     def actions():
         return agent.predict(agent.trainer.policy.seen(seen), deterministic=True)[0]
 
-    before, mean = actions(), agent.trainer.policy.statistics()[0]
+    before = actions()
+    mean = agent.trainer.policy.statistics()[0]
     agent.learn(2048, reset_num_timesteps=False)
     assert (agent.trainer.policy.statistics()[0] < mean - 0.1).all()
     np.testing.assert_allclose(actions(), before, atol=1e-4)
@@ -159,7 +169,8 @@ def test_a_clone_acts_alike_as_the_statistics_move_away_from_its_demonstrations(
 
 def test_mixed_actions_are_cloned_from_nested_arrays():
     random = np.random.default_rng(0)
-    cues, levels = random.integers(3, size=300), random.random(300)
+    cues = random.integers(3, size=300)
+    levels = random.random(300)
     shown = {"observations/market/0": cues, "observations/market/1": levels}
     shown |= {"actions/supplier": cues + 1, "actions/quantity": 2 + 6 * levels}
     env = make_vec_env(Order, 4, 0, workers=1)
@@ -167,10 +178,8 @@ def test_mixed_actions_are_cloned_from_nested_arrays():
 
 
 def test_the_command_clones_sb3s_sac_and_steps_with_rewards_are_replayed(curvrl, tmp_path):
-    teacher, seen = (
-        SAC("MlpPolicy", Point(), buffer_size=1, seed=0, policy_kwargs={"net_arch": [4]}),
-        np.float32([0.3, 0.1]),
-    )
+    teacher = SAC("MlpPolicy", Point(), buffer_size=1, seed=0, policy_kwargs={"net_arch": [4]})
+    seen = np.float32([0.3, 0.1])
     teacher.save(tmp_path / "sac")
     TRPO("MlpPolicy", Point(), **SMALL).imitate(tmp_path / "sac.zip", 400).save(tmp_path / "clone")
     wanted = teacher.predict(seen, deterministic=True)[0]

@@ -163,7 +163,8 @@ def test_a_critic_that_joins_late_starts_near_the_trained_one_but_not_as_its_cop
 
 def test_lambda_returns_are_the_weighted_n_step_returns():
     rewards, next_values = torch.randn(2, 5, 1, dtype=torch.float64)
-    gamma, lam = 0.9, 0.6
+    gamma = 0.9
+    lam = 0.6
     lambdas = torch.tensor([[lam]] * 4 + [[0]], dtype=torch.float64)
     returns = lambda_returns(rewards, torch.full_like(rewards, gamma), next_values, lambdas)
     n_step = [sum(gamma**k * rewards[k] for k in range(n)) + gamma**n * next_values[n - 1] for n in range(1, 6)]
@@ -208,7 +209,8 @@ def test_nothing_learns_before_learning_starts_and_tau_moves_the_targets():
 
 def test_an_encoder_is_trained_by_the_critics_losses_alone():
     agent = TRPO("MlpPolicy", make_vec_env(Point, 8, 0, workers=1), **SMALL).learn(1024)
-    trainer, network = agent.trainer, agent.policy
+    trainer = agent.trainer
+    network = agent.policy
     encoder = torch.nn.Linear(2, 2)
     optimizer = ProviderOptimizer([*encoder.parameters(), *network.critic.parameters()], 1e-3, EKFAC())
     parts = encoder, network.critic, network.critic_target, optimizer

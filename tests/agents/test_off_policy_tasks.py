@@ -79,8 +79,10 @@ def test_an_offset_keeps_its_meaning_where_episodes_can_terminate(offset, length
 
 
 def test_illegal_actions_are_not_bootstrapped():
-    agent, env = trained(Retirement, 10_000), Retirement()
-    obs, total = env.reset()[0], 0
+    agent = trained(Retirement, 10_000)
+    env = Retirement()
+    obs = env.reset()[0]
+    total = 0
     for _ in range(20):
         obs, reward, *_ = env.step(agent.predict(obs, deterministic=True, action_masks=env.action_masks())[0])
         total += reward

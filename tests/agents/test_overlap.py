@@ -36,7 +36,8 @@ def seen(callback):
 
 def test_the_first_half_of_a_rollout_is_the_last_policys_and_says_so():
     def look(callback):
-        policy, buffer = callback.model.policy, callback.locals["rollout_buffer"]
+        policy = callback.model.policy
+        buffer = callback.locals["rollout_buffer"]
         policy.action_net.bias.data += 1
         return buffer.actions[..., 0].copy(), buffer.log_probs.copy()
 
@@ -108,7 +109,8 @@ def test_a_monitor_that_forbids_early_resets_is_not_staggered():
 
 
 def test_gymnasiums_worlds_draw_only_when_they_can_be_seen(monkeypatch):
-    kind, modes = gym.make("Pendulum-v1").unwrapped.__class__, set()
+    kind = gym.make("Pendulum-v1").unwrapped.__class__
+    modes = set()
     step = kind.step
     monkeypatch.setattr(kind, "step", lambda own, action: (modes.add(own.render_mode), step(own, action))[1])
     env = make_vec_env("Pendulum-v1", 2, workers=1)

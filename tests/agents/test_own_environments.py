@@ -71,7 +71,8 @@ def test_the_gradient_fisher_matrix_and_kl_are_those_of_the_masked_distribution(
     agent = TRPO(
         "MlpPolicy", env, n_steps=8, provider=Spy(), preset="plain", normalize_advantage=False, policy_kwargs=shape
     )
-    buffer, masks = collect(agent), agent.trainer.buffer.read("masks", agent.trainer.buffer.recent[-1].ravel())
+    buffer = collect(agent)
+    masks = agent.trainer.buffer.read("masks", agent.trainer.buffer.recent[-1].ravel())
     network = torch.nn.Sequential(agent.policy.mlp_extractor.policy_net, agent.policy.action_net)
     inputs = torch.tensor(buffer.observations).flatten(0, 1)
     start = torch.nn.utils.parameters_to_vector(network.parameters())
@@ -92,7 +93,8 @@ def test_the_gradient_fisher_matrix_and_kl_are_those_of_the_masked_distribution(
 
     log_probs = distribution(start).log_prob(torch.tensor(buffer.actions).flatten(0, 1))
     (gradient,) = torch.autograd.grad((log_probs * torch.tensor(buffer.advantages).flatten()).mean(), start)
-    dense, vector = torch.autograd.functional.hessian(kl, start.detach()), torch.randn(len(start))
+    dense = torch.autograd.functional.hessian(kl, start.detach())
+    vector = torch.randn(len(start))
     agent.train()
     assert_close(agent.provider.gradient, gradient)
     assert_close(agent.provider.curvature.at(start.detach())(vector), dense @ vector)

@@ -14,7 +14,8 @@ from toy_providers import Spy
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
 
-STEPS, WORLDS = 12, 3
+STEPS = 12
+WORLDS = 3
 
 
 class LongEcho(gym.Wrapper):
@@ -52,9 +53,12 @@ def test_an_earlier_rollout_is_read_through_the_present_statistics_and_critic(ou
         collect(agent, callback())
         agent.train()
     if outer:
-        env.obs_rms.mean[:], env.obs_rms.var[:], env.ret_rms.var = 1, 4, 25
+        env.obs_rms.mean[:] = 1
+        env.obs_rms.var[:] = 4
+        env.ret_rms.var = 25
     else:
-        agent.trainer.policy.normaliser.mean[:], agent.trainer.policy.normaliser.var[:] = 1, 4
+        agent.trainer.policy.normaliser.mean[:] = 1
+        agent.trainer.policy.normaliser.var[:] = 4
     standardised = (torch.arange(5.0)[:, None] - 1) / 2  # the episode's observations, with its last
     values = agent.policy.value_net(agent.policy.mlp_extractor.forward_critic(standardised)).detach().flatten()
     assert_close(

@@ -156,7 +156,8 @@ def test_whole_rollouts_draw_choices_with_the_policys_probabilities(actions):
     env = make_vec_env(toy_envs.Echo, 20, 0, workers=1, env_kwargs={"actions": actions})
     agent = TRPO("MlpPolicy", env, gradient="score", n_steps=200, noise_correlation=0.4, anneal=False, seed=0)
     agent.policy.action_net.bias.data.normal_()
-    sampled, taken = agent.predict(np.zeros((8000, 2)))[0].reshape(8000, -1), collect(agent).actions
+    sampled = agent.predict(np.zeros((8000, 2)))[0].reshape(8000, -1)
+    taken = collect(agent).actions
     np.testing.assert_allclose(taken.mean((0, 1)), sampled.mean(0), atol=0.08)
     by_chance = np.mean((sampled[1:] == sampled[:-1]).all(-1))
     assert np.mean((taken[1:] == taken[:-1]).all(-1)) == pytest.approx(0.4 + 0.6 * by_chance, abs=0.04)

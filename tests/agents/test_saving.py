@@ -72,7 +72,8 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_a_model_of_sb3_contribs_acts_the_same_and_goes_on(tmp_path):
     peer = sb3_contrib.TRPO("MlpPolicy", toy_envs.Echo(), n_steps=16, batch_size=16, cg_damping=0.7).learn(16)
     peer.save(tmp_path / "peer")
-    loaded, filled = TRPO.load(tmp_path / "peer", toy_envs.Echo()), trained()
+    loaded = TRPO.load(tmp_path / "peer", toy_envs.Echo())
+    filled = trained()
     filled.set_parameters(tmp_path / "peer")
     expected, _ = peer.predict(np.ones(2), deterministic=True)
     for agent in (loaded, filled):
@@ -101,7 +102,8 @@ def test_a_relu_critic_beside_a_tanh_actor_and_all_statistics_return(tmp_path):
     agent.save(tmp_path / "model")
     loaded = TRPO.load(tmp_path / "model")
     assert torch.equal(*(own.policy.predict_values(torch.tensor(PROBE)) for own in (agent, loaded)))
-    before, after = agent.state_dict(), loaded.state_dict()
+    before = agent.state_dict()
+    after = loaded.state_dict()
     for part in ("policy", "learner", "observations", "steps", "updates", "successes"):
         torch.testing.assert_close(after[part], before[part], atol=0, rtol=0)
     assert (after["scheduler"], loaded.recipe) == (before["scheduler"], agent.recipe)
@@ -114,7 +116,8 @@ def test_a_policy_saved_alone_opens_with_sb3s_class(tmp_path):
 
 
 def test_parameters_keep_sb3s_contract():
-    agent, other = trained(), trained(target_kl=0.5)
+    agent = trained()
+    other = trained(target_kl=0.5)
     parameters = agent.get_parameters()
     weights = {name: tensor.clone() for name, tensor in parameters["policy"].items()}
     assert parameters.keys() == {"policy", "policy.optimizer"}
@@ -197,10 +200,12 @@ def test_cloned_weights_survive_the_first_rollout(tmp_path):
 
 
 def test_a_critic_keeps_the_activation_that_it_was_trained_with(tmp_path):
-    agent, peer = trained(critic_activation="relu"), PPO("MlpPolicy", toy_envs.Echo())
+    agent = trained(critic_activation="relu")
+    peer = PPO("MlpPolicy", toy_envs.Echo())
     agent.policy.save(tmp_path / "policy")
     peer.save(tmp_path / "ppo")
-    alone, probe = ActorCriticPolicy.load(tmp_path / "policy"), torch.tensor(PROBE)
+    alone = ActorCriticPolicy.load(tmp_path / "policy")
+    probe = torch.tensor(PROBE)
     assert torch.equal(alone.predict_values(probe), agent.policy.predict_values(probe))
     agent.set_parameters(tmp_path / "ppo")
     agent.save(tmp_path / "model")

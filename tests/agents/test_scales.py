@@ -66,7 +66,8 @@ def test_it_learns_the_same(gradient, options):
 @BOTH
 @pytest.mark.parametrize("options", [{"paid": 1e3, "seen": 1e-3}, {"paid": 1e-3, "seen": 1e3}], ids=str)
 def test_weights_from_other_scales_do_as_well_as_fresh_ones(gradient, options):
-    fresh, tuned = agent_for(gradient, **options), agent_for(gradient, **options)
+    fresh = agent_for(gradient, **options)
+    tuned = agent_for(gradient, **options)
     hand_over(usual(gradient), tuned, needs_all=False)
     assert score(tuned.learn(2000), **options) > max(score(fresh.learn(2000), **options) - 0.1, 6.5)
 
@@ -88,7 +89,8 @@ def test_a_rare_flag_stands_five_deviations_high_and_other_numbers_keep_their_va
 
 @pytest.mark.parametrize("seed", range(5))
 def test_moments_are_numpys_but_for_an_outlier(seed):
-    random, moments = np.random.default_rng(seed), Moments(3)
+    random = np.random.default_rng(seed)
+    moments = Moments(3)
     rows = random.normal([0, 1e6, 1e-9], [1e-6, 1, 1e-12], (4000, 3))
     wild = rows.copy()
     wild[random.integers(4000), 0] = 1e4
@@ -99,7 +101,8 @@ def test_moments_are_numpys_but_for_an_outlier(seed):
 
 
 def test_a_rare_flag_and_values_that_grow_for_good_are_believed():
-    moments, rows = Moments(2), np.random.default_rng(0).normal(size=(4000, 2))
+    moments = Moments(2)
+    rows = np.random.default_rng(0).normal(size=(4000, 2))
     rows[:, 0], rows[2500:, 1] = np.arange(4000) == 777, 1000 * rows[2500:, 1]
     for part in np.split(rows, 20):
         moments.add(part)
@@ -154,10 +157,12 @@ def test_a_vec_monitor_around_a_vec_normalize_logs_raw_returns():
 
 
 def test_a_vec_normalizes_statistics_apply_in_a_new_one_and_without_one(tmp_path):
-    env, raw = VecNormalize(make_vec_env(shifted, workers=1)), np.float32([[80, 10]])
+    env = VecNormalize(make_vec_env(shifted, workers=1))
+    raw = np.float32([[80, 10]])
     agent = TRPO("MlpPolicy", env, gradient="score", n_steps=64).learn(128)
     agent.save(tmp_path / "model")
-    expected, new = agent.predict(env.normalize_obs(raw), deterministic=True)[0], VecNormalize(make_vec_env(shifted))
+    expected = agent.predict(env.normalize_obs(raw), deterministic=True)[0]
+    new = VecNormalize(make_vec_env(shifted))
     np.testing.assert_array_equal(
         TRPO.load(tmp_path / "model", new).predict(new.normalize_obs(raw), deterministic=True)[0], expected
     )

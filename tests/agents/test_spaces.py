@@ -39,7 +39,8 @@ def kl_of_mixed(outputs):
 
 def by_torchs_gru(network, buffer):
     """The actor's outputs, world by world, with the state cleared where an episode starts."""
-    body, found = network.mlp_extractor, []
+    body = network.mlp_extractor
+    found = []
     cell = torch.nn.GRUCell(2, body.size)
     weights = {"weight_ih": body.of_features.weight, "bias_ih": body.of_features.bias}
     weights |= {"weight_hh": body.of_state.weight, "bias_hh": body.of_state.bias}
@@ -60,7 +61,8 @@ def test_the_fisher_matrix_is_the_dense_hessian_of_the_kl(memory):
         memory=memory,
         **SMALL,
     )
-    network, trainer = agent.policy, agent.trainer
+    network = agent.policy
+    trainer = agent.trainer
     torch.nn.init.normal_(network.action_net.weight)
     buffer = collect(agent)
     actor = linearise(
@@ -76,7 +78,8 @@ def test_the_fisher_matrix_is_the_dense_hessian_of_the_kl(memory):
     slope = torch.autograd.grad(kl_of_mixed((last, network.log_std)), parameters, create_graph=True)
     slope = torch.cat([part.flatten() for part in slope])
     rows = (torch.autograd.grad(own, parameters, retain_graph=True, materialize_grads=True) for own in slope)
-    dense, vector = torch.stack([actor.layout.join(own) for own in rows]), torch.randn(len(slope))
+    dense = torch.stack([actor.layout.join(own) for own in rows])
+    vector = torch.randn(len(slope))
     assert_close(actor.fisher_of(None)(vector), dense @ vector, atol=1e-4, rtol=1e-4)
 
 
@@ -84,7 +87,8 @@ def random_space(random, depth=2):
     if depth and random.random() < 0.8:
         parts = [random_space(random, depth - 1) for _ in range(random.integers(1, 4))]
         return spaces.Tuple(parts) if random.random() < 0.5 else spaces.Dict(list(zip("zya", parts, strict=False)))
-    shape, start = tuple(random.integers(1, 3, random.integers(3)).tolist()), int(random.integers(-3, 3))
+    shape = tuple(random.integers(1, 3, random.integers(3)).tolist())
+    start = int(random.integers(-3, 3))
     return [
         spaces.Box(start, start + 0.7, shape),
         spaces.Box(start, start + 5, shape, np.int32),
@@ -142,11 +146,9 @@ def test_a_memory_recalls_a_cue_in_python_and_in_onnx(tmp_path):
     agent = TRPO("MlpLstmPolicy", env, n_steps=16, memory=8, actor_layers=(8,), seed=0).learn(5000)
     assert evaluate_policy(agent, env, 64)[0] == 1
     agent.export(tmp_path / "policy.onnx")
-    session, state, seen = (
-        onnxruntime.InferenceSession(tmp_path / "policy.onnx"),
-        np.zeros((16, 8), np.float32),
-        env.reset(),
-    )
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    state = np.zeros((16, 8), np.float32)
+    seen = env.reset()
     for _ in range(4):
         actions, state = session.run(None, {"observation": seen, "state": state})
         seen, rewards, dones, _ = env.step(actions)
@@ -158,10 +160,8 @@ def test_keys_for_the_critic_change_values_but_no_action(gradient):
     env = make_vec_env(lambda: Anything(spaces.Dict({"seen": VECTOR, "truth": VECTOR}), VECTOR), 8, workers=1)
     agent = TRPO("MlpPolicy", env, gradient=gradient, critic_only=["truth"], **SMALL | {"n_steps": 128}).learn(2048)
     batch = {"seen": np.full((2, 2), 0.5, np.float32), "truth": np.float32([[-1, 1], [1, 0]])}
-    actions, values = (
-        agent.predict(batch, deterministic=True)[0],
-        agent.policy.predict_values(agent.trainer.policy.tensors(batch)),
-    )
+    actions = agent.predict(batch, deterministic=True)[0]
+    values = agent.policy.predict_values(agent.trainer.policy.tensors(batch))
     np.testing.assert_array_equal(*actions)
     np.testing.assert_array_equal(agent.predict({"seen": batch["seen"]}, deterministic=True)[0], actions)
     assert values[0] != values[1]

@@ -63,7 +63,8 @@ class Features(BaseFeaturesExtractor):
 def test_the_fisher_matrix_is_the_hessian_of_the_joint_kl(actions, activation):
     settings = {"net_arch": [4, 3], "activation_fn": activation, "ortho_init": False, "log_std_init": -0.4}
     agent = collected(actions=actions, policy_kwargs=settings)
-    policy, observations = agent.policy, torch.randn(9, 2)
+    policy = agent.policy
+    observations = torch.randn(9, 2)
     done = linearised(agent.trainer.policy, observations)
     assert (agent.trainer.policy.compiled_layout is None) == (activation is nn.ELU)
     with torch.no_grad():

@@ -61,7 +61,8 @@ def test_light_parts_load_nothing_heavy(code, unwanted):
 
 
 def test_the_two_scripts_train_evaluate_and_film_a_robot(tmp_path):
-    run, video = str(tmp_path / "run"), tmp_path / "hop.mp4"
+    run = str(tmp_path / "run")
+    video = tmp_path / "hop.mp4"
     python(ROOT / "train.py", "--env", "HopperBulletEnv-v0", "--steps", "1", "--out", run)
     result = json.loads(python(ROOT / "evaluate.py", run, "--episodes", "1", "--json", "--video", video))
     assert result.keys() == {"mean_return", "std_return", "episodes"}

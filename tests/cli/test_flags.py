@@ -55,7 +55,8 @@ def test_a_setting_is_spelled_alike_in_a_flag_and_a_file(tmp_path, name, text, v
     ],
 )
 def test_an_option_is_spelled_alike_and_survives_saving(tmp_path, text, value):
-    path, expected = tmp_path / "a.yaml", {"my_option": value}
+    path = tmp_path / "a.yaml"
+    expected = {"my_option": value}
     assert from_file(path, f"env_options:\n  my-option: {text}").env_options == expected
     config = from_flags("--env-options", f"my-option={text}")
     write_settings(path, job_settings(config.model_dump()))

@@ -27,7 +27,8 @@ def traced(model, inputs, loss_of=loss_of):
 
 def blocks(curvature, samples=256):
     """Each block that the factors stand for, with the indices of its parameters."""
-    factors, indices = curvature.factors(samples, torch.Generator()), torch.arange(len(curvature.params))
+    factors = curvature.factors(samples, torch.Generator())
+    indices = torch.arange(len(curvature.params))
     for layer in factors.layers:
         places = [indices[place].view(layer.slopes.shape[1], -1) for place in (layer.weight, layer.bias) if place]
         yield torch.cat(places, 1).flatten(), torch.kron(layer.slopes.T @ layer.slopes, layer.inputs.T @ layer.inputs)
@@ -49,7 +50,8 @@ def test_on_one_sample_they_are_the_dense_blocks_here_elsewhere_and_rescaled(dep
     inputs = torch.randn(1, 3)
     curvature = traced(model, inputs)
     assert_blocks_match(curvature, dense.gauss_newton(model, inputs, loss_of))
-    other, rows = torch.randn_like(curvature.params), torch.rand(6) + 0.5
+    other = torch.randn_like(curvature.params)
+    rows = torch.rand(6) + 0.5
     matrix = dense.gauss_newton(model, inputs, loss_of, other)
     assert_blocks_match(curvature.at(other), matrix)
     scale = torch.cat([torch.ones(len(other) - 24), rows.repeat_interleave(3), rows])
@@ -66,23 +68,27 @@ def test_on_one_sample_they_are_the_dense_blocks_here_elsewhere_and_rescaled(dep
     ],
 )
 def test_a_weight_shared_by_patches_is_exact_under_a_squared_error(layer, shape):
-    model, inputs = layer(), torch.randn(1, *shape)
+    model = layer()
+    inputs = torch.randn(1, *shape)
     squares = lambda outputs: outputs.square().sum()  # noqa: E731
     assert_blocks_match(traced(model, inputs, squares), dense.gauss_newton(model, inputs, squares))
 
 
 def test_other_parameters_get_the_diagonal():
-    tied, twin = nn.Linear(4, 4), nn.Linear(4, 4)
+    tied = nn.Linear(4, 4)
+    twin = nn.Linear(4, 4)
     twin.weight = tied.weight
     layers = nn.Embedding(3, 2), nn.Conv1d(2, 2, 1, groups=2), nn.Flatten(), tied, nn.LayerNorm(4), twin
-    model, inputs = nn.Sequential(*layers, nn.Linear(4, 3)), torch.tensor([[0, 2]])
+    model = nn.Sequential(*layers, nn.Linear(4, 3))
+    inputs = torch.tensor([[0, 2]])
     curvature = traced(model, inputs)
     assert len(curvature.factors(256, torch.Generator()).layers) == 1
     assert_blocks_match(curvature, dense.gauss_newton(model, inputs, loss_of))
 
 
 def test_a_sub_batch_estimates_the_whole():
-    model, inputs = nn.Sequential(nn.Linear(3, 3)), torch.randn(20_000, 3)
+    model = nn.Sequential(nn.Linear(3, 3))
+    inputs = torch.randn(20_000, 3)
     with torch.no_grad():
         model[0].weight.zero_()  # the slopes are then independent of the inputs, as the factors assume
     curvature = traced(model, inputs)

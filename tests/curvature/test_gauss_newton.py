@@ -79,7 +79,8 @@ def test_products_match_the_dense_matrix_here_and_elsewhere(network, loss):
     model, inputs = build(network)
     operator = operator_of(model, inputs, LOSSES[loss])
     assert operator._batch.exact == (network != "no second derivative")
-    before, vector = dense.flat_parameters(model), torch.randn_like(operator.params)
+    before = dense.flat_parameters(model)
+    vector = torch.randn_like(operator.params)
     for params in (before, before + 0.3 * torch.randn_like(before)):
         assert_close(operator.at(params)(vector), dense.gauss_newton(model, inputs, LOSSES[loss], params) @ vector)
     assert torch.equal(dense.flat_parameters(model), before)
@@ -110,7 +111,8 @@ def test_a_convolution_whose_bias_alone_is_trained():
 def test_batch_norm_and_dropout_leave_it_symmetric_repeatable_and_without_side_effects():
     model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Tanh(), nn.Linear(4, 3))
     operator = operator_of(model, torch.randn(4, 2), LOSSES["cross-entropy"])
-    random_state, running_mean = torch.get_rng_state(), model[1].running_mean.clone()
+    random_state = torch.get_rng_state()
+    running_mean = model[1].running_mean.clone()
     matrix = dense.as_matrix(operator, len(operator.params))
     assert_close(matrix, matrix.T)
     assert torch.equal(dense.as_matrix(operator.at(operator.params), len(matrix)), matrix)
@@ -120,7 +122,8 @@ def test_batch_norm_and_dropout_leave_it_symmetric_repeatable_and_without_side_e
 
 
 def test_a_penalised_parameter_among_the_outputs_gets_its_curvature_once():
-    model, inputs = nn.Linear(3, 1, bias=False), torch.randn(5, 3)
+    model = nn.Linear(3, 1, bias=False)
+    inputs = torch.randn(5, 3)
     matrices = []
 
     class Dense(Spy):

@@ -8,8 +8,10 @@ from curvrl.curvature.rescaled import Rescaled
 
 
 def test_is_the_matrix_in_the_new_units_at_any_point_and_in_parts(float64):
-    model, inputs = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(12, 3)
-    params, rows = dense.flat_parameters(model), torch.tensor([0.1, 7.0])
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    inputs = torch.randn(12, 3)
+    params = dense.flat_parameters(model)
+    rows = torch.tensor([0.1, 7.0])
     scale = torch.cat([torch.ones(16), rows.repeat_interleave(4), rows])
 
     def batch(rows):

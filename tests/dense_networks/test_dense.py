@@ -36,12 +36,12 @@ def drawn(seed):
 @pytest.mark.parametrize("seed", range(24))
 def test_outputs_and_both_jacobian_products_are_torchs(seed):
     model, inputs = drawn(seed)
-    dense, weights, outputs = Dense.recognise(list(model)), flat(model.parameters()), model(inputs.requires_grad_())
-    done, slopes, change = (
-        Pass(dense, weights, inputs.detach().numpy()),
-        torch.randn_like(outputs),
-        torch.randn(dense.size),
-    )
+    dense = Dense.recognise(list(model))
+    weights = flat(model.parameters())
+    outputs = model(inputs.requires_grad_())
+    done = Pass(dense, weights, inputs.detach().numpy())
+    slopes = torch.randn_like(outputs)
+    change = torch.randn(dense.size)
     at_inputs, *parts = torch.autograd.grad(outputs, [inputs, *model.parameters()], slopes)
     gradient = np.empty_like(weights)
     of_inputs = np.empty(inputs.shape, np.float32)
@@ -96,7 +96,9 @@ def test_the_module_has_torchs_first_and_second_derivatives_under_any_loss(seed)
 
 
 def test_the_module_follows_a_replaced_layer_another_type_and_hooks_when_eager():
-    module, inputs, calls = MLP(*network([3, 8, 2], nn.ReLU, False)), torch.randn(5, 3), []
+    module = MLP(*network([3, 8, 2], nn.ReLU, False))
+    inputs = torch.randn(5, 3)
+    calls = []
     module(inputs)
     with module[0].register_forward_hook(lambda *_: calls.append(1)), eager():
         module(inputs)
@@ -108,13 +110,16 @@ def test_the_module_follows_a_replaced_layer_another_type_and_hooks_when_eager()
 
 
 def test_layer_norm_survives_a_large_mean():
-    model, inputs = network([3, 32, 2], nn.ReLU, True), torch.randn(9, 3)
+    model = network([3, 32, 2], nn.ReLU, True)
+    inputs = torch.randn(9, 3)
     model[0].bias.data += 1000
     assert_close(MLP(*model)(inputs), model(inputs), rtol=0, atol=2e-3)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (5, 16), (7, 15), (128, 129), (33, 200)])
 def test_a_two_sided_product_of_any_shape_is_torchs(shape):
-    left, matrix, right = torch.randn(shape[0], shape[0]), torch.randn(shape), torch.randn(shape[1], shape[1])
+    left = torch.randn(shape[0], shape[0])
+    matrix = torch.randn(shape)
+    right = torch.randn(shape[1], shape[1])
     two_sided_product(left, matrix, right, out := torch.empty(shape))
     assert_close(out, left @ matrix @ right, rtol=1e-4, atol=1e-3)

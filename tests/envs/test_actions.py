@@ -18,7 +18,8 @@ from curvrl.envs.worlds.actions import action_map
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # importing this in a worker would load torch
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
-UNIT, SHARED = spaces.Box(-1, 1, (2,)), np.random.default_rng(0)
+UNIT = spaces.Box(-1, 1, (2,))
+SHARED = np.random.default_rng(0)
 
 
 class Mirror(gym.Env):

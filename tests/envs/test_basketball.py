@@ -22,7 +22,8 @@ def env():
 
 
 def play(env, act=lambda: STILL):
-    total, done = 0.0, False
+    total = 0.0
+    done = False
     while not done:
         _, reward, done, _, info = env.step(act())
         total += reward
@@ -100,7 +101,8 @@ def test_the_ball_is_held_by_the_hands_alone(env):
         return env.court.ball()[0][2]
 
     env.reset(seed=0)
-    start, court = env.court.ball()[0][2], env.court
+    start = env.court.ball()[0][2]
+    court = env.court
     assert start - 0.05 < height_after(16) <= start  # free, it would fall by half a metre
     for link in range(-1, 12):
         pybullet.setCollisionFilterPair(court._robot, court._ball, link, -1, False, court.client.id)

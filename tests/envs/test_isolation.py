@@ -23,7 +23,8 @@ class Drop(gym.Env):
     observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
 
     def __init__(self, style="module"):
-        self.style, self.bullet = style, p
+        self.style = style
+        self.bullet = p
         if style == "client":
             self.unused, self.bullet = BulletClient(DIRECT), BulletClient(DIRECT)
         elif style == "imported":
@@ -41,7 +42,8 @@ class Drop(gym.Env):
         self.bullet.setTimeStep(0.025)
         self.ball = self.bullet.createMultiBody(1, self.bullet.createCollisionShape(p.GEOM_SPHERE))
         self.bullet.changeDynamics(self.ball, -1, linearDamping=0)
-        self.steps, self.height = 0, 0.0
+        self.steps = 0
+        self.height = 0.0
         return np.zeros(1, np.float32), {}
 
     def step(self, action):
@@ -147,10 +149,12 @@ def test_names_that_a_named_file_copies_are_routed(tmp_path, monkeypatch, caller
 class Pole(gym.Env):
     """Uses the calls of PyBullet's that take no client."""
 
-    observation_space, action_space = gym.spaces.Box(-99, 99, (9,), float), gym.spaces.Discrete(2)
+    observation_space = gym.spaces.Box(-99, 99, (9,), float)
+    action_space = gym.spaces.Discrete(2)
 
     def __init__(self, pose, motor):
-        self.pose, self.motor = pose, motor
+        self.pose = pose
+        self.motor = motor
 
     def reset(self, *, seed=None, options=None):
         if not p.isConnected():
@@ -230,10 +234,12 @@ def test_the_callers_generators_are_left_alone():
 class Late(gym.Env):
     """Draws only once it is old, and then as `draws` does."""
 
-    observation_space, action_space = gym.spaces.Box(0, 1, (), float), gym.spaces.Discrete(2)
+    observation_space = gym.spaces.Box(0, 1, (), float)
+    action_space = gym.spaces.Discrete(2)
 
     def __init__(self, draws):
-        self.draws, self.age = draws, 0
+        self.draws = draws
+        self.age = 0
 
     def reset(self, *, seed=None, options=None):
         return 0.0, {}

@@ -22,7 +22,8 @@ BOTH = {"observations", "rewards"}
 class Large(gym.Env):
     """Shows 100 times its age, and pays 50 for each of 3 steps."""
 
-    observation_space, action_space = gym.spaces.Box(-999, 999, (2,)), gym.spaces.Box(-1, 1, (1,))
+    observation_space = gym.spaces.Box(-999, 999, (2,))
+    action_space = gym.spaces.Box(-1, 1, (1,))
 
     def reset(self, *, seed=None, options=None):
         self.age = 0
@@ -83,7 +84,8 @@ def test_returns_are_raw_and_running_normalisers_and_their_clips_can_be_bypassed
 def test_a_frozen_normaliser_and_its_clip_stay():
     def frozen():
         env = wrappers.NormalizeObservation(Large())
-        env.obs_rms.mean[:], env.update_running_mean = 195, False
+        env.obs_rms.mean[:] = 195
+        env.update_running_mean = False
         return wrappers.TransformObservation(env, lambda seen: seen.clip(-10, 10), None)
 
     env = make_vec_env(frozen)

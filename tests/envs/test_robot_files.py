@@ -45,9 +45,11 @@ def random_tree(folder, seed):
 def measured(robots, names):
     """Total mass, and the mass matrix of the named joints, from the engine itself."""
     if robots.engine == "mujoco":
-        model, data = robots.mujoco_batch().get_model(0), robots.mujoco_batch().get_data(0)
+        model = robots.mujoco_batch().get_model(0)
+        data = robots.mujoco_batch().get_data(0)
         return model.body_mass.sum(), mass_matrix(model, data, names)
-    body, client = robots.body, robots.clients[0]
+    body = robots.body
+    client = robots.clients[0]
     infos = [p.getJointInfo(body, index, client) for index in range(p.getNumJoints(body, client))]
     movable = {info[1].decode(): info[0] for info in infos if info[2] != p.JOINT_FIXED}
     angles = [state[0] for state in p.getJointStates(body, list(movable.values()), client)]
@@ -58,7 +60,8 @@ def measured(robots, names):
 
 def mass_matrix(model, data, names):
     mujoco.mj_fwdPosition(model, data)
-    dofs, columns = [model.joint(name).dofadr[0] for name in names], np.zeros((model.nv, model.nv))
+    dofs = [model.joint(name).dofadr[0] for name in names]
+    columns = np.zeros((model.nv, model.nv))
     for column, unit in zip(columns, np.eye(model.nv), strict=True):
         mujoco.mj_mulM(model, data, column, unit)
     return (columns - np.diag(model.dof_armature))[np.ix_(dofs, dofs)]
@@ -68,8 +71,11 @@ def mass_matrix(model, data, names):
 @pytest.mark.parametrize("source", [*range(4), *SHIPPED])
 def test_both_engines_have_the_files_masses_and_frames(source, tmp_path):
     path = DATA / f"{source}.urdf" if isinstance(source, str) else random_tree(tmp_path, source)
-    model, random, robot = read_by_mujoco(path), np.random.default_rng(0), read_robot(path)
-    data, names = mujoco.MjData(model), list(robot.movable)
+    model = read_by_mujoco(path)
+    random = np.random.default_rng(0)
+    robot = read_robot(path)
+    data = mujoco.MjData(model)
+    names = list(robot.movable)
     for engine in ENGINES:
         with worlds(path, engine, strength=1) as robots:
             for _ in range(3):
@@ -125,7 +131,8 @@ def test_sensors_read_the_links_own_frames(engine, tmp_path):
     with worlds(tmp_path / "robot.urdf", engine, step_seconds=1e-4, substeps=1, strength=10) as robots:
         play(robots, 1, 600)  # the base now spins about a point that is not its origin
         for name in (None, "arm"):
-            position, turn = robots.position(name)[0], Rotation.from_quat(robots.orientation(name)[0])
+            position = robots.position(name)[0]
+            turn = Rotation.from_quat(robots.orientation(name)[0])
             play(robots, 0, 10)
             spin = (Rotation.from_quat(robots.orientation(name)[0]) * turn.inv()).as_rotvec()
             moved = np.hstack([robots.position(name)[0] - position, spin]) / 1e-3
@@ -135,7 +142,8 @@ def test_sensors_read_the_links_own_frames(engine, tmp_path):
 
 @pytest.mark.parametrize("name, substeps, mass, actions", [("ant", 5, 0.91088, 8), ("hopper", 4, 15.82001, 3)])
 def test_gymnasiums_files_give_mujocos_own_trajectories(name, substeps, mass, actions):
-    path, random = GYMNASIUM / f"{name}.xml", np.random.default_rng(0)
+    path = GYMNASIUM / f"{name}.xml"
+    random = np.random.default_rng(0)
     model = mujoco.MjModel.from_xml_path(str(path))
     data = mujoco.MjData(model)
     with worlds(path, count=2, substeps=substeps) as robots:

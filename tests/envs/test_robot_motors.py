@@ -75,7 +75,8 @@ def test_a_joint_beyond_its_limit_comes_back(engine, tmp_path):
 @in_both
 def test_pd_control_is_a_damped_spring_about_the_rest_pose(engine, tmp_path):
     with worlds(wheel(tmp_path), engine, **PD, rest_pose={"sp*": 0.8}, reach=0.2, substeps=16) as robots:
-        time, rate = np.arange(1, 61) / 60, np.sqrt(20 / 0.5 - 1)
+        time = np.arange(1, 61) / 60
+        rate = np.sqrt(20 / 0.5 - 1)
         expected = 0.9 - 0.1 * np.exp(-time) * (np.cos(rate * time) + np.sin(rate * time) / rate)
         np.testing.assert_allclose(play(robots, 0.5, 60)[:, 0], expected, atol=1e-3)
         described = json.loads(json.dumps(robots.metadata["curvrl_robot"], allow_nan=False))

@@ -40,7 +40,10 @@ def test_the_strength_of_a_files_actuators_is_drawn_too(tmp_path):
 
 
 class Shaken(Watched):
-    floor, control, stiffness, damping = True, "pd", 20, 0.5
+    floor = True
+    control = "pd"
+    stiffness = 20
+    damping = 0.5
     randomise = {"mass": (0.8, 1.2), "friction": (0.5, 1.2), "strength": (0.8, 1.2), "delay": (0, 2)}  # noqa: RUF012
     pushes = {"every": 0.1, "speed": 0.3}  # noqa: RUF012
 
@@ -153,7 +156,8 @@ def test_a_mistake_in_a_setting_is_named(settings, message, tmp_path):
 def test_a_task_that_builds_stays_in_pybullet_and_mujoco_is_drawn_without_opengl():
     with worlds(GYMNASIUM / "hopper.xml", build=lambda self, client: None) as built, worlds(built.model) as plain:
         assert (built.engine, plain.engine) == ("pybullet", "mujoco")
-        first, expected = plain.render(0), built.render(0)
+        first = plain.render(0)
+        expected = built.render(0)
         assert first.dtype == np.uint8 and np.abs(first.astype(int) - expected).mean() < 0.1
         play(plain, -1, 10)
         assert np.abs(plain.render(0).astype(int) - first).mean() > 0.3

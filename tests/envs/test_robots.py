@@ -17,7 +17,10 @@ TIP = "lbr_iiwa_link_7"
 
 
 class Arm(RobotWorlds):
-    model, fixed_base, control, strength = "kuka_iiwa/model.urdf", True, "velocity", 0.5
+    model = "kuka_iiwa/model.urdf"
+    fixed_base = True
+    control = "velocity"
+    strength = 0.5
     max_episode_steps = 30
 
     def observe(self):
@@ -107,7 +110,8 @@ def test_the_video_recorder_takes_an_id(tmp_path, monkeypatch):
     with closing(make_vec_env("CartPole-v1")) as env:
         recorder = VecVideoRecorder(env, str(tmp_path), lambda step: step == 0)
         recorder.reset()
-    frames, recorder.recorded_frames = recorder.recorded_frames, []
+    frames = recorder.recorded_frames
+    recorder.recorded_frames = []
     assert frames[0].shape == (400, 600, 3) and recorder.frames_per_sec == 50
 
 

@@ -22,7 +22,8 @@ def push(observations, masks=None):
 def transitions(env, seed=0, steps=90):
     if seed is not None:
         env.seed(seed)
-    observations, worlds = env.reset(), [[] for _ in range(env.num_envs)]
+    observations = env.reset()
+    worlds = [[] for _ in range(env.num_envs)]
     for _ in range(steps):
         following, rewards, dones, infos = env.step(push(observations))
         for world, info in enumerate(infos):
@@ -70,14 +71,16 @@ def test_native_and_envpool_transitions_are_cartpoles(make, limit):
     def made(seed):
         return make_vec_env(make, 3, seed, env_kwargs={"max_episode_steps": limit})
 
-    found, single = transitions(made(0), None, 240), gym.make("CartPole-v1").unwrapped
+    found = transitions(made(0), None, 240)
+    single = gym.make("CartPole-v1").unwrapped
     for world in found:
         age = 0
         for row in world:
             if age == 0:
                 assert np.abs(row[:4]).max() <= 0.05
                 single.reset()
-            single.state, age = row[:4], age + 1
+            single.state = row[:4]
+            age = age + 1
             following, reward, fell, _, _ = single.step(push(np.float32([row[:4]]))[0])
             np.testing.assert_allclose(row[4:9], [*following, reward], atol=1e-5)
             assert row[9] == (fell or age == limit)
@@ -114,7 +117,8 @@ class Counters(Worlds):
     action_space = gym.spaces.Discrete(3)
 
     def __init__(self, count):
-        self.count, self.values = count, np.zeros((count, 1))
+        self.count = count
+        self.values = np.zeros((count, 1))
 
     def reset(self, index, seed=None, options=None):
         self.values[index] = 0
@@ -130,7 +134,8 @@ class Counters(Worlds):
 
 @pytest.mark.parametrize("form", ["class", "instance", "wrapped"])
 def test_worlds_of_ones_own_with_a_limit_and_masks(form):
-    worlds, wrapper = Counters(2) if form == "instance" else Counters, gym.Wrapper if form == "wrapped" else None
+    worlds = Counters(2) if form == "instance" else Counters
+    wrapper = gym.Wrapper if form == "wrapped" else None
     env = make_vec_env(worlds, 2, workers=1, env_kwargs={"max_episode_steps": 2}, wrapper_class=wrapper)
     env.reset()
     assert env.time_limit == 2 and env.has_attr("action_masks") and not env.has_attr("nothing")
@@ -168,7 +173,8 @@ def test_a_miscount_of_gymnasiums_is_not_passed_on():
         """As before Gymnasium 1.4, it takes the first step of an episode for a reset."""
 
         def step(self, actions):
-            restarted, result = self.prev_dones, super().step(actions)
+            restarted = self.prev_dones
+            result = super().step(actions)
             self.episode_returns[restarted] = self.episode_lengths[restarted] = 0
             return result
 
@@ -183,10 +189,16 @@ def test_every_life_of_envpools_atari_is_played_and_the_whole_games_score_is_rep
     with closing(as_vec_env(wrapper(envpool.make_gymnasium("SpaceInvaders-v5", **options)))) as env:
         env.reset()
         for _ in range(2):
-            lives, score, paid, steps, info = [], 0, 0, 0, {}
+            lives = []
+            score = 0
+            paid = 0
+            steps = 0
+            info = {}
             while "episode" not in info:
                 _, rewards, dones, (info,) = env.step(np.ones(1, int))
-                score, paid, steps = score + info.get("reward", 0), paid + rewards[0], steps + ("idle" not in info)
+                score = score + info.get("reward", 0)
+                paid = paid + rewards[0]
+                steps = steps + ("idle" not in info)
                 lives += [info["lives"]] if dones[0] else []
             assert lives == [2, 1, 0] and 0 < paid < score
             assert (info["episode"]["r"], info["episode"]["l"]) == (score, steps)

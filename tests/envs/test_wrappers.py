@@ -92,7 +92,10 @@ class Showing(gym.Env):
     action_space = spaces.Discrete(2)
 
     def __init__(self, space, show=None, reward=lambda: 0.0):
-        self.observation_space, self.show, self.reward, self.shown = space, show or space.sample, reward, []
+        self.observation_space = space
+        self.show = show or space.sample
+        self.reward = reward
+        self.shown = []
 
     def reset(self, *, seed=None, options=None):
         return self.step(0)[0], {}

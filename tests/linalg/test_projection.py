@@ -17,7 +17,8 @@ def test_pivots_are_those_of_lapack():
 
 
 def test_a_full_rank_projection_of_exact_gradients_is_the_hessian():
-    hessian, params = dense.spd_matrix([1, 2, 3, 4, 9]), torch.randn(30, 5)
+    hessian = dense.spd_matrix([1, 2, 3, 4, 9])
+    params = torch.randn(30, 5)
     projection = project_hessian(params, params @ hessian + 7, rank=5)
     assert_close(projection.basis @ projection.hessian @ projection.basis.T, hessian)
 
@@ -25,9 +26,11 @@ def test_a_full_rank_projection_of_exact_gradients_is_the_hessian():
 def test_a_low_rank_projection_follows_the_dense_formula():
     params = torch.randn(60, 4) @ torch.randn(4, 30)
     gradients = params @ dense.spd_matrix(torch.linspace(1, 5, 30))
-    theta, g = (params - params.mean(0)).T, (gradients - gradients.mean(0)).T
+    theta = (params - params.mean(0)).T
+    g = (gradients - gradients.mean(0)).T
     u = torch.linalg.eigh(theta @ g.T + g @ theta.T).eigenvectors[:, -3:]
-    spread, coupling = u.T @ theta @ theta.T @ u, u.T @ (theta @ g.T + g @ theta.T) @ u
+    spread = u.T @ theta @ theta.T @ u
+    coupling = u.T @ (theta @ g.T + g @ theta.T) @ u
     expected = np.linalg.eigvalsh(scipy.linalg.solve_sylvester(*map(np.asarray, (spread, spread, coupling))))[-1]
     assert project_hessian(params, gradients, rank=3).h_max == pytest.approx(expected)
 
@@ -39,7 +42,9 @@ def test_no_upward_curvature_gives_no_estimate(moved, slope):
 
 
 def test_stationary_covariance_matches_a_long_simulation():
-    hessian, mixing, lr = dense.spd_matrix([1, 3, 8]), torch.randn(3, 3), 0.15
+    hessian = dense.spd_matrix([1, 3, 8])
+    mixing = torch.randn(3, 3)
+    lr = 0.15
     chains = torch.zeros(40_000, 3)
     for _ in range(60):
         chains -= lr * (chains @ hessian + torch.randn_like(chains) @ mixing.T)

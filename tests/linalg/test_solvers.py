@@ -17,7 +17,8 @@ def matrix():
 @pytest.mark.parametrize("preconditioned", [False, True])
 def test_cg_reaches_the_dense_solution(matrix, warm, preconditioned):
     b = torch.randn(12)
-    start, diagonal = torch.randn(12) if warm else None, matrix.diag() if preconditioned else None
+    start = torch.randn(12) if warm else None
+    diagonal = matrix.diag() if preconditioned else None
     solution = conjugate_gradient(matrix.mv, b, max_steps=30, start=start, preconditioner=diagonal)
     assert_close(solution.x, torch.linalg.solve(matrix, b))
 
@@ -31,7 +32,8 @@ def test_truncated_cg_is_the_best_point_of_the_krylov_space(matrix):
 
 
 def test_cg_survives_a_zero_and_a_tiny_right_hand_side(matrix):
-    matrix, b = matrix.float(), torch.randn(12).float()
+    matrix = matrix.float()
+    b = torch.randn(12).float()
     assert not conjugate_gradient(matrix.mv, 0 * b, max_steps=5, start=b).x.any()
     tiny, plain = (conjugate_gradient(matrix.mv, scale * b, max_steps=5).x for scale in (1e-30, 1))
     assert_close(tiny * 1e30, plain, atol=1e-5, rtol=1e-4)
@@ -69,7 +71,8 @@ def test_shrinkage_follows_the_formula_on_a_full_spectrum(n):
 
 @pytest.mark.parametrize("preconditioned", [False, True])
 def test_reorthogonalised_cg_ends_in_as_many_steps_as_dimensions(float64, preconditioned):
-    matrix, b = dense.spd_matrix(torch.logspace(0, 8, 30)), torch.randn(30)
+    matrix = dense.spd_matrix(torch.logspace(0, 8, 30))
+    b = torch.randn(30)
     options = {"max_steps": 30, "preconditioner": matrix.diag() if preconditioned else None}
     plain, held = (conjugate_gradient(matrix.mv, b, reorthogonalise=flag, **options).x for flag in (False, True))
     exact = torch.linalg.solve(matrix, b)

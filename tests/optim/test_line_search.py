@@ -29,7 +29,8 @@ def searching(model, *provider, **options):
 @pytest.mark.parametrize("name", NAMES)
 def test_least_squares_is_solved_in_a_few_steps_at_any_scale(name, scale):
     steps = 10 if name in SOLVERS else 30  # the others are first-order methods
-    model, inputs = nn.Linear(5, 1), torch.randn(100, 5)
+    model = nn.Linear(5, 1)
+    inputs = torch.randn(100, 5)
     losses = fit(model, searching(model, name), inputs, scale * (inputs @ torch.randn(5, 1) + 2), steps)
     assert losses[-1] < 1e-6 * losses[0]
 
@@ -37,7 +38,9 @@ def test_least_squares_is_solved_in_a_few_steps_at_any_scale(name, scale):
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
 @pytest.mark.parametrize("name", ["cg", "adacurv-adam", "kfac"])
 def test_ends_where_lstsq_does_on_ill_conditioned_inputs_in_any_unit(float64, name, unit):
-    model, inputs, targets = nn.Linear(4, 2, bias=False), torch.randn(50, 4), torch.randn(50, 2)
+    model = nn.Linear(4, 2, bias=False)
+    inputs = torch.randn(50, 4)
+    targets = torch.randn(50, 2)
     inputs *= unit * torch.tensor([0.1, 1, 10, 100])
     fit(model, searching(model, name), inputs, targets, 20)
     torch.testing.assert_close(model.weight.T, torch.linalg.lstsq(inputs, targets).solution, rtol=1e-4, atol=0)
@@ -48,7 +51,8 @@ def test_the_loss_never_rises_though_full_steps_overflow():
         def forward(self, inputs):
             return super().forward(inputs).exp()
 
-    model, inputs = Growth(1, 1), torch.linspace(0, 2, 20)[:, None]
+    model = Growth(1, 1)
+    inputs = torch.linspace(0, 2, 20)[:, None]
     losses = fit(model, searching(model, "cg"), inputs, (3 * inputs + 2).exp(), 30)
     assert losses == sorted(losses, reverse=True)
     assert dense.flat_parameters(model).tolist() == pytest.approx([3, 2], abs=1e-3)
@@ -56,7 +60,8 @@ def test_the_loss_never_rises_though_full_steps_overflow():
 
 @pytest.mark.filterwarnings("error")
 def test_a_long_stay_at_the_minimum_does_not_blunt_it():
-    model, inputs = nn.Linear(3, 1), torch.randn(30, 3)
+    model = nn.Linear(3, 1)
+    inputs = torch.randn(30, 3)
     optimizer = searching(model, "cg")
     for targets in (inputs[:, :1], torch.randn(30, 1)):
         fit(model, optimizer, inputs, targets, 80)
@@ -65,7 +70,8 @@ def test_a_long_stay_at_the_minimum_does_not_blunt_it():
 
 
 def test_a_provider_with_no_damping_is_backtracked_and_an_uphill_one_is_not_followed():
-    model, inputs = nn.Linear(3, 1), torch.randn(30, 3)
+    model = nn.Linear(3, 1)
+    inputs = torch.randn(30, 3)
     optimizer = searching(model, Counting(scale=100))
     first, last = fit(model, optimizer, inputs, inputs[:, :1], 1)
     assert last < first and optimizer.stats["step_length"] < 0.02
@@ -74,12 +80,14 @@ def test_a_provider_with_no_damping_is_backtracked_and_an_uphill_one_is_not_foll
 
 def test_continues_identically_and_trials_leave_no_trace():
     model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1))
-    data, file = (torch.randn(30, 3), torch.randn(30, 1)), io.BytesIO()
+    data = (torch.randn(30, 3), torch.randn(30, 1))
+    file = io.BytesIO()
     optimizer = searching(model)
     fit(model, optimizer, *data, 4)
     assert model[1].num_batches_tracked == 5
     torch.save(optimizer.state_dict(), file)
-    twin, state = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    twin = copy.deepcopy(model)
+    state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     restored = searching(twin)
     restored.load_state_dict(state)
     assert fit(model, optimizer, *data, 3) == fit(twin, restored, *data, 3)

@@ -48,7 +48,8 @@ def test_a_physics_informed_loss_must_return_its_residuals():
 
 
 def test_a_penalised_parameter_must_be_returned():
-    model, inputs = nn.Linear(2, 1), torch.randn(5, 2)
+    model = nn.Linear(2, 1)
+    inputs = torch.randn(5, 2)
 
     def closure(*also):
         outputs = model(inputs)
@@ -76,10 +77,8 @@ def test_unsupported_parameters_are_refused_by_name(last, message):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_lazy_layer_that_has_run_a_frozen_bfloat16_one_and_autocast_all_work(name):
-    model, inputs = (
-        nn.Sequential(nn.Linear(3, 20).bfloat16().requires_grad_(False), nn.LazyLinear(1)),
-        torch.randn(40, 3),
-    )
+    model = nn.Sequential(nn.Linear(3, 20).bfloat16().requires_grad_(False), nn.LazyLinear(1))
+    inputs = torch.randn(40, 3)
     optimizer = NaturalGradient(model, name, lr=0.2)
 
     def closure():

@@ -35,7 +35,8 @@ def test_fits_a_small_classifier(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_continues_identically_after_a_round_trip(name):
-    model, file = network(), io.BytesIO()
+    model = network()
+    file = io.BytesIO()
     optimizer = NaturalGradient(model, name, lr=0.01)
     train(model, optimizer, 3)
     torch.save(optimizer.state_dict(), file)
@@ -68,7 +69,8 @@ def test_frozen_and_unused_layers_stay_and_a_tied_weight_counts_once():
         def forward(self, x):
             return self.tied(self.first(self.frozen(x)).tanh())
 
-    model, spy = Model(), Spy()
+    model = Model()
+    spy = Spy()
     before = copy.deepcopy(model.state_dict())
     train(model, NaturalGradient(model, spy), 2)
     moved = {name.split(".")[0] for name, value in model.state_dict().items() if not torch.equal(value, before[name])}

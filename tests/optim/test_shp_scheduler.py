@@ -33,7 +33,8 @@ def test_recovers_the_top_eigenvalue_of_a_noisy_quadratic(seed):
 
 
 def test_growth_is_capped_and_groups_keep_their_ratio():
-    fast, slow = nn.Parameter(torch.randn(3)), nn.Parameter(torch.randn(3))
+    fast = nn.Parameter(torch.randn(3))
+    slow = nn.Parameter(torch.randn(3))
     optimizer = torch.optim.SGD([{"params": [fast]}, {"params": [slow], "lr": 1e-3}], 1e-2)
     scheduler = SHPScheduler(optimizer, 10)
     for _ in range(10):
@@ -58,7 +59,8 @@ def test_keeps_the_rate_where_it_learns_nothing(curvature, push):
 
 
 def test_continues_identically_from_the_middle_of_a_window():
-    hessian, noise = dense.spd_matrix([1, 2, 5, 9]), torch.randn(100, 4)
+    hessian = dense.spd_matrix([1, 2, 5, 9])
+    noise = torch.randn(100, 4)
     first = scheduled(torch.randn(4), 0.02, 20, rest=5)
     descend(first, hessian, noise[:33])
     second = scheduled(first.optimizer.param_groups[0]["params"][0].detach(), 1.0, 20)

@@ -10,13 +10,18 @@ from curvrl.optim import NaturalGradient
 from curvrl.providers import AdaCurv
 
 pytestmark = pytest.mark.usefixtures("float64")
-BETA1, BETA2, DAMPING, LR = 0.3, 0.6, 0.02, 0.003
+BETA1 = 0.3
+BETA2 = 0.6
+DAMPING = 0.02
+LR = 0.003
 
 
 def dense_adacurv(model, batches, form, lag_rule, shrink, blocks):
     """The thesis's algorithms 5 to 8 with explicit matrices and exact solves. Yields the parameters."""
     theta = lagged = dense.flat_parameters(model)
-    mean, direction, identity = torch.zeros_like(theta), None, torch.eye(len(theta))
+    mean = torch.zeros_like(theta)
+    direction = None
+    identity = torch.eye(len(theta))
     for t, (inputs, labels) in enumerate(batches, 1):
 
         def matrix_at(params, inputs=inputs, labels=labels):
@@ -29,10 +34,14 @@ def dense_adacurv(model, batches, form, lag_rule, shrink, blocks):
             theta, inputs, labels
         )
         if form == "adagrad":
-            averaged, weight, correction = gradient, (t - 1) / t, 1
+            averaged = gradient
+            weight = (t - 1) / t
+            correction = 1
         else:
             mean = BETA1 * mean + (1 - BETA1) * gradient
-            averaged, weight, correction = mean / (1 - BETA1**t), BETA2, 1 - BETA2**t
+            averaged = mean / (1 - BETA1**t)
+            weight = BETA2
+            correction = 1 - BETA2**t
         gamma = weight
         if lag_rule == "optimal" and t > 1:
             target = (weight * matrix_at(lagged) + (1 - weight) * matrix_at(theta)) @ direction
@@ -90,7 +99,8 @@ def test_shrinkage_from_cg_agrees_with_the_formula_on_the_full_spectrum():
 @pytest.mark.parametrize("size, n_samples", [(2, 5), (30, 50)])
 def test_the_damping_stays_bounded_on_a_fixed_quadratic(size, n_samples):
     matrix = dense.spd_matrix(torch.logspace(-2, 0, size))
-    provider, curvature = AdaCurv(damping=0), MatrixCurvature(matrix, torch.zeros(size), n_samples)
+    provider = AdaCurv(damping=0)
+    curvature = MatrixCurvature(matrix, torch.zeros(size), n_samples)
     dampings = torch.tensor([provider.direction(torch.randn(size), curvature).damping for _ in range(1000)])
     assert dampings.min() > 0 and dampings.max() < 10
     assert dampings[-100:].mean() < 1.5 * dampings[10:110].mean()

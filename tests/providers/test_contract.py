@@ -63,7 +63,8 @@ def test_nothing_else_changes(make, problem):
 
 
 def test_a_zero_gradient_gives_a_zero_direction_and_no_lasting_harm(make, problem):
-    provider, (gradient, fisher) = make(), problem()
+    provider = make()
+    (gradient, fisher) = problem()
     assert not provider.direction(0 * gradient, fisher).vector.any()
     assert provider.direction(gradient, fisher).vector.dot(gradient) > 0
 
@@ -76,7 +77,8 @@ def test_the_scale_of_the_gradient_does_not_turn_the_direction(make, problem, sc
 
 
 def test_a_saved_state_continues_identically(make, problem, tmp_path):
-    first, second = make(), make()
+    first = make()
+    second = make()
     for step in range(3):
         first.direction(*problem(step))
     write_checkpoint(tmp_path / "state", first.state_dict())

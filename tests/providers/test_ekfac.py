@@ -18,7 +18,8 @@ pytestmark = pytest.mark.usefixtures("float64")
 def test_adam_in_the_optimizer_takes_the_steps_of_torchs_adam():
     ours = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
     theirs = copy.deepcopy(ours)
-    inputs, targets = torch.randn(20, 3), torch.randn(20, 1)
+    inputs = torch.randn(20, 3)
+    targets = torch.randn(20, 1)
     optimizer = NaturalGradient(ours, "adam", lr=0.01, provider_options={"damping": 1e-12})
     reference = torch.optim.Adam(theirs.parameters(), 0.01, betas=(0.9, 0.99), eps=0)
 
@@ -39,7 +40,8 @@ class OneLayer(MatrixCurvature):
 
     def __init__(self):
         super().__init__(torch.eye(10), torch.zeros(10), 1)
-        self.inputs, self.slopes = torch.randn(30, 4), torch.randn(30, 2)
+        self.inputs = torch.randn(30, 4)
+        self.slopes = torch.randn(30, 2)
 
     def factors(self, samples, generator):
         return Factors([LayerFactors(slice(1, 7), slice(7, 9), self.inputs, self.slopes)], [])
@@ -64,7 +66,8 @@ def test_ekfac_is_adam_in_the_eigenbasis_of_the_kronecker_product(dense_width):
 
 
 def test_the_basis_follows_factors_that_change():
-    provider, curvature = EKFAC(refresh_every=1, decay=0.5), OneLayer()
+    provider = EKFAC(refresh_every=1, decay=0.5)
+    curvature = OneLayer()
     provider.direction(torch.randn(10), OneLayer())
     curvature.inputs *= torch.tensor([8, 4, 2, 1])
     for gradient in torch.randn(40, 10):

@@ -20,7 +20,8 @@ from curvrl.providers import KFAC
 
 
 def as_matrix(spectrum):
-    basis, rest = spectrum["basis"], spectrum["rest"]
+    basis = spectrum["basis"]
+    rest = spectrum["rest"]
     return basis @ torch.diag(spectrum["values"] - rest) @ basis.T + rest * torch.eye(len(basis))
 
 
@@ -46,8 +47,10 @@ def test_an_average_keeps_the_leading_directions_and_the_trace(float64, rank):
 
 
 def test_an_explicit_matrix_is_solved_and_read_ever_more_rarely(float64):
-    matrix, gradient = dense.spd_matrix([1, 3, 9]), torch.randn(3)
-    provider, refreshed = KFAC(refresh_every=10), []
+    matrix = dense.spd_matrix([1, 3, 9])
+    gradient = torch.randn(3)
+    provider = KFAC(refresh_every=10)
+    refreshed = []
 
     class Watched(MatrixCurvature):
         def factors(self, samples, generator):
@@ -64,7 +67,8 @@ def test_an_explicit_matrix_is_solved_and_read_ever_more_rarely(float64):
 
 def test_both_of_a_policys_operators_give_one_direction():
     policy = ActorCriticPolicy(Echo().observation_space, Echo().action_space, lambda _: 0, [5], ortho_init=False)
-    hooked, observations = copy.deepcopy(policy), torch.randn(2000, 2)
+    hooked = copy.deepcopy(policy)
+    observations = torch.randn(2000, 2)
     hooked.action_net.register_forward_hook(lambda *_: None)
     fishers = [
         linearised(Policy(own, own.observation_space, own.action_space, False), observations).fisher
@@ -76,8 +80,10 @@ def test_both_of_a_policys_operators_give_one_direction():
 
 
 def test_a_head_that_joins_between_refreshes_takes_no_wild_step():
-    trunk, heads = nn.Sequential(nn.Linear(4, 8), nn.Tanh()), nn.ModuleList([nn.Linear(8, 2), nn.Linear(8, 2)])
-    optimizer, inputs = NaturalGradient(nn.ModuleList([trunk, heads]), "kfac", 0.01), torch.randn(100, 4)
+    trunk = nn.Sequential(nn.Linear(4, 8), nn.Tanh())
+    heads = nn.ModuleList([nn.Linear(8, 2), nn.Linear(8, 2)])
+    optimizer = NaturalGradient(nn.ModuleList([trunk, heads]), "kfac", 0.01)
+    inputs = torch.randn(100, 4)
 
     def closure(task):
         logits = heads[task](trunk(inputs))

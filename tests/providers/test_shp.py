@@ -23,7 +23,8 @@ def settle(policy, observations):
 def test_h_max_settles_near_the_dense_value_and_the_rate_follows_the_scale(seed):
     torch.manual_seed(seed)
     policy = ActorCriticPolicy(Box(-9, 9, (6,)), Box(-1, 1, (3,)), lambda _: 0, [12, 12], ortho_init=False)
-    observations, rates = torch.randn(1024, 6), []
+    observations = torch.randn(1024, 6)
+    rates = []
     for log_std in (0.0, -1.5):  # this multiplies the Fisher matrix of the means by e³
         policy.log_std.data.fill_(log_std)
         stats, top = settle(policy, observations)
@@ -34,7 +35,8 @@ def test_h_max_settles_near_the_dense_value_and_the_rate_follows_the_scale(seed)
 
 def test_a_jump_in_curvature_does_not_make_it_diverge():
     policy = ActorCriticPolicy(Box(-9, 9, (6,)), Box(-1, 1, (3,)), lambda _: 0, [12], ortho_init=False)
-    provider, observations = SHP(), torch.randn(512, 6)
+    provider = SHP()
+    observations = torch.randn(512, 6)
     for log_std in (0.0, -4.0):
         policy.log_std.data.fill_(log_std)
         fisher = linearised(Policy(policy, policy.observation_space, policy.action_space, False), observations).fisher

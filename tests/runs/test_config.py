@@ -58,7 +58,9 @@ def test_the_thesis_preset_builds_the_agent_of_table_d2(algorithm):
     def layers(network):
         return [getattr(layer, "out_features", type(layer).__name__) for layer in network]
 
-    networks, critic, provider = agent.policy.mlp_extractor, agent.policy.optimizer.defaults, agent.provider
+    networks = agent.policy.mlp_extractor
+    critic = agent.policy.optimizer.defaults
+    provider = agent.provider
     assert (layers(networks.policy_net), layers(networks.value_net)) == ([64, "Tanh"], [64, "ReLU", 64, "ReLU"])
     assert (agent.n_steps * agent.n_envs, 2 * agent.target_kl) == (5000, 0.005)
     assert (agent.gamma, agent.final_gamma, agent.gae_lambda) == (0.995, None, 0.97)

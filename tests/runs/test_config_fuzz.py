@@ -99,7 +99,8 @@ def test_aliases_and_merges_of_a_sane_size_work(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", SAMPLES)
 def test_damaged_files_give_settings_or_a_message(tmp_path, name, rounds=150):
-    draw, path = random.Random(0), tmp_path / name
+    draw = random.Random(0)
+    path = tmp_path / name
     for _ in range(rounds):
         text = SAMPLES[name]
         for _ in range(draw.randint(1, 3)):

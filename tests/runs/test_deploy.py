@@ -62,7 +62,8 @@ def test_a_run_starts_from_anothers_weights_and_statistics(curvrl, tmp_path):
     assert {path.name for path in (tmp_path / "a").glob("step-*")} == {"step-64.ckpt", "step-128.ckpt"}
     still = "--target-kl 1e-12 --n-critic-updates 0 --steps 16"
     curvrl(f"train --env toy_envs:Point --init-from a --provider cg {still} {TINY} --out b")
-    before, after = weights(tmp_path / "a"), weights(tmp_path / "b")
+    before = weights(tmp_path / "a")
+    after = weights(tmp_path / "b")
     for name in before:
         if "normaliser" not in name:
             np.testing.assert_allclose(after[name], before[name], atol=1e-4)
@@ -90,7 +91,8 @@ class Drawn(Clock):
 
     def __init__(self, render_mode=None, modes=None, pay=1):
         super().__init__()
-        self.render_mode, self.pay = render_mode, pay
+        self.render_mode = render_mode
+        self.pay = pay
         self.metadata = {**self.metadata, "render_modes": modes or self.metadata["render_modes"]}
 
     def step(self, action):

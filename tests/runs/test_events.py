@@ -39,7 +39,8 @@ def test_records_are_those_of_tensorboard():
 
 
 def test_any_cut_or_flipped_byte_gives_true_points_and_a_note(tmp_path):
-    true, draws = dict(list(TRUE.items())[:5]), random.Random(0)
+    true = dict(list(TRUE.items())[:5])
+    draws = random.Random(0)
     path = write(tmp_path, true)
     whole = path.read_bytes()
     assert read(tmp_path) == (true, [])

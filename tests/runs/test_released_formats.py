@@ -24,7 +24,8 @@ from curvrl.runs.run.config_file import read_settings
 from curvrl.runs.sweep.grid import plan
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
-FORMAT_1, FORMATS = FIXTURES / "format1", sorted(path.parent.name for path in FIXTURES.glob("*/answers.json"))
+FORMAT_1 = FIXTURES / "format1"
+FORMATS = sorted(path.parent.name for path in FIXTURES.glob("*/answers.json"))
 STORED = {
     f"{folder}/{name}": stored
     for folder in FORMATS
@@ -45,7 +46,8 @@ ACTIONS_WHEN_SAVED = {
 
 
 def assert_has_all(settings, wanted):
-    settings, wanted = flat_settings(settings), flat_settings(wanted)
+    settings = flat_settings(settings)
+    wanted = flat_settings(wanted)
     assert {name: settings[name] for name in wanted} == wanted
 
 
@@ -68,8 +70,11 @@ def test_a_file_gives_its_stored_actions_values_and_probabilities(name):
 @pytest.mark.parametrize("name", sorted(MORE.keys() - {"policy.pth"}))
 @torch.no_grad()
 def test_masks_noise_q_and_the_replay_are_as_stored(name):
-    agent, stored = TRPO.load(FIXTURES / "format2" / name), MORE[name]
-    raw, policy, memory = observations(agent.observation_space), agent.policy, agent.trainer.buffer
+    agent = TRPO.load(FIXTURES / "format2" / name)
+    stored = MORE[name]
+    raw = observations(agent.observation_space)
+    policy = agent.policy
+    memory = agent.trainer.buffer
     seen = torch.tensor(raw)
     if "masks" in name:
         masks = np.tile([True, False, True, False, False, True, True, False], (3, 1))
@@ -179,7 +184,8 @@ def test_a_run_goes_on_with_all_its_state_and_settings(curvrl, tmp_path, folder,
         kept["n_critic_updates"] = 10
     assert_has_all(after["config"], kept)
     assert [step for step, _, _ in read_scalars(run, "train/value_loss")] == [64, 128, 192, 256, 320]
-    old, new = before["agent"], after["agent"]
+    old = before["agent"]
+    new = after["agent"]
     adam_steps = [max(own["step"] for own in state["critic_optimizer"]["state"].values()) for state in (old, new)]
     epochs = after["config"]["n_critic_updates"] or 3
     assert (new["updates"], *adam_steps) == (5, 4 * epochs, 5 * epochs)

@@ -38,7 +38,8 @@ def test_a_stopped_run_ends_at_its_total_with_its_providers_state(curvrl, tmp_pa
             stopped.append(True)
             signal.raise_signal(signal.SIGTERM)
 
-    stopped, run = [], tmp_path / "run"
+    stopped = []
+    run = tmp_path / "run"
     status = training.start(TrainConfig.parse({**settings, "steps": 320, "workers": 1}), run, stop_after_four)
     assert (status.steps, status.finished) == (128, False)
     curvrl("train --resume run")
@@ -53,7 +54,8 @@ def test_a_stopped_run_ends_at_its_total_with_its_providers_state(curvrl, tmp_pa
 
 
 def test_a_resumed_run_does_not_replay_its_first_episodes(curvrl, monkeypatch):
-    firsts, finish = [], recorder.Recorder.finish
+    firsts = []
+    finish = recorder.Recorder.finish
 
     def note_cues(self):
         firsts.append(self.model.rollout_buffer.observations.ravel() > 0)
@@ -76,7 +78,9 @@ def test_what_was_logged_after_the_checkpoint_is_replaced(curvrl, tmp_path):
 
 def test_kills_at_random_moments_lose_nothing(curvrl, tmp_path):
     """A checkpoint after every tiny update makes many kills land in a save. Set KILLS for more of them."""
-    run, moments, reached = tmp_path / "run", random.Random(0), 0
+    run = tmp_path / "run"
+    moments = random.Random(0)
+    reached = 0
     for kill in range(KILLS):
         process = launch("train --resume run" if kill else f"{TRAIN} --steps 1000000", tmp_path, ALWAYS_SAVING)
         wait_until(lambda kill=kill: len(list(run.glob("*tfevents*"))) > kill and any(run.glob("latest*")), process)
@@ -85,7 +89,8 @@ def test_kills_at_random_moments_lose_nothing(curvrl, tmp_path):
             wait_until(lambda: any(run.glob(".latest*")), process)
         process.kill()
         process.communicate()
-        before, reached = reached, read_checkpoint(run / "latest.ckpt")["steps"]
+        before = reached
+        reached = read_checkpoint(run / "latest.ckpt")["steps"]
         assert reached >= before
     curvrl(f"train --resume run --steps {reached + 64}")
     assert logged(run)["steps"] == list(range(32, reached + 65, 32))
@@ -112,7 +117,8 @@ def test_a_folder_has_one_writer_and_is_never_overwritten(curvrl, tmp_path):
 def test_a_damaged_or_newer_checkpoint_is_named(curvrl, tmp_path, monkeypatch):
     curvrl(f"{TRAIN} --steps 32")
     path = tmp_path / "run/latest.ckpt"
-    state, whole = read_checkpoint(path), path.read_bytes()
+    state = read_checkpoint(path)
+    whole = path.read_bytes()
     for damaged in (b"", whole[: len(whole) // 2], whole[:5000] + bytes(500) + whole[5500:]):
         path.write_bytes(damaged)
         assert "damaged" in curvrl("train --resume run --steps 64", status=2)
@@ -131,10 +137,13 @@ def test_a_nan_from_the_environment_leaves_the_last_finite_checkpoint(curvrl, tm
 
 
 def test_a_checkpoint_alone_acts_as_the_agent_did_on_raw_observations(curvrl, tmp_path, monkeypatch):
-    raw, expected, finish = np.random.default_rng(0).normal(size=(5, 2)), [], recorder.Recorder.finish
+    raw = np.random.default_rng(0).normal(size=(5, 2))
+    expected = []
+    finish = recorder.Recorder.finish
 
     def act_by_hand(self):
-        seen, network = np.vstack(arrivals), self.model.policy
+        seen = np.vstack(arrivals)
+        network = self.model.policy
         standardised = torch.tensor((raw - seen.mean(0)) / seen.std(0)).float()
         expected.append(network.action_net(network.mlp_extractor.forward_actor(standardised)).detach().numpy())
         return finish(self)

@@ -147,7 +147,8 @@ def test_a_sweep_keeps_the_types_of_its_options_and_notices_an_edit(toy_sweep, t
 
 
 def test_a_snapshot_sends_each_file_once_and_follows_the_replay(tmp_path, monkeypatch):
-    node, home = tmp_path / "node", tmp_path / "home"
+    node = tmp_path / "node"
+    home = tmp_path / "home"
     for folder in (node, home):
         folder.mkdir()
     for name in ("latest.ckpt", "replay-0-5.npy", "replay-5-9.npz", "replay-9-12.npz"):
@@ -173,7 +174,8 @@ def test_a_snapshot_sends_each_file_once_and_follows_the_replay(tmp_path, monkey
 
 
 def test_a_status_is_written_though_a_reader_holds_it_as_on_windows(tmp_path, monkeypatch):
-    refusals, replace = [PermissionError(13, "Access is denied")] * 2, Path.replace
+    refusals = [PermissionError(13, "Access is denied")] * 2
+    replace = Path.replace
 
     def replace_unless_held(path, target):
         if refusals:

@@ -155,7 +155,8 @@ def test_a_searchs_files_name_no_function(curvrl, toy, tmp_path):
 def test_trials_that_start_while_many_run_learn_from_the_first_to_end(tmp_path, monkeypatch):
     from optuna.samplers import RandomSampler
 
-    start, random = {"env": "A-v0", "steps": 100}, RandomSampler.sample_independent
+    start = {"env": "A-v0", "steps": 100}
+    random = RandomSampler.sample_independent
     drawn = []
     monkeypatch.setattr(RandomSampler, "sample_independent", lambda *given: drawn.append(1) or random(*given))
     search = Search(Record(start, {"gamma": {"low": 0.0, "high": 1.0}}, False), start, 30, tmp_path, lambda *_: None)

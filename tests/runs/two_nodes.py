@@ -12,7 +12,8 @@ from ray.cluster_utils import Cluster
 
 from curvrl.runs.run.folder import Status
 
-SET_FLAGS, UP = 0x8914, 1
+SET_FLAGS = 0x8914
+UP = 1
 
 
 def runs_of(node):

@@ -67,7 +67,8 @@ def test_a_wide_file_comes_back_with_only_its_gaps_changed(curvrl, tmp_path):
         csv.writer(file).writerows(rows)
 
     assert json.loads(curvrl("task complete in.csv --rank 1 --out out.csv --json"))["holdout_rmse"] < 0.02
-    given, filled = np.array(rows), np.array(read_rows(tmp_path / "out.csv"))
+    given = np.array(rows)
+    filled = np.array(read_rows(tmp_path / "out.csv"))
     given[1, 0] = "'=1+1"
     assert (filled == given)[given != ""].all()
     np.testing.assert_allclose(filled[1:-1, 1:-1].astype(float), truth, atol=0.02)
@@ -112,7 +113,8 @@ def test_every_mark_of_a_gap_is_honoured(matrix, missing):
 def test_masked_cells_are_filled_and_unseen_lines_are_the_average():
     truth = np.add.outer(np.arange(12.0), np.arange(8) * 1.7)
     hidden = np.eye(12, 8, dtype=bool)
-    hidden[5], hidden[:, 2] = True, True
+    hidden[5] = True
+    hidden[:, 2] = True
     with pytest.warns(UserWarning, match="No value is observed") as warned:
         filled = complete(np.ma.array(np.where(hidden, -999, truth), mask=hidden), 1).filled()
     assert len(warned) == 2

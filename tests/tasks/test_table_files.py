@@ -271,7 +271,8 @@ def test_any_spelling_reads_back_as_the_same_matrix_and_labels(table, layout):
         named = encoding if encoding in ("cp1250", "shift-jis") else pick(None, None, encoding)
         found = table(file.getvalue().encode(encoding), encoding=named, missing=["-999", "unknown"])
         if layout == "wide":
-            back, values = written(found), found.matrix
+            back = written(found)
+            values = found.matrix
             assert back[0][1:] == columns and [row[0] for row in back[1:]] == rows, seed
         else:
             values = np.full(shape, np.nan)

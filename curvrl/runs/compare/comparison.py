@@ -62,7 +62,8 @@ def compare(request: Comparison) -> tuple[list[Row], list[Run], list[str]]:
     for run in runs:
         groups[run.env][run.method].append(run.curve)
 
-    rows, finals = [], {}
+    rows = []
+    finals = {}
     for env, methods in sorted(groups.items()):
         steps = _keep_comparable(env, methods, request.at, notes)
         finals[env] = {method: np.array([curve.at(steps) for curve in own]) for method, own in methods.items()}

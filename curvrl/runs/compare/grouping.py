@@ -81,9 +81,11 @@ def _folders(roots: Sequence[Path], notes: list[str]) -> list[Path]:
     folders: dict[Path, Path] = {}
     for root in roots:
         require(root.is_dir(), f"There is no folder {root}.")
-        visited, has_runs = set(), False
+        visited = set()
+        has_runs = False
         for name, children, files in os.walk(root.resolve(), onerror=note, followlinks=True):
-            folder, real = Path(name), Path(name).resolve()
+            folder = Path(name)
+            real = Path(name).resolve()
             children[:] = () if real in visited else sorted(children)
             visited.add(real)
             if any(fnmatch(file, EVENT_FILES) and not is_mean_curve(folder / file) for file in files):
@@ -135,7 +137,8 @@ def _without_repeats(runs: Sequence[Run], notes: list[str]) -> list[Run]:
 
 def _note_numbers(runs: Sequence[Run], notes: list[str]) -> None:
     """Say how the numbers in folders' names were read."""
-    alike, counted = defaultdict(set), defaultdict(set)
+    alike = defaultdict(set)
+    counted = defaultdict(set)
     for run in runs:
         alike[run.env, re.sub(r"\d+", "0", run.method)].add(run.method)
         if run.seed is None:

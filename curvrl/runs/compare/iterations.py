@@ -9,7 +9,8 @@ from curvrl.common.events import scalars
 from curvrl.errors import require
 
 RSL_RETURN_TAG = "Train/mean_reward"  # over the last 100 episodes, as SB3's
-_RATE, _LEARNING = "Perf/total_fps", "Perf/learning_time"
+_RATE = "Perf/total_fps"
+_LEARNING = "Perf/learning_time"
 _COLLECTING = ("Perf/collection_time", "Perf/collection time")  # the second in older versions
 RSL_TAGS = (RSL_RETURN_TAG, _RATE, _LEARNING, *_COLLECTING)
 _SAME = 1.02
@@ -31,7 +32,8 @@ def count_in_steps(folder: Path, files: list[list[Any]], notes: list[str]) -> No
         if not any(value.tag in (RSL_RETURN_TAG, _RATE) for event in events for value in event.summary.value):
             continue
         logged = {tag: {step: values[tag] for step, _, values in scalars(events, tag)} for tag in RSL_TAGS}
-        size, first = _iteration_size(folder, logged), min(step for own in logged.values() for step in own)
+        size = _iteration_size(folder, logged)
+        first = min(step for own in logged.values() for step in own)
         before = earlier[0] + (first - earlier[1]) * earlier[2] if earlier and first > earlier[1] else first * size
         for event in events:
             event.step = round(before + (event.step + 1 - first) * size)
@@ -46,6 +48,7 @@ def _iteration_size(folder: Path, logged: dict[str, dict[int, float]]) -> int:
     why = f"{folder} is logged by iteration, as rsl_rl does, and cannot be compared on environment steps"
     require(timed, f"{why}: it lacks the timings under Perf/ that tell an iteration's size.")
     rates, seconds = np.array([(logged[_RATE][it], logged[_LEARNING][it] + collecting[it]) for it in timed]).T
-    low, high = (rates * seconds).max(), ((rates + 1) * seconds).min()
+    low = (rates * seconds).max()
+    high = ((rates + 1) * seconds).min()
     require(0 < low <= high * _SAME < np.inf, f"{why}: its timings give iterations of different sizes.")
     return max(int(np.ceil(low * (1 - 1e-6))), 1)  # the events are float32

@@ -37,7 +37,8 @@ class Run:
 
 def from_config(curve: Curve, notes: list[str]) -> Run | None:
     """A run of ours."""
-    path, settings = curve.folder / CONFIG, {}
+    path = curve.folder / CONFIG
+    settings = {}
     try:
         settings = read_settings(path) if path.exists() else {}
     except UserError as error:

@@ -40,6 +40,7 @@ def bootstrap_interval(statistic: Callable[..., np.ndarray], strata: Sequence[np
 
 def mean_band(curves: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The mean over the first axis, with the ends of its 95% Student interval. One seed has no band."""
-    mean, seeds = curves.mean(axis=0), len(curves)
+    mean = curves.mean(axis=0)
+    seeds = len(curves)
     margin = stats.t.ppf(0.975, seeds - 1) * stats.sem(curves, axis=0) if seeds > 1 else 0.0
     return mean, mean - margin, mean + margin

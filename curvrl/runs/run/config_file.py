@@ -14,7 +14,8 @@ from curvrl.errors import UserError, require
 from curvrl.runs.run import yaml_text
 from curvrl.runs.run.yaml_text import MAX_DEPTH, WORDS, Unquoted
 
-_MAX_BYTES, _MAX_BITS = 1_000_000, 512
+_MAX_BYTES = 1_000_000
+_MAX_BITS = 512
 _TAKES_OFF_AS_A_WORD = "shrinkage"
 _PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_PART}\.){{{MAX_DEPTH}}}", re.MULTILINE)

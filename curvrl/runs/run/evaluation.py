@@ -93,7 +93,8 @@ def record_video(agent: Agent, source: Source, episodes: int, seed: int, path: P
 def watch(agent: Agent, source: Source, episodes: int, seed: int) -> None:
     """Play in the environment's own window, no faster than real time."""
     with closing(_test_env(source, 1, seed, render_mode="human")) as env:
-        pause, shown = 1 / _decisions_per_second(env), time.monotonic()
+        pause = 1 / _decisions_per_second(env)
+        shown = time.monotonic()
         for ended in _play(agent, env):
             episodes -= len(ended)
             if episodes == 0:
@@ -110,9 +111,13 @@ def _play(agent: Agent, env: Any) -> Iterator[dict[int, dict[str, Any]]]:
     """For the reset and then for each of endless steps, the infos of the worlds whose episode has ended."""
     require_same_spaces(agent, env)
     agent.bypass_normalisers(env)
-    observations, is_masked = env.reset(), has_masks(env, agent.trainer.policy.parts)
-    ages, longest = np.zeros(env.num_envs, int), 2 * max(_LONGEST_EPISODE, env.time_limit or 0)
-    state, dones, costs = None, np.ones(env.num_envs, bool), np.zeros(env.num_envs)
+    observations = env.reset()
+    is_masked = has_masks(env, agent.trainer.policy.parts)
+    ages = np.zeros(env.num_envs, int)
+    longest = 2 * max(_LONGEST_EPISODE, env.time_limit or 0)
+    state = None
+    dones = np.ones(env.num_envs, bool)
+    costs = np.zeros(env.num_envs)
     yield {}
     while ages.max() <= longest:
         masks = env.action_masks() if is_masked else None

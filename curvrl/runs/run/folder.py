@@ -15,7 +15,11 @@ from pydantic import TypeAdapter
 from curvrl.common.files import PARTIAL_SUFFIX, atomic_write
 from curvrl.errors import UserError, require
 
-CONFIG, LATEST, BEST, STATUS, LOCK = "config.yaml", "latest.ckpt", "best.ckpt", "status.json", ".lock"
+CONFIG = "config.yaml"
+LATEST = "latest.ckpt"
+BEST = "best.ckpt"
+STATUS = "status.json"
+LOCK = ".lock"
 REPLAY_FILE = re.compile(r"replay-\d+-\d+\.np[yz]")
 OWN_FILE = re.compile(
     rf".+\.ckpt|{REPLAY_FILE.pattern}|(config|best)\.yaml|(status|search)\.json|events\.out\.tfevents\.\d{{6}}\.curvrl"

@@ -43,11 +43,16 @@ class Recorder(BaseCallback, KVWriter):
         best_score: Any = None,
     ) -> None:
         super().__init__()
-        self._stopper, self._updates = stopper, agent.trainer.updates
-        self._agent, self._config, self._folder, self._report = agent, config, folder, report
+        self._stopper = stopper
+        self._updates = agent.trainer.updates
+        self._agent = agent
+        self._config = config
+        self._folder = folder
+        self._report = report
         self._steps = agent.num_timesteps  # of whole updates only
         self._started = time.monotonic() - seconds_before
-        self._best_score, self._unseen = best_score, set(config.log_info)
+        self._best_score = best_score
+        self._unseen = set(config.log_info)
         self._replayed = agent.trainer.buffer.total if agent.num_timesteps else 0  # rows that are in the folder
         self._saved_at = self._told_at = -math.inf
         self._events = EventWriter(folder)
@@ -116,7 +121,8 @@ class Recorder(BaseCallback, KVWriter):
 
     def _keep_if_best(self, evaluation: dict[str, float] | None = None) -> None:
         """By that evaluation, or else by training. One that keeps the cost limit beats any that does not."""
-        score, limit = evaluation["mean_return"] if evaluation else self._training_return(), self._agent.cost_limit
+        score = evaluation["mean_return"] if evaluation else self._training_return()
+        limit = self._agent.cost_limit
         if score is None:
             return
         rank: Any = score

@@ -35,6 +35,7 @@ class Stopper:
             raise KeyboardInterrupt
 
     def _stop(self, *_: object) -> None:
-        self._is_due, self.is_stopping = self._is_held and not self.is_stopping, True
+        self._is_due = self._is_held and not self.is_stopping
+        self.is_stopping = True
         if not self._is_due:
             raise KeyboardInterrupt

@@ -9,7 +9,8 @@ from curvrl.runs.run.config import TrainConfig
 
 def shaped_like(earlier: Agent, config: TrainConfig) -> TrainConfig:
     """`config` with the earlier networks' shape. The critic may be given another, and then starts afresh."""
-    inherited, given = shape_of(earlier), config.given()
+    inherited = shape_of(earlier)
+    given = config.given()
     require(
         inherited["actor_activation"] and inherited["critic_activation"],
         f"{config.init_from} has layers that the command cannot build. Go on in Python, with TRPO.load.",
@@ -22,6 +23,7 @@ def shaped_like(earlier: Agent, config: TrainConfig) -> TrainConfig:
     remedy = "A run keeps the gradient of --init-from. To change to {other}, take --imitate in its place."
     require_own(inherited["gradient"], given, remedy)
     for name in OF_THE_ACTOR:
-        wanted, saved = given.get(name, inherited[name]), inherited[name]
+        wanted = given.get(name, inherited[name])
+        saved = inherited[name]
         require(wanted == saved, f"{name} is {wanted}, but the weights of {config.init_from} need {saved}.")
     return TrainConfig.parse({**config.model_dump(exclude_unset=True), **inherited, **given})

@@ -28,7 +28,8 @@ def _mp4(frames: Iterable[np.ndarray], fps: float, path: Path) -> bytes:
 
     failure = OSError(f"Cannot write {path}: ffmpeg stopped early. Is the disk full, or a file's size limited?")
     with tempfile.TemporaryDirectory() as folder:
-        draft, count = Path(folder, "draft.mp4"), 0
+        draft = Path(folder, "draft.mp4")
+        count = 0
         with imageio.get_writer(draft, fps=fps, macro_block_size=2) as video:
             for frame in frames:
                 try:

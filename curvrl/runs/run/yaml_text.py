@@ -9,8 +9,11 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.representer import SafeRepresenter
 
-MAX_DEPTH, MAX_VALUES, MAX_LETTERS = 32, 50_000, 2_000_000
-_TEXT, _TUPLE = "tag:yaml.org,2002:str", "tag:yaml.org,2002:python/tuple"
+MAX_DEPTH = 32
+MAX_VALUES = 50_000
+MAX_LETTERS = 2_000_000
+_TEXT = "tag:yaml.org,2002:str"
+_TUPLE = "tag:yaml.org,2002:python/tuple"
 #: YAML 1.2 reads 1e-3 as a number, but these as text, and an environment would take the text "no" for true.
 WORDS: dict[str, bool | float | None] = {
     "None": None,
@@ -51,12 +54,14 @@ def _require_small(text: str) -> None:
             sizes[anchor] = values - values_before, letters - letters_before
         elif isinstance(event, events.ScalarEvent):
             sizes[event.anchor] = 1, len(event.value)
-            values, letters = values + 1, letters + len(event.value)
+            values = values + 1
+            letters = letters + len(event.value)
         elif isinstance(event, events.AliasEvent):
             if any(anchor == event.anchor for anchor, *_ in opened):
                 raise ValueError(f"the alias *{event.anchor} holds itself")
             more_values, more_letters = sizes.get(event.anchor, (0, 0))
-            values, letters = values + more_values, letters + more_letters
+            values = values + more_values
+            letters = letters + more_letters
         if len(opened) > MAX_DEPTH:
             raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH}")
         if values > MAX_VALUES or letters > MAX_LETTERS:
@@ -105,7 +110,8 @@ _Representer.add_representer(tuple, _Representer.fixed_list)
 
 def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor, yaml.Representer = _Constructor, _Representer
+    yaml.Constructor = _Constructor
+    yaml.Representer = _Representer
     yaml.default_flow_style, yaml.width = False, MAX_LETTERS  # a folded line can come back with another space
     yaml.representer.sort_base_mapping_type_on_output = False
     return yaml

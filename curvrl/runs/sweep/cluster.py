@@ -44,7 +44,8 @@ def run_on_cluster(job: Job, should_stop: Callable[[], bool]) -> None:
     task = ray.remote(**resources(settings, [node["Resources"] for node in ray.nodes()]), max_retries=0)(_run_on_node)
     with locked(job.folder):
         # A run that loses its node starts again from these, so that its result is that of an unbroken run.
-        start, luggage = Snapshot.take(job.folder), Luggage.pack(settings, (job.folder / LATEST).exists())
+        start = Snapshot.take(job.folder)
+        luggage = Luggage.pack(settings, (job.folder / LATEST).exists())
         remember(settings)
         for _ in range(_ATTEMPTS):
             try:
@@ -62,7 +63,8 @@ def resources(settings: dict[str, Any], nodes: list[dict[str, float]]) -> dict[s
     """What a run asks of Ray, which may hide the GPUs from a task that asks for none."""
     device = settings.get("device", "auto")
     require(":" not in device, "On a cluster Ray chooses each run's GPU. Give --device cuda.")
-    cpus, gpus = settings["workers"], int(device == "cuda")
+    cpus = settings["workers"]
+    gpus = int(device == "cuda")
     # Ray would wait for such a machine without end. One core is always asked for, since a cluster may grow.
     fits = (cpus, gpus) == (1, 0) or any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in nodes)
     require(fits, f"No machine in the cluster has what --workers {cpus} and --device {device} need.")
@@ -87,13 +89,15 @@ def _run_on_node(
     settings: dict[str, Any], start: Snapshot, luggage: Luggage
 ) -> Iterator[tuple[Status, Snapshot | None]]:
     with tempfile.TemporaryDirectory(prefix="curvrl-") as name, tempfile.TemporaryDirectory(prefix="curvrl-") as root:
-        folder, sent_at = Path(name), time.monotonic()
+        folder = Path(name)
+        sent_at = time.monotonic()
         sent = start.put(folder)
         try:
             for status in follow(settings, folder, luggage.unpack(settings, Path(root))):
                 snapshot = Snapshot.take(folder, sent) if time.monotonic() - sent_at >= _SNAPSHOT_SECONDS else None
                 if snapshot:
-                    sent, sent_at = snapshot.stamps, time.monotonic()
+                    sent = snapshot.stamps
+                    sent_at = time.monotonic()
                 yield status, snapshot
         except (TrainingError, UserError):
             yield Status.read(folder), Snapshot.take(folder, sent)

@@ -132,7 +132,8 @@ def run_all(jobs: Sequence[Job], runner: Runner, at_once: int, refresh: Callable
             if job.state == "running":
                 job.state = "done" if job.status.finished else "waiting"
         except (OSError, TrainingError, UserError) as error:
-            job.state, job.error = "failed", error
+            job.state = "failed"
+            job.error = error
 
     for job in jobs:
         job.status = Status.read(job.folder)
@@ -173,7 +174,8 @@ def _shared(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _require_same_settings(folder: Path, settings: dict[str, Any], held: dict[str, str]) -> None:
     """Keep seeds that were run with other settings from passing for this sweep's."""
-    path, configs = folder / _GROUP_SETTINGS, list(folder.glob(f"*/{CONFIG}"))
+    path = folder / _GROUP_SETTINGS
+    configs = list(folder.glob(f"*/{CONFIG}"))
     if path.exists():
         try:
             before = exact.loads(path.read_bytes())

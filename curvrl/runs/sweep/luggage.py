@@ -21,7 +21,8 @@ class Luggage:
     @staticmethod
     def pack(settings: Mapping[str, Any], has_begun: bool) -> "Luggage":
         require_unchanged(settings)
-        luggage, paths = Luggage(), list[Path]()
+        luggage = Luggage()
+        paths = list[Path]()
         for where, origin in settings.get("code", {}).items():
             code = Code(where, origin["folder"])
             luggage.places |= {code.folder: code.folder} | ({where: code.module} if where.endswith(".py") else {})

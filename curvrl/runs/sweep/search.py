@@ -18,7 +18,8 @@ from curvrl.runs.compare.curves import RETURN_TAG, read_curve
 from curvrl.runs.sweep.grid import Job, Runner, held_gradient, job_settings, with_values
 from curvrl.runs.sweep.space import SEARCHED, Space, distributions, values_of
 
-RECORD, TRIALS = "search.json", "trials"
+RECORD = "search.json"
+TRIALS = "trials"
 #: The shares of a trial at which its training return is held against the median of the finished ones.
 _RUNGS = (0.3, 0.5, 0.7)
 _FINISHED_BEFORE_PRUNING = 3
@@ -72,7 +73,9 @@ class Search:
     def __init__(self, record: Record, start: Mapping[str, Any], trials: int, out: Path, runner: Runner) -> None:
         self._optuna = import_extra("optuna", "tune")
         self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
-        self._record, self._out, self._runner = record, out, runner
+        self._record = record
+        self._out = out
+        self._runner = runner
         ends = {name: own if isinstance(own, list) else (own["low"], own["high"]) for name, own in record.space.items()}
         self._start = (
             start if start.get("gradient") else {**start, **(held_gradient(out / TRIALS) or shared_gradient(ends))}
@@ -89,7 +92,8 @@ class Search:
 
     def run(self, job: Job, should_stop: Callable[[], bool]) -> None:
         """A `Runner` for one of `jobs`."""
-        number, judged = int(job.folder.name), 0
+        number = int(job.folder.name)
+        judged = 0
         with self._lock:
             if number and number not in self._record.draws:
                 self._record.draws[number] = self._draw(number)
@@ -116,7 +120,8 @@ class Search:
 
     def _draw(self, number: int) -> dict[str, Any]:
         seed = int(np.random.SeedSequence([self._start.get("seed", 0), number]).generate_state(1)[0])
-        study, running = self._optuna.create_study(direction="maximize"), 0
+        study = self._optuna.create_study(direction="maximize")
+        running = 0
         states = self._optuna.trial.TrialState
         for other, draws in self._record.draws.items():
             job = self.jobs[other]
@@ -128,7 +133,8 @@ class Search:
             elif job.score is not None:
                 known |= {"value": job.score}
             elif job.state in ("running", "waiting"):
-                known, running = known | {"state": states.RUNNING}, running + 1
+                known = known | {"state": states.RUNNING}
+                running = running + 1
             else:
                 continue
             study.add_trial(self._optuna.trial.create_trial(**known))

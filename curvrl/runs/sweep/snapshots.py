@@ -21,7 +21,8 @@ class Snapshot:
 
     @staticmethod
     def take(folder: Path, before: Stamps | None = None) -> "Snapshot":
-        snapshot, tried = Snapshot(), set[str]()
+        snapshot = Snapshot()
+        tried = set[str]()
         # In this order, no file claims more progress than those after it hold. A file that the run deletes
         # meanwhile may have gone into a newer one, so the folder is listed again.
         names = [STATUS, LATEST]

@@ -36,7 +36,8 @@ def around(recipe: Mapping[str, Any]) -> Space:
                 space[name] |= {"low": min(max(int(value) // factor, 2), value), "high": value * factor}
     for name, factor in _FACTORS_FROM_ONE.items():
         if isinstance(value := recipe.get(name), float) and 0 < value < 1:
-            low, high = max(1 - (1 - value) * factor, 0.0), 1 - (1 - value) / factor
+            low = max(1 - (1 - value) * factor, 0.0)
+            high = 1 - (1 - value) / factor
             space[name] = {"low": round(low, 6), "high": round(high, 6)}
     return space
 

@@ -28,7 +28,8 @@ def open_record(
     """The search in `out`, or a new one. The default space leaves the `pinned` settings alone."""
     experiment = {name: value for name, value in start.items() if name not in PLACEMENT}
     if (out / RECORD).exists():
-        record, held = Record.read(out), held_gradient(out / TRIALS)
+        record = Record.read(out)
+        held = held_gradient(out / TRIALS)
         before = {**_compared(record.start | held), "--space": None if record.is_default_space else record.space}
         require_same(out, before, {**_compared(with_gradient(experiment, held)), "--space": space})
         record.start = experiment  # with its files where they are now

@@ -13,8 +13,10 @@ from curvrl.envs.robots.files.paths import DATA
 from curvrl.errors import UserError, require
 
 BASE = -1
-_MOST_LINKS, _OWN_GROUP = 128, 1 << 20
-_RIGID, _MIMIC_ERP = 1e9, 0.5
+_MOST_LINKS = 128
+_OWN_GROUP = 1 << 20
+_RIGID = 1e9
+_MIMIC_ERP = 0.5
 _UPRIGHT = (0, 0, 0, 1)
 
 
@@ -37,7 +39,8 @@ def load_robot(client: int, robot: Description, file: str, flags: int, floor: in
     require(len(robot.links) <= _MOST_LINKS, f"PyBullet takes {_MOST_LINKS} links. Use the engine mujoco.")
     own_pairs = {pair for pair in robot.colliding or () if None not in pair}
     flags |= pybullet.URDF_USE_INERTIA_FROM_FILE | (pybullet.URDF_USE_SELF_COLLISION if own_pairs else 0)
-    position, turn = robot.origin[:3, 3].tolist(), pybullet.getQuaternionFromEuler(to_rpy(robot.origin))
+    position = robot.origin[:3, 3].tolist()
+    turn = pybullet.getQuaternionFromEuler(to_rpy(robot.origin))
     try:
         with quiet():
             body = pybullet.loadURDF(file, position, turn, 0, not robot.is_free, flags, physicsClientId=client)

@@ -22,15 +22,19 @@ from curvrl.envs.worlds import clients
 from curvrl.errors import unknown_name
 
 Sensor = Callable[..., Sequence[float]]
-_ZERO, _UPRIGHT = (0, 0, 0), (0, 0, 0, 1)
-_SUNK, _LIFTS, _FAR = 1e-3, 20, 1e3
+_ZERO = (0, 0, 0)
+_UPRIGHT = (0, 0, 0, 1)
+_SUNK = 1e-3
+_LIFTS = 20
+_FAR = 1e3
 
 
 class BulletEngine(Engine):
     """With `own_reader`, PyBullet reads the MJCF file, and nothing is added to what it makes of it."""
 
     def __init__(self, scene: Scene, own_reader: bool = False) -> None:
-        self._scene, self._own_reader = scene, own_reader
+        self._scene = scene
+        self._own_reader = own_reader
         self._readings: dict[tuple[Sensor, tuple[Any, ...]], np.ndarray] = {}
         self._stale: set[int] = set()
         self._substeps = scene.substeps // scene.motors.updates
@@ -81,19 +85,18 @@ class BulletEngine(Engine):
                 pybullet.changeDynamics(self.body, link, **changes, physicsClientId=client)
 
     def advance(self, torques: np.ndarray, speeds: np.ndarray | None) -> None:
-        motors, simulate, body, joints = (
-            pybullet.setJointMotorControlArray,
-            pybullet.stepSimulation,
-            self.body,
-            self.driven,
-        )
+        motors = pybullet.setJointMotorControlArray
+        simulate = pybullet.stepSimulation
+        body = self.body
+        joints = self.driven
         # One kind of call for all worlds, then the next: the code stays in the processor's cache.
         if speeds is None:
             for client, own in zip(self.clients, torques.tolist(), strict=True):
                 motors(body, joints, pybullet.TORQUE_CONTROL, forces=own, physicsClientId=client)
         else:
             # PyBullet allows a motor the impulse of a whole step in each substep.
-            most, mode = (torques / self._substeps).tolist(), pybullet.VELOCITY_CONTROL
+            most = (torques / self._substeps).tolist()
+            mode = pybullet.VELOCITY_CONTROL
             each = most if torques.ndim > 1 else [most] * len(speeds)
             for client, own, forces in zip(self.clients, speeds.tolist(), each, strict=True):
                 motors(body, joints, mode, targetVelocities=own, forces=forces, physicsClientId=client)
@@ -116,7 +119,8 @@ class BulletEngine(Engine):
         return readings
 
     def joint_states(self) -> tuple[np.ndarray, np.ndarray]:
-        states, count = self.read(self.angles_and_speeds), len(self.driven)
+        states = self.read(self.angles_and_speeds)
+        count = len(self.driven)
         return states[:, :count], states[:, count:]
 
     def angles_and_speeds(self, client: int) -> tuple[float, ...]:
@@ -161,7 +165,9 @@ class BulletEngine(Engine):
             connection.close()
 
     def _load(self, world: int, file: str, build: Callable[[int], None]) -> int:
-        scene, robot, client = self._scene, self._scene.robot, self.clients[world]
+        scene = self._scene
+        robot = self._scene.robot
+        client = self.clients[world]
         pybullet.setGravity(*robot.gravity, client)
         pybullet.setPhysicsEngineParameter(
             fixedTimeStep=scene.seconds / scene.motors.updates,
@@ -254,7 +260,9 @@ class BulletEngine(Engine):
             centre, _, _, _, origin, _, (vx, vy, vz), (wx, wy, wz) = pybullet.getLinkState(
                 self.body, link, 1, 1, client
             )
-            x, y, z = origin[0] - centre[0], origin[1] - centre[1], origin[2] - centre[2]
+            x = origin[0] - centre[0]
+            y = origin[1] - centre[1]
+            z = origin[2] - centre[2]
         return vx + wy * z - wz * y, vy + wz * x - wx * z, vz + wx * y - wy * x, wx, wy, wz
 
     def _touching(self, client: int, *links: int) -> list[float]:

@@ -36,7 +36,8 @@ class Writer:
         return self._folder / f"{next(self._numbers)}{suffix}"
 
     def _link(self, link: Link, shown: bool) -> Element:
-        element, (moments, centre) = Element("link", name=link.name), principal(link)
+        element = Element("link", name=link.name)
+        (moments, centre) = principal(link)
         inertial = SubElement(element, "inertial")
         _origin(inertial, centre)
         _add(inertial, "mass", value=link.mass)

@@ -13,19 +13,25 @@ from curvrl.envs.robots.files.mjcf_parts import find_floor, mujoco, solid_geoms
 from curvrl.envs.robots.steadying import mobility
 from curvrl.errors import TrainingError, import_extra, require, unknown_name
 
-_NONE, _VELOCITIES = int(mujoco.mjtStage.mjSTAGE_NONE), int(mujoco.mjtStage.mjSTAGE_VEL)
+_NONE = int(mujoco.mjtStage.mjSTAGE_NONE)
+_VELOCITIES = int(mujoco.mjtStage.mjSTAGE_VEL)
 _UNSTABLE = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{own}")) for own in ("QPOS", "QVEL", "QACC")]
-_XYZW, _WXYZ = [1, 2, 3, 0], [3, 0, 1, 2]
-_FAR, _MARGIN = 1e3, 2
+_XYZW = [1, 2, 3, 0]
+_WXYZ = [3, 0, 1, 2]
+_FAR = 1e3
+_MARGIN = 2
 
 
 class MujocoEngine(Engine):
     def __init__(self, scene: Scene) -> None:
-        self._scene, self._is_stale = scene, True
+        self._scene = scene
+        self._is_stale = True
         self._studio: Studio | None = None
 
     def load(self, build: Callable[[int], None]) -> None:
-        scene, robot, motors = self._scene, self._scene.robot, self._scene.motors
+        scene = self._scene
+        robot = self._scene.robot
+        motors = self._scene.motors
         self._model = model = build_model(scene)
         self._data = mujoco.MjData(model)
         self.batch = batch = import_extra("mujoco.batch", "mujoco").Batch(model, scene.count, 1, persistent=True)
@@ -42,7 +48,8 @@ class MujocoEngine(Engine):
         self._speeds = np.array([self._dofs[name] for name in motors.names], int)
         self._is_ours = np.array([name in robot.links and name != "world" for name in bodies])
         if robot.is_free:
-            self._pose_at, self._velocity_at = model.jnt_qposadr[model.body_jntadr[base]], model.body_dofadr[base]
+            self._pose_at = model.jnt_qposadr[model.body_jntadr[base]]
+            self._velocity_at = model.body_dofadr[base]
             self._pose_columns = self._pose_at + np.array([0, 1, 2, 4, 5, 6, 3])
         if motors.is_native:
             order = [own.name for own in robot.actuators]
@@ -68,18 +75,22 @@ class MujocoEngine(Engine):
 
     def restart(self, world: int) -> None:
         self.batch.reset([world], stage=_NONE)
-        self._qpos[world], self._forces[world], self._is_stale = self._start, 0, True
+        self._qpos[world] = self._start
+        self._forces[world] = 0
+        self._is_stale = True
 
     def stand(self, world: int) -> None:
         self._is_stale = True  # the task may have moved anything
         if self._floor is not None:
-            qpos, place = self._qpos[world], slice(self._pose_at, self._pose_at + 3)
+            qpos = self._qpos[world]
+            place = slice(self._pose_at, self._pose_at + 3)
             clearance = self._clearance(qpos)
             if clearance < 0 or (qpos[place] == self._start[place]).all():
                 qpos[self._pose_at + 2] -= clearance
 
     def vary(self, world: int, mass: float, friction: float | None, strength: float) -> None:
-        model, expand = self._model, self.batch.expand
+        model = self._model
+        expand = self.batch.expand
         (last_mass, last_friction, last_strength), self._varied[world] = self._varied[world], (mass, friction, strength)
         if friction != last_friction:
             for name, columns in (("geom_friction", 1), ("pair_friction", 2)):
@@ -113,7 +124,8 @@ class MujocoEngine(Engine):
             raise TrainingError(f"MuJoCo failed on {scene.robot.path.name}: {error}") from error
         if self.batch.warning.any() and self.batch.warning.reshape(scene.count, -1, 2)[:, _UNSTABLE, 1].any():
             raise TrainingError(f"The simulation of {scene.robot.path.name} became unstable. Give it more substeps.")
-        self._forces[:], self._is_stale = self._sensed, True
+        self._forces[:] = self._sensed
+        self._is_stale = True
 
     def joint_states(self) -> tuple[np.ndarray, np.ndarray]:
         return self._qpos.take(self._angles, 1), self._qvel.take(self._speeds, 1)
@@ -131,7 +143,8 @@ class MujocoEngine(Engine):
             velocity = self._qvel[:, self._velocity_at : self._velocity_at + 6].copy()
             velocity[:, 3:, None] = from_quaternions(self.pose(link)[:, 3:]) @ velocity[:, 3:, None]
             return velocity
-        angular, linear = self._now("cvel")[:, body, :3], self._now("cvel")[:, body, 3:]
+        angular = self._now("cvel")[:, body, :3]
+        linear = self._now("cvel")[:, body, 3:]
         arm = self._now("xpos")[:, body] - self._now("subtree_com")[:, self._model.body_rootid[body]]
         ahead, behind = [1, 2, 0], [2, 0, 1]  # np.cross takes longer than a step of a small robot
         swing = angular.take(ahead, 1) * arm.take(behind, 1) - angular.take(behind, 1) * arm.take(ahead, 1)
@@ -149,11 +162,13 @@ class MujocoEngine(Engine):
 
     def set_joints(self, world: int, angles: dict[str, float]) -> None:
         self._qpos[world, [self._places[name] for name in angles]] = list(angles.values())
-        self._qvel[world, [self._dofs[name] for name in angles]], self._is_stale = 0, True
+        self._qvel[world, [self._dofs[name] for name in angles]] = 0
+        self._is_stale = True
 
     def place(self, world: int, position: Any, orientation: Any) -> None:
         self._qpos[world, self._pose_at : self._pose_at + 7] = *position, *np.take(orientation, _WXYZ)
-        self._qvel[world, self._velocity_at : self._velocity_at + 6], self._is_stale = 0, True
+        self._qvel[world, self._velocity_at : self._velocity_at + 6] = 0
+        self._is_stale = True
 
     def push(self, world: int, velocity: np.ndarray) -> None:
         self._qvel[world, self._velocity_at : self._velocity_at + 3] += velocity
@@ -191,7 +206,8 @@ class MujocoEngine(Engine):
         return self._base if name is None else self._bodies[name]
 
     def _clearance(self, qpos: np.ndarray) -> float:
-        model, data = self._model, self._data
+        model = self._model
+        data = self._data
         data.qpos = qpos
         mujoco.mj_kinematics(model, data)
         return min(

@@ -16,12 +16,15 @@ from curvrl.errors import UserError
 OURS = "curvrl "  # starts the name of whatever is added
 _HARD = (0.9999, 0.9999, 0.001, 0.5, 2)  # the impedance of a constraint that does not give
 _PACER_INERTIA = 1e7
-_FORCE_ONLY, _NET_FORCE = 1 << int(mujoco.mjtConDataField.mjCONDATA_FORCE), 3
+_FORCE_ONLY = 1 << int(mujoco.mjtConDataField.mjCONDATA_FORCE)
+_NET_FORCE = 3
 _FAR = 1e9
 
 
 def build_model(scene: Scene) -> Any:
-    robot, motors, timestep = scene.robot, scene.motors, scene.seconds / scene.substeps
+    robot = scene.robot
+    motors = scene.motors
+    timestep = scene.seconds / scene.substeps
     spec = _from_description(scene, timestep) if robot.spec is None else robot.spec.copy()
     spec.option.timestep = timestep
     plain = _compile(spec, robot)
@@ -31,9 +34,12 @@ def build_model(scene: Scene) -> Any:
     if scene.floor and robot.floor_height is None:
         floor = spec.worldbody.add_geom(name=f"{OURS}floor", type=mujoco.mjtGeom.mjGEOM_PLANE, size=(0, 0, 1))
         floor.contype = floor.conaffinity = 1  # whatever the file's defaults
-        floor.pos, floor.margin, floor.gap = (0, 0, 0), 0, 0
+        floor.pos = (0, 0, 0)
+        floor.margin = 0
+        floor.gap = 0
         floor.priority = -1 if robot.spec is None else 0  # a URDF's links have their own friction, however low
-        floor.condim, floor.friction = 3, (0, 0, 0)
+        floor.condim = 3
+        floor.friction = (0, 0, 0)
     for body in np.unique(plain.geom_bodyid[solid_geoms(plain)]):
         name = name_of(plain, "body", body)
         kinds = {"type": mujoco.mjtSensor.mjSENS_CONTACT, "objtype": mujoco.mjtObj.mjOBJ_BODY}
@@ -82,14 +88,17 @@ def _add_pacers(spec: Any, joints: list[str], timestep: float) -> None:
         pacer = body.add_joint(plain, name=body.name, type=mujoco.mjtJoint.mjJNT_SLIDE, axis=(1, 0, 0), limited=False)
         pacer.armature = _PACER_INERTIA
         tendon = spec.add_tendon(plain, name=body.name, limited=False, frictionloss=1e-9)
-        tendon.solref_friction, tendon.solimp_friction = (0, -1 / timestep), _HARD
+        tendon.solref_friction = (0, -1 / timestep)
+        tendon.solimp_friction = _HARD
         tendon.wrap_joint(name, 1)
         tendon.wrap_joint(pacer.name, -1)
 
 
 def _from_description(scene: Scene, timestep: float) -> Any:
-    robot, spec = scene.robot, mujoco.MjSpec()
-    spec.compiler.degree, spec.option.gravity = False, robot.gravity
+    robot = scene.robot
+    spec = mujoco.MjSpec()
+    spec.compiler.degree = False
+    spec.option.gravity = robot.gravity
     spec.compiler.inertiafromgeom = mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_FALSE
     # Damping is explicit, with `steadying_inertia`, so that the constraints see all of it.
     spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_EULERDAMP
@@ -97,8 +106,10 @@ def _from_description(scene: Scene, timestep: float) -> Any:
     spec.default.geom.conaffinity = int(bool(scene.load_flags & pybullet.URDF_USE_SELF_COLLISION))
     spec.default.geom.solref = (max(0.01, 2 * timestep), 1)
     default = spec.default.joint
-    default.solref_limit, default.solimp_limit = stiff, (0.99, 0.999, 0.001, 0.5, 2)
-    default.solref_friction, default.solimp_friction = (0, -1 / timestep), _HARD
+    default.solref_limit = stiff
+    default.solimp_limit = (0.99, 0.999, 0.001, 0.5, 2)
+    default.solref_friction = (0, -1 / timestep)
+    default.solimp_friction = _HARD
     bodies = {robot.root.name: _add_body(spec, spec.worldbody, robot.root, robot.origin)}
     if robot.is_free:
         bodies[robot.root.name].add_freejoint(name=f"{OURS}base")

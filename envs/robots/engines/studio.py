@@ -18,7 +18,8 @@ class Studio(Client):
 
     def __init__(self, scene: Scene, model: Any) -> None:
         super().__init__(scene.window)
-        robot, self._likenesses = scene.robot, {}
+        robot = scene.robot
+        self._likenesses = {}
         if scene.floor or robot.floor_height is not None:
             load_floor(self.id, robot.floor_height or 0)
         with tempfile.TemporaryDirectory() as folder, quiet():

@@ -19,8 +19,10 @@ _STRAY = re.compile(r",$|(?<=\d)\.$")  # as in "0.07, 0, 1" and "1.57.", which P
 
 def parse(text: str, path: Path) -> Element:
     """Without namespaces, since Gazebo's tags often have prefixes that nothing declares."""
-    builder, parser = TreeBuilder(), expat.ParserCreate()
-    parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
+    builder = TreeBuilder()
+    parser = expat.ParserCreate()
+    parser.StartElementHandler = builder.start
+    parser.EndElementHandler = builder.end
     parser.CharacterDataHandler = builder.data
     stripped = text.lstrip("\ufeff \t\r\n")
     try:
@@ -33,7 +35,8 @@ def parse(text: str, path: Path) -> Element:
 
 def numbers(owner: Element, tag: str, attribute: str, default: Sequence[float] | int, where: str) -> list[float]:
     """As many as `default` has. A whole number as the default is how many the file must give."""
-    element, count = owner.find(tag), default if isinstance(default, int) else len(default)
+    element = owner.find(tag)
+    count = default if isinstance(default, int) else len(default)
     text = None if element is None else element.get(attribute, None if attribute else element.text)
     if text is None and not isinstance(default, int):
         return [float(own) for own in default]

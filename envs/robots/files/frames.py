@@ -39,7 +39,8 @@ def to_rpy(rotation: np.ndarray) -> tuple[float, float, float]:
 
 def _products() -> np.ndarray:
     """A rotation matrix is linear in the 16 products of its quaternion's parts."""
-    weights, eye = np.zeros((4, 4, 3, 3)), np.eye(3)
+    weights = np.zeros((4, 4, 3, 3))
+    eye = np.eye(3)
     weights[3, 3] = eye
     for first in range(3):
         weights[first, 3] = 2 * np.cross(eye, eye[first])

@@ -34,7 +34,8 @@ def settle_masses(robot: Description) -> None:
     """Judge each rigid part, which is a link with those that are welded to it: only their sum has an effect."""
     moved = {joint.child: joint for joint in robot.movable.values()}
     for name in [robot.root.name] * robot.is_free + list(moved):
-        head, part = robot.links[name], list(robot.below(name, only_welded=True))
+        head = robot.links[name]
+        part = list(robot.below(name, only_welded=True))
         flawed = [link.name for link, _ in part if _flaw(link)]
         # PyBullet fixes a root that has no mass.
         if len(part) > 1 and (flawed or (head is robot.root and not head.mass)):
@@ -77,7 +78,9 @@ def _gather(head: Link, part: list[tuple[Link, np.ndarray]]) -> None:
     middle = np.average([own[:3, 3] for own in centres], 0, [link.mass for link, _ in part] if mass else None)
     inertia = np.zeros((3, 3))
     for (link, _), centre in zip(part, centres, strict=True):
-        turn, arm = centre[:3, :3], centre[:3, 3] - middle
+        turn = centre[:3, :3]
+        arm = centre[:3, 3] - middle
         inertia += turn @ link.inertia @ turn.T + link.mass * (arm @ arm * np.eye(3) - np.outer(arm, arm))
-        link.mass, link.inertia = 0.0, np.zeros((3, 3))
+        link.mass = 0.0
+        link.inertia = np.zeros((3, 3))
     head.mass, head.centre, head.inertia = mass, frame(middle), inertia

@@ -76,7 +76,8 @@ def _base(model: Any) -> int:
 
 def _add_body(robot: Description, model: Any, body: int) -> None:
     """A body may have several joints, anywhere in it. Each becomes a link of its own, as in URDF."""
-    name, parent = name_of(model, "body", body), name_of(model, "body", model.body_parentid[body])
+    name = name_of(model, "body", body)
+    parent = name_of(model, "body", model.body_parentid[body])
     origin = placed(model.body_pos[body], model.body_quat[body])
     first = model.body_jntadr[body]
     own = [
@@ -85,7 +86,8 @@ def _add_body(robot: Description, model: Any, body: int) -> None:
         if int(model.jnt_type[index]) in (_TYPES.mjJNT_HINGE, _TYPES.mjJNT_SLIDE)
     ]
     for index in own:
-        joint, pivot = _joint(model, index, parent), model.jnt_pos[index]
+        joint = _joint(model, index, parent)
+        pivot = model.jnt_pos[index]
         is_hinge = joint.kind == "hinge"
         to_zero = frame(rotation=about(joint.axis, -joint.start)) if is_hinge else frame(-joint.start * joint.axis)
         joint.origin, origin = origin @ frame(pivot) @ to_zero, frame(-pivot)
@@ -99,7 +101,8 @@ def _add_body(robot: Description, model: Any, body: int) -> None:
 
 
 def _joint(model: Any, index: int, parent: str) -> Joint:
-    is_hinge, dof = model.jnt_type[index] == _TYPES.mjJNT_HINGE, model.jnt_dofadr[index]
+    is_hinge = model.jnt_type[index] == _TYPES.mjJNT_HINGE
+    dof = model.jnt_dofadr[index]
     return Joint(
         name_of(model, "joint", index),
         "hinge" if is_hinge else "slide",
@@ -117,7 +120,8 @@ def _joint(model: Any, index: int, parent: str) -> Joint:
 
 def _add_mimics(robot: Description, model: Any) -> list[int]:
     """The equalities that hold one joint at a multiple of another."""
-    found, actuated = [], {name for own in robot.actuators for name in own.joints if own.law}
+    found = []
+    actuated = {name for own in robot.actuators for name in own.joints if own.law}
     for index in np.flatnonzero((model.eq_type == mujoco.mjtEq.mjEQ_JOINT) & model.eq_active0 & (model.eq_obj2id >= 0)):
         joint, leader = (
             robot.joints.get(name_of(model, "joint", own[index])) for own in (model.eq_obj1id, model.eq_obj2id)
@@ -129,7 +133,8 @@ def _add_mimics(robot: Description, model: Any) -> list[int]:
             joint, leader, shift, factor = leader, joint, -shift / factor, 1 / factor
         leads = any(own.leader == joint.name for own in robot.followers)
         if joint.name not in actuated and joint.leader is None and leader.leader is None and not leads:
-            joint.leader, joint.multiplier = leader.name, factor
+            joint.leader = leader.name
+            joint.multiplier = factor
             joint.offset = joint.start + shift - factor * leader.start
             found.append(int(index))
     return found

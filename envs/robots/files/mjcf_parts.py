@@ -39,7 +39,9 @@ def find_floor(model: Any) -> tuple[int, float] | tuple[None, None]:
 
 def shapes(model: Any, body: int) -> tuple[list[Shape], list[Shape]]:
     """Those that collide, and those that are shown."""
-    solid, collisions, visuals = solid_geoms(model), [], []
+    solid = solid_geoms(model)
+    collisions = []
+    visuals = []
     for geom in np.flatnonzero(model.geom_bodyid == body):
         if shape := _shape(model, int(geom)):
             collisions += [shape] if solid[geom] else []
@@ -48,17 +50,21 @@ def shapes(model: Any, body: int) -> tuple[list[Shape], list[Shape]]:
 
 
 def _shape(model: Any, geom: int) -> Shape | None:
-    kind, size = int(model.geom_type[geom]), model.geom_size[geom].tolist()
+    kind = int(model.geom_type[geom])
+    size = model.geom_size[geom].tolist()
     shape = Shape("sphere", (size[0],), placed(model.geom_pos[geom], model.geom_quat[geom]))
     if kind in (_GEOMS.mjGEOM_CAPSULE, _GEOMS.mjGEOM_CYLINDER):
-        shape.kind, shape.size = "capsule" if kind == _GEOMS.mjGEOM_CAPSULE else "cylinder", (size[0], 2 * size[1])
+        shape.kind = "capsule" if kind == _GEOMS.mjGEOM_CAPSULE else "cylinder"
+        shape.size = (size[0], 2 * size[1])
     elif kind == _GEOMS.mjGEOM_BOX:
         shape.kind, shape.size = "box", tuple(2 * own for own in size)
     elif kind == _GEOMS.mjGEOM_MESH:
         mesh = model.geom_dataid[geom]
         vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
         faces = model.mesh_face[model.mesh_faceadr[mesh] :][: model.mesh_facenum[mesh]]
-        shape.kind, shape.size, shape.mesh = "mesh", (1, 1, 1), (vertices, faces)
+        shape.kind = "mesh"
+        shape.size = (1, 1, 1)
+        shape.mesh = (vertices, faces)
     elif kind == _GEOMS.mjGEOM_ELLIPSOID:
         import trimesh
 
@@ -66,7 +72,8 @@ def _shape(model: Any, geom: int) -> Shape | None:
         shape.kind, shape.size, shape.mesh = "mesh", tuple(size), (np.asarray(ball.vertices), np.asarray(ball.faces))
     elif kind != _GEOMS.mjGEOM_SPHERE:
         return None
-    material, own = model.geom_matid[geom], model.geom_rgba[geom].tolist()
+    material = model.geom_matid[geom]
+    own = model.geom_rgba[geom].tolist()
     shape.colour = tuple(model.mat_rgba[material].tolist() if material >= 0 and own == [0.5, 0.5, 0.5, 1] else own)
     return shape
 
@@ -78,7 +85,9 @@ def colliding_bodies(
     if model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CONTACT:
         return set()
     names = {body: name_of(model, "body", body) for body in bodies}
-    kinds, liked, weld = model.body_contype, model.body_conaffinity, model.body_weldid
+    kinds = model.body_contype
+    liked = model.body_conaffinity
+    weld = model.body_weldid
     above = weld[model.body_parentid[weld]]
     pairs: set[frozenset[str | None]] = set()
     for one, other in itertools.combinations(bodies, 2):
@@ -90,7 +99,8 @@ def colliding_bodies(
     friction, priority = (0, 0) if floor is None else (model.geom_friction[floor, 0], model.geom_priority[floor])
     for geom in np.flatnonzero(np.isin(model.geom_bodyid, bodies)):
         if kind & model.geom_conaffinity[geom] or likes & model.geom_contype[geom]:
-            link, own = robot.links[names[model.geom_bodyid[geom]]], model.geom_friction[geom, 0]
+            link = robot.links[names[model.geom_bodyid[geom]]]
+            own = model.geom_friction[geom, 0]
             lead = model.geom_priority[geom] - priority
             mixed = own if lead > 0 else friction if lead < 0 else max(own, friction)
             link.contact["lateral_friction"] = max(float(mixed), link.contact.get("lateral_friction", 0))
@@ -107,7 +117,8 @@ def read_actuators(model: Any, robot: Description) -> list[Actuator]:
     """Also narrows each joint's torques to what its actuator can give."""
     found: list[Actuator] = []
     for index in range(model.nactuator):
-        name, joints = name_of(model, "actuator", index), _moved(model, index, robot)
+        name = name_of(model, "actuator", index)
+        joints = _moved(model, index, robot)
         law = _law(model, index) if len(joints) == 1 else None
         controls = range(model.actuator_ctrladr[index], model.actuator_ctrladr[index] + model.actuator_ctrlnum[index])
         for place, control in enumerate(controls):
@@ -117,14 +128,16 @@ def read_actuators(model: Any, robot: Description) -> list[Actuator]:
                 found[-1].span = UNLIMITED
         if law is None:
             continue
-        joint, (gain, bias, stiffness, damping) = robot.joints[joints[0]], law
+        joint = robot.joints[joints[0]]
+        (gain, bias, stiffness, damping) = law
         low, high = joint.torques
         bounds = [model.actuator_forcerange[index] * model.actuator_gear[index, 0]] * int(
             model.actuator_forcelimited[index]
         )
         bounds += [np.multiply(found[-1].span, gain) + bias] if not (stiffness or damping) else []
         for bound in bounds:
-            low, high = max(low, float(bound.min())), min(high, float(bound.max()))
+            low = max(low, float(bound.min()))
+            high = min(high, float(bound.max()))
         if (model.actuator_trnid[:, 0] == model.actuator_trnid[index, 0]).sum() == 1:
             joint.torques = (low, high)
         if found[-1].span == UNLIMITED and (stiffness or not damping):  # a servo spans its joint, a motor its torque
@@ -134,7 +147,9 @@ def read_actuators(model: Any, robot: Description) -> list[Actuator]:
 
 
 def _moved(model: Any, index: int, robot: Description) -> list[str]:
-    kind, target, joints = int(model.actuator_trntype[index]), model.actuator_trnid[index, 0], []
+    kind = int(model.actuator_trntype[index])
+    target = model.actuator_trnid[index, 0]
+    joints = []
     if kind in (mujoco.mjtTrn.mjTRN_JOINT, mujoco.mjtTrn.mjTRN_JOINTINPARENT):
         joints = [target]
     elif kind == mujoco.mjtTrn.mjTRN_TENDON:
@@ -152,7 +167,8 @@ def _law(model: Any, index: int) -> tuple[float, float, float, float] | None:
         and model.actuator_plugin[index] < 0
         and not (model.actuator_delay[index] or model.actuator_armature[index] or model.actuator_damping[index])
     )
-    gear, gain = float(model.actuator_gear[index, 0]), float(model.actuator_gainprm[index, 0])
+    gear = float(model.actuator_gear[index, 0])
+    gain = float(model.actuator_gainprm[index, 0])
     if not (is_plain and gear and gain):
         return None
     has_bias = model.actuator_biastype[index] == mujoco.mjtBias.mjBIAS_AFFINE
@@ -161,7 +177,8 @@ def _law(model: Any, index: int) -> tuple[float, float, float, float] | None:
 
 
 def lacking_in_pybullet(model: Any, bodies: list[int], floor: int | None, mimics: list[int]) -> list[str]:
-    is_ours, solid = np.isin(np.arange(model.nbody), bodies), solid_geoms(model)
+    is_ours = np.isin(np.arange(model.nbody), bodies)
+    solid = solid_geoms(model)
     scenery = solid & ~is_ours[model.geom_bodyid] & (np.arange(model.ngeom) != floor)
     acts = (model.tendon_stiffness != 0) | (model.tendon_damping != 0) | (model.tendon_frictionloss != 0)
     is_curved = model.jnt_stiffnesspoly.any(axis=1) | model.dof_dampingpoly[model.jnt_dofadr].any(axis=1)

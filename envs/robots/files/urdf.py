@@ -25,20 +25,23 @@ def read_urdf(text: str, path: Path, fixed_base: bool) -> Description:
         f"{path.name} holds xacro macros. Expand them first: xacro {path.name} > robot.urdf",
     )
     robot = Description(path, {}, {}, "", is_free=False)
-    links, joints = _by_name(tree, "link", path), _by_name(tree, "joint", path)
+    links = _by_name(tree, "link", path)
+    joints = _by_name(tree, "joint", path)
     ends = {name: _ends(own, links, path) for name, own in joints.items()}
     for child, count in Counter(child for _, child in ends.values()).items():
         require(count == 1, f"Link {child!r} of {path.name} is the child of {count} joints, but a URDF is a tree.")
     roots = sorted(links.keys() - {child for _, child in ends.values()})
     require(len(roots) == 1, f"{path.name} must have one link with no parent, but has {roots or 'none'}.")
-    root, first = roots[0], [name for name in joints if ends[name][0] == roots[0]]
+    root = roots[0]
+    first = [name for name in joints if ends[name][0] == roots[0]]
     is_floating = len(first) == 1 and joints[first[0]].get("type") == "floating"
     if is_floating:  # the root stands for the world
         robot.origin = origin(joints.pop(first[0]), f"joint {first[0]!r} in {path.name}")
         del links[root]
         root = ends.pop(first[0])[1]
 
-    reader, waiting = LinkReader(tree, robot), [(root, "")]
+    reader = LinkReader(tree, robot)
+    waiting = [(root, "")]
     while waiting:
         name, joint = waiting.pop()
         robot.links[name] = reader.read(links[name])
@@ -50,7 +53,8 @@ def read_urdf(text: str, path: Path, fixed_base: bool) -> Description:
     )
 
     has_mass = any(link.mass for link, _ in robot.below(root, only_welded=True))
-    robot.base, robot.is_free = root, not fixed_base and (is_floating or (has_mass and root != "world"))
+    robot.base = root
+    robot.is_free = not fixed_base and (is_floating or (has_mass and root != "world"))
     if not (robot.is_free or fixed_base):
         robot.notes.append(f"The base is fixed, since link {root!r} {'is the world' if has_mass else 'has no mass'}.")
     if bare := [name for name, link in robot.links.items() if link.collisions and links[name].find("inertial") is None]:
@@ -76,7 +80,8 @@ def _ends(joint: Element, links: dict[str, Element], path: Path) -> tuple[str, s
 
 
 def _joint(element: Element, parent: str, child: str, robot: Description) -> Joint:
-    name, kind = element.attrib["name"], element.get("type", "")
+    name = element.attrib["name"]
+    kind = element.get("type", "")
     where = f"joint {name!r} in {robot.path.name}"
     if kind not in _KINDS:
         raise UserError(f"The {where} has the type {kind!r}. Make it of these: {', '.join(_KINDS)}.")
@@ -92,7 +97,8 @@ def _joint(element: Element, parent: str, child: str, robot: Description) -> Joi
     effort, speed = (number(element, "limit", own, math.inf, where) for own in ("effort", "velocity"))
     if unset := [f'{own}="{value:g}"' for own, value in (("effort", effort), ("velocity", speed)) if value <= 0]:
         robot.doubts.append(f"Joint {name!r} has {' and '.join(unset)}, which is taken as no limit.")
-    joint.torques, joint.speed = (-effort, effort) if effort > 0 else UNLIMITED, speed if speed > 0 else math.inf
+    joint.torques = (-effort, effort) if effort > 0 else UNLIMITED
+    joint.speed = speed if speed > 0 else math.inf
     if kind != "continuous":
         joint.limits = _limits(element, where, robot)
     joint.start = float(np.clip(0, *joint.limits))
@@ -104,7 +110,8 @@ def _joint(element: Element, parent: str, child: str, robot: Description) -> Joi
 
 
 def _limits(element: Element, where: str, robot: Description) -> tuple[float, float]:
-    name, limit = element.get("name"), element.find("limit")
+    name = element.get("name")
+    limit = element.find("limit")
     if limit is None or not {"lower", "upper"} & limit.attrib.keys():
         robot.doubts.append(f"Joint {name!r} is {element.get('type')} but has no lower or upper limit, so has none.")
         return UNLIMITED
@@ -137,7 +144,8 @@ def _follow_leaders(robot: Description) -> None:
         if joint.multiplier:
             leader.speed = min(leader.speed, joint.speed / abs(joint.multiplier))
             low, high = sorted((own - joint.offset) / joint.multiplier for own in joint.limits)
-            low, high = max(low, leader.limits[0]), min(high, leader.limits[1])
+            low = max(low, leader.limits[0])
+            high = min(high, leader.limits[1])
             if high <= low and leader.limits[0] < leader.limits[1]:
                 robot.doubts.append(
                     f"Joint {joint.name!r} could not follow {leader.name!r} within its limits, so has none."
@@ -146,6 +154,7 @@ def _follow_leaders(robot: Description) -> None:
             elif low < high:
                 if high - low < 0.99 * (leader.limits[1] - leader.limits[0]):
                     robot.notes.append(f"The limits of joint {joint.name!r} narrow those of {leader.name!r}.")
-                leader.limits, leader.start = (low, high), float(np.clip(0, low, high))
+                leader.limits = (low, high)
+                leader.start = float(np.clip(0, low, high))
     for joint in robot.followers:
         joint.start = joint.multiplier * movable[joint.leader or ""].start + joint.offset

@@ -16,7 +16,8 @@ _IN_PYBULLET = ("restitution", "stiffness", "damping")
 
 class LinkReader:
     def __init__(self, tree: Element, robot: Description) -> None:
-        self._tree, self._robot = tree, robot
+        self._tree = tree
+        self._robot = robot
         self._materials = {own.get("name"): own for own in tree.iter("material") if len(own)}
         compiler = tree.find("mujoco/compiler")
         meshes = "" if compiler is None else compiler.get("meshdir", "")
@@ -71,7 +72,8 @@ class LinkReader:
         return shape
 
     def _geometry(self, element: Element, where: str) -> Shape:
-        geometry, place = element.find("geometry"), origin(element, where)
+        geometry = element.find("geometry")
+        place = origin(element, where)
         if geometry is None or not len(geometry):
             raise UserError(f"A <{element.tag}> of {where} has no geometry.")
         match kind := geometry[0].tag:
