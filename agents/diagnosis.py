@@ -11,8 +11,8 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.spaces import name_of
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.envs.pool.parts import leaf
 from curvrl.envs.pool.rollout import Rollout
+from curvrl.envs.pool.spaces import leaf
 
 _PATIENCE = 10_000  # samples before anything is said for want of a change
 _LONG_EPISODE = 1000
@@ -22,9 +22,9 @@ _EPISODES, _FEWEST_EPISODES = 100, 16  # at a run's start and at its end, to be 
 
 def clipped_share(rollout: Rollout, policy: Policy) -> float | None:
     parts = policy.parts
-    if not parts.quantities or policy.network.squash_output:
+    if not parts.n_continuous or policy.network.squash_output:
         return None
-    actions = rollout.actions[..., : parts.quantities]
+    actions = rollout.actions[..., : parts.n_continuous]
     return float(((actions < parts.low) | (actions > parts.high)).mean())
 
 
@@ -43,7 +43,7 @@ class Diagnosis:
     def examine(self, rollout: Rollout, policy: Policy, env: VecEnv) -> None:
         if self._first is None:
             self._time_limit = _time_limit(env)
-            if policy.outer is None and unwrap_vec_normalize(env):  # it keeps the raw observations' space
+            if policy.vec_normalize is None and unwrap_vec_normalize(env):  # it keeps the raw observations' space
                 self._open.discard("outside")
         time_limit = self._time_limit
         observed = {path: leaf(rollout.observations, path) for path, _ in policy.encoder.leaves}

@@ -12,7 +12,7 @@ from torch import nn
 from curvrl.agents.algorithms.base import Learner
 from curvrl.agents.algorithms.off_policy import OffPolicyLearner
 from curvrl.agents.algorithms.on_policy import OnPolicyLearner
-from curvrl.agents.buffers.hindsight import Judge
+from curvrl.agents.buffers.hindsight import GoalRewardFunction
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.collect.collector import Collector, Watcher
 from curvrl.agents.diagnosis import Diagnosis
@@ -95,19 +95,21 @@ class Trainer:
             self.take_over()
         self.scheduler.begin((steps, end), samples, is_whole, planned)
 
-    def restart(self, env: Any, observations: Any, judge: Judge | None) -> None:
+    def restart(self, env: Any, observations: Any, goal_reward: GoalRewardFunction | None) -> None:
         """The worlds have been reset."""
         self.collector = Collector(env, observations, self.policy)
         self.buffer.recent = []
         self.scheduler.horizon.forget()
         self.scheduler.limit.forget()
         if isinstance(self.learner, OffPolicyLearner):
-            self.learner.judge = judge
+            self.learner.goal_reward = goal_reward
 
     def collect(self, steps: int, watcher: Watcher | None) -> Rollout | None:
         assert self.collector is not None
         self.steps = self.steps[1], self.steps[1] + steps * self.collector.env.num_envs
-        noted = None if getattr(self.learner, "judge", None) else () if self.recipe.cost_limit is None else ("cost",)
+        noted = (
+            None if getattr(self.learner, "goal_reward", None) else () if self.recipe.cost_limit is None else ("cost",)
+        )
         self._stop_training_mode()
         self._statistics = self.policy.statistics() if self.scheduler.is_inherited and self.policy.plain else None
         is_last = self.steps[1] >= self.scheduler.steps[1]
@@ -120,7 +122,7 @@ class Trainer:
         more = dict[str, Any]()
         if recipe.cost_limit is not None:
             more["costs"] = costs_of(rollout)
-        if getattr(self.learner, "judge", None):
+        if getattr(self.learner, "goal_reward", None):
             more["infos"] = rollout.infos
         self.buffer.add(rollout, (recipe.reused_rollouts or 0) * (recipe.gradient == "score"), **more)
         self.policy.observe(each(lambda part: part[1:].reshape(-1, *part.shape[2:]), rollout.observations))

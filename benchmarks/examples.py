@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from curvrl.envs.pool.parts import ActionParts
 from curvrl.envs.pool.rollout import Plan
+from curvrl.envs.pool.spaces import ActionParts
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 

@@ -66,4 +66,4 @@ def sampler(agent):
     """What the off-policy learner draws its batches with."""
     trainer = agent.trainer
     rng = np.random.default_rng(0)
-    return ReplaySampler(trainer.buffer, trainer.policy, trainer.schedule(), rng, trainer.learner.judge)
+    return ReplaySampler(trainer.buffer, trainer.policy, trainer.schedule(), rng, trainer.learner.goal_reward)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from curvrl.envs.pool.parts import ActionParts
 from curvrl.envs.pool.rollout import Plan
+from curvrl.envs.pool.spaces import ActionParts
 
 
 class _Actor:

@@ -17,7 +17,7 @@ from curvrl.agents.algorithms.losses import dynamics_loss, lambda_returns, novel
 from curvrl.agents.algorithms.review import q_beside_returns
 from curvrl.agents.algorithms.value_scale import ValueScale
 from curvrl.agents.algorithms.weight_decay import AdaptiveWeightDecay
-from curvrl.agents.buffers.hindsight import Judge
+from curvrl.agents.buffers.hindsight import GoalRewardFunction
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.buffers.sequences import ReplaySampler, Sequences
 from curvrl.agents.exploration.novelty import novelty_bonus
@@ -65,7 +65,7 @@ class OffPolicyLearner(Learner):
 
     Attributes:
         auxiliary_heads: the name and size of each further output that a subclass wants from the Q networks.
-        judge: the environment's goal reward function, if goals are relabelled.
+        goal_reward: the environment's goal reward function, if goals are relabelled.
     """
 
     auxiliary_heads: ClassVar[Mapping[str, int]] = {}
@@ -87,11 +87,11 @@ class OffPolicyLearner(Learner):
         self.critic = critic
         self.target_critic = target_critic
         self.critic_optimizer = critic_optimizer
-        self.actions = (ContinuousActions if policy.parts.quantities else DiscreteActions)(self.constants)
+        self.actions = (ContinuousActions if policy.parts.n_continuous else DiscreteActions)(self.constants)
         self.value_scale = ValueScale(self.constants)
         self.weight_decay = AdaptiveWeightDecay(self.constants)
         self.cloning = CloningRegulariser(self.constants)
-        self.judge: Judge | None = None
+        self.goal_reward: GoalRewardFunction | None = None
         self._reviewed_at = 0
 
     def update(self, schedule: Schedule, rng: np.random.Generator) -> Outcome:
@@ -183,7 +183,7 @@ class OffPolicyLearner(Learner):
             outcome = Outcome() if schedule.is_waiting else self.natural_step.take(objective, schedule, is_logged)
         if is_logged:
             self.stats["train/entropy_weight"] = self.actions.entropy_coefficient
-            if self.policy.parts.quantities:
+            if self.policy.parts.n_continuous:
                 self.stats["train/std"] = float(SquashedGaussian.parts(objective.actor.outputs)[1].exp().mean())
         return outcome
 
@@ -245,7 +245,7 @@ class OffPolicyLearner(Learner):
             self.critic_optimizer.param_groups[0]["weight_decay"] = weight_decay
             self.stats["train/critic_weight_decay"] = weight_decay
         self.buffer.outdated = self._outdated_rows(schedule)
-        sampler = ReplaySampler(self.buffer, self.policy, schedule, rng, self.judge)
+        sampler = ReplaySampler(self.buffer, self.policy, schedule, rng, self.goal_reward)
         if self._normalises(schedule):
             self.value_scale.update(sampler)
             self._network.value_units.offset.fill_(self.value_scale.offset(schedule.gamma))
@@ -263,7 +263,7 @@ class OffPolicyLearner(Learner):
 
     def _outdated_rows(self, schedule: Schedule) -> int:
         """Once most steps are rewarded, those from before any reward may contradict them, and teach little else."""
-        if not (schedule.recipe.forget_unrewarded and self.buffer.recent) or self.judge:
+        if not (schedule.recipe.forget_unrewarded and self.buffer.recent) or self.goal_reward:
             return 0
         newest = self.buffer.recent[-1]
         if np.mean(self.buffer.read("rewards", newest) != 0) <= 0.5:
@@ -272,7 +272,7 @@ class OffPolicyLearner(Learner):
 
     def _normalises(self, schedule: Schedule) -> bool:
         """A VecNormalize scales the rewards, but leaves their offset."""
-        return schedule.recipe.normalize or self.policy.outer is not None
+        return schedule.recipe.normalize or self.policy.vec_normalize is not None
 
     def _trained_parameters(self) -> Layout:
         modules = nn.ModuleList([self.encoder, *self.critic.active])

@@ -44,7 +44,7 @@ def unmet(goals: np.ndarray, real: np.ndarray, achieved: np.ndarray) -> np.ndarr
 
 
 @dataclass
-class Judge:
+class GoalRewardFunction:
     """The environment's own verdicts. `ask` calls one of its methods by name.
 
     A reward counts `action_repeat` times, as that of a real transition does.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from curvrl.agents.buffers import samplers
-from curvrl.agents.buffers.hindsight import ACHIEVED, DESIRED, Judge, later_goals, unmet
+from curvrl.agents.buffers.hindsight import ACHIEVED, DESIRED, GoalRewardFunction, later_goals, unmet
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.buffers.samplers import Runs
 from curvrl.agents.policy.policy import Policy
@@ -45,7 +45,7 @@ class States(NamedTuple):
 class ReplaySampler:
     """
     Attributes:
-        judge: the environment's goal reward function, if goals are relabelled.
+        goal_reward: the environment's goal reward function, if goals are relabelled.
         reward_bounds: stored rewards are clipped to these.
     """
 
@@ -53,7 +53,7 @@ class ReplaySampler:
     policy: Policy
     schedule: Schedule
     rng: np.random.Generator
-    judge: Judge | None = None
+    goal_reward: GoalRewardFunction | None = None
     reward_bounds: tuple[float, float] = (-np.inf, np.inf)
 
     def sequences(self, count: int, length: int) -> Sequences:
@@ -76,7 +76,7 @@ class ReplaySampler:
         """The `reward`, `terminated` and `is_valid` of such sequences, without the cost of their observations."""
         runs = samplers.windows(self.buffer, count, length, self.schedule.recipe.replay_recency, self.rng)
         rows = np.vstack([runs.rows, runs.after[-1:]])
-        reward, terminated = self._outcomes(runs, self.judge and self.buffer.read("observations", rows.ravel()))
+        reward, terminated = self._outcomes(runs, self.goal_reward and self.buffer.read("observations", rows.ravel()))
         has_ended = np.cumsum(terminated, 0) > terminated  # a relabelled goal may be reached sooner
         return reward, terminated, runs.is_step & ~has_ended
 
@@ -96,20 +96,22 @@ class ReplaySampler:
         reward = self.buffer.read("rewards", runs.rows).astype(float).clip(*self.reward_bounds)
         terminated = self.buffer.read("terminated", runs.rows)
         time, batch = runs.rows.shape
-        if self.judge and (relabelled := self._relabelled_count(batch)):
+        if self.goal_reward and (relabelled := self._relabelled_count(batch)):
             achieved = raw_obs[ACHIEVED].reshape(time + 1, batch, *raw_obs[ACHIEVED].shape[1:])
             desired = raw_obs[DESIRED].reshape(time + 1, batch, *raw_obs[DESIRED].shape[1:])
             desired[:, :relabelled] = later_goals(self.buffer, runs.rows[0, :relabelled], self.rng)
             is_relabelled = runs.is_step & (np.arange(batch) < relabelled)
             infos = np.array([info or {} for info in self.buffer.read("infos", runs.rows[is_relabelled])])
-            reward[is_relabelled], ends = self.judge(achieved[1:][is_relabelled], desired[1:][is_relabelled], infos)
+            reward[is_relabelled], ends = self.goal_reward(
+                achieved[1:][is_relabelled], desired[1:][is_relabelled], infos
+            )
             if ends is not None:
                 terminated[is_relabelled] = ends
         costs = self.buffer.read("costs", runs.rows)
         return lagrangian_rewards(self.policy, reward, costs, self.schedule), terminated
 
     def _relabelled_count(self, count: int) -> int:
-        goals_per_real = self.schedule.recipe.relabelled_goals if self.judge else 0
+        goals_per_real = self.schedule.recipe.relabelled_goals if self.goal_reward else 0
         return count * goals_per_real // (goals_per_real + 1)
 
     def _masks(self, rows: np.ndarray) -> Tensor | None:
@@ -121,4 +123,4 @@ def lagrangian_rewards(policy: Policy, rewards: np.ndarray, costs: np.ndarray | 
     """The rewards less the costs times their multiplier, as the user's VecNormalize would scale them."""
     if costs is not None:
         rewards = rewards - np.float32(schedule.cost_multiplier) * costs
-    return rewards if policy.outer is None else policy.outer.normalize_reward(rewards)
+    return rewards if policy.vec_normalize is None else policy.vec_normalize.normalize_reward(rewards)

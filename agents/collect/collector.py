@@ -10,8 +10,8 @@ from curvrl.agents.collect.torch_actor import TorchActor
 from curvrl.agents.exploration.noise import Noise
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.schedule import Schedule
-from curvrl.envs.pool.parts import ActionParts
 from curvrl.envs.pool.rollout import Plan, Recording, Rollout
+from curvrl.envs.pool.spaces import ActionParts
 from curvrl.envs.pool.vec_env import ShardedVecEnv
 from curvrl.envs.worlds.batches import each, require_finite
 
@@ -35,7 +35,7 @@ Watcher = Callable[[Moment], bool]
 
 
 def has_masks(env: VecEnv, parts: ActionParts) -> bool:
-    return bool(parts.options) and env.has_attr("action_masks")
+    return bool(parts.n_logits) and env.has_attr("action_masks")
 
 
 class Collector:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from curvrl.agents.recipe.schedule import Schedule
-from curvrl.envs.pool.parts import ActionParts
+from curvrl.envs.pool.spaces import ActionParts
 
 _DROWNS_ANY_LOGIT = 1e6  # times the Gumbel noise makes all legal actions equally likely
 
@@ -21,12 +21,12 @@ class Noise:
         self, parts: ActionParts, shape: tuple[int, int], schedule: Schedule, rng: np.random.Generator
     ) -> np.ndarray:
         """`(steps, envs, outputs)`: normal for continuous actions, Gumbel for discrete and logistic for binary."""
-        kinds = (rng.normal, parts.quantities), (rng.gumbel, parts.options), (rng.logistic, parts.switches)
+        kinds = (rng.normal, parts.n_continuous), (rng.gumbel, parts.n_logits), (rng.logistic, parts.n_binary)
         noise = np.concatenate([draw(size=(*shape, size)) for draw, size in kinds], 2, dtype=np.float32)
         correlations = schedule.noise_correlations
         if any(correlations):
-            self._correlate(noise[..., : parts.quantities], np.array(correlations), rng)
-            self._repeat(noise[..., parts.quantities :], max(correlations), rng)
+            self._correlate(noise[..., : parts.n_continuous], np.array(correlations), rng)
+            self._repeat(noise[..., parts.n_continuous :], max(correlations), rng)
         if schedule.epsilon:
             noise[rng.random(shape) < schedule.epsilon, parts.logits] *= _DROWNS_ANY_LOGIT
         return noise

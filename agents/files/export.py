@@ -20,9 +20,9 @@ from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.predicting import predict
 from curvrl.agents.policy.spaces import encode_space, name_of
 from curvrl.agents.sb3.algorithm import Surroundings
-from curvrl.agents.sb3.outer import as_normaliser
+from curvrl.agents.sb3.vec_normalize import as_normaliser
 from curvrl.common.files import atomic_write
-from curvrl.envs.pool.parts import CHOICES, leaf, leaves, nested
+from curvrl.envs.pool.spaces import CHOICES, leaf, leaves, nested
 from curvrl.errors import TrainingError, import_extra, require
 
 _CHECKS = 64
@@ -121,7 +121,7 @@ class _Graph(nn.Module):
             rows = distribution.mode().reshape(count, -1).float()
         else:
             masks = torch.cat(
-                [masks.new_ones(count, parts.quantities), masks, masks.new_ones(count, parts.switches)], 1
+                [masks.new_ones(count, parts.n_continuous), masks, masks.new_ones(count, parts.n_binary)], 1
             )
             rows = policy.head.choose(masked(policy.head.outputs(distribution), masks), True).float()
         if self.network.squash_output:

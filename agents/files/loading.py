@@ -18,10 +18,10 @@ from curvrl.agents.files.documents import (
     unpickled,
     without_training_code,
 )
-from curvrl.agents.files.handing_over import hand_over, shape_of
 from curvrl.agents.files.replay import load_replay
+from curvrl.agents.files.transfer import shape_of, transfer_weights
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.agents.sb3 import outer
+from curvrl.agents.sb3 import vec_normalize
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.own_env import OwnEnv
 from curvrl.envs.source import admit_provider
@@ -95,7 +95,7 @@ def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
             )
         if earlier.surroundings.outer and (present := agent.get_vec_normalize_env()):
             if earlier.surroundings.outer["observations"] is not None:
-                outer.hand_statistics(earlier.surroundings.outer, present)
+                vec_normalize.hand_statistics(earlier.surroundings.outer, present)
         elif earlier.surroundings.outer and earlier.surroundings.outer["observations"] is not None:
             earlier.take_statistics(earlier.surroundings.outer)
         _adopt(
@@ -106,7 +106,7 @@ def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
                 if value is not None and name != "normalize_observations"
             },
         )
-        return hand_over(earlier, agent, needs_all=exact_match)
+        return transfer_weights(earlier, agent, needs_all=exact_match)
     parameters = dict(given)
     names = given.get("policy", {})
     require(
@@ -142,7 +142,7 @@ def export(agent: Algorithm, path: Path) -> None:
     )
     if agent.env is not None:
         robot = around.robot and agent.env.get_attr("metadata", 0)[0]["curvrl_robot"]
-        around = dataclasses.replace(around, outer=outer.statistics_of(agent.env), robot=robot)
+        around = dataclasses.replace(around, outer=vec_normalize.statistics_of(agent.env), robot=robot)
     if policy.network.device.type != "cpu":  # where convolutions are less exact than the check
         policy = agent._blueprint.build(agent.trainer.recipe, policy.network.log_std_init, torch.device("cpu"))
         policy.network.load_state_dict(agent.trainer.policy.network.state_dict())
@@ -159,7 +159,7 @@ def export(agent: Algorithm, path: Path) -> None:
     if source:
         wrappers = [_last_name(next(iter(entry)) if isinstance(entry, dict) else entry) for entry in source.wrappers]
         described |= {"env": _last_name(source.env), "wrappers": wrappers, "frame_stack": source.frame_stack}
-    export(dataclasses.replace(policy, outer=None), around, path, described)
+    export(dataclasses.replace(policy, vec_normalize=None), around, path, described)
 
 
 def _last_name(text: str) -> str:

@@ -228,7 +228,7 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
 def _from_format_3(document: dict[str, Any]) -> dict[str, Any]:
     """Its Q networks had no auxiliary heads, and were fitted by torch's optimizer. They go on so."""
     from curvrl.agents.policy.spaces import decode_space
-    from curvrl.envs.pool.parts import ActionParts
+    from curvrl.envs.pool.spaces import ActionParts
 
     config: dict[str, Any] = dict(document["config"]) | {"critic_provider": None, "critic_provider_options": {}}
     state: dict[str, Any] = dict(document["agent"]) | {"format": 4}
@@ -239,7 +239,7 @@ def _from_format_3(document: dict[str, Any]) -> dict[str, Any]:
     }
     state["learner"] = critic = state.pop("critic")
     if "is_fitted" in state["policy"]:
-        is_discrete = ActionParts(decode_space(state["spaces"][1])).quantities == 0
+        is_discrete = ActionParts(decode_space(state["spaces"][1])).n_continuous == 0
         config |= {"novelty_coef": 0.0, "dynamics_coef": 0.0, "tau": 0.02 if is_discrete else 0.1}
         state["policy"] = _normalised_q(state["policy"], critic, was_fitted=bool(state["critic_optimizer"]["state"]))
         state["first_sizes"] = {_q_name(name): size for name, size in state["first_sizes"].items()}

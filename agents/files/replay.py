@@ -14,7 +14,7 @@ from curvrl.agents.files.archive import checked_zip, damage_named, read_archive,
 from curvrl.agents.files.migrate import FORMAT, migrate_replay
 from curvrl.agents.trainer import Trainer
 from curvrl.common.files import atomic_write
-from curvrl.envs.pool.parts import leaf, leaves
+from curvrl.envs.pool.spaces import leaf, leaves
 from curvrl.envs.worlds.batches import each
 from curvrl.errors import UserError, require
 

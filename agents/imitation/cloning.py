@@ -71,7 +71,7 @@ def _batch(policy: Policy, shown: ReplayBuffer, rows: np.ndarray) -> tuple:
 def _errors(policy: Policy, outputs: Tensors, actions: Tensor) -> Tensor:
     """Of the mean quantities, in half ranges. A mean beyond a bound is right where the demonstration is at it."""
     parts = policy.parts
-    count = policy.parts.quantities
+    count = policy.parts.n_continuous
     means = outputs[0][:, :count]
     wanted = actions[:, :count]
     if policy.network.squash_output:
@@ -84,7 +84,7 @@ def _errors(policy: Policy, outputs: Tensors, actions: Tensor) -> Tensor:
 
 def _likelihood(policy: Policy, actions: Tensor) -> Measure:
     """With the noise held still, which would otherwise shrink where the fit is easy and starve the rest."""
-    count = policy.parts.quantities
+    count = policy.parts.n_continuous
 
     def measure(outputs: Tensors) -> Tensor:
         total = -(_errors(policy, outputs, actions) / _FIT_STD).square().sum(1) / 2 + 0 * outputs[-1].sum()
@@ -100,7 +100,7 @@ def _likelihood(policy: Policy, actions: Tensor) -> Measure:
 def _set_noise(policy: Policy, std: float) -> None:
     network = policy.network
     parts = policy.parts
-    if isinstance(network, QPolicy) and parts.quantities:
+    if isinstance(network, QPolicy) and parts.n_continuous:
         network.set_noise(math.log(std))
     elif policy.mean_log_std() is not None:
         network.log_std.copy_(torch.as_tensor(std * np.maximum(parts.high / 2 - parts.low / 2, 1e-12)).log())

@@ -11,10 +11,10 @@ from curvrl.agents.imitation import sources
 from curvrl.agents.imitation.cloning import clone
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.sb3.algorithm import Algorithm
-from curvrl.agents.sb3.outer import Outer
 from curvrl.agents.sb3.session import Session
-from curvrl.envs.pool.parts import leaf, leaves, nested
+from curvrl.agents.sb3.vec_normalize import Outer
 from curvrl.envs.pool.rollout import Rollout
+from curvrl.envs.pool.spaces import leaf, leaves, nested
 from curvrl.envs.worlds.batches import each, row
 from curvrl.errors import require
 
@@ -111,5 +111,5 @@ def _clone_teacher(agent: Algorithm, source: Any, steps: int, random: np.random.
 def _rows(policy: Policy, actions: Any) -> np.ndarray:
     parts = policy.parts
     rows = parts.rows(actions)
-    rows[:, : parts.quantities] = rows[:, : parts.quantities].clip(parts.low, parts.high)
+    rows[:, : parts.n_continuous] = rows[:, : parts.n_continuous].clip(parts.low, parts.high)
     return parts.squashed(rows) if policy.network.squash_output else rows

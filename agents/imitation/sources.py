@@ -16,7 +16,7 @@ from curvrl.agents.files.sb3_zip import read_sb3_zip
 from curvrl.agents.policy.spaces import channels_first, name_of, require_same_spaces
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.envs.making.names import find_callable, load_module
-from curvrl.envs.pool.parts import CHOICES, leaf, leaves, nested, option_counts
+from curvrl.envs.pool.spaces import CHOICES, leaf, leaves, nested, option_counts
 from curvrl.envs.worlds.batches import each
 from curvrl.errors import UserError, import_extra, require
 

@@ -96,9 +96,9 @@ class Objective:
         schedule = self._schedule
         parts = self._policy.parts
         bonus = schedule.ent_coef and schedule.ent_coef * policy.head.entropy(outputs).mean()
-        if policy.network.squash_output or not (schedule.recipe.bound_coef and parts.quantities):
+        if policy.network.squash_output or not (schedule.recipe.bound_coef and parts.n_continuous):
             return bonus
-        means = outputs[0][:, : parts.quantities]
+        means = outputs[0][:, : parts.n_continuous]
         excess = means - means.detach().clamp(means.new_tensor(parts.low), means.new_tensor(parts.high))
         excess = excess if policy.action_scale is None else excess / policy.action_scale
         return bonus - schedule.recipe.bound_coef * excess.square().sum() / len(excess)

@@ -23,7 +23,7 @@ from curvrl.agents.policy.spaces import fits_cnn, has_images, name_of, network_a
 from curvrl.agents.policy.structured import Remembering, StructuredPolicy
 from curvrl.agents.recipe.rules import Task
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.envs.pool.parts import ActionParts, leaves
+from curvrl.envs.pool.spaces import ActionParts, leaves
 from curvrl.errors import require, require_choice
 from curvrl.providers import Provider, make_provider
 
@@ -105,14 +105,14 @@ class Blueprint:
             or self.extractor not in STOCK_EXTRACTORS,
             "an activation of your own": not has_numpy_form(self.arguments.get("activation_fn", nn.ReLU)),
             "a policy with a memory": self.arguments.get("lstm_hidden_size"),
-            "actions other than quantities alone or one choice": parts.size > parts.quantities
-            and (parts.switches or parts.size > 1),
+            "actions other than quantities alone or one choice": parts.size > parts.n_continuous
+            and (parts.n_binary or parts.size > 1),
         }
-        free = parts.options - len(parts.counts) + parts.switches
+        free = parts.n_logits - len(parts.counts) + parts.n_binary
         score_only = "rollout_buffer_class" if has_own_buffer else None
         inputs = sum(spaces.flatdim(part) for _, part in leaves(self.observations) if isinstance(part, spaces.Box))
         why_no_q = next((name for name, is_so in lacks.items() if is_so), None)
-        return Task(parts.quantities, free, self.extractor is NatureCNN, has_goals, why_no_q, score_only, inputs)
+        return Task(parts.n_continuous, free, self.extractor is NatureCNN, has_goals, why_no_q, score_only, inputs)
 
     def overrides(self, given: dict[str, Any]) -> dict[str, Any]:
         """The settings that the user's policy decides."""
@@ -136,7 +136,7 @@ class Blueprint:
     ) -> Policy:
         parts = ActionParts(self.actions)
         kind = self.kind
-        require(not recipe.use_sde or parts.quantities == parts.size, "use_sde needs continuous actions.")
+        require(not recipe.use_sde or parts.n_continuous == parts.size, "use_sde needs continuous actions.")
         arguments = self._ours(recipe, log_std_init) | self.arguments if self.is_stock else dict(self.arguments)
         if isinstance(layers := arguments.get("net_arch"), dict) and self.is_stock:
             arguments["net_arch"] = _actor_and_critic_layers(layers)
@@ -230,7 +230,7 @@ def _finish(policy: Policy, recipe: Recipe) -> None:
         last.bias[: len(scale)] *= scale
         network.log_std += scale.log() if network.log_std.shape[-1] == len(scale) else scale.log().mean()
     if recipe.scale_actions and type(last) is nn.Linear and not network.squash_output:
-        last.bias[: parts.quantities] += torch.tensor(parts.high / 2 + parts.low / 2)
+        last.bias[: parts.n_continuous] += torch.tensor(parts.high / 2 + parts.low / 2)
     if (network.observation_space, network.action_space) != (
         policy.observation_space,
         policy.action_space,

@@ -24,7 +24,7 @@ from curvrl.curvature.base import Tensors
 from curvrl.curvature.layout import Layout
 from curvrl.dense.mlp import eager
 from curvrl.envs.pool.actor import Actor
-from curvrl.envs.pool.parts import CHOICES, ActionParts, Encoder, leaf, standardised
+from curvrl.envs.pool.spaces import CHOICES, ActionParts, Encoder, leaf, standardised
 from curvrl.envs.worlds.batches import each
 from curvrl.errors import require
 
@@ -53,7 +53,7 @@ class Policy:
     Attributes:
         network: SB3's policy, on flat spaces and with our normaliser inside. It gives quantities in their own units.
         critic_only: the keys that the actor is blind to.
-        outer: the user's normaliser, around the environment.
+        vec_normalize: the user's normaliser, around the environment.
     """
 
     network: ActorCriticPolicy
@@ -61,7 +61,7 @@ class Policy:
     action_space: spaces.Space
     scale_actions: bool
     critic_only: tuple[str, ...] = ()
-    outer: VecNormalize | None = None
+    vec_normalize: VecNormalize | None = None
 
     @cached_property
     def head(self) -> Head:
@@ -134,7 +134,7 @@ class Policy:
 
     def seen(self, raw: Any) -> Any:
         """As the agent is shown them now."""
-        return raw if self.outer is None else self.outer.normalize_obs(raw)
+        return raw if self.vec_normalize is None else self.vec_normalize.normalize_obs(raw)
 
     def flat(self, seen: Any) -> Any:
         """One observation or a batch, in the network's space."""
@@ -176,7 +176,7 @@ class Policy:
 
     def statistics(self) -> Any:
         """The mean, gain and clip of the encoded observation, whoever keeps them."""
-        if (outer := self.outer) is None or not outer.norm_obs:
+        if (outer := self.vec_normalize) is None or not outer.norm_obs:
             own = self.normaliser
             found = (own.mean, own.gain(), own.clip) if own else map(torch.tensor, (0, 1, np.inf))
             return tuple(part.numpy(force=True).astype(np.float32) for part in found)

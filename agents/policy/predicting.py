@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from curvrl.agents.policy.heads import masked
 from curvrl.agents.policy.policy import Policy, row_count
-from curvrl.envs.pool.parts import leaf, nested
+from curvrl.envs.pool.spaces import leaf, nested
 from curvrl.envs.worlds.batches import row
 from curvrl.errors import require
 

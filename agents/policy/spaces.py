@@ -8,7 +8,7 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 from stable_baselines3.common.vec_env import VecTransposeImage
 from torch import nn
 
-from curvrl.envs.pool.parts import CHOICES, ActionParts, Path, leaves, option_counts
+from curvrl.envs.pool.spaces import CHOICES, ActionParts, Path, leaves, option_counts
 from curvrl.errors import UserError, require
 
 _SIMPLE = spaces.Box | spaces.MultiBinary | CHOICES
@@ -92,14 +92,14 @@ def network_actions(parts: ActionParts) -> spaces.Space:
     """A space whose actions are `parts`' rows."""
     space = parts.space
     if parts.is_mixed:
-        rest = [*parts.counts, *[2] * parts.switches]
+        rest = [*parts.counts, *[2] * parts.n_binary]
         return spaces.Box(*np.array([[*parts.low, *[0] * len(rest)], [*parts.high, *rest]], np.float32))
     if isinstance(space, spaces.Box) and space.shape and np.issubdtype(space.dtype, np.floating):
         return space
-    if parts.quantities:
+    if parts.n_continuous:
         return spaces.Box(parts.low, parts.high)
-    if parts.switches:
-        return spaces.MultiBinary(parts.switches)
+    if parts.n_binary:
+        return spaces.MultiBinary(parts.n_binary)
     return spaces.Discrete(space.n) if isinstance(space, spaces.Discrete) else spaces.MultiDiscrete(parts.counts)
 
 

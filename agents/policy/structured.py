@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from curvrl.agents.policy.heads import Bernoulli, Categorical, Gaussian, Head
 from curvrl.curvature.base import OutputHessian, Tensors
-from curvrl.envs.pool.parts import ActionParts
+from curvrl.envs.pool.spaces import ActionParts
 
 
 class Product(Head):
@@ -26,7 +26,7 @@ class Product(Head):
         heads = Gaussian(squashed=False), Categorical(parts.counts), Bernoulli()
         self._heads = [head for head, size in zip(heads, self._sizes(parts), strict=True) if size]
         self._outputs = [size for size in self._sizes(parts) if size]
-        self._actions = [size for size in (parts.quantities, len(parts.counts), parts.switches) if size]
+        self._actions = [size for size in (parts.n_continuous, len(parts.counts), parts.n_binary) if size]
 
     def outputs(self, distribution: Distribution) -> Tensors:
         assert isinstance(distribution, MixedDistribution)
@@ -61,7 +61,7 @@ class Product(Head):
 
     @staticmethod
     def _sizes(parts: ActionParts) -> tuple[int, int, int]:
-        return parts.quantities, parts.options, parts.switches
+        return parts.n_continuous, parts.n_logits, parts.n_binary
 
 
 def _added(terms: list[Tensor]) -> Tensor:
@@ -79,8 +79,8 @@ class MixedDistribution(Distribution):
         self._parts = parts
 
     def proba_distribution_net(self, latent_dim: int, log_std_init: float) -> tuple[nn.Module, Any]:
-        log_std = nn.Parameter(torch.full((self._parts.quantities,), float(log_std_init)))
-        return nn.Linear(latent_dim, self._parts.outputs), log_std if self._parts.quantities else None
+        log_std = nn.Parameter(torch.full((self._parts.n_continuous,), float(log_std_init)))
+        return nn.Linear(latent_dim, self._parts.outputs), log_std if self._parts.n_continuous else None
 
     def proba_distribution(self, outputs: Tensor, log_std: Tensor | None) -> "MixedDistribution":
         self.outputs = (outputs,) if log_std is None else (outputs, log_std.clone())

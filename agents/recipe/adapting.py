@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from curvrl.envs.pool.parts import ActionParts
 from curvrl.envs.pool.rollout import STAGGERED, Rollout
+from curvrl.envs.pool.spaces import ActionParts
 
 LONG = {"gamma": 0.999, "gae_lambda": 0.98, "noise_correlation": 0.8}
 _OPENINGS = 16  # in one window
@@ -93,7 +93,7 @@ def excess_noise(rollout: Rollout, parts: ActionParts) -> float:
     high = parts.high
     can_end = any(not info.get("TimeLimit.truncated") for _, _, info in rollout.endings)
     rewards = rollout.rewards[usable].astype(float)
-    if not (parts.quantities and can_end and len(rewards) >= _FEWEST_STEPS and rewards.mean() < 0):
+    if not (parts.n_continuous and can_end and len(rewards) >= _FEWEST_STEPS and rewards.mean() < 0):
         return 0.0
     half = np.where(high > low, high / 2 - low / 2, 1)
     actions = (rollout.actions[usable][:, : len(low)] - (low / 2 + high / 2)) / half

@@ -49,11 +49,12 @@ class Task:
     """All that the rules may know.
 
     Attributes:
-        quantities, free_logits: the continuous actions; and the options of each choice or switch, but one.
+        n_continuous: the number of continuous actions.
+        free_logits: one less than the number of values, summed over the discrete and binary actions.
         why_no_q: what a Q critic cannot do here. score_only: an argument that only the on-policy learner has.
     """
 
-    quantities: int
+    n_continuous: int
     free_logits: int
     after_cnn: bool = False
     has_goals: bool = False
@@ -168,7 +169,7 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
         "critic_layers": (128, 128, 128),
         "tau": 0.15,
     }
-    if task.quantities:
+    if task.n_continuous:
         defaults |= {"target_kl": 0.25, "learning_rate": 3e-3, "gae_lambda": 0.7, "novelty_coef": 0.1}
     else:
         defaults |= {"target_kl": 0.1, "learning_rate": 2e-3, "gae_lambda": 0.85, "novelty_coef": 0.03}
@@ -179,12 +180,12 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
 
 
 def _for_score(task: Task) -> dict[str, Any]:
-    count = max(task.quantities, 1)
+    count = max(task.n_continuous, 1)
     layers = () if task.after_cnn else (64, 64)
     # The joint KL, and so the Fisher matrix, grows with the number of actions. The damping keeps pace.
     own: dict[str, Any] = {"provider_options": {"damping": round(0.1 * count, 6)}}
     for_choices = min(task.free_logits, 3) / 100
-    if task.quantities:
+    if task.n_continuous:
         own["provider_options"] |= {"beta1": 0.2, "beta2": 0.2}  # more momentum drives the noise down too soon
         own |= {"reused_rollouts": 3, "overlap": 0.5, "gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.92}
         own["fisher_share"] = 1.0  # with less, a robot that can fall finds its gait later

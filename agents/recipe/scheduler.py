@@ -12,8 +12,8 @@ from curvrl.agents.recipe.constants import SCHEDULE
 from curvrl.agents.recipe.limit import Limit
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.envs.pool.parts import ActionParts
 from curvrl.envs.pool.rollout import Rollout, is_cut
+from curvrl.envs.pool.spaces import ActionParts
 from curvrl.errors import require
 
 
@@ -172,7 +172,7 @@ class Scheduler:
         if gamma is None:
             gamma = defaults["gamma"]
             if final_gamma is None:
-                fears_failure = self.has_failed and task.quantities and recipe.adapt_horizon is not False
+                fears_failure = self.has_failed and task.n_continuous and recipe.adapt_horizon is not False
                 final_gamma = SCHEDULE.final_gamma_with_failures if fears_failure else defaults.get("final_gamma")
         if final_gamma is not None:  # the horizon 1 / (1 - gamma) grows geometrically
             gamma = 1 - (1 - gamma) ** (1 - progress) * (1 - final_gamma) ** progress
@@ -193,13 +193,13 @@ class Scheduler:
             return (max(given, LONG["noise_correlation"]),)
         if given is not None:
             return (share * given,)
-        if task.quantities:  # nearly pink noise (Eberhard et al., Pink Noise Is All You Need)
+        if task.n_continuous:  # nearly pink noise (Eberhard et al., Pink Noise Is All You Need)
             return 0.0, *(math.exp(-1 / (share * steps)) for steps in SCHEDULE.noise_time_constants)
         is_searching = recipe.gradient == "score" and not self.rewards_differ
         return (share * SCHEDULE.search_correlation if is_searching else 0.0,)
 
     def _epsilon(self, recipe: Recipe, task: rules.Task, progress: float) -> float:
-        if recipe.gradient == "score" or task.quantities or self.is_inherited:
+        if recipe.gradient == "score" or task.n_continuous or self.is_inherited:
             return 0.0
         return max(1 - progress / SCHEDULE.epsilon_end, 0.0)
 
@@ -207,7 +207,7 @@ class Scheduler:
         """Where no episode terminates, a jolt costs little, and the decay would slow the learning of sparse rewards."""
         if recipe.actor_input_decay is not None:
             return recipe.actor_input_decay
-        return SCHEDULE.actor_input_decay if self.has_terminated and task.quantities else 0.0
+        return SCHEDULE.actor_input_decay if self.has_terminated and task.n_continuous else 0.0
 
     def _learning_starts(self, recipe: Recipe) -> int:
         if recipe.learning_starts is not None:
@@ -263,7 +263,7 @@ def _novelty_coef(recipe: Recipe, progress: float, gamma: float) -> float:
 
 
 def _target_entropy(recipe: Recipe, task: rules.Task, progress: float) -> float:
-    if not task.quantities:
+    if not task.n_continuous:
         return float(np.interp(progress if recipe.anneal else 0.5, (0, 1), SCHEDULE.discrete_entropy_shares))
     return recipe.target_entropy * progress if recipe.anneal and recipe.target_entropy < 0 else recipe.target_entropy
 

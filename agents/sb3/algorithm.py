@@ -26,7 +26,7 @@ from curvrl.agents.policy.building import ALIASES, Blueprint
 from curvrl.agents.policy.spaces import encode_space, has_images, require_same_spaces
 from curvrl.agents.recipe import rules
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.agents.sb3 import arguments, outer
+from curvrl.agents.sb3 import arguments, vec_normalize
 from curvrl.agents.sb3.buffer import make_buffer
 from curvrl.agents.sb3.logs import NAMED
 from curvrl.agents.sb3.own_env import OwnEnv, action_repeat_of, vectorised
@@ -308,10 +308,10 @@ class Algorithm(OnPolicyAlgorithm):
     def _meet(self, env: VecEnv) -> None:
         """See that the observations are normalised once, by the statistics that the policy has learned with."""
         around = self.surroundings
-        saved = self.surroundings.outer if self.env is None else outer.statistics_of(self.env)
+        saved = self.surroundings.outer if self.env is None else vec_normalize.statistics_of(self.env)
         present = self._vec_normalize_env = unwrap_vec_normalize(env)
         if saved and present and saved["observations"] is not None and env is not self.env:
-            outer.hand_statistics(saved, present)
+            vec_normalize.hand_statistics(saved, present)
         elif saved and not present and saved["observations"] is None:
             warnings.warn("This model was trained inside a VecNormalize whose statistics it lacks.", stacklevel=3)
         elif saved and not present:
@@ -322,7 +322,9 @@ class Algorithm(OnPolicyAlgorithm):
                 "This policy normalises its observations itself. Give it the environment without a normaliser.",
             )
             own.load_state_dict(own.pass_through())
-        self.trainer.policy = dataclasses.replace(self.trainer.policy, outer=outer.Outer(env).normaliser)
+        self.trainer.policy = dataclasses.replace(
+            self.trainer.policy, vec_normalize=vec_normalize.Outer(env).normaliser
+        )
         self.bypass_normalisers(env)
         around.action_repeat = action_repeat_of(env)
         around.is_masked |= has_masks(env, self.trainer.policy.parts)
@@ -342,14 +344,14 @@ class Algorithm(OnPolicyAlgorithm):
         """Move those of the VecNormalize that it was trained in into the policy, which then takes raw observations."""
         trainer = self.trainer
         if saved["observations"] != {}:
-            own = outer.as_normaliser(saved, trainer.policy)
+            own = vec_normalize.as_normaliser(saved, trainer.policy)
             require(
                 saved["frames"] == 1, "This model was trained in a VecFrameStack around a VecNormalize, and needs both."
             )
             if trainer.policy.normaliser is None:
                 normaliser.attach(trainer.policy.network)
             trainer.policy.network.load_state_dict(normaliser.in_policy(own.state_dict()), strict=False)
-            trainer.policy = dataclasses.replace(trainer.policy, outer=None)
+            trainer.policy = dataclasses.replace(trainer.policy, vec_normalize=None)
         if saved["returns"] and not trainer.recipe.normalize:  # its values are of rewards that were scaled
             trainer.learner.multiply_reward_unit(math.sqrt(saved["returns"][1]))
         trainer.recipe = trainer.recipe.model_copy(
@@ -371,7 +373,7 @@ class Algorithm(OnPolicyAlgorithm):
             "steps": self.num_timesteps,
             "replayed": self.trainer.buffer.total if self.trainer.buffer.size else 0,
             "spaces": [encode_space(around.pop("raw_space")), encode_space(self.action_space)],
-            "surroundings": around | ({} if self.env is None else {"outer": outer.statistics_of(self.env)}),
+            "surroundings": around | ({} if self.env is None else {"outer": vec_normalize.statistics_of(self.env)}),
             "episodes": [{key: own[key] for key in _OF_EPISODES if key in own} for own in self.ep_info_buffer or ()],
             "successes": list(self.ep_success_buffer or ()),
         }

@@ -140,7 +140,7 @@ class View:
             fitted = np.linalg.lstsq(terms, after)[0]
             factor = fitted[0] if np.allclose(terms @ fitted, after, atol=1e-5 * np.abs(after).max()) else 1
         edits = edited - shown - (factor - 1) * self._bootstraps
-        outer = self._trainer.policy.outer
+        outer = self._trainer.policy.vec_normalize
         return edits if outer is None else outer.unnormalize_reward(edits)
 
     def _time_first(self, column: np.ndarray, like: np.ndarray) -> np.ndarray:
@@ -181,7 +181,7 @@ def _raw(policy: Policy, seen: Any, like: Any) -> Any:
         "Observations of this space cannot be edited in the buffer.",
     )
     seen = each(lambda part, own: part.reshape(own.shape), seen, like)
-    return seen if policy.outer is None else policy.outer.unnormalize_obs(seen)
+    return seen if policy.vec_normalize is None else policy.vec_normalize.unnormalize_obs(seen)
 
 
 def _is_same(one: Any, other: Any) -> bool:

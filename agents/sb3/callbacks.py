@@ -61,7 +61,7 @@ def may_edit(callback: BaseCallback) -> bool:
 
 def step_locals(policy: Policy, moment: Moment) -> dict[str, Any]:
     """The names of SB3's own loop."""
-    outer = policy.outer
+    outer = policy.vec_normalize
     device = policy.network.device
     sampled, log_probs = policy.shown(moment.sampled, moment.log_probs)
     infos = [

@@ -46,7 +46,7 @@ def note_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) ->
     if schedule.recipe.gradient == "pathwise":
         samples = trainer.steps[1] - trainer.steps[0]
         numbers["train/update_ratio"] = schedule.actor_steps * schedule.critic_steps / max(samples, 1)
-        if not trainer.task.quantities:
+        if not trainer.task.n_continuous:
             numbers["rollout/exploration_rate"] = schedule.epsilon
         numbers["train/actor_is_waiting"] = float(trainer.is_waiting or schedule.steps < schedule.actor_starts)
     elif trainer.scheduler.is_inherited:

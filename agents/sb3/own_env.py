@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from curvrl.agents.policy.spaces import channels_first, check_spaces
 from curvrl.envs.factory import as_vec_env
-from curvrl.envs.pool.parts import flat_mask, leaves
 from curvrl.envs.pool.rollout import Rollout
+from curvrl.envs.pool.spaces import flat_mask, leaves
 from curvrl.envs.source import Source
 from curvrl.envs.worlds.action_repeat import TERMINAL_MASK
 from curvrl.envs.worlds.batches import number, row, stack

@@ -14,7 +14,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from curvrl.agents.buffers.hindsight import Judge
+from curvrl.agents.buffers.hindsight import GoalRewardFunction
 from curvrl.agents.collect.collector import Moment
 from curvrl.agents.diagnosis import clipped_share
 from curvrl.agents.policy.policy import Policy
@@ -22,8 +22,8 @@ from curvrl.agents.recipe import rules
 from curvrl.agents.sb3 import buffer, logs
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.callbacks import Narrator, family, may_edit, step_locals, step_reader
-from curvrl.agents.sb3.outer import Outer
 from curvrl.agents.sb3.own_env import OwnEnv, asker
+from curvrl.agents.sb3.vec_normalize import Outer
 from curvrl.envs.pool.vec_env import ShardedVecEnv
 from curvrl.envs.worlds.batches import each
 from curvrl.errors import require
@@ -84,12 +84,12 @@ class Session:
                 agent.bypass_normalisers(self.worlds)
                 agent._last_obs, agent._last_episode_starts = self.worlds.reset(), np.ones(self.worlds.num_envs, bool)  # type: ignore[assignment]
             outer = self._outer.normaliser
-            judge = None
+            goal_reward = None
             if agent.surroundings.has_goals and trainer.recipe.relabelled_goals:
-                judge = Judge(
+                goal_reward = GoalRewardFunction(
                     asker(agent.env), agent.env.has_attr("compute_terminated"), agent.surroundings.action_repeat
                 )
-            trainer.restart(self._outer.inner, outer.get_original_obs() if outer else agent._last_obs, judge)
+            trainer.restart(self._outer.inner, outer.get_original_obs() if outer else agent._last_obs, goal_reward)
         # In place, since a callback may hold it already.
         agent.rollout_buffer.buffer_size = trainer.recipe.n_steps or 0
         agent.rollout_buffer.n_envs = self.worlds.num_envs

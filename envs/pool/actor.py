@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from curvrl.envs.pool.parts import ActionParts, Encoder, standardised
+from curvrl.envs.pool.spaces import ActionParts, Encoder, standardised
 
 LOG_STD_MIDDLE, LOG_STD_REACH = -1.5, 3.5  # of a log std that the network gives
 
@@ -83,7 +83,7 @@ class Actor:
         for first, second in self.layers:
             values = first(values, *second) if callable(first) else values @ first + second
         outputs = values[:, 0] if masks is None else np.where(masks, values[:, 0], -np.inf)
-        count = parts.quantities
+        count = parts.n_continuous
         if self.log_std is None:
             std = np.exp(log_std_of(outputs[:, count:]))
             sampled = np.tanh(outputs[:, :count] + std * noise[:, :count])
@@ -96,15 +96,15 @@ class Actor:
             start = count
             for place, options in enumerate(parts.counts, count):
                 sampled[:, place] = noisy[:, start : (start := start + options)].argmax(1)
-            if parts.switches:
-                sampled[:, -parts.switches :] = noisy[:, start:] > 0
+            if parts.n_binary:
+                sampled[:, -parts.n_binary :] = noisy[:, start:] > 0
         return outputs, sampled, parts.actions(sampled), state
 
     def log_probs(self, outputs: np.ndarray, sampled: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """Of what `act` gave, with any leading axes."""
         parts = self.parts
         log_std = self.log_std
-        start = count = parts.quantities
+        start = count = parts.n_continuous
         if log_std is None:
             log_std = log_std_of(outputs[..., count:]) + np.log(1 + 1e-6 - sampled**2)
         total = -((noise[..., :count] ** 2 + math.log(math.tau)) / 2 + log_std).sum(-1)
@@ -113,8 +113,8 @@ class Actor:
             logits = logits - logits.max(-1, keepdims=True)
             chosen = np.take_along_axis(logits, sampled[..., place, None].astype(int), -1)
             total += chosen[..., 0] - np.log(np.exp(logits).sum(-1))
-        if parts.switches:
-            total -= np.logaddexp(0, outputs[..., start:] * (1 - 2 * sampled[..., -parts.switches :])).sum(-1)
+        if parts.n_binary:
+            total -= np.logaddexp(0, outputs[..., start:] * (1 - 2 * sampled[..., -parts.n_binary :])).sum(-1)
         return total
 
     def _remember(self, values: np.ndarray, state: np.ndarray) -> np.ndarray:

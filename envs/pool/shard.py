@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from curvrl.envs.pool.parts import ActionParts, flat_mask
 from curvrl.envs.pool.rollout import STAGGERED, Plan, Recording, Rollout
+from curvrl.envs.pool.spaces import ActionParts, flat_mask
 from curvrl.envs.worlds.action_repeat import TERMINAL_MASK, repeated_step
 from curvrl.envs.worlds.base import Info, Step, Worlds
 from curvrl.envs.worlds.batches import column, each, may_hold_true, number, require_finite, row, set_rows, stack
@@ -180,7 +180,7 @@ class Shard:
     def _play(self, plan: Plan, state: np.ndarray) -> Rollout:
         worlds = self._worlds
         recording = Recording(plan, self._observations, state)
-        is_masked = plan.actor.parts.options and hasattr(worlds, "action_masks")
+        is_masked = plan.actor.parts.n_logits and hasattr(worlds, "action_masks")
         with self._scope, worlds._unwatched():
             for _ in range(len(plan.noise)):
                 idle = None if worlds._idle is None else worlds._idle.copy()
@@ -285,7 +285,7 @@ class Shard:
 
     @cached_property
     def _options(self) -> int:
-        return ActionParts(self._worlds.action_space).options
+        return ActionParts(self._worlds.action_space).n_logits
 
     def _checked(self, observations: Any, count: int) -> Any:
         batch = stack(self._worlds.observation_space, observations, count)

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from curvrl.envs.robots.bullet import check_render_mode
-from curvrl.envs.robots.chance import Chance
+from curvrl.envs.robots.domain_randomization import DomainRandomizer
 from curvrl.envs.robots.scene import make_engine, make_scene, summary
 from curvrl.envs.robots.sensors import Sensors
 from curvrl.envs.robots.settings import Settings
@@ -71,7 +71,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
         self._age = np.zeros(count, int)
         self._recent_actions = (np.zeros((count, len(motors.scale))),) * 2
         self._term_sums: dict[str, np.ndarray] = {}
-        self._chance = Chance(count, scene.seconds)
+        self._randomizer = DomainRandomizer(count, scene.seconds)
         self._guard_settings()
         self._engine = make_engine(name, scene, own_reader=bool(self.reader))
         try:
@@ -122,7 +122,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
     def reset(self, index: int, seed: int | None = None, options: Info | None = None) -> Start:
         if seed is not None:
             self._generators[index] = np.random.default_rng(seed)
-            self._chance.seed(index, seed)
+            self._randomizer.seed(index, seed)
         return self.reset_ended([index])[index]
 
     def reset_ended(self, indices: list[int]) -> dict[int, Start]:
@@ -135,7 +135,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
         actions = np.array(actions, float)
         engine = self._engine
         motors = self._scene.motors
-        chance = self._chance
+        chance = self._randomizer
         self._recent_actions = actions, self._recent_actions[0]
         targets = chance.delayed(motors.targets(actions))
         chance.step(engine)
@@ -159,7 +159,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
 
     def _restart(self, world: int) -> None:
         self._engine.restart(world)
-        self._chance.restart(world, self._engine)
+        self._randomizer.restart(world, self._engine)
         self._age[world] = 0
         for sums in self._term_sums.values():
             sums[world] = 0
@@ -169,11 +169,11 @@ class RobotWorlds(Settings, Sensors, Worlds):
         finally:
             self._is_starting = False
         self._engine.stand(world)
-        if self._chance.has_delay:
-            self._chance.await_actions(world, self._scene.motors.idle(self._engine.joint_states()[0][world]))
+        if self._randomizer.has_delay:
+            self._randomizer.await_actions(world, self._scene.motors.idle(self._engine.joint_states()[0][world]))
 
     def _observe_again(self) -> Any:
-        self._chance.rewind()
+        self._randomizer.rewind()
         return _typed(self.observe())
 
     def _add_up_terms(self, terms: dict[str, Any]) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from curvrl.envs.robots.chance import Chance
+from curvrl.envs.robots.domain_randomization import DomainRandomizer
 from curvrl.envs.robots.engines.base import Engine, Scene
 from curvrl.envs.robots.engines.bullet_engine import BulletEngine
 from curvrl.envs.robots.files.frames import from_quaternions
@@ -18,7 +18,7 @@ class Sensors:
     count: int
     _scene: Scene
     _engine: Engine
-    _chance: Chance
+    _randomizer: DomainRandomizer
     _age: np.ndarray
     _recent_actions: tuple[np.ndarray, np.ndarray]
 
@@ -69,12 +69,15 @@ class Sensors:
         """With Gaussian noise, which is new at each step and in each call."""
         shape = np.shape(readings)
         require(shape[:1] == (self.count,), f"noisy takes a row for each world, not the shape {shape}.")
-        return readings + deviation * self._chance.noise(np.size(readings) // self.count).reshape(shape)
+        return readings + deviation * self._randomizer.noise(np.size(readings) // self.count).reshape(shape)
 
     def randomised(self, name: str) -> np.ndarray:
         """What each world drew for a key of `randomise`."""
-        require(name in self._chance.drawn, f"randomised takes one of {', '.join(self._chance.drawn)}, not {name!r}.")
-        return self._chance.drawn[name].copy()
+        require(
+            name in self._randomizer.drawn,
+            f"randomised takes one of {', '.join(self._randomizer.drawn)}, not {name!r}.",
+        )
+        return self._randomizer.drawn[name].copy()
 
     def set_angles(self, world: int, angles: Any) -> None:
         """Put the driven joints of one world at rest at these positions."""

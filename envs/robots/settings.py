@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from curvrl.envs.robots.chance import Chance
+from curvrl.envs.robots.domain_randomization import DomainRandomizer
 from curvrl.envs.robots.engines.base import Scene
 from curvrl.errors import UserError, require
 
@@ -54,7 +54,7 @@ class Settings:
 
     metadata: dict[str, Any]
     _scene: Scene
-    _chance: Chance
+    _randomizer: DomainRandomizer
     _is_built = _is_starting = False
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -108,10 +108,10 @@ class Settings:
         scene = self._scene
         value = getattr(self, name)
         if name == "randomise":
-            self._chance.set_ranges({} if value is None or callable(value) else value)
+            self._randomizer.set_ranges({} if value is None or callable(value) else value)
         elif name == "pushes":
             require(not value or scene.robot.is_free, "Only a robot with a free base can be pushed.")
-            self._chance.set_pushes(value)
+            self._randomizer.set_pushes(value)
         else:
             motors = scene.motors.changed(**{name: value})
             self._scene = dataclasses.replace(scene, motors=motors)

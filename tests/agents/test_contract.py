@@ -19,7 +19,7 @@ from curvrl.agents import TRPO
 from curvrl.agents.files.documents import write_checkpoint
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs import make_vec_env
-from curvrl.envs.pool.parts import leaf, leaves
+from curvrl.envs.pool.spaces import leaf, leaves
 from curvrl.envs.worlds.batches import each, stack
 from curvrl.runs.policy import load_policy
 

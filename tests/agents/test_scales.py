@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMoni
 from toy_envs import Anything, Point, Points
 
 from curvrl.agents import TRPO
-from curvrl.agents.files.handing_over import hand_over
+from curvrl.agents.files.transfer import transfer_weights
 from curvrl.agents.policy.moments import Moments
 from curvrl.envs import make_vec_env
 from curvrl.runs.policy import load_policy
@@ -68,13 +68,13 @@ def test_it_learns_the_same(gradient, options):
 def test_weights_from_other_scales_do_as_well_as_fresh_ones(gradient, options):
     fresh = agent_for(gradient, **options)
     tuned = agent_for(gradient, **options)
-    hand_over(usual(gradient), tuned, needs_all=False)
+    transfer_weights(usual(gradient), tuned, needs_all=False)
     assert score(tuned.learn(2000), **options) > max(score(fresh.learn(2000), **options) - 0.1, 6.5)
 
 
 def test_weights_keep_their_place_within_other_bounds():
     other = TRPO("MlpPolicy", Point(10, 30), gradient="score")
-    hand_over(earlier := usual("score"), other, needs_all=False)
+    transfer_weights(earlier := usual("score"), other, needs_all=False)
     ours, theirs = (own.predict(np.float32([0.2, -0.1]), deterministic=True)[0] for own in (other, earlier))
     np.testing.assert_allclose(ours, 20 + 10 * theirs, atol=1e-4)
 

@@ -17,7 +17,7 @@ from curvrl.agents import TRPO
 from curvrl.agents.buffers.samplers import Runs, actor_batch
 from curvrl.agents.natural_step.fisher import linearise
 from curvrl.envs import make_vec_env
-from curvrl.envs.pool.parts import leaf, leaves, nested
+from curvrl.envs.pool.spaces import leaf, leaves, nested
 
 VECTOR = spaces.Box(-1, 1, (2,))
 MIXED = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 4, (2,)), spaces.MultiBinary(2)])

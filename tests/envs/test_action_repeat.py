@@ -37,7 +37,7 @@ def test_what_cannot_be_repeated_is_refused():
 
 def test_a_relabelled_reward_counts_as_often_as_a_real_one():
     agent = TRPO("MlpPolicy", make_vec_env(Reach, 2, workers=1, action_repeat=2), n_steps=4).learn(8)
-    rewards, _ = agent.trainer.learner.judge(np.zeros((1, 1)), np.ones((1, 1)), np.array([{"slack": 0.1}]))
+    rewards, _ = agent.trainer.learner.goal_reward(np.zeros((1, 1)), np.ones((1, 1)), np.array([{"slack": 0.1}]))
     assert rewards.tolist() == [-2]
 
 

@@ -18,7 +18,7 @@ from curvrl.runs.run.config_file import read_settings, write_settings
 from curvrl.runs.run.folder import Status
 from curvrl.runs.sweep import cluster
 from curvrl.runs.sweep.grid import job_settings
-from curvrl.runs.sweep.luggage import Luggage
+from curvrl.runs.sweep.ray_uploads import RayUploads
 from curvrl.runs.sweep.snapshots import Snapshot
 
 FIXTURE = Path(__file__).resolve().parents[1] / "fixtures" / "format2" / "sweep"
@@ -291,12 +291,12 @@ def test_a_node_gets_the_runs_own_code_options_and_first_policy(afresh, tmp_path
     afresh("a", f"train --config mine.yaml {QUICK} --actor-layers 3 --out first")
     given = {"n_envs": 1, "n_steps": 4, "steps": 4, "workers": 1, "init_from": "first"}
     settings = job_settings(read_settings(Path("mine.yaml")) | given)
-    luggage = Luggage.pack(settings, has_begun=False)
+    uploads = RayUploads.pack(settings, has_begun=False)
     # The node has other files at the same paths.
     (tmp_path / "a/toy.py").write_text("raise SystemExit('the other toy')")
     (tmp_path / "a/first/latest.ckpt").write_text("another")
     (tmp_path / "back").mkdir()
-    for _, snapshot in cluster._run_on_node(settings, Snapshot(), luggage):
+    for _, snapshot in cluster._run_on_node(settings, Snapshot(), uploads):
         if snapshot:
             snapshot.put(tmp_path / "back")
     saved = read_settings(tmp_path / "back/config.yaml")

@@ -71,7 +71,7 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
 def _first_agent(config: TrainConfig) -> Iterator["Agent"]:
     count = config.given().get("n_envs") or preset(config.preset, config.provider, False).get("n_envs", config.n_envs)
     with closing(config.worlds(count, config.seed)) as env:
-        from curvrl.agents.files.handing_over import hand_over
+        from curvrl.agents.files.transfer import transfer_weights
         from curvrl.runs.policy import open_model
         from curvrl.runs.run.transfer import shaped_like
 
@@ -80,7 +80,7 @@ def _first_agent(config: TrainConfig) -> Iterator["Agent"]:
         kind, device = _kind_and_device(config, env)
         agent = kind("CnnPolicy", env, seed=config.seed, device=device, planned_steps=config.steps, **settings)
         if earlier:
-            hand_over(earlier, agent, needs_all=False, keeps_noise=not config.reset_noise)
+            transfer_weights(earlier, agent, needs_all=False, keeps_noise=not config.reset_noise)
         yield agent.imitate(config.imitate) if config.imitate else agent
 
 

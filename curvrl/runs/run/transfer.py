@@ -1,7 +1,7 @@
 """Starting a run from the weights and statistics of an earlier one."""
 
 from curvrl.agents.agent import Agent
-from curvrl.agents.files.handing_over import OF_THE_ACTOR, shape_of
+from curvrl.agents.files.transfer import OF_THE_ACTOR, shape_of
 from curvrl.agents.recipe.rules import require_own
 from curvrl.errors import require
 from curvrl.runs.run.config import TrainConfig

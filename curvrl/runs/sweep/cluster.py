@@ -14,7 +14,7 @@ from curvrl.errors import TrainingError, UserError, explain, import_extra, requi
 from curvrl.runs.run.folder import LATEST, Status, locked
 from curvrl.runs.sweep.grid import Job
 from curvrl.runs.sweep.job import follow
-from curvrl.runs.sweep.luggage import Luggage
+from curvrl.runs.sweep.ray_uploads import RayUploads
 from curvrl.runs.sweep.snapshots import Snapshot
 
 _SNAPSHOT_SECONDS = 20.0
@@ -45,11 +45,11 @@ def run_on_cluster(job: Job, should_stop: Callable[[], bool]) -> None:
     with locked(job.folder):
         # A run that loses its node starts again from these, so that its result is that of an unbroken run.
         start = Snapshot.take(job.folder)
-        luggage = Luggage.pack(settings, (job.folder / LATEST).exists())
+        uploads = RayUploads.pack(settings, (job.folder / LATEST).exists())
         remember(settings)
         for _ in range(_ATTEMPTS):
             try:
-                return _receive(task.remote(settings, start, luggage), job, should_stop)
+                return _receive(task.remote(settings, start, uploads), job, should_stop)
             except ray.exceptions.RayTaskError as error:
                 kind = UserError if isinstance(error.cause, UserError) else TrainingError
                 raise kind(explain(error.cause)) from error
@@ -86,14 +86,14 @@ def _receive(reports: Any, job: Job, should_stop: Callable[[], bool]) -> None:
 
 
 def _run_on_node(
-    settings: dict[str, Any], start: Snapshot, luggage: Luggage
+    settings: dict[str, Any], start: Snapshot, uploads: RayUploads
 ) -> Iterator[tuple[Status, Snapshot | None]]:
     with tempfile.TemporaryDirectory(prefix="curvrl-") as name, tempfile.TemporaryDirectory(prefix="curvrl-") as root:
         folder = Path(name)
         sent_at = time.monotonic()
         sent = start.put(folder)
         try:
-            for status in follow(settings, folder, luggage.unpack(settings, Path(root))):
+            for status in follow(settings, folder, uploads.unpack(settings, Path(root))):
                 snapshot = Snapshot.take(folder, sent) if time.monotonic() - sent_at >= _SNAPSHOT_SECONDS else None
                 if snapshot:
                     sent = snapshot.stamps

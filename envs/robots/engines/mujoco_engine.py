@@ -7,7 +7,7 @@ import numpy as np
 
 from curvrl.envs.robots.engines.base import PICTURE, Engine, Scene, View
 from curvrl.envs.robots.engines.mujoco_model import OURS, build_model
-from curvrl.envs.robots.engines.studio import Studio
+from curvrl.envs.robots.engines.rendering import Renderer
 from curvrl.envs.robots.files.frames import from_quaternions
 from curvrl.envs.robots.files.mjcf_parts import find_floor, mujoco, solid_geoms
 from curvrl.envs.robots.steadying import mobility
@@ -26,7 +26,7 @@ class MujocoEngine(Engine):
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self._is_stale = True
-        self._studio: Studio | None = None
+        self._renderer: Renderer | None = None
 
     def load(self, build: Callable[[int], None]) -> None:
         scene = self._scene
@@ -181,15 +181,15 @@ class MujocoEngine(Engine):
         self._posed(0).show(*view, self._scene.seconds)
 
     def close(self) -> None:
-        if self._studio is not None:
-            self._studio.close()
+        if self._renderer is not None:
+            self._renderer.close()
 
-    def _open(self) -> Studio:
-        if self._studio is None:
-            self._studio = Studio(self._scene, self._model)
-        return self._studio
+    def _open(self) -> Renderer:
+        if self._renderer is None:
+            self._renderer = Renderer(self._scene, self._model)
+        return self._renderer
 
-    def _posed(self, world: int) -> Studio:
+    def _posed(self, world: int) -> Renderer:
         self._open().pose(self._now("xpos")[world], self._now("xquat")[world][:, _XYZW])
         return self._open()
 

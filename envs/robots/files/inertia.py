@@ -31,7 +31,7 @@ def is_lopsided(moments: np.ndarray, tolerance: float = -1e-9) -> bool:
 
 
 def settle_masses(robot: Description) -> None:
-    """Judge each rigid part, which is a link with those that are welded to it: only their sum has an effect."""
+    """GoalRewardFunction each rigid part, which is a link with those that are welded to it: only their sum has an effect."""
     moved = {joint.child: joint for joint in robot.movable.values()}
     for name in [robot.root.name] * robot.is_free + list(moved):
         head = robot.links[name]

@@ -97,12 +97,12 @@ class ActionParts:
         self.low = np.array([end - own for box, own in widened for end in box.low.flat], np.float32)
         self.high = np.array([end + own for box, own in widened for end in box.high.flat], np.float32)
         self.counts = [int(count) for part in found if isinstance(part, CHOICES) for count in option_counts(part)]
-        self.quantities, self.options = len(self.low), sum(self.counts)
-        self.switches = sum(math.prod(part.shape) for part in found if isinstance(part, spaces.MultiBinary))
-        self.size = self.quantities + len(self.counts) + self.switches
-        self.outputs = self.quantities + self.options + self.switches
-        self.logits = slice(self.quantities, self.quantities + self.options)
-        starts = [0, self.quantities, self.quantities + len(self.counts)]
+        self.n_continuous, self.n_logits = len(self.low), sum(self.counts)
+        self.n_binary = sum(math.prod(part.shape) for part in found if isinstance(part, spaces.MultiBinary))
+        self.size = self.n_continuous + len(self.counts) + self.n_binary
+        self.outputs = self.n_continuous + self.n_logits + self.n_binary
+        self.logits = slice(self.n_continuous, self.n_continuous + self.n_logits)
+        starts = [0, self.n_continuous, self.n_continuous + len(self.counts)]
         self.places = []
         for part in found:
             kind = 0 if isinstance(part, spaces.Box) else 1 if isinstance(part, CHOICES) else 2
@@ -111,7 +111,7 @@ class ActionParts:
 
     @property
     def is_mixed(self) -> bool:
-        return sum(map(bool, (self.quantities, self.options, self.switches))) > 1
+        return sum(map(bool, (self.n_continuous, self.n_logits, self.n_binary))) > 1
 
     def actions(self, rows: np.ndarray) -> Any:
         """A batch in the environment's structure and types, and within its bounds."""
@@ -141,11 +141,11 @@ class ActionParts:
 
     def masks(self, given: Any, count: int) -> np.ndarray:
         """The user's masks for `count` observations, checked, with a column for each of a network's outputs."""
-        require(self.options, f"Action masks need choices among the actions, but the space is {self.space}.")
+        require(self.n_logits, f"Action masks need choices among the actions, but the space is {self.space}.")
         legal = np.asarray(given, bool)
         require(
-            legal.size == count * self.options,
-            f"action_masks must have {self.options} entries for each observation, but has {legal.size / count:g}.",
+            legal.size == count * self.n_logits,
+            f"action_masks must have {self.n_logits} entries for each observation, but has {legal.size / count:g}.",
         )
         masks = np.ones((count, self.outputs), bool)
         masks[:, self.logits] = legal = legal.reshape(count, -1)

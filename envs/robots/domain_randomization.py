@@ -11,7 +11,7 @@ from curvrl.errors import UserError, require, require_choice
 _VARIED = ("mass", "friction", "strength", "delay")
 
 
-class Chance:
+class DomainRandomizer:
     """Each world draws from generators of its own, and only when it steps or restarts.
 
     So no result depends on which worlds share a process, and no draw takes from the task's generator.

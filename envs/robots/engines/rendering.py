@@ -13,7 +13,7 @@ from curvrl.envs.robots.files.description import Link
 from curvrl.envs.robots.files.mjcf_parts import shapes
 
 
-class Studio(Client):
+class Renderer(Client):
     """A client that holds a likeness of each of the model's bodies, and simulates nothing."""
 
     def __init__(self, scene: Scene, model: Any) -> None:

@@ -12,28 +12,28 @@ from curvrl.runs.run.folder import LATEST
 
 
 @dataclass
-class Luggage:
+class RayUploads:
     """`places` has the path here of each path in the settings."""
 
     places: dict[str, str] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
 
     @staticmethod
-    def pack(settings: Mapping[str, Any], has_begun: bool) -> "Luggage":
+    def pack(settings: Mapping[str, Any], has_begun: bool) -> "RayUploads":
         require_unchanged(settings)
-        luggage = Luggage()
+        uploads = RayUploads()
         paths = list[Path]()
         for where, origin in settings.get("code", {}).items():
             code = Code(where, origin["folder"])
-            luggage.places |= {code.folder: code.folder} | ({where: code.module} if where.endswith(".py") else {})
+            uploads.places |= {code.folder: code.folder} | ({where: code.module} if where.endswith(".py") else {})
             paths += filter(Path.is_file, code.files.values())
         if (start := settings.get("init_from")) and not has_begun:
             path = next(filter(Path.is_file, (Path(start, LATEST), Path(start), Path(f"{start}.zip"))), None)
             require(path, f"There is no checkpoint, run folder or saved model {start}.")
             paths.append(Path(path or "").resolve())
-            luggage.places[start] = str(paths[-1])
-        luggage.files = {str(path): path.read_bytes() for path in paths}
-        return luggage
+            uploads.places[start] = str(paths[-1])
+        uploads.files = {str(path): path.read_bytes() for path in paths}
+        return uploads
 
     def unpack(self, settings: Mapping[str, Any], root: Path) -> dict[str, str]:
         """Copy the files under `root`, and give the stand-ins. Code that this node has too runs beside its data."""

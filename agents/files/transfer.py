@@ -46,7 +46,7 @@ def shape_of(earlier: Algorithm) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def hand_over(earlier: Algorithm, agent: Algorithm, needs_all: bool, keeps_noise: bool = True) -> None:
+def transfer_weights(earlier: Algorithm, agent: Algorithm, needs_all: bool, keeps_noise: bool = True) -> None:
     """Unless it `needs_all`, a critic of another shape starts afresh. Quantities keep their place in their range."""
     require_same_spaces(earlier, agent, bounds_too=False)
     (old, saved), (new, state) = ((own.trainer, own.trainer.state_dict()) for own in (earlier, agent))
