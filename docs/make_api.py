@@ -17,10 +17,10 @@ METHODS = (
 def call(name, thing):
     """The signature without its types, and without any default that is too long to read."""
     parts = []
-    for own in inspect.signature(thing).parameters.values() if callable(thing) else ():
-        if own.name not in ("self", "cls") and not own.name.startswith("_"):
-            is_short = isinstance(own.default, str | int | float | None) or own.default is own.empty
-            parts.append(own.replace(annotation=own.empty, default=own.default if is_short else ...))
+    for parameter in inspect.signature(thing).parameters.values() if callable(thing) else ():
+        if parameter.name not in ("self", "cls") and not parameter.name.startswith("_"):
+            is_short = isinstance(parameter.default, str | int | float | None) or parameter.default is parameter.empty
+            parts.append(parameter.replace(annotation=parameter.empty, default=parameter.default if is_short else ...))
     return f"{name}{inspect.Signature(parts)}".replace("Ellipsis", "...") if callable(thing) else name
 
 
@@ -36,8 +36,10 @@ def agents(module):
     for name in (*METHODS, "recipe", "collection"):
         yield entry(call(f"model.{name}", getattr(Agent, name)), getattr(Agent, name))
     fields = Recipe.model_fields
-    shown = {name: f"`{own.default}`" for name, own in fields.items() if isinstance(own.default, str | int | float)}
-    rows = (f"| `{name}` | {shown.get(name, '')} | {own.description} |\n" for name, own in fields.items())
+    shown = {
+        name: f"`{field.default}`" for name, field in fields.items() if isinstance(field.default, str | int | float)
+    }
+    rows = (f"| `{name}` | {shown.get(name, '')} | {field.description} |\n" for name, field in fields.items())
     yield "| Setting | Default | |\n| --- | --- | --- |\n" + "".join(rows)
 
 
@@ -45,8 +47,12 @@ def page():
     parts = ["# Reference\n\nThe public names. `python docs/make_api.py` makes this page from their docstrings.\n"]
     for name in MODULES:
         module = importlib.import_module(f"curvrl.{name}")
-        things = {own: getattr(module, own) for own in module.__all__}
-        entries = agents(module) if name == "agents" else (entry(call(own, it), it) for own, it in things.items())
+        things = {public: getattr(module, public) for public in module.__all__}
+        entries = (
+            agents(module)
+            if name == "agents"
+            else (entry(call(public, thing), thing) for public, thing in things.items())
+        )
         parts += [f"## curvrl.{name}\n", *entries]
     return "\n".join(parts)
 

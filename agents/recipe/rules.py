@@ -64,6 +64,7 @@ class Task:
 
 
 def asking_for(gradient: str, settings: Mapping[str, Any]) -> list[str]:
+    """The names of those `settings` that only this gradient has, and whose values ask for something."""
     return [name for name, idle in ONLY_FOR[gradient].items() if settings.get(name) not in (None, *idle)]
 
 
@@ -75,15 +76,16 @@ def require_own(gradient: str, settings: Mapping[str, Any], remedy: str) -> None
 
 
 def shared_gradient(values: Mapping[str, Sequence[Any]]) -> dict[str, str]:
-    """What keeps runs on one gradient, and on one that heeds these settings, as they take each of their values."""
+    """The one gradient for all runs of a sweep, in which each setting takes each of its `values`. May be empty."""
     if "gradient" in values:
         return {}
 
-    def is_asked(gradient: str, name: str, own: Sequence[Any]) -> bool:
-        is_varied = name in ONLY_FOR[gradient] and any(value != own[0] for value in own)
-        return is_varied or bool(asking_for(gradient, {name: own[0]}))
+    def selects(gradient: str, name: str) -> bool:
+        first, *others = values[name]
+        is_varied = name in ONLY_FOR[gradient] and any(value != first for value in others)
+        return is_varied or bool(asking_for(gradient, {name: first}))
 
-    asked = {gradient for gradient in ONLY_FOR for name, own in values.items() if is_asked(gradient, name, own)}
+    asked = {gradient for gradient in ONLY_FOR for name in values if selects(gradient, name)}
     asked |= {"score"} if any(values.get("memory", ())) else set()
     require(len(asked) < 2, "Some of these values are only for each of the two gradients. Vary them in turn.")
     return {"gradient": asked.pop()} if asked else {}
@@ -117,6 +119,7 @@ def choose_gradient(given: Mapping[str, Any], task: Task) -> tuple[str, str | No
 
 
 def explained(recipe: Recipe, task: Task) -> str:
+    """A sentence that names the gradient, for the log."""
     if recipe.gradient == "pathwise":
         return "The gradient is pathwise, which is the default wherever it can run."
     return "The gradient is score" + (
@@ -125,7 +128,7 @@ def explained(recipe: Recipe, task: Task) -> str:
 
 
 def resolve(given: Mapping[str, Any], task: Task) -> Recipe:
-    """With nothing left to a preset. `given` has the gradient."""
+    """Fill in the settings that are not `given`, from the preset and then the defaults. `given` has the gradient."""
     recipe = Recipe.parse(given)
     chosen = merge(preset(recipe.preset, recipe.provider, recipe.use_sde), recipe.given())
     rules = {name: value for name, value in defaults(recipe, task).items() if name not in FOLLOWING_THE_RUN}
@@ -136,21 +139,22 @@ def resolve(given: Mapping[str, Any], task: Task) -> Recipe:
 
 
 def usual_samples(gradient: str | None) -> int:
+    """The default size of a rollout, over all environments."""
     return 2048 if gradient == "score" else 256
 
 
 def defaults(recipe: Recipe, task: Task) -> dict[str, Any]:
-    own = _for_score(task) if recipe.gradient == "score" else _for_pathwise(task)
-    options = own.pop("provider_options")
+    """The values of the settings that depend on the learner or the task's spaces."""
+    values = _for_score(task) if recipe.gradient == "score" else _for_pathwise(task)
+    options = values.pop("provider_options")
     if family(recipe.provider) != "adacurv":
         options = {} if ":" in recipe.provider else {"damping": options["damping"]}
     if recipe.provider in ("adam", "ekfac"):
         options["beta1"] = 0.5  # as AdaCurv's: a step of the actor is long, so older gradients are stale
-    # State-dependent noise adds up over the last layer's features.
     return {
-        **own,
+        **values,
         "provider_options": options,
-        "log_std_init": -2.0 if recipe.use_sde else -0.25,
+        "log_std_init": -2.0 if recipe.use_sde else -0.25,  # state-dependent noise adds up over the features
         "critic_activation": "relu",
     }
 
@@ -180,28 +184,32 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
 
 
 def _for_score(task: Task) -> dict[str, Any]:
-    count = max(task.n_continuous, 1)
+    n_actions = max(task.n_continuous, 1)
     layers = () if task.after_cnn else (64, 64)
-    # The joint KL, and so the Fisher matrix, grows with the number of actions. The damping keeps pace.
-    own: dict[str, Any] = {"provider_options": {"damping": round(0.1 * count, 6)}}
-    for_choices = min(task.free_logits, 3) / 100
+    defaults: dict[str, Any] = {
+        # The joint KL, and so the Fisher matrix, grows with the number of actions. The damping keeps pace.
+        "provider_options": {"damping": round(0.1 * n_actions, 6)},
+        "actor_layers": layers,
+        "critic_layers": layers,
+        "actor_activation": "tanh",
+        "critic_weight_decay": 0.0,
+    }
+    discrete_kl = min(task.free_logits, 3) / 100
     if task.n_continuous:
-        own["provider_options"] |= {"beta1": 0.2, "beta2": 0.2}  # more momentum drives the noise down too soon
-        own |= {"reused_rollouts": 3, "overlap": 0.5, "gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.92}
-        own["fisher_share"] = 1.0  # with less, a robot that can fall finds its gait later
-        own["target_kl"] = 0.01 * count + for_choices
-        own["noise_correlation"] = 0.5 if count <= _FEW_ACTIONS else 0.0  # few have all the exploring to do
+        defaults["provider_options"] |= {"beta1": 0.2, "beta2": 0.2}  # more momentum drives the noise down too soon
+        defaults |= {"reused_rollouts": 3, "overlap": 0.5, "gamma": 0.98, "final_gamma": 0.993, "gae_lambda": 0.92}
+        defaults["fisher_share"] = 1.0  # with less, a robot that can fall over finds its gait later
+        defaults["target_kl"] = 0.01 * n_actions + discrete_kl
+        # With few actions, the noise of each must last for the policy to explore.
+        defaults["noise_correlation"] = 0.5 if n_actions <= _FEW_ACTIONS else 0.0
     elif task.after_cnn:
-        own |= {**ON_POLICY, "gamma": 0.99, "gae_lambda": 0.98, "target_kl": 0.01}
+        defaults |= {**ON_POLICY, "gamma": 0.99, "gae_lambda": 0.98, "target_kl": 0.01}
     else:
+        defaults |= {"reused_rollouts": 3, "overlap": 0.0, "fisher_share": 0.25}
         # The long horizon finds a reward that only the episode's end pays, as a landing's.
-        own |= {"reused_rollouts": 3, "overlap": 0.0, "fisher_share": 0.25}
-        own |= {"gamma": 0.997, "gae_lambda": 0.98, "target_kl": max(for_choices, 0.01)}
+        defaults |= {"gamma": 0.997, "gae_lambda": 0.98, "target_kl": max(discrete_kl, 0.01)}
+
+    if task.after_cnn:
+        return defaults | {"n_critic_updates": 10, "learning_rate": 1e-3}
     # A small value network fits as well in three epochs at this rate as in ten at a third of it.
-    own |= (
-        {"n_critic_updates": 10, "learning_rate": 1e-3}
-        if task.after_cnn
-        else {"n_critic_updates": 3, "learning_rate": 3e-3}
-    )
-    own |= {"actor_activation": "tanh", "critic_weight_decay": 0.0}
-    return {**own, "actor_layers": layers, "critic_layers": layers}
+    return defaults | {"n_critic_updates": 3, "learning_rate": 3e-3}

@@ -74,7 +74,7 @@ def test_masks_noise_q_and_the_replay_are_as_stored(name):
     stored = MORE[name]
     raw = observations(agent.observation_space)
     policy = agent.policy
-    memory = agent.trainer.buffer
+    buffer = agent.trainer.buffer
     seen = torch.tensor(raw)
     if "masks" in name:
         masks = np.tile([True, False, True, False, False, True, True, False], (3, 1))
@@ -85,7 +85,7 @@ def test_masks_noise_q_and_the_replay_are_as_stored(name):
         features = policy.extract_features(seen)
         found = {"actions": agent.predict(raw, deterministic=True)[0], "stds": chances.distribution.scale}
         found["q"] = policy.value_units(torch.stack([q(features, chances.mode())["q"] for q in policy.critic.active]))
-        found["replayed"] = len(memory) and np.count_nonzero(memory.read("gaps", np.arange(memory.first, memory.total)))
+        found["replayed"] = len(buffer) and np.count_nonzero(buffer.read("gaps", np.arange(buffer.first, buffer.total)))
     for part, values in stored.items():
         np.testing.assert_allclose(found[part], values, rtol=1e-4, atol=1e-5, err_msg=part)
 
@@ -148,12 +148,13 @@ def test_a_run_finds_its_own_file_after_a_move(curvrl, tmp_path):
 
 
 def test_the_rewards_of_single_steps_come_back_from_a_replay_of_sums():
-    memory = TRPO.load(FIXTURES / "format2" / "falling").trainer.buffer
-    rows = np.arange(memory.first, memory.total)
-    rows = rows[memory.after(rows) > rows]
-    ages, later = (memory.read("observations", own).reshape(len(rows), -1)[:, -1] for own in (rows, memory.after(rows)))
-    has_ended = memory.read("terminated", rows)
-    np.testing.assert_allclose(memory.read("rewards", rows), 1, atol=1e-4)
+    buffer = TRPO.load(FIXTURES / "format2" / "falling").trainer.buffer
+    rows = np.arange(buffer.first, buffer.total)
+    rows = rows[buffer.after(rows) > rows]
+    ages = buffer.read("observations", rows).reshape(len(rows), -1)[:, -1]
+    later = buffer.read("observations", buffer.after(rows)).reshape(len(rows), -1)[:, -1]
+    has_ended = buffer.read("terminated", rows)
+    np.testing.assert_allclose(buffer.read("rewards", rows), 1, atol=1e-4)
     assert has_ended.tolist() == (ages == 3).tolist() and (later == ages + 1)[~has_ended].all()
 
 
@@ -186,7 +187,9 @@ def test_a_run_goes_on_with_all_its_state_and_settings(curvrl, tmp_path, folder,
     assert [step for step, _, _ in read_scalars(run, "train/value_loss")] == [64, 128, 192, 256, 320]
     old = before["agent"]
     new = after["agent"]
-    adam_steps = [max(own["step"] for own in state["critic_optimizer"]["state"].values()) for state in (old, new)]
+    adam_steps = [
+        max(moments["step"] for moments in state["critic_optimizer"]["state"].values()) for state in (old, new)
+    ]
     epochs = after["config"]["n_critic_updates"] or 3
     assert (new["updates"], *adam_steps) == (5, 4 * epochs, 5 * epochs)
     if name == "sde":
