@@ -18,6 +18,6 @@ gymnasium.register("curvrl/Basketball-v0", entry_point="curvrl.envs.basketball.e
 def __getattr__(name: str) -> Any:
     if name != "RobotWorlds":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from curvrl.envs.robots.robot_worlds import RobotWorlds  # loads PyBullet, which other environments do without
+    from curvrl.envs.robots.robot_worlds import RobotWorlds  # imported late, because it loads PyBullet
 
     return RobotWorlds

@@ -1,4 +1,4 @@
-"""From an environment's id, maker or vector form to a Stable-Baselines3 vector environment."""
+"""Builds a Stable-Baselines3 VecEnv from an environment id, a factory or a vector environment."""
 
 import dataclasses
 import itertools
@@ -37,14 +37,14 @@ def make_vec_env(
     """A Stable-Baselines3 VecEnv with raw observations and rewards, whose episodes are monitored.
 
     Args:
-        env_id: a Gymnasium id; a function or class that makes one world; a class of `Worlds`; `module:name` or
+        env_id: a Gymnasium id; a function or class that makes one environment; a class of `Worlds`; `module:name` or
             `file.py:name` for any of these; or a vector environment, or a function that makes one.
-        n_envs: the number of worlds. A vector environment keeps its own, unless its function takes `num_envs`.
-        seed: gives every world its own random stream, shared with no other seed.
-        workers: the processes to spread the worlds over, by default one for each core. With 1, the
-            worlds live in this process. Results do not depend on it.
-        env_kwargs: arguments for each world. `max_episode_steps` is always one.
-        wrapper_class, wrapper_kwargs: wrap each world. Episodes are reported as they are beneath the wrapper.
+        n_envs: the number of environments. A vector environment keeps its size, unless its function takes `num_envs`.
+        seed: gives every environment its own random stream, shared with no other seed.
+        workers: the processes to spread the environments over, by default one for each core. With 1, the
+            environments run in this process. Results do not depend on it.
+        env_kwargs: arguments for each environment. `max_episode_steps` is always accepted.
+        wrapper_class, wrapper_kwargs: wrap each environment. Episode statistics are taken beneath the wrapper.
         monitor_kwargs: `info_keywords` names entries of an episode's last info to copy into `info["episode"]`.
         info_keys: numbers in `info` whose means over an episode go into `info["episode"]["info"]`.
         action_repeat: holds each action for this many steps, beneath `wrapper_class`. Rewards and `info["cost"]` are
@@ -57,7 +57,8 @@ def make_vec_env(
     is_count = isinstance(action_repeat, int | np.integer) and action_repeat >= 1
     require(is_count, f"action_repeat must be a whole number of at least 1, not {action_repeat!r}.")
     require(wrapper_class is not None or not wrapper_kwargs, "wrapper_kwargs needs a wrapper_class.")
-    for name in monitor_kwargs or ():  # the last two change nothing where no file is written and resets are free
+    # The last two are accepted for SB3 compatibility and ignored: no file is written, and early resets are allowed.
+    for name in monitor_kwargs or ():
         require_choice("entry of monitor_kwargs", name, ("info_keywords", "allow_early_resets", "override_existing"))
     info_keywords = (monitor_kwargs or {}).get("info_keywords", ())
     require(str not in (type(info_keywords), type(info_keys)), "info_keywords and info_keys are lists of names.")
@@ -72,28 +73,31 @@ def make_vec_env(
         workers = workers or 1
     workers = min(workers or usable_cores(), n_envs)
     seeds = iter(world_seeds(seed, n_envs))
-    shares = [list(itertools.islice(seeds, len(range(worker, n_envs, workers)))) for worker in range(workers)]
-    makers = [
+    shard_sizes = [len(range(worker, n_envs, workers)) for worker in range(workers)]
+    seeds_per_shard = [list(itertools.islice(seeds, size)) for size in shard_sizes]
+    shard_factories = [
         partial(
             Shard,
-            partial(source, len(own), own),
-            own[0],
+            partial(source, len(shard_seeds), shard_seeds),
+            shard_seeds[0],
             source.limit,
             tuple(info_keywords),
             tuple(info_keys),
             action_repeat,
         )
-        for own in shares
+        for shard_seeds in seeds_per_shard
     ]
     try:
-        shards: Sequence[LocalShard | WorkerShard] = [LocalShard(makers[0])] if workers == 1 else start_workers(makers)
-    except CopiedName as error:  # in a new process, we get to PyBullet before the environment's imports do
+        shards: Sequence[LocalShard | WorkerShard] = (
+            [LocalShard(shard_factories[0])] if workers == 1 else start_workers(shard_factories)
+        )
+    except CopiedName as error:  # a fresh worker routes PyBullet's calls before the environment imports them
         try:
-            shards = start_workers(makers)
+            shards = start_workers(shard_factories)
         except UserError:
             raise error from None
 
-    from curvrl.envs.pool.vec_env import ShardedVecEnv  # loads torch, which workers must not, while they start
+    from curvrl.envs.pool.vec_env import ShardedVecEnv  # late: torch loads while the workers start, and not in them
 
     env = ShardedVecEnv(shards, action_repeat)
     env.seed(seed)
@@ -101,7 +105,7 @@ def make_vec_env(
 
 
 def as_vec_env(env: Any) -> Any:
-    """A Gymnasium or envpool vector environment, or `Worlds`, as our VecEnv. Anything else comes back as it is."""
+    """Convert a Gymnasium or envpool vector environment, or `Worlds`, to a VecEnv. Return anything else unchanged."""
     if not isinstance(env, Worlds | VectorEnv):
         return env
     converted = make_vec_env(env)

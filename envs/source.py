@@ -1,4 +1,4 @@
-"""An environment as plain values, from which an agent or a command makes its worlds."""
+"""The environment's settings as plain values, from which an agent or a command builds its environments."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
@@ -19,10 +19,14 @@ if TYPE_CHECKING:
 
 
 class Source(Settings):
-    """`parse` is for what the user typed, and may name any function. What was read comes through `from_file`."""
+    """The settings that describe an environment: its name, options and wrappers.
+
+    Use `parse` for what the user typed, which is trusted to name any function. Use `from_file` for settings that were
+    read from a file, which are checked before anything is imported.
+    """
 
     env: str
-    """A Gymnasium id. Or module:NAME or file.py:NAME, for an id that it registers or a function that makes a world."""
+    """A Gymnasium id. Or module:NAME or file.py:NAME, for an id that it registers or a function that makes an env."""
     env_options: dict[str, Any] = Field(default_factory=dict)
     """Arguments of the environment."""
     wrappers: tuple[str | dict[str, dict[str, Any]], ...] = ()
@@ -38,7 +42,7 @@ class Source(Settings):
     code: dict[str, dict[Literal["folder", "sha256"], str]] = Field(
         default_factory=dict, json_schema_extra={"flag": False}
     )
-    """Where the user's own files behind these names were found, and what they held."""
+    """For each of the user's own modules named above: its folder and a hash of its contents."""
     _file: File | None = None
 
     @field_validator("code")
@@ -49,13 +53,16 @@ class Source(Settings):
 
     @staticmethod
     def from_file(values: Mapping[str, Any], path: str | Path | None = None) -> "Source":
-        """From the settings in the checkpoint or run folder at `path`. Nothing is imported until worlds are made."""
+        """Build from the settings of the checkpoint or run folder at `path`. Imports nothing until envs are made."""
         source = Source.parse({name: value for name, value in values.items() if name in Source.model_fields})
         source._file = _file_at(path)
         return source
 
     def with_typed(self, typed: Mapping[str, Any]) -> "Source":
-        """Checked, under what the user has just given. Another environment keeps the wrappers, but not the options."""
+        """A validated copy, overridden by the settings that the user has just typed.
+
+        If they name a different environment, the wrappers are kept and the old `env_options` are dropped.
+        """
         values = self.plain()
         given = Source.parse({"env": self.env, **typed}).plain()
         typed = {name: given[name] for name in typed}
@@ -64,32 +71,35 @@ class Source(Settings):
         return Source.parse(admit(values, typed, self._file) if self._file else values)
 
     def worlds(self, count: int, seed: int | None) -> "ShardedVecEnv":
+        """A VecEnv of `count` environments."""
         env, wrapper = self._parts()
         options: dict[str, Any] = {"env_kwargs": self.env_options, "wrapper_class": wrapper, "info_keys": self.log_info}
         return make_vec_env(env, count, seed, workers=self.workers, action_repeat=self.action_repeat, **options)
 
     def one(self) -> gym.Env:
+        """A single environment, with its wrappers."""
         name, wrapper = self._parts()
         env = make_env(name, self.action_repeat, **self.env_options)
         return env if wrapper is None else wrapper(env)
 
     def _parts(self) -> tuple[str, Callable[[gym.Env], gym.Env] | None]:
+        """The environment's name, resolved to the files that `code` records, and the function that wraps it."""
         code = self.with_typed({}).code if self._file else self.code
         places = {where: Code(where, origin["folder"]).enter() for where, origin in code.items()}
 
-        def own(text: str) -> str:
+        def resolve(text: str) -> str:
             where, colon, name = text.rpartition(":")
             return places.get(where, where) + colon + name
 
         wrappers = [
-            own(entry) if isinstance(entry, str) else {own(name): options for name, options in entry.items()}
+            resolve(entry) if isinstance(entry, str) else {resolve(name): options for name, options in entry.items()}
             for entry in self.wrappers
         ]
-        return own(self.env), named_wrappers(wrappers, self.frame_stack)
+        return resolve(self.env), named_wrappers(wrappers, self.frame_stack)
 
 
 def admit_provider(values: Mapping[str, Any], path: str | Path | None = None) -> None:
-    """Before the providers in a file's settings are built: let their own modules be imported, or refuse them."""
+    """Make the providers named in a file's settings importable, or refuse them. Call this before building them."""
     named: dict[str, Any] = {}
     for setting in ("provider", "critic_provider"):
         if values.get(setting):
@@ -102,11 +112,11 @@ def _file_at(path: str | Path | None) -> File:
     return File(place.parent if place and not place.is_dir() else place)
 
 
-def is_same_name(one: str, other: str) -> bool:
+def is_same_name(first: str, second: str) -> bool:
     """Whether two names differ at most in the folder of their file."""
 
     def short(text: str) -> tuple[str, str]:
         where, _, name = text.rpartition(":")
         return PurePath(where).stem if where.endswith(".py") else where, name
 
-    return short(one) == short(other)
+    return short(first) == short(second)

@@ -1,1 +1,1 @@
-"""From names and options to environments and their wrappers."""
+"""Builds environments and their wrappers from names and options."""

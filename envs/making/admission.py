@@ -1,4 +1,4 @@
-"""Settings from a file, which may be a stranger's: each name gets its own code, and nothing else is let run."""
+"""Checks settings read from a possibly untrusted file: finds the code behind each name and refuses any other code."""
 
 import shlex
 import warnings
@@ -20,7 +20,7 @@ _KINDS = {
     "provider": "a provider",
     "critic_provider": "a provider",
 }
-_ADDED_TO_PLAY = ("render_mode", "max_episode_steps")
+_PLAYBACK_OPTIONS = ("render_mode", "max_episode_steps")
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class File:
 
     Attributes:
         run: the folder that holds the run's files, where that is known.
-        is_written: by a person, as far as can be told, and not by a run. It may also name functions that make worlds.
-        starts_anew: the settings begin a new run, which may have code that was edited since.
+        is_written: whether a person seems to have written it, not a run. It may then also name environment factories.
+        starts_anew: whether the settings start a new run, which may use code that has been edited since.
     """
 
     run: Path | None = None
@@ -39,7 +39,10 @@ class File:
 
 
 def admit(values: Mapping[str, Any], typed: Mapping[str, Any], file: File) -> dict[str, Any]:
-    """`values` with their `code` as it is here and now, or a UserError. Of them, the user has just given `typed`."""
+    """Check the names and options in `values`, and return them with `code` set to the files' current origins.
+
+    `typed` holds the settings that the user has just given, which are trusted. Raises a UserError for what is refused.
+    """
     recorded = values.get("code", {})
     origins = dict(typed.get("code", {}))
     ordered = sorted(entries(values), key=lambda entry: entry.setting not in typed)
@@ -49,12 +52,12 @@ def admit(values: Mapping[str, Any], typed: Mapping[str, Any], file: File) -> di
         if entry.where in origins:
             code: Code | None = Code(entry.where, origins[entry.where]["folder"])
         else:
-            code = Code.typed(entry.where) if is_typed else _own_code(entry, values, file)
+            code = Code.typed(entry.where) if is_typed else _recorded_code(entry, values, file)
         if entry.where and not is_typed:
             is_function = _admit_name(entry, code, values, file)
-        given = typed.get(f"{entry.setting}_options", {})
+        typed_options = typed.get(f"{entry.setting}_options", {})
         if not (is_typed and entry.setting == "wrappers"):
-            _admit_options(entry, [name for name in entry.options if name not in given], is_function, values)
+            _admit_options(entry, [name for name in entry.options if name not in typed_options], is_function, values)
         if code:
             origins.setdefault(entry.where, code.origin())
             code.enter()
@@ -65,63 +68,72 @@ def admit(values: Mapping[str, Any], typed: Mapping[str, Any], file: File) -> di
     return admitted
 
 
-def _own_code(entry: Entry, values: Mapping[str, Any], file: File) -> Code | None:
-    """The files that the run was trained on: where they were, or where they have been moved to."""
+def _recorded_code(entry: Entry, values: Mapping[str, Any], file: File) -> Code | None:
+    """Find the files that the run was trained on: where they were, or where they have been moved to."""
     origin = values.get("code", {}).get(entry.where)
-    near = Code.typed(entry.where)
+    local_code = Code.typed(entry.where)
     folders = [file.run, *file.run.parents] if file.run and entry.where else []
-    around = [code for folder in folders if (code := Code(entry.where, str(folder))).files]
+    near_run = [code for folder in folders if (code := Code(entry.where, str(folder))).files]
     remedy = f"To use the file that you mean, type it: {flag(entry.setting, values)}"
     if origin is None:
-        if near and folders and near.folder == str(Path.cwd()) and not Path(entry.where).expanduser().is_absolute():
-            doubt = f"This run does not record which {entry.where} it was trained on"
-            if around and around[0].digest != near.digest:
-                raise UserError(f"{doubt}, and there is another in {around[0].folder}.\n{remedy}")
-            if not around and not _is_known(entry, near):
-                warnings.warn(f"{doubt}. Taking the one in {near.folder}.", stacklevel=2)
-        return near
-    first = Code(entry.where, origin["folder"])
-    # What lies around a run may have been downloaded with it.
-    for code in filter(None, (first, near, *(code for code in around if _is_known(entry, code)))):
+        if (
+            local_code
+            and folders
+            and local_code.folder == str(Path.cwd())
+            and not Path(entry.where).expanduser().is_absolute()
+        ):
+            unrecorded = f"This run does not record which {entry.where} it was trained on"
+            if near_run and near_run[0].digest != local_code.digest:
+                raise UserError(f"{unrecorded}, and there is another in {near_run[0].folder}.\n{remedy}")
+            if not near_run and not _was_typed(entry, local_code):
+                warnings.warn(f"{unrecorded}. Taking the one in {local_code.folder}.", stacklevel=2)
+        return local_code
+    at_origin = Code(entry.where, origin["folder"])
+    # Files near a run may have been downloaded with it, so they count only if the user has typed them before.
+    for code in filter(None, (at_origin, local_code, *(code for code in near_run if _was_typed(entry, code)))):
         if code.files and code.digest == origin["sha256"]:
             return code
-    if not first.files:
-        if near is None and not entry.where.endswith(".py") and Outline().find(entry.where):
-            warnings.warn(f"{entry.where} is no longer in {first.folder}. Taking the installed one.", stacklevel=2)
+    if not at_origin.files:
+        if local_code is None and not entry.where.endswith(".py") and Outline().find(entry.where):
+            warnings.warn(f"{entry.where} is no longer in {at_origin.folder}. Taking the installed one.", stacklevel=2)
             return None
         raise UserError(
-            f"This run's {entry.where} is no longer in {first.folder}, and no other is known to be it.\n{remedy}"
+            f"This run's {entry.where} is no longer in {at_origin.folder}, and no other is known to be it.\n{remedy}"
         )
-    changed = f"{first.files['']}, or a file that it imports, has changed since the run was trained"
-    if not is_kept("edit", origin, first.digest):
+    changed = f"{at_origin.files['']}, or a file that it imports, has changed since the run was trained"
+    if not is_kept("edit", origin, at_origin.digest):
         require(file.starts_anew, f"{changed}.\n{remedy}")
         warnings.warn(f"{changed}. The new run takes it as it is now.", stacklevel=2)
-    return first
+    return at_origin
 
 
 def _admit_name(entry: Entry, code: Code | None, values: Mapping[str, Any], file: File) -> bool:
-    """Whether it is let through only for having been typed once, and may be any function of any package."""
-    if code and _is_known(entry, code):
+    """Raise a UserError unless the entry's name may be loaded.
+
+    Returns True if it is allowed only because the user once typed it, and so may be any function of any package.
+    """
+    if code and _was_typed(entry, code):
         return False
-    is_here = code or Outline().find(entry.where) or Outline().is_loaded(entry.where)
-    require(is_here, f"Cannot load {entry.text!r:.200}: there is no module or file {entry.where!r:.200} here.")
+    exists = code or Outline().find(entry.where) or Outline().is_loaded(entry.where)
+    require(exists, f"Cannot load {entry.text!r:.200}: there is no module or file {entry.where!r:.200} here.")
     remedy = f"If you trust it, type it: {flag(entry.setting, values)}"
     if entry.setting == "env":
         remedy += f" (in Python, TRPO.load(path, env={entry.text!r}))"
-    came_with_it = code and file.run and any(path.is_relative_to(file.run) for path in code.files.values())
-    require(not came_with_it, f"{entry.where!r} lies among the run's own files, so it was not run.\n{remedy}")
+    is_inside_run = code and file.run and any(path.is_relative_to(file.run) for path in code.files.values())
+    require(not is_inside_run, f"{entry.where!r} lies among the run's own files, so it was not run.\n{remedy}")
     if is_class_or_id(entry, code) or (file.is_written and is_maker(entry, code)):
         return False
     require(
-        _is_known(entry, code),
+        _was_typed(entry, code),
         f"A file names {entry.text!r:.200}, which is not {_KINDS[entry.setting]}, so it was not run.\n{remedy}",
     )
     return True
 
 
 def _admit_options(entry: Entry, names: list[Any], of_a_function: bool, values: Mapping[str, Any]) -> None:
+    """Raise a UserError for an option that could run code or write files, unless the user has typed it before."""
     for name in names:
-        is_plain = (not of_a_function or name in _ADDED_TO_PLAY) and is_plain_option(entry, name)
+        is_plain = (not of_a_function or name in _PLAYBACK_OPTIONS) and is_plain_option(entry, name)
         if not is_plain and not is_kept(*entry.option_fact(name)):
             pair = shlex.join(
                 [f"--{entry.setting.replace('_', '-')}-options", f"{name}={as_text(entry.options[name])}"]
@@ -132,5 +144,6 @@ def _admit_options(entry: Entry, names: list[Any], of_a_function: bool, values: 
             )
 
 
-def _is_known(entry: Entry, code: Code | None) -> bool:
+def _was_typed(entry: Entry, code: Code | None) -> bool:
+    """Whether the user has typed this name, for this code, before."""
     return any(is_kept(*fact) for fact in entry.facts(code))

@@ -1,4 +1,4 @@
-"""The names among a run's settings, and the recording of which files they meant when the user gave them."""
+"""The importable names in a run's settings, and the record of which files they meant when the user typed them."""
 
 import json
 import shlex
@@ -21,6 +21,7 @@ class Entry:
 
     @property
     def where(self) -> str:
+        """The module or file before the colon. Empty for a plain id."""
         return self.text.rpartition(":")[0]
 
     @property
@@ -28,18 +29,19 @@ class Entry:
         return self.text.rpartition(":")[2]
 
     def facts(self, code: Code | None) -> list[tuple[Any, ...]]:
-        """What is kept of a name that was typed. A file is known again after a move, or after an edit."""
+        """The records that mark this name as typed by the user. One survives a move of its file, the other an edit."""
         if code is None:
             return [(self.setting, self.text)]
         place = str(code.files.get("")), [str(root) for root in code.outline.roots]
         return [(self.setting, self.name, code.digest), (self.setting, self.name, place)]
 
     def option_fact(self, name: Any) -> tuple[Any, ...]:
+        """The record that marks this option and its value as typed by the user."""
         return self.setting, self.name, name, self.options[name]
 
 
 def entries(values: Mapping[str, Any]) -> Iterator[Entry]:
-    """Of settings that have been validated."""
+    """Every environment, provider and wrapper that validated settings name."""
     for setting in ("env", "provider", "critic_provider"):
         if values.get(setting) is not None:
             yield Entry(setting, values[setting], values.get(f"{setting}_options", {}))
@@ -49,15 +51,19 @@ def entries(values: Mapping[str, Any]) -> Iterator[Entry]:
 
 
 def code_of(entry: Entry, values: Mapping[str, Any]) -> Code | None:
+    """The user's files behind an entry: from their recorded folder, or else as found from the working directory."""
     origin = values.get("code", {}).get(entry.where)
     return Code(entry.where, origin["folder"]) if origin else Code.typed(entry.where)
 
 
 def pinned(values: Mapping[str, Any]) -> dict[str, Any]:
-    """With the origin of each of the user's own files in `code`. One that it lacks is taken as seen from here."""
-    known = values.get("code", {})
+    """A copy of the settings whose `code` has the origin of each of the user's files.
+
+    An origin that is not yet recorded is resolved from the working directory.
+    """
+    recorded = values.get("code", {})
     origins = {
-        entry.where: known.get(entry.where) or code.origin()
+        entry.where: recorded.get(entry.where) or code.origin()
         for entry in entries(values)
         if (code := code_of(entry, values))
     }
@@ -65,7 +71,7 @@ def pinned(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def remember(values: Mapping[str, Any]) -> None:
-    """Let files name from now on what these settings name."""
+    """Record these names and options as trusted, so that files may use them from now on."""
     for entry in entries(values):
         for fact in entry.facts(code_of(entry, values)) if entry.where else ():
             typed.keep(*fact)
@@ -81,7 +87,7 @@ def require_unchanged(values: Mapping[str, Any]) -> None:
 
 
 def flag(setting: str, values: Mapping[str, Any]) -> str:
-    """How the user types this setting's present value."""
+    """The command-line flag that gives this setting its current value."""
     items = values[setting] if setting == "wrappers" else [values[setting]]
     return shlex.join(
         [f"--{setting.replace('_', '-')}", *(item if isinstance(item, str) else as_text(item) for item in items)]
@@ -89,9 +95,10 @@ def flag(setting: str, values: Mapping[str, Any]) -> str:
 
 
 def as_text(value: Any) -> str:
-    """On one line, as YAML reads it."""
+    """Format a value as one line of YAML."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{as_text(key)}: {as_text(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return "!!python/tuple " * isinstance(value, tuple) + "[" + ", ".join(map(as_text, value)) + "]"
+        tag = "!!python/tuple " if isinstance(value, tuple) else ""
+        return tag + "[" + ", ".join(map(as_text, value)) + "]"
     return json.dumps(value, default=repr)

@@ -1,4 +1,4 @@
-"""From an id, a name, a function, a class or an instance to the making of its worlds."""
+"""Turns an id, a name, a function, a class or an instance into a factory of `Worlds`."""
 
 import dataclasses
 import importlib.util
@@ -31,11 +31,11 @@ _REFERENCE_PACKAGE = "pybullet_envs_gymnasium"
 
 @dataclass(frozen=True)
 class Source:
-    """What makes worlds, in this process or another.
+    """A picklable factory of environments, which can be called in this process or in a worker.
 
     Attributes:
-        kind: `create` is a class of `Worlds`; a function of `num_envs`; or anything else, which shows what it is
-            only by what it returns.
+        kind: what `create` is: "worlds" for a subclass of `Worlds`, "vector" for a function of `num_envs`, and
+            "other" for anything else, whose kind shows only in what it returns.
         limit, render_mode: options that `create` does not take, and that are applied to what it returns.
         is_gymnasiums: whether it makes one of Gymnasium's own environments, which needs no scope.
     """
@@ -51,41 +51,46 @@ class Source:
     action_repeat: int = 1
 
     def __call__(self, count: int, seeds: Sequence[int | None] = ()) -> Worlds:
-        """`count` worlds, unless it makes a batch whose size is its own."""
+        """Make `count` environments, unless `create` returns a batch that fixes its own size."""
         seeds = seeds or [None] * count
         if self.kind != "other" and self.wrapper is None:
             with self._scope(seeds[0]) as scope:
-                made = self._make(count, seeds[0])
-                if self._stays_a_batch(made):
-                    made._scope = scope
-                    return made
-                made.close()
+                created = self._make(count, seeds[0])
+                if self._stays_a_batch(created):
+                    created._scope = scope
+                    return created
+                created.close()
         envs: list[Isolated] = []
         with ExitStack() as on_failure:
             for seed in seeds:
                 with self._scope(seed) as scope:
-                    made = self._make(1, seed)
-                    if self._stays_a_batch(made) and self.kind == "other":
-                        made._scope = scope
-                        made._is_whole = True
-                        return made
-                    envs.append(Isolated(self._dress(made), scope))
+                    created = self._make(1, seed)
+                    if self._stays_a_batch(created) and self.kind == "other":
+                        created._scope = scope
+                        created._is_whole = True
+                        return created
+                    envs.append(Isolated(self._wrap(created), scope))
                 on_failure.callback(envs[-1].close)
             on_failure.pop_all()
         return GymWorlds(envs)
 
     def single(self) -> gym.Env:
+        """Make one isolated environment, with its wrappers."""
         with self._scope(None) as scope:
-            return Isolated(self._dress(self._make(1, None)), scope)
+            return Isolated(self._wrap(self._make(1, None)), scope)
 
-    def _stays_a_batch(self, made: gym.Env | Worlds) -> TypeGuard[Worlds]:
-        """A vector environment keeps its own count of episodes, which discarded steps of a repeat would spoil."""
-        can_repeat = self.action_repeat == 1 or not isinstance(made, VectorWorlds)
-        return isinstance(made, Worlds) and self.wrapper is None and can_repeat
+    def _stays_a_batch(self, created: gym.Env | Worlds) -> TypeGuard[Worlds]:
+        """Whether `created` is a batch that can be used as it is, without wrapping single environments.
 
-    def _code(self) -> list[Any]:
+        A vector environment cannot repeat actions as a batch: the discarded steps would spoil its episode counts.
+        """
+        can_repeat = self.action_repeat == 1 or not isinstance(created, VectorWorlds)
+        return isinstance(created, Worlds) and self.wrapper is None and can_repeat
+
+    def _callables(self) -> list[Any]:
+        """The functions and classes that making an environment may run."""
         parts = [self.create, self.wrapper, *self.options.values()]
-        for part in parts:  # which grows
+        for part in parts:  # the list grows during the loop
             if isinstance(part, partial):
                 parts += [part.func, *part.args]
             elif isinstance(part, EnvSpec):
@@ -98,7 +103,7 @@ class Source:
         with scope:
             if scope.is_needed and "pybullet" in sys.modules:
                 scope.clients.begin()
-                scope.read(*self._code())
+                scope.read(*self._callables())
             yield scope
 
     def _make(self, count: int, seed: int | None) -> gym.Env | Worlds:
@@ -107,7 +112,7 @@ class Source:
             seeded = {"seed": seed % 2**30} if seed is not None and "seed" in _parameters(create) else {}
             create = partial(create, num_envs=count, **seeded)
         try:
-            made = create(**self.options)
+            created = create(**self.options)
         except (ImportError, gym.error.DependencyNotInstalled) as error:
             raise UserError(f"Cannot load the environment {self.name!r}: {error}") from error
         except (LookupError, TypeError, ValueError) as error:
@@ -116,38 +121,39 @@ class Source:
                 raise
             raise UserError(f"{self.name} cannot be made with the options {chosen}: {error!r}") from error
         require(
-            isinstance(made, gym.Env | VectorEnv | Worlds),
-            f"{self.name} must give a gymnasium.Env, a gymnasium VectorEnv or curvrl's Worlds, not {made!r:.80}.",
+            isinstance(created, gym.Env | VectorEnv | Worlds),
+            f"{self.name} must give a gymnasium.Env, a gymnasium VectorEnv or curvrl's Worlds, not {created!r:.80}.",
         )
-        if self.render_mode is not None and made.render_mode != self.render_mode:
+        if self.render_mode is not None and created.render_mode != self.render_mode:
             require(
-                self.render_mode == "rgb_array" and "rgb_array" in made.metadata.get("render_modes", ()),
+                self.render_mode == "rgb_array" and "rgb_array" in created.metadata.get("render_modes", ()),
                 f"{self.name} takes no render_mode, so it cannot be shown as {self.render_mode!r}.",
             )
-            getattr(made, "unwrapped", made).render_mode = self.render_mode
-        return VectorWorlds(made) if isinstance(made, VectorEnv) else made
+            getattr(created, "unwrapped", created).render_mode = self.render_mode
+        return VectorWorlds(created) if isinstance(created, VectorEnv) else created
 
-    def _dress(self, made: gym.Env | Worlds) -> gym.Env:
-        if isinstance(made, Worlds):
+    def _wrap(self, created: gym.Env | Worlds) -> gym.Env:
+        """Apply the time limit, the action repeat and the user's wrapper to a single environment."""
+        if isinstance(created, Worlds):
             require(
-                made.count == 1 or self.wrapper is None,
-                f"A wrapper takes one world, but {self.name} makes {made.count} at once. "
+                created.count == 1 or self.wrapper is None,
+                f"A wrapper takes one environment, but {self.name} makes {created.count} at once. "
                 "Wrap them where they are made, or make them in a function of num_envs.",
             )
             require(
-                made.count == 1 or self.action_repeat == 1 or not isinstance(made, VectorWorlds),
-                f"action_repeat takes one environment at a time, but {self.name} makes {made.count} at once. "
+                created.count == 1 or self.action_repeat == 1 or not isinstance(created, VectorWorlds),
+                f"action_repeat takes one environment at a time, but {self.name} makes {created.count} at once. "
                 "Make them in a function of num_envs.",
             )
-            made = WorldView(made)
-        env = made if self.limit is None else with_time_limit(made, self.limit)
+            created = WorldView(created)
+        env = created if self.limit is None else with_time_limit(created, self.limit)
         if self.action_repeat > 1:
             env = ActionRepeat(env, self.action_repeat)
         return env if self.wrapper is None else wrapped(env, self.wrapper)
 
 
 def find_source(env: Any, options: dict[str, Any]) -> Source:
-    """Refuses unknown names and options."""
+    """Resolve `env` and its options to a `Source`. Raises a UserError for an unknown name or option."""
     limit = options.get("max_episode_steps")
     require(
         limit is None or (isinstance(limit, int | np.integer) and (limit >= 1 or limit == -1)),
@@ -163,35 +169,38 @@ def find_source(env: Any, options: dict[str, Any]) -> Source:
     if isinstance(env, str) and env in ROBOTS:
         from curvrl.envs.robots.locomotion import LocomotionWorlds
 
-        options = _drawable(LocomotionWorlds, options)
+        options = _with_render_mode(LocomotionWorlds, options)
         return _from_function(name, partial(LocomotionWorlds, ROBOTS[env]), options, "worlds")
-    found = _look_up(env) if isinstance(env, str) else env
-    if isinstance(found, EnvSpec):
-        return _from_spec(found, options)
-    inner = found.func if isinstance(found, partial) else found
+    target = _look_up(env) if isinstance(env, str) else env
+    if isinstance(target, EnvSpec):
+        return _from_spec(target, options)
+    inner = target.func if isinstance(target, partial) else target
     if inspect.isclass(inner) and issubclass(inner, Worlds):
         missing = ", ".join(sorted(inner.__abstractmethods__))
         require(not missing, f"{name} must define: {missing}.")
-        return _from_function(name, found, _drawable(found, options), "worlds")
-    is_vector = "num_envs" in _parameters(found) and not (inspect.isclass(inner) and issubclass(inner, gym.Env))
-    options = _drawable(found, options) if isinstance(env, str) else options
-    return _from_function(name, found, options, "vector" if is_vector else "other")
+        return _from_function(name, target, _with_render_mode(target, options), "worlds")
+    is_vector = "num_envs" in _parameters(target) and not (inspect.isclass(inner) and issubclass(inner, gym.Env))
+    options = _with_render_mode(target, options) if isinstance(env, str) else options
+    return _from_function(name, target, options, "vector" if is_vector else "other")
 
 
 def _from_function(name: str, create: Any, options: dict[str, Any], kind: Any) -> Source:
     options = dict(options)
     parameters = _parameters(create)
     limit = None if "max_episode_steps" in parameters else options.pop("max_episode_steps", None)
-    takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if takes_any and limit is not None and kind != "vector":
-        create = partial(_offering_limit, create, limit)
+        create = partial(_create_with_limit, create, limit)
     render_mode = None if takes_any or "render_mode" in parameters else options.pop("render_mode", None)
     require_keywords(f"option of {name}", options, create)
     return Source(name, create, kind, options, None if limit == -1 else limit, render_mode)
 
 
-def _offering_limit(create: Callable[..., Any], limit: int, /, *count: int, **options: Any) -> Any:
-    """What takes any keywords may hand them on, as to `gym.make`, where the limit can also lengthen the episodes."""
+def _create_with_limit(create: Callable[..., Any], limit: int, /, *count: int, **options: Any) -> Any:
+    """Call `create` with `max_episode_steps`, or without it if that is refused.
+
+    A function that takes any keywords may pass them to `gym.make`, where the limit can also lengthen the episodes.
+    """
     try:
         return create(*count, max_episode_steps=limit, **options)
     except TypeError as error:
@@ -203,7 +212,7 @@ def _offering_limit(create: Callable[..., Any], limit: int, /, *count: int, **op
 def _from_spec(spec: EnvSpec, options: dict[str, Any]) -> Source:
     entry = spec.entry_point or spec.vector_entry_point
     require(entry is not None, f"The environment {spec.id!r} was registered without an entry point.")
-    try:  # workers never run the user's script, so a class defined there has to travel by value
+    try:  # workers never run the user's script, so a class defined there is pickled by value
         with nullcontext() if _is_gymnasiums(entry) else routing():
             creator: Any = load_env_creator(entry) if isinstance(entry, str) else entry
     except (ImportError, AttributeError, gym.error.DependencyNotInstalled) as error:
@@ -214,7 +223,7 @@ def _from_spec(spec: EnvSpec, options: dict[str, Any]) -> Source:
     require_keywords(f"option of {spec.id}", options.keys() - {"max_episode_steps"}, creator)
     # The shard checks shapes and the order of calls itself.
     bare = dataclasses.replace(spec, entry_point=creator, disable_env_checker=True, order_enforce=False)
-    drawable = options if "render_mode" in spec.kwargs else _drawable(creator, options, spec.kwargs)
+    drawable = options if "render_mode" in spec.kwargs else _with_render_mode(creator, options, spec.kwargs)
     is_gymnasiums = _is_gymnasiums(entry) and not spec.additional_wrappers
     return Source(spec.id, partial(_make, bare, options), "other", drawable, is_gymnasiums=is_gymnasiums)
 
@@ -223,14 +232,15 @@ def _is_gymnasiums(entry: Any) -> bool:
     return isinstance(entry, str) and entry.startswith("gymnasium.")
 
 
-def _make(spec: EnvSpec, chosen: dict[str, Any], /, **options: Any) -> gym.Env:
+def _make(spec: EnvSpec, user_options: dict[str, Any], /, **options: Any) -> gym.Env:
+    """Call `gym.make`. If it refuses the options that were added for rendering, retry with only the user's."""
     make: Any = _make_bullet if "BulletEnv" in spec.id else gym.make
     try:
         return make(spec, **options)
     except TypeError:
-        if options.keys() == chosen.keys():
+        if options.keys() == user_options.keys():
             raise
-        return make(spec, **chosen)  # it passed render_mode on to something that takes none
+        return make(spec, **user_options)  # it passed render_mode on to something that takes none
 
 
 def _make_bullet(spec: EnvSpec, **options: Any) -> gym.Env:
@@ -242,16 +252,23 @@ def _make_bullet(spec: EnvSpec, **options: Any) -> gym.Env:
     return env
 
 
-def _drawable(creator: Any, options: dict[str, Any], registered: dict[str, Any] | None = None) -> dict[str, Any]:
+def _with_render_mode(
+    creator: Any, options: dict[str, Any], registered: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """The options, with `rgb_array` as the render mode where the class has it and they name none."""
     metadata = getattr(creator, "metadata", None)
-    takes_mode = any(own.name == "render_mode" or own.kind is own.VAR_KEYWORD for own in _parameters(creator).values())
+    takes_mode = any(
+        parameter.name == "render_mode" or parameter.kind is parameter.VAR_KEYWORD
+        for parameter in _parameters(creator).values()
+    )
     if "render_mode" in options or not (takes_mode and isinstance(metadata, dict)):
         return options
     if "rgb_array" not in metadata.get("render_modes", ()):
         return options
-    unwatched = metadata.get("curvrl_unwatched_options", {})  # what keeps it the task that it is without a mode
-    return {"render_mode": "rgb_array"} | {k: v for k, v in unwatched.items() if k not in (registered or ())} | options
+    # These options keep the task the same as it is without a render mode.
+    headless_options = metadata.get("curvrl_unwatched_options", {})
+    defaults = {name: value for name, value in headless_options.items() if name not in (registered or ())}
+    return {"render_mode": "rgb_array"} | defaults | options
 
 
 def _look_up(text: str) -> Any:
@@ -265,8 +282,8 @@ def _look_up(text: str) -> Any:
     if where:
         with routing():  # so that what it imports from PyBullet is routed
             module = load_module(where, f"the environment {text!r}")
-    if found := gym.registry.get(name) or (module and find_callable(module, name)):
-        return found
+    if target := gym.registry.get(name) or (module and find_callable(module, name)):
+        return target
     error = unknown_name("environment", name, [*(callables(module) if module else ()), *ROBOTS, *gym.registry])
     if "BulletEnv" in name and not has_reference:
         raise UserError(f"{error}. The other PyBullet tasks need: pip install pybullet-envs-gymnasium")

@@ -1,4 +1,4 @@
-"""What `module:name` and `file.py:name` refer to, and the ids that a worker must be told of."""
+"""Loads what `module:name` and `file.py:name` refer to, and sends Gymnasium's registry to workers."""
 
 import dataclasses
 import hashlib
@@ -34,10 +34,11 @@ def load_module(name: str, purpose: str) -> ModuleType:
 
 
 def find_callable(module: ModuleType, name: str) -> Any:
-    found: Any = module
+    """The callable at the dotted `name` in `module`, or None."""
+    target: Any = module
     for part in name.split("."):
-        found = getattr(found, part, None)
-    return found if callable(found) else None
+        target = getattr(target, part, None)
+    return target if callable(target) else None
 
 
 def callables(module: ModuleType) -> list[str]:
@@ -51,10 +52,14 @@ def _load_file(path: Path) -> ModuleType:
         sys.path.append(str(path.parent))  # for its neighbours, and for workers; last, so that it hides nothing
     importlib.invalidate_caches()
     with suppress(ValueError):  # a loaded module that has no spec
-        known = None if "." in path.stem else importlib.util.find_spec(path.stem)
-        if known is not None and known.origin is not None and Path(known.origin).resolve() == path:
+        existing_spec = None if "." in path.stem else importlib.util.find_spec(path.stem)
+        if (
+            existing_spec is not None
+            and existing_spec.origin is not None
+            and Path(existing_spec.origin).resolve() == path
+        ):
             return importlib.import_module(path.stem)
-    # Another module has its name. Workers cannot import it under a made-up one, so its contents travel by value.
+    # Another module has its name. Workers cannot import it under a made-up one, so it is pickled by value.
     name = "curvrl_file_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
     if name not in sys.modules:
         spec: Any = importlib.util.spec_from_file_location(name, path)
@@ -92,28 +97,30 @@ def portable_registry() -> list[EnvSpec]:
     """Gymnasium's registry, in a form that another process can read without importing anything."""
     specs = []
     for spec in gym.registry.values():
-        with suppress(Exception):  # an id that cannot travel matters only if it is used, and is then unknown
+        with suppress(Exception):  # an id that cannot be pickled is left out, and is unknown in workers
             try:
                 json.dumps(spec.kwargs)
-                plain = spec.kwargs
-                other = {}
+                json_kwargs = spec.kwargs
+                pickled_kwargs = {}
             except TypeError:
-                plain = {}
-                other = spec.kwargs
+                json_kwargs = {}
+                pickled_kwargs = spec.kwargs
             changes: dict[str, Any] = {
-                field: _Packed(creator, other)
+                field: _Packed(creator, pickled_kwargs)
                 for field in ("entry_point", "vector_entry_point")
-                if (creator := getattr(spec, field)) and (other or callable(creator) or _is_local(creator))
+                if (creator := getattr(spec, field)) and (pickled_kwargs or callable(creator) or _is_local(creator))
             }
-            specs.append(dataclasses.replace(spec, kwargs=plain, **changes))
+            specs.append(dataclasses.replace(spec, kwargs=json_kwargs, **changes))
     return specs
 
 
 def adopt_registry(specs: list[EnvSpec]) -> None:
+    """In a worker: add the specs from `portable_registry` to Gymnasium's registry."""
     gym.registry.update({spec.id: spec for spec in specs})
     warnings.filterwarnings("ignore", ".*Overriding environment")  # importing their modules registers them again
 
 
 def _is_local(creator: Any) -> bool:
+    """Whether an entry point names a module that workers cannot import, so that it must be pickled by value."""
     by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
     return isinstance(creator, str) and creator.partition(":")[0] in by_value

@@ -1,4 +1,4 @@
-"""The user's own Python files behind a name: where they lie, what they hold, and how they come before others."""
+"""The user's Python files behind a name: their location, a hash of their contents, and their import priority."""
 
 import ast
 import hashlib
@@ -13,24 +13,25 @@ from typing import Any
 from curvrl.common.outline import UNREADABLE, Outline, importable, is_installed, parse, with_packages
 from curvrl.errors import UserError, require
 
-#: On a cluster's node: the copies that stand for the files and folders of the machine that started the run.
+#: On a cluster node: maps paths on the machine that started the run to their local copies.
 STAND_INS: dict[str, Path] = {}
 
 
 def here(path: str) -> Path:
+    """The local path for `path`: its copy on a cluster node, otherwise itself."""
     return STAND_INS.get(path, Path(path))
 
 
 @dataclass(frozen=True)
 class Code:
-    """The file or module `where`, which stands before a name's colon, as it is seen from `folder`."""
+    """The user's file or module `where` (the part of a name before the colon), resolved from `folder`."""
 
     where: str
     folder: str
 
     @staticmethod
     def typed(where: str) -> "Code | None":
-        """As it is seen from here. None for what is installed, or is nowhere."""
+        """Resolve `where` from the working directory and `sys.path`. None if it is installed or is not found."""
         if where.endswith(".py"):
             code = Code(where, str(Path.cwd()))
         elif where.partition(".")[0].isidentifier() and (top := importable(where.partition(".")[0])):
@@ -41,7 +42,7 @@ class Code:
 
     @cached_property
     def module(self) -> str:
-        """For `outline`."""
+        """The module's name or the file's absolute path, as `Outline` takes it."""
         if not self.where.endswith(".py"):
             return self.where
         try:
@@ -56,26 +57,26 @@ class Code:
 
     @cached_property
     def files(self) -> dict[str, Path]:
-        """Its own file, under "", and by their names the modules in its folders that it imports, however indirectly."""
-        own = self.outline.find(self.module)
-        if own is None or not (self.where.endswith(".py") or self._is_own(self.where)):
+        """The main file under the key "", and by module name the user's files that it imports, even indirectly."""
+        main_file = self.outline.find(self.module)
+        if main_file is None or not (self.where.endswith(".py") or self._is_user_module(self.where)):
             return {}
-        files = {"": own}
-        seen = {self.module}
+        files = {"": main_file}
+        visited = {self.module}
         waiting = [
             *self.outline.imports(self.module),
             *([] if self.where.endswith(".py") else with_packages(self.where)),
         ]
         for name in waiting:
-            if name not in seen and (path := self._is_own(name) and self.outline.find(name)):
+            if name not in visited and (path := self._is_user_module(name) and self.outline.find(name)):
                 files[name] = path
                 waiting += self.outline.imports(name)
-            seen.add(name)
+            visited.add(name)
         return files
 
     @cached_property
     def digest(self) -> str:
-        """Of what the files say: comments, layout and line ends do not count."""
+        """A SHA-256 of the files' syntax trees, so that comments, layout and line ends do not count."""
         shapes = [(name, _contents(path)) for name, path in sorted(self.files.items()) if path.is_file()]
         return hashlib.sha256(repr(shapes).encode()).hexdigest()
 
@@ -83,39 +84,47 @@ class Code:
         return {"folder": self.folder, "sha256": self.digest}
 
     def enter(self) -> str:
-        """Have imports find these files and no others of their names, here and in workers. Gives what to load."""
+        """Adjust `sys.path` so that imports find these files and no namesakes, here and in workers.
+
+        Returns the module name or path to load.
+        """
         require(self.files, f"There is no {self.where} in {self.folder}.")
         is_file = self.where.endswith(".py")
-        own = self.files[""]
-        tops = {name.partition(".")[0] for name in (*self.files, "" if is_file else self.where)} - {""}
-        places = {top: path for top in tops if (path := self.outline.find(top))}
-        if is_file and own.stem.isidentifier():
-            places.setdefault(own.stem, own)
+        main_file = self.files[""]
+        top_names = {name.partition(".")[0] for name in (*self.files, "" if is_file else self.where)} - {""}
+        places = {top: path for top in top_names if (path := self.outline.find(top))}
+        if is_file and main_file.stem.isidentifier():
+            places.setdefault(main_file.stem, main_file)
         for top, path in places.items():
             if (root := str(_root(path))) not in sys.path:
                 sys.path.append(root)  # last, so that it hides nothing but what has to be hidden
             importlib.invalidate_caches()
-            if (other := importable(top)) not in (None, path) and top not in sys.modules and not is_installed(other):
+            if (
+                (namesake := importable(top)) not in (None, path)
+                and top not in sys.modules
+                and not is_installed(namesake)
+            ):
                 sys.path.insert(0, root)
             if importable(top) != path and path.is_file():
                 is_file = True
                 require(
-                    path == own and own.stem != "__init__",
+                    path == main_file and main_file.stem != "__init__",
                     f"{self.where} needs {path}, but another {top} is imported already. Start Python afresh.",
                 )
-        return str(own) if is_file else self.where
+        return str(main_file) if is_file else self.where
 
-    def _is_own(self, module: str) -> bool:
+    def _is_user_module(self, module: str) -> bool:
         top = self.outline.find(module.partition(".")[0])
         return top is not None and not is_installed(top) and _root(top) in self.outline.roots
 
 
 def _root(top: Path) -> Path:
-    """The folder from which a module or package of one word is imported."""
+    """The folder from which a top-level module or package is imported."""
     return top.parents[1] if top.stem == "__init__" else top.parent
 
 
 def _contents(path: Path) -> Any:
+    """What is hashed of a file: its syntax tree, or its bytes if it cannot be parsed."""
     with suppress(RecursionError):
         if (tree := parse(path)) is not UNREADABLE:
             return _shape(tree)

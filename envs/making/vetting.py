@@ -83,10 +83,10 @@ def _is_its_own(meaning: Any, module: str) -> bool:
 
 def _registers(outline: Outline, module: str) -> bool:
     """Whether it, or a module of its package that it imports, calls Gymnasium's `register`."""
-    for own in _reached(outline, module, within=_top(module)):
-        calls = (node.func for node in ast.walk(outline.tree(own)) if isinstance(node, ast.Call))
+    for reached_module in _reached(outline, module, within=_top(module)):
+        calls = (node.func for node in ast.walk(outline.tree(reached_module)) if isinstance(node, ast.Call))
         names = {getattr(called, "attr", getattr(called, "id", "")) for called in calls}
-        if names & {"register", "register_envs"} and "gymnasium" in outline.imports(own):
+        if names & {"register", "register_envs"} and "gymnasium" in outline.imports(reached_module):
             return True
     return False
 
@@ -98,9 +98,9 @@ def _is_about_environments(outline: Outline, module: str) -> bool:
 def _reached(outline: Outline, module: str, within: str | None = None) -> Iterator[str]:
     """It, and the modules that it imports, the nearest first. Python's own are never about environments."""
     found = [module]
-    for own in found:
-        yield own
-        for name in outline.imports(own) if len(found) < _MOST_MODULES else ():
+    for current in found:
+        yield current
+        for name in outline.imports(current) if len(found) < _MOST_MODULES else ():
             is_near = within in (None, _top(name)) and _top(name) not in sys.stdlib_module_names
             if is_near and name not in found and outline.find(name):
                 found.append(name)
@@ -115,7 +115,7 @@ def _names_code(text: str) -> bool:
     module, _, name = where.partition(".")
     if not re.fullmatch(r"\w+(\.\w+){1,10}", where):
         return False
-    return any(isinstance(own, Definition) or callable(own) for own in outline.meanings(module, name))
+    return any(isinstance(meaning, Definition) or callable(meaning) for meaning in outline.meanings(module, name))
 
 
 def _texts(value: Any) -> Iterator[str]:

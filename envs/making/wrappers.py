@@ -1,4 +1,4 @@
-"""Wrappers that are named in plain data, and the stacking of observations."""
+"""Wrappers given by name in the settings, and frame stacking."""
 
 import inspect
 from collections import deque
@@ -26,7 +26,7 @@ def named_wrappers(
 
     Args:
         entries: each `"module:Class"` or `{"module:Class": {arguments}}`, the innermost first.
-        frame_stack: how many of the latest observations are shown, after the other wrappers.
+        frame_stack: how many of the latest observations are stacked, after the other wrappers.
     """
     require(isinstance(entries, list | tuple), f"The wrappers must be a list, not {entries!r:.80}.")
     require(
@@ -40,7 +40,11 @@ def named_wrappers(
 
 
 def _find(entry: Any) -> _Wrapper:
-    name, arguments = next(iter(entry.items())) if isinstance(entry, Mapping) and len(entry) == 1 else (entry, None)
+    """Resolve one entry to (name, wrapper, arguments), and check the arguments against the wrapper's signature."""
+    name: Any = entry
+    arguments: Any = None
+    if isinstance(entry, Mapping) and len(entry) == 1:
+        name, arguments = next(iter(entry.items()))
     require(
         isinstance(name, str) and ":" in name and isinstance(arguments, Mapping | None),
         f"A wrapper is written module:Class, or {{module:Class: {{argument: value}}}}, not {entry!r:.80}.",
@@ -73,7 +77,7 @@ def _apply(wrappers: list[_Wrapper], env: gym.Env) -> gym.Env:
 
 
 class FrameStack(gym.Wrapper):
-    """Shows the last `count` observations, oldest first: along an image's channels, and otherwise the last axis.
+    """Stacks the last `count` observations, oldest first: along an image's channels, and otherwise the last axis.
 
     An episode starts with copies of its first observation.
     """
@@ -86,25 +90,26 @@ class FrameStack(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> Start:
         observation, info = self.env.reset(seed=seed, options=options)
-        return self._show(observation, self._count), info
+        return self._push(observation, self._count), info
 
     def step(self, action: Any) -> Any:
         observation, *rest = self.env.step(action)
-        return self._show(observation, 1), *rest
+        return self._push(observation, 1), *rest
 
-    def _show(self, observation: Any, times: int) -> Any:
+    def _push(self, observation: Any, times: int) -> Any:
+        """Append an observation `times` times, and return the stack."""
         space = self.env.observation_space
-        self._frames.extend([row(stack(space, [observation], 1), 0)] * times)  # a copy: it may reuse its array
+        self._frames.extend([row(stack(space, [observation], 1), 0)] * times)  # a copy: the env may reuse its array
         return _joined(space, self._frames)
 
 
 def _joined(space: Any, frames: Any) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: _joined(part, [frame[key] for frame in frames]) for key, part in space.items()}
-    is_picture = isinstance(space, spaces.Box) and space.dtype == np.uint8
-    if not space.shape or (is_picture and len(space.shape) == 2):
+    is_image = isinstance(space, spaces.Box) and space.dtype == np.uint8
+    if not space.shape or (is_image and len(space.shape) == 2):
         return np.stack(frames, axis=-1)
-    has_channels_first = is_picture and len(space.shape) == 3 and np.argmin(space.shape) == 0  # as SB3 guesses
+    has_channels_first = is_image and len(space.shape) == 3 and np.argmin(space.shape) == 0  # as SB3 guesses
     return np.concatenate(frames, axis=0 if has_channels_first else -1)
 
 

@@ -1,1 +1,1 @@
-"""Worlds spread over processes, as one vector environment that can also play whole rollouts."""
+"""Environments spread over processes, as one vector environment that can also collect whole rollouts."""

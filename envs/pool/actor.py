@@ -9,7 +9,9 @@ import numpy as np
 
 from curvrl.envs.pool.spaces import ActionParts, Encoder, standardised
 
-LOG_STD_MIDDLE, LOG_STD_REACH = -1.5, 3.5  # of a log std that the network gives
+# A state-dependent log std is squashed to within LOG_STD_REACH of LOG_STD_MIDDLE.
+LOG_STD_MIDDLE = -1.5
+LOG_STD_REACH = 3.5
 
 
 def _elu(x: np.ndarray, alpha: float) -> np.ndarray:
@@ -26,7 +28,7 @@ def _gelu(x: np.ndarray, approximate: str) -> np.ndarray:
     return x * (_sigmoid(1.5957691 * (x + 0.044715 * x**3)) if approximate == "tanh" else ndtr(x))
 
 
-#: For each of torch's modules: its function, and the module's attributes that are its further arguments.
+#: For each torch activation module: its numpy function, and the module attributes to pass as extra arguments.
 ACTIVATIONS: dict[str, tuple[Callable[..., np.ndarray], tuple[str, ...]]] = {
     "Tanh": (np.tanh, ()),
     "ReLU": (lambda x: np.maximum(x, 0), ()),
@@ -48,17 +50,20 @@ ACTIVATIONS: dict[str, tuple[Callable[..., np.ndarray], tuple[str, ...]]] = {
 
 
 def log_std_of(unbounded: np.ndarray) -> np.ndarray:
+    """Squash a network's raw output into the allowed range of the log std."""
     return LOG_STD_MIDDLE + LOG_STD_REACH * np.tanh(unbounded / LOG_STD_REACH)
 
 
 @dataclass(frozen=True)
 class Actor:
-    """
+    """A snapshot of a policy's weights, which samples actions in numpy.
+
     Attributes:
         statistics: the mean, the gain and the clip of encoded observations.
         layers: each a weight of shape (inputs, outputs) with its bias, or an activation with its arguments.
-        log_std: None where the last layer gives it too, after the means, and actions go through tanh.
-        cell: a GRU's weight and bias for the observation, and those for the state. The layers see both of these.
+        log_std: None for a tanh-squashed policy, whose last layer outputs the means and then the raw log stds.
+        cell: a GRU's (weight, bias) for the input and for the hidden state, or empty if the policy is not recurrent.
+            `layers` then takes the observation and the new hidden state, concatenated.
     """
 
     encoder: Encoder
@@ -69,57 +74,70 @@ class Actor:
     cell: Sequence[tuple[np.ndarray, np.ndarray]] = ()
 
     def act(self, observations: Any, state: np.ndarray, noise: np.ndarray, masks: Any) -> tuple[Any, ...]:
-        """The network's outputs, the sampled rows, the same as the environment takes them, and the next state.
+        """Sample an action for each environment.
 
-        `noise` has a normal draw for each quantity, a Gumbel one for each option and a logistic one for each switch.
+        Args:
+            state: the hidden states, (envs, hidden).
+            noise: (envs, parts.outputs). A normal draw for each continuous action, a Gumbel draw for each logit of a
+                discrete action, and a logistic draw for each binary action.
+            masks: (envs, parts.outputs), False for illegal actions; or None.
+
+        Returns:
+            The network's outputs, the sampled actions as rows (envs, parts.size), the same actions in the
+            environment's format, and the next hidden states.
         """
         # One product for each row: a matrix product rounds differently with the number of rows,
         # which would make results depend on the number of workers.
         values = standardised(self.encoder(observations), *self.statistics)[:, None]
         parts = self.parts
         if self.cell:
-            state = self._remember(values, state[:, None])[:, 0]
+            state = self._gru_step(values, state[:, None])[:, 0]
             values = np.concatenate([values, state[:, None]], 2)
-        for first, second in self.layers:
+        for first, second in self.layers:  # (activation, arguments) or (weight, bias)
             values = first(values, *second) if callable(first) else values @ first + second
         outputs = values[:, 0] if masks is None else np.where(masks, values[:, 0], -np.inf)
-        count = parts.n_continuous
+        n_continuous = parts.n_continuous
         if self.log_std is None:
-            std = np.exp(log_std_of(outputs[:, count:]))
-            sampled = np.tanh(outputs[:, :count] + std * noise[:, :count])
+            std = np.exp(log_std_of(outputs[:, n_continuous:]))
+            sampled = np.tanh(outputs[:, :n_continuous] + std * noise[:, :n_continuous])
             return outputs, sampled, parts.actions(parts.unsquashed(sampled)), state
         sampled = np.empty((len(outputs), parts.size), np.float32)
-        if count:
-            sampled[:, :count] = outputs[:, :count] + np.exp(self.log_std) * noise[:, :count]
-        if count < parts.size:  # the largest of logits plus Gumbel noise is a draw from their softmax
+        if n_continuous:
+            sampled[:, :n_continuous] = outputs[:, :n_continuous] + np.exp(self.log_std) * noise[:, :n_continuous]
+        if n_continuous < parts.size:  # the largest of logits plus Gumbel noise is a draw from their softmax
             noisy = outputs + noise
-            start = count
-            for place, options in enumerate(parts.counts, count):
-                sampled[:, place] = noisy[:, start : (start := start + options)].argmax(1)
+            start = n_continuous
+            for column, n_options in enumerate(parts.counts, n_continuous):
+                sampled[:, column] = noisy[:, start : start + n_options].argmax(1)
+                start += n_options
             if parts.n_binary:
                 sampled[:, -parts.n_binary :] = noisy[:, start:] > 0
         return outputs, sampled, parts.actions(sampled), state
 
     def log_probs(self, outputs: np.ndarray, sampled: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        """Of what `act` gave, with any leading axes."""
+        """The log-probabilities of actions that `act` sampled. The arrays may have any leading axes."""
         parts = self.parts
         log_std = self.log_std
-        start = count = parts.n_continuous
+        start = n_continuous = parts.n_continuous
         if log_std is None:
-            log_std = log_std_of(outputs[..., count:]) + np.log(1 + 1e-6 - sampled**2)
-        total = -((noise[..., :count] ** 2 + math.log(math.tau)) / 2 + log_std).sum(-1)
-        for place, options in enumerate(parts.counts, count):
-            logits = outputs[..., start : (start := start + options)]
+            log_std = log_std_of(outputs[..., n_continuous:]) + np.log(1 + 1e-6 - sampled**2)
+        total = -((noise[..., :n_continuous] ** 2 + math.log(math.tau)) / 2 + log_std).sum(-1)
+        for column, n_options in enumerate(parts.counts, n_continuous):
+            logits = outputs[..., start : start + n_options]
+            start += n_options
             logits = logits - logits.max(-1, keepdims=True)
-            chosen = np.take_along_axis(logits, sampled[..., place, None].astype(int), -1)
+            chosen = np.take_along_axis(logits, sampled[..., column, None].astype(int), -1)
             total += chosen[..., 0] - np.log(np.exp(logits).sum(-1))
         if parts.n_binary:
             total -= np.logaddexp(0, outputs[..., start:] * (1 - 2 * sampled[..., -parts.n_binary :])).sum(-1)
         return total
 
-    def _remember(self, values: np.ndarray, state: np.ndarray) -> np.ndarray:
+    def _gru_step(self, values: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """The next hidden state, (envs, 1, hidden). `gates` holds the reset gate and then the update gate."""
         size = state.shape[-1]
-        seen, kept = (own @ weight + bias for own, (weight, bias) in zip((values, state), self.cell, strict=True))
-        gates = _sigmoid(seen[..., : 2 * size] + kept[..., : 2 * size])
-        new = np.tanh(seen[..., 2 * size :] + gates[..., :size] * kept[..., 2 * size :])
-        return new + gates[..., size:] * (state - new)
+        (input_weight, input_bias), (hidden_weight, hidden_bias) = self.cell
+        from_input = values @ input_weight + input_bias
+        from_hidden = state @ hidden_weight + hidden_bias
+        gates = _sigmoid(from_input[..., : 2 * size] + from_hidden[..., : 2 * size])
+        candidate = np.tanh(from_input[..., 2 * size :] + gates[..., :size] * from_hidden[..., 2 * size :])
+        return candidate + gates[..., size:] * (state - candidate)

@@ -1,4 +1,4 @@
-"""Steps that an actor plays, recorded in one way whoever steps the worlds."""
+"""Rollouts and their recording, which is the same whether a worker or the main process steps the environments."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,34 +8,38 @@ import numpy as np
 from curvrl.envs.worlds.base import Info
 from curvrl.envs.worlds.batches import each, join
 
-#: In the info of an episode that was given up, and so counts in no log.
+#: Info key that marks an episode that was cut short to stagger the environments. Such episodes are not logged.
 STAGGERED = "curvrl.staggered"
 
 
 class Plan(NamedTuple):
-    """A step for each row of `noise`. Of every step's infos, the keys in `noted` are kept, or all with None."""
+    """A request for steps: the actor, and its sampling noise of shape (steps, envs, outputs).
+
+    `noted` names the keys to keep from every step's infos. None keeps them all.
+    """
 
     actor: Any
     noise: np.ndarray
     noted: tuple[str, ...] | None = ()
 
-    def of(self, worlds: slice) -> "Plan":
-        return self._replace(noise=self.noise[:, worlds])
+    def of(self, envs: slice) -> "Plan":
+        """The plan for a slice of the environments."""
+        return self._replace(noise=self.noise[:, envs])
 
 
 class Rollout(NamedTuple):
-    """Raw samples with time along the first axis and worlds along the second."""
+    """Raw transitions. Arrays have the shape (steps, envs, ...)."""
 
-    observations: Any  # one more than the actions: the last is where the next rollout starts
-    states: np.ndarray  # as many: the actor's memory as it meets each observation, unless that starts an episode
+    observations: Any  # steps + 1 of them: the last is where the next rollout starts
+    states: np.ndarray  # steps + 1: the hidden state before each observation, not yet zeroed at episode starts
     actions: np.ndarray  # rows, as the actor sampled them
     log_probs: np.ndarray
     rewards: np.ndarray
     dones: np.ndarray
-    idle: np.ndarray  # the steps that a world spent on its reset, which are no samples
+    idle: np.ndarray  # the steps that an environment spent on its reset, which are not transitions
     masks: np.ndarray | None
     infos: np.ndarray | None
-    endings: list[tuple[int, int, Info]]  # the step, world and info of each done
+    endings: list[tuple[int, int, Info]]  # (step, env, info) for each done
 
     @property
     def last_observations(self) -> Any:
@@ -43,26 +47,32 @@ class Rollout(NamedTuple):
 
     @property
     def last_state(self) -> np.ndarray:
+        """The hidden state that the next rollout starts from: zero where an episode has just ended."""
         return self.states[-1] * ~(self.dones | self.idle)[-1, :, None]
 
     def followed_by(self, later: "Rollout") -> "Rollout":
-        longer = each(lambda old, new: np.concatenate([old, new[1:]]), self[:2], later[:2])
-        columns = (None if own is None else join([own, new]) for own, new in zip(self[2:-1], later[2:-1], strict=True))
-        endings = self.endings + [(len(self.rewards) + step, world, info) for step, world, info in later.endings]
-        return Rollout._make([*longer, *columns, endings])
+        """Concatenate in time. `later` starts at this rollout's last observation."""
+        observations_and_states = each(lambda old, new: np.concatenate([old, new[1:]]), self[:2], later[:2])
+        columns = (None if old is None else join([old, new]) for old, new in zip(self[2:-1], later[2:-1], strict=True))
+        endings = self.endings + [(len(self.rewards) + step, env, info) for step, env, info in later.endings]
+        return Rollout._make([*observations_and_states, *columns, endings])
 
     @staticmethod
     def side_by_side(parts: list["Rollout"]) -> "Rollout":
+        """Concatenate the shards' rollouts along the environment axis."""
         starts = np.cumsum([0, *(part.rewards.shape[1] for part in parts)]).tolist()
         endings = [
-            (step, at + own, info) for at, part in zip(starts, parts, strict=False) for step, own, info in part.endings
+            (step, start + env, info)
+            for start, part in zip(starts, parts, strict=False)
+            for step, env, info in part.endings
         ]
-        columns = (None if own[0] is None else join(own, 1) for own in zip(*(part[:-1] for part in parts), strict=True))
+        fields = zip(*(part[:-1] for part in parts), strict=True)
+        columns = (None if field[0] is None else join(field, 1) for field in fields)
         return Rollout._make([*columns, sorted(endings, key=lambda ending: ending[:2])])
 
 
 class Recording:
-    """Call `act` and `add` in turn, once for each step of the plan."""
+    """Builds a `Rollout` step by step. Call `act` and `add` in turn, once for each step of the plan."""
 
     def __init__(self, plan: Plan, observations: Any, state: np.ndarray) -> None:
         self._plan = plan
@@ -80,7 +90,7 @@ class Recording:
         self._infos = None if plan.noted == () else np.empty(shape, object)
 
     def act(self, legal: Any) -> Any:
-        """The actions, as a batch of the environment's. `legal` is its masks, or None."""
+        """Sample the next actions, in the environment's format. `legal` is its action masks, or None."""
         actor = self._plan.actor
         noise = self._plan.noise
         masks = None if legal is None else actor.parts.masks(legal, len(self.state))
@@ -98,28 +108,41 @@ class Recording:
         return self._plan.actor.log_probs(self._outputs[-1], self.sampled[-1], self._plan.noise[len(self.sampled) - 1])
 
     def add(self, observations: Any, rewards: Any, dones: np.ndarray, infos: Mapping[int, Info], idle: Any) -> None:
-        """`observations` must be a new batch. `idle` is None where no world can be."""
+        """Record a step's results. `observations` is not copied. `idle` is None if no environment can idle."""
         step = len(self.sampled) - 1
         noted = self._plan.noted
         self.observations.append(observations)
-        self._rewards[step], self._dones[step] = rewards, dones
+        self._rewards[step] = rewards
+        self._dones[step] = dones
         if idle is not None:
             self._idle[step] = idle
-        self._endings += [(step, world, infos[world]) for world in dones.nonzero()[0].tolist()]
+        self._endings += [(step, env, infos[env]) for env in dones.nonzero()[0].tolist()]
         if self.state.size:
             self.state = self.state * ~(dones | self._idle[step])[:, None]
-        for world in range(len(dones)) if self._infos is not None else ():
-            info = infos.get(world, {})
-            self._infos[step, world] = dict(info) if noted is None else {key: info[key] for key in noted if key in info}  # type: ignore[index]
+        if self._infos is None:
+            return
+        for env in range(len(dones)):
+            info = infos.get(env, {})
+            self._infos[step, env] = dict(info) if noted is None else {key: info[key] for key in noted if key in info}
 
     def rollout(self) -> Rollout:
         observations = each(lambda *steps: np.array(steps), *self.observations)
         sampled = np.array(self.sampled)
         log_probs = self._plan.actor.log_probs(np.array(self._outputs), sampled, self._plan.noise).astype(np.float32)
-        told = self._rewards, self._dones, self._idle, np.array(self._masks) if self._masks else None, self._infos
-        return Rollout(observations, np.array(self._states), sampled, log_probs, *told, self._endings)
+        return Rollout(
+            observations=observations,
+            states=np.array(self._states),
+            actions=sampled,
+            log_probs=log_probs,
+            rewards=self._rewards,
+            dones=self._dones,
+            idle=self._idle,
+            masks=np.array(self._masks) if self._masks else None,
+            infos=self._infos,
+            endings=self._endings,
+        )
 
 
 def is_cut(info: Info) -> bool:
-    """Whether the episode that ended with this info would have gone on, from an observation that is known."""
+    """Whether the episode was truncated and its last observation is known, so that its value can be bootstrapped."""
     return bool(info.get("TimeLimit.truncated")) and info.get("terminal_observation") is not None

@@ -24,20 +24,23 @@ Stepped = tuple[Any, np.ndarray, np.ndarray, dict[int, Info], dict[int, Info]]
 
 
 class Description(NamedTuple):
+    """What a shard reports about its environments when it starts."""
+
     count: int  # type: ignore[assignment]
     observation_space: gym.Space
     action_space: gym.Space
     time_limit: int | None
     has_masks: bool
     can_idle: bool
-    is_whole: bool  # a batch whose size is its own, so that there can be no second shard
+    is_whole: bool  # a batch that fixes its own size, so there can be no second shard
 
 
 class Shard:
-    """
+    """Steps one process's environments, resets those that end and records their episodes.
+
     Args:
-        limit: cuts episodes off, in a batch. Single environments get a wrapper for it.
-        action_repeat: the steps of a batch for each action. Single environments get a wrapper for it too.
+        limit: the time limit, for batched environments. Single environments get a wrapper instead.
+        action_repeat: simulator steps per action, for batched environments. Single environments get a wrapper instead.
         info_keywords: copied from an episode's last info into its record.
         info_keys: averaged over an episode's infos, into its record's "info".
     """
@@ -63,12 +66,12 @@ class Shard:
         self._returns = np.zeros(worlds.count)
         self._lengths = np.zeros(worlds.count, int)
         self._ones = np.ones(worlds.count, int)
-        self._sums: list[dict[str, list[float]]] = [{} for _ in range(worlds.count)]
+        self._info_sums: list[dict[str, list[float]]] = [{} for _ in range(worlds.count)]
         self._observations: Any = None
         self._started = time.time()
-        self._cuts: dict[int, int] = {}  # the lengths at which the present episodes are given up
-        self._next: tuple[Plan, np.ndarray] | None = None
-        self._ahead: Rollout | Exception | None = None
+        self._stagger_lengths: dict[int, int] = {}  # by environment: the length at which to cut its episode short
+        self._next_plan: tuple[Plan, np.ndarray] | None = None
+        self._prefetched: Rollout | Exception | None = None
 
     def spaces(self) -> tuple[gym.Space, gym.Space]:
         return self._worlds.observation_space, self._worlds.action_space
@@ -89,18 +92,19 @@ class Shard:
             starts = self._worlds.reset_all(seeds, options)
         self._returns[:] = 0
         self._lengths[:] = 0
-        self._sums = [{} for _ in starts]
-        self._cuts = {}
-        self._observations = self._checked([observation for observation, _ in starts], len(starts))
+        self._info_sums = [{} for _ in starts]
+        self._stagger_lengths = {}
+        self._observations = self._checked_batch([observation for observation, _ in starts], len(starts))
         return self._observations, [info for _, info in starts]
 
     def step(self, actions: np.ndarray, is_played: bool = False) -> Stepped:
-        """Observations, rewards, dones, infos, and the infos of the resets that followed.
+        """Step all environments. Returns observations, rewards, dones, infos, and the infos of the resets after it.
 
-        A step that `is_played` is one of a rollout, and goes as it would in `rollout`.
+        With `is_played`, the step is part of a rollout and behaves as in `rollout`: staggering applies, and rendering
+        may be off.
         """
         if not is_played:
-            self._cuts = {}
+            self._stagger_lengths = {}
         if isinstance(space := self._worlds.action_space, gym.spaces.Dict | gym.spaces.Tuple):
             actions = stack(space, list(actions), len(actions), "action")
         with self._scope, self._worlds._unwatched() if is_played else nullcontext():
@@ -114,34 +118,38 @@ class Shard:
             return self._masks()
 
     def rollout(self, state: np.ndarray, plans: Sequence[Plan], goes_on: bool, ahead: Plan | None) -> Rollout:
-        """The steps of `plans`, after those that were played ahead if it `goes_on` from them."""
-        played = self._ahead if goes_on else None
-        self._ahead = None
-        if isinstance(played, Exception):
-            raise played
+        """Collect the steps of `plans`. With `goes_on`, they are appended to the steps that `play_ahead` collected.
+
+        `ahead` is the plan for the next call of `play_ahead`.
+        """
+        collected = self._prefetched if goes_on else None
+        self._prefetched = None
+        if isinstance(collected, Exception):
+            raise collected
         for plan in plans:
-            more = self._play(plan, played.last_state if played else state)
-            played = played.followed_by(more) if played else more
-        assert played is not None
-        self._next = ahead and (ahead, played.last_state)
-        return played
+            segment = self._play(plan, collected.last_state if collected else state)
+            collected = collected.followed_by(segment) if collected else segment
+        assert collected is not None
+        self._next_plan = ahead and (ahead, collected.last_state)
+        return collected
 
     def stagger(self, lengths: Sequence[int]) -> None:
-        """Have rollouts give up the present episodes at these lengths, where they are not 0, and not count them."""
+        """Make rollouts truncate each current episode at its given length, without logging it. 0 leaves it alone."""
         if self._worlds._can_cut():
-            self._cuts = {index: length for index, length in enumerate(lengths) if length}
+            self._stagger_lengths = {index: length for index, length in enumerate(lengths) if length}
 
     def play_ahead(self) -> None:
-        """Begin the next rollout, if the last one came with a plan for that. Call this once its answer is sent."""
-        plan = self._next
-        self._next = None
+        """Start the next rollout early, if `rollout` was given a plan for it. Call this after sending the answer."""
+        plan = self._next_plan
+        self._next_plan = None
         if plan is not None:
             try:
-                self._ahead = self._play(*plan)
-            except Exception as error:  # nobody is waiting to hear of it yet
-                self._ahead = error
+                self._prefetched = self._play(*plan)
+            except Exception as error:  # raised by the next call of `rollout`
+                self._prefetched = error
 
     def ask(self, indices: list[int], method: str, *arguments: Any) -> list[Any]:
+        """Call `method(index, *arguments)` of the `Worlds` for each index."""
         with self._scope:
             return [getattr(self._worlds, method)(index, *arguments) for index in indices]
 
@@ -169,8 +177,8 @@ class Shard:
             for index, (observation, _) in zip(indices, results, strict=True):
                 self._returns[index] = 0
                 self._lengths[index] = 0
-                self._sums[index] = {}
-                set_rows(self._observations, [index], self._checked([observation], 1))
+                self._info_sums[index] = {}
+                set_rows(self._observations, [index], self._checked_batch([observation], 1))
         return results
 
     def close(self) -> None:
@@ -221,23 +229,27 @@ class Shard:
         if self._limit is not None:
             dones |= self._lengths >= self._limit
         if self._info_keys:
-            self._add_up(infos)
-        for index, length in self._cuts.items():
+            self._accumulate_infos(infos)
+        for index, length in self._stagger_lengths.items():
             if self._lengths[index] >= length and not dones[index]:
-                dones[index], infos[index] = True, infos.get(index, {}) | {STAGGERED: True}
+                dones[index] = True
+                infos[index] = infos.get(index, {}) | {STAGGERED: True}
         self._observations = observations  # new episodes' starts are written into it
         if not (ended := dones.nonzero()[0].tolist()):
             return observations, rewards, dones, infos, {}
         reset_infos = {}
         for index in ended:
-            self._cuts.pop(index, None)
-            last = {"terminal_observation": row(observations, index), "TimeLimit.truncated": not terminated[index]}
-            infos[index] = infos[index] | last if index in infos else last
+            self._stagger_lengths.pop(index, None)
+            final_info = {
+                "terminal_observation": row(observations, index),
+                "TimeLimit.truncated": not terminated[index],
+            }
+            infos[index] = infos[index] | final_info if index in infos else final_info
         if hasattr(worlds, "action_masks") and (truncated := [index for index in ended if not terminated[index]]):
             for index, mask in worlds._terminal_masks(truncated).items():
                 infos[index][TERMINAL_MASK] = flat_mask(infos[index].get(TERMINAL_MASK, mask))
         starts = worlds.reset_ended(ended)
-        set_rows(observations, starts, self._checked([start[0] for start in starts.values()], len(starts)))
+        set_rows(observations, starts, self._checked_batch([start[0] for start in starts.values()], len(starts)))
         for index, (_, info) in starts.items():
             if dones[index]:
                 reset_infos[index] = info
@@ -245,49 +257,53 @@ class Shard:
         return observations, rewards, dones, infos, reset_infos
 
     def _record_episode(self, index: int, info: Info) -> None:
+        """Write the finished episode's statistics to `info["episode"]`, as SB3's Monitor does."""
         counted = {"r": self._returns.item(index), "l": self._lengths.item(index), "t": time.time() - self._started}
         self._returns[index] = self._lengths[index] = 0
         episode = self._worlds._episode(index, counted, info.pop("episode", None))
         if STAGGERED in info:
-            self._sums[index] = {}
+            self._info_sums[index] = {}
         if episode is None or STAGGERED in info:
             return
         for key in self._info_keywords:
             require(key in info, f"info_keywords names {key!r}, which the last info of an episode lacks.")
             episode[key] = info[key]
         if self._info_keys:
-            episode["info"] = {key: total / count for key, (total, count) in self._sums[index].items()}
-            self._sums[index] = {}
+            episode["info"] = {key: total / count for key, (total, count) in self._info_sums[index].items()}
+            self._info_sums[index] = {}
         if "reward_terms" in info:
             episode["terms"] = info["reward_terms"]
         info["episode"] = episode
 
-    def _add_up(self, infos: dict[int, Info]) -> None:
+    def _accumulate_infos(self, infos: dict[int, Info]) -> None:
+        """Update the episode's [sum, count] of each of the `info_keys`."""
         for index, info in infos.items():
             for key in self._info_keys:
                 if (value := info.get(key)) is not None:
-                    entry = self._sums[index].setdefault(key, [0.0, 0])
+                    entry = self._info_sums[index].setdefault(key, [0.0, 0])
                     entry[0] += number(value, f"info[{key!r}]")
                     entry[1] += 1
 
     def _masks(self) -> np.ndarray:
+        """The validated action masks, (envs, mask entries)."""
         worlds: Any = self._worlds
         space = worlds.action_space
-        given = worlds.action_masks()
+        raw_masks = worlds.action_masks()
         if not isinstance(space, gym.spaces.Discrete):  # a mask may come as one list for each part
-            given = [flat_mask(mask) for mask in given]
-        choices = 2 * space.n if isinstance(space, gym.spaces.MultiBinary) else self._options
-        require(np.any(choices), f"The environment has action_masks(), but its actions are not discrete: {space}.")
-        masks = column(given, (worlds.count, int(np.sum(choices))), bool, "action mask")
+            raw_masks = [flat_mask(mask) for mask in raw_masks]
+        n_entries = 2 * space.n if isinstance(space, gym.spaces.MultiBinary) else self._n_logits
+        require(np.any(n_entries), f"The environment has action_masks(), but its actions are not discrete: {space}.")
+        masks = column(raw_masks, (worlds.count, int(np.sum(n_entries))), bool, "action mask")
         if worlds._idle is not None:
-            masks[worlds._idle] = True  # after its end, a world may allow nothing
+            masks[worlds._idle] = True  # an environment whose episode has ended may allow no action
         return masks
 
     @cached_property
-    def _options(self) -> int:
+    def _n_logits(self) -> int:
         return ActionParts(self._worlds.action_space).n_logits
 
-    def _checked(self, observations: Any, count: int) -> Any:
+    def _checked_batch(self, observations: Any, count: int) -> Any:
+        """Stack observations into a batch, and raise if one has the wrong shape or is not finite."""
         batch = stack(self._worlds.observation_space, observations, count)
         require_finite("observation", batch)
         return batch

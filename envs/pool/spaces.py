@@ -1,4 +1,4 @@
-"""Any space of observations as one vector, and one row of numbers as an action of any space."""
+"""Flattens observations of any space into vectors, and converts rows of numbers to actions of any space."""
 
 import math
 from typing import Any
@@ -18,23 +18,25 @@ def leaves(space: spaces.Space) -> list[tuple[Path, Any]]:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return [((), space)]
     inner = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-    return [((key, *path), own) for key, part in inner for path, own in leaves(part)]
+    return [((key, *path), leaf_space) for key, part in inner for path, leaf_space in leaves(part)]
 
 
 def leaf(values: Any, path: Path) -> Any:
+    """The entry of a nested dict or tuple at `path`."""
     for key in path:
         values = values[key]
     return values
 
 
 def nested(space: spaces.Space, parts: Any) -> Any:
-    """The space's structure, from an iterator with a value for each leaf."""
+    """Rebuild the space's nested structure from an iterator with a value for each leaf."""
     if isinstance(space, spaces.Dict):
         return {key: nested(part, parts) for key, part in space.items()}
     return tuple(nested(part, parts) for part in space) if isinstance(space, spaces.Tuple) else next(parts)
 
 
 def option_counts(space: Any) -> np.ndarray:
+    """The number of values of each discrete component of a `Discrete` or `MultiDiscrete` space."""
     return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
 
 
@@ -44,7 +46,7 @@ def flat_mask(mask: Any) -> np.ndarray:
 
 
 class Encoder:
-    """Lays a batch of observations out as `gymnasium.spaces.flatten` does: choices become indicators."""
+    """Flattens a batch of observations as `gymnasium.spaces.flatten` does: discrete values become one-hot."""
 
     def __init__(self, space: spaces.Space) -> None:
         self.leaves = leaves(space)
@@ -52,7 +54,7 @@ class Encoder:
         self.size = sum(self.sizes)
 
     def __call__(self, batch: Any) -> np.ndarray:
-        """A new array."""
+        """A new float32 array of shape (batch, size)."""
         if len(self.leaves) == 1:
             return self._encode(leaf(batch, self.leaves[0][0]), self.leaves[0][1], self.size)
         pairs = zip(self.leaves, self.sizes, strict=True)
@@ -66,63 +68,72 @@ class Encoder:
         chosen = np.reshape(values, (-1, len(counts))).astype(int) - np.ravel(space.start)
         if not ((chosen >= 0) & (chosen < counts)).all():
             require(False, f"An observation does not fit its space {space}. Correct the space, or the values.")
-        indicators = np.zeros((len(chosen), size), np.float32)
-        indicators[np.arange(len(chosen))[:, None], chosen + (counts.cumsum() - counts)] = 1
-        return indicators
+        one_hot = np.zeros((len(chosen), size), np.float32)
+        one_hot[np.arange(len(chosen))[:, None], chosen + (counts.cumsum() - counts)] = 1
+        return one_hot
 
 
 def standardised(vectors: np.ndarray, mean: Any, gain: Any, clip: Any) -> np.ndarray:
-    """In place."""
+    """Compute `(vectors - mean) * gain`, clipped to [-clip, clip], in place."""
     vectors -= mean
     vectors *= gain
     return np.minimum(np.maximum(vectors, -clip, out=vectors), clip, out=vectors)
 
 
 class ActionParts:
-    """A row holds an action's quantities, then its choices counted from 0, then its switches.
+    """The layout of an action of any space as one flat row.
 
-    A network's outputs are in the same order, with a logit for each option of a choice.
+    A row holds the continuous actions, then the discrete actions counted from 0, then the binary actions. A network's
+    outputs are in the same order, with a logit for each value of a discrete action.
 
     Attributes:
-        low, high: the quantities' bounds. Whole numbers are rounded, so theirs lie half a unit further out.
-        counts: the options of each choice.
-        places: each leaf of the space, with its part of a row.
+        low, high: the bounds of the continuous actions. Integer boxes are rounded, so theirs are widened by 0.5.
+        counts: the number of values of each discrete action.
+        places: each leaf of the space, with its slice of a row.
     """
 
     def __init__(self, space: spaces.Space) -> None:
-        self.space, found = space, [part for _, part in leaves(space)]
-        boxes = [part for part in found if isinstance(part, spaces.Box)]
+        self.space = space
+        leaf_spaces = [part for _, part in leaves(space)]
+        boxes = [part for part in leaf_spaces if isinstance(part, spaces.Box)]
         margins = [0 if np.issubdtype(box.dtype, np.floating) else 0.5 for box in boxes]
         widened = list(zip(boxes, margins, strict=True))
-        self.low = np.array([end - own for box, own in widened for end in box.low.flat], np.float32)
-        self.high = np.array([end + own for box, own in widened for end in box.high.flat], np.float32)
-        self.counts = [int(count) for part in found if isinstance(part, CHOICES) for count in option_counts(part)]
-        self.n_continuous, self.n_logits = len(self.low), sum(self.counts)
-        self.n_binary = sum(math.prod(part.shape) for part in found if isinstance(part, spaces.MultiBinary))
+        self.low = np.array([bound - margin for box, margin in widened for bound in box.low.flat], np.float32)
+        self.high = np.array([bound + margin for box, margin in widened for bound in box.high.flat], np.float32)
+        self.counts = [int(count) for part in leaf_spaces if isinstance(part, CHOICES) for count in option_counts(part)]
+        self.n_continuous = len(self.low)
+        self.n_logits = sum(self.counts)
+        self.n_binary = sum(math.prod(part.shape) for part in leaf_spaces if isinstance(part, spaces.MultiBinary))
         self.size = self.n_continuous + len(self.counts) + self.n_binary
         self.outputs = self.n_continuous + self.n_logits + self.n_binary
         self.logits = slice(self.n_continuous, self.n_continuous + self.n_logits)
-        starts = [0, self.n_continuous, self.n_continuous + len(self.counts)]
+        starts = {"continuous": 0, "discrete": self.n_continuous, "binary": self.n_continuous + len(self.counts)}
         self.places = []
-        for part in found:
-            kind = 0 if isinstance(part, spaces.Box) else 1 if isinstance(part, CHOICES) else 2
+        for part in leaf_spaces:
+            if isinstance(part, spaces.Box):
+                kind = "continuous"
+            elif isinstance(part, CHOICES):
+                kind = "discrete"
+            else:
+                kind = "binary"
             self.places.append((part, slice(starts[kind], starts[kind] + math.prod(part.shape))))
             starts[kind] = self.places[-1][1].stop
 
     @property
     def is_mixed(self) -> bool:
-        return sum(map(bool, (self.n_continuous, self.n_logits, self.n_binary))) > 1
+        """Whether the space has more than one of continuous, discrete and binary actions."""
+        return len([size for size in (self.n_continuous, self.n_logits, self.n_binary) if size]) > 1
 
     def actions(self, rows: np.ndarray) -> Any:
-        """A batch in the environment's structure and types, and within its bounds."""
+        """Convert rows (batch, size) to the environment's structure and dtypes, clipped to its bounds."""
         return nested(self.space, (self._part(rows[:, place], part) for part, place in self.places))
 
     def listed(self, actions: Any) -> np.ndarray:
-        """A batch as a VecEnv takes it, with an entry for each world."""
+        """Convert a batch of actions to an array with one entry per environment, as a VecEnv takes it."""
         if isinstance(actions, np.ndarray):
             return actions
         count = len(leaf(actions, leaves(self.space)[0][0]))
-        return np.fromiter((row(actions, world) for world in range(count)), object, count)
+        return np.fromiter((row(actions, index) for index in range(count)), object, count)
 
     def rows(self, actions: Any) -> np.ndarray:
         """The reverse of `actions`."""
@@ -133,14 +144,15 @@ class ActionParts:
         return np.concatenate([columns[start] for start in sorted(columns)], 1, dtype=np.float32)
 
     def unsquashed(self, rows: np.ndarray) -> np.ndarray:
-        """From quantities between -1 and 1."""
+        """Rescale continuous actions from [-1, 1] to [low, high]."""
         return (self.high / 2 + self.low / 2) + rows * (self.high / 2 - self.low / 2)
 
     def squashed(self, rows: np.ndarray) -> np.ndarray:
+        """Rescale continuous actions from [low, high] to [-1, 1]."""
         return (rows - (self.high / 2 + self.low / 2)) / np.maximum(self.high / 2 - self.low / 2, 1e-30)
 
     def masks(self, given: Any, count: int) -> np.ndarray:
-        """The user's masks for `count` observations, checked, with a column for each of a network's outputs."""
+        """Validate the user's action masks and widen them to (count, outputs). Other outputs get True."""
         require(self.n_logits, f"Action masks need choices among the actions, but the space is {self.space}.")
         legal = np.asarray(given, bool)
         require(

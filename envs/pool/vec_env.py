@@ -23,10 +23,10 @@ class ShardedVecEnv(VecEnv):
 
     Attributes:
         time_limit: the most steps of an episode; None if there is no limit or it is unknown.
-        action_repeat: the simulator's steps in each of its own.
-        can_idle: whether a world may spend a step on its reset. The info of such a step is `{"idle": True}`.
-        is_ahead: whether the worlds have played on beyond their last rollout.
-        interruptions: the resets and steps that were no part of a rollout.
+        action_repeat: the number of simulator steps per `step`.
+        can_idle: whether an environment may spend a step on its reset. The info of such a step is `{"idle": True}`.
+        is_ahead: whether the environments have already stepped beyond the last rollout that was returned.
+        interruptions: the number of resets and steps that were made outside rollouts.
     """
 
     def __init__(self, shards: Sequence[_Shard], action_repeat: int = 1) -> None:
@@ -34,7 +34,7 @@ class ShardedVecEnv(VecEnv):
         self._shards = list(shards)
         self.is_ahead = False
         self.interruptions = 0
-        self._is_in_step = False
+        self._needs_stagger = False
         self._close = weakref.finalize(self, close_all, self._shards)
         try:
             descriptions = self._receive()
@@ -42,9 +42,13 @@ class ShardedVecEnv(VecEnv):
             if first.is_whole:
                 close_all(self._shards[1:])
                 del self._shards[1:], descriptions[1:]
-            ends = list(itertools.accumulate(own.count for own in descriptions))
-            self._slices = [slice(end - own.count, end) for end, own in zip(ends, descriptions, strict=True)]
-            self._places = [(shard, index) for shard, own in enumerate(descriptions) for index in range(own.count)]
+            ends = list(itertools.accumulate(description.count for description in descriptions))
+            self._slices = [
+                slice(end - description.count, end) for end, description in zip(ends, descriptions, strict=True)
+            ]
+            self._places = [
+                (shard, index) for shard, description in enumerate(descriptions) for index in range(description.count)
+            ]
             self.time_limit: int | None = first.time_limit
             self.can_idle: bool = first.can_idle
             self._has_masks: bool = first.has_masks
@@ -55,7 +59,7 @@ class ShardedVecEnv(VecEnv):
             raise
 
     def forget_seeds(self) -> None:
-        """The next reset leaves the worlds' generators as they are."""
+        """Drop the pending seeds, so that the next reset does not reseed the environments."""
         self._reset_seeds()
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
@@ -64,7 +68,7 @@ class ShardedVecEnv(VecEnv):
 
     def reset(self) -> VecEnvObs:
         self._interrupt()
-        self._is_in_step = True
+        self._needs_stagger = True
         for shard, part in zip(self._shards, self._slices, strict=True):
             shard.send("reset", self._seeds[part], self._options[part])
         observations, infos = zip(*self._receive(), strict=True)
@@ -90,18 +94,25 @@ class ShardedVecEnv(VecEnv):
         return (join(observations), np.concatenate(rewards, dtype=np.float32), np.concatenate(dones), infos)
 
     def stagger(self) -> None:
-        """Spread worlds that were reset together over the time limit, so that a rollout sees all of an episode."""
-        if self._is_in_step and self.time_limit is not None:
-            lengths = [world * self.time_limit // self.num_envs for world in range(self.num_envs)]
+        """Desynchronise environments that were reset together, so that a rollout covers all phases of an episode.
+
+        Their first episodes are cut short at lengths that are spread evenly over the time limit.
+        """
+        if self._needs_stagger and self.time_limit is not None:
+            lengths = [env * self.time_limit // self.num_envs for env in range(self.num_envs)]
             for shard, part in zip(self._shards, self._slices, strict=True):
                 shard.send("stagger", lengths[part])
             self._receive()
-        self._is_in_step = False
+        self._needs_stagger = False
 
     def play(
         self, state: np.ndarray, head: Plan | None, rest: Plan | None = None, ahead: Plan | None = None
     ) -> Rollout:
-        """A rollout of `head`, which is the last call's `ahead`, and `rest`. The worlds then go on with `ahead`."""
+        """Collect a rollout in the shards: the steps of `head`, then those of `rest`.
+
+        The shards then start on `ahead` without waiting. Pass that plan as the next call's `head`, whose steps are then
+        already collected. `state` is the actor's hidden state, (envs, hidden).
+        """
         goes_on = self.is_ahead and head is not None
         self.is_ahead = False
         plans = [plan for plan in (None if goes_on else head, rest) if plan]
@@ -112,7 +123,7 @@ class ShardedVecEnv(VecEnv):
         return rollout
 
     def play_step(self, actions: np.ndarray) -> VecEnvStepReturn:
-        """One step of a rollout that is played from here."""
+        """Take one step of a rollout whose actions are computed in this process. It is not an interruption."""
         for shard, part in zip(self._shards, self._slices, strict=True):
             shard.send("step", actions[part], True)
         return self.step_wait()
@@ -123,7 +134,7 @@ class ShardedVecEnv(VecEnv):
         return join(self._receive())
 
     def action_masks(self) -> np.ndarray:
-        """The legal actions, as a row of booleans for each world."""
+        """The legal actions, as a row of booleans for each environment."""
         require(self._has_masks, "The environment has no action_masks().")
         for shard in self._shards:
             shard.send("masks")
@@ -133,7 +144,7 @@ class ShardedVecEnv(VecEnv):
         self._close()
 
     def get_images(self) -> list[np.ndarray | None]:
-        return self._each(None, "ask", "render")
+        return self._ask_envs(None, "ask", "render")
 
     def has_attr(self, attr_name: str) -> bool:
         if attr_name == "action_masks":
@@ -142,35 +153,37 @@ class ShardedVecEnv(VecEnv):
         return self._shards[0].receive()
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._each(indices, "ask", "_get", attr_name)
+        return self._ask_envs(indices, "ask", "_get", attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        self._each(indices, "set", attr_name, value)
+        self._ask_envs(indices, "set", attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         if method_name == "reset":
             self._interrupt()
-        return self._each(indices, "call", method_name, args, kwargs)
+        return self._ask_envs(indices, "call", method_name, args, kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         if wrapper_class is Monitor:  # shards report episodes as Monitor does, and SB3 asks before trusting them
             return [True for _ in self._get_indices(indices)]
-        return self._each(indices, "ask", "_is_wrapped", wrapper_class)
+        return self._ask_envs(indices, "ask", "_is_wrapped", wrapper_class)
 
     def _interrupt(self) -> None:
-        self.is_ahead, self.interruptions = False, self.interruptions + 1
+        self.is_ahead = False
+        self.interruptions += 1
 
     def _fold_beneath(self, function: Callable[..., Any]) -> list[Any]:
         for shard in self._shards:
             shard.send("fold", function)
         return self._receive()
 
-    def _each(self, indices: VecEnvIndices, method: str, *arguments: Any) -> list[Any]:
-        places = [self._places[world] for world in self._get_indices(indices)]
-        asked = {shard: [index for own, index in places if own == shard] for shard in dict(places)}
-        for shard, worlds in asked.items():
-            self._shards[shard].send(method, worlds, *arguments)
-        answers = {shard: iter(self._shards[shard].receive()) for shard in asked}
+    def _ask_envs(self, indices: VecEnvIndices, method: str, *arguments: Any) -> list[Any]:
+        """Call a `Shard` method for the given environments, and return their answers in the order of `indices`."""
+        places = [self._places[env] for env in self._get_indices(indices)]
+        indices_by_shard = {shard: [index for owner, index in places if owner == shard] for shard in dict(places)}
+        for shard, local_indices in indices_by_shard.items():
+            self._shards[shard].send(method, local_indices, *arguments)
+        answers = {shard: iter(self._shards[shard].receive()) for shard in indices_by_shard}
         return [next(answers[shard]) for shard, _ in places]
 
     def _receive(self) -> list[Any]:

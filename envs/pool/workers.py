@@ -1,4 +1,4 @@
-"""A shard that answers requests, in this process or in a worker of its own."""
+"""Runs a shard in this process or in a worker process, behind one send/receive interface."""
 
 import contextlib
 import os
@@ -28,10 +28,12 @@ SILENCE_SECONDS = 60.0
 _CLOSING_SECONDS = 5.0
 _BUSY_CLOSING_SECONDS = 1.0
 _ALL_PIPES_BYTES = 2**21
-_PLAYING = ("reset", "step", "rollout", "masks")
+_ENV_METHODS = ("reset", "step", "rollout", "masks")
 
 
 class LocalShard:
+    """A shard in this process. A request runs when its answer is received."""
+
     def __init__(self, make_shard: Callable[[], Shard]) -> None:
         self._shard = make_shard()
         self._request: tuple[str, tuple[Any, ...]] = ("describe", ())
@@ -44,9 +46,9 @@ class LocalShard:
         try:
             answer = getattr(self._shard, method)(*arguments)
         except Exception as error:
-            if (named := _named(error, method)) is error:
+            if (wrapped := _as_training_error(error, method)) is error:
                 raise
-            raise named from error
+            raise wrapped from error
         self._shard.play_ahead()
         return answer
 
@@ -55,12 +57,16 @@ class LocalShard:
 
 
 class WorkerShard:
-    """The first answer is the description. A request whose answer was never fetched is dropped at the next."""
+    """A shard in a worker process.
+
+    Its first answer is the shard's description. An answer that was never received is dropped at the next `send`.
+    """
 
     def __init__(self, greeting: bytes, pipe_bytes: int) -> None:
         self._process = start_module("curvrl.envs.pool.workers", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self._process.stdin is not None and self._process.stdout is not None
-        self._requests, self._answers = self._process.stdin, self._process.stdout
+        self._requests = self._process.stdin
+        self._answers = self._process.stdout
         if sys.platform == "linux":  # a worker whose answer fits the pipe goes on without waiting to be read
             import fcntl
 
@@ -81,16 +87,18 @@ class WorkerShard:
         succeeded, answer = self._read()
         if succeeded:
             return answer
-        if (named := _named(answer, self._method)) is answer:
+        if (wrapped := _as_training_error(answer, self._method)) is answer:
             raise answer
-        raise named from answer
+        raise wrapped from answer
 
     def hang_up(self) -> None:
+        """Close both pipes, which tells the worker to exit."""
         with contextlib.suppress(OSError):
-            self._requests.close()  # the worker closes its worlds at the end of its input
+            self._requests.close()  # the worker closes its environments at the end of its input
         self._answers.close()
 
     def end(self, deadline: float) -> None:
+        """Wait for the worker to exit until `deadline` (in `time.monotonic` seconds), then kill it."""
         try:
             self._process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
@@ -101,10 +109,10 @@ class WorkerShard:
 
     def _write(self, message: bytes) -> None:
         try:
-            pickle.dump(message, self._requests)  # as bytes, so that what cannot be unpickled leaves no remains
+            pickle.dump(message, self._requests)  # as bytes, so that a failed unpickling cannot corrupt the stream
             self._requests.flush()
         except BrokenPipeError:
-            raise self._death() from None
+            raise self._death_error() from None
         except BaseException:
             self._process.kill()  # half a message cannot be taken back
             raise
@@ -116,7 +124,7 @@ class WorkerShard:
         try:
             message = pickle.load(self._answers)
         except (EOFError, pickle.UnpicklingError):
-            raise self._death() from None
+            raise self._death_error() from None
         self.owes_answer = False
         return pickle.loads(message)
 
@@ -134,7 +142,7 @@ class WorkerShard:
                     stacklevel=2,
                 )
 
-    def _death(self) -> TrainingError:
+    def _death_error(self) -> TrainingError:
         self.end(time.monotonic() + _BUSY_CLOSING_SECONDS)
         return TrainingError(
             f"An environment worker (process {self._process.pid}) died with status {self._process.wait()}. "
@@ -148,7 +156,7 @@ def start_workers(makers: Sequence[Callable[[], Shard]]) -> list[WorkerShard]:
         pickled = [cloudpickle.dumps(maker) for maker in makers]
     except (TypeError, pickle.PicklingError) as error:
         raise UserError(f"The environment cannot be sent to a worker ({error}). Use one worker.") from error
-    # Compressed, a greeting fits the pipe, and we need not wait for its worker to start.
+    # The first message is compressed to fit the pipe's buffer, so that writing it does not wait for the worker.
     greetings = [zlib.compress(cloudpickle.dumps((registry, maker)), 1) for maker in pickled]
     return [WorkerShard(greeting, max(_ALL_PIPES_BYTES // len(makers), 2**16)) for greeting in greetings]
 
@@ -158,25 +166,28 @@ def close_all(shards: Sequence[LocalShard | WorkerShard]) -> None:
     is_busy = any(worker.owes_answer for worker in workers)
     deadline = time.monotonic() + (_BUSY_CLOSING_SECONDS if is_busy else _CLOSING_SECONDS)
     for shard in shards:
-        shard.hang_up() if isinstance(shard, WorkerShard) else shard.close()
+        if isinstance(shard, WorkerShard):
+            shard.hang_up()
+        else:
+            shard.close()
     for worker in workers:
         worker.end(deadline)
 
 
-def _named(error: Exception, method: str) -> Exception:
-    """A `TrainingError` that names the environment's exception, and that its own type still catches."""
-    if method not in _PLAYING or isinstance(error, UserError | TrainingError | gym.error.ResetNeeded):
+def _as_training_error(error: Exception, method: str) -> Exception:
+    """Wrap an environment's exception in a `TrainingError` that is also an instance of the original type."""
+    if method not in _ENV_METHODS or isinstance(error, UserError | TrainingError | gym.error.ResetNeeded):
         return error
     message = f"The environment raised {traceback.format_exception_only(error)[0].strip()}"
     members = {"__str__": lambda _: message, "__reduce__": lambda _: (TrainingError, (message,))}
     try:
-        kind: Any = type(type(error).__name__, (type(error), TrainingError), members)
-        named = kind.__new__(kind)
+        error_class: Any = type(type(error).__name__, (type(error), TrainingError), members)
+        wrapped = error_class.__new__(error_class)
     except TypeError:
         return TrainingError(message)
-    named.args = error.args
-    vars(named).update(vars(error))
-    return named
+    wrapped.args = error.args
+    vars(wrapped).update(vars(error))
+    return wrapped
 
 
 def _pickled(answer: Any) -> bytes:
@@ -186,7 +197,7 @@ def _pickled(answer: Any) -> bytes:
         return cloudpickle.dumps(answer)
 
 
-def _failure(error: Exception) -> bytes:
+def _pickled_failure(error: Exception) -> bytes:
     error.add_note("In the worker:\n" + traceback.format_exc())
     try:
         message = cloudpickle.dumps((False, error))
@@ -197,6 +208,7 @@ def _failure(error: Exception) -> bytes:
 
 
 def _serve() -> None:
+    """The worker's main loop: build the shard from the first message, then answer requests until the input ends."""
     exit_with_parent()
     isolation.has_caller = False
     # Ctrl-C reaches the whole process group, and the parent needs us to finish its rollout.
@@ -212,7 +224,7 @@ def _serve() -> None:
                 if shard is None:
                     registry, maker = pickle.loads(zlib.decompress(request))
                     adopt_registry(registry)
-                    with routing():  # so that what the environment has taken from PyBullet is routed
+                    with routing():  # so that the functions that the environment imports from PyBullet are routed
                         make_shard = pickle.loads(maker)
                     shard = make_shard()
                     method = "describe"
@@ -221,7 +233,7 @@ def _serve() -> None:
                     method, arguments = pickle.loads(request)
                 message = _pickled((True, getattr(shard, method)(*arguments)))
             except Exception as error:
-                message = _failure(error)
+                message = _pickled_failure(error)
             pickle.dump(message, answers)
             answers.flush()
             if shard is not None:

@@ -1,1 +1,1 @@
-"""Several copies of an environment in one process, kept apart from each other."""
+"""Several copies of an environment in one process, isolated from each other."""

@@ -8,12 +8,12 @@ import numpy as np
 from curvrl.envs.worlds.base import Info, Step, Worlds
 from curvrl.envs.worlds.batches import column, each, number, row, set_rows, stack
 
-#: In the info of a truncated episode with action masks: the mask of its last observation.
+#: Info key for the action mask of a truncated episode's last observation.
 TERMINAL_MASK = "terminal_action_mask"
 
 
 class ActionRepeat(gym.Wrapper):
-    """For a single environment."""
+    """Repeats each action in a single environment, and stops early if the episode ends."""
 
     def __init__(self, env: gym.Env, repeat: int) -> None:
         super().__init__(env)
@@ -32,9 +32,10 @@ class ActionRepeat(gym.Wrapper):
 
 
 def repeated_step(worlds: Worlds, actions: Any, repeat: int, steps_left: np.ndarray | None) -> Step:
-    """For a batch, in which an episode is also truncated after its `steps_left`.
+    """Repeat actions in a batch of environments. An episode is also truncated after its `steps_left`, (envs,).
 
-    All worlds step together. So one whose episode ends early is reset and steps on, and those steps are discarded.
+    All environments step together, so one whose episode ends early is reset and keeps stepping. Those extra steps are
+    discarded.
     """
     shape = (worlds.count,)
     rewards = np.zeros(shape)

@@ -69,7 +69,8 @@ def _table(function: _Function, outer: spaces.Discrete, inner: Any) -> Steps:
     table = np.array([np.reshape(function(action), inner.shape) for action in actions], inner.dtype)
     if isinstance(inner, spaces.Discrete) and np.array_equal(table, actions):
         return []
-    return [{"affine": [np.array(1), np.array(-outer.start)]}] * bool(outer.start) + [{"table": table}]
+    offset: Steps = [{"affine": [np.array(1), np.array(-outer.start)]}] if outer.start else []
+    return [*offset, {"table": table}]
 
 
 def _tried(function: _Function, outer: Any, inner: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -155,5 +156,5 @@ def _agrees(steps: Steps, action: Any, found: Any, inner: Any) -> bool:
 
 
 def _same(space: Any, action: Any, found: Any) -> bool:
-    flat: list[Any] = [spaces.flatten(space, own) for own in (action, found)]
+    flat: list[Any] = [spaces.flatten(space, value) for value in (action, found)]
     return np.allclose(flat[0], flat[1], rtol=_TOLERANCE)

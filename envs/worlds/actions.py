@@ -22,13 +22,15 @@ _STEPPING = ("step", "step_async")
 
 
 class _Map(NamedTuple):
+    """The action transform from one layer down to the innermost action `space`."""
+
     space: Any
-    steps: Steps | None  # None if they cannot be told
-    wrapper: str  # the outermost that changes actions, or the one that cannot be told
+    steps: Steps | None  # None if they could not be determined
+    wrapper: str  # the outermost wrapper that changes actions, or the one whose steps could not be determined
 
 
 def action_map(env: Any) -> dict[str, Any] | None:
-    """How an action of `env` becomes one of the environment beneath all wrappers. Asking changes nothing.
+    """Describe how the wrappers of `env` transform an action on its way in. The environment is not changed.
 
     Args:
         env: a vector environment of Stable-Baselines3 or Gymnasium, or a single environment.
@@ -36,22 +38,25 @@ def action_map(env: Any) -> dict[str, Any] | None:
     Returns:
         None if no wrapper changes actions. Otherwise the innermost action `"space"` and the `"steps"`, outermost first:
         `{"affine": [scale, shift]}`, `{"clip": [low, high]}`, or `{"table": array}`, whose rows an action indexes.
-        Or `{"refused": name}`, for a wrapper that these cannot express, or that differs from world to world.
+        Or `{"refused": name}`, for a wrapper that these cannot express, or that differs between environments.
     """
-    found = fold(env, partial(_map, {}))
-    if found.steps is None:
-        return {"refused": found.wrapper}
-    return {"space": found.space, "steps": found.steps} if found.steps else None
+    mapping = fold(env, partial(_map, {}))
+    if mapping.steps is None:
+        return {"refused": mapping.wrapper}
+    return {"space": mapping.space, "steps": mapping.steps} if mapping.steps else None
 
 
 def _map(known: dict[Any, Steps | None], layer: Any, beneath: list[_Map]) -> _Map:
-    """`known` has what the wrapper in each place did in the last world, which it probably does in the next."""
+    """For `fold`: the action transform from `layer` inwards.
+
+    `known` caches each wrapper's steps from the previous environment, as a first guess for the next.
+    """
     if not beneath:
         return _Map(_space(layer), [], "")
     inner = beneath[0]
-    for other in beneath[1:]:
-        if not data_equivalence(other.steps, inner.steps, exact=True):
-            return _Map(None, None, inner.wrapper or other.wrapper)
+    for sibling in beneath[1:]:
+        if not data_equivalence(sibling.steps, inner.steps, exact=True):
+            return _Map(None, None, inner.wrapper or sibling.wrapper)
     if inner.steps is None or isinstance(layer, ActionRepeat):
         return inner
     place = type(layer), len(inner.steps)
@@ -66,6 +71,7 @@ def _space(layer: Any) -> Any:
 
 
 def _steps(layer: Any, guess: Steps | None) -> Steps | None:
+    """The steps that one wrapper applies to actions: empty if there are none, None if they cannot be expressed."""
     kind: type = type(layer)
     if is_sb3(layer, "VecEnvWrapper"):
         return None if _alters_actions(kind) or layer.action_space != _space(layer.venv) else []
@@ -73,7 +79,7 @@ def _steps(layer: Any, guess: Steps | None) -> Steps | None:
         return []
     outer = _space(layer)
     inner = _space(layer.env)
-    # A `step` may also log or count, so it is not run without cause.
+    # A `step` may also log or count, so it is probed only if the wrapper may change actions.
     if not (isinstance(layer, gym.ActionWrapper | VectorActionWrapper) or _alters_actions(kind) or outer != inner):
         return []
     try:
@@ -85,6 +91,7 @@ def _steps(layer: Any, guess: Steps | None) -> Steps | None:
 
 
 def _passed_on(trial: Trial, outer: Any, action: Any) -> Any:
+    """The action that the trial's copy of the wrapper passes inwards when it is stepped with `action`."""
     wrapper = trial.wrapper
     is_vector = isinstance(wrapper, VectorEnv)
     if is_vector and isinstance(action, np.ndarray):
@@ -95,7 +102,7 @@ def _passed_on(trial: Trial, outer: Any, action: Any) -> Any:
     trial.actions.clear()
     try:
         wrapper.step(action)
-    except Exception:  # once the action is handed on, it may miss what a true step returns
+    except Exception:  # harmless after the action is passed on: the wrapper may need a real step's results
         if not trial.actions:
             raise
     rows = trial.actions
@@ -108,16 +115,17 @@ def _passed_on(trial: Trial, outer: Any, action: Any) -> Any:
 
 @cache
 def _alters_actions(kind: type) -> bool:
-    """Whether the source of a wrapper's `step` shows it to hand on anything but the action that it was given."""
+    """Whether the source code of a wrapper's `step` passes on anything but the action that it was given."""
     methods = [vars(parent).get(name) for parent in kind.__mro__ for name in _STEPPING]
     return any(_alters(method) for method in methods if inspect.isfunction(method))
 
 
 def _alters(method: Callable[..., Any]) -> bool:
+    """Whether a method assigns to its action, writes into it, or steps with something else."""
     try:
         function: Any = ast.parse(textwrap.dedent(inspect.getsource(method))).body[0]
         name = [*function.args.posonlyargs, *function.args.args][1].arg
-    except (OSError, SyntaxError, AttributeError, IndexError):  # typed into a prompt, say: so it has to be tried
+    except (OSError, SyntaxError, AttributeError, IndexError):  # no source, as in a REPL, so it must be probed
         return True
 
     def is_action(node: Any) -> bool:

@@ -23,7 +23,7 @@ class Step(NamedTuple):
     rewards: Any
     terminated: Any
     truncated: Any
-    infos: Mapping[int, Info] = MappingProxyType({})  # only for the worlds that have something to say
+    infos: Mapping[int, Info] = MappingProxyType({})  # by index; worlds with an empty info may be left out
 
 
 class Worlds(ABC):
@@ -53,9 +53,11 @@ class Worlds(ABC):
         """Step all worlds. One that ends gives its last observation, and is reset before the next step."""
 
     def reset_ended(self, indices: list[int]) -> dict[int, Start]:
+        """Reset the worlds whose episodes have ended. Returns each one's observation and info by its index."""
         return {index: self.reset(index) for index in indices}
 
     def reset_all(self, seeds: Sequence[int | None], options: Sequence[Info | None]) -> list[Start]:
+        """Reset every world, each with its own seed and options."""
         return [self.reset(index, seed, options[index] or None) for index, seed in enumerate(seeds)]
 
     def render(self, index: int) -> Any:
@@ -64,14 +66,14 @@ class Worlds(ABC):
     def close(self) -> None:
         return None
 
-    # The rest is for curvrl's own kinds of worlds.
+    # The rest is internal: hooks for curvrl's own subclasses.
 
-    _scope: Any = None  # where a batch was made
-    _is_whole = False  # a batch whose size is its own
+    _scope: Any = None  # the isolation `Scope` in which the batch was made
+    _is_whole = False  # True for a batch that fixes its own size
     _idle: np.ndarray | None = None  # the worlds that will spend the next step on their reset
 
     def _is_known(self) -> bool:
-        """Whether all their code is known to need no scope."""
+        """Whether all their code is known to use no global random generator or default PyBullet client."""
         return is_known(self)
 
     def _can_cut(self) -> bool:
@@ -84,11 +86,14 @@ class Worlds(ABC):
         return {index: masks[index] for index in indices}
 
     def _unwatched(self) -> AbstractContextManager[None]:
-        """Steps of which nobody can ask for a picture."""
+        """A context for steps during which nobody can call `render`, so that rendering may be turned off."""
         return nullcontext()
 
     def _episode(self, index: int, counted: Info, reported: Any) -> Info | None:
-        """The true episode that has ended, if any: from the steps that were counted, or by the world's own report."""
+        """The statistics of the episode that has just ended, or None if the true episode goes on.
+
+        `counted` is the shard's count. `reported` is the world's own `info["episode"]`, which takes precedence.
+        """
         if isinstance(reported, dict) and "r" in reported and "l" in reported:
             return {**counted, **reported, "r": float(reported["r"]), "l": int(reported["l"])}
         return counted
@@ -135,6 +140,6 @@ class Worlds(ABC):
 
 
 def world_seeds(seed: int | None, count: int) -> list[int]:
-    """A stream for each world. Stable-Baselines3's `seed + i` would share streams between nearby seeds."""
+    """An independent seed for each environment. SB3's `seed + i` would share streams between nearby seeds."""
     require(seed is None or seed >= 0, f"A seed must not be negative, but is {seed}.")
     return np.random.SeedSequence(seed).generate_state(count).tolist()

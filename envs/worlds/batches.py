@@ -1,4 +1,4 @@
-"""Values with a row for each world: an array, or a dict or tuple of them, as the space has it."""
+"""Helpers for batches: an array with a row per environment, or a dict or tuple of such arrays, following the space."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,7 +10,7 @@ from curvrl.errors import TrainingError, UserError
 
 
 def stack(space: spaces.Space, rows: Any, count: int, name: str = "observation") -> Any:
-    """A new batch, from a list of rows or from a batch. Names what does not fit the space."""
+    """Build a new batch from a list of rows or from a batch. Raises a UserError if they do not fit the space."""
     if (shape := space.shape) is not None:
         return column(rows, (count, *shape), space.dtype, name)
     if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -21,25 +21,27 @@ def stack(space: spaces.Space, rows: Any, count: int, name: str = "observation")
 
 
 def column(rows: Any, shape: tuple[int, ...], dtype: Any, name: str) -> np.ndarray:
+    """Convert one value per environment to a new array of `shape`. `name` is for the error message."""
     try:
         array = np.array(rows, dtype)
         return array if array.shape == shape else array.reshape(shape)
     except (TypeError, ValueError):
         pass
     if not hasattr(rows, "__len__") or len(rows) != shape[0]:
-        raise UserError(f"The environment must return one {name} for each of its {shape[0]} worlds, not {rows!r:.80}.")
+        raise UserError(f"The environment must return one {name} for each of its {shape[0]} copies, not {rows!r:.80}.")
     array = np.empty(shape, dtype)
-    for index, own in enumerate(rows):  # rows may differ in form, as 1.0 and [1.0] do
+    for index, value in enumerate(rows):  # rows may differ in form, as 1.0 and [1.0] do
         try:
-            array[index] = np.reshape(np.asarray(own, dtype), shape[1:])
+            array[index] = np.reshape(np.asarray(value, dtype), shape[1:])
         except (TypeError, ValueError):
-            found = f"shape {own.shape}" if isinstance(own, np.ndarray) else f"the value {own!r:.80}"
-            needed = f"its space has shape {shape[1:]}" if shape[1:] else "it must be one number"
-            raise UserError(f"The environment's {name} has {found}, but {needed}.") from None
+            actual = f"shape {value.shape}" if isinstance(value, np.ndarray) else f"the value {value!r:.80}"
+            expected = f"its space has shape {shape[1:]}" if shape[1:] else "it must be one number"
+            raise UserError(f"The environment's {name} has {actual}, but {expected}.") from None
     return array
 
 
 def number(value: Any, name: str) -> float:
+    """Convert a scalar or a one-element array to a float. `name` is for the error message."""
     return float(value if isinstance(value, float | int) else column([value], (1,), float, name)[0])
 
 
@@ -54,16 +56,19 @@ def each(function: Callable[..., Any], *batches: Any) -> Any:
 
 
 def join(batches: Any, axis: int = 0) -> Any:
+    """Concatenate batches along `axis`."""
     return each(lambda *parts: np.concatenate(parts, axis), *batches)
 
 
 def row(batch: Any, index: int) -> Any:
+    """A copy of one environment's entry of a batch."""
     if isinstance(batch, np.ndarray):
         return batch[index].copy() if batch.ndim > 1 else batch[index]
     return each(lambda array: row(array, index), batch)
 
 
 def set_rows(batch: Any, indices: Iterable[int], rows: Any) -> None:
+    """Write the batch `rows` into `batch` at `indices`, in place."""
     if isinstance(batch, np.ndarray):
         for place, index in enumerate(indices):
             batch[index] = rows[place]
@@ -72,7 +77,7 @@ def set_rows(batch: Any, indices: Iterable[int], rows: Any) -> None:
 
 
 def may_hold_true(flags: Any, count: int) -> bool:
-    """False only if these are surely `count` false values, which is quicker to see than to make an array of them."""
+    """False only if `flags` is a tuple of `count` false values. This check is faster than building an array."""
     try:
         return type(flags) is not tuple or len(flags) != count or any(flags)
     except ValueError:
@@ -93,6 +98,6 @@ def require_finite(what: str, values: Any) -> None:
 
 def _part(rows: Any, key: Any, name: str) -> Any:
     try:
-        return [own[key] for own in rows] if isinstance(rows, list) else rows[key]
+        return [entry[key] for entry in rows] if isinstance(rows, list) else rows[key]
     except (LookupError, TypeError):
         raise UserError(f"The environment's {name} lacks the part {key!r}, which its space has.") from None

@@ -1,4 +1,4 @@
-"""A walk over all the wrappers of a vector environment, each in the process where it lives."""
+"""Visits all the wrappers of a vector environment, each in the process where it lives."""
 
 import inspect
 import sys
@@ -13,16 +13,16 @@ _MESSENGER = "curvrl_messenger"
 
 
 def fold(env: Any, function: Callable[[Any, list[_Result]], _Result]) -> _Result:
-    """`function(layer, results)` for each layer from the inside out, with the results of what lies directly beneath.
+    """Call `function(layer, results)` on each layer from the inside out, and return the outermost result.
 
-    Beneath a wrapper lies one layer, beneath a vector of environments many, and beneath anything else none.
+    `results` comes from the layers directly beneath: one for a wrapper, many for a vector environment, otherwise none.
     The function and its results may have to be pickled.
     """
     return function(env, _beneath(env, function))
 
 
 def is_sb3(env: Any, name: str) -> bool:
-    """Whether `env` is of that class of vector environments. Importing the class would load torch."""
+    """Whether `env` is an instance of SB3's VecEnv class called `name`. Avoids importing SB3, which loads torch."""
     module = sys.modules.get("stable_baselines3.common.vec_env")
     return module is not None and isinstance(env, getattr(module, name))
 
@@ -35,7 +35,7 @@ def _beneath(env: Any, function: Callable[[Any, list[_Result]], _Result]) -> lis
     if is_sb3(env, "VecEnvWrapper"):
         return [fold(env.venv, function)]
     if isinstance(env, SyncVectorEnv) or is_sb3(env, "DummyVecEnv"):
-        return [fold(own, function) for own in env.envs]
+        return [fold(sub_env, function) for sub_env in env.envs]
     if isinstance(env, AsyncVectorEnv) or is_sb3(env, "SubprocVecEnv"):
         env.set_attr(_MESSENGER, _Messenger(function))
         answers = env.call(_MESSENGER) if isinstance(env, AsyncVectorEnv) else env.env_method(_MESSENGER)
@@ -54,10 +54,10 @@ class _Messenger:
 
     def __call__(self) -> tuple[bool, Any]:
         try:
-            frame: Any = inspect.currentframe()  # an attribute is not told whose it is, but its caller knows
-            envs = [own for own in frame.f_back.f_locals.values() if isinstance(own, gym.Env)]
-            env = next(own for own in envs if vars(own).get(_MESSENGER) is self)
+            frame: Any = inspect.currentframe()  # the caller's locals hold the env that has this attribute
+            envs = [candidate for candidate in frame.f_back.f_locals.values() if isinstance(candidate, gym.Env)]
+            env = next(candidate for candidate in envs if vars(candidate).get(_MESSENGER) is self)
             delattr(env, _MESSENGER)
             return True, fold(env, self._function)
-        except Exception as error:  # which would end the worker
+        except Exception as error:  # raising would end the worker
             return False, repr(error)

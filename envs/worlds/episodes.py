@@ -1,4 +1,4 @@
-"""Where an environment's true episodes are counted: beneath the wrappers that change rewards or end episodes early."""
+"""Counts an environment's true episodes, beneath the wrappers that change rewards or end episodes early."""
 
 import copy
 import math
@@ -16,7 +16,7 @@ from curvrl.envs.worlds.batches import number
 
 
 class Tally(gym.Wrapper):
-    """Keeps the last episode in `finished`, also one that a wrapper above has cut short with a reset."""
+    """Records the last episode's return and length in `finished`, even if an outer wrapper ends it with a reset."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -51,14 +51,16 @@ def layers(env: gym.Env) -> Iterator[gym.Env]:
 
 
 def is_monitor(layer: Any) -> bool:
-    """Stable-Baselines3's `Monitor`, which is known by a method since importing it loads torch, or Gymnasium's."""
-    is_sb3s = isinstance(layer, gym.Wrapper) and hasattr(type(layer), "get_episode_rewards")
-    return is_sb3s or isinstance(layer, gym.wrappers.RecordEpisodeStatistics)
+    """Whether this is SB3's `Monitor` or Gymnasium's equivalent. SB3's is duck-typed: importing it loads torch."""
+    is_sb3_monitor = isinstance(layer, gym.Wrapper) and hasattr(type(layer), "get_episode_rewards")
+    return is_sb3_monitor or isinstance(layer, gym.wrappers.RecordEpisodeStatistics)
 
 
 def tally(env: gym.Env) -> Tally | None:
-    """The tally beneath the innermost monitor or normaliser of rewards, or else one that is there already."""
-    above: list[Any] = [own for own in layers(env) if is_monitor(own) or isinstance(own, gym.wrappers.NormalizeReward)]
+    """Insert a `Tally` beneath the innermost monitor or reward normaliser, if any. Returns the innermost `Tally`."""
+    above: list[Any] = [
+        layer for layer in layers(env) if is_monitor(layer) or isinstance(layer, gym.wrappers.NormalizeReward)
+    ]
     if above and not isinstance(above[-1].env, Tally):
         above[-1].env = Tally(above[-1].env)
     tallies = [layer for layer in layers(env) if isinstance(layer, Tally)]
@@ -66,7 +68,7 @@ def tally(env: gym.Env) -> Tally | None:
 
 
 def with_time_limit(env: gym.Env, steps: int) -> gym.Env:
-    """Limit the true episodes: above a monitor, a limit might end only a life."""
+    """Add a time limit beneath the innermost monitor. Above it, the limit might end only one life of a game."""
     monitors: list[Any] = [layer for layer in layers(env) if is_monitor(layer)]
     if not monitors:
         return gym.wrappers.TimeLimit(env, steps)
@@ -75,15 +77,15 @@ def with_time_limit(env: gym.Env, steps: int) -> gym.Env:
 
 
 def time_limit(layer: Any, beneath: list[int | None]) -> int | None:
-    """For `fold`. The most steps of an episode of single environments, by the first of them."""
-    own: Any = None
+    """For `fold`: the maximum episode length, or None. In a vector environment, the first environment decides."""
+    layer_limit: Any = None
     if isinstance(layer, ActionRepeat):
         return beneath[0] and math.ceil(beneath[0] / layer.repeat)
     if isinstance(layer, gym.wrappers.TimeLimit):
-        # It tells its limit only in a copy of the spec beneath it, and an environment need not have one.
-        asked: Any = copy.copy(layer)
-        asked.env = SimpleNamespace(spec=EnvSpec("Limited"))
-        own = asked.spec.max_episode_steps
+        # TimeLimit exposes its limit only through a copy of the inner spec, which an environment need not have.
+        probe: Any = copy.copy(layer)
+        probe.env = SimpleNamespace(spec=EnvSpec("Limited"))
+        layer_limit = probe.spec.max_episode_steps
     elif isinstance(layer, gym.Env) and not isinstance(layer, gym.Wrapper | VectorEnv):
-        own = getattr(layer, "max_episode_steps", None)
-    return min((limit for limit in (own, *beneath[:1]) if isinstance(limit, int) and limit > 0), default=None)
+        layer_limit = getattr(layer, "max_episode_steps", None)
+    return min((limit for limit in (layer_limit, *beneath[:1]) if isinstance(limit, int) and limit > 0), default=None)

@@ -1,4 +1,4 @@
-"""Ordinary Gymnasium environments as worlds, and a world as an ordinary environment."""
+"""Adapters between Gymnasium environments and `Worlds`, in both directions."""
 
 import gc
 import inspect
@@ -22,7 +22,7 @@ from curvrl.errors import UserError, require
 
 
 class Isolated(gym.Wrapper):
-    """An environment that runs in a scope of its own, which a reset with a seed also seeds. Make it inside that."""
+    """Runs an environment in its own `Scope`, which a seeded reset also seeds. Construct it inside that scope."""
 
     def __init__(self, env: gym.Env, scope: Scope) -> None:
         super().__init__(env)
@@ -30,7 +30,7 @@ class Isolated(gym.Wrapper):
         self._steps = 0
         scope.is_needed = not all(_uses_no_globals(layer) for layer in layers(env))
         if scope.is_needed:
-            scope.read(*(part for layer in layers(env) for part in _parts(layer)))
+            scope.read(*(part for layer in layers(env) for part in _code_objects(layer)))
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> Start:
         if seed is not None:
@@ -56,7 +56,7 @@ class Isolated(gym.Wrapper):
         with self.scope:
             self.env.close()
             if self.scope.clients.uses_default and hasattr(self.env.unwrapped, "__del__"):
-                self.env = gym.Env()  # later, a disconnect in its finaliser would reach somebody else's client
+                self.env = gym.Env()  # finalise it now: later, a disconnect in __del__ would hit another client
                 gc.collect()
         self.scope.clients.close()
 
@@ -65,6 +65,7 @@ class Isolated(gym.Wrapper):
         return partial(self.run, value) if inspect.ismethod(value) else value
 
     def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """Call `function` inside this environment's scope."""
         with self.scope:
             return function(*arguments, **keywords)
 
@@ -78,82 +79,87 @@ class GymWorlds(Worlds):
         self.observation_space = envs[0].observation_space
         self.action_space = envs[0].action_space
         self._tallies = [tally(env) for env in envs]
-        self._steppers = [env.env.step for env in envs]
+        self._step_functions = [env.env.step for env in envs]
         self._needs_scope = any(env.scope.is_needed for env in envs)
         self._steps = 0
         self._swaps_random = False
         if envs[0].has_wrapper_attr("action_masks"):
-            self._maskers = [env.env.get_wrapper_attr("action_masks") for env in envs]
+            self._mask_functions = [env.env.get_wrapper_attr("action_masks") for env in envs]
             self.action_masks = self._masks
 
     def reset(self, index: int, seed: int | None = None, options: Info | None = None) -> Start:
         start = self._envs[index].reset(seed=seed, options=options)
         self._swaps_random |= self._envs[index].scope.may_draw
-        if own := self._tallies[index]:
-            own.finished = None
+        if episode_tally := self._tallies[index]:
+            episode_tally.finished = None
         return start
 
     def reset_ended(self, indices: list[int]) -> dict[int, Start]:
         if not self._needs_scope:
             return {index: self._envs[index].env.reset() for index in indices}
         envs = [self._envs[index] for index in indices]
-        return dict(zip(indices, self._in_turn(envs, [env.env.reset for env in envs]), strict=True))
+        return dict(zip(indices, self._call_in_scopes(envs, [env.env.reset for env in envs]), strict=True))
 
     def step(self, actions: Any) -> Step:
         if isinstance(actions, dict | tuple):
             actions = [row(actions, index) for index in range(self.count)]
         if self._needs_scope:
-            results = self._in_turn(self._envs, self._steppers, actions)
+            results = self._call_in_scopes(self._envs, self._step_functions, actions)
             self._steps += 1
             if self._steps == WATCHED_STEPS:
                 self._settle()
         else:
-            results = list(map(operator.call, self._steppers, actions))
+            results = list(map(operator.call, self._step_functions, actions))
         try:
             observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-            said = {index: dict(info) for index, info in enumerate(infos) if info} if any(infos) else {}
+            infos_by_index = {index: dict(info) for index, info in enumerate(infos) if info} if any(infos) else {}
         except (TypeError, ValueError):
             raise UserError(
                 "The environment's step must return (observation, reward, terminated, truncated, info), "
                 f"not {results[0]!r:.80}."
             ) from None
-        return Step(list(observations), rewards, terminated, truncated, said)
+        return Step(list(observations), rewards, terminated, truncated, infos_by_index)
 
     def render(self, index: int) -> Any:
         return self._envs[index].render()
 
     def close(self) -> None:
         self._tallies = []
-        self._maskers = []
-        self._steppers = []
+        self._mask_functions = []
+        self._step_functions = []
         for env in self._envs:
             env.close()
 
     def _masks(self) -> list[Any]:
-        return self._in_turn(self._envs, self._maskers) if self._needs_scope else [own() for own in self._maskers]
+        if self._needs_scope:
+            return self._call_in_scopes(self._envs, self._mask_functions)
+        return [get_mask() for get_mask in self._mask_functions]
 
     def _terminal_masks(self, indices: list[int]) -> dict[int, Any]:
-        return {index: self._envs[index].run(self._maskers[index]) for index in indices}
+        return {index: self._envs[index].run(self._mask_functions[index]) for index in indices}
 
     def _settle(self) -> None:
+        """Turn off the scopes that have proved unnecessary, and the shard's scope if all of them have."""
         for env in self._envs:
             env.scope.settle()
         self._needs_scope = entered[-1].is_needed = any(env.scope.is_needed for env in self._envs)
 
-    def _in_turn(self, envs: Sequence[Isolated], calls: Sequence[Callable[..., Any]], *arguments: Any) -> list[Any]:
-        """What each call gives in its world's scope, for that world's row of the arguments."""
-        # The state of `random` takes as long to swap as CartPole to step. So worlds that neither name it nor draw in
-        # their first steps stay with their shard's, until that is seen to move.
+    def _call_in_scopes(
+        self, envs: Sequence[Isolated], calls: Sequence[Callable[..., Any]], *arguments: Any
+    ) -> list[Any]:
+        """Run each call in its environment's scope, with that environment's row of the arguments."""
+        # Swapping the state of `random` costs as much as a CartPole step. So environments that neither refer to it nor
+        # draw from it in their first steps share the shard's state, until that state is seen to change.
         self._swaps_random |= entered[-1].may_draw
         with_random = self._swaps_random or self._steps < WATCHED_STEPS
-        kept = random.getstate() if with_random and not self._swaps_random else None
+        shard_state = random.getstate() if with_random and not self._swaps_random else None
         results = []
-        for env, call, *own in zip(envs, calls, *arguments, strict=True):
+        for env, call, *env_arguments in zip(envs, calls, *arguments, strict=True):
             env.scope.enter(with_random)
-            results.append(call(*own))
+            results.append(call(*env_arguments))
             env.scope.leave(with_random)
-        if kept is not None:
-            random.setstate(kept)
+        if shard_state is not None:
+            random.setstate(shard_state)
             self._swaps_random = any(env.scope.may_draw for env in envs)
         return results
 
@@ -165,23 +171,25 @@ class GymWorlds(Worlds):
 
     @contextmanager
     def _unwatched(self) -> Iterator[None]:
-        """With a render mode, LunarLander simulates its exhaust, and takes ten times as long."""
-        drawn = [env.unwrapped for env in self._envs if env.render_mode == "rgb_array" and _is_never_drawn(env.env)]
-        for env in drawn:
+        """Turn the render mode off. With one, LunarLander simulates its exhaust and takes ten times as long."""
+        rendering_envs = [
+            env.unwrapped for env in self._envs if env.render_mode == "rgb_array" and _is_never_drawn(env.env)
+        ]
+        for env in rendering_envs:
             env.render_mode = None
         try:
             yield
         finally:
-            for env in drawn:
+            for env in rendering_envs:
                 env.render_mode = "rgb_array"
 
     def _episode(self, index: int, counted: Info, reported: Any) -> Info | None:
         episode = super()._episode(index, counted, reported)
-        own = self._tallies[index]
-        if own is None or episode is None:
+        episode_tally = self._tallies[index]
+        if episode_tally is None or episode is None:
             return episode
-        finished = own.finished
-        own.finished = None
+        finished = episode_tally.finished
+        episode_tally.finished = None
         return finished and episode | finished
 
     def _fold_beneath(self, function: Callable[..., Any]) -> list[Any]:
@@ -201,7 +209,7 @@ class GymWorlds(Worlds):
             env.run(env.scope.read, value)  # it may be code
             self._needs_scope |= env.scope.is_needed
             self._swaps_random |= env.scope.may_draw
-        self._steppers = [env.env.step for env in self._envs]
+        self._step_functions = [env.env.step for env in self._envs]
 
     def _call(self, indices: list[int], name: str, arguments: Sequence[Any], keywords: Info) -> list[Any]:
         if name in ("reset", "render"):
@@ -213,7 +221,7 @@ class GymWorlds(Worlds):
 
 
 class WorldView(gym.Env):
-    """The first of some worlds as an environment. Any others take the same actions, unseen."""
+    """The first world of a `Worlds` as a Gymnasium environment. Any others silently take the same actions."""
 
     def __init__(self, worlds: Worlds) -> None:
         self.worlds = worlds
@@ -260,25 +268,25 @@ class WorldView(gym.Env):
 
 
 def wrapped(env: gym.Env, wrapper: Callable[[gym.Env], gym.Env]) -> gym.Env:
-    """As in Stable-Baselines3, the episodes that count are those beneath `wrapper`."""
+    """Apply `wrapper`. As in Stable-Baselines3, episode statistics are taken beneath it."""
     result = wrapper(Tally(env))
     require(isinstance(result, gym.Env), f"A wrapper must return a gymnasium.Env, not {result!r:.80}.")
     return result
 
 
-def _parts(layer: gym.Env) -> list[Any]:
-    """A layer, and the code that it was given to run."""
+def _code_objects(layer: gym.Env) -> list[Any]:
+    """The objects whose code a layer runs: the layer and, if its class is known, the callables that it holds."""
     if isinstance(layer, WorldView):
         return [layer.worlds]
     return [layer, *(value for value in vars(layer).values() if callable(value))] if is_known(layer) else [layer]
 
 
 def _uses_no_globals(layer: gym.Env) -> bool:
-    return all(part._is_known() if isinstance(part, Worlds) else is_known(part) for part in _parts(layer))
+    return all(part._is_known() if isinstance(part, Worlds) else is_known(part) for part in _code_objects(layer))
 
 
 def _is_never_drawn(env: gym.Env) -> bool:
-    """Whether nothing in its steps needs a picture, as a wrapper that shows or records frames does."""
+    """Whether no layer can need a frame during a step, as a wrapper that shows or records frames does."""
     plain = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker, ActionRepeat)
     *wrappers, core = layers(env)
-    return all(type(own) in plain for own in wrappers) and is_known(core) and not isinstance(core, WorldView)
+    return all(type(wrapper) in plain for wrapper in wrappers) and is_known(core) and not isinstance(core, WorldView)

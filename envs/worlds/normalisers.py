@@ -1,4 +1,4 @@
-"""Gymnasium's running normalisers as pass-throughs, for an agent that keeps the statistics in its policy."""
+"""Turns Gymnasium's running normalisers into pass-throughs, for an agent whose policy holds the statistics."""
 
 from functools import partial
 from typing import Any
@@ -24,8 +24,8 @@ _TRANSFORMS = (
     (gym.RewardWrapper, "rewards", "reward"),
     (VectorRewardWrapper, "rewards", "rewards"),
 )
-_SIZES = np.array([1e-3, 1e-2, 0.1, 0.3, 1, 3, 10, 100, 1e4, 1e12, 1e15])
-_LADDER = np.concatenate([-_SIZES[::-1], [0], _SIZES])
+_MAGNITUDES = np.array([1e-3, 1e-2, 0.1, 0.3, 1, 3, 10, 100, 1e4, 1e12, 1e15])
+_PROBE_VALUES = np.concatenate([-_MAGNITUDES[::-1], [0], _MAGNITUDES])
 
 
 def bypass_normalisers(env: Any, observations: bool = True, rewards: bool = True) -> set[str]:
@@ -43,30 +43,32 @@ def bypass_normalisers(env: Any, observations: bool = True, rewards: bool = True
     return fold(env, partial(_bypass, wanted))
 
 
-class _Standard(RunningMeanStd):
-    """A mean of 0 and a variance of 1, whatever it sees."""
+class _IdentityStatistics(RunningMeanStd):
+    """Statistics that stay at mean 0 and variance 1."""
 
     def update(self, x: Any) -> None:
         return None
 
 
 def _bypass(wanted: set[str], layer: Any, beneath: list[set[str]]) -> set[str]:
-    found = set().union(*beneath)
+    """For `fold`: bypass `layer` if it is a normaliser or a clip above one. Returns what is bypassed so far."""
+    bypassed = set().union(*beneath)
     for name in wanted:
         kinds, attribute = _NORMALISERS[name]
         if isinstance(layer, kinds):
-            old = getattr(layer, attribute)
-            if layer.update_running_mean or isinstance(old, _Standard):
-                setattr(layer, attribute, _Standard(shape=np.shape(old.mean)))
+            statistics = getattr(layer, attribute)
+            if layer.update_running_mean or isinstance(statistics, _IdentityStatistics):
+                setattr(layer, attribute, _IdentityStatistics(shape=np.shape(statistics.mean)))
                 layer.epsilon = 0.0
-                found.add(name)
+                bypassed.add(name)
     for kind, name, method in _TRANSFORMS:
-        if name in found and isinstance(layer, kind):
+        if name in bypassed and isinstance(layer, kind):
             _stop_clipping(layer, name, method)
-    return found
+    return bypassed
 
 
 def _stop_clipping(layer: Any, name: str, method: str) -> None:
+    """Replace the wrapper's `method` by a pass-through, if probing shows that it is a clip."""
     if name == "rewards":
         shape: Any = (layer.num_envs,) if method == "rewards" else ()
     elif (shape := layer.env.observation_space.shape) is None:
@@ -78,28 +80,29 @@ def _stop_clipping(layer: Any, name: str, method: str) -> None:
         return
     if clipped is None:
         return
-    setattr(layer, method, partial(_as_it_is, clipped))
-    if isinstance(layer, vector.VectorizeTransformObservation):  # which takes another way for a last observation
-        layer.wrapper.observation = partial(_as_it_is, clipped[1:])  # type: ignore[method-assign]
+    setattr(layer, method, partial(_pass_through, clipped))
+    if isinstance(layer, vector.VectorizeTransformObservation):  # it transforms final observations separately
+        layer.wrapper.observation = partial(_pass_through, clipped[1:])  # type: ignore[method-assign]
 
 
 def _clipped_shape(function: Any, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The shape of the results, if each number rises with its own input alone and some level off: a clip, hard or soft.
+    """The output shape of `function` if it is a hard or soft clip, otherwise None.
 
-    A step such as the sign is no clip, and means the same at any scale.
+    In a clip, each output rises with its own input alone, and some outputs level off. A step function such as the
+    sign does not count, because it means the same at any scale.
     """
-    results = np.array([np.array(function(np.full(shape, value)[()]), float) for value in _LADDER])
-    table = results.reshape(len(_LADDER), -1)
+    results = np.array([np.array(function(np.full(shape, value)[()]), float) for value in _PROBE_VALUES])
+    table = results.reshape(len(_PROBE_VALUES), -1)
     rises = np.diff(table, axis=0)
     is_flat = np.isclose(table[[0, -1]], table[[1, -2]], rtol=1e-6, atol=0).any(axis=0)
     if table.shape[1] != np.prod(shape) or not (rises >= 0).all() or not (is_flat & ((rises > 0).sum(0) > 2)).any():
         return None
-    for picks in np.random.default_rng(0).integers(len(_LADDER), size=(8, table.shape[1])):
-        found = np.ravel(function(_LADDER[picks].reshape(shape)[()]))
-        if not np.allclose(found, table[picks, np.arange(len(picks))]):
+    for picks in np.random.default_rng(0).integers(len(_PROBE_VALUES), size=(8, table.shape[1])):
+        outputs = np.ravel(function(_PROBE_VALUES[picks].reshape(shape)[()]))
+        if not np.allclose(outputs, table[picks, np.arange(len(picks))]):
             return None
     return results.shape[1:]
 
 
-def _as_it_is(shape: tuple[int, ...], values: Any) -> Any:
+def _pass_through(shape: tuple[int, ...], values: Any) -> Any:
     return np.reshape(values, shape) if shape else values

@@ -30,7 +30,8 @@ class Trial:
 
     def __init__(self, layer: Any) -> None:
         self.actions: list[Any] = []
-        self._layer, self._kept = layer, list[Any]()
+        self._layer = layer
+        self._kept: list[Any] = []
         self._generators: list[tuple[Any, Any]] = []
         kind = type(layer)
         for generator in (random, np.random, *_named_generators(kind)):
@@ -42,7 +43,7 @@ class Trial:
 
     def has_drawn(self) -> bool:
         """Whether the copy has used a random generator."""
-        return any(pickle.dumps(_state(own)) != pickle.dumps(state) for own, state in self._generators)
+        return any(pickle.dumps(_state(generator)) != pickle.dumps(state) for generator, state in self._generators)
 
     def _restore(self) -> None:
         for generator, state in self._generators:
@@ -58,7 +59,7 @@ class Trial:
     def _copy(self, value: Any) -> Any:
         """Unlike `deepcopy`, pickling also copies what a lambda has enclosed."""
         file = io.BytesIO()
-        pickler = type("Pickler", (cloudpickle.Pickler,), {"persistent_id": lambda _, own: self._keep(own)})
+        pickler = type("Pickler", (cloudpickle.Pickler,), {"persistent_id": lambda _, part: self._keep(part)})
         unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda _, index: self._kept[index]})
         try:
             pickler(file).dump(value)
@@ -136,11 +137,11 @@ class _StandIn:
 def _named_generators(kind: type) -> list[Any]:
     """The generators that a class or its methods name, and that its copy therefore shares."""
     values = [value for parent in kind.__mro__ for value in vars(parent).values()]
-    for method in [own for own in values if inspect.isfunction(own)]:
+    for method in [value for value in values if inspect.isfunction(value)]:
         values += [method.__globals__.get(name) for name in method.__code__.co_names]
         with suppress(ValueError):  # an empty cell
             values += [cell.cell_contents for cell in method.__closure__ or ()]
-    return [own for own in values if isinstance(own, _GENERATORS) and not isinstance(own, random.SystemRandom)]
+    return [value for value in values if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)]
 
 
 def _state(generator: Any) -> Any:

@@ -35,15 +35,17 @@ class Reached(NamedTuple):
 
 def reach(*roots: Any) -> Iterator[Reached]:
     """All that the roots hold or name, step by step, but not through installed packages other than their own."""
-    own = {_package(root) for root in roots} - {"builtins", "functools"}
+    root_packages = {_package(root) for root in roots} - {"builtins", "functools"}
     seen: dict[tuple[int, bool], Any] = {}
     waiting = [(root, True) for root in roots]
     while waiting and len(seen) < _MOST_VALUES:
         value, is_bare = waiting.pop()
         if (id(value), is_bare) not in seen:
             seen[id(value), is_bare] = value
-            yield Reached(value, is_bare, None if _is_read(value, own) else _package(value))
-            waiting += _named(value, own) if type(value) is types.FunctionType else _held(value, own)
+            yield Reached(value, is_bare, None if _is_read(value, root_packages) else _package(value))
+            waiting += (
+                _named(value, root_packages) if type(value) is types.FunctionType else _held(value, root_packages)
+            )
 
 
 def _package(value: Any) -> str:
@@ -53,15 +55,15 @@ def _package(value: Any) -> str:
     return (kind.__module__ or "builtins").partition(".")[0]
 
 
-def _is_read(value: Any, own: set[str]) -> bool:
+def _is_read(value: Any, root_packages: set[str]) -> bool:
     package = _package(value)
-    if package == "curvrl" or (package in sys.stdlib_module_names and package not in own):
+    if package == "curvrl" or (package in sys.stdlib_module_names and package not in root_packages):
         return False
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package in own or package == "__main__" or not file.startswith(_LIBRARIES)
+    return package in root_packages or package == "__main__" or not file.startswith(_LIBRARIES)
 
 
-def _held(value: Any, own: set[str]) -> list[tuple[Any, bool]]:
+def _held(value: Any, root_packages: set[str]) -> list[tuple[Any, bool]]:
     kind = type(value)
     held: list[Any] = []
     if issubclass(kind, _CONTAINERS):
@@ -74,14 +76,14 @@ def _held(value: Any, own: set[str]) -> list[tuple[Any, bool]]:
     elif kind is property:
         held = [value.fget, value.fset]
     elif issubclass(kind, type):
-        held = [item for parent in value.__mro__ if _is_read(parent, own) for item in vars(parent).values()]
-    elif _is_read(kind, own) or kind is types.SimpleNamespace:
+        held = [item for parent in value.__mro__ if _is_read(parent, root_packages) for item in vars(parent).values()]
+    elif _is_read(kind, root_packages) or kind is types.SimpleNamespace:
         held = [kind, *getattr(value, "__dict__", {}).values()]
     return [(item, True) for item in held]
 
 
-def _named(function: types.FunctionType, own: set[str]) -> list[tuple[Any, bool]]:
-    if not _is_read(function, own):
+def _named(function: types.FunctionType, root_packages: set[str]) -> list[tuple[Any, bool]]:
+    if not _is_read(function, root_packages):
         return []
     names = _names(function.__code__)
     found = {name: function.__globals__[name] for name in names.loaded if name in function.__globals__}
@@ -116,20 +118,28 @@ def _starts(code: types.CodeType) -> list[tuple[Any, Any]]:
 @cache
 def _calls_with_client(code: types.CodeType) -> set[tuple[Any, Any]]:
     constants = [
-        (own, code.co_consts[own.arg or 0]) for own in dis.get_instructions(code) if own.opcode in dis.hasconst
+        (instruction, code.co_consts[instruction.arg or 0])
+        for instruction in dis.get_instructions(code)
+        if instruction.opcode in dis.hasconst
     ]
-    naming = [own for own, value in constants if isinstance(value, tuple) and "physicsClientId" in value]
-    return {_starts(code)[own.offset // 2] for own in naming}
+    naming = [
+        instruction for instruction, value in constants if isinstance(value, tuple) and "physicsClientId" in value
+    ]
+    return {_starts(code)[instruction.offset // 2] for instruction in naming}
 
 
 @cache
 def _names(code: types.CodeType) -> _Names:
-    loads = [own for own in dis.get_instructions(code) if own.opcode in dis.hasname or own.opcode in dis.hasfree]
-    inner = [_names(own) for own in code.co_consts if isinstance(own, types.CodeType)]
-    imported = [own.argval for own in loads if own.opname == "IMPORT_NAME"]
-    bare = frozenset(own.argval for own in loads if not names_client(code, own.offset))
+    loads = [
+        instruction
+        for instruction in dis.get_instructions(code)
+        if instruction.opcode in dis.hasname or instruction.opcode in dis.hasfree
+    ]
+    inner = [_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    imported = [instruction.argval for instruction in loads if instruction.opname == "IMPORT_NAME"]
+    bare = frozenset(instruction.argval for instruction in loads if not names_client(code, instruction.offset))
     return _Names(
-        (*code.co_names, *(name for own in inner for name in own.loaded)),
-        (*imported, *(name for own in inner for name in own.imported)),
-        bare.union(*(own.without_client for own in inner)),
+        (*code.co_names, *(name for nested in inner for name in nested.loaded)),
+        (*imported, *(name for nested in inner for name in nested.imported)),
+        bare.union(*(nested.without_client for nested in inner)),
     )

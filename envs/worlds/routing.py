@@ -46,8 +46,10 @@ def _replace(module: types.ModuleType | None) -> None:
         return
     if not _routed:
         kinds = {"connect": _Connect, "disconnect": _Disconnect, "loadURDF": _Load, "setJointMotorControl": _Motor}
-        clients.originals.update({name: own for name, own in vars(module).items() if clients.needs_client(own)})
-        _routed.update({name: kinds.get(name, _Routed)(own) for name, own in clients.originals.items()})
+        clients.originals.update(
+            {name: function for name, function in vars(module).items() if clients.needs_client(function)}
+        )
+        _routed.update({name: kinds.get(name, _Routed)(function) for name, function in clients.originals.items()})
     vars(module).update(_routed)
 
 
@@ -64,7 +66,8 @@ class _Finder:
         finally:
             sys.meta_path.insert(place, self)
         if spec is not None:
-            self._loader, spec.loader = spec.loader, self
+            self._loader = spec.loader
+            spec.loader = self
         return spec
 
     def create_module(self, spec: Any) -> Any:
@@ -158,7 +161,7 @@ class _Load(_Routed):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         given = dict(zip(("fileName", *_POSE), arguments, strict=False)) | keywords
         pose = [given.get(name) for name in _POSE[: len(given) - 1]]
-        if len(pose) in (3, 7) and "fileName" in given and all(_is_number(own) for own in pose):
+        if len(pose) in (3, 7) and "fileName" in given and all(_is_number(value) for value in pose):
             return super().__call__(given["fileName"], pose[:3], pose[3:] or (0, 0, 0, 1))
         return super().__call__(*arguments, **keywords)
 

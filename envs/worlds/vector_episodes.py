@@ -1,4 +1,4 @@
-"""Where a vector environment's true episodes are counted: beneath what normalises or clips rewards, or ends lives."""
+"""Counts a vector environment's true episodes, beneath wrappers that normalise or clip rewards, or end lives."""
 
 from typing import Any
 
@@ -11,14 +11,16 @@ from curvrl.envs.worlds.base import Info, Start
 from curvrl.envs.worlds.batches import number
 from curvrl.envs.worlds.episodes import is_monitor
 
-#: In the info of a world that normalises its rewards: the sum of the raw ones since its reset.
+#: Info key, in an environment that normalises its rewards: the sum of the raw rewards since its reset.
 RAW_RETURN = "curvrl.return"
 
 
 class VectorTally(VectorWrapper):
-    """Counts each world's present episode. That of a world that `is_over` stays until the next step or its reset.
+    """Counts the return and length of each environment's current episode.
 
-    Gymnasium's own count will not do: before 1.4, it loses a step of each episode under same-step resets.
+    The counts of an episode that `is_over` stay until the next step or reset. `idles` says whether an environment
+    spends the step after an episode's end on its reset. Gymnasium's own count cannot be used: before 1.4, it loses a
+    step of each episode under same-step resets.
     """
 
     def __init__(self, env: VectorEnv, idles: bool) -> None:
@@ -27,7 +29,8 @@ class VectorTally(VectorWrapper):
         self.lengths = np.zeros(env.num_envs, int)
         self.is_over = np.zeros(env.num_envs, bool)
         self.will_idle = np.zeros(env.num_envs, bool)
-        self._idles, self._is_on_pool = idles, is_pool(env)
+        self._idles = idles
+        self._is_on_pool = is_pool(env)
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> Start:
         self.forget(options["reset_mask"] if options is not None and "reset_mask" in options else slice(None))
@@ -41,14 +44,18 @@ class VectorTally(VectorWrapper):
             is_over = np.logical_or(info["terminated"], truncated)
         self.returns = np.where(self.is_over, 0, self.returns) + np.where(self.will_idle, 0, rewards)
         self.lengths = np.where(self.is_over, 0, self.lengths) + ~self.will_idle
-        self.is_over, self.will_idle = is_over, ended & self._idles
+        self.is_over = is_over
+        self.will_idle = ended & self._idles
         return result
 
-    def forget(self, worlds: Any) -> None:
-        self.returns[worlds] = self.lengths[worlds] = self.will_idle[worlds] = 0
+    def forget(self, envs: Any) -> None:
+        """Zero the counts of `envs`: indices, a mask or a slice."""
+        self.returns[envs] = self.lengths[envs] = self.will_idle[envs] = 0
 
 
 class _RawReturn(gym.Wrapper):
+    """Reports the episode's return so far in `info[RAW_RETURN]`."""
+
     _total = 0.0
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> Start:
@@ -62,11 +69,12 @@ class _RawReturn(gym.Wrapper):
 
 
 def is_pool(env: Any) -> bool:
+    """Whether this is an envpool environment."""
     return hasattr(env, "all_env_ids")
 
 
 def count_in_worlds(layer: Any, beneath: list[bool]) -> bool:
-    """For `fold`. Whether single worlds report their own returns, which those that normalise them are made to do."""
+    """For `fold`: whether the sub-environments report their own returns. Makes those that normalise rewards do so."""
     if isinstance(layer, gym.wrappers.NormalizeReward) and not any(beneath):
         layer.env = _RawReturn(layer.env)
         return True
@@ -74,12 +82,15 @@ def count_in_worlds(layer: Any, beneath: list[bool]) -> bool:
 
 
 def vector_tally(env: Any, idles: bool) -> VectorTally | None:
-    """The tally on an envpool, or beneath the innermost wrapper that normalises or counts. Others need none."""
+    """Find or insert a `VectorTally`: on an envpool, or beneath the innermost wrapper that normalises or counts.
+
+    Returns None for other environments, which need none.
+    """
     chain = [env]
     while isinstance(chain[-1], VectorWrapper):
         chain.append(chain[-1].env)
-    if found := [layer for layer in chain if isinstance(layer, VectorTally)]:
-        return found[0]
+    if tallies := [layer for layer in chain if isinstance(layer, VectorTally)]:
+        return tallies[0]
     kinds = VectorWrapper if is_pool(chain[-1]) else vector.NormalizeReward | vector.RecordEpisodeStatistics
     if above := [layer for layer in chain if isinstance(layer, kinds)]:
         above[-1].env = tally = VectorTally(above[-1].env, idles)

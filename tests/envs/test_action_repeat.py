@@ -28,21 +28,21 @@ def test_rewards_and_costs_are_summed_and_an_episodes_end_stops_the_repeat(make,
     env.close()
 
 
-def test_what_cannot_be_repeated_is_refused():
+def test_invalid_action_repeat_is_refused():
     with pytest.raises(ValueError, match="function of num_envs"):
         make_vec_env(counter_vector(2), action_repeat=2)
     with pytest.raises(ValueError, match="whole number"):
         make_vec_env(Counter, action_repeat=0)
 
 
-def test_a_relabelled_reward_counts_as_often_as_a_real_one():
+def test_relabelled_rewards_are_scaled_by_the_action_repeat():
     agent = TRPO("MlpPolicy", make_vec_env(Reach, 2, workers=1, action_repeat=2), n_steps=4).learn(8)
     rewards, _ = agent.trainer.learner.goal_reward(np.zeros((1, 1)), np.ones((1, 1)), np.array([{"slack": 0.1}]))
     assert rewards.tolist() == [-2]
 
 
 @pytest.mark.filterwarnings("ignore:A zip holds no replay")
-def test_a_run_keeps_its_repeat_in_evaluation_in_a_zip_and_in_the_export(curvrl, tmp_path):
+def test_action_repeat_survives_loading_evaluation_zip_and_export(curvrl, tmp_path):
     small = "--n-envs 2 --n-steps 8 --steps 16 --workers 1 --actor-layers 4 --critic-layers 4 --eval-episodes 0"
     curvrl(f"train --env Pendulum-v1 --action-repeat 4 --frame-stack 2 {small} --out run")
     agent = TRPO.load(tmp_path / "run")

@@ -23,7 +23,7 @@ SHARED = np.random.default_rng(0)
 
 
 class Mirror(gym.Env):
-    """Shows the action that reached it."""
+    """Returns the action that it received as its observation."""
 
     observation_space = spaces.Box(-np.inf, np.inf, (2,))
     action_space = spaces.Box(np.float32([10, -0.3]), np.float32([20, 0.9]))
@@ -86,7 +86,7 @@ def mapped(steps, action):
     return action
 
 
-def around():
+def vector_wrapped():
     return vector.ClipAction(vector.RescaleAction(SyncVectorEnv([Mirror] * 2), np.float32(-1), np.float32(1)))
 
 
@@ -96,7 +96,7 @@ EXPRESSED = {
     "dummy": lambda: DummyVecEnv([lambda: Monitor(rescaled())]),
     "subprocess": lambda: SubprocVecEnv([rescaled] * 2, "fork"),
     "async": lambda: make_vec_env(vector.TransformAction(AsyncVectorEnv([rescaled] * 2), lambda a: -3 * a)),
-    "around": lambda: make_vec_env(around()),
+    "vector wrappers": lambda: make_vec_env(vector_wrapped()),
     "step": lambda: make_vec_env(Mirror, wrapper_class=Halved),
     "function": lambda: make_vec_env(lambda: wrappers.TransformAction(Mirror(), lambda a: np.maximum(a, 0) + 7, UNIT)),
     "bins": lambda: make_vec_env(lambda: wrappers.DiscretizeAction(Mirror(), (2, 5))),
@@ -105,17 +105,17 @@ EXPRESSED = {
 
 
 @pytest.mark.parametrize("form", EXPRESSED)
-def test_the_steps_give_the_action_that_reaches_the_environment(form):
+def test_action_map_predicts_the_action_that_reaches_the_environment(form):
     if form.startswith("bins") and not hasattr(wrappers, "DiscretizeAction"):
         pytest.skip("an older Gymnasium")
     with closing(EXPRESSED[form]()) as env:
-        found = action_map(env)
-        assert found["space"] == Mirror.action_space
+        mapping = action_map(env)
+        assert mapping["space"] == Mirror.action_space
         env.reset(), env.action_space.seed(1)
         for _ in range(20):
             action = env.action_space.sample()
             reached = env.step(np.array([action] * env.num_envs))[0][0]
-            np.testing.assert_allclose(mapped(found["steps"], action), reached, rtol=1e-5, atol=1e-6)
+            np.testing.assert_allclose(mapped(mapping["steps"], action), reached, rtol=1e-5, atol=1e-6)
 
 
 def test_wrappers_that_leave_actions_alone_give_no_map_and_are_not_run():
@@ -124,6 +124,7 @@ def test_wrappers_that_leave_actions_alone_give_no_map_and_are_not_run():
 
 
 def changing(function, **methods):
+    """An `ActionWrapper` subclass called "Own", with `function` as its `action` method."""
     return type("Own", (gym.ActionWrapper,), {"action": function, **methods})
 
 
@@ -152,21 +153,23 @@ def drawing_a_gain(self, **keywords):
         (changing(lambda self, a: a * self.gain, reset=drawing_a_gain), "Own"),
     ],
 )
-def test_what_the_steps_cannot_express_is_refused_and_left_as_it_was(wrapper, name):
+def test_inexpressible_wrappers_are_refused_and_left_unchanged(wrapper, name):
     env = DummyVecEnv([lambda: wrappers.ClipAction(wrapper(Mirror()))])
     env.seed(0), env.reset()
 
     def state():
-        own = {key: value for key, value in vars(env.envs[0].env).items() if not callable(value) and key != "env"}
-        own.pop("_saved_kwargs", None)
-        return pickle.dumps((own, env.envs[0].np_random, SHARED, random.getstate(), np.random.get_state()))
+        attributes = {
+            key: value for key, value in vars(env.envs[0].env).items() if not callable(value) and key != "env"
+        }
+        attributes.pop("_saved_kwargs", None)
+        return pickle.dumps((attributes, env.envs[0].np_random, SHARED, random.getstate(), np.random.get_state()))
 
     before = state()
     assert action_map(env) == {"refused": name}
     assert state() == before
 
 
-def test_worlds_that_differ_and_a_vec_env_wrapper_that_changes_actions_are_refused():
+def test_differing_envs_and_action_changing_vec_env_wrappers_are_refused():
     class Doubled(VecCheckNan):
         def step_async(self, actions):
             self.venv.step_async(2 * actions)

@@ -18,7 +18,7 @@ from curvrl.errors import UserError
 
 
 class Drop(gym.Env):
-    """Pays a ball's change in height over a second. `style` is how it reaches PyBullet."""
+    """A ball falls for a second, and the reward is its change in height. `style` is how it calls PyBullet."""
 
     observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
 
@@ -26,7 +26,8 @@ class Drop(gym.Env):
         self.style = style
         self.bullet = p
         if style == "client":
-            self.unused, self.bullet = BulletClient(DIRECT), BulletClient(DIRECT)
+            self.unused = BulletClient(DIRECT)
+            self.bullet = BulletClient(DIRECT)
         elif style == "imported":
             connect(DIRECT)
         elif style != "outside" and style != "reset" and not p.isConnected():
@@ -55,7 +56,8 @@ class Drop(gym.Env):
             "zero": lambda: p.stepSimulation(physicsClientId=0),
         }
         simulate.get(self.style, self.bullet.stepSimulation)()
-        self.steps, before = self.steps + 1, self.height
+        self.steps += 1
+        before = self.height
         self.height = self.bullet.getBasePositionAndOrientation(self.ball)[0][2]
         return np.zeros(1, np.float32), self.height - before, self.steps == 40, False, {}
 
@@ -101,7 +103,7 @@ def callers_client():
 
 
 @pytest.mark.parametrize("style", ["module", "imported", "reset", "client", "position", "zero", "zero by position"])
-def test_each_world_has_its_own_pybullet_client(style, callers_client):
+def test_each_env_has_its_own_pybullet_client(style, callers_client):
     with closing(make_vec_env(Drop, 4, workers=1, env_kwargs={"style": style})) as env:
         assert returns(env) == pytest.approx([FALL] * 8)
 
@@ -115,14 +117,14 @@ def test_a_single_environment_is_isolated_too(callers_client):
 
 
 @pytest.mark.parametrize("style", ["copied", "imported"])
-def test_a_copied_name_is_stopped_before_it_reaches_anothers_simulation(style, callers_client):
+def test_from_imported_function_is_refused_before_it_reaches_another_simulation(style, callers_client):
     p.setGravity(0, 0, -1)
     refusal = pytest.raises(UserError, match=r"own name for (stepSimulation|connect)")
     with refusal, make_env(Drop, style=style) as env:
         env.reset(), env.step(0)
 
 
-def test_a_copied_name_that_names_its_client_works(callers_client):
+def test_from_imported_function_works_with_an_explicit_client_id(callers_client):
     class Named(Drop):
         def step(self, action):
             stepSimulation(physicsClientId=self.client)
@@ -132,7 +134,7 @@ def test_a_copied_name_that_names_its_client_works(callers_client):
         assert returns(env) == pytest.approx([-9.8 * 0.025**2] * 160)
 
 
-def test_names_that_a_named_file_copies_are_routed(tmp_path, monkeypatch, callers_client):
+def test_from_imports_are_routed_in_a_file_loaded_by_name(tmp_path, monkeypatch, callers_client):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     (tmp_path / "starred.py").write_text(
         "import gymnasium as gym\nfrom pybullet import *\n"
@@ -179,24 +181,24 @@ class Pole(gym.Env):
         ((), (p.POSITION_CONTROL, 1.0, 0.3, 9000.0, 0.02, 0.5)),
     ],
 )
-def test_pybullets_old_calls_reach_each_world(pose, motor):
+def test_obsolete_pybullet_calls_reach_each_env(pose, motor):
     with closing(make_vec_env(Pole, 3, workers=1, env_kwargs={"pose": pose, "motor": motor})) as env:
-        found = env.reset()
-    assert found[0, 0] == 1 and found[0, -1] > 0 and (found == found[0]).all()
+        observations = env.reset()
+    assert observations[0, 0] == 1 and observations[0, -1] > 0 and (observations == observations[0]).all()
     if not p.isConnected():  # otherwise an earlier test still holds the default client
-        np.testing.assert_array_equal(found[0], Pole(pose, motor).reset()[0])
+        np.testing.assert_array_equal(observations[0], Pole(pose, motor).reset()[0])
         p.disconnect()
 
 
-def test_gymnasiums_own_environments_run_with_pybullet_as_it_is(monkeypatch):
-    seen = []
-    monkeypatch.setattr(gym.Env, "reset", lambda *_, **__: seen.append(p.connect))
+def test_pybullet_is_not_patched_for_gymnasiums_environments(monkeypatch):
+    connect_functions = []
+    monkeypatch.setattr(gym.Env, "reset", lambda *_, **__: connect_functions.append(p.connect))
     with closing(make_vec_env("CartPole-v1")) as env:
         env.reset()
-    assert seen == [connect]
+    assert connect_functions == [connect]
 
 
-def test_a_connection_from_outside_serves_one_world_and_no_second():
+def test_an_outside_connection_serves_only_one_env():
     client = p.connect(p.DIRECT)
     if client == 0:  # otherwise an earlier test still holds the default client
         with closing(make_vec_env(Drop, 1, env_kwargs={"style": "outside"})) as env:
@@ -214,7 +216,7 @@ def play(seed, count=3, workers=1):
         return np.array([env.reset(), *(env.step(np.zeros(count, int))[0] for _ in range(20))])
 
 
-def test_each_world_has_its_own_global_generators():
+def test_each_env_has_its_own_global_generators():
     first = play(1)
     np.testing.assert_array_equal(play(1, count=1)[:, 0], first[:, 0])
     assert len(np.unique([first[:, :, 1:], play(2)[:, :, 1:]])) == 2 * first[:, :, 1:].size
@@ -224,7 +226,7 @@ def test_each_world_has_its_own_global_generators():
 def test_the_callers_generators_are_left_alone():
     def draws(between):
         random.seed(0), np.random.seed(0)
-        random.gauss(), np.random.randn()  # each keeps a spare
+        random.gauss(), np.random.randn()  # each caches a second Gaussian
         between()
         return random.gauss(), random.random(), np.random.randn(), np.random.rand()
 
@@ -232,7 +234,7 @@ def test_the_callers_generators_are_left_alone():
 
 
 class Late(gym.Env):
-    """Draws only once it is old, and then as `draws` does."""
+    """Observes 0 for 150 steps, and `draws()` after that."""
 
     observation_space = gym.spaces.Box(0, 1, (), float)
     action_space = gym.spaces.Discrete(2)
@@ -256,12 +258,12 @@ def late_draws(draws, count):
 
 
 @pytest.mark.parametrize("draws", [lambda: random.random(), draw, lambda: np.random.rand()])
-def test_a_world_that_draws_only_late_has_its_own_stream_too(draws):
+def test_an_env_that_draws_only_late_has_its_own_stream_too(draws):
     np.testing.assert_array_equal(late_draws(draws, 3)[:, :2], late_draws(draws, 2))
     assert len(np.unique(late_draws(draws, 3))) == 12
 
 
-def test_late_draws_that_the_code_does_not_show_repeat_and_are_kept_apart_once_seen():
+def test_hidden_late_draws_are_reproducible_and_isolated_once_detected():
     def hidden():
         return sys.modules["ran" + "dom"].uniform(0, 1)
 
@@ -271,7 +273,7 @@ def test_late_draws_that_the_code_does_not_show_repeat_and_are_kept_apart_once_s
     assert len(np.unique(first)) == 12
 
 
-def test_a_world_that_seeds_random_itself_gets_that_seeds_numbers():
+def test_an_env_that_seeds_random_itself_gets_that_seeds_numbers():
     class Seeding(Late):
         def reset(self, *, seed=None, options=None):
             random.seed(7)
@@ -283,13 +285,13 @@ def test_a_world_that_seeds_random_itself_gets_that_seeds_numbers():
     actions = np.random.default_rng(0).integers(3, size=900)  # past the end of the generator's first block
     with closing(make_vec_env(Seeding, 2, workers=1, env_kwargs={"draws": None})) as env:
         env.reset()
-        found = [env.step(np.array([action, 1]))[0][0] for action in actions]
+        observations = [env.step(np.array([action, 1]))[0][0] for action in actions]
     alone = Seeding(None)
     alone.reset()
-    assert found == [alone.step(action)[0] for action in actions]
+    assert observations == [alone.step(action)[0] for action in actions]
 
 
-def test_an_environment_that_shows_no_use_of_the_globals_stops_paying_for_them(monkeypatch):
+def test_isolation_is_turned_off_while_an_env_uses_no_global_generator(monkeypatch):
     with closing(make_vec_env(Late, 2, 0, workers=1, env_kwargs={"draws": lambda: np.sqrt(0.25)})) as env:
         env.reset()
         for _ in range(150):

@@ -20,7 +20,7 @@ BOTH = {"observations", "rewards"}
 
 
 class Large(gym.Env):
-    """Shows 100 times its age, and pays 50 for each of 3 steps."""
+    """Observes 100 times its step count, and gives a reward of 50 for each of 3 steps."""
 
     observation_space = gym.spaces.Box(-999, 999, (2,))
     action_space = gym.spaces.Box(-1, 1, (1,))
@@ -36,13 +36,13 @@ class Large(gym.Env):
 
 def cleanrl():
     env = wrappers.NormalizeObservation(wrappers.ClipAction(Large()))
-    env = wrappers.TransformObservation(env, lambda seen: np.clip(seen, -10, 10), env.observation_space)
+    env = wrappers.TransformObservation(env, lambda obs: np.clip(obs, -10, 10), env.observation_space)
     return wrappers.TransformReward(wrappers.NormalizeReward(env), lambda reward: np.clip(reward, -10, 10))
 
 
-def around():
+def vector_wrapped():
     env = vector.NormalizeObservation(SyncVectorEnv([Large] * 2))
-    env = vector.TransformObservation(env, lambda seen: seen.clip(-10, 10))
+    env = vector.TransformObservation(env, lambda obs: obs.clip(-10, 10))
     return vector.RecordEpisodeStatistics(vector.ClipReward(vector.NormalizeReward(env), -10, 10))
 
 
@@ -53,7 +53,7 @@ FORMS = {
     "sync": lambda: make_vec_env(SyncVectorEnv([lambda: wrappers.RecordEpisodeStatistics(cleanrl())] * 2)),
     "async": lambda: make_vec_env(vector.ClipReward(AsyncVectorEnv([cleanrl] * 2), -5, 5)),
     "same step": lambda: make_vec_env(SyncVectorEnv([cleanrl] * 2, autoreset_mode=AutoresetMode.SAME_STEP)),
-    "around": lambda: make_vec_env(around()),
+    "vector wrappers": lambda: make_vec_env(vector_wrapped()),
     "dummy": lambda: VecCheckNan(DummyVecEnv([cleanrl] * 2)),
     "subprocess": lambda: SubprocVecEnv([cleanrl] * 2, "fork"),
 }
@@ -71,12 +71,14 @@ def test_returns_are_raw_and_running_normalisers_and_their_clips_can_be_bypassed
         if form not in ("dummy", "subprocess"):
             env.reset()
             infos = [info for _ in range(8) for info in env.step(np.zeros((2, 1)))[3]]
-            assert [(own["episode"]["r"], own["episode"]["l"]) for own in infos if "episode" in own] == [(150, 3)] * 4
-        seen, reward = second_step(env)
-        assert np.abs(seen).max() < 10 and reward <= 10
+            assert [(info["episode"]["r"], info["episode"]["l"]) for info in infos if "episode" in info] == [
+                (150, 3)
+            ] * 4
+        obs, reward = second_step(env)
+        assert np.abs(obs).max() < 10 and reward <= 10
         assert bypass_normalisers(env, observations=False) == {"rewards"}
-        seen, reward = second_step(env)
-        assert np.abs(seen).max() < 10 and reward == 50
+        obs, reward = second_step(env)
+        assert np.abs(obs).max() < 10 and reward == 50
         assert bypass_normalisers(env) == bypass_normalisers(env) == BOTH
         assert second_step(env) == ([200, -200], 50)
 
@@ -86,7 +88,7 @@ def test_a_frozen_normaliser_and_its_clip_stay():
         env = wrappers.NormalizeObservation(Large())
         env.obs_rms.mean[:] = 195
         env.update_running_mean = False
-        return wrappers.TransformObservation(env, lambda seen: seen.clip(-10, 10), None)
+        return wrappers.TransformObservation(env, lambda obs: obs.clip(-10, 10), None)
 
     env = make_vec_env(frozen)
     assert bypass_normalisers(env) == bypass_normalisers(object()) == set()
@@ -97,7 +99,7 @@ def test_a_frozen_normaliser_and_its_clip_stay():
     "function, expected",
     [(lambda r: max(-3, min(r, 3)), 20), (np.tanh, 20), (lambda r: 2 * r, 40), (np.sign, 1), (lambda r: -r, -20)],
 )
-def test_only_a_clip_above_the_normaliser_goes(function, expected):
+def test_only_a_clip_above_the_normaliser_is_bypassed(function, expected):
     normalised = wrappers.NormalizeReward(wrappers.ClipReward(Large(), 0, 20))
     env = DummyVecEnv([lambda: wrappers.TransformReward(normalised, function)])
     assert bypass_normalisers(env) == {"rewards"}

@@ -23,7 +23,7 @@ def test_nearby_seeds_share_no_stream_and_a_seed_repeats():
 
 
 @pytest.mark.parametrize("env_id", ["Echo-v0", "curvrl/Basketball-v0"])
-def test_workers_know_our_ids_and_the_users_and_change_nothing(env_id):
+def test_workers_know_registered_ids_and_do_not_change_results(env_id):
     results = []
     for workers in (1, 2):
         env = make_vec_env(env_id, 3, 0, workers=workers)
@@ -34,7 +34,7 @@ def test_workers_know_our_ids_and_the_users_and_change_nothing(env_id):
     np.testing.assert_array_equal(*results)
 
 
-def test_attributes_and_methods_reach_the_right_world():
+def test_attributes_and_methods_reach_the_right_env():
     env = make_vec_env(toy_envs.Clock, 3, workers=2)
     env.set_attr("fail_at", 7, indices=2)
     assert env.get_attr("fail_at") == [0, 0, 7]

@@ -11,32 +11,36 @@ from curvrl.envs import Step, Worlds, make_vec_env
 from curvrl.envs.factory import as_vec_env, make_env
 from curvrl.errors import UserError
 
-LIMIT = 14  # some episodes fall before it, and some do not
+LIMIT = 14  # some episodes terminate before it, and some do not
 
 
 def push(observations, masks=None):
-    """By the pole's own state, so that a world's actions do not depend on when it idles."""
+    """A policy that depends only on the observation, so that an env's actions do not depend on when it idles."""
     return (observations[:, 0] * 1e4).astype(int) % 2
 
 
 def transitions(env, seed=0, steps=90):
+    """Each env's transitions without its idle steps, (envs, steps, 13).
+
+    The columns are the observation (4), next observation (4), reward, done, truncated, episode return and length.
+    """
     if seed is not None:
         env.seed(seed)
     observations = env.reset()
-    worlds = [[] for _ in range(env.num_envs)]
+    rows_by_env = [[] for _ in range(env.num_envs)]
     for _ in range(steps):
-        following, rewards, dones, infos = env.step(push(observations))
-        for world, info in enumerate(infos):
+        next_observations, rewards, dones, infos = env.step(push(observations))
+        for index, info in enumerate(infos):
             if info.get("idle"):
-                assert rewards[world] == 0 and not dones[world]
+                assert rewards[index] == 0 and not dones[index]
                 continue
-            last = info["terminal_observation"] if dones[world] else following[world]
-            episode = (info["episode"]["r"], info["episode"]["l"]) if dones[world] else (0, 0)
-            row = *observations[world], *last, rewards[world], dones[world], info["TimeLimit.truncated"], *episode
-            worlds[world].append(row)
-        observations = following
+            last = info["terminal_observation"] if dones[index] else next_observations[index]
+            episode = (info["episode"]["r"], info["episode"]["l"]) if dones[index] else (0, 0)
+            row = *observations[index], *last, rewards[index], dones[index], info["TimeLimit.truncated"], *episode
+            rows_by_env[index].append(row)
+        observations = next_observations
     env.close()
-    return np.array([own[: steps * 2 // 3] for own in worlds])
+    return np.array([rows[: steps * 2 // 3] for rows in rows_by_env])
 
 
 def singles():
@@ -67,28 +71,28 @@ def pool(num_envs, seed):
 
 @pytest.mark.parametrize("limit", [LIMIT, 5])
 @pytest.mark.parametrize("make", [native, pool])
-def test_native_and_envpool_transitions_are_cartpoles(make, limit):
-    def made(seed):
+def test_native_and_envpool_transitions_match_cartpole(make, limit):
+    def seeded_env(seed):
         return make_vec_env(make, 3, seed, env_kwargs={"max_episode_steps": limit})
 
-    found = transitions(made(0), None, 240)
+    recorded = transitions(seeded_env(0), None, 240)
     single = gym.make("CartPole-v1").unwrapped
-    for world in found:
+    for env_rows in recorded:
         age = 0
-        for row in world:
+        for row in env_rows:
             if age == 0:
                 assert np.abs(row[:4]).max() <= 0.05
                 single.reset()
             single.state = row[:4]
             age = age + 1
-            following, reward, fell, _, _ = single.step(push(np.float32([row[:4]]))[0])
-            np.testing.assert_allclose(row[4:9], [*following, reward], atol=1e-5)
-            assert row[9] == (fell or age == limit)
+            next_observation, reward, terminated, _, _ = single.step(push(np.float32([row[:4]]))[0])
+            np.testing.assert_allclose(row[4:9], [*next_observation, reward], atol=1e-5)
+            assert row[9] == (terminated or age == limit)
             if row[9]:
-                assert row[11] == row[12] == age and (row[10] != fell or age == limit)
+                assert row[11] == row[12] == age and (row[10] != terminated or age == limit)
                 age = 0
-    np.testing.assert_array_equal(transitions(made(0), None, 240), found)
-    assert (transitions(made(1), None, 240) != found).any()
+    np.testing.assert_array_equal(transitions(seeded_env(0), None, 240), recorded)
+    assert (transitions(seeded_env(1), None, 240) != recorded).any()
 
 
 def test_a_rollout_marks_the_idle_step_after_each_end():
@@ -100,7 +104,7 @@ def test_a_rollout_marks_the_idle_step_after_each_end():
     np.testing.assert_array_equal(rollout.rewards, ~rollout.idle)
 
 
-def test_a_function_without_num_envs_keeps_its_own_worlds_whatever_the_workers():
+def test_a_factory_without_num_envs_keeps_its_size_whatever_the_workers():
     def make():
         return gym.make_vec("CartPole-v1", 3, "sync", max_episode_steps=LIMIT)
 
@@ -133,7 +137,7 @@ class Counters(Worlds):
 
 
 @pytest.mark.parametrize("form", ["class", "instance", "wrapped"])
-def test_worlds_of_ones_own_with_a_limit_and_masks(form):
+def test_custom_worlds_support_a_time_limit_and_masks(form):
     worlds = Counters(2) if form == "instance" else Counters
     wrapper = gym.Wrapper if form == "wrapped" else None
     env = make_vec_env(worlds, 2, workers=1, env_kwargs={"max_episode_steps": 2}, wrapper_class=wrapper)
@@ -159,7 +163,7 @@ def test_infos_may_come_as_a_list(mode):
     "kind, options",
     [("sync", {}), ("async", {"autoreset_mode": AutoresetMode.DISABLED}), ("async", {"shared_memory": False})],
 )
-def test_a_world_that_is_reset_alone_is_given_no_options(kind, options):
+def test_an_env_that_is_reset_alone_is_given_no_options(kind, options):
     class Strict(gym.Wrapper):
         def reset(self, *, seed=None, options=None):
             return self.env.reset(seed=seed, options=None if options is None else options["inner"])
@@ -168,7 +172,7 @@ def test_a_world_that_is_reset_alone_is_given_no_options(kind, options):
     np.testing.assert_array_equal(transitions(env), singles())
 
 
-def test_a_miscount_of_gymnasiums_is_not_passed_on():
+def test_episode_statistics_are_right_despite_old_gymnasiums_miscount():
     class Old(wrappers.RecordEpisodeStatistics):
         """As before Gymnasium 1.4, it takes the first step of an episode for a reset."""
 
@@ -183,7 +187,7 @@ def test_a_miscount_of_gymnasiums_is_not_passed_on():
 
 
 @pytest.mark.parametrize("wrapper", [lambda env: env, wrappers.RecordEpisodeStatistics])
-def test_every_life_of_envpools_atari_is_played_and_the_whole_games_score_is_reported(wrapper):
+def test_envpool_atari_plays_every_life_and_reports_the_whole_games_score(wrapper):
     envpool = pytest.importorskip("envpool")
     options = {"num_envs": 1, "num_threads": 1, "seed": 0, "episodic_life": True, "reward_clip": True}
     with closing(as_vec_env(wrapper(envpool.make_gymnasium("SpaceInvaders-v5", **options)))) as env:
@@ -191,14 +195,16 @@ def test_every_life_of_envpools_atari_is_played_and_the_whole_games_score_is_rep
         for _ in range(2):
             lives = []
             score = 0
-            paid = 0
+            clipped_return = 0
             steps = 0
             info = {}
             while "episode" not in info:
                 _, rewards, dones, (info,) = env.step(np.ones(1, int))
                 score = score + info.get("reward", 0)
-                paid = paid + rewards[0]
-                steps = steps + ("idle" not in info)
-                lives += [info["lives"]] if dones[0] else []
-            assert lives == [2, 1, 0] and 0 < paid < score
+                clipped_return = clipped_return + rewards[0]
+                if "idle" not in info:
+                    steps += 1
+                if dones[0]:
+                    lives.append(info["lives"])
+            assert lives == [2, 1, 0] and 0 < clipped_return < score
             assert (info["episode"]["r"], info["episode"]["l"]) == (score, steps)

@@ -25,11 +25,13 @@ class Mixed(gym.Env):
     def reset(self, seed=None, options=None):
         return self.step(0)[0], {}
     def step(self, action):
-        seen = [random.random(), np.random.rand(), createMultiBody(1), "torch" in sys.modules]
-        return np.float32(seen), 0.0, False, False, {}
+        values = [random.random(), np.random.rand(), createMultiBody(1), "torch" in sys.modules]
+        return np.float32(values), 0.0, False, False, {}
 
 class Pole(RobotWorlds):
-    model, fixed_base, strength = "cartpole.urdf", True, 5
+    model = "cartpole.urdf"
+    fixed_base = True
+    strength = 5
     def start(self, world, random):
         self.set_angles(world, random.normal(size=2))
     def observe(self):
@@ -43,18 +45,18 @@ def play(make, workers):
     return env.step(np.ones((3, *env.action_space.shape)))[0]
 
 gym.register("Mixed-v0", "__main__:Mixed", kwargs={"size": np.zeros(1)})
-one, two = (play(lambda: gym.wrappers.ClipAction(gym.make("Mixed-v0")), workers) for workers in (1, 2))
-assert (one[:, :3] == two[:, :3]).all() and (two[:, 2] == 1).all() and not two[:, 3].any(), (one, two)
+local, remote = (play(lambda: gym.wrappers.ClipAction(gym.make("Mixed-v0")), workers) for workers in (1, 2))
+assert (local[:, :3] == remote[:, :3]).all() and (remote[:, 2] == 1).all() and not remote[:, 3].any(), (local, remote)
 assert (play(Pole, 1) == play(Pole, 2)).all()
 """
 
 
-def test_what_a_script_defines_and_registers_runs_alike_in_workers_without_torch():
+def test_envs_defined_in_a_script_run_the_same_in_workers_without_torch():
     result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
-def test_an_exception_names_its_type_and_keeps_it():
+def test_an_env_exception_becomes_a_training_error_that_keeps_its_type():
     class Late(toy_envs.Clock):
         def step(self, action):
             raise TimeoutError()
@@ -67,7 +69,7 @@ def test_an_exception_names_its_type_and_keeps_it():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
-def test_hung_workers_are_reported_once_and_can_be_left(monkeypatch):
+def test_hung_workers_warn_once_and_can_be_interrupted_and_closed(monkeypatch):
     class Hang(toy_envs.Clock):
         def step(self, action):
             time.sleep(600)

@@ -43,9 +43,9 @@ class Lives(gym.Wrapper):
         return observation, 1.0, self.unwrapped.age % 4 == 0, truncated, info
 
 
-def episodes(env, whole=False):
+def episodes(env, as_rollout=False):
     env.reset()
-    if whole:
+    if as_rollout:
         ended = [info for *_, info in play(env, lambda *_: np.zeros((1, 1)), 24).endings]
     else:
         steps = [env.step(np.zeros((1, 1))) for _ in range(24)]
@@ -53,9 +53,9 @@ def episodes(env, whole=False):
     return [info.get("episode") for info in ended]
 
 
-@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("as_rollout", [False, True])
 @pytest.mark.parametrize("form", ["monitor", "gymnasium", "wrapper_class"])
-def test_true_episodes_are_reported_from_beneath_the_wrappers(form, whole):
+def test_true_episodes_are_reported_from_beneath_the_wrappers(form, as_rollout):
     keywords = {"monitor_kwargs": {"info_keywords": ("level",)}}
     env = {
         "monitor": lambda: make_vec_env(lambda: Lives(Monitor(Game(), info_keywords=("level",))), info_keys=["even"]),
@@ -64,25 +64,31 @@ def test_true_episodes_are_reported_from_beneath_the_wrappers(form, whole):
         ),
         "wrapper_class": lambda: make_vec_env(Game, wrapper_class=Lives, info_keys=["even", "absent"], **keywords),
     }[form]()
-    found = [own and (own["r"], own["l"], own["level"], own["info"]) for own in episodes(env, whole)]
-    assert found == [None, None, (600, 12, 7, {"even": 7})] * 2
+    reported = [
+        episode and (episode["r"], episode["l"], episode["level"], episode["info"])
+        for episode in episodes(env, as_rollout)
+    ]
+    assert reported == [None, None, (600, 12, 7, {"even": 7})] * 2
 
 
 def test_a_limit_ends_the_true_episode_from_above_or_below_a_monitor():
     outer = make_vec_env(Game, wrapper_class=gym.wrappers.TimeLimit, wrapper_kwargs={"max_episode_steps": 6})
-    assert [own["r"] for own in episodes(outer)] == [300] * 4 and outer.time_limit == 6
+    assert [episode["r"] for episode in episodes(outer)] == [300] * 4 and outer.time_limit == 6
     inner = make_vec_env(lambda: Lives(Monitor(Game())), env_kwargs={"max_episode_steps": 6})
-    assert [own and own["r"] for own in episodes(inner)] == [None, 300] * 4
+    assert [episode and episode["r"] for episode in episodes(inner)] == [None, 300] * 4
 
 
-def test_a_wrapped_robot_is_the_same_robot():
+def test_wrapping_a_robot_keeps_its_observations_and_true_returns():
     wrapper = named_wrappers([{"gymnasium.wrappers:ClipReward": {"max_reward": -5}}])
     results = []
-    for own in (None, pickle.loads(pickle.dumps(wrapper))):
-        with closing(make_vec_env("HopperBulletEnv-v0", 2, 0, workers=1, wrapper_class=own)) as env:
+    for wrapper_class in (None, pickle.loads(pickle.dumps(wrapper))):
+        with closing(make_vec_env("HopperBulletEnv-v0", 2, 0, workers=1, wrapper_class=wrapper_class)) as env:
             env.reset()
             steps = [env.step(np.full((2, 3), 0.5)) for _ in range(40)]
-            assert env.time_limit == 1000 and env.env_is_wrapped(gym.wrappers.ClipReward) == [own is not None] * 2
+            assert (
+                env.time_limit == 1000
+                and env.env_is_wrapped(gym.wrappers.ClipReward) == [wrapper_class is not None] * 2
+            )
         scores = [info["episode"]["r"] for step in steps for info in step[3] if "episode" in info]
         results.append(([step[0].tolist() for step in steps], scores))
     assert results[0] == results[1] and scores and max(step[1].max() for step in steps) == -5
@@ -121,10 +127,10 @@ def test_frames_are_stacked_oldest_first(space, join):
     space.seed(0)
     env = named_wrappers([], 3)(Showing(spaces.Dict({"part": space})))
     env.reset()
-    seen = env.step(0)[0]
-    first, second = (own["part"] for own in env.unwrapped.shown)
-    np.testing.assert_array_equal(seen["part"], join([first, first, second]))
-    assert seen in env.observation_space
+    stacked = env.step(0)[0]
+    first, second = (frame["part"] for frame in env.unwrapped.shown)
+    np.testing.assert_array_equal(stacked["part"], join([first, first, second]))
+    assert stacked in env.observation_space
 
 
 @pytest.mark.parametrize(
@@ -138,7 +144,7 @@ def test_frames_are_stacked_oldest_first(space, join):
         (["gymnasium.wrappers:GrayscaleObservation"], "does not fit this environment"),
     ],
 )
-def test_a_wrong_wrapper_is_named(entries, message):
+def test_an_invalid_wrapper_gives_a_clear_error(entries, message):
     with pytest.raises(UserError, match=message):
         make_vec_env("CartPole-v1", wrapper_class=named_wrappers(entries))
 
@@ -166,7 +172,7 @@ VECTOR = spaces.Box(-1, 1, (3,))
         ({"space": VECTOR, "reward": lambda: np.zeros(2)}, r"reward has shape \(2,\), but it must be one number"),
     ],
 )
-def test_what_does_not_fit_is_named(options, message):
+def test_misshapen_observations_and_rewards_give_clear_errors(options, message):
     env = make_vec_env(Showing, 2, workers=1, env_kwargs=options)
     with pytest.raises(UserError, match=message):
         env.reset()
@@ -178,7 +184,7 @@ def test_scalar_observations_and_rewards_that_are_sometimes_arrays_work():
     options = {"space": spaces.Box(0, 1, ()), "show": lambda: 0.5, "reward": lambda: next(rewards)}
     env = make_vec_env(Showing, 2, workers=1, env_kwargs=options)
     env.reset()
-    assert [own.tolist() for own in env.step(np.zeros(2, int))[:2]] == [[0.5, 0.5], [2, 3]]
+    assert [array.tolist() for array in env.step(np.zeros(2, int))[:2]] == [[0.5, 0.5], [2, 3]]
 
 
 TOY = """
