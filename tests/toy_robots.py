@@ -1,4 +1,4 @@
-"""Small robots' files, and a task that only watches."""
+"""Files of small robots for tests, and a task that observes their joints and gives no reward."""
 
 import re
 from contextlib import closing
@@ -16,7 +16,7 @@ GYMNASIUM = Path(gymnasium.__file__).parent / "envs/mujoco/assets"
 in_both = pytest.mark.parametrize("engine", ENGINES)
 
 
-class Watched(RobotWorlds):
+class JointStateTask(RobotWorlds):
     def observe(self):
         return np.hstack([self.angles, self.speeds])
 
@@ -25,15 +25,17 @@ class Watched(RobotWorlds):
 
 
 def task(model, **settings):
-    return type("Task", (Watched,), {"model": model, **settings})
+    """Return a task class for a robot's file, with `settings` as its class attributes."""
+    return type("Task", (JointStateTask,), {"model": model, **settings})
 
 
 def worlds(model, engine=None, count=1, **settings):
+    """Build `count` environments of such a task, as a context manager that closes them."""
     return closing(task(model, **settings)(count, engine=engine))
 
 
 def play(robots, action, steps):
-    """The first world's observations."""
+    """Repeat one action for `steps` steps, and return the first environment's observations."""
     actions = np.ones((robots.count, *robots.action_space.shape)) * action
     return np.array([robots.step(actions).observations[0] for _ in range(steps)])
 
@@ -62,7 +64,7 @@ def urdf(folder, *parts):
 
 
 def wheel(folder, inertia=0.5, **settings):
-    """A link that turns about the vertical through its own centre."""
+    """Write the URDF of one link that turns about the vertical axis through its centre."""
     box = '<box size="0.1 0.1 0.1"/>'
     return urdf(
         folder, link("world", None), link("wheel", 1, inertia, shape=box), joint("spin", "world", "wheel", **settings)
@@ -70,7 +72,7 @@ def wheel(folder, inertia=0.5, **settings):
 
 
 def stilts(folder):
-    """A free body of 3 kg whose two legs end 0.5 m below it."""
+    """Write the URDF of a free robot of 3 kg, whose two legs end 0.5 m below its body."""
     foot = '<collision><origin xyz="0 0 -0.45"/><geometry><box size="0.4 0.1 0.1"/></geometry></collision>'
     parts = [link("body", shape='<box size="0.1 0.3 0.1"/>', origin='xyz="0 0 0.02" rpy="0.3 0.2 0.1"')]
     for side, y in (("left", 0.2), ("right", -0.2)):
@@ -86,7 +88,7 @@ def mjcf(folder, bodies, more=""):
 
 
 def read_by_mujoco(path):
-    """MuJoCo's own reading of a URDF without its shapes, with a fixed base."""
+    """Compile a URDF with MuJoCo's own reader, without its shapes and with a fixed base."""
     text = re.sub(
         r"<!--.*?-->|<(visual|collision|contact)\b.*?</\1>|<mimic[^>]*>", "", path.read_text(), flags=re.DOTALL
     )

@@ -11,9 +11,9 @@ from curvrl.envs.basketball.flight import BALL_RADIUS, CONTROL_HZ, TUBE_RADIUS, 
 from curvrl.envs.robots.bullet import check_render_mode, lacks_display
 from curvrl.errors import require, require_choice
 
-_SHOT_CLOCK = 50
-_REACH = 0.6
-_NEAR_RIM = 0.05
+_SHOT_CLOCK = 50  # the most steps for which the robot may hold the ball
+_REACH = 0.6  # the least distance from the robot to the rim, in metres
+_NEAR_RIM = 0.05  # within this many metres of the rim, PyBullet simulates the flight
 
 
 class BasketballEnv(gym.Env):
@@ -26,7 +26,7 @@ class BasketballEnv(gym.Env):
         velocity_weight: the cost of each step, for each m/s between the ball's velocity and the ideal one.
         basket_reward: given at the end for a basket.
         miss_weight: the cost at the end, for each metre by which the throw misses the centre.
-        flight: `instant` settles the flight within the step of release; `stepped` plays it out in
+        flight: `instant` computes the whole flight in the step of release; `stepped` simulates it in
             steps that ignore the action. The return is the same. The default is `stepped` when rendering.
     """
 
@@ -82,7 +82,10 @@ class BasketballEnv(gym.Env):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """`options` may place the hoop for this episode: `angle` in degrees to the left, `distance` in metres."""
+        """Start an episode.
+
+        `options` may place the hoop for this episode: `angle` in degrees to the left, `distance` in metres.
+        """
         super().reset(seed=seed)
         options = options or {}
         for name in options:
@@ -128,25 +131,26 @@ class BasketballEnv(gym.Env):
         self.court.client.close()
 
     def _camera(self) -> tuple[Vector, Vector]:
+        """Return the camera's position and the point that it looks at."""
         middle = self.distance / 2
-        away = 2.1 + middle
-        return (middle + 0.3 * away, -away, 2.1), (middle, 0, 1.0)
+        setback = 2.1 + middle
+        return (middle + 0.3 * setback, -setback, 2.1), (middle, 0, 1.0)
 
     def _place_hoop(self, angle: float, distance: float) -> None:
-        nearest = _REACH + self.rim_radius
+        min_distance = _REACH + self.rim_radius
         require(math.isfinite(angle), "The hoop's angle must be a finite number of degrees.")
-        require(nearest <= distance <= 10, f"distance must be from {nearest:.2f} to 10 m, but is {distance}.")
+        require(min_distance <= distance <= 10, f"distance must be from {min_distance:.2f} to 10 m, but is {distance}.")
         self._angle = angle
         self.hoop = Hoop((distance * math.cos(angle), distance * math.sin(angle), self.hoop_height), self.rim_radius)
 
     def _fly(self, shot: Shot, ball: Vector, velocity: Vector) -> tuple[Vector, Vector]:
-        """Settle the shot: in closed form until the ball nears the rim, and in PyBullet from there."""
+        """Run the shot until it is decided: in closed form until the ball nears the rim, and in PyBullet from there."""
         while shot.scored is None:
-            following = free_step(ball, velocity)
-            if self.hoop.gap(following[0]) < _NEAR_RIM + math.dist(ball, following[0]):
+            next_state = free_step(ball, velocity)
+            if self.hoop.gap(next_state[0]) < _NEAR_RIM + math.dist(ball, next_state[0]):
                 self.court.move_ball(ball, velocity)
                 break
-            ball, velocity = following
+            ball, velocity = next_state
             shot.follow(ball, velocity)
         while shot.scored is None:
             self.court.advance()
@@ -157,6 +161,7 @@ class BasketballEnv(gym.Env):
     def _finish(
         self, ball: Vector, velocity: Vector, reward: float, scored: bool, miss: float
     ) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        """Return the episode's last step, with the basket's reward and the miss's cost added to `reward`."""
         reward += self.basket_reward * scored - self.miss_weight * miss
         return self._observe(ball, velocity), reward, True, False, {"is_success": scored, "miss": miss}
 

@@ -1,1 +1,1 @@
-"""Robots from their files, in many worlds at once."""
+"""Batched robot environments, built from URDF or MJCF files."""

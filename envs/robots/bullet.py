@@ -1,4 +1,4 @@
-"""PyBullet without its chatter, its window and its camera."""
+"""PyBullet with its console output silenced, and a client class with a window and a camera."""
 
 import math
 import os
@@ -33,7 +33,7 @@ def quiet() -> Iterator[None]:
 with quiet():
     import pybullet as _module
 
-# Our calls all name their client, so they skip the routing that gives each world a default one.
+# Our calls all pass a client id, so they skip the wrappers that give each environment a default client.
 pybullet: Any = types.ModuleType("pybullet")
 vars(pybullet).update(vars(_module) | clients.originals)
 
@@ -47,27 +47,27 @@ def lacks_display() -> bool:
 
 
 @contextmanager
-def _tried_display() -> Iterator[None]:
-    """Where PyBullet cannot open a window it ends the process, so another process tries first.
+def _checked_display() -> Iterator[None]:
+    """Check in a subprocess that a window can be opened, since PyBullet ends the process if it cannot.
 
-    That one stays while we connect, since an X server may restart when its last client leaves.
+    The subprocess stays alive while we connect, since an X server may restart when its last client leaves.
     """
-    with start_module(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as trial:
-        patience = threading.Timer(60, trial.kill)
-        patience.start()
+    with start_module(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as probe:
+        timeout = threading.Timer(60, probe.kill)
+        timeout.start()
         try:
             require(
-                any(_OPENED.encode() in line for line in trial.stdout or ()),
+                any(_OPENED.encode() in line for line in probe.stdout or ()),
                 "No window can be opened: there is no display with OpenGL. Record a file with evaluate's --video.",
             )
             yield
         finally:
-            patience.cancel()
-            trial.kill()
+            timeout.cancel()
+            probe.kill()
 
 
 class Client:
-    """One physics world. Pass `id` to every call: PyBullet otherwise talks to the first world.
+    """One PyBullet simulation. Pass `id` to every call: PyBullet otherwise uses the first client.
 
     A process can have one window, which goes to the first client that asks for it.
     """
@@ -80,14 +80,14 @@ class Client:
         if not self.has_window:
             self.id: int = pybullet.connect(pybullet.DIRECT)
             return
-        with _tried_display(), quiet():
+        with _checked_display(), quiet():
             self.id = pybullet.connect(pybullet.GUI)
-            for part in (pybullet.COV_ENABLE_GUI, pybullet.COV_ENABLE_RENDERING):  # drawing slows down loading
-                pybullet.configureDebugVisualizer(part, 0, physicsClientId=self.id)
+            for feature in (pybullet.COV_ENABLE_GUI, pybullet.COV_ENABLE_RENDERING):  # drawing slows down loading
+                pybullet.configureDebugVisualizer(feature, 0, physicsClientId=self.id)
         Client._window_is_taken = True
 
     def close(self) -> None:
-        # PyBullet hands the id out again, so a second close would end somebody else's world.
+        # PyBullet reuses ids, so a second disconnect could close another environment's client.
         if self.id >= 0:
             with quiet() if self.has_window else nullcontext(), suppress(pybullet.error):  # the user may have closed it
                 pybullet.disconnect(self.id)
@@ -97,7 +97,7 @@ class Client:
 
     def show(self, eye: Sequence[float], target: Sequence[float], seconds: float) -> None:
         """Aim the window's camera, and wait until `seconds` have passed since the last frame."""
-        east, north, up = (far - near for far, near in zip(target, eye, strict=True))
+        east, north, up = (end - start for end, start in zip(target, eye, strict=True))
         yaw = math.atan2(-east, north)
         pitch = math.atan2(up, math.hypot(east, north))
         distance = 0.6 * math.dist(eye, target)  # the window's lens is wider than the photograph's
@@ -108,6 +108,7 @@ class Client:
         self._shown_at = time.monotonic()
 
     def photograph(self, eye: Sequence[float], target: Sequence[float], size: tuple[int, int]) -> np.ndarray:
+        """Render an RGB image of shape (height, width, 3) in software. `size` is (width, height)."""
         width, height = size
         pixels = pybullet.getCameraImage(
             width,

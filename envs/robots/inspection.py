@@ -12,32 +12,37 @@ from curvrl.envs.robots.scene import make_engine, summary, timing
 from curvrl.errors import require
 
 _PICTURE = (640, 480)
-_LIGHTEST = 1e-3
-_HEAVIEST = 5e3
-_LONGEST = 30
+# Beyond these, in kilograms and metres, the file's units are probably wrong.
+_MIN_MASS = 1e-3
+_MAX_MASS = 5e3
+_MAX_LENGTH = 30
 
 
 def inspect_robot(robot: Description) -> dict[str, Any]:
-    """As JSON can hold it, with None for no limit."""
+    """Return the report of `curvrl inspect` as JSON-compatible values, with None for no limit."""
     driven = driven_joints(robot, None)
     problems = [*robot.faults, *robot.doubts]
     notes = list(robot.notes)
-    if not _LIGHTEST <= robot.mass <= _HEAVIEST:
+    if not _MIN_MASS <= robot.mass <= _MAX_MASS:
         problems.append(f"It weighs {robot.mass:.3g} kg. Are its masses in kilograms?")
     for joint in robot.joints.values():
-        if (length := np.linalg.norm(joint.origin[:3, 3])) > _LONGEST:
+        if (length := np.linalg.norm(joint.origin[:3, 3])) > _MAX_LENGTH:
             problems.append(f"Joint {joint.name!r} is {length:.0f} m from its parent. Is the file in metres?")
     if robot.is_free and not any(link.collisions for link in robot.links.values()):
         problems.append("No link has a collision shape, so it would fall through a floor.")
-    problems += [f"Joint {own.name!r} has equal limits, so it cannot move." for own in driven if not np.ptp(own.limits)]
+    problems += [
+        f"Joint {joint.name!r} has equal limits, so it cannot move." for joint in driven if not np.ptp(joint.limits)
+    ]
     for actuator in robot.actuators:
         if not np.isfinite(actuator.span).all():
             problems.append(f"Actuator {actuator.name!r} has no ctrlrange for actions to span.")
-    if not robot.actuators and (weak := [own.name for own in driven if not np.isfinite(own.torques).all()]):
-        notes.append(f"A task must set the strength of these joints, which have no torque limit: {', '.join(weak)}.")
+    if not robot.actuators and (unlimited := [joint.name for joint in driven if not np.isfinite(joint.torques).all()]):
+        notes.append(
+            f"A task must set the strength of these joints, which have no torque limit: {', '.join(unlimited)}."
+        )
     for joint in robot.followers:
         notes.append(f"Joint {joint.name!r} is held at {joint.multiplier:g} * {joint.leader} + {joint.offset:g}.")
-    if passive := robot.movable.keys() - {own.name for own in [*driven, *robot.followers]}:
+    if passive := robot.movable.keys() - {joint.name for joint in [*driven, *robot.followers]}:
         notes.append(f"These joints have no actuator: {', '.join(sorted(passive))}.")
     if robot.poses:
         notes.append(f"rest_pose may name a keyframe: {', '.join(robot.poses)}.")
@@ -49,15 +54,18 @@ def inspect_robot(robot: Description) -> dict[str, Any]:
         "base": robot.base,
         "base_is_free": robot.is_free,
         "actions": len(robot.actuators or driven),
-        "joints": [_joint(own) for own in driven],
-        "actuators": [{"name": own.name, "range": _finite(own.span), "joints": own.joints} for own in robot.actuators],
+        "joints": [_joint(joint) for joint in driven],
+        "actuators": [
+            {"name": actuator.name, "range": _finite(actuator.span), "joints": actuator.joints}
+            for actuator in robot.actuators
+        ],
         "problems": problems,
         "notes": notes,
     }
 
 
 def photograph(robot: Description) -> np.ndarray:
-    """Of the robot as it starts on a floor."""
+    """Render the robot in its starting pose on a floor."""
     require(not robot.faults, summary(robot, robot.faults))
     seconds, substeps = timing(robot, None, None)
     motors = Motors(robot, Control("torque", joints=[]), seconds, substeps, in_mujoco=False)
@@ -66,10 +74,10 @@ def photograph(robot: Description) -> np.ndarray:
         engine.load(lambda client: None)
         engine.restart(0)
         names = [name for name, link in robot.links.items() if link.visuals or link.collisions] or [robot.base]
-        places = np.array([engine.pose(name)[0, :3] for name in names])
-        sizes = [max(own.size) / 2 for link in robot.links.values() for own in link.visuals if own.kind != "mesh"]
-        middle = (places.min(axis=0) + places.max(axis=0)) / 2
-        size = np.linalg.norm(np.ptp(places, axis=0))
+        positions = np.array([engine.pose(name)[0, :3] for name in names])
+        sizes = [max(shape.size) / 2 for link in robot.links.values() for shape in link.visuals if shape.kind != "mesh"]
+        middle = (positions.min(axis=0) + positions.max(axis=0)) / 2
+        size = np.linalg.norm(np.ptp(positions, axis=0))
         eye = middle + min(1.4 * size + 0.3 + 2 * max(sizes, default=0), 20) * np.array([0.65, -0.65, 0.4])
         return engine.photograph(0, (eye.tolist(), middle.tolist()), _PICTURE)
 
@@ -92,4 +100,5 @@ def _joint(joint: Joint) -> dict[str, Any]:
 
 
 def _finite(values: tuple[float, ...]) -> list[float | None]:
-    return [float(own) if np.isfinite(own) else None for own in values]
+    """Replace infinite values by None, for JSON."""
+    return [float(value) if np.isfinite(value) else None for value in values]

@@ -1,4 +1,4 @@
-"""A robot in many worlds, whose task is written in NumPy over all of them."""
+"""The base class of robot tasks, which are written in NumPy over a batch of environments."""
 
 import warnings
 from abc import abstractmethod
@@ -19,7 +19,9 @@ from curvrl.errors import require
 
 
 class RobotWorlds(Settings, Sensors, Worlds):
-    """Subclass it: name the `model`, and write `observe` and `reward`. Arrays have a row for each world.
+    """The base class of a batched robot task. Set `model`, and write `observe` and `reward`.
+
+    Arrays have a row for each world.
 
     Attributes:
         model: a URDF or MJCF file: a path, or a name in `pybullet_data`.
@@ -27,13 +29,13 @@ class RobotWorlds(Settings, Sensors, Worlds):
         floor: adds a floor, on which a free robot starts.
         joints: the names of the driven joints; by default those with actuators, or all that turn or slide.
         control: what an action, from -1 to 1, sets; by default an MJCF file's actuators, or else a torque.
-        strength: the torque or velocity of a full action, or a servo's most torque; by default the file's limit.
+        strength: the torque or velocity of a full action, or a servo's torque limit; by default the file's limit.
         stiffness, damping, reach: for `pd`, whose target is `rest_pose + reach * action`.
         rest_pose: where the joints start. As for the four above: one number, a list, or a dict by name or pattern.
         randomise: ranges of `mass`, `friction`, `strength` and `delay`, from which each episode draws.
         pushes: `every` so many seconds on average, the robot gains a velocity of up to `speed` along the floor.
         step_seconds, substeps: by default 1/60 and 4, or as near as an MJCF file's timestep allows.
-        solver_iterations, load_flags: PyBullet's.
+        solver_iterations, load_flags: PyBullet's number of solver iterations, and its flags for loading the file.
         reader: with `pybullet`, PyBullet reads an MJCF file in its own way, as for the four benchmark robots.
         limits: each driven joint's lowest and highest position.
     """
@@ -59,65 +61,70 @@ class RobotWorlds(Settings, Sensors, Worlds):
         self.render_mode = render_mode
         self.max_episode_steps = np.full(count, limit)
         self.per_world = (*self.per_world, "max_episode_steps")
-        given = {"engine": engine, "randomise": randomise, "pushes": pushes}
-        vars(self).update({name: value for name, value in given.items() if value is not None})
+        overrides = {"engine": engine, "randomise": randomise, "pushes": pushes}
+        vars(self).update({name: value for name, value in overrides.items() if value is not None})
         name, self._scene = make_scene(self, builds=type(self).build is not RobotWorlds.build)
         scene = self._scene
         motors = self._scene.motors
         vars(self).update(engine=name, control=motors.control, step_seconds=scene.seconds, substeps=scene.substeps)
         self.metadata = {"render_fps": round(1 / scene.seconds)} | self.metadata | {"curvrl_robot": motors.describe()}
-        self.limits, self.action_space = motors.limits.copy(), gym.spaces.Box(-1, 1, motors.scale.shape, np.float32)
+        self.limits = motors.limits.copy()
+        self.action_space = gym.spaces.Box(-1, 1, motors.scale.shape, np.float32)
         self._generators = [np.random.default_rng() for _ in range(count)]
         self._age = np.zeros(count, int)
         self._recent_actions = (np.zeros((count, len(motors.scale))),) * 2
         self._term_sums: dict[str, np.ndarray] = {}
         self._randomizer = DomainRandomizer(count, scene.seconds)
         self._guard_settings()
-        self._engine = make_engine(name, scene, own_reader=bool(self.reader))
+        self._engine = make_engine(name, scene, pybullet_reader=bool(self.reader))
         try:
             self._engine.load(self.build)
             self.setup()
             for world in range(count):
                 self._restart(world)
-            self.observation_space = _space(self._observe_again(), count)
+            self.observation_space = _infer_space(self._observe_again(), count)
         except BaseException:
             self.close()
             raise
         if scene.robot.doubts:
             warnings.warn(summary(scene.robot, scene.robot.doubts), stacklevel=2)
 
-    # What a task may write.
+    # The methods that a task overrides.
 
     def build(self, client: int) -> None:
         """Add bodies to one PyBullet world, before the robot is loaded. A reset puts them back."""
 
     def setup(self) -> None:
-        """Make the task's own arrays, once the robots are loaded."""
+        """Create the task's arrays. Called once, after the robots are loaded."""
 
     def start(self, world: int, random: np.random.Generator) -> None:
-        """Vary the start of one world's episode."""
+        """Randomise one world's initial state. Called at each of its resets."""
 
     @abstractmethod
     def observe(self) -> Any:
-        """An array, or a dict of them."""
+        """Return the observations: an array with a row for each world, or a dict of such arrays."""
 
     @abstractmethod
     def reward(self, actions: np.ndarray) -> Any:
-        """Called once a step, after `observe`. An array, or a dict of named terms, which are added up and logged."""
+        """Return the rewards: an array, or a dict of named terms, which are added up and logged.
+
+        Called once a step, after `observe`.
+        """
 
     def terminated(self) -> np.ndarray:
+        """Return whether each world's episode has terminated. By default none does."""
         return np.zeros(self.count, bool)
 
     def succeeded(self) -> np.ndarray | None:
-        """Where given, it is the `is_success` of the episodes that end."""
+        """Return each world's success, which becomes `is_success` when its episode ends. By default there is none."""
         return None
 
     def camera(self, world: int) -> tuple[Sequence[float], Sequence[float]]:
-        """Where the camera stands, and what it looks at."""
+        """Return the camera's position and the point that it looks at."""
         x, y, _ = self._engine.pose(None)[world, :3].tolist()
         return (x + 1.5, y - 2.2, 1.5), (x, y, 0.5)
 
-    # The worlds' side.
+    # The implementation of `Worlds`.
 
     def reset(self, index: int, seed: int | None = None, options: Info | None = None) -> Start:
         if seed is not None:
@@ -135,12 +142,12 @@ class RobotWorlds(Settings, Sensors, Worlds):
         actions = np.array(actions, float)
         engine = self._engine
         motors = self._scene.motors
-        chance = self._randomizer
+        randomizer = self._randomizer
         self._recent_actions = actions, self._recent_actions[0]
-        targets = chance.delayed(motors.targets(actions))
-        chance.step(engine)
+        targets = randomizer.delayed(motors.targets(actions))
+        randomizer.step(engine)
         for _ in range(motors.updates):
-            engine.advance(*motors.command(targets, engine.joint_states, chance.strengths))
+            engine.advance(*motors.command(targets, engine.joint_states, randomizer.strengths))
         if engine.has_window:
             engine.show(self.camera(0))
         self._age += 1
@@ -170,13 +177,15 @@ class RobotWorlds(Settings, Sensors, Worlds):
             self._is_starting = False
         self._engine.stand(world)
         if self._randomizer.has_delay:
-            self._randomizer.await_actions(world, self._scene.motors.idle(self._engine.joint_states()[0][world]))
+            self._randomizer.fill_delay_queue(world, self._scene.motors.idle(self._engine.joint_states()[0][world]))
 
     def _observe_again(self) -> Any:
+        """Observe outside a step, with the same sensor noise as the last observation."""
         self._randomizer.rewind()
-        return _typed(self.observe())
+        return _as_float32(self.observe())
 
     def _add_up_terms(self, terms: dict[str, Any]) -> np.ndarray:
+        """Return the sum of the named reward terms, and add each to its episode total."""
         total = np.zeros(self.count)
         for name, term in terms.items():
             if np.shape(term) not in ((), total.shape):
@@ -188,6 +197,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
         return total
 
     def _last_infos(self, ended: list[int]) -> dict[int, Info]:
+        """Return the infos of the episodes that have just ended."""
         infos: dict[int, Info] = {world: {} for world in ended}
         succeeded = self.succeeded()
         for world, info in infos.items():
@@ -198,16 +208,22 @@ class RobotWorlds(Settings, Sensors, Worlds):
         return infos
 
 
-def _typed(observations: Any) -> Any:
-    """Numbers as float32, but a dict's images as they are."""
+def _as_float32(observations: Any) -> Any:
+    """Convert observations to float32, except for uint8 images in a dict."""
     if not isinstance(observations, dict):
         return np.asarray(observations, np.float32)
-    return {key: own if getattr(own, "dtype", None) == np.uint8 else _typed(own) for key, own in observations.items()}
+    return {
+        key: value if getattr(value, "dtype", None) == np.uint8 else _as_float32(value)
+        for key, value in observations.items()
+    }
 
 
-def _space(observations: Any, count: int, name: str = "observe") -> gym.Space:
+def _infer_space(observations: Any, count: int, name: str = "observe") -> gym.Space:
+    """Infer one environment's observation space from a batch of observations."""
     if isinstance(observations, dict):
-        return gym.spaces.Dict({key: _space(own, count, f"observe's {key!r}") for key, own in observations.items()})
+        return gym.spaces.Dict(
+            {key: _infer_space(value, count, f"observe's {key!r}") for key, value in observations.items()}
+        )
     shape = observations.shape
     require(shape[:1] == (count,) and len(shape) > 1, f"{name} must give a row for each world, not {shape}.")
     low, high = (0, 255) if observations.dtype == np.uint8 else (-np.inf, np.inf)

@@ -14,13 +14,16 @@ from curvrl.envs.robots.files.reading import read_robot
 from curvrl.envs.robots.motors import Control, Motors
 from curvrl.errors import require, require_choice
 
-_SECONDS = 1 / 60
-_SUBSTEPS = 4
-_SHOWN = 3
+_DEFAULT_STEP_SECONDS = 1 / 60
+_DEFAULT_SUBSTEPS = 4
+_PROBLEMS_SHOWN = 3  # how many of a file's problems a message quotes
 
 
 def make_scene(task: Any, builds: bool) -> tuple[str, Scene]:
-    """The engine's name too. `builds` says whether the task adds bodies of its own, which it does in PyBullet."""
+    """Validate a task's settings, and return its engine's name and its scene.
+
+    `builds` says whether the task adds bodies of its own, which requires PyBullet.
+    """
     require_choice("engine", task.engine or "pybullet", ("pybullet", "mujoco"))
     require(task.reader in (None, "pybullet"), f'reader must be None or "pybullet", not {task.reader!r}.')
     if task.reader:
@@ -49,16 +52,19 @@ def make_scene(task: Any, builds: bool) -> tuple[str, Scene]:
     )
 
 
-def make_engine(name: str, scene: Scene, own_reader: bool = False) -> Engine:
+def make_engine(name: str, scene: Scene, pybullet_reader: bool = False) -> Engine:
     if name == "pybullet":
-        return BulletEngine(scene, own_reader)
+        return BulletEngine(scene, pybullet_reader)
     from curvrl.envs.robots.engines.mujoco_engine import MujocoEngine
 
     return MujocoEngine(scene)
 
 
 def timing(robot: Description, seconds: Any, substeps: Any) -> tuple[float, int]:
-    """What the task leaves open follows from an MJCF file's timestep, which substeps then do not exceed."""
+    """Return the length of a step in seconds and its number of substeps.
+
+    What the task leaves unset follows from an MJCF file's timestep, which a substep then does not exceed.
+    """
     require(
         seconds is None or (isinstance(seconds, float | int | np.number) and 0 < seconds < math.inf),
         "step_seconds must be above 0.",
@@ -67,13 +73,14 @@ def timing(robot: Description, seconds: Any, substeps: Any) -> tuple[float, int]
         substeps is None or (isinstance(substeps, int | np.integer) and substeps >= 1), "substeps must be 1, 2 or more."
     )
     if robot.timestep is None:
-        return float(seconds or _SECONDS), int(substeps or _SUBSTEPS)
+        return float(seconds or _DEFAULT_STEP_SECONDS), int(substeps or _DEFAULT_SUBSTEPS)
     if seconds is None:
-        substeps = int(substeps or max(round(_SECONDS / robot.timestep), 1))
+        substeps = int(substeps or max(round(_DEFAULT_STEP_SECONDS / robot.timestep), 1))
         return substeps * robot.timestep, substeps
     return float(seconds), int(substeps or math.ceil(seconds / robot.timestep - 1e-9))
 
 
 def summary(robot: Description, problems: list[str]) -> str:
-    more = f" `curvrl inspect` lists {len(problems) - _SHOWN} more." if len(problems) > _SHOWN else ""
-    return f"{robot.path.name}: {' '.join(problems[:_SHOWN])}{more}"
+    """Join the first few of a file's problems into one message."""
+    more = f" `curvrl inspect` lists {len(problems) - _PROBLEMS_SHOWN} more." if len(problems) > _PROBLEMS_SHOWN else ""
+    return f"{robot.path.name}: {' '.join(problems[:_PROBLEMS_SHOWN])}{more}"

@@ -11,15 +11,16 @@ from curvrl.envs.robots.domain_randomization import DomainRandomizer
 from curvrl.envs.robots.engines.base import Scene
 from curvrl.errors import UserError, require
 
+# Only the changeable settings may be assigned once the robots are built.
 _BUILT_IN = {"model", "engine", "reader", "joints", "control", "fixed_base", "floor", "step_seconds", "substeps"}
 _BUILT_IN |= {"solver_iterations", "load_flags"}
-_OF_PD = {"stiffness", "damping", "rest_pose"}
+_PD_SETTINGS = {"stiffness", "damping", "rest_pose"}
 _CHANGEABLE = {"strength", "reach", "randomise", "pushes"}
-_SETTINGS = _BUILT_IN | _OF_PD | _CHANGEABLE
+_SETTINGS = _BUILT_IN | _PD_SETTINGS | _CHANGEABLE
 
 
-class _Fixed(dict[str, Any]):
-    """Unlike a mapping proxy, it can be sent from a worker."""
+class _ReadOnlyDict(dict[str, Any]):
+    """A read-only dict. Unlike a mapping proxy, it can be pickled and so sent from a worker."""
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> Any:
         raise UserError("A robot's setting cannot be changed in place. Assign a new dict to it.")
@@ -31,7 +32,7 @@ class _Fixed(dict[str, Any]):
 
 
 class Settings:
-    """A part of `RobotWorlds`, whose docstring describes them."""
+    """The settings of `RobotWorlds`, as a mixin. That class's docstring describes them."""
 
     model: str | Path
     engine: Literal["pybullet", "mujoco"] | None = None
@@ -58,12 +59,12 @@ class Settings:
     _is_built = _is_starting = False
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A setting that changes once the robots are built takes effect, or is refused."""
+        """Once the robots are built, apply a changed setting or raise an error, so that no change is ignored."""
         if name not in _SETTINGS or not self._is_built or not self._is_setting(name, value):
             return object.__setattr__(self, name, value)
-        old = getattr(self, name)
+        previous = getattr(self, name)
         if name not in _CHANGEABLE:
-            is_same = np.ndim(old) == np.ndim(value) == 0 and old == value
+            is_same = np.ndim(previous) == np.ndim(value) == 0 and previous == value
             require(is_same, f"{name} is built into the robots. Set it in the class, or before super().__init__.")
             return None
         require(not self._is_starting, f"The worlds share {name}, so start cannot set it for one. Use randomise.")
@@ -71,30 +72,35 @@ class Settings:
         try:
             self._apply_setting(name)
         except UserError:
-            vars(self)[name] = old
+            vars(self)[name] = previous
             raise
         return self._freeze_setting(name)
 
     def _guard_settings(self) -> None:
+        """Apply the initial randomisation settings, and start to check assignments to all settings."""
         require(not isinstance(getattr(self, "randomize", None), Mapping), "The setting is spelt randomise.")
         self._is_built = True
         for name in ("randomise", "pushes"):
             self._apply_setting(name)
-        for name in ("joints", *_CHANGEABLE, *_OF_PD):
+        for name in ("joints", *_CHANGEABLE, *_PD_SETTINGS):
             self._freeze_setting(name)
 
     def _is_setting(self, name: str, value: Any) -> bool:
-        """A task may have its own use for a name that means nothing to it, as for the id of the floor that it built."""
-        if name in _OF_PD or name == "reach":
+        """Return whether `value` is meant as the setting `name`.
+
+        A task may reuse the name of a setting that it does not need, such as `floor` for the id of a floor that it
+        built.
+        """
+        if name in _PD_SETTINGS or name == "reach":
             return self._scene.motors.control == "pd" or (name == "rest_pose" and isinstance(value, Mapping | str))
         if name in ("model", "engine", "reader", "control"):
             return isinstance(value, str | Path)
         if name == "joints":
-            return isinstance(value, Sequence) and any(isinstance(own, str) for own in value)
+            return isinstance(value, Sequence) and any(isinstance(item, str) for item in value)
         return isinstance(value, bool) if name == "floor" else not callable(value)
 
     def _freeze_setting(self, name: str) -> None:
-        """A change in place would go unnoticed."""
+        """Replace a mutable setting by a read-only copy, since a change in place would go unnoticed."""
         value = getattr(self, name)
         if not self._is_setting(name, value):
             return
@@ -102,9 +108,10 @@ class Settings:
             vars(self)[name] = value = value.copy()
             value.flags.writeable = False
         elif isinstance(value, list | dict):
-            vars(self)[name] = tuple(value) if isinstance(value, list) else _Fixed(value)
+            vars(self)[name] = tuple(value) if isinstance(value, list) else _ReadOnlyDict(value)
 
     def _apply_setting(self, name: str) -> None:
+        """Pass a changeable setting on to the randomizer or the motors."""
         scene = self._scene
         value = getattr(self, name)
         if name == "randomise":

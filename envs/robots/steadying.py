@@ -1,58 +1,64 @@
-"""Keeping light joints from shaking under strong damping or gains, alike in both engines."""
+"""Extra inertia that keeps light joints stable under strong damping or gains, the same in both engines."""
 
 import numpy as np
 
 from curvrl.envs.robots.files.description import Description
 from curvrl.envs.robots.files.frames import about, frame
 
-# Shares of its speed that a joint loses to damping in the time for which that is held. From 2 on, it shakes.
+# Thresholds on the fraction of its speed that a joint loses while a damping torque is held. From 2 on, it is unstable.
 _NEGLIGIBLE = 0.2
-_STEADY = 1.3
+_MAX_STABLE = 1.3
 
 
 def mobility(robot: Description, angles: dict[str, float]) -> np.ndarray:
-    """The accelerations of the joints that move, for each unit of their torques: a block of the inverse mass matrix.
+    """Return the movable joints' block of the inverse mass matrix: their accelerations per unit of torque.
 
-    PyBullet would give no mass matrix for a robot with one impossible inertia, as many files have.
+    It is computed here, since PyBullet gives no mass matrix for a robot with an impossible inertia, as many files have.
     """
     movable = list(robot.movable)
-    free = 6 * robot.is_free
-    masses = np.diag([0] * free + [joint.armature for joint in robot.movable.values()]) + 1e-12 * np.eye(
-        free + len(movable)
-    )
-    # Each link's frame, and its spin and the velocity of the origin for each unit of each speed.
+    base_dofs = 6 if robot.is_free else 0
+    armatures = [0] * base_dofs + [joint.armature for joint in robot.movable.values()]
+    mass_matrix = np.diag(armatures) + 1e-12 * np.eye(base_dofs + len(movable))
+    # Each link's frame, and its (6, dofs) Jacobian: angular velocity, then linear velocity at the global origin.
     frames = {robot.root.name: frame()}
-    motions = {robot.root.name: np.eye(6, len(masses)) * robot.is_free}
+    jacobians = {robot.root.name: np.eye(6, len(mass_matrix)) if robot.is_free else np.zeros((6, len(mass_matrix)))}
     for joint in robot.joints.values():
-        place = frames[joint.parent] @ joint.origin
-        motion = motions[joint.parent].copy()
+        transform = frames[joint.parent] @ joint.origin
+        jacobian = jacobians[joint.parent].copy()
         if joint.kind != "fixed":
-            axis = place[:3, :3] @ joint.axis
+            axis = transform[:3, :3] @ joint.axis
             angle = angles[joint.name]
-            is_hinge = joint.kind == "hinge"
-            column = free + movable.index(joint.name)
-            motion[:, column] = (*axis, *np.cross(place[:3, 3], axis)) if is_hinge else (0, 0, 0, *axis)
-            place = place @ (frame(rotation=about(joint.axis, angle)) if is_hinge else frame(angle * joint.axis))
-        frames[joint.child], motions[joint.child] = place, motion
+            column = base_dofs + movable.index(joint.name)
+            if joint.kind == "hinge":
+                jacobian[:, column] = (*axis, *np.cross(transform[:3, 3], axis))
+                transform = transform @ frame(rotation=about(joint.axis, angle))
+            else:
+                jacobian[:, column] = (0, 0, 0, *axis)
+                transform = transform @ frame(angle * joint.axis)
+        frames[joint.child] = transform
+        jacobians[joint.child] = jacobian
     for name, link in robot.links.items():
         centre = frames[name] @ link.centre
-        motion = motions[name]
-        spin = centre[:3, :3].T @ motion[:3]
-        velocity = motion[3:] + np.cross(motion[:3].T, centre[:3, 3]).T
-        masses += link.mass * velocity.T @ velocity + spin.T @ link.inertia @ spin
-    return np.linalg.inv(masses)[free:, free:]
+        jacobian = jacobians[name]
+        angular = centre[:3, :3].T @ jacobian[:3]
+        linear = jacobian[3:] + np.cross(jacobian[:3].T, centre[:3, 3]).T
+        mass_matrix += link.mass * linear.T @ linear + angular.T @ link.inertia @ angular
+    return np.linalg.inv(mass_matrix)[base_dofs:, base_dofs:]
 
 
-def steadying_inertia(damping: np.ndarray, gains: np.ndarray, mobile: np.ndarray) -> np.ndarray:
-    """What to add to each joint's inertia, so that damping that is held for a time acts as if it were not.
+def steadying_inertia(damping: np.ndarray, gains: np.ndarray, inverse_mass: np.ndarray) -> np.ndarray:
+    """Return the inertia to add to each joint, so that a damping torque held over an interval acts as a continuous one.
 
-    Held damping slows a joint as if it were lighter, and makes a light one shake ever more. With this, its speed decays
-    by exactly `exp(-damping / inertia)` in that time, by which `damping` is multiplied. A real controller holds its
-    torque too, so its `gains` count only where they would shake.
+    Held damping slows a joint as if it were lighter, and makes a light one oscillate and diverge. With the added
+    inertia, its speed decays by exactly `exp(-damping / inertia)` in the interval. A real controller holds its torque
+    too, so its `gains` count only where they would be unstable.
+
+    `damping` and `gains` have shape (joints,), and are already multiplied by the interval. `inverse_mass` is the result
+    of `mobility`.
     """
     root = np.sqrt(damping + gains)
-    would_shake = np.linalg.eigvalsh(root[:, None] * mobile * root)[-1] > _STEADY
-    held = damping + would_shake * gains
-    inertia = 1 / np.diag(mobile)
-    ratio = np.maximum(held / inertia, _NEGLIGIBLE)
-    return np.where(ratio > _NEGLIGIBLE, held / -np.expm1(-ratio) - inertia, 0)
+    is_unstable = np.linalg.eigvalsh(root[:, None] * inverse_mass * root)[-1] > _MAX_STABLE
+    total_damping = damping + gains if is_unstable else damping
+    inertia = 1 / np.diag(inverse_mass)
+    ratio = np.maximum(total_damping / inertia, _NEGLIGIBLE)
+    return np.where(ratio > _NEGLIGIBLE, total_damping / -np.expm1(-ratio) - inertia, 0)

@@ -1,4 +1,4 @@
-"""What tells the four walking robots apart. The figures are those of PyBullet's locomotion benchmark."""
+"""The four walking robots, with the parameters of PyBullet's locomotion benchmark."""
 
 import math
 from collections.abc import Mapping
@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Robot:
-    """
+    """The parameters of one benchmark walker.
+
     Attributes:
         model: its MJCF file in `pybullet_data`.
         power: the torque of a full action is `power` times the joint's gear.
         gears: the driven joints, in the order of the actions, and the gear of each.
         feet: the links whose contact with the floor is observed.
-        min_height, max_pitch, keep_off_floor: what it must keep to for the bonus of being alive.
-        falls: whether losing that bonus ends the episode.
+        min_height, max_pitch, keep_off_floor: the conditions for the alive bonus.
+        falls: whether losing that bonus terminates the episode.
     """
 
     model: str

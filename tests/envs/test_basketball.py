@@ -22,6 +22,7 @@ def env():
 
 
 def play(env, act=lambda: STILL):
+    """Finish the episode, and return its total reward and whether it scored."""
     total = 0.0
     done = False
     while not done:
@@ -31,12 +32,13 @@ def play(env, act=lambda: STILL):
 
 
 def throw(env, angle=0.0, scale=1.0, error=(0, 0, 0)):
+    """Release the ball at `scale` times the ideal velocity plus `error`, and finish the episode."""
     env.reset(options={"angle": angle})
     env.court.move_ball(RELEASE, tuple(scale * np.array(env.hoop.ideal_velocity(RELEASE)) + error))
     return play(env)
 
 
-def test_passes_both_checkers():
+def test_passes_the_gymnasium_and_sb3_env_checkers():
     with closing(gym.make(ID, render_mode="rgb_array").unwrapped) as env:
         gymnasium_check(env)
         sb3_check(env)
@@ -74,7 +76,7 @@ def test_doing_nothing_and_random_actions_score_under_one_percent(env):
 def test_the_closed_form_flight_agrees_with_the_simulated_one(env):
     errors = np.random.default_rng(0).normal(0, 0.3, (60, 3))
     with closing(gym.make(ID, flight="stepped").unwrapped) as stepped:
-        instant, simulated = (np.array([throw(own, 5, 1, error) for error in errors]) for own in (env, stepped))
+        instant, simulated = (np.array([throw(variant, 5, 1, error) for error in errors]) for variant in (env, stepped))
     assert 10 < instant[:, 1].sum() < 50
     np.testing.assert_allclose(instant, simulated, atol=1e-6)
 
@@ -86,11 +88,11 @@ def test_the_ball_flies_undamped_and_bounces_off_the_rim(env):
         env.court.advance()
     assert env.court.ball()[0][1] == pytest.approx(3.5)
     env.court.move_ball((1.5, 0.3, 1.5), (0, 0, 0))
-    climbs = []
+    vertical_speeds = []
     for _ in range(24):
         env.court.advance()
-        climbs.append(env.court.ball()[1][2])
-    assert max(climbs) > 0.5
+        vertical_speeds.append(env.court.ball()[1][2])
+    assert max(vertical_speeds) > 0.5
 
 
 def test_the_ball_is_held_by_the_hands_alone(env):
@@ -124,7 +126,7 @@ def test_joints_reach_their_limits_and_keep_them(env, side):
     np.testing.assert_allclose(angles[-1], limits[:, side], atol=0.02)
 
 
-def test_the_hoop_can_be_placed_and_a_used_court_repeats_a_fresh_one(env):
+def test_seeded_episodes_repeat_in_any_order_and_the_hoop_can_be_placed(env):
     def episode(seed):
         env.reset(seed=seed)
         env.action_space.seed(seed)
@@ -137,7 +139,7 @@ def test_the_hoop_can_be_placed_and_a_used_court_repeats_a_fresh_one(env):
         gym.make(ID, rim_radius=0.1)
 
 
-def test_the_vector_environment_is_the_same_court(env):
+def test_the_vector_env_matches_the_single_env(env):
     vector = make_vec_env(ID, workers=1)
     np.testing.assert_array_equal(env.reset(seed=vector.seed(4)[0])[0], vector.reset()[0])
     action = np.full(12, 0.1, np.float32)

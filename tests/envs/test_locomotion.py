@@ -41,7 +41,7 @@ def trajectory(worlds, seed):
 
 
 @pytest.mark.parametrize("env_id", ROBOTS)
-def test_a_used_world_repeats_a_fresh_one(env_id):
+def test_a_seeded_episode_does_not_depend_on_earlier_ones(env_id):
     worlds = LocomotionWorlds(ROBOTS[env_id], 1)
     fresh = trajectory(worlds, 1)
     trajectory(worlds, 2)
@@ -49,7 +49,7 @@ def test_a_used_world_repeats_a_fresh_one(env_id):
     worlds.close()
 
 
-def test_closing_twice_spares_the_world_that_took_its_id():
+def test_closing_twice_does_not_disconnect_a_reused_client_id():
     first = LocomotionWorlds(HOPPER, 1)
     expected = trajectory(first, 0)
     first.close()

@@ -1,4 +1,4 @@
-"""The robot is the file's robot: MuJoCo's own readers, or a closed form, give the right numbers."""
+"""The engines simulate the robot that the file defines, checked against MuJoCo's own readers or closed forms."""
 
 import json
 import warnings
@@ -20,7 +20,7 @@ SHIPPED = ("a1/a1", "kuka_iiwa/model", "franka_panda/panda", "quadruped/spirit40
 
 
 def random_tree(folder, seed):
-    """Branches, welds, slides, tilted frames and full inertia tensors."""
+    """Write a random URDF with branches, fixed and prismatic joints, tilted frames and full inertia tensors."""
     random = np.random.default_rng(seed)
 
     def text(values):
@@ -37,13 +37,14 @@ def random_tree(folder, seed):
         parts.append(link(f"l{index}", random.uniform(0.2, 3), moments, frame()))
         if index:
             kind = ("revolute", "prismatic", "fixed", "continuous")[(index + seed) % 4]
-            parent, axis = f"l{random.integers(index)}", text(random.normal(size=3))
+            parent = f"l{random.integers(index)}"
+            axis = text(random.normal(size=3))
             parts.append(joint(f"j{index}", parent, f"l{index}", kind, axis, frame()))
     return urdf(folder, *random.permutation(parts))
 
 
 def measured(robots, names):
-    """Total mass, and the mass matrix of the named joints, from the engine itself."""
+    """Return the total mass, and the mass matrix of the named joints, as the engine itself has them."""
     if robots.engine == "mujoco":
         model = robots.mujoco_batch().get_model(0)
         data = robots.mujoco_batch().get_data(0)
@@ -89,8 +90,8 @@ def test_both_engines_have_the_files_masses_and_frames(source, tmp_path):
                 np.testing.assert_allclose(matrix, mass_matrix(model, data, names), atol=1e-4)
                 for name in robot.links:
                     np.testing.assert_allclose(robots.position(name)[0], data.body(name).xpos, atol=1e-4)
-                    turn = Rotation.from_quat(robots.orientation(name)[0]).as_matrix()
-                    np.testing.assert_allclose(turn.ravel(), data.body(name).xmat, atol=1e-4)
+                    rotation = Rotation.from_quat(robots.orientation(name)[0]).as_matrix()
+                    np.testing.assert_allclose(rotation.ravel(), data.body(name).xmat, atol=1e-4)
 
 
 @in_both
@@ -100,15 +101,18 @@ def test_links_without_an_inertial_weigh_nothing_and_leave_the_base_free(engine,
     with worlds(urdf(tmp_path, *links, *welds, joint("c", "body", "arm")), engine) as robots:
         assert measured(robots, ["c"])[0] == pytest.approx(2)
         play(robots, 0, 60)
-        np.testing.assert_allclose(robots.velocity()[0], [0, 0, -9.8, 0, 0, 0], atol=1e-5)  # and no drag of the air
+        np.testing.assert_allclose(
+            robots.velocity()[0], [0, 0, -9.8, 0, 0, 0], atol=1e-5
+        )  # free fall, without air drag
 
 
 @in_both
 @pytest.mark.parametrize("inertia", [0.5, 'ixx="0.1" iyy="0.1" izz="0.5"'])
-def test_a_torque_turns_the_files_inertia_even_an_impossible_one(engine, inertia, tmp_path):
+def test_acceleration_follows_the_files_inertia_even_an_impossible_one(engine, inertia, tmp_path):
     with warnings.catch_warnings(record=True) as caught, worlds(wheel(tmp_path, inertia), engine) as robots:
         assert play(robots, 0.1, 30)[-1, 1] == pytest.approx(1 / 0.5 * 0.5, rel=1e-4)
-    assert ["'spin'" in str(own.message) for own in caught] == [True] * (inertia != 0.5)
+    expected = [] if inertia == 0.5 else [True]  # only the impossible inertia gets a warning
+    assert ["'spin'" in str(warning.message) for warning in caught] == expected
 
 
 @in_both
@@ -122,19 +126,19 @@ def test_sensors_read_the_links_own_frames(engine, tmp_path):
         play(robots, 1, 20)
         np.testing.assert_allclose(robots.velocity("arm"), [[0, 0, 0, 0, 0, 1]], atol=1e-4)
     with worlds(urdf(tmp_path, link("base", origin='xyz="0.5 0 0" rpy="0 0 1"'), *arm), engine) as robots:
-        turn = Rotation.from_rotvec([0.4, -0.9, 0.3])
-        robots.place(0, (1, 2, 3), turn.as_quat())
+        rotation = Rotation.from_rotvec([0.4, -0.9, 0.3])
+        robots.place(0, (1, 2, 3), rotation.as_quat())
         robots.push(0, (0.5, 0, 0))
-        np.testing.assert_allclose(robots.position("arm")[0], np.add(turn.apply([0, 0, 1]), (1, 2, 3)), atol=1e-6)
-        np.testing.assert_allclose(robots.gravity()[0], turn.inv().apply([0, 0, -1]), atol=1e-6)
-        np.testing.assert_allclose(robots.local_velocity()[0], [*turn.inv().apply([0.5, 0, 0]), 0, 0, 0], atol=1e-6)
+        np.testing.assert_allclose(robots.position("arm")[0], np.add(rotation.apply([0, 0, 1]), (1, 2, 3)), atol=1e-6)
+        np.testing.assert_allclose(robots.gravity()[0], rotation.inv().apply([0, 0, -1]), atol=1e-6)
+        np.testing.assert_allclose(robots.local_velocity()[0], [*rotation.inv().apply([0.5, 0, 0]), 0, 0, 0], atol=1e-6)
     with worlds(tmp_path / "robot.urdf", engine, step_seconds=1e-4, substeps=1, strength=10) as robots:
         play(robots, 1, 600)  # the base now spins about a point that is not its origin
         for name in (None, "arm"):
             position = robots.position(name)[0]
-            turn = Rotation.from_quat(robots.orientation(name)[0])
+            rotation = Rotation.from_quat(robots.orientation(name)[0])
             play(robots, 0, 10)
-            spin = (Rotation.from_quat(robots.orientation(name)[0]) * turn.inv()).as_rotvec()
+            spin = (Rotation.from_quat(robots.orientation(name)[0]) * rotation.inv()).as_rotvec()
             moved = np.hstack([robots.position(name)[0] - position, spin]) / 1e-3
             np.testing.assert_allclose(robots.velocity(name)[0], moved, atol=0.02)
             assert abs(moved[5]) > 0.2
@@ -162,7 +166,7 @@ def test_gymnasiums_files_give_mujocos_own_trajectories(name, substeps, mass, ac
         assert measured(robots, [])[0] == pytest.approx(mass) and robots.action_space.shape == (actions,)
 
 
-def test_pybullet_follows_mujoco_on_the_hopper():
+def test_pybullet_matches_mujoco_on_the_hopper():
     paths = []
     for engine in ENGINES:
         with worlds(GYMNASIUM / "hopper.xml", engine) as robots:
@@ -197,7 +201,7 @@ def test_an_mjcf_servo_spans_its_control_range_from_a_keyframe(engine, tmp_path)
         np.testing.assert_allclose(angles[[0, 1, -1]], [0.3, 0.3, 1.5], atol=1e-3)
 
 
-def test_an_mjcf_file_of_any_ending_finds_its_parts(tmp_path):
+def test_an_mjcf_file_with_any_suffix_finds_its_includes_and_meshes(tmp_path):
     write_cube(tmp_path / "meshes/cube.stl")
     (tmp_path / "part.xml").write_text('<mujoco><asset><mesh file="meshes/cube.stl"/></asset></mujoco>')
     path = mjcf(tmp_path, '<body><joint/><geom type="mesh" mesh="cube"/></body>', '<include file="part.xml"/>')
@@ -205,7 +209,7 @@ def test_an_mjcf_file_of_any_ending_finds_its_parts(tmp_path):
         assert measured(robots, [])[0] == pytest.approx(8)
 
 
-def test_what_pybullet_lacks_is_refused_by_name():
+def test_a_feature_that_pybullet_lacks_is_named_in_the_error():
     with pytest.raises(UserError, match="spring of 'abdomen_z'"):
         worlds(GYMNASIUM / "humanoid.xml", "pybullet")
 
@@ -227,7 +231,7 @@ def test_what_pybullet_lacks_is_refused_by_name():
         ({"more": "<oops>"}, "not valid XML.*line 5"),
     ],
 )
-def test_a_value_that_cannot_be_meant_is_refused_by_its_joint(changes, message, tmp_path):
+def test_an_invalid_value_raises_an_error_that_names_its_joint(changes, message, tmp_path):
     with pytest.raises(UserError, match=message):
         worlds(wheel(tmp_path, **changes))
 
@@ -239,14 +243,14 @@ def test_a_doubtful_value_gets_a_warning_that_names_its_joint(changes, tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_file_is_read_as_editors_and_gazebo_leave_it(encoding, tmp_path):
+def test_other_encodings_gazebo_tags_and_optenv_are_read(encoding, tmp_path):
     path = wheel(tmp_path, origin='xyz="$(optenv NO_SUCH_VARIABLE 1, 2, 3)"', more="<sensor:camera/><!-- 90° -->")
     path.write_text("\n" + path.read_text("utf-8"), encoding, newline="\r\n")
     assert read_robot(path).joints["spin"].origin[:3, 3].tolist() == [1, 2, 3]
 
 
 def write_cube(path):
-    """0.2 m a side."""
+    """Write the mesh of a cube with sides of 0.2 m, in the format of the path's suffix."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix != ".dae":
         return trimesh.creation.box([0.2] * 3).export(path, "stl_ascii" if path.suffix == ".STL" else None)

@@ -34,7 +34,7 @@ def test_a_mimic_joint_follows_and_takes_no_action(engine, tmp_path):
 @pytest.mark.parametrize(
     "settings", [{"control": "position"}, {"control": "velocity", "strength": 9}, {}, PD | {"reach": 3}], ids=str
 )
-def test_no_control_passes_the_files_limits_of_speed_and_position(engine, inertia, settings, tmp_path):
+def test_every_control_mode_respects_the_speed_and_position_limits(engine, inertia, settings, tmp_path):
     with worlds(wheel(tmp_path, inertia, velocity=1, lower=-1, upper=1), engine, **settings) as robots:
         angles, speeds = play(robots, 1, 90).T
     assert speeds.max() == pytest.approx(1, abs=0.01)
@@ -45,7 +45,7 @@ def test_no_control_passes_the_files_limits_of_speed_and_position(engine, inerti
 @pytest.mark.parametrize(
     "settings", [{"control": "position"}, {"control": "velocity"}, {"strength": 50}, PD | {"reach": 3}], ids=str
 )
-def test_no_control_passes_the_files_torque(engine, settings, tmp_path):
+def test_every_control_mode_respects_the_torque_limit(engine, settings, tmp_path):
     with worlds(wheel(tmp_path, effort=2), engine, **settings) as robots:
         assert play(robots, 1, 15)[-1, 1] == pytest.approx(2 / 0.5 * 0.25, rel=1e-3)
 
@@ -109,7 +109,7 @@ def test_a_free_robot_starts_standing_on_the_floor(engine, floor, tmp_path):
 
 
 @in_both
-def test_a_start_that_bends_the_legs_is_lowered_and_one_that_places_is_not(engine, tmp_path):
+def test_a_robot_is_lowered_onto_the_floor_unless_start_places_it(engine, tmp_path):
     def start(self, world, random):
         self.set_angles(world, [1, 1])
         if world:

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from toy_robots import GYMNASIUM, Watched, in_both, mjcf, play, stilts, task, wheel, worlds
+from toy_robots import GYMNASIUM, JointStateTask, in_both, mjcf, play, stilts, task, wheel, worlds
 
 from curvrl.envs import make_vec_env
 from curvrl.envs.factory import make_env
@@ -13,7 +13,7 @@ from curvrl.errors import UserError
 
 
 @in_both
-def test_each_episode_draws_from_the_files_values(engine, tmp_path):
+def test_each_episode_draws_its_mass_strength_and_delay(engine, tmp_path):
     randomise = {"mass": (0.5, 2), "strength": (0.5, 1.5), "delay": (0, 2)}
     with worlds(wheel(tmp_path), engine, 2, randomise=randomise) as robots:
         draws = []
@@ -39,7 +39,9 @@ def test_the_strength_of_a_files_actuators_is_drawn_too(tmp_path):
         assert play(robots, 1, 1)[0, 1] == pytest.approx(0.05)
 
 
-class Shaken(Watched):
+class RandomisedTask(JointStateTask):
+    """A task with every kind of randomisation, short episodes, dict observations and named reward terms."""
+
     floor = True
     control = "pd"
     stiffness = 20
@@ -59,31 +61,32 @@ class Shaken(Watched):
 
 
 @in_both
-def test_a_world_is_the_same_alone_in_a_batch_and_after_other_episodes(engine, tmp_path):
-    def run(robots, world):
-        seen = [robots.reset(world, seed=5)[0]["sensed"]]
+def test_a_seeded_env_is_the_same_alone_in_a_batch_and_after_other_episodes(engine, tmp_path):
+    def run(robots, index):
+        observations = [robots.reset(index, seed=5)[0]["sensed"]]
         for action in np.random.default_rng(0).uniform(-1, 1, (30, 2)):
             step = robots.step([action] * robots.count)
-            seen.append(step.observations["sensed"][world])
+            observations.append(step.observations["sensed"][index])
             starts = robots.reset_ended(step.truncated.nonzero()[0].tolist())
-            seen += [starts[world][0]["sensed"]] if world in starts else []
-        return np.vstack(seen)
+            if index in starts:
+                observations.append(starts[index][0]["sensed"])
+        return np.vstack(observations)
 
-    made = type("Shaken", (Shaken,), {"model": stilts(tmp_path)})
-    with closing(made(1, engine=engine)) as alone, closing(made(3, engine=engine)) as batch:
+    task_class = type("RandomisedTask", (RandomisedTask,), {"model": stilts(tmp_path)})
+    with closing(task_class(1, engine=engine)) as alone, closing(task_class(3, engine=engine)) as batch:
         expected = run(alone, 0)
         np.testing.assert_array_equal(run(batch, 1), expected)
         np.testing.assert_array_equal(run(alone, 0), expected)
 
 
 def test_dicts_noise_last_actions_and_named_rewards(tmp_path):
-    made = type("Shaken", (Shaken,), {"model": stilts(tmp_path)})
-    with closing(make_vec_env(made, 8, 0, workers=1, env_kwargs={"engine": "mujoco"})) as env:
+    task_class = type("RandomisedTask", (RandomisedTask,), {"model": stilts(tmp_path)})
+    with closing(make_vec_env(task_class, 8, 0, workers=1, env_kwargs={"engine": "mujoco"})) as env:
         assert env.get_attr("engine")[0] == "mujoco" and env.observation_space["truth"].shape == (12,)
         assert not env.reset()["truth"][:, -2:].any()
         steps = [env.step(np.full((8, 2), 0.25)) for _ in range(30)]
-        assert pickle.loads(pickle.dumps(env.get_attr("pushes")[0])) == Shaken.pushes
-    noise = np.array([seen["sensed"] - seen["truth"] for seen, *_ in steps])
+        assert pickle.loads(pickle.dumps(env.get_attr("pushes")[0])) == RandomisedTask.pushes
+    noise = np.array([obs["sensed"] - obs["truth"] for obs, *_ in steps])
     assert noise.std(axis=0).mean() == pytest.approx(0.1, rel=0.1) == noise.std(axis=1, ddof=1).mean()
     assert (steps[0][0]["truth"][:, -2:] == 0.25).all()
     episodes = [info["episode"] for *_, infos in steps for info in infos if "episode" in info]
@@ -101,7 +104,7 @@ def test_pushes_come_as_often_and_as_hard_as_asked(engine, tmp_path):
     assert 35 < (kicks > 1e-3).sum() < 65 and 0.45 < kicks.max() <= 0.5
 
 
-def test_a_setting_that_changes_acts_or_is_refused(tmp_path):
+def test_a_changed_setting_takes_effect_or_raises(tmp_path):
     path = wheel(tmp_path)
 
     def setting(name, value):
@@ -163,7 +166,7 @@ def test_a_task_that_builds_stays_in_pybullet_and_mujoco_is_drawn_without_opengl
         assert np.abs(plain.render(0).astype(int) - first).mean() > 0.3
 
 
-def test_the_benchmark_robots_say_how_to_drive_them():
+def test_the_benchmark_robots_describe_their_motors_and_refuse_mujoco():
     with make_env("HopperBulletEnv-v0") as env:
         described = env.metadata["curvrl_robot"]
     assert described["joints"] == ["thigh_joint", "leg_joint", "foot_joint"] and described["strength"] == [75] * 3

@@ -43,7 +43,8 @@ def test_velocity_control_readings_and_success():
         np.testing.assert_allclose(start[:, 14:], [[0, 0, 1.261]] * 2, atol=1e-6)  # the sum of the links' lengths
         actions = np.outer([1, -4], [1, 1, 0, 0, 0, 0, 0])
         infos = [env.step(actions)[3] for _ in range(30)][-1]
-    angle, reach = 0.25, 1.261 - 0.36  # the second joint is 0.36 m up
+    angle = 0.25
+    reach = 1.261 - 0.36  # the second joint is 0.36 m up
     tip = reach * np.sin(angle) * np.cos(angle), reach * np.sin(angle) ** 2, 0.36 + reach * np.cos(angle)
     expected = [angle, angle, *[0] * 5, 0.5, 0.5, *[0] * 5, *tip]
     np.testing.assert_allclose(infos[0]["terminal_observation"], expected, atol=0.01)
@@ -79,7 +80,7 @@ def test_a_mistake_in_the_description_is_named(changes, message):
         make_vec_env(arm(**changes))
 
 
-def test_options_are_passed_on_and_the_limit_can_grow():
+def test_env_kwargs_reach_the_task_and_can_raise_the_time_limit():
     class Slow(Arm):
         def __init__(self, count, speed=1, **options):
             self.strength = speed
@@ -133,12 +134,12 @@ for name in ("HopperBulletEnv-v0", "curvrl/Basketball-v0"):
         np.testing.assert_array_equal(shown.reset(seed=0)[0], hidden.reset(seed=0)[0])
         action = np.full(shown.action_space.shape, 0.1, np.float32)
         np.testing.assert_array_equal(shown.step(action)[0], hidden.step(action)[0])
-    bullet._tried_display = contextlib.nullcontext  # once is enough
+    bullet._checked_display = contextlib.nullcontext  # once is enough
 """
 
 
 @pytest.mark.skipif(not shutil.which("xvfb-run"), reason="needs Xvfb")
-def test_a_window_shows_the_same_world():
+def test_a_window_does_not_change_the_simulation():
     command = ["xvfb-run", "-a", "-s", "-screen 0 160x120x24 -noreset", sys.executable, "-c", WATCH]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"LP_NUM_THREADS": "1"})
     assert result.returncode == 0, result.stderr

@@ -1,4 +1,4 @@
-"""What an engine does for a batch of robots. Arrays have a row for each world."""
+"""The interface of a physics engine for a batch of robots. Arrays have a row for each environment."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ PICTURE = (320, 240)
 
 @dataclass(frozen=True)
 class Scene:
-    """All that an engine builds."""
+    """Everything that an engine needs to build `count` environments. `seconds` is the length of one step."""
 
     robot: Description
     motors: Motors
@@ -30,52 +30,65 @@ class Scene:
 
 
 class Engine(ABC):
+    """Simulates a batch of robots. Where a method takes a link's name, None means the base."""
+
     has_window = False
 
     @abstractmethod
-    def load(self, build: Callable[[int], None]) -> None: ...
+    def load(self, build: Callable[[int], None]) -> None:
+        """Create the simulations. PyBullet calls `build(client)` for each one, before it loads the robot."""
 
     @abstractmethod
-    def restart(self, world: int) -> None: ...
+    def restart(self, env_index: int) -> None:
+        """Restore one environment's initial state."""
 
     @abstractmethod
-    def stand(self, world: int) -> None:
-        """Lift a free robot out of the floor. Lower it onto ours, unless the task has placed it."""
+    def stand(self, env_index: int) -> None:
+        """Lift a free robot out of the floor, or lower it onto the scene's floor unless the task has placed it."""
 
     @abstractmethod
-    def vary(self, world: int, mass: float, friction: float | None, strength: float) -> None:
-        """Factors of the file's masses and actuators, and the friction on the floor, where None is the file's."""
+    def vary(self, env_index: int, mass: float, friction: float | None, strength: float) -> None:
+        """Scale the file's masses and actuator strengths, and set the floor friction (None restores the file's)."""
 
     @abstractmethod
     def advance(self, torques: np.ndarray, speeds: np.ndarray | None) -> None:
-        """Simulate until the motors are set again. With `speeds`, the torques are the most that may reach them."""
+        """Simulate until the next motor update. With target `speeds`, `torques` are the motors' torque limits."""
 
     @abstractmethod
-    def joint_states(self) -> tuple[np.ndarray, np.ndarray]: ...
+    def joint_states(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the driven joints' positions and speeds, each of shape (envs, joints)."""
 
     @abstractmethod
-    def pose(self, link: str | None) -> np.ndarray: ...
+    def pose(self, link: str | None) -> np.ndarray:
+        """Return a link frame's position and quaternion (x, y, z, w), of shape (envs, 7)."""
 
     @abstractmethod
-    def velocity(self, link: str | None) -> np.ndarray: ...
+    def velocity(self, link: str | None) -> np.ndarray:
+        """Return a link frame's linear and angular velocity along the global axes, of shape (envs, 6)."""
 
     @abstractmethod
-    def contacts(self, links: Sequence[str]) -> np.ndarray: ...
+    def contacts(self, links: Sequence[str]) -> np.ndarray:
+        """Return whether a contact force acts on each link, of shape (envs, links)."""
 
     @abstractmethod
-    def set_joints(self, world: int, angles: dict[str, float]) -> None: ...
+    def set_joints(self, env_index: int, angles: dict[str, float]) -> None:
+        """Set the named joints' positions, and zero their speeds."""
 
     @abstractmethod
-    def place(self, world: int, position: Any, orientation: Any) -> None: ...
+    def place(self, env_index: int, position: Any, orientation: Any) -> None:
+        """Set a free base's position and quaternion (x, y, z, w), and zero its velocity."""
 
     @abstractmethod
-    def push(self, world: int, velocity: np.ndarray) -> None: ...
+    def push(self, env_index: int, velocity: np.ndarray) -> None:
+        """Add to a free base's linear velocity."""
 
     @abstractmethod
-    def photograph(self, world: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray: ...
+    def photograph(self, env_index: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
+        """Render one environment as an RGB image. `view` is the camera's position and its target."""
 
     @abstractmethod
-    def show(self, view: View) -> None: ...
+    def show(self, view: View) -> None:
+        """Draw the first environment in the window, in real time."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -13,62 +13,69 @@ from curvrl.envs.robots.files.paths import DATA
 from curvrl.errors import UserError, require
 
 BASE = -1
-_MOST_LINKS = 128
-_OWN_GROUP = 1 << 20
-_RIGID = 1e9
+_MAX_LINKS = 128
+_ROBOT_GROUP = 1 << 20  # the collision group of a robot without self-collision
+_RIGID = 1e9  # stands for an unlimited force or speed
 _MIMIC_ERP = 0.5
 _UPRIGHT = (0, 0, 0, 1)
 
 
 def load_floor(client: int, height: float) -> int:
     floor = pybullet.loadURDF(str(DATA / "plane_implicit.urdf"), (0, 0, height), physicsClientId=client)
-    pybullet.changeDynamics(floor, BASE, lateralFriction=1, physicsClientId=client)  # it multiplies the robot's
+    pybullet.changeDynamics(floor, BASE, lateralFriction=1, physicsClientId=client)  # frictions are multiplied
     return floor
 
 
 def names(client: int, body: int) -> tuple[dict[str | None, int], dict[str, int]]:
-    """The index of each link, and of each joint that moves."""
+    """Return two dicts from name to PyBullet index: one for the links, and one for the movable joints."""
     infos = [pybullet.getJointInfo(body, link, client) for link in range(pybullet.getNumJoints(body, client))]
     links = {pybullet.getBodyInfo(body, client)[0].decode(): BASE} | {info[12].decode(): info[0] for info in infos}
     return links, {info[1].decode(): info[0] for info in infos if info[2] != pybullet.JOINT_FIXED}
 
 
 def load_robot(client: int, robot: Description, file: str, flags: int, floor: int | None) -> int:
-    lacking = ", ".join(robot.only_in_mujoco)
-    require(not lacking, f"PyBullet cannot simulate {robot.path.name}, which has {lacking}. Use the engine mujoco.")
-    require(len(robot.links) <= _MOST_LINKS, f"PyBullet takes {_MOST_LINKS} links. Use the engine mujoco.")
-    own_pairs = {pair for pair in robot.colliding or () if None not in pair}
-    flags |= pybullet.URDF_USE_INERTIA_FROM_FILE | (pybullet.URDF_USE_SELF_COLLISION if own_pairs else 0)
+    """Load `file`, the URDF written from `robot`, add joint friction, mimics and collision filters; return its id."""
+    unsupported = ", ".join(robot.only_in_mujoco)
+    require(
+        not unsupported, f"PyBullet cannot simulate {robot.path.name}, which has {unsupported}. Use the engine mujoco."
+    )
+    require(len(robot.links) <= _MAX_LINKS, f"PyBullet takes {_MAX_LINKS} links. Use the engine mujoco.")
+    self_pairs = {pair for pair in robot.colliding or () if None not in pair}
+    flags |= pybullet.URDF_USE_INERTIA_FROM_FILE
+    if self_pairs:
+        flags |= pybullet.URDF_USE_SELF_COLLISION
     position = robot.origin[:3, 3].tolist()
-    turn = pybullet.getQuaternionFromEuler(to_rpy(robot.origin))
+    orientation = pybullet.getQuaternionFromEuler(to_rpy(robot.origin))
     try:
         with quiet():
-            body = pybullet.loadURDF(file, position, turn, 0, not robot.is_free, flags, physicsClientId=client)
+            body = pybullet.loadURDF(file, position, orientation, 0, not robot.is_free, flags, physicsClientId=client)
     except pybullet.error as error:
         raise UserError(f"PyBullet cannot read a mesh of {robot.path}.") from error
-    # By default there is a drag of the air, and no speed goes beyond 100.
-    change = functools.partial(pybullet.changeDynamics, body, physicsClientId=client)
-    change(BASE, linearDamping=0, angularDamping=0, maxJointVelocity=_RIGID)
+    # By default, PyBullet applies air drag and caps joint speeds at 100.
+    change_dynamics = functools.partial(pybullet.changeDynamics, body, physicsClientId=client)
+    change_dynamics(BASE, linearDamping=0, angularDamping=0, maxJointVelocity=_RIGID)
     links, joints = names(client, body)
     for name, index in links.items():
         moments = principal(robot.links[name or ""])[0]
         if is_lopsided(moments) and (index != BASE or robot.is_free):
-            change(index, localInertiaDiagonal=moments.tolist())
-    _free_joints(client, body, list(joints.values()))
+            change_dynamics(index, localInertiaDiagonal=moments.tolist())
+    _disable_motors(client, body, list(joints.values()))
     for name, index in joints.items():
         joint = robot.joints[name]
-        if joint.friction:  # a gear to nothing holds the joint still, with no more than this force
+        if joint.friction:  # dry friction: a gear of ratio near 0 holds the joint still, up to this force
             _gear(client, (body, index), (body, index), gearRatio=1e-12, maxForce=joint.friction)
         if joint.leader is not None:
             ratio = {"gearRatio": -joint.multiplier or 1e-12, "relativePositionTarget": joint.offset}
             _gear(client, (body, index), (body, joints[joint.leader]), **ratio, erp=_MIMIC_ERP, maxForce=_RIGID)
     if not flags & pybullet.URDF_USE_SELF_COLLISION:  # PyBullet would still track which links are near each other
         for index in list(links.values())[0 if robot.is_free else 1 :]:
-            pybullet.setCollisionFilterGroupMask(body, index, _OWN_GROUP, ~_OWN_GROUP, client)
+            pybullet.setCollisionFilterGroupMask(body, index, _ROBOT_GROUP, ~_ROBOT_GROUP, client)
     if robot.colliding is not None:
         solid = [name for name in links if robot.links[name or ""].collisions]
-        for one, other in itertools.combinations(solid if own_pairs else (), 2):
-            pybullet.setCollisionFilterPair(body, body, links[one], links[other], {one, other} in own_pairs, client)
+        for first, second in itertools.combinations(solid if self_pairs else (), 2):
+            pybullet.setCollisionFilterPair(
+                body, body, links[first], links[second], {first, second} in self_pairs, client
+            )
         for name in solid if floor is not None else ():
             if {name, None} not in robot.colliding:
                 pybullet.setCollisionFilterPair(body, floor, links[name], BASE, False, client)
@@ -76,7 +83,10 @@ def load_robot(client: int, robot: Description, file: str, flags: int, floor: in
 
 
 def add_rotors(client: int, body: int, inertias: dict[int, float]) -> int:
-    """PyBullet has no armature, so each joint that needs one is geared to a wheel of an unseen body."""
+    """Emulate armature, which PyBullet lacks, by gearing each joint in `inertias` to a rotor of an invisible body.
+
+    Returns the id of that body.
+    """
     count = len(inertias)
     rotors = pybullet.createMultiBody(
         linkMasses=[1] * count,
@@ -91,41 +101,48 @@ def add_rotors(client: int, body: int, inertias: dict[int, float]) -> int:
         linkJointAxis=[(0, 0, 1)] * count,
         physicsClientId=client,
     )
-    change = functools.partial(pybullet.changeDynamics, rotors, physicsClientId=client)
-    change(BASE, linearDamping=0, angularDamping=0, maxJointVelocity=_RIGID)
-    _free_joints(client, rotors, list(range(count)))
+    change_dynamics = functools.partial(pybullet.changeDynamics, rotors, physicsClientId=client)
+    change_dynamics(BASE, linearDamping=0, angularDamping=0, maxJointVelocity=_RIGID)
+    _disable_motors(client, rotors, list(range(count)))
     for rotor, (joint, inertia) in enumerate(inertias.items()):
-        # On the wheel, damping stays stable even where the solver has too few iterations to close the gear.
-        change(rotor, localInertiaDiagonal=[inertia] * 3, jointDamping=pybullet.getJointInfo(body, joint, client)[6])
+        # Damping moves to the rotor, where it is stable even if the solver has too few iterations to satisfy the gear.
+        change_dynamics(
+            rotor, localInertiaDiagonal=[inertia] * 3, jointDamping=pybullet.getJointInfo(body, joint, client)[6]
+        )
         pybullet.changeDynamics(body, joint, jointDamping=0, physicsClientId=client)
         _gear(client, (body, joint), (rotors, rotor), gearRatio=-1, maxForce=_RIGID)
     return rotors
 
 
 def load_mjcf(client: int, path: Path, flags: int) -> int:
-    """With PyBullet's own reader, whose robot is not the file's. The four benchmark robots are defined by it."""
+    """Load an MJCF file with PyBullet's own reader, and return the robot's id.
+
+    That reader does not reproduce the file's robot, but the four benchmark robots are defined by it.
+    """
     try:
         with quiet():
             bodies = pybullet.loadMJCF(str(path), flags=flags, physicsClientId=client)
     except pybullet.error as error:
         raise UserError(f"PyBullet cannot read {path} as MJCF, or a mesh of it.") from error
     require(bodies, f"{path} holds no body.")
-    body = max(bodies, key=lambda own: pybullet.getNumJoints(own, client))  # the others are its surroundings
+    body = max(bodies, key=lambda body_id: pybullet.getNumJoints(body_id, client))  # the others are scenery
     joints = list(names(client, body)[1].values())
-    _free_joints(client, body, joints)
-    for joint in joints:  # each is on a link with no shape, which would be tested for contacts
+    _disable_motors(client, body, joints)
+    for joint in joints:  # each is on a link with no shape, which need not be tested for contacts
         pybullet.setCollisionFilterGroupMask(body, joint, 0, 0, client)
     return body
 
 
 def describe_mjcf(path: Path) -> Description:
-    """As much of PyBullet's own reading as the motors need."""
+    """Describe an MJCF file as PyBullet's own reader sees it, with only what `Motors` needs."""
     client = Client()
     try:
         body = load_mjcf(client.id, path, 0)
         links, joints = names(client.id, body)
         is_free = pybullet.getDynamicsInfo(body, BASE, client.id)[0] > 0
-        robot = Description(path, {own or "": Link(own or "") for own in links}, {}, next(iter(links)) or "", is_free)
+        robot = Description(
+            path, {link or "": Link(link or "") for link in links}, {}, next(iter(links)) or "", is_free
+        )
         for name, index in joints.items():
             info = pybullet.getJointInfo(body, index, client.id)
             kind: Any = "slide" if info[2] == pybullet.JOINT_PRISMATIC else "hinge"
@@ -135,13 +152,14 @@ def describe_mjcf(path: Path) -> Description:
         client.close()
 
 
-def _free_joints(client: int, body: int, joints: list[int]) -> None:
-    """PyBullet starts every joint with a motor that holds it still."""
+def _disable_motors(client: int, body: int, joints: list[int]) -> None:
+    """Switch off the default motors, with which PyBullet holds every joint still."""
     for joint in joints:
         pybullet.setJointMotorControl2(body, joint, pybullet.VELOCITY_CONTROL, force=0, physicsClientId=client)
 
 
 def _gear(client: int, first: tuple[int, int], second: tuple[int, int], **settings: float) -> None:
+    """Couple two joints, each given as (body, joint), with a gear constraint."""
     zero = (0, 0, 0)
     gear = pybullet.createConstraint(
         *first, *second, pybullet.JOINT_GEAR, (1, 0, 0), zero, zero, physicsClientId=client

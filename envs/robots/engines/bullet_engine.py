@@ -1,4 +1,4 @@
-"""A batch of robots in PyBullet, with a client for each world."""
+"""A batch of robots in PyBullet, with a client for each environment."""
 
 import tempfile
 from collections.abc import Callable, Sequence
@@ -24,27 +24,26 @@ from curvrl.errors import unknown_name
 Sensor = Callable[..., Sequence[float]]
 _ZERO = (0, 0, 0)
 _UPRIGHT = (0, 0, 0, 1)
-_SUNK = 1e-3
-_LIFTS = 20
+_PENETRATION_TOLERANCE = 1e-3  # in metres: a robot that is deeper in the ground is lifted
+_MAX_LIFTS = 20
 _FAR = 1e3
 
 
 class BulletEngine(Engine):
-    """With `own_reader`, PyBullet reads the MJCF file, and nothing is added to what it makes of it."""
+    """The PyBullet engine. With `pybullet_reader`, PyBullet's own MJCF reader loads the file, and nothing is added."""
 
-    def __init__(self, scene: Scene, own_reader: bool = False) -> None:
+    def __init__(self, scene: Scene, pybullet_reader: bool = False) -> None:
         self._scene = scene
-        self._own_reader = own_reader
+        self._pybullet_reader = pybullet_reader
         self._readings: dict[tuple[Sensor, tuple[Any, ...]], np.ndarray] = {}
-        self._stale: set[int] = set()
+        self._stale_envs: set[int] = set()
         self._substeps = scene.substeps // scene.motors.updates
         self._floor: int | None = None
-        self._varied: list[tuple[float, float | None]] = [(1.0, None)] * scene.count
+        self._mass_and_friction: list[tuple[float, float | None]] = [(1.0, None)] * scene.count
         movable = scene.robot.movable
-        extra = scene.motors.steadying(scene.seconds / scene.motors.updates) + [
-            own.armature for own in movable.values()
-        ]
-        self._inertias = {name: own for name, own in zip(movable, extra.tolist(), strict=True) if own}
+        armatures = [joint.armature for joint in movable.values()]
+        inertias = scene.motors.steadying(scene.seconds / scene.motors.updates) + armatures
+        self._inertias = {name: inertia for name, inertia in zip(movable, inertias.tolist(), strict=True) if inertia}
         self._rotors = {name: rotor for rotor, name in enumerate(self._inertias)}
         if clients.active is not None:
             clients.active.is_batch = True
@@ -55,63 +54,66 @@ class BulletEngine(Engine):
     def load(self, build: Callable[[int], None]) -> None:
         robot = self._scene.robot
         with tempfile.TemporaryDirectory() as folder:
-            file = "" if self._own_reader else Writer(folder).urdf(robot.links.values(), robot.joints.values())
-            self._saved = [self._load(world, file, build) for world in range(self._scene.count)]
+            file = "" if self._pybullet_reader else Writer(folder).urdf(robot.links.values(), robot.joints.values())
+            self._initial_states = [self._load(env_index, file, build) for env_index in range(self._scene.count)]
 
-    def restart(self, world: int) -> None:
-        if self._scene.robot.is_free and not self._own_reader:
-            # Pairs that were near each other outlive a restore, and would set the order of the next contacts.
-            pybullet.resetBasePositionAndOrientation(self.body, (0, 0, _FAR), _UPRIGHT, self.clients[world])
-            pybullet.performCollisionDetection(self.clients[world])
-        pybullet.restoreState(self._saved[world], physicsClientId=self.clients[world])
-        self._stale.add(world)
+    def restart(self, env_index: int) -> None:
+        if self._scene.robot.is_free and not self._pybullet_reader:
+            # Move the robot away first: overlapping pairs survive restoreState and would change the order of contacts.
+            pybullet.resetBasePositionAndOrientation(self.body, (0, 0, _FAR), _UPRIGHT, self.clients[env_index])
+            pybullet.performCollisionDetection(self.clients[env_index])
+        pybullet.restoreState(self._initial_states[env_index], physicsClientId=self.clients[env_index])
+        self._stale_envs.add(env_index)
 
-    def stand(self, world: int) -> None:
-        self._stale.add(world)  # the task may have moved anything
+    def stand(self, env_index: int) -> None:
+        self._stale_envs.add(env_index)  # the task may have moved anything
         if self._grounds:
-            position = pybullet.getBasePositionAndOrientation(self.body, self.clients[world])[0]
-            self._settle(self.clients[world], may_lower=self._scene.floor and position == self._stood_at)
+            position = pybullet.getBasePositionAndOrientation(self.body, self.clients[env_index])[0]
+            self._settle(self.clients[env_index], may_lower=self._scene.floor and position == self._standing_position)
 
-    def vary(self, world: int, mass: float, friction: float | None, strength: float) -> None:
-        (last_mass, last_friction), client = self._varied[world], self.clients[world]
-        self._varied[world] = mass, friction
-        for link, (own_mass, own_friction, moments) in self._nominal.items():
+    def vary(self, env_index: int, mass: float, friction: float | None, strength: float) -> None:
+        last_mass, last_friction = self._mass_and_friction[env_index]
+        client = self.clients[env_index]
+        self._mass_and_friction[env_index] = mass, friction
+        for link, (nominal_mass, nominal_friction, moments) in self._nominal.items():
             changes: dict[str, Any] = {}
-            if mass != last_mass and own_mass:  # a new mass alone would take the inertia from the shape
-                changes = {"mass": mass * own_mass, "localInertiaDiagonal": [mass * own for own in moments]}
+            if mass != last_mass and nominal_mass:  # given only a mass, PyBullet would recompute the inertia
+                changes = {"mass": mass * nominal_mass, "localInertiaDiagonal": [mass * moment for moment in moments]}
             if friction != last_friction:
-                changes["lateralFriction"] = own_friction if friction is None else friction
+                changes["lateralFriction"] = nominal_friction if friction is None else friction
             if changes:
                 pybullet.changeDynamics(self.body, link, **changes, physicsClientId=client)
 
     def advance(self, torques: np.ndarray, speeds: np.ndarray | None) -> None:
-        motors = pybullet.setJointMotorControlArray
+        set_motors = pybullet.setJointMotorControlArray
         simulate = pybullet.stepSimulation
         body = self.body
         joints = self.driven
-        # One kind of call for all worlds, then the next: the code stays in the processor's cache.
+        # Each kind of call is made for all environments in turn, which keeps its code in the processor's cache.
         if speeds is None:
-            for client, own in zip(self.clients, torques.tolist(), strict=True):
-                motors(body, joints, pybullet.TORQUE_CONTROL, forces=own, physicsClientId=client)
+            for client, forces in zip(self.clients, torques.tolist(), strict=True):
+                set_motors(body, joints, pybullet.TORQUE_CONTROL, forces=forces, physicsClientId=client)
         else:
             # PyBullet allows a motor the impulse of a whole step in each substep.
-            most = (torques / self._substeps).tolist()
+            max_forces = (torques / self._substeps).tolist()
             mode = pybullet.VELOCITY_CONTROL
-            each = most if torques.ndim > 1 else [most] * len(speeds)
-            for client, own, forces in zip(self.clients, speeds.tolist(), each, strict=True):
-                motors(body, joints, mode, targetVelocities=own, forces=forces, physicsClientId=client)
+            forces_by_env = max_forces if torques.ndim > 1 else [max_forces] * len(speeds)
+            for client, targets, forces in zip(self.clients, speeds.tolist(), forces_by_env, strict=True):
+                set_motors(body, joints, mode, targetVelocities=targets, forces=forces, physicsClientId=client)
         for client in self.clients:
             simulate(client)
         self._readings.clear()
-        self._stale.clear()
+        self._stale_envs.clear()
 
     def read(self, sensor: Sensor, *arguments: Any) -> np.ndarray:
-        if self._stale:
-            for key, old in self._readings.items():
-                self._readings[key] = new = old.copy()
-                for world in self._stale:
-                    new[world] = key[0](self.clients[world], *key[1])
-            self._stale.clear()
+        """Return `sensor(client, *arguments)` for every environment, one row each, cached until the state changes."""
+        if self._stale_envs:
+            for key, cached in self._readings.items():
+                cached_sensor, cached_arguments = key
+                self._readings[key] = refreshed = cached.copy()
+                for env_index in self._stale_envs:
+                    refreshed[env_index] = cached_sensor(self.clients[env_index], *cached_arguments)
+            self._stale_envs.clear()
         readings = self._readings.get((sensor, arguments))
         if readings is None:
             readings = np.array([sensor(client, *arguments) for client in self.clients], float)
@@ -128,34 +130,36 @@ class BulletEngine(Engine):
         return angles + speeds
 
     def pose(self, link: str | None) -> np.ndarray:
-        return self.read(self._pose, self._link(link))
+        return self.read(self._pose, self._link_index(link))
 
     def velocity(self, link: str | None) -> np.ndarray:
-        return self.read(self._velocity, self._link(link))
+        return self.read(self._velocity, self._link_index(link))
 
     def contacts(self, links: Sequence[str]) -> np.ndarray:
-        return self.read(self._touching, *map(self._link, links)) > 0
+        return self.read(self._touching, *map(self._link_index, links)) > 0
 
-    def set_joints(self, world: int, angles: dict[str, float]) -> None:
-        client = self.clients[world]
+    def set_joints(self, env_index: int, angles: dict[str, float]) -> None:
+        client = self.clients[env_index]
         for name, angle in angles.items():
             pybullet.resetJointState(self.body, self._joints[name], angle, 0, client)
             if name in self._rotors:
                 pybullet.resetJointState(self._rotor_body, self._rotors[name], 0, 0, client)
-        self._stale.add(world)
+        self._stale_envs.add(env_index)
 
-    def place(self, world: int, position: Any, orientation: Any) -> None:
-        arm, turn = pybullet.multiplyTransforms(_ZERO, orientation, *self._centre)
-        pybullet.resetBasePositionAndOrientation(self.body, np.add(position, arm), turn, self.clients[world])
-        self._stale.add(world)
+    def place(self, env_index: int, position: Any, orientation: Any) -> None:
+        offset, quaternion = pybullet.multiplyTransforms(_ZERO, orientation, *self._inertial_frame)
+        pybullet.resetBasePositionAndOrientation(
+            self.body, np.add(position, offset), quaternion, self.clients[env_index]
+        )
+        self._stale_envs.add(env_index)
 
-    def push(self, world: int, velocity: np.ndarray) -> None:
-        linear, angular = pybullet.getBaseVelocity(self.body, self.clients[world])
-        pybullet.resetBaseVelocity(self.body, velocity + linear, angular, self.clients[world])
-        self._stale.add(world)
+    def push(self, env_index: int, velocity: np.ndarray) -> None:
+        linear, angular = pybullet.getBaseVelocity(self.body, self.clients[env_index])
+        pybullet.resetBaseVelocity(self.body, velocity + linear, angular, self.clients[env_index])
+        self._stale_envs.add(env_index)
 
-    def photograph(self, world: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
-        return self._connections[world].photograph(*view, size)
+    def photograph(self, env_index: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
+        return self._connections[env_index].photograph(*view, size)
 
     def show(self, view: View) -> None:
         self._connections[0].show(*view, self._scene.seconds)
@@ -164,10 +168,11 @@ class BulletEngine(Engine):
         for connection in self._connections:
             connection.close()
 
-    def _load(self, world: int, file: str, build: Callable[[int], None]) -> int:
+    def _load(self, env_index: int, file: str, build: Callable[[int], None]) -> int:
+        """Build one environment, and return the id of its saved initial state."""
         scene = self._scene
         robot = self._scene.robot
-        client = self.clients[world]
+        client = self.clients[env_index]
         pybullet.setGravity(*robot.gravity, client)
         pybullet.setPhysicsEngineParameter(
             fixedTimeStep=scene.seconds / scene.motors.updates,
@@ -176,85 +181,87 @@ class BulletEngine(Engine):
             deterministicOverlappingPairs=1,
             physicsClientId=client,
         )
-        if not self._own_reader:  # by default, a joint that has gone far beyond its limit is not brought back
+        if not self._pybullet_reader:  # by default, a joint that has gone far beyond its limit is not brought back
             pybullet.setPhysicsEngineParameter(useSplitImpulse=0, physicsClientId=client)
         pybullet.setAdditionalSearchPath(str(DATA), client)
         if scene.floor or robot.floor_height is not None:
             self._floor = load_floor(client, robot.floor_height or 0)
         build(client)
-        if self._own_reader:
+        if self._pybullet_reader:
             self.body = load_mjcf(client, robot.path, scene.load_flags)
         else:
             self.body = load_robot(client, robot, file, scene.load_flags, self._floor)
-        if world == 0:
-            self._survey(client)
+        if env_index == 0:
+            self._read_layout(client)
         for name, angle in scene.motors.start.items():
             if angle:
                 pybullet.resetJointState(self.body, self._joints[name], angle, 0, client)
-        if inertias := {self._joints[name]: own for name, own in self._inertias.items()}:
+        if inertias := {self._joints[name]: inertia for name, inertia in self._inertias.items()}:
             self._rotor_body = add_rotors(client, self.body, inertias)
         self._settle(client, may_lower=scene.floor)
-        self._stood_at = pybullet.getBasePositionAndOrientation(self.body, client)[0]
+        self._standing_position = pybullet.getBasePositionAndOrientation(self.body, client)[0]
         return pybullet.saveState(client)
 
-    def _survey(self, client: int) -> None:
-        """Learn from the first world what holds in all."""
+    def _read_layout(self, client: int) -> None:
+        """Read from the first environment what all share: indices, nominal dynamics and the ground bodies."""
         scene = self._scene
         self._links, self._joints = names(client, self.body)
         self._links[None] = self._links[scene.robot.base]
         self.driven = [self._joints[name] for name in scene.motors.names]
         infos = {link: pybullet.getDynamicsInfo(self.body, link, client) for link in self._links.values()}
         self._nominal = {link: info[:3] for link, info in infos.items()}
-        self._centre = infos[BASE][3:5]
-        self._to_frame = pybullet.invertTransform(*self._centre)
-        # A floor of the task's own is a body that never moves, and that spreads beneath the whole base.
+        self._inertial_frame = infos[BASE][3:5]
+        self._to_frame = pybullet.invertTransform(*self._inertial_frame)
+        # A body that the task built counts as ground if it is static and extends beneath the whole base.
         self._grounds = []
-        if scene.robot.is_free and (scene.floor or not (self._own_reader or scene.robot.spec)):
+        if scene.robot.is_free and (scene.floor or not (self._pybullet_reader or scene.robot.spec)):
             low, high = np.array(pybullet.getAABB(self.body, BASE, client))[:, :2]
-            for body in (pybullet.getBodyUniqueId(own, client) for own in range(pybullet.getNumBodies(client))):
+            for body in (pybullet.getBodyUniqueId(index, client) for index in range(pybullet.getNumBodies(client))):
                 start, end = np.array(pybullet.getAABB(body, BASE, client))[:, :2]
                 is_beneath = (start < low).all() and (end > high).all()
                 if body == self._floor or (is_beneath and not pybullet.getDynamicsInfo(body, BASE, client)[0]):
                     self._grounds.append(body)
 
     def _settle(self, client: int, may_lower: bool) -> None:
+        """Lower the robot onto the ground if `may_lower`, and lift it until it no longer penetrates."""
         if self._grounds and may_lower:
             self._lift(client, -self._clearance(client, self._grounds[0], _FAR))
-        for _ in range(_LIFTS if self._grounds else 0):  # only a plane tells the whole depth at once
+        for _ in range(_MAX_LIFTS if self._grounds else 0):  # only a plane reports the full depth in one query
             depth = -min(self._clearance(client, ground, 0) for ground in self._grounds)
-            if depth < _SUNK:
+            if depth < _PENETRATION_TOLERANCE:
                 break
             self._lift(client, depth)
 
     def _clearance(self, client: int, ground: int, within: float) -> float:
+        """Return the signed distance from the robot to `ground`, or 0 if it is more than `within`."""
         points = pybullet.getClosestPoints(self.body, ground, within, physicsClientId=client)
         return min((point[8] for point in points), default=0.0)
 
     def _lift(self, client: int, height: float) -> None:
         if abs(height) > 1e-9:
-            (x, y, z), turn = pybullet.getBasePositionAndOrientation(self.body, client)
+            (x, y, z), quaternion = pybullet.getBasePositionAndOrientation(self.body, client)
             velocity = pybullet.getBaseVelocity(self.body, client)
-            pybullet.resetBasePositionAndOrientation(self.body, (x, y, z + height), turn, client)
+            pybullet.resetBasePositionAndOrientation(self.body, (x, y, z + height), quaternion, client)
             pybullet.resetBaseVelocity(self.body, *velocity, client)
 
-    def _link(self, name: str | None) -> int:
+    def _link_index(self, name: str | None) -> int:
         if name not in self._links:
             raise unknown_name("link", name, filter(None, self._links))
         return self._links[name]
 
     def _pose(self, client: int, link: int) -> tuple[float, ...]:
         if link != BASE:
-            _, _, _, _, position, turn = pybullet.getLinkState(self.body, link, 0, 1, client)
-            return position + turn
-        (x, y, z), turn = pybullet.getBasePositionAndOrientation(self.body, client)  # of the principal axes
-        (east, north, up), turn = pybullet.multiplyTransforms(_ZERO, turn, *self._to_frame)
-        return x + east, y + north, z + up, *turn
+            _, _, _, _, position, quaternion = pybullet.getLinkState(self.body, link, 0, 1, client)
+            return position + quaternion
+        (x, y, z), quaternion = pybullet.getBasePositionAndOrientation(self.body, client)  # the inertial frame
+        (east, north, up), quaternion = pybullet.multiplyTransforms(_ZERO, quaternion, *self._to_frame)
+        return x + east, y + north, z + up, *quaternion
 
     def _velocity(self, client: int, link: int) -> tuple[float, ...]:
-        """PyBullet gives that of the centre of mass."""
+        """Return the velocity of the link's frame, converted from that of its centre of mass, which PyBullet gives."""
         if link == BASE:
-            turn = pybullet.getBasePositionAndOrientation(self.body, client)[1]
-            x, y, z = pybullet.multiplyTransforms(_ZERO, turn, self._to_frame[0], _UPRIGHT)[0]
+            quaternion = pybullet.getBasePositionAndOrientation(self.body, client)[1]
+            x, y, z = pybullet.multiplyTransforms(_ZERO, quaternion, self._to_frame[0], _UPRIGHT)[0]
             (vx, vy, vz), (wx, wy, wz) = pybullet.getBaseVelocity(self.body, client)
         else:
             centre, _, _, _, origin, _, (vx, vy, vz), (wx, wy, wz) = pybullet.getLinkState(
@@ -266,6 +273,7 @@ class BulletEngine(Engine):
         return vx + wy * z - wz * y, vy + wz * x - wx * z, vz + wx * y - wy * x, wx, wy, wz
 
     def _touching(self, client: int, *links: int) -> list[float]:
+        """Return for each link whether a contact has a positive normal force on it."""
         pressed = set()
         for point in pybullet.getContactPoints(self.body, physicsClientId=client):
             if point[9] > 0:

@@ -1,4 +1,4 @@
-"""A description as the URDF from which PyBullet builds just that robot."""
+"""Writing a `Description` as a URDF from which PyBullet builds exactly that robot."""
 
 import itertools
 import math
@@ -19,25 +19,27 @@ _FAR = 1e30
 
 
 class Writer:
-    """Writes into a folder that must last until the robots are loaded."""
+    """Writes URDF and mesh files into a folder, which must exist until the robots are loaded."""
 
     def __init__(self, folder: str) -> None:
-        self._folder, self._numbers = Path(folder), itertools.count()
+        self._folder = Path(folder)
+        self._counter = itertools.count()
 
     def urdf(self, links: Iterable[Link], joints: Iterable[Joint] = (), shown: bool = True) -> str:
+        """Write a URDF file and return its path. Visual shapes are included only if `shown`."""
         tree = Element("robot", name="robot")
         tree.extend([*(self._link(link, shown) for link in links), *map(_joint, joints)])
         indent(tree)  # PyBullet breaks a long line anywhere, even within a number
-        path = self._new(".urdf")
+        path = self._new_path(".urdf")
         ElementTree(tree).write(path, "utf-8")
         return str(path)
 
-    def _new(self, suffix: str) -> Path:
-        return self._folder / f"{next(self._numbers)}{suffix}"
+    def _new_path(self, suffix: str) -> Path:
+        return self._folder / f"{next(self._counter)}{suffix}"
 
     def _link(self, link: Link, shown: bool) -> Element:
         element = Element("link", name=link.name)
-        (moments, centre) = principal(link)
+        moments, centre = principal(link)
         inertial = SubElement(element, "inertial")
         _origin(inertial, centre)
         _add(inertial, "mass", value=link.mass)
@@ -50,7 +52,7 @@ class Writer:
         for shape in link.visuals if shown else ():
             try:
                 element.append(self._shape("visual", shape))
-            except UserError:  # a robot can do without its looks
+            except UserError:  # an unreadable visual does not affect the physics
                 continue
         return element
 
@@ -65,19 +67,22 @@ class Writer:
         else:
             _add(geometry, shape.kind, **dict(zip(("radius", "length"), shape.size, strict=False)))
         if tag == "visual" and (shape.colour or shape.texture):
-            material = SubElement(element, "material", name=f"material {next(self._numbers)}")
+            material = SubElement(element, "material", name=f"material {next(self._counter)}")
             _add(material, "color", rgba=shape.colour or (1, 1, 1, 1))
             if shape.texture:
                 SubElement(material, "texture", filename=str(shape.texture))
         return element
 
     def _mesh(self, mesh: Any, tag: str) -> Path:
-        """PyBullet leaves out, in silence, a mesh that it cannot read, and turns a COLLADA mesh where ROS does not."""
+        """Return a mesh file that PyBullet reads correctly, converting the mesh to binary STL if necessary.
+
+        PyBullet silently drops a mesh that it cannot read, and rotates a COLLADA mesh where ROS does not.
+        """
         if not isinstance(mesh, Path):
-            return write_stl(self._new(".stl"), mesh)
+            return write_stl(self._new_path(".stl"), mesh)
         if is_binary_stl(mesh) or (mesh.suffix.lower() == ".obj" and (tag == "visual" or b"\nf" in mesh.read_bytes())):
             return mesh
-        return write_stl(self._new(".stl"), read_mesh(mesh)[0])
+        return write_stl(self._new_path(".stl"), read_mesh(mesh)[0])
 
 
 def _joint(joint: Joint) -> Element:
@@ -89,17 +94,18 @@ def _joint(joint: Joint) -> Element:
     _origin(element, joint.origin)
     if joint.kind != "fixed":
         lower, upper = np.clip(joint.limits, -_FAR, _FAR) if is_limited else (0, -1)
-        effort, speed = (own if math.isfinite(own) else 0 for own in (joint.torques[1], joint.speed))
+        effort, speed = (limit if math.isfinite(limit) else 0 for limit in (joint.torques[1], joint.speed))
         _add(element, "axis", xyz=joint.axis)
         _add(element, "limit", lower=lower, upper=upper, effort=effort, velocity=speed)
         _add(element, "dynamics", damping=joint.damping, friction=joint.friction)
     return element
 
 
-def _origin(owner: Element, place: np.ndarray) -> None:
-    _add(owner, "origin", xyz=place[:3, 3], rpy=to_rpy(place))
+def _origin(owner: Element, transform: np.ndarray) -> None:
+    _add(owner, "origin", xyz=transform[:3, 3], rpy=to_rpy(transform))
 
 
 def _add(owner: Element, tag: str, **values: Any) -> Element:
-    texts = {name: " ".join(map(repr, np.ravel(own).astype(float).tolist())) for name, own in values.items()}
+    """Add a child element whose attributes are numbers or lists of numbers, at full precision."""
+    texts = {name: " ".join(map(repr, np.ravel(value).astype(float).tolist())) for name, value in values.items()}
     return SubElement(owner, tag, texts)

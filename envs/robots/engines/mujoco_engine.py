@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from curvrl.envs.robots.engines.base import PICTURE, Engine, Scene, View
-from curvrl.envs.robots.engines.mujoco_model import OURS, build_model
+from curvrl.envs.robots.engines.mujoco_model import ADDED_PREFIX, build_model
 from curvrl.envs.robots.engines.rendering import Renderer
 from curvrl.envs.robots.files.frames import from_quaternions
 from curvrl.envs.robots.files.mjcf_parts import find_floor, mujoco, solid_geoms
@@ -15,14 +15,16 @@ from curvrl.errors import TrainingError, import_extra, require, unknown_name
 
 _NONE = int(mujoco.mjtStage.mjSTAGE_NONE)
 _VELOCITIES = int(mujoco.mjtStage.mjSTAGE_VEL)
-_UNSTABLE = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{own}")) for own in ("QPOS", "QVEL", "QACC")]
+_UNSTABLE = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{name}")) for name in ("QPOS", "QVEL", "QACC")]
 _XYZW = [1, 2, 3, 0]
 _WXYZ = [3, 0, 1, 2]
 _FAR = 1e3
-_MARGIN = 2
+_MARGIN = 2  # a safety factor on the change of speed that a motor can cause in one update
 
 
 class MujocoEngine(Engine):
+    """The MuJoCo engine, on a `mujoco.batch.Batch`. It renders through PyBullet."""
+
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self._is_stale = True
@@ -35,181 +37,196 @@ class MujocoEngine(Engine):
         self._model = model = build_model(scene)
         self._data = mujoco.MjData(model)
         self.batch = batch = import_extra("mujoco.batch", "mujoco").Batch(model, scene.count, 1, persistent=True)
-        self._qpos, self._qvel, self._ctrl, self._applied = map(batch.bind, ("qpos", "qvel", "ctrl", "qfrc_applied"))
+        self._qpos = batch.bind("qpos")
+        self._qvel = batch.bind("qvel")
+        self._ctrl = batch.bind("ctrl")
+        self._applied = batch.bind("qfrc_applied")
         self._derived = {name: batch.bind(name) for name in ("xpos", "xquat", "cvel", "subtree_com")}
-        self._sensed = batch.bind("sensordata")
-        self._forces = np.zeros(self._sensed.shape)
+        self._sensordata = batch.bind("sensordata")
+        self._forces = np.zeros(self._sensordata.shape)
         bodies = {model.body(body).name: body for body in range(model.nbody)}
-        self._bodies = {name: body for name, body in bodies.items() if not name.startswith(OURS)}
+        self._bodies = {name: body for name, body in bodies.items() if not name.startswith(ADDED_PREFIX)}
         self._base = base = self._bodies[robot.base]
-        self._places = {name: int(model.joint(name).qposadr[0]) for name in robot.movable}
+        self._qpos_indices = {name: int(model.joint(name).qposadr[0]) for name in robot.movable}
         self._dofs = {name: int(model.joint(name).dofadr[0]) for name in robot.movable}
-        self._angles = np.array([self._places[name] for name in motors.names], int)
-        self._speeds = np.array([self._dofs[name] for name in motors.names], int)
-        self._is_ours = np.array([name in robot.links and name != "world" for name in bodies])
+        self._angle_columns = np.array([self._qpos_indices[name] for name in motors.names], int)
+        self._speed_columns = np.array([self._dofs[name] for name in motors.names], int)
+        self._is_robot_body = np.array([name in robot.links and name != "world" for name in bodies])
         if robot.is_free:
-            self._pose_at = model.jnt_qposadr[model.body_jntadr[base]]
-            self._velocity_at = model.body_dofadr[base]
-            self._pose_columns = self._pose_at + np.array([0, 1, 2, 4, 5, 6, 3])
+            self._base_qpos = model.jnt_qposadr[model.body_jntadr[base]]
+            self._base_dof = model.body_dofadr[base]
+            self._pose_columns = self._base_qpos + np.array([0, 1, 2, 4, 5, 6, 3])
         if motors.is_native:
-            order = [own.name for own in robot.actuators]
-            self._controls = np.array([order.index(own.name) for own in motors.actuators])
-        if motors.is_limited:  # the pacers come last
-            self._paces = self._qvel[:, -len(motors.names) :]
-            self._grips = batch.expand("tendon_frictionloss")[:, -len(motors.names) :]
+            order = [actuator.name for actuator in robot.actuators]
+            self._controls = np.array([order.index(actuator.name) for actuator in motors.actuators])
+        if motors.is_limited:  # the pacers (see `mujoco_model._add_pacers`) are the last joints and tendons
+            self._pacer_speeds = self._qvel[:, -len(motors.names) :]
+            self._pacer_frictions = batch.expand("tendon_frictionloss")[:, -len(motors.names) :]
         self._varied: list[tuple[float, float | None, float]] = [(1.0, None, 1.0)] * scene.count
         self._sensors: dict[tuple[str, ...], tuple[np.ndarray, np.ndarray]] = {}
-        self._start = model.qpos0.copy()
-        self._start[[self._places[name] for name in motors.start]] = list(motors.start.values())
+        self._initial_qpos = model.qpos0.copy()
+        self._initial_qpos[[self._qpos_indices[name] for name in motors.start]] = list(motors.start.values())
         self._floor = None
         if scene.floor and robot.is_free:
             self._floor = find_floor(model)[0]
-            self._solid = np.flatnonzero(solid_geoms(model) & self._is_ours[model.geom_bodyid]).tolist()
-            self._start[self._pose_at + 2] -= self._clearance(self._start)
+            self._solid_geoms = np.flatnonzero(solid_geoms(model) & self._is_robot_body[model.geom_bodyid]).tolist()
+            self._initial_qpos[self._base_qpos + 2] -= self._clearance(self._initial_qpos)
         if motors.is_limited:
-            mobile = np.diag(mobility(robot, motors.start))
+            mobilities = np.diag(mobility(robot, motors.start))
             driven = [list(robot.movable).index(name) for name in motors.names]
-            self._reaches = _MARGIN * scene.seconds / motors.updates * mobile[driven] + 1e9 * motors.is_servo
+            # Per unit of torque, the gap in speed within which a pacer is engaged. A servo's always is.
+            self._pacer_ranges = _MARGIN * scene.seconds / motors.updates * mobilities[driven]
+            if motors.is_servo:
+                self._pacer_ranges += 1e9
         if scene.window:
-            self.has_window = self._open().has_window
+            self.has_window = self._get_renderer().has_window
 
-    def restart(self, world: int) -> None:
-        self.batch.reset([world], stage=_NONE)
-        self._qpos[world] = self._start
-        self._forces[world] = 0
+    def restart(self, env_index: int) -> None:
+        self.batch.reset([env_index], stage=_NONE)
+        self._qpos[env_index] = self._initial_qpos
+        self._forces[env_index] = 0
         self._is_stale = True
 
-    def stand(self, world: int) -> None:
+    def stand(self, env_index: int) -> None:
         self._is_stale = True  # the task may have moved anything
         if self._floor is not None:
-            qpos = self._qpos[world]
-            place = slice(self._pose_at, self._pose_at + 3)
+            qpos = self._qpos[env_index]
+            position = slice(self._base_qpos, self._base_qpos + 3)
             clearance = self._clearance(qpos)
-            if clearance < 0 or (qpos[place] == self._start[place]).all():
-                qpos[self._pose_at + 2] -= clearance
+            if clearance < 0 or (qpos[position] == self._initial_qpos[position]).all():
+                qpos[self._base_qpos + 2] -= clearance
 
-    def vary(self, world: int, mass: float, friction: float | None, strength: float) -> None:
+    def vary(self, env_index: int, mass: float, friction: float | None, strength: float) -> None:
         model = self._model
         expand = self.batch.expand
-        (last_mass, last_friction, last_strength), self._varied[world] = self._varied[world], (mass, friction, strength)
+        last_mass, last_friction, last_strength = self._varied[env_index]
+        self._varied[env_index] = (mass, friction, strength)
         if friction != last_friction:
             for name, columns in (("geom_friction", 1), ("pair_friction", 2)):
-                if (own := getattr(model, name)).size:
-                    expand(name)[world, :, :columns] = own[:, :columns] if friction is None else friction
+                if (nominal := getattr(model, name)).size:
+                    expand(name)[env_index, :, :columns] = nominal[:, :columns] if friction is None else friction
         if strength != last_strength and self._scene.motors.is_native:
             is_linear = model.actuator_gaintype <= int(mujoco.mjtGain.mjGAIN_AFFINE)
             require(is_linear.all(), "Only the strength of motors and servos can be randomised.")
             for name in ("actuator_gainprm", "actuator_biasprm", "actuator_forcerange", "jnt_actfrcrange"):
-                expand(name)[world] = strength * getattr(model, name)
+                expand(name)[env_index] = strength * getattr(model, name)
         if mass != last_mass:
             for name in ("body_mass", "body_inertia"):
-                expand(name)[world, self._is_ours] = mass * getattr(model, name)[self._is_ours]
-            self.batch.set_const([world])
+                expand(name)[env_index, self._is_robot_body] = mass * getattr(model, name)[self._is_robot_body]
+            self.batch.set_const([env_index])
 
     def advance(self, torques: np.ndarray, speeds: np.ndarray | None) -> None:
         scene = self._scene
         if scene.motors.is_native:
             self._ctrl[:, self._controls] = torques
         elif speeds is None:
-            self._applied[:, self._speeds] = torques
+            self._applied[:, self._speed_columns] = torques
         else:
-            # A pacer slows the solver, and one that is out of a joint's reach only gives it the whole torque.
-            gaps = speeds - self._qvel.take(self._speeds, 1)
-            is_near = np.abs(gaps) < self._reaches * torques
-            self._paces[:], self._grips[:] = speeds * is_near, torques * is_near
-            self._applied[:, self._speeds] = np.copysign(torques, gaps) * ~is_near
+            # Pacers slow the solver. A joint that cannot reach its target speed gets the full torque directly instead.
+            gaps = speeds - self._qvel.take(self._speed_columns, 1)
+            is_near = np.abs(gaps) < self._pacer_ranges * torques
+            self._pacer_speeds[:] = speeds * is_near
+            self._pacer_frictions[:] = torques * is_near
+            self._applied[:, self._speed_columns] = np.copysign(torques, gaps) * ~is_near
         try:
             self.batch.step(nstep=scene.substeps // scene.motors.updates)
         except RuntimeError as error:
             raise TrainingError(f"MuJoCo failed on {scene.robot.path.name}: {error}") from error
         if self.batch.warning.any() and self.batch.warning.reshape(scene.count, -1, 2)[:, _UNSTABLE, 1].any():
             raise TrainingError(f"The simulation of {scene.robot.path.name} became unstable. Give it more substeps.")
-        self._forces[:] = self._sensed
+        self._forces[:] = self._sensordata
         self._is_stale = True
 
     def joint_states(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._qpos.take(self._angles, 1), self._qvel.take(self._speeds, 1)
+        return self._qpos.take(self._angle_columns, 1), self._qvel.take(self._speed_columns, 1)
 
     def pose(self, link: str | None) -> np.ndarray:
-        body = self._body(link)
-        if body == self._base and self._scene.robot.is_free:  # which spares a pass over the whole tree
+        body = self._body_id(link)
+        if body == self._base and self._scene.robot.is_free:  # reading qpos avoids a forward pass
             return self._qpos.take(self._pose_columns, 1)
-        return np.concatenate([self._now("xpos")[:, body], self._now("xquat")[:, body, _XYZW]], 1)
+        return np.concatenate([self._fresh("xpos")[:, body], self._fresh("xquat")[:, body, _XYZW]], 1)
 
     def velocity(self, link: str | None) -> np.ndarray:
-        """MuJoCo gives that of the point at the whole tree's centre of mass."""
-        body = self._body(link)
-        if body == self._base and self._scene.robot.is_free:  # its spin is along its own axes
-            velocity = self._qvel[:, self._velocity_at : self._velocity_at + 6].copy()
+        """Return the velocity of the link's frame. MuJoCo gives it at the whole tree's centre of mass instead."""
+        body = self._body_id(link)
+        if body == self._base and self._scene.robot.is_free:  # qvel has the angular part in the base's frame
+            velocity = self._qvel[:, self._base_dof : self._base_dof + 6].copy()
             velocity[:, 3:, None] = from_quaternions(self.pose(link)[:, 3:]) @ velocity[:, 3:, None]
             return velocity
-        angular = self._now("cvel")[:, body, :3]
-        linear = self._now("cvel")[:, body, 3:]
-        arm = self._now("xpos")[:, body] - self._now("subtree_com")[:, self._model.body_rootid[body]]
-        ahead, behind = [1, 2, 0], [2, 0, 1]  # np.cross takes longer than a step of a small robot
-        swing = angular.take(ahead, 1) * arm.take(behind, 1) - angular.take(behind, 1) * arm.take(ahead, 1)
-        return np.concatenate([linear + swing, angular], 1)
+        angular = self._fresh("cvel")[:, body, :3]
+        linear = self._fresh("cvel")[:, body, 3:]
+        arm = self._fresh("xpos")[:, body] - self._fresh("subtree_com")[:, self._model.body_rootid[body]]
+        # The cross product is written out, since np.cross takes longer than a step of a small robot.
+        ahead = [1, 2, 0]
+        behind = [2, 0, 1]
+        tangential = angular.take(ahead, 1) * arm.take(behind, 1) - angular.take(behind, 1) * arm.take(ahead, 1)
+        return np.concatenate([linear + tangential, angular], 1)
 
     def contacts(self, links: Sequence[str]) -> np.ndarray:
         if (key := tuple(links)) not in self._sensors:
-            names = [OURS + self._model.body(self._body(link)).name for link in links]
-            found = np.array([mujoco.mj_name2id(self._model, mujoco.mjtObj.mjOBJ_SENSOR, name) for name in names])
-            self._sensors[key] = found >= 0, self._model.sensor_adr[found[found >= 0], None] + np.arange(3)
+            names = [ADDED_PREFIX + self._model.body(self._body_id(link)).name for link in links]
+            sensor_ids = np.array([mujoco.mj_name2id(self._model, mujoco.mjtObj.mjOBJ_SENSOR, name) for name in names])
+            has_sensor = sensor_ids >= 0
+            self._sensors[key] = has_sensor, self._model.sensor_adr[sensor_ids[has_sensor], None] + np.arange(3)
         is_solid, columns = self._sensors[key]
         touching = np.zeros((self._scene.count, len(links)), bool)
         touching[:, is_solid] = self._forces[:, columns].any(axis=2)
         return touching
 
-    def set_joints(self, world: int, angles: dict[str, float]) -> None:
-        self._qpos[world, [self._places[name] for name in angles]] = list(angles.values())
-        self._qvel[world, [self._dofs[name] for name in angles]] = 0
+    def set_joints(self, env_index: int, angles: dict[str, float]) -> None:
+        self._qpos[env_index, [self._qpos_indices[name] for name in angles]] = list(angles.values())
+        self._qvel[env_index, [self._dofs[name] for name in angles]] = 0
         self._is_stale = True
 
-    def place(self, world: int, position: Any, orientation: Any) -> None:
-        self._qpos[world, self._pose_at : self._pose_at + 7] = *position, *np.take(orientation, _WXYZ)
-        self._qvel[world, self._velocity_at : self._velocity_at + 6] = 0
+    def place(self, env_index: int, position: Any, orientation: Any) -> None:
+        self._qpos[env_index, self._base_qpos : self._base_qpos + 7] = *position, *np.take(orientation, _WXYZ)
+        self._qvel[env_index, self._base_dof : self._base_dof + 6] = 0
         self._is_stale = True
 
-    def push(self, world: int, velocity: np.ndarray) -> None:
-        self._qvel[world, self._velocity_at : self._velocity_at + 3] += velocity
+    def push(self, env_index: int, velocity: np.ndarray) -> None:
+        self._qvel[env_index, self._base_dof : self._base_dof + 3] += velocity
         self._is_stale = True
 
-    def photograph(self, world: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
-        return self._posed(world).photograph(*view, size)
+    def photograph(self, env_index: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
+        return self._posed_renderer(env_index).photograph(*view, size)
 
     def show(self, view: View) -> None:
-        self._posed(0).show(*view, self._scene.seconds)
+        self._posed_renderer(0).show(*view, self._scene.seconds)
 
     def close(self) -> None:
         if self._renderer is not None:
             self._renderer.close()
 
-    def _open(self) -> Renderer:
+    def _get_renderer(self) -> Renderer:
+        """Return the renderer, which is created on first use."""
         if self._renderer is None:
             self._renderer = Renderer(self._scene, self._model)
         return self._renderer
 
-    def _posed(self, world: int) -> Renderer:
-        self._open().pose(self._now("xpos")[world], self._now("xquat")[world][:, _XYZW])
-        return self._open()
+    def _posed_renderer(self, env_index: int) -> Renderer:
+        """Return the renderer, with its bodies at one environment's current poses."""
+        self._get_renderer().pose(self._fresh("xpos")[env_index], self._fresh("xquat")[env_index][:, _XYZW])
+        return self._get_renderer()
 
-    def _now(self, name: str) -> np.ndarray:
-        """After a step, MuJoCo's poses are those from before its last substep."""
+    def _fresh(self, name: str) -> np.ndarray:
+        """Return a derived array such as `xpos`, recomputed if stale: a step leaves it as before the last substep."""
         if self._is_stale:
             self.batch.forward(stage=_VELOCITIES)
             self._is_stale = False
         return self._derived[name]
 
-    def _body(self, name: str | None) -> int:
+    def _body_id(self, name: str | None) -> int:
         if name is not None and name not in self._bodies:
             raise unknown_name("link", name, self._bodies)
         return self._base if name is None else self._bodies[name]
 
     def _clearance(self, qpos: np.ndarray) -> float:
+        """Return the signed distance from the robot to the floor in the pose `qpos`."""
         model = self._model
         data = self._data
         data.qpos = qpos
         mujoco.mj_kinematics(model, data)
         return min(
-            (mujoco.mj_geomDistance(model, data, self._floor, own, _FAR, None) for own in self._solid), default=0
+            (mujoco.mj_geomDistance(model, data, self._floor, geom, _FAR, None) for geom in self._solid_geoms),
+            default=0,
         )

@@ -1,4 +1,4 @@
-"""Pictures of a MuJoCo world, drawn by PyBullet, whose camera needs neither a display nor OpenGL."""
+"""Images of a MuJoCo environment, drawn by PyBullet, whose camera needs neither a display nor OpenGL."""
 
 import tempfile
 from typing import Any
@@ -14,12 +14,12 @@ from curvrl.envs.robots.files.mjcf_parts import shapes
 
 
 class Renderer(Client):
-    """A client that holds a likeness of each of the model's bodies, and simulates nothing."""
+    """A PyBullet client that holds a visual copy of each of the model's bodies, and simulates nothing."""
 
     def __init__(self, scene: Scene, model: Any) -> None:
         super().__init__(scene.window)
         robot = scene.robot
-        self._likenesses = {}
+        self._copies = {}
         if scene.floor or robot.floor_height is not None:
             load_floor(self.id, robot.floor_height or 0)
         with tempfile.TemporaryDirectory() as folder, quiet():
@@ -27,10 +27,12 @@ class Renderer(Client):
             for body in range(model.nbody):
                 link = robot.links.get(model.body(body).name) if robot.spec is None else None
                 collisions, visuals = (link.collisions, link.visuals) if link else shapes(model, body)
-                if shown := visuals or (collisions if link else []):
+                shown = collisions if link and not visuals else visuals
+                if shown:
                     file = writer.urdf([Link("likeness", visuals=shown)])
-                    self._likenesses[body] = pybullet.loadURDF(file, useFixedBase=True, physicsClientId=self.id)
+                    self._copies[body] = pybullet.loadURDF(file, useFixedBase=True, physicsClientId=self.id)
 
     def pose(self, positions: np.ndarray, orientations: np.ndarray) -> None:
-        for body, likeness in self._likenesses.items():
-            pybullet.resetBasePositionAndOrientation(likeness, positions[body], orientations[body], self.id)
+        """Move the copies to `positions`, of shape (bodies, 3), and `orientations`, of shape (bodies, 4)."""
+        for body, copy in self._copies.items():
+            pybullet.resetBasePositionAndOrientation(copy, positions[body], orientations[body], self.id)

@@ -1,4 +1,4 @@
-"""What a robot's file says, in terms that belong to no engine."""
+"""An engine-independent description of a robot's file."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,10 @@ UNLIMITED = (-math.inf, math.inf)
 
 @dataclass
 class Shape:
-    """`size` is a box's sides, a sphere's radius, a cylinder's or capsule's radius and length, or a mesh's scale."""
+    """A collision or visual shape.
+
+    `size` is a box's sides, a sphere's radius, a cylinder's or capsule's radius and length, or a mesh's scale.
+    """
 
     kind: Literal["box", "sphere", "cylinder", "capsule", "mesh"]
     size: tuple[float, ...]
@@ -27,7 +30,7 @@ class Shape:
 
 @dataclass
 class Link:
-    """`inertia` is about the centre of mass, along the axes of the frame `centre`."""
+    """A rigid body. `inertia` is about the centre of mass, along the axes of the frame `centre`."""
 
     name: str
     mass: float = 0.0
@@ -35,7 +38,7 @@ class Link:
     inertia: np.ndarray = field(default_factory=lambda: np.zeros((3, 3)))
     collisions: list[Shape] = field(default_factory=list)
     visuals: list[Shape] = field(default_factory=list)
-    contact: dict[str, float] = field(default_factory=dict)  # by the tags of PyBullet's <contact>
+    contact: dict[str, float] = field(default_factory=dict)  # keyed by the tags of PyBullet's <contact>
 
     @property
     def friction(self) -> float:
@@ -44,7 +47,11 @@ class Link:
 
 @dataclass
 class Joint:
-    """Torques are forces where it slides. One with a `leader` is held at `multiplier * leader + offset`."""
+    """A joint between two links.
+
+    For a slide joint, `torques` are forces. A joint with a `leader` mimics it: it is held at `multiplier * leader +
+    offset`.
+    """
 
     name: str
     kind: Literal["hinge", "slide", "fixed"]
@@ -69,7 +76,8 @@ class Actuator:
     """One control of an MJCF file.
 
     Attributes:
-        joints: those that it moves, where the file names them.
+        span: the lowest and highest control value.
+        joints: the joints that it moves, where the file names them.
         law: a, b, c, d, where its torque on one joint is `a * control + b - c * angle - d * speed`.
     """
 
@@ -81,13 +89,14 @@ class Actuator:
 
 @dataclass
 class Description:
-    """
+    """A robot as its file defines it.
+
     Attributes:
         links, joints: depth first, from the root.
         base: the link that sensors read when they are given no name.
         origin: the root's frame at the start.
-        colliding: the pairs of links that collide, with None for the floor. If not given: all with the floor alone.
-        faults, doubts, notes: what cannot be simulated, what looks wrong, and what is worth knowing.
+        colliding: the pairs of links that collide, with None for the floor. If None, links hit only the floor.
+        faults, doubts, notes: messages. Faults prevent simulation, doubts become warnings, and notes only inform.
         only_in_mujoco: the parts of an MJCF file that PyBullet lacks.
         spec: MuJoCo's reading of an MJCF file.
     """
@@ -124,16 +133,21 @@ class Description:
 
     @property
     def followers(self) -> list[Joint]:
+        """The mimic joints."""
         return [joint for joint in self.joints.values() if joint.leader is not None]
 
     def below(self, link: str, only_welded: bool = False) -> Iterator[tuple[Link, np.ndarray]]:
-        """A link and those that it carries, each with its frame in the first one's, at angles of 0."""
+        """Yield a link and its descendants, each with its transform relative to `link` at joint positions of 0.
+
+        With `only_welded`, only fixed joints are followed.
+        """
         yield self.links[link], frame()
         for joint in self.joints.values():
             if joint.parent == link and (joint.kind == "fixed" or not only_welded):
-                for own, place in self.below(joint.child, only_welded):
-                    yield own, joint.origin @ place
+                for descendant, transform in self.below(joint.child, only_welded):
+                    yield descendant, joint.origin @ transform
 
     def with_followers(self, angles: dict[str, float]) -> dict[str, float]:
-        led = (joint for joint in self.followers if joint.leader in angles)
-        return angles | {joint.name: joint.multiplier * angles[joint.leader or ""] + joint.offset for joint in led}
+        """Return `angles` with the positions of the joints that mimic them added."""
+        mimics = (joint for joint in self.followers if joint.leader in angles)
+        return angles | {joint.name: joint.multiplier * angles[joint.leader or ""] + joint.offset for joint in mimics}

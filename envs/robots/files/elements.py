@@ -13,12 +13,12 @@ import numpy as np
 from curvrl.envs.robots.files.frames import frame, from_rpy
 from curvrl.errors import UserError
 
-_OPTIONAL = re.compile(r"\$\(optenv (\w+) ?([^)]*)\)")  # xacro leaves these in
-_STRAY = re.compile(r",$|(?<=\d)\.$")  # as in "0.07, 0, 1" and "1.57.", which PyBullet takes
+_OPTENV = re.compile(r"\$\(optenv (\w+) ?([^)]*)\)")  # xacro leaves these in
+_STRAY_PUNCTUATION = re.compile(r",$|(?<=\d)\.$")  # as in "0.07, 0, 1" and "1.57.", which PyBullet takes
 
 
 def parse(text: str, path: Path) -> Element:
-    """Without namespaces, since Gazebo's tags often have prefixes that nothing declares."""
+    """Parse XML without namespace processing, since Gazebo's tags often have undeclared prefixes."""
     builder = TreeBuilder()
     parser = expat.ParserCreate()
     parser.StartElementHandler = builder.start
@@ -34,22 +34,29 @@ def parse(text: str, path: Path) -> Element:
 
 
 def numbers(owner: Element, tag: str, attribute: str, default: Sequence[float] | int, where: str) -> list[float]:
-    """As many as `default` has. A whole number as the default is how many the file must give."""
+    """Read a list of numbers from an attribute of the child `tag`, or from its text if `attribute` is empty.
+
+    The file must give as many numbers as `default` has. If `default` is an int, the attribute is required and must hold
+    that many. `where` names the owner in error messages.
+    """
     element = owner.find(tag)
     count = default if isinstance(default, int) else len(default)
     text = None if element is None else element.get(attribute, None if attribute else element.text)
     if text is None and not isinstance(default, int):
-        return [float(own) for own in default]
+        return [float(value) for value in default]
     try:
-        values = [float(_STRAY.sub("", word)) for word in _OPTIONAL.sub(_from_environment, text or "").split()]
+        values = [
+            float(_STRAY_PUNCTUATION.sub("", word)) for word in _OPTENV.sub(_from_environment, text or "").split()
+        ]
     except ValueError:
         values = []
     may_be_infinite = tag == "limit"
-    if len(values) != count or not all(math.isfinite(own) or (may_be_infinite and own == own) for own in values):
-        found = f"no {attribute}" if text is None else f'{attribute}="{text}"'
-        needed = "a number" if count == 1 else f"{count} numbers"
+    are_valid = all(math.isfinite(value) or (may_be_infinite and math.isinf(value)) for value in values)
+    if len(values) != count or not are_valid:
+        actual = f"no {attribute}" if text is None else f'{attribute}="{text}"'
+        expected = "a number" if count == 1 else f"{count} numbers"
         hint = " Expand it with xacro first." if "$" in (text or "") else ""
-        raise UserError(f"The <{tag.split('/')[-1]}> of {where} has {found}, but needs {needed}.{hint}")
+        raise UserError(f"The <{tag.split('/')[-1]}> of {where} has {actual}, but needs {expected}.{hint}")
     return values
 
 
@@ -58,9 +65,11 @@ def _from_environment(match: re.Match[str]) -> str:
 
 
 def number(owner: Element, tag: str, attribute: str, default: float | None, where: str) -> float:
+    """Read one number. It is required if `default` is None."""
     return numbers(owner, tag, attribute, 1 if default is None else [default], where)[0]
 
 
 def origin(owner: Element, where: str) -> np.ndarray:
+    """Read an element's <origin> as a 4 by 4 transform."""
     position, angles = (numbers(owner, "origin", name, (0, 0, 0), where) for name in ("xyz", "rpy"))
     return frame(position, from_rpy(*angles))

@@ -7,6 +7,7 @@ import numpy as np
 
 
 def frame(position: Any = (0, 0, 0), rotation: np.ndarray | None = None) -> np.ndarray:
+    """Return the 4 by 4 transform with this translation and rotation matrix."""
     result = np.eye(4)
     result[:3, 3] = position
     if rotation is not None:
@@ -15,6 +16,7 @@ def frame(position: Any = (0, 0, 0), rotation: np.ndarray | None = None) -> np.n
 
 
 def about(axis: Any, angle: float) -> np.ndarray:
+    """Return the matrix of a rotation by `angle` about a unit axis (Rodrigues' formula)."""
     cross = np.cross(np.eye(3), axis)
     return np.eye(3) + math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
 
@@ -31,14 +33,17 @@ def from_rpy(roll: float, pitch: float, yaw: float) -> np.ndarray:
 
 
 def to_rpy(rotation: np.ndarray) -> tuple[float, float, float]:
-    """The yaw is undone first, so that the roll makes up for it where a pitch of 90° leaves it open."""
+    """Return a rotation's roll, pitch and yaw.
+
+    The yaw is undone first, so that the roll compensates for it at a pitch of 90°, where the yaw is undetermined.
+    """
     yaw = math.atan2(rotation[1, 0], rotation[0, 0])
     rest = from_rpy(0, 0, -yaw) @ rotation[:3, :3]
     return math.atan2(-rest[1, 2], rest[1, 1]), math.atan2(-rest[2, 0], rest[0, 0]), yaw
 
 
 def _products() -> np.ndarray:
-    """A rotation matrix is linear in the 16 products of its quaternion's parts."""
+    """Return the (16, 9) linear map from the products of a quaternion's components to its rotation matrix."""
     weights = np.zeros((4, 4, 3, 3))
     eye = np.eye(3)
     weights[3, 3] = eye
@@ -53,6 +58,9 @@ _PRODUCTS = _products()
 
 
 def from_quaternions(quaternions: np.ndarray) -> np.ndarray:
-    """From rows of x, y, z, w. Each has its own product, so that the rounding does not depend on their number."""
+    """Convert quaternions (x, y, z, w) of shape (n, 4) to rotation matrices of shape (n, 3, 3).
+
+    Each row has its own matrix product, so that rounding does not depend on n.
+    """
     products = quaternions[:, :, None] * quaternions[:, None]
     return (products.reshape(-1, 1, 16) @ _PRODUCTS).reshape(-1, 3, 3)

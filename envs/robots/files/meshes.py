@@ -1,4 +1,4 @@
-"""Mesh files. trimesh takes a second to load, so it reads only what an engine cannot."""
+"""Reading and writing mesh files. trimesh takes a second to import, so it reads only what an engine cannot."""
 
 import functools
 from pathlib import Path
@@ -22,12 +22,13 @@ def is_binary_stl(path: Path) -> bool:
 
 
 def read_mesh(path: Path) -> list[Mesh]:
-    """The vertices and faces of each part. As in PyBullet, only an OBJ file has several."""
+    """Return the vertices and faces of each part of a mesh. As in PyBullet, only an OBJ file has several parts."""
     return _read(path, path.stat().st_mtime_ns)
 
 
 @functools.lru_cache(256)
 def _read(path: Path, _changed_at: int) -> list[Mesh]:
+    """Read a mesh with trimesh. `_changed_at` is there to invalidate the cache when the file changes."""
     import trimesh
 
     try:

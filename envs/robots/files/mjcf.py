@@ -24,8 +24,9 @@ _TYPES = mujoco.mjtJoint
 
 
 def read_mjcf(text: str, path: Path, fixed_base: bool) -> Description:
+    """Compile an MJCF file with MuJoCo, and describe its robot."""
     try:
-        name = str(path) if path.suffix == ".xml" else f"{path}.xml"  # MuJoCo goes by the ending
+        name = str(path) if path.suffix == ".xml" else f"{path}.xml"  # MuJoCo picks its parser by the suffix
         spec = mujoco.MjSpec.from_file(name, include={name: text.encode()} if name != str(path) else None)
         spec.compiler.fusestatic = False  # sensors may ask for any body
         model = spec.compile()
@@ -38,7 +39,7 @@ def read_mjcf(text: str, path: Path, fixed_base: bool) -> Description:
     is_free = model.body_jntnum[base] > 0 and model.jnt_type[model.body_jntadr[base]] == _TYPES.mjJNT_FREE
     require(not (fixed_base and is_free), f"fixed_base is for URDF files. In {path.name}, delete the free joint.")
     robot = Description(path, {}, {}, name_of(model, "body", base), bool(is_free), spec=spec)
-    robot.gravity = (0, 0, 0) if _is_off(model, "GRAVITY") else tuple(model.opt.gravity.tolist())
+    robot.gravity = (0, 0, 0) if _is_disabled(model, "GRAVITY") else tuple(model.opt.gravity.tolist())
     robot.timestep = model.opt.timestep
     if is_free:
         robot.origin = placed(model.body_pos[base], model.body_quat[base])
@@ -52,47 +53,57 @@ def read_mjcf(text: str, path: Path, fixed_base: bool) -> Description:
     robot.actuators = read_actuators(model, robot)
     mimics = _add_mimics(robot, model)
     robot.only_in_mujoco += lacking_in_pybullet(model, bodies, floor, mimics)
-    places = {name_of(model, "joint", own): model.jnt_qposadr[own] for own in range(model.njnt)}
+    qpos_indices = {name_of(model, "joint", index): model.jnt_qposadr[index] for index in range(model.njnt)}
     for key in range(model.nkey):
         robot.poses[name_of(model, "key", key)] = {
-            own: float(model.key_qpos[key, places[own]]) for own in robot.movable
+            joint_name: float(model.key_qpos[key, qpos_indices[joint_name]]) for joint_name in robot.movable
         }
     settle_masses(robot)
-    if outside := [own.name for own in robot.movable.values() if not own.limits[0] <= own.start <= own.limits[1]]:
+    if outside := [
+        joint.name for joint in robot.movable.values() if not joint.limits[0] <= joint.start <= joint.limits[1]
+    ]:
         robot.notes.append(f"Without a rest_pose, these joints start beyond their limits: {', '.join(outside)}.")
     return robot
 
 
-def _is_off(model: Any, feature: str) -> bool:
+def _is_disabled(model: Any, feature: str) -> bool:
     return bool(model.opt.disableflags & getattr(mujoco.mjtDisableBit, f"mjDSBL_{feature}"))
 
 
 def _base(model: Any) -> int:
-    """The robot is the tree with the most actuated joints, and then with the most joints. The rest is its scene."""
+    """Return the robot's root body: that of the tree with the most actuated joints, then with the most joints.
+
+    The other trees are scenery.
+    """
     roots = model.body_rootid[model.jnt_bodyid]
     actuated = model.actuator_trnid[model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT, 0]
     return int(max(roots, key=lambda root: ((roots[actuated] == root).sum(), (roots == root).sum())))
 
 
 def _add_body(robot: Description, model: Any, body: int) -> None:
-    """A body may have several joints, anywhere in it. Each becomes a link of its own, as in URDF."""
+    """Add a MuJoCo body to the description.
+
+    A body may have several joints, anywhere in it. Each gets a link of its own, as in URDF.
+    """
     name = name_of(model, "body", body)
     parent = name_of(model, "body", model.body_parentid[body])
     origin = placed(model.body_pos[body], model.body_quat[body])
     first = model.body_jntadr[body]
-    own = [
+    joint_indices = [
         index
         for index in range(first, first + model.body_jntnum[body])
         if int(model.jnt_type[index]) in (_TYPES.mjJNT_HINGE, _TYPES.mjJNT_SLIDE)
     ]
-    for index in own:
+    for index in joint_indices:
         joint = _joint(model, index, parent)
         pivot = model.jnt_pos[index]
         is_hinge = joint.kind == "hinge"
         to_zero = frame(rotation=about(joint.axis, -joint.start)) if is_hinge else frame(-joint.start * joint.axis)
-        joint.origin, origin = origin @ frame(pivot) @ to_zero, frame(-pivot)
-        joint.child = parent = name if index == own[-1] and not pivot.any() else f"{name} at {joint.name}"
-        robot.joints[joint.name], robot.links[parent] = joint, Link(parent)
+        joint.origin = origin @ frame(pivot) @ to_zero
+        origin = frame(-pivot)
+        joint.child = parent = name if index == joint_indices[-1] and not pivot.any() else f"{name} at {joint.name}"
+        robot.joints[joint.name] = joint
+        robot.links[parent] = Link(parent)
     if parent != name and robot.links:
         robot.joints[f"weld of {name}"] = Joint(f"weld of {name}", "fixed", parent, name, origin)
     centre = placed(model.body_ipos[body], model.body_iquat[body])
@@ -119,22 +130,23 @@ def _joint(model: Any, index: int, parent: str) -> Joint:
 
 
 def _add_mimics(robot: Description, model: Any) -> list[int]:
-    """The equalities that hold one joint at a multiple of another."""
-    found = []
-    actuated = {name for own in robot.actuators for name in own.joints if own.law}
+    """Turn linear equalities between two joints into mimic joints, and return the indices of these equalities."""
+    equalities = []
+    actuated = {name for actuator in robot.actuators for name in actuator.joints if actuator.law}
     for index in np.flatnonzero((model.eq_type == mujoco.mjtEq.mjEQ_JOINT) & model.eq_active0 & (model.eq_obj2id >= 0)):
-        joint, leader = (
-            robot.joints.get(name_of(model, "joint", own[index])) for own in (model.eq_obj1id, model.eq_obj2id)
-        )
-        shift, factor, *higher = model.eq_data[index, :5].tolist()
-        if joint is None or leader is None or any(higher) or not factor:
+        joint = robot.joints.get(name_of(model, "joint", model.eq_obj1id[index]))
+        leader = robot.joints.get(name_of(model, "joint", model.eq_obj2id[index]))
+        shift, factor, *higher_terms = model.eq_data[index, :5].tolist()
+        if joint is None or leader is None or any(higher_terms) or not factor:
             continue
-        if joint.name in actuated:
-            joint, leader, shift, factor = leader, joint, -shift / factor, 1 / factor
-        leads = any(own.leader == joint.name for own in robot.followers)
+        if joint.name in actuated:  # invert the relation, so that the actuated joint leads
+            joint, leader = leader, joint
+            shift = -shift / factor
+            factor = 1 / factor
+        leads = any(follower.leader == joint.name for follower in robot.followers)
         if joint.name not in actuated and joint.leader is None and leader.leader is None and not leads:
             joint.leader = leader.name
             joint.multiplier = factor
             joint.offset = joint.start + shift - factor * leader.start
-            found.append(int(index))
-    return found
+            equalities.append(int(index))
+    return equalities

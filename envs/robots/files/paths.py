@@ -17,6 +17,7 @@ _IN_PACKAGE = re.compile(r"(?:(?:package|model):/{2,}|(?:file://)?\$\(find +)([^
 
 
 def find_model(name: str | Path) -> Path:
+    """Resolve a robot's file from a path, a ROS package URL or a name in `pybullet_data`."""
     in_package = Finder(Path.cwd()).find(str(name)) if _IN_PACKAGE.match(str(name)) else None
     for path in (in_package or Path(name).expanduser(), DATA / name):
         if path.is_file():
@@ -25,60 +26,67 @@ def find_model(name: str | Path) -> Path:
 
 
 class Finder:
-    """Of the meshes and textures that a file in `folder` names."""
+    """Finds the meshes and textures that a robot's file in `folder` refers to."""
 
     def __init__(self, folder: Path) -> None:
-        self._above, self._packages = [folder, *folder.parents], functools.cache(_crawl)
+        self._ancestors = [folder, *folder.parents]
+        self._packages = functools.cache(_find_packages)
 
     def find(self, name: str) -> Path | None:
-        """Exporters on Windows are careless of slashes and case."""
+        """Return the file for `name`, or None. Backslashes and wrong case, as from Windows exporters, are accepted."""
         name = name.strip().replace("\\", "/")
         for spelling in dict.fromkeys([name, unquote(name)]):
-            for path in self._places(spelling):
+            for path in self._candidates(spelling):
                 with suppress(OSError):
                     if path.is_file():
                         return path
-                    for other in path.parent.iterdir():
-                        if other.name.lower() == path.name.lower() and other.is_file():
-                            return other
+                    for sibling in path.parent.iterdir():
+                        if sibling.name.lower() == path.name.lower() and sibling.is_file():
+                            return sibling
         return None
 
-    def _places(self, name: str) -> Iterator[Path]:
-        above = self._above
+    def _candidates(self, name: str) -> Iterator[Path]:
+        """Yield the paths that `name` may refer to, in order of preference."""
+        ancestors = self._ancestors
         if not (match := _IN_PACKAGE.match(name)):
             name = re.sub(r"^file://(/(?=\w:))?", "", name)
-            yield from (own / name for own in [*above, Path.cwd(), DATA])  # where PyBullet looks
+            yield from (folder / name for folder in [*ancestors, Path.cwd(), DATA])  # where PyBullet looks
             return
         package, rest = match.groups()
-        yield from (own / rest for own in above if package in (own.name, _package_name(own)))
-        yield from (Path(own, "share", package, rest) for own in _listed("AMENT_PREFIX_PATH"))
-        for root in [*map(Path, _listed("ROS_PACKAGE_PATH")), *[own for own in above if own.name == "src"][:1]]:
+        yield from (folder / rest for folder in ancestors if package in (folder.name, _package_name(folder)))
+        yield from (Path(prefix, "share", package, rest) for prefix in _path_list("AMENT_PREFIX_PATH"))
+        workspace = [folder for folder in ancestors if folder.name == "src"][:1]
+        for root in [*map(Path, _path_list("ROS_PACKAGE_PATH")), *workspace]:
             yield root / package / rest
-            yield from (own / rest for own in self._packages(root) if _package_name(own) == package)
-        yield from (own / package / rest for own in above)
-        # A folder that was renamed. One that calls itself another package may hold another robot's mesh of that name.
-        for own in above[:3]:
-            if _package_name(own) is not None:
+            yield from (folder / rest for folder in self._packages(root) if _package_name(folder) == package)
+        yield from (folder / package / rest for folder in ancestors)
+        # The package's folder may have been renamed. Stop at another package: it may have another mesh of that name.
+        for folder in ancestors[:3]:
+            if _package_name(folder) is not None:
                 break
-            yield own / rest
+            yield folder / rest
 
 
-def _listed(variable: str) -> list[str]:
+def _path_list(variable: str) -> list[str]:
+    """Return the entries of an environment variable that holds a list of paths."""
     return [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
 
 
 def _package_name(folder: Path) -> str | None:
     try:
-        found = re.search(rb"<name>\s*([\w.-]+)\s*</name>", (folder / "package.xml").read_bytes())
+        match = re.search(rb"<name>\s*([\w.-]+)\s*</name>", (folder / "package.xml").read_bytes())
     except OSError:
         return None
-    return found[1].decode() if found else None
+    return match[1].decode() if match else None
 
 
-def _crawl(root: Path) -> list[Path]:
-    """As ROS crawls: at any depth, but not inside a package."""
-    found = []
-    for folder, inner, files in os.walk(root):
-        inner[:] = [] if "package.xml" in files else sorted(own for own in inner if not own.startswith("."))
-        found += [Path(folder)] if "package.xml" in files else []
-    return found
+def _find_packages(root: Path) -> list[Path]:
+    """Return the ROS packages under `root`. Like ROS, it searches at any depth but not inside a package."""
+    packages = []
+    for folder, subfolders, files in os.walk(root):
+        if "package.xml" in files:
+            packages.append(Path(folder))
+            subfolders.clear()
+        else:
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+    return packages

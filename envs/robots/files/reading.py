@@ -12,6 +12,7 @@ from curvrl.errors import UserError
 
 
 def read_robot(model: str | Path, fixed_base: bool = False) -> Description:
+    """Read a URDF or MJCF file. Its root element, not its suffix, decides the format."""
     path = find_model(model)
     text = str(charset_normalizer.from_bytes(path.read_bytes()).best() or "")
     root = re.search(r"<([A-Za-z][\w:]*)", re.sub(r"<!--.*?-->", "", text, flags=re.DOTALL))

@@ -1,4 +1,4 @@
-"""Reading URDF. The engines' own readers disagree with the standard and with each other, so both are given ours."""
+"""Reading URDF. The engines' readers disagree with the standard and with each other, so both engines use this one."""
 
 import math
 from collections import Counter
@@ -19,35 +19,36 @@ _PYBULLETS_UNLIMITED = ((0, -1), (1, -1))
 
 
 def read_urdf(text: str, path: Path, fixed_base: bool) -> Description:
+    """Describe a URDF file's robot, and check that its links form a tree."""
     tree = parse(text, path)
     require(
-        not any(own.tag.startswith("xacro:") for own in tree),
+        not any(element.tag.startswith("xacro:") for element in tree),
         f"{path.name} holds xacro macros. Expand them first: xacro {path.name} > robot.urdf",
     )
     robot = Description(path, {}, {}, "", is_free=False)
     links = _by_name(tree, "link", path)
     joints = _by_name(tree, "joint", path)
-    ends = {name: _ends(own, links, path) for name, own in joints.items()}
+    ends = {name: _ends(element, links, path) for name, element in joints.items()}
     for child, count in Counter(child for _, child in ends.values()).items():
         require(count == 1, f"Link {child!r} of {path.name} is the child of {count} joints, but a URDF is a tree.")
     roots = sorted(links.keys() - {child for _, child in ends.values()})
     require(len(roots) == 1, f"{path.name} must have one link with no parent, but has {roots or 'none'}.")
     root = roots[0]
-    first = [name for name in joints if ends[name][0] == roots[0]]
-    is_floating = len(first) == 1 and joints[first[0]].get("type") == "floating"
-    if is_floating:  # the root stands for the world
-        robot.origin = origin(joints.pop(first[0]), f"joint {first[0]!r} in {path.name}")
+    root_joints = [name for name in joints if ends[name][0] == roots[0]]
+    is_floating = len(root_joints) == 1 and joints[root_joints[0]].get("type") == "floating"
+    if is_floating:  # the root link stands for the global frame
+        robot.origin = origin(joints.pop(root_joints[0]), f"joint {root_joints[0]!r} in {path.name}")
         del links[root]
-        root = ends.pop(first[0])[1]
+        root = ends.pop(root_joints[0])[1]
 
     reader = LinkReader(tree, robot)
-    waiting = [(root, "")]
-    while waiting:
-        name, joint = waiting.pop()
+    stack = [(root, "")]
+    while stack:
+        name, joint = stack.pop()
         robot.links[name] = reader.read(links[name])
         if joint:
             robot.joints[joint] = _joint(joints[joint], *ends[joint], robot)
-        waiting += reversed([(child, own) for own, (parent, child) in ends.items() if parent == name])
+        stack += reversed([(child, joint_name) for joint_name, (parent, child) in ends.items() if parent == name])
     require(
         len(robot.links) == len(links), f"The links {sorted(links - robot.links.keys())} of {path.name} form a loop."
     )
@@ -57,23 +58,28 @@ def read_urdf(text: str, path: Path, fixed_base: bool) -> Description:
     robot.is_free = not fixed_base and (is_floating or (has_mass and root != "world"))
     if not (robot.is_free or fixed_base):
         robot.notes.append(f"The base is fixed, since link {root!r} {'is the world' if has_mass else 'has no mass'}.")
-    if bare := [name for name, link in robot.links.items() if link.collisions and links[name].find("inertial") is None]:
-        robot.notes.append(f"These links have a shape but no <inertial>, and so no mass: {', '.join(bare)}.")
-    _follow_leaders(robot)
+    if massless := [
+        name for name, link in robot.links.items() if link.collisions and links[name].find("inertial") is None
+    ]:
+        robot.notes.append(f"These links have a shape but no <inertial>, and so no mass: {', '.join(massless)}.")
+    _resolve_mimics(robot)
     settle_masses(robot)
     return robot
 
 
 def _by_name(tree: Element, tag: str, path: Path) -> dict[str, Element]:
     elements = tree.findall(tag)
-    for name, count in Counter(own.get("name") for own in elements).items():
+    for name, count in Counter(element.get("name") for element in elements).items():
         require(name, f"A {tag} of {path.name} has no name.")
         require(count == 1, f"{path.name} has {count} {tag}s named {name!r}.")
-    return {own.attrib["name"]: own for own in elements}
+    return {element.attrib["name"]: element for element in elements}
 
 
 def _ends(joint: Element, links: dict[str, Element], path: Path) -> tuple[str, str]:
-    parent, child = (next((own.get("link", "") for own in joint.findall(tag)), "") for tag in ("parent", "child"))
+    """Return the names of a joint's parent and child links."""
+    parent, child = (
+        next((element.get("link", "") for element in joint.findall(tag)), "") for tag in ("parent", "child")
+    )
     for role, name in (("parent", parent), ("child", child)):
         require(name in links, f"The {role} of joint {joint.get('name')!r}, {name!r}, is no link of {path.name}.")
     return parent, child
@@ -91,11 +97,14 @@ def _joint(element: Element, parent: str, child: str, robot: Description) -> Joi
     axis = np.array(numbers(element, "axis", "xyz", (1, 0, 0), where))
     require(axis.any(), f"The {where} has an axis of length 0.")
     joint.axis = axis / np.linalg.norm(axis)
-    joint.damping, joint.friction = (number(element, "dynamics", own, 0, where) for own in ("damping", "friction"))
+    joint.damping = number(element, "dynamics", "damping", 0, where)
+    joint.friction = number(element, "dynamics", "friction", 0, where)
     require(min(joint.damping, joint.friction) >= 0, f"The {where} has a negative damping or friction.")
 
-    effort, speed = (number(element, "limit", own, math.inf, where) for own in ("effort", "velocity"))
-    if unset := [f'{own}="{value:g}"' for own, value in (("effort", effort), ("velocity", speed)) if value <= 0]:
+    effort, speed = (number(element, "limit", attribute, math.inf, where) for attribute in ("effort", "velocity"))
+    if unset := [
+        f'{attribute}="{value:g}"' for attribute, value in (("effort", effort), ("velocity", speed)) if value <= 0
+    ]:
         robot.doubts.append(f"Joint {name!r} has {' and '.join(unset)}, which is taken as no limit.")
     joint.torques = (-effort, effort) if effort > 0 else UNLIMITED
     joint.speed = speed if speed > 0 else math.inf
@@ -110,12 +119,13 @@ def _joint(element: Element, parent: str, child: str, robot: Description) -> Joi
 
 
 def _limits(element: Element, where: str, robot: Description) -> tuple[float, float]:
+    """Return a joint's position limits, and record in `robot` what looks wrong with them."""
     name = element.get("name")
     limit = element.find("limit")
     if limit is None or not {"lower", "upper"} & limit.attrib.keys():
         robot.doubts.append(f"Joint {name!r} is {element.get('type')} but has no lower or upper limit, so has none.")
         return UNLIMITED
-    lower, upper = (number(element, "limit", own, 0, where) for own in ("lower", "upper"))
+    lower, upper = (number(element, "limit", side, 0, where) for side in ("lower", "upper"))
     if (lower, upper) in _PYBULLETS_UNLIMITED:
         robot.doubts.append(f"Joint {name!r} has limits from {lower:g} to {upper:g}, which PyBullet takes as none.")
         return UNLIMITED
@@ -123,27 +133,28 @@ def _limits(element: Element, where: str, robot: Description) -> tuple[float, fl
         robot.faults.append(f"Joint {name!r} has a lower limit, {lower:g}, above its upper one, {upper:g}.")
     elif element.get("type") == "revolute" and 15 <= max(-lower, upper) <= 360:
         robot.doubts.append(f"Joint {name!r} turns from {lower:g} to {upper:g} radians. Are these degrees?")
-    soft = [number(element, "safety_controller", f"soft_{own}_limit", 0, where) for own in ("lower", "upper")]
+    soft = [number(element, "safety_controller", f"soft_{side}_limit", 0, where) for side in ("lower", "upper")]
     if soft[0] < soft[1] and (soft[0] > lower or soft[1] < upper):
         robot.notes.append(f"On the real robot, a safety controller keeps joint {name!r} within {soft}.")
     return lower, upper
 
 
-def _follow_leaders(robot: Description) -> None:
-    """Tie each mimic joint to the head of its chain, which may go no further and no faster than its followers can."""
+def _resolve_mimics(robot: Description) -> None:
+    """Tie each mimic joint to the head of its chain, and narrow that joint's range and speed to suit its followers."""
     movable = robot.movable
     for joint in robot.followers:
-        seen = [joint.name]
-        while (leader := movable.get(joint.leader or "")) and leader.leader is not None and leader.name not in seen:
-            seen.append(leader.name)
+        visited = [joint.name]
+        while (leader := movable.get(joint.leader or "")) and leader.leader is not None and leader.name not in visited:
+            visited.append(leader.name)
             joint.offset += joint.multiplier * leader.offset
-            joint.leader, joint.multiplier = leader.leader, joint.multiplier * leader.multiplier
+            joint.leader = leader.leader
+            joint.multiplier = joint.multiplier * leader.multiplier
         if leader is None or leader.leader is not None:
             problem = "which is no joint that moves" if leader is None else "in a circle"
             raise UserError(f"Joint {joint.name!r} in {robot.path.name} mimics {joint.leader!r}, {problem}.")
         if joint.multiplier:
             leader.speed = min(leader.speed, joint.speed / abs(joint.multiplier))
-            low, high = sorted((own - joint.offset) / joint.multiplier for own in joint.limits)
+            low, high = sorted((limit - joint.offset) / joint.multiplier for limit in joint.limits)
             low = max(low, leader.limits[0])
             high = min(high, leader.limits[1])
             if high <= low and leader.limits[0] < leader.limits[1]:
