@@ -18,8 +18,8 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module("curvrl.agents.agent"), name)
 
 
-def _moved(name: str) -> Any:
-    """Files that SB3's `policy.save` wrote with version 0.2 hold these names, under modules that are gone."""
+def _resolve_moved_name(name: str) -> Any:
+    """Resolve a name that version 0.2 pickled through SB3's `policy.save`, under a module that no longer has it."""
     if name not in ("Adam", "TwoActivations", "normalising"):
         raise AttributeError(name)
     return importlib.import_module("curvrl.agents.files.migrate").moved_name(name)
@@ -28,4 +28,4 @@ def _moved(name: str) -> Any:
 for _name in (f"{__name__}.adam", f"{__name__}.normaliser"):
     sys.modules[_name] = ModuleType(_name)
 for _name in (f"{__name__}.adam", f"{__name__}.normaliser", importlib.import_module(f"{__name__}.policy").__name__):
-    vars(sys.modules[_name])["__getattr__"] = _moved
+    vars(sys.modules[_name])["__getattr__"] = _resolve_moved_name

@@ -1,4 +1,4 @@
-"""NPG and TRPO as Stable-Baselines3 algorithms: a thin face over one trainer."""
+"""NPG and TRPO as Stable-Baselines3 algorithms. Both are thin interfaces to one `Trainer`."""
 
 import io
 import warnings
@@ -31,9 +31,9 @@ class Agent(Algorithm):
     """The arguments are those of sb3-contrib's TRPO, in its order. None leaves a setting to the recipe.
 
     Args:
-        policy: `MlpPolicy`, or `MlpLstmPolicy` for a memory; their kin for images; or a class of your own.
-        env: an environment, a vector of them, or an id, for which the agent makes batched worlds.
-        n_steps: the steps of each environment in one update. With an id and no `n_envs`, of all its worlds together.
+        policy: `MlpPolicy`, the recurrent `MlpLstmPolicy`, their counterparts for images, or a class of your own.
+        env: an environment, a vector of them, or an id, from which the agent makes a batch of environments.
+        n_steps: the steps of each environment in one update. With an id and no `n_envs`, the total over the batch.
         target_kl: bounds the joint KL(old, new), summed over the action's dimensions. A number, or a function of
             the progress that remains, from 1 to 0.
         cg_damping, cg_max_steps: short for the provider options `damping` and `max_steps`.
@@ -80,14 +80,14 @@ class Agent(Algorithm):
         learner_class: type[OffPolicyLearner] | None = None,
         **settings: Any,
     ) -> None:
-        named = {name: value for name, value in locals().items() if value is not None}
-        super().__init__(policy, env, named, settings)
+        passed_arguments = {name: value for name, value in locals().items() if value is not None}
+        super().__init__(policy, env, passed_arguments, settings)
         if _init_setup_model:
             self._setup_model()
 
     @property
     def collection(self) -> Collection:
-        """Which way rollouts are collected, and why, with the callbacks of the last `learn`. Print it."""
+        """How rollouts are collected, and why, given the callbacks of the last `learn`. Print it."""
         env = None if self._makes_worlds and self.trainer.recipe.n_envs > 1 else self.env
         return Collection.plan(env, self.trainer.policy, self._session.reader if self._session else None)
 
@@ -100,7 +100,7 @@ class Agent(Algorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
-        """As in SB3. The schedules span a first call; later ones, and one without a reset, follow an open course."""
+        """Train as in SB3. The schedules span a first call, and are open-ended in later calls or without a reset."""
         name = tb_log_name or type(self).__name__
         iteration = 0
         total_timesteps, callback = self._setup_learn(
@@ -108,7 +108,7 @@ class Agent(Algorithm):
         )
         assert self._session is not None
         with self._session.running(
-            is_private=all(getattr(type(self), own) is getattr(Agent, own) for own in ("train", "collect_rollouts"))
+            is_private=all(getattr(type(self), hook) is getattr(Agent, hook) for hook in ("train", "collect_rollouts"))
         ):
             callback.on_training_start(locals(), globals())
             while self.num_timesteps < total_timesteps:
@@ -129,18 +129,19 @@ class Agent(Algorithm):
         total_timesteps: int,
         callback: MaybeCallback = None,
         reset_num_timesteps: bool = True,
-        *rest: Any,
-        **named: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> tuple[int, BaseCallback]:
         require(self.get_env() is not None, "The agent has no environment. Give one to load, or call set_env.")
         trainer = self.trainer
         was_reset = reset_num_timesteps or self._last_obs is None
-        trainer.scheduler.earlier_steps += self.num_timesteps * reset_num_timesteps
-        total, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *rest, **named)
+        if reset_num_timesteps:
+            trainer.scheduler.earlier_steps += self.num_timesteps
+        total, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         trainer.begin(self.num_timesteps, total, reset_num_timesteps and not trainer.updates, self.planned_steps)
-        before = self._session and self.collection
+        previous_collection = self._session and self.collection
         self._session = Session(self, callback, was_reset)
-        if self.verbose >= 1 and self.collection != before:
+        if self.verbose >= 1 and self.collection != previous_collection:
             print(f"Collecting {self.collection}.")
         return total, callback
 
@@ -155,16 +156,16 @@ class Agent(Algorithm):
     def train(self) -> None:
         """Update the actor and the critic from the last rollout."""
         if self._session and self._session.view:
-            self._session.view.take_edits()
+            self._session.view.apply_edits()
             self._session.view = None
         elif not self.trainer.buffer.recent:  # the user has filled the buffer
             take_samples(self.rollout_buffer, self.trainer)
         outcome = self.trainer.update()
         self._n_updates = self.trainer.updates
-        logs.note_update(self, self.trainer, outcome)
+        logs.record_update(self, self.trainer, outcome)
 
     def imitate(self, source: Any, steps: int | None = None) -> Self:
-        """Clone an `.npz`, a Minari data set, or anything with SB3's `predict`, which is asked for `steps` steps."""
+        """Clone an `.npz`, a Minari data set, or anything with SB3's `predict`, which is queried for `steps` steps."""
         from curvrl.agents.imitation.imitate import imitate
 
         imitate(self, source, steps)
@@ -178,12 +179,12 @@ class Agent(Algorithm):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
-        """The actions for one observation or a batch, in the environment's units, and among those masks allow."""
+        """Return actions for one observation or a batch, in the environment's units and allowed by any masks."""
         if self.surroundings.is_masked and action_masks is None:
             message = (
                 "This policy was trained with masks, and without them may take illegal actions. Pass action_masks."
             )
-            # A loop of SB3's, which never does, shows itself by this argument.
+            # SB3's evaluation loops pass `episode_start` but never masks, so they get an error instead of a warning.
             require(
                 episode_start is None, f"{message} sb3-contrib's maskable evaluate_policy and MaskableEvalCallback do."
             )
@@ -195,18 +196,18 @@ class Agent(Algorithm):
         loading.export(self, Path(path))
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the agent has learned and counted, as tensors and plain values."""
+        """Return the agent's weights, statistics and counters, as tensors and plain values."""
         return super().state_dict() | {"format": FORMAT}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Return to a state from `state_dict`. Episodes start afresh, and are not those that the run began with."""
+        """Restore a state from `state_dict`. New episodes start, which differ from those that the run began with."""
         config = dict(self.recipe) | {"log_std_init": self.log_std_init}
         self._load_state(migrate(state.get("format", 2), {"config": config, "agent": state}, lambda _: [])["agent"])
 
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: torch.device | str = "auto"
     ) -> None:
-        """As in SB3, and from a run too. A whole policy without statistics, such as PPO's, turns ours off."""
+        """Load weights as in SB3, or from a run. A full policy without statistics (PPO's) turns our normaliser off."""
         loading.set_parameters(self, load_path_or_dict, exact_match)
 
     def save(
@@ -215,7 +216,7 @@ class Agent(Algorithm):
         exclude: Iterable[str] | None = None,
         include: Iterable[str] | None = None,
     ) -> None:
-        """Save a zip with the whole state but the replay. An existing file is replaced only by a whole new one."""
+        """Save a zip with the whole state except the replay buffer. An existing file is replaced atomically."""
         documents.write_model(self, path, list(exclude or ()), list(include or ()))
 
     def save_replay_buffer(self, path: str | Path | io.BufferedIOBase) -> None:
@@ -223,7 +224,7 @@ class Agent(Algorithm):
         replay.save_buffer(self.trainer, path)
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
-        """Replace the replay buffer by one from `save_replay_buffer`. Its unfinished episodes always stay so."""
+        """Replace the replay buffer by one from `save_replay_buffer`. Its unfinished episodes are never continued."""
         replay.load_buffer(self.trainer, path)
         self._lacks_replay = False
 
@@ -245,7 +246,7 @@ class Agent(Algorithm):
         return loading.load(cls, path, env, device, custom_objects or {}, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy makes worlds of its own."""
+        """Leave out the session and the last observation, since a copy makes its own environments."""
         return vars(self) | {"_session": None, "_last_obs": None}
 
 

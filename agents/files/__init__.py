@@ -1,1 +1,1 @@
-"""An agent's state on disk, what older formats meant, and ONNX."""
+"""Saving and loading an agent's state, migrating older formats, and exporting to ONNX."""

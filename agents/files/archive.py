@@ -1,4 +1,4 @@
-"""The container of checkpoints, saved models and replays: a zip of arrays and one JSON tree, each with a checksum."""
+"""The format of checkpoints, models and replay buffers: a zip of arrays and one JSON tree, each with a checksum."""
 
 import io
 import json
@@ -20,8 +20,10 @@ from torch.nn.modules import activation
 
 from curvrl.errors import UserError, require
 
-_MOST_GROWTH, _SMALL = 20, 2**24  # of a zip that someone has compressed
-_DAMAGE = (
+# A compressed zip may unpack to this multiple of its size, plus this many bytes.
+_MAX_UNPACK_RATIO = 20
+_UNPACK_ALLOWANCE = 2**24
+_DAMAGE_ERRORS = (
     zipfile.BadZipFile,
     zlib.error,
     EOFError,
@@ -40,22 +42,27 @@ _DAMAGE = (
 
 @dataclass(frozen=True)
 class Pickled:
-    """An object of the user's, which stays as it is until someone who trusts the file asks for it."""
+    """A pickle of a user's object, which is only unpickled when a caller that trusts the file asks for it."""
 
     data: bytes
     kind: str
 
 
 @cache
-def harmless_classes() -> dict[str, type]:
-    """Those that a file may name: activations, optimizers, and SB3's policies, extractors and buffers."""
-    found = [getattr(activation, name) for name in activation.__all__ if name != "MultiheadAttention"]
-    found += [own for own in vars(torch.optim).values() if isinstance(own, type)]
-    found += [policies.ActorCriticPolicy, policies.ActorCriticCnnPolicy, policies.MultiInputActorCriticPolicy]
-    found += [torch_layers.FlattenExtractor, torch_layers.NatureCNN, torch_layers.CombinedExtractor, torch.nn.Identity]
+def allowed_classes() -> dict[str, type]:
+    """Return the classes that a file may name: activations, optimizers, and SB3's policies, extractors and buffers."""
+    classes = [getattr(activation, name) for name in activation.__all__ if name != "MultiheadAttention"]
+    classes += [cls for cls in vars(torch.optim).values() if isinstance(cls, type)]
+    classes += [policies.ActorCriticPolicy, policies.ActorCriticCnnPolicy, policies.MultiInputActorCriticPolicy]
+    classes += [
+        torch_layers.FlattenExtractor,
+        torch_layers.NatureCNN,
+        torch_layers.CombinedExtractor,
+        torch.nn.Identity,
+    ]
     return {
-        f"{own.__module__}.{own.__name__}": own
-        for own in (*found, RMSpropTFLike, buffers.RolloutBuffer, buffers.DictRolloutBuffer)
+        f"{cls.__module__}.{cls.__name__}": cls
+        for cls in (*classes, RMSpropTFLike, buffers.RolloutBuffer, buffers.DictRolloutBuffer)
     }
 
 
@@ -67,25 +74,26 @@ def write_archive(file: IO[bytes], version: int, contents: Mapping[str, Any], ma
 
 @contextmanager
 def damage_named(name: object, kind: str = "a curvrl checkpoint") -> Iterator[None]:
-    """Whatever goes wrong meanwhile is the file's fault."""
+    """Turn an error raised in this context into a UserError that says that the file `name` is damaged."""
     try:
         yield
     except UserError:
         raise
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         raise UserError(f"{name} is damaged, or is not {kind}.") from error
 
 
 def checked_zip(file: IO[bytes]) -> zipfile.ZipFile:
+    """Open a zip, and refuse one that would unpack to far more than its size."""
     archive = zipfile.ZipFile(file)
     size = file.seek(0, io.SEEK_END)
-    if sum(entry.file_size for entry in archive.infolist()) > _MOST_GROWTH * size + _SMALL:
+    if sum(entry.file_size for entry in archive.infolist()) > _MAX_UNPACK_RATIO * size + _UNPACK_ALLOWANCE:
         raise ValueError("It unpacks to far more than its size.")
     return archive
 
 
 def read_archive(archive: zipfile.ZipFile) -> tuple[int, Any]:
-    """The format and the contents."""
+    """Return an archive's format version and its contents."""
 
     @cache
     def array(name: str) -> np.ndarray:
@@ -95,7 +103,8 @@ def read_archive(archive: zipfile.ZipFile) -> tuple[int, Any]:
             if np.lib.format.read_magic(data) == (1, 0)
             else np.lib.format.read_array_header_2_0
         )
-        shape, is_fortran, dtype = read_header(data)  # NumPy's own reader would first reserve whatever that claims
+        # np.load would allocate whatever size the header claims, before it finds that the data is missing.
+        shape, is_fortran, dtype = read_header(data)
         return np.frombuffer(data.getbuffer(), dtype, math.prod(shape), data.tell()).reshape(
             shape, order="F" if is_fortran else "C"
         )
@@ -109,7 +118,7 @@ def read_archive(archive: zipfile.ZipFile) -> tuple[int, Any]:
         if kind in ("list", "tuple"):
             return (list if kind == "list" else tuple)(map(decode, content))
         if kind == "class":
-            return harmless_classes()[content]
+            return allowed_classes()[content]
         if kind == "pickle":
             return Pickled(array(content[0]).tobytes(), str(content[1]))
         return torch.from_numpy(array(content)) if kind == "tensor" else array(content)
@@ -119,20 +128,20 @@ def read_archive(archive: zipfile.ZipFile) -> tuple[int, Any]:
 
 
 def _encode(value: Any, arrays: dict[str, Any], may_pickle: bool) -> Any:
-    """Plain values stay; anything else becomes `{kind: content}`."""
+    """Encode `value` for JSON, moving its arrays into `arrays`. All but plain values become `{kind: content}`."""
     name = str(len(arrays))
     if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
         arrays[name] = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
         return {"tensor" if isinstance(value, torch.Tensor) else "array": name}
     if isinstance(value, Mapping):
-        return {"dict": [[_encode(own, arrays, may_pickle) for own in pair] for pair in value.items()]}
+        return {"dict": [[_encode(item, arrays, may_pickle) for item in pair] for pair in value.items()]}
     if isinstance(value, list | tuple):
         return {"list" if isinstance(value, list) else "tuple": [_encode(item, arrays, may_pickle) for item in value]}
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | int | float):
         return value
-    if isinstance(value, type) and value in harmless_classes().values():
+    if isinstance(value, type) and value in allowed_classes().values():
         return {"class": f"{value.__module__}.{value.__name__}"}
     kind = getattr(value, "__name__", type(value).__name__)
     require(may_pickle, f"A checkpoint cannot hold a {kind}: state_dict() must give tensors and plain values.")

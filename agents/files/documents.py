@@ -1,11 +1,14 @@
-"""Run folders, checkpoints, our zips and SB3's, all read as one document and written from one."""
+"""Reads run folders, checkpoints, our zips and SB3's into one form, the document, and writes files from it.
+
+A document is a dict of the `config`, the `agent`'s state and, for a zip, the `model`'s constructor arguments.
+"""
 
 import io
 import itertools
 import math
 import pickle
 from collections.abc import Iterable
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,38 +29,41 @@ from curvrl.providers.registry import BUILT_IN, describe
 
 A = TypeVar("A", bound=Algorithm)
 LATEST = "latest.ckpt"
-_PROMISING_NO_PICKLE = (".ckpt", ".npz", ".safetensors")
+_PICKLE_FREE_SUFFIXES = (".ckpt", ".npz", ".safetensors")
 _ARGUMENTS = ("policy_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs")
 _ATTRIBUTES = ("verbose", "tensorboard_log", "planned_steps", "_stats_window_size")
-_MOST_SAMPLES = 2**24  # in one update
+_MAX_SAMPLES = 2**24  # in one update
 
 
 def locate(path: Any) -> Any:
-    """The file that a name means. SB3 adds `.zip` to a name that has no suffix."""
+    """Return the file that `path` refers to: a run's latest checkpoint, the path itself, or as in SB3 `path.zip`."""
     if isinstance(path, io.IOBase):
         return path
-    names = Path(path) / LATEST, Path(path), Path(f"{path}.zip")
-    if (found := next((name for name in names if name.is_file()), None)) is None:
+    candidates = Path(path) / LATEST, Path(path), Path(f"{path}.zip")
+    if (file := next((candidate for candidate in candidates if candidate.is_file()), None)) is None:
         raise MissingFile(f"There is no checkpoint, run folder or saved model {path}.")
-    return found
+    return file
 
 
 class MissingFile(UserError, FileNotFoundError):
-    """SB3's callers catch the second."""
+    """A UserError that is also a FileNotFoundError, which is what code written for SB3 catches."""
 
 
 def read_document(path: Any, env: Any = None) -> dict[str, Any]:
-    """In today's format, and with nothing run that it names. Only a checkpoint of format 1 needs its environment."""
+    """Read a file and migrate it to the current format, without running any code that it names.
+
+    Only a checkpoint of format 1 needs its environment, because it lacks the spaces.
+    """
 
     def spaces_of(config: dict[str, Any]) -> list[Any]:
-        is_made = hasattr(env, "observation_space")
-        with (
-            nullcontext(env)
-            if is_made
-            else closing(Source.from_file(config, path).with_typed({"env": env} if env else {}).one()) as own
-        ):
+        context: AbstractContextManager[Any]
+        if hasattr(env, "observation_space"):
+            context = nullcontext(env)
+        else:
+            context = closing(Source.from_file(config, path).with_typed({"env": env} if env else {}).one())
+        with context as environment:
             return [
-                encode_space(getattr(own, f"single_{kind}", None) or getattr(own, kind))
+                encode_space(getattr(environment, f"single_{kind}", None) or getattr(environment, kind))
                 for kind in ("observation_space", "action_space")
             ]
 
@@ -66,7 +72,7 @@ def read_document(path: Any, env: Any = None) -> dict[str, Any]:
         archive = checked_zip(file)
         if "tree.npy" in archive.namelist():
             version, document = read_archive(archive)
-            newest = version
+            file_format = version
         else:
             archive.getinfo("data")
             require(
@@ -75,8 +81,10 @@ def read_document(path: Any, env: Any = None) -> dict[str, Any]:
             )
             version = None
             document = read_sb3_zip(archive)
-            newest = document.get("_format_version", 1)
-        require(newest <= FORMAT, f"{path} is in format {newest}, from a newer curvrl. Upgrade curvrl to read it.")
+            file_format = document.get("_format_version", 1)
+        require(
+            file_format <= FORMAT, f"{path} is in format {file_format}, from a newer curvrl. Upgrade curvrl to read it."
+        )
         require(may_pickle(path) or not pickles_in(document), f"{path} holds a pickle, which a checkpoint never does.")
         document = migrate(version, document, spaces_of)
         _check_sizes(document)
@@ -89,7 +97,7 @@ def write_checkpoint(path: Path, agent: Algorithm, config: dict[str, Any], **run
 
 
 def write_model(agent: Algorithm, path: Any, exclude: Iterable[str], include: Iterable[str]) -> None:
-    """Only what is the user's own goes in as a pickle."""
+    """Write the zip of `Agent.save`. Only the user's own objects are pickled."""
     left_out = {*exclude, *agent._excluded_save_params()} - {*include}
     names = [*_ATTRIBUTES, *(name for name in vars(agent) if name not in agent._own_attributes), *include]
     model = {name: getattr(agent, name) for name in _ARGUMENTS} | {
@@ -113,15 +121,15 @@ def write_model(agent: Algorithm, path: Any, exclude: Iterable[str], include: It
         write_archive(file, FORMAT, document, may_pickle(target))
 
 
-def restore(kind: type[A], document: dict[str, Any], path: Any, device: Any, keeps_provider: bool = True) -> A:
-    """The agent, with no environment yet. That of a run is made when it is first needed."""
+def restore(agent_class: type[A], document: dict[str, Any], path: Any, device: Any, keeps_provider: bool = True) -> A:
+    """Rebuild an agent from a document, without an environment. A run's environment is made on first use."""
     config = document["config"]
     state = document["agent"]
     model = document.get("model") or {}
     with damage_named(path):
-        raw, actions = map(decode_space, state["spaces"])
-        name = model.get("policy_class") or ("CnnPolicy" if fits_cnn(raw) else "MlpPolicy")
-        agent = kind(policy=name, env=None, device=device, _init_setup_model=False)  # type: ignore[call-arg]
+        raw_space, action_space = map(decode_space, state["spaces"])
+        name = model.get("policy_class") or ("CnnPolicy" if fits_cnn(raw_space) else "MlpPolicy")
+        agent = agent_class(policy=name, env=None, device=device, _init_setup_model=False)  # type: ignore[call-arg]
         provider = config["provider"] if keeps_provider else "cg"
         values = {name: config[name] for name in Recipe.model_fields if name in config}
         values["provider"] = provider_name(provider)
@@ -132,35 +140,42 @@ def restore(kind: type[A], document: dict[str, Any], path: Any, device: Any, kee
         agent._critic_heads = model.get("critic_heads")
         recipe = Recipe.parse(values if keeps_provider else values | {"provider_options": {}})
         vars(agent).update({name: model[name] for name in _ARGUMENTS if model.get(name)}, **model.get("attributes", {}))
-        around = dict(state["surroundings"])
-        if around.get("actions") and "space" in around["actions"]:
-            around["actions"] = around["actions"] | {"space": decode_space(around["actions"]["space"])}
-        turned = {key: channels_first(part) for key, part in raw.items()} if isinstance(raw, spaces.Dict) else None
-        agent.observation_space = channels_first(raw) if turned is None else spaces.Dict(list(turned.items()))
-        agent.action_space, agent.surroundings, agent.seed = actions, Surroundings(raw, **around), config.get("seed")
+        surroundings = dict(state["surroundings"])
+        if surroundings.get("actions") and "space" in surroundings["actions"]:
+            surroundings["actions"] = surroundings["actions"] | {
+                "space": decode_space(surroundings["actions"]["space"])
+            }
+        if isinstance(raw_space, spaces.Dict):
+            agent.observation_space = spaces.Dict([(key, channels_first(part)) for key, part in raw_space.items()])
+        else:
+            agent.observation_space = channels_first(raw_space)
+        agent.action_space = action_space
+        agent.surroundings = Surroundings(raw_space, **surroundings)
+        agent.seed = config.get("seed")
         agent._makes_worlds = model.get("makes_worlds", True)
         agent._provider = provider
         agent._saved_recipe = recipe
-        agent.n_envs, env = 1 if agent._makes_worlds else recipe.n_envs, vars(agent).pop("env")
+        agent.n_envs = 1 if agent._makes_worlds else recipe.n_envs
+        env = vars(agent).pop("env")
         agent.env = None
         agent._given = {}
         agent._setup_model()
-        saved = state["provider"] if keeps_provider else None
-        agent._load_state(state | {"provider": saved or agent.trainer.natural_step.state_dict()})
+        provider_state = state["provider"] if keeps_provider else None
+        agent._load_state(state | {"provider": provider_state or agent.trainer.natural_step.state_dict()})
         if "env" in config:
             agent.source = Source.from_file(config, path if isinstance(path, Path) else None)
             agent._run = config
-        if not all(own.isfinite().all() for own in agent.policy.parameters()):
+        if not all(parameter.isfinite().all() for parameter in agent.policy.parameters()):
             raise ValueError("Its weights are not finite.")
     if env is not None:  # it was saved with include=["env"]
         agent.set_env(env)
     return agent
 
 
-def for_acting(kind: type[A], path: Any, may_stack: bool = False) -> A:
-    """An agent that takes raw observations, for which nothing that the file names has been imported or run.
+def for_acting(agent_class: type[A], path: Any, may_stack: bool = False) -> A:
+    """Load an agent that acts on raw observations, without importing or running anything that the file names.
 
-    If it `may_stack`, the statistics of a VecNormalize beneath other wrappers stay outside, where export can use them.
+    With `may_stack`, the statistics of a VecNormalize beneath other wrappers stay outside the policy, for the export.
     """
     path = locate(path)
     document = without_training_code(read_document(path))
@@ -168,19 +183,19 @@ def for_acting(kind: type[A], path: Any, may_stack: bool = False) -> A:
     model = document.get("model") or {}
     config |= {name: 0.01 for name in ("learning_rate", "target_kl") if isinstance(config.get(name), Pickled)}
     model |= {"attributes": {}, "rollout_buffer_class": None, "rollout_buffer_kwargs": None}
-    for own in pickles_in(model):
+    for pickled in pickles_in(model):
         raise UserError(
-            f"{path} holds a class of its maker's ({own.kind}), and rebuilding that pickle can run any code.\n"
+            f"{path} holds a class of its maker's ({pickled.kind}), and rebuilding that pickle can run any code.\n"
             "If you trust the file, open it in Python with TRPO.load, and evaluate or export it there."
         )
-    agent = restore(kind, document, path, "cpu", keeps_provider=False)
-    if (outer := agent.surroundings.outer) and not (may_stack and outer["frames"] != 1):
-        agent.take_statistics(outer)
+    agent = restore(agent_class, document, path, "cpu", keeps_provider=False)
+    if (statistics := agent.surroundings.outer) and not (may_stack and statistics["frames"] != 1):
+        agent.take_statistics(statistics)
     return agent
 
 
 def without_training_code(document: dict[str, Any]) -> dict[str, Any]:
-    """The same networks, without a learner or a critic's provider of the user's, which only training needs."""
+    """Remove the user's learner class and critic provider from the document. Only training needs them."""
     if document.get("model"):
         document["model"]["learner_class"] = None
     if document["config"].get("critic_provider") not in (None, *BUILT_IN):
@@ -190,11 +205,18 @@ def without_training_code(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def pickles_in(node: Any) -> list[Pickled]:
-    inner = node.values() if isinstance(node, dict) else node if isinstance(node, list | tuple) else ()
-    return [node] if isinstance(node, Pickled) else [own for part in inner for own in pickles_in(part)]
+    """Return every `Pickled` in nested dicts, lists and tuples."""
+    if isinstance(node, Pickled):
+        return [node]
+    if isinstance(node, dict):
+        node = list(node.values())
+    if isinstance(node, list | tuple):
+        return [pickled for child in node for pickled in pickles_in(child)]
+    return []
 
 
 def unpickled(node: Any) -> Any:
+    """Return `node` with every `Pickled` in it unpickled, which can run any code."""
     if not pickles_in(node):
         return node
     if isinstance(node, dict):
@@ -203,15 +225,16 @@ def unpickled(node: Any) -> Any:
 
 
 def may_pickle(path: Any) -> bool:
-    return not isinstance(path, Path) or path.suffix.lower() not in _PROMISING_NO_PICKLE
+    """Whether the file may hold pickles. One with the suffix of a pickle-free format may not."""
+    return not isinstance(path, Path) or path.suffix.lower() not in _PICKLE_FREE_SUFFIXES
 
 
 def _check_sizes(document: dict[str, Any]) -> None:
-    """The networks are made before their weights are read, so the config must not ask for more than the file holds."""
+    """Refuse a config that asks for larger networks than the file holds. They are allocated before they are loaded."""
     config = document["config"]
     state = document["agent"]
     model = document.get("model") or {}
-    held = sum(own.numel() for own in state["policy"].values())
+    n_saved_weights = sum(tensor.numel() for tensor in state["policy"].values())
     arguments = model.get("policy_kwargs") or {}
     if (
         isinstance(arguments, Pickled)
@@ -219,18 +242,27 @@ def _check_sizes(document: dict[str, Any]) -> None:
         or "features_extractor_class" in arguments
     ):
         return
-    observations, actions = map(decode_space, state["spaces"])
+    observation_space, action_space = map(decode_space, state["spaces"])
     layers = arguments.get("net_arch", [config.get("actor_layers") or (), config.get("critic_layers") or ()])
-    layers = (
-        layers.values() if isinstance(layers, dict) else [layers] if layers and isinstance(layers[0], int) else layers
-    )
-    sizes = [sum(a * b for a, b in itertools.pairwise([1, *own])) for own in layers if not isinstance(own, dict)]
+    if isinstance(layers, dict):
+        layers = layers.values()
+    elif layers and isinstance(layers[0], int):  # one list of widths for the actor and the critic
+        layers = [layers]
+    sizes = [
+        sum(n_in * n_out for n_in, n_out in itertools.pairwise([1, *widths]))
+        for widths in layers
+        if not isinstance(widths, dict)
+    ]
     sizes += [
-        spaces.flatdim(actions),
+        spaces.flatdim(action_space),
         config.get("n_critics") or 1,
         sum((model.get("critic_heads") or {}).values()),
         arguments.get("lstm_hidden_size", config.get("memory", 0)) ** 2,
     ]
-    sizes += [spaces.flatdim(observations) / (1000 if any(own.ndim == 4 for own in state["policy"].values()) else 1)]
-    if max(sizes) > held or math.prod(config.get(name) or 1 for name in ("n_envs", "n_steps")) > _MOST_SAMPLES:
+    has_convolutions = any(tensor.ndim == 4 for tensor in state["policy"].values())
+    sizes += [spaces.flatdim(observation_space) / (1000 if has_convolutions else 1)]
+    if (
+        max(sizes) > n_saved_weights
+        or math.prod(config.get(name) or 1 for name in ("n_envs", "n_steps")) > _MAX_SAMPLES
+    ):
         raise ValueError("Its config does not fit its weights.")

@@ -1,4 +1,4 @@
-"""A policy as one ONNX graph, from raw observations to the environment's actions."""
+"""Exports a policy as one ONNX graph, from raw observations to the environment's actions."""
 
 import json
 import logging
@@ -25,20 +25,20 @@ from curvrl.common.files import atomic_write
 from curvrl.envs.pool.spaces import CHOICES, leaf, leaves, nested
 from curvrl.errors import TrainingError, import_extra, require
 
-_CHECKS = 64
+_N_CHECK_OBSERVATIONS = 64  # observations on which the graph is compared with the policy
 _TOLERANCE = 1e-4  # of an action's range
 
 
-def export(policy: Policy, around: Surroundings, path: Path, run: dict[str, Any]) -> None:
-    """Write the file only once onnxruntime has given the policy's own actions. `policy` is on the CPU."""
+def export(policy: Policy, surroundings: Surroundings, path: Path, run: dict[str, Any]) -> None:
+    """Export `policy`, which is on the CPU. The file is written only if onnxruntime reproduces the policy's actions."""
     _, onnx, runtime = (import_extra(name, "onnx") for name in ("onnxscript", "onnx", "onnxruntime"))
-    wrappers = around.actions or {}
+    wrappers = surroundings.actions or {}
     require(
         "refused" not in wrappers,
         f"The wrapper {wrappers.get('refused')} changes actions in a way that cannot be put in the graph.",
     )
-    graph = _Graph(policy, around).eval()
-    observations, inputs = _examples(policy, around)
+    graph = _Graph(policy, surroundings).eval()
+    observations, inputs = _example_inputs(policy, surroundings)
     with _for_tracing():
         program = torch.onnx.export(
             graph,
@@ -49,29 +49,35 @@ def export(policy: Policy, around: Surroundings, path: Path, run: dict[str, Any]
         )
     assert program is not None
     space = wrappers.get("space", policy.action_space)
-    outputs = [name_of(path) or "action" for path, _ in leaves(space)] + ["next_state"] * bool(policy.state_size)
-    model = _named(
+    outputs = [name_of(path) or "action" for path, _ in leaves(space)]
+    if policy.state_size:
+        outputs.append("next_state")
+    model = _rename_and_strip(
         onnx, program.model_proto, [*inputs, *(f"next_{name}" if name in inputs else name for name in outputs)]
     )
-    described = {
-        "observation_space": encode_space(_without(around.raw_space, iter(policy.is_hidden))),
+    metadata = {
+        "observation_space": encode_space(_visible_space(surroundings.raw_space, iter(policy.is_hidden))),
         "action_space": encode_space(space),
         "run": run,
-        "action_repeat": around.action_repeat,
-        "robot": around.robot,
+        "action_repeat": surroundings.action_repeat,
+        "robot": surroundings.robot,
     }
-    for key, value in described.items():
+    for key, value in metadata.items():
         if value is not None:
-            model.metadata_props.add(key=key, value=json.dumps(value, default=_plain))
+            model.metadata_props.add(key=key, value=json.dumps(value, default=_json_bounds))
 
     data = model.SerializeToString()
-    found = runtime.InferenceSession(data, providers=["CPUExecutionProvider"]).run(None, inputs)
-    for (_, part), ours, theirs in zip(leaves(space), found, _expected(graph, observations, inputs), strict=False):
+    onnx_outputs = runtime.InferenceSession(data, providers=["CPUExecutionProvider"]).run(None, inputs)
+    for (_, part), actual, expected in zip(
+        leaves(space), onnx_outputs, _expected_actions(graph, observations, inputs), strict=False
+    ):
         is_float = isinstance(part, spaces.Box) and part.dtype.kind == "f"
-        slack = _TOLERANCE * np.where(np.isfinite(width := part.high - part.low), width, 1) if is_float else 0
-        # Rounding may tip a choice that is all but even.
-        if ours.shape != theirs.shape or np.mean(np.abs(ours - theirs.astype(float)) <= slack) < (
-            1 if is_float else 0.95
+        tolerance = _TOLERANCE * np.where(np.isfinite(width := part.high - part.low), width, 1) if is_float else 0
+        # Rounding may flip a discrete action whose logits are nearly tied.
+        required_share = 1 if is_float else 0.95
+        if (
+            actual.shape != expected.shape
+            or np.mean(np.abs(actual - expected.astype(float)) <= tolerance) < required_share
         ):
             raise TrainingError(f"The ONNX graph does not give the policy's actions, so {path} was not written.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -80,191 +86,197 @@ def export(policy: Policy, around: Surroundings, path: Path, run: dict[str, Any]
 
 
 class _Graph(nn.Module):
-    """Its inputs are the observation's leaves that the actor sees, and then any masks and any state."""
+    """The traced module. Its inputs are the observation leaves that the actor sees, then any masks and any state."""
 
-    def __init__(self, policy: Policy, around: Surroundings) -> None:
+    def __init__(self, policy: Policy, surroundings: Surroundings) -> None:
         super().__init__()
         self.network = policy.network
         self.policy = policy
-        self.around = around
-        has_outer = around.outer and around.outer["observations"] != {}
-        self.outer = as_normaliser(around.outer, policy) if around.outer and has_outer else None
+        self.surroundings = surroundings
+        has_outer = surroundings.outer and surroundings.outer["observations"] != {}
+        self.outer = as_normaliser(surroundings.outer, policy) if surroundings.outer and has_outer else None
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         policy = self.policy
         parts = self.policy.parts
-        given = iter(inputs)
-        count = inputs[0].shape[0]
-        seen: dict[Any, Tensor] = {}
+        remaining_inputs = iter(inputs)
+        batch_size = inputs[0].shape[0]
+        obs: dict[Any, Tensor] = {}
         for (_, raw), (key, wanted), is_hidden in zip(
-            leaves(self.around.raw_space), keyed(self.network.observation_space), policy.is_hidden, strict=True
+            leaves(self.surroundings.raw_space), keyed(self.network.observation_space), policy.is_hidden, strict=True
         ):
-            part = (
-                inputs[0].new_zeros(count, *raw.shape) + int(np.max(getattr(raw, "start", 0)))
-                if is_hidden
-                else next(given)
-            )
-            if (len(raw.shape) == 3 and raw.shape != wanted.shape and not isinstance(raw, CHOICES)) or (
-                key is not None and raw.shape != policy.encoder.leaves[len(seen)][1].shape
-            ):  # an image with its channels last
-                part = part.permute(0, 3, 1, 2)
-            part = (
-                (part.long() - torch.as_tensor(raw.start).long()).clamp_min(0)
-                if isinstance(raw, CHOICES)
-                else part.float()
-            )
-            seen[key] = part.reshape(count, *wanted.shape)
-        masks = next(given) if self.around.is_masked else None
-        with policy.remembering(next(given, None)) as states:
-            distribution = self.network.get_distribution(self.normalised(seen.get(None, seen)))
+            if is_hidden:  # the actor ignores this leaf, so any valid value does
+                part = inputs[0].new_zeros(batch_size, *raw.shape) + int(np.max(getattr(raw, "start", 0)))
+            else:
+                part = next(remaining_inputs)
+            is_transposed = len(raw.shape) == 3 and raw.shape != wanted.shape and not isinstance(raw, CHOICES)
+            if is_transposed or (key is not None and raw.shape != policy.encoder.leaves[len(obs)][1].shape):
+                part = part.permute(0, 3, 1, 2)  # an image with its channels last
+            if isinstance(raw, CHOICES):
+                part = (part.long() - torch.as_tensor(raw.start).long()).clamp_min(0)
+            else:
+                part = part.float()
+            obs[key] = part.reshape(batch_size, *wanted.shape)
+        masks = next(remaining_inputs) if self.surroundings.is_masked else None
+        with policy.remembering(next(remaining_inputs, None)) as states:
+            distribution = self.network.get_distribution(self.normalised(obs.get(None, obs)))
         if masks is None:
-            rows = distribution.mode().reshape(count, -1).float()
+            flat_actions = distribution.mode().reshape(batch_size, -1).float()
         else:
             masks = torch.cat(
-                [masks.new_ones(count, parts.n_continuous), masks, masks.new_ones(count, parts.n_binary)], 1
+                [masks.new_ones(batch_size, parts.n_continuous), masks, masks.new_ones(batch_size, parts.n_binary)], 1
             )
-            rows = policy.head.choose(masked(policy.head.outputs(distribution), masks), True).float()
+            flat_actions = policy.head.choose(masked(policy.head.outputs(distribution), masks), True).float()
         if self.network.squash_output:
-            rows = rows.new_tensor(parts.high / 2 + parts.low / 2) + rows * rows.new_tensor(
-                parts.high / 2 - parts.low / 2
-            )
+            flat_actions = flat_actions.new_tensor(
+                parts.high / 2 + parts.low / 2
+            ) + flat_actions * flat_actions.new_tensor(parts.high / 2 - parts.low / 2)
         actions = [
-            _in_space(rows[:, place].reshape(count, *space.shape), space, counts_from_zero=True)
-            for space, place in parts.places
+            _in_space(flat_actions[:, columns].reshape(batch_size, *space.shape), space, counts_from_zero=True)
+            for space, columns in parts.places
         ]
         return *self.unwrapped(actions), *states[2:]
 
-    def normalised(self, seen: Any) -> Any:
-        if self.outer is None or not self.around.outer:
-            return seen
-        if isinstance(seen, dict):  # whose choices the network has yet to turn into indicators
-            boxes = {key: part for key, part in seen.items() if part.is_floating_point()}
+    def normalised(self, obs: Any) -> Any:
+        """Apply the VecNormalize's statistics, if there are any."""
+        if self.outer is None or not self.surroundings.outer:
+            return obs
+        if isinstance(obs, dict):  # its discrete parts are not one-hot yet, so only the others are normalised
+            boxes = {key: part for key, part in obs.items() if part.is_floating_point()}
             blanks = {key: torch.zeros(1, size) for key, size in self.outer.sizes.items()}
-            return seen | {key: part for key, part in self.outer(blanks | boxes).items() if key in boxes}
-        frames = seen.reshape(seen.shape[0], self.around.outer["frames"], -1)
+            return obs | {key: part for key, part in self.outer(blanks | boxes).items() if key in boxes}
+        frames = obs.reshape(obs.shape[0], self.surroundings.outer["frames"], -1)
         # A VecFrameStack fills an episode's start with zeros, which are not normalised.
         is_real = (frames != 0).any(2, keepdim=True) | (frames.shape[1] == 1)
-        return (self.outer(seen).view_as(frames) * is_real).view_as(seen)
+        return (self.outer(obs).view_as(frames) * is_real).view_as(obs)
 
     def unwrapped(self, actions: list[Tensor]) -> list[Tensor]:
-        """Through the wrappers, to the environment's own actions."""
-        if "steps" not in (wrappers := self.around.actions or {}):
+        """Apply the action wrappers, to get the actions of the unwrapped environment."""
+        if "steps" not in (wrappers := self.surroundings.actions or {}):
             return actions
         (action,) = actions
         for step in wrappers["steps"]:
             ((kind, values),) = step.items()
             if kind == "table":
-                action = torch.as_tensor(values)[
-                    action.long() - int(getattr(self.policy.action_space, "start", 0)) * (step is wrappers["steps"][0])
-                ]
+                is_first = step is wrappers["steps"][0]
+                start = int(getattr(self.policy.action_space, "start", 0)) if is_first else 0
+                action = torch.as_tensor(values)[action.long() - start]
             else:
-                first, second = (torch.as_tensor(own, dtype=torch.float32) for own in values)
+                first, second = (torch.as_tensor(operand, dtype=torch.float32) for operand in values)
                 action = action * first + second if kind == "affine" else action.float().clamp(first, second)
         return [_in_space(action.float().reshape(action.shape[0], *wrappers["space"].shape), wrappers["space"])]
 
 
 def _in_space(values: Tensor, space: Any, counts_from_zero: bool = False) -> Tensor:
+    """Clip or round `values` for `space`. With `counts_from_zero`, a discrete space's `start` is added."""
     if not isinstance(space, spaces.Box):
-        start = np.asarray(getattr(space, "start", 0) * counts_from_zero)
+        start = np.asarray(getattr(space, "start", 0) if counts_from_zero else 0)
         return (values.round().long() + torch.as_tensor(start).long()).to(
             torch.as_tensor(np.zeros((), space.dtype)).dtype
         )
-    low = space.low.astype(np.float32)
-    high = space.high.astype(np.float32)
-    low, high = (
-        np.where(low < space.low, np.nextafter(low, high), low),
-        np.where(high > space.high, np.nextafter(high, low), high),
-    )
+    rounded_low = space.low.astype(np.float32)
+    rounded_high = space.high.astype(np.float32)
+    # Where rounding to float32 has moved a bound outwards, take the next float32 inside the space.
+    low = np.where(rounded_low < space.low, np.nextafter(rounded_low, rounded_high), rounded_low)
+    high = np.where(rounded_high > space.high, np.nextafter(rounded_high, rounded_low), rounded_high)
     values = (values if space.dtype.kind == "f" else values.round()).clamp(torch.as_tensor(low), torch.as_tensor(high))
     return values if space.dtype.kind == "f" else values.to(torch.as_tensor(np.zeros((), space.dtype)).dtype)
 
 
-def _examples(policy: Policy, around: Surroundings) -> tuple[Any, dict[str, np.ndarray]]:
-    """Observations, and the graph's inputs for them: with masks that allow some action, and a state."""
-    random = np.random.default_rng(0)
+def _example_inputs(policy: Policy, surroundings: Surroundings) -> tuple[Any, dict[str, np.ndarray]]:
+    """Return random observations, and the graph's inputs for them, with a state and masks that allow some action."""
+    rng = np.random.default_rng(0)
     parts = []
     inputs = dict[str, np.ndarray]()
-    for (path, space), is_hidden in zip(leaves(deepcopy(around.raw_space)), policy.is_hidden, strict=True):
+    for (path, space), is_hidden in zip(leaves(deepcopy(surroundings.raw_space)), policy.is_hidden, strict=True):
         space.seed(0)
         if isinstance(space, spaces.Box) and space.dtype.kind == "f":
             parts.append(
-                (3 * random.standard_normal((_CHECKS, *space.shape))).clip(space.low, space.high).astype(np.float32)
+                (3 * rng.standard_normal((_N_CHECK_OBSERVATIONS, *space.shape)))
+                .clip(space.low, space.high)
+                .astype(np.float32)
             )
         else:
-            parts.append(np.stack([space.sample() for _ in range(_CHECKS)]))
-        inputs |= {} if is_hidden else {name_of(path) or "observation": parts[-1]}
-    if around.is_masked:
-        scores = [random.random((_CHECKS, size)) for size in policy.parts.counts]
-        inputs[_unused("action_masks", inputs)] = np.hstack([own >= own.max(1, keepdims=True) / 2 for own in scores])
+            parts.append(np.stack([space.sample() for _ in range(_N_CHECK_OBSERVATIONS)]))
+        if not is_hidden:
+            inputs[name_of(path) or "observation"] = parts[-1]
+    if surroundings.is_masked:
+        scores = [rng.random((_N_CHECK_OBSERVATIONS, size)) for size in policy.parts.counts]
+        inputs[_unused_name("action_masks", inputs)] = np.hstack(
+            [score >= score.max(1, keepdims=True) / 2 for score in scores]
+        )
     if policy.state_size:
-        inputs[_unused("state", inputs)] = random.uniform(-1, 1, (_CHECKS, policy.state_size)).astype(np.float32)
-    return nested(around.raw_space, iter(parts)), inputs
+        inputs[_unused_name("state", inputs)] = rng.uniform(-1, 1, (_N_CHECK_OBSERVATIONS, policy.state_size)).astype(
+            np.float32
+        )
+    return nested(surroundings.raw_space, iter(parts)), inputs
 
 
-def _expected(graph: _Graph, observations: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-    """By `predict`, with the statistics and the wrappers applied outside any graph."""
+def _expected_actions(graph: _Graph, observations: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """Compute the reference actions with `predict`, applying the statistics and wrappers outside any graph."""
     policy = graph.policy
-    extra = list(inputs.values())[graph.policy.is_hidden.count(False) :]
-    found = zip(leaves(graph.around.raw_space), policy.encoder.leaves, strict=True)
+    masks_and_state = list(inputs.values())[graph.policy.is_hidden.count(False) :]
+    leaf_pairs = zip(leaves(graph.surroundings.raw_space), policy.encoder.leaves, strict=True)
     parts = [
-        leaf(observations, path).transpose(0, 3, 1, 2) if raw.shape != own.shape else leaf(observations, path)
-        for (path, raw), (_, own) in found
+        leaf(observations, path).transpose(0, 3, 1, 2) if raw.shape != wanted.shape else leaf(observations, path)
+        for (path, raw), (_, wanted) in leaf_pairs
     ]
-    seen = nested(policy.observation_space, iter(parts))
+    obs = nested(policy.observation_space, iter(parts))
     if graph.outer is not None:
-        seen = graph.normalised(
-            {key: torch.as_tensor(own) for key, own in seen.items()}
-            if isinstance(seen, dict)
-            else torch.as_tensor(seen)
+        obs = graph.normalised(
+            {key: torch.as_tensor(part) for key, part in obs.items()} if isinstance(obs, dict) else torch.as_tensor(obs)
         )
     actions = predict(
         policy,
-        seen,
-        extra[-1:] if policy.state_size else None,
+        obs,
+        masks_and_state[-1:] if policy.state_size else None,
         None,
         True,
-        extra[0] if graph.around.is_masked else None,
+        masks_and_state[0] if graph.surroundings.is_masked else None,
     )[0]
     columns = [
-        torch.as_tensor(np.array([leaf(own, path) for own in actions])) for path, _ in leaves(policy.action_space)
+        torch.as_tensor(np.array([leaf(action, path) for action in actions])) for path, _ in leaves(policy.action_space)
     ]
-    return [own.numpy() for own in graph.unwrapped(columns)]
+    return [column.numpy() for column in graph.unwrapped(columns)]
 
 
-def _named(onnx: Any, model: Any, names: list[str]) -> Any:
-    """With these names for its inputs and outputs, which no inner value can share, and nothing of this machine."""
+def _rename_and_strip(onnx: Any, model: Any, names: list[str]) -> Any:
+    """Give the inputs and outputs these `names`, which no inner value can share, and strip local paths."""
     model = onnx.compose.add_prefix(model, "curvrl.")
     graph = model.graph
     for output in graph.output:  # one value may be two outputs, or an input too
         graph.node.append(onnx.helper.make_node("Identity", [output.name], [name := f"curvrl.out{len(graph.node)}"]))
         output.name = name
-    new = {own.name: name for own, name in zip([*graph.input, *graph.output], names, strict=True)}
+    new_names = {proto.name: name for proto, name in zip([*graph.input, *graph.output], names, strict=True)}
     for node in graph.node:
-        node.input[:], node.output[:] = ([new.get(name, name) for name in own] for own in (node.input, node.output))
-    for own in (*graph.input, *graph.output, *graph.value_info):
-        own.name = new.get(own.name, own.name)
-    for own in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        del own.metadata_props[:]  # stack traces, with their paths
+        node.input[:] = [new_names.get(name, name) for name in node.input]
+        node.output[:] = [new_names.get(name, name) for name in node.output]
+    for proto in (*graph.input, *graph.output, *graph.value_info):
+        proto.name = new_names.get(proto.name, proto.name)
+    for proto in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        del proto.metadata_props[:]  # stack traces, with their paths
     return model
 
 
-def _without(space: Any, is_hidden: Iterator[bool]) -> Any:
-    """The part of a space that the actor sees, or None. A `Tuple` with a gap is a `Dict` of the places that remain."""
+def _visible_space(space: Any, is_hidden: Iterator[bool]) -> Any:
+    """Return the part of a space that the actor sees, or None. A `Tuple` with gaps becomes a `Dict` keyed by index."""
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return None if next(is_hidden) else space
-    inner = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-    kept = [(str(key), own) for key, part in inner if (own := _without(part, is_hidden)) is not None]
-    if isinstance(space, spaces.Tuple) and len(kept) == len(space):
-        return spaces.Tuple(own for _, own in kept)
-    return spaces.Dict(kept) if kept else None
+    children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    visible_parts = [
+        (str(key), visible) for key, part in children if (visible := _visible_space(part, is_hidden)) is not None
+    ]
+    if isinstance(space, spaces.Tuple) and len(visible_parts) == len(space):
+        return spaces.Tuple(visible for _, visible in visible_parts)
+    return spaces.Dict(visible_parts) if visible_parts else None
 
 
-def _unused(name: str, taken: dict[str, Any]) -> str:
-    return _unused(f"policy_{name}", taken) if name in taken else name
+def _unused_name(name: str, taken: dict[str, Any]) -> str:
+    return _unused_name(f"policy_{name}", taken) if name in taken else name
 
 
-def _plain(value: Any) -> Any:
-    """Bounds as JSON, which has no infinity. One number stands for equal ones."""
+def _json_bounds(value: Any) -> Any:
+    """Convert a space's bounds for JSON: infinity becomes None, and a large constant array becomes one number."""
     array: Any = np.asarray(value)
     array = array.flat[0] if array.size > 64 and (array == array.flat[0]).all() else array
     plain = np.array(array, object)
@@ -274,7 +286,7 @@ def _plain(value: Any) -> Any:
 
 @contextmanager
 def _for_tracing() -> Iterator[None]:
-    """The distributions' checks read values, which a trace has none of; and the exporter is talkative."""
+    """Silence the exporter, and turn off the distributions' validation, which reads values that a trace lacks."""
     level = logging.root.manager.disable
     validates = False
     try:

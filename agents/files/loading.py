@@ -1,4 +1,4 @@
-"""What an agent's `load`, `set_parameters` and `export` do with files."""
+"""The implementation of an agent's `load`, `set_parameters` and `export`."""
 
 import dataclasses
 import re
@@ -29,35 +29,43 @@ from curvrl.errors import require, require_choice
 from curvrl.providers.registry import BUILT_IN
 
 A = TypeVar("A", bound=Algorithm)
-_SPELLINGS = (*Recipe.model_fields, "cg_damping", "cg_max_steps", "train_freq", "gradient_steps")
+_SETTING_NAMES = (*Recipe.model_fields, "cg_damping", "cg_max_steps", "train_freq", "gradient_steps")
 
 
-def load(kind: type[A], path: Any, env: Any, device: Any, replaced: dict[str, Any], given: dict[str, Any]) -> A:
-    """Whoever calls this trusts the user's own classes in a zip. Those that are `replaced` are never rebuilt."""
+def load(agent_class: type[A], path: Any, env: Any, device: Any, replaced: dict[str, Any], given: dict[str, Any]) -> A:
+    """Load an agent, and unpickle the user's classes in a zip, which the caller must therefore trust.
+
+    `replaced` is SB3's `custom_objects`: those entries are never unpickled. `given` has settings to change.
+    """
     path = locate(path)
     document = read_document(path, env)
     model = document.get("model") or {}
-    changes = {name: value for name, value in replaced.items() if name in _SPELLINGS} | given
+    changes = {name: value for name, value in replaced.items() if name in _SETTING_NAMES} | given
     for part in (model, model.get("attributes", {})):
         part |= {name: replaced[name] for name in part.keys() & replaced.keys()}
     document["config"] |= {name: changes[name] for name in changes.keys() & {"learning_rate", "target_kl"}}
     if "provider" in changes:
         document["config"] |= {"provider": "cg", "provider_options": {}}
-    if not (model and may_pickle(path)):  # a checkpoint, which promises to run nothing
+    if not (model and may_pickle(path)):  # a checkpoint, which must not run untrusted code
         admit_provider({"env": ""} | document["config"], path if isinstance(path, Path) else None)
-    return load_document(kind, unpickled(document), path, env, device, changes)
+    return load_document(agent_class, unpickled(document), path, env, device, changes)
 
 
 def load_document(
-    kind: type[A], document: dict[str, Any], path: Any, env: Any, device: Any, changes: dict[str, Any]
+    agent_class: type[A], document: dict[str, Any], path: Any, env: Any, device: Any, changes: dict[str, Any]
 ) -> A:
-    agent = restore(kind, document, path, device, keeps_provider="provider" not in changes)
+    """Rebuild an agent from a document, apply `changes` to its settings, and load a run's replay buffer."""
+    agent = restore(agent_class, document, path, device, keeps_provider="provider" not in changes)
     require(
         changes.pop("policy_kwargs", agent.policy_kwargs) == agent.policy_kwargs,
         "policy_kwargs must equal the saved ones.",
     )
-    for name in changes.keys() - {*_SPELLINGS}:
-        require_choice("setting", name, [*_SPELLINGS, *(own for own in vars(agent) if own[0] != "_"), "planned_steps"])
+    for name in changes.keys() - {*_SETTING_NAMES}:
+        require_choice(
+            "setting",
+            name,
+            [*_SETTING_NAMES, *(attribute for attribute in vars(agent) if attribute[0] != "_"), "planned_steps"],
+        )
         setattr(agent, name, changes.pop(name))
     agent.change(changes)
     if total := document["agent"]["replayed"]:
@@ -65,48 +73,47 @@ def load_document(
             load_replay(agent.trainer, path.parent, total)
         agent._lacks_replay = not len(agent.trainer.buffer) and "env" not in document["config"]
     if env is not None:
-        agent.set_env(
-            OwnEnv(agent.source.with_typed({"env": env}))
-            if isinstance(env, str) and agent.source and agent.source.env == env
-            else env
-        )
+        if isinstance(env, str) and agent.source and agent.source.env == env:
+            env = OwnEnv(agent.source.with_typed({"env": env}))
+        agent.set_env(env)
         agent.env.seed(None if agent.seed is None else agent.trainer.entropy)  # type: ignore[union-attr]
     return agent
 
 
 def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
+    """Load weights from a file, or from a dict in the form of SB3's `get_parameters`."""
     if not isinstance(given, dict):
         path = locate(given)
         document = without_training_code(read_document(path))
-        # Its weights need none of the user's pickles: where it has classes of its own, they are the agent's.
+        # The weights need no unpickling: where the file has a pickled class, the agent's own class is used.
         model = document.get("model") or {}
         if document.get("model"):
-            own = {"policy_class": agent._policy, "policy_kwargs": agent.policy_kwargs}
-            document["model"] = {name: own[name] if pickles_in(model[name]) else model[name] for name in own}
+            agent_arguments = {"policy_class": agent._policy, "policy_kwargs": agent.policy_kwargs}
+            document["model"] = {
+                name: agent_arguments[name] if pickles_in(model[name]) else model[name] for name in agent_arguments
+            }
             document["model"]["critic_heads"] = model.get("critic_heads")
         document["config"] |= {"learning_rate": 0.0, "target_kl": 1.0}
         with torch.random.fork_rng([]):
-            earlier = restore(
+            donor = restore(
                 type(agent),
                 document | {"config": document["config"] | {"seed": None}},
                 path,
                 "cpu",
                 keeps_provider=False,
             )
-        if earlier.surroundings.outer and (present := agent.get_vec_normalize_env()):
-            if earlier.surroundings.outer["observations"] is not None:
-                vec_normalize.hand_statistics(earlier.surroundings.outer, present)
-        elif earlier.surroundings.outer and earlier.surroundings.outer["observations"] is not None:
-            earlier.take_statistics(earlier.surroundings.outer)
-        _adopt(
-            agent,
-            {
-                name: value
-                for name, value in shape_of(earlier).items()
-                if value is not None and name != "normalize_observations"
-            },
-        )
-        return transfer_weights(earlier, agent, needs_all=exact_match)
+        if donor.surroundings.outer and (wrapper := agent.get_vec_normalize_env()):
+            if donor.surroundings.outer["observations"] is not None:
+                vec_normalize.restore_statistics(donor.surroundings.outer, wrapper)
+        elif donor.surroundings.outer and donor.surroundings.outer["observations"] is not None:
+            donor.take_statistics(donor.surroundings.outer)
+        architecture = {
+            name: value
+            for name, value in shape_of(donor).items()
+            if value is not None and name != "normalize_observations"
+        }
+        _adopt_architecture(agent, architecture)
+        return transfer_weights(donor, agent, needs_all=exact_match)
     parameters = dict(given)
     names = given.get("policy", {})
     require(
@@ -114,7 +121,8 @@ def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
         "These are the weights of an off-policy model of SB3's, which curvrl cannot take. It can imitate that model.",
     )
     if "action_net.weight" in names and (exact_match or "is_fitted" in names or "log_std" in names):
-        _adopt(agent, {"gradient": (gradient := "pathwise" if "is_fitted" in names else "score")})
+        gradient = "pathwise" if "is_fitted" in names else "score"
+        _adopt_architecture(agent, {"gradient": gradient})
         require(
             agent.gradient == gradient,
             f'These weights are of the {gradient} gradient. Make the agent with gradient="{gradient}".',
@@ -122,63 +130,66 @@ def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
     # The state of another kind of optimizer is of no use, and torch's would refuse it.
     if "provider" in parameters.get("policy.optimizer", ()) and not agent.critic_provider:
         parameters["policy.optimizer"] = agent.trainer.policy.network.optimizer.state_dict()
-    shown = agent._shown_policy
+    shown_policy = agent._shown_policy
     agent._shown_policy = None
     try:
         BaseAlgorithm.set_parameters(agent, parameters, exact_match)
     finally:
-        agent._shown_policy = shown
+        agent._shown_policy = shown_policy
     agent.trainer.take_over()
 
 
 def export(agent: Algorithm, path: Path) -> None:
+    """Write the agent's policy as ONNX, with a description of its run in the metadata."""
     from curvrl.agents.files.export import export
 
     policy = agent.trainer.policy
-    around = agent.surroundings
+    surroundings = agent.surroundings
     require(
-        "unknown" not in (around.actions or {}),
+        "unknown" not in (surroundings.actions or {}),
         "This run does not say what its wrappers do to actions. Give its environment: --env, or TRPO.load(path, env).",
     )
     if agent.env is not None:
-        robot = around.robot and agent.env.get_attr("metadata", 0)[0]["curvrl_robot"]
-        around = dataclasses.replace(around, outer=vec_normalize.statistics_of(agent.env), robot=robot)
-    if policy.network.device.type != "cpu":  # where convolutions are less exact than the check
+        robot = surroundings.robot and agent.env.get_attr("metadata", 0)[0]["curvrl_robot"]
+        surroundings = dataclasses.replace(surroundings, outer=vec_normalize.statistics_of(agent.env), robot=robot)
+    if policy.network.device.type != "cpu":  # a GPU's convolutions are not exact enough for the export's check
         policy = agent._blueprint.build(agent.trainer.recipe, policy.network.log_std_init, torch.device("cpu"))
         policy.network.load_state_dict(agent.trainer.policy.network.state_dict())
-    own = OwnEnv.behind(agent.env)
+    own_env = OwnEnv.behind(agent.env)
     run = agent._run
-    source = own.source if own else agent.source
+    source = own_env.source if own_env else agent.source
     # Options and paths may be secrets, so nothing goes in that is not named here.
-    described = {
+    run_metadata = {
         "algo": run.get("algo", type(agent).__name__.lower()),
         "seed": agent.seed,
         "steps": agent.num_timesteps,
     }
-    described["provider"] = name if (name := run.get("provider", agent.recipe.provider)) in BUILT_IN else None
+    run_metadata["provider"] = name if (name := run.get("provider", agent.recipe.provider)) in BUILT_IN else None
     if source:
-        wrappers = [_last_name(next(iter(entry)) if isinstance(entry, dict) else entry) for entry in source.wrappers]
-        described |= {"env": _last_name(source.env), "wrappers": wrappers, "frame_stack": source.frame_stack}
-    export(dataclasses.replace(policy, vec_normalize=None), around, path, described)
+        wrappers = [
+            _without_module(next(iter(entry)) if isinstance(entry, dict) else entry) for entry in source.wrappers
+        ]
+        run_metadata |= {"env": _without_module(source.env), "wrappers": wrappers, "frame_stack": source.frame_stack}
+    export(dataclasses.replace(policy, vec_normalize=None), surroundings, path, run_metadata)
 
 
-def _last_name(text: str) -> str:
+def _without_module(text: str) -> str:
+    """Drop the module or path from a name of the form `module:name`."""
     return re.sub(r".*:", "", text)
 
 
-def _adopt(agent: Algorithm, shape: dict[str, Any]) -> None:
-    """A new agent takes on the shape of the weights that it is given, as far as the user has left that open."""
+def _adopt_architecture(agent: Algorithm, architecture: dict[str, Any]) -> None:
+    """Rebuild a new agent with the architecture of the weights it is given, where the user has not set its own."""
     recipe = agent.trainer.recipe
-    is_open = not (agent.trainer.updates or agent._saved_recipe)
-    names = ["gradient"] if agent.policy_kwargs else shape  # those decide the networks
-    new = {name: shape[name] for name in names if name not in agent._given}
-    if not (
-        is_open and agent._blueprint.is_stock and any(value != getattr(recipe, name) for name, value in new.items())
-    ):
+    is_untrained = not (agent.trainer.updates or agent._saved_recipe)
+    names = ["gradient"] if agent.policy_kwargs else architecture  # policy_kwargs already decide the networks
+    adopted = {name: architecture[name] for name in names if name not in agent._given}
+    differs = any(value != getattr(recipe, name) for name, value in adopted.items())
+    if not (is_untrained and agent._blueprint.is_stock and differs):
         return
-    if (gradient := shape["gradient"]) != recipe.gradient:
-        if "gradient" not in new:
+    if (gradient := architecture["gradient"]) != recipe.gradient:
+        if "gradient" not in adopted:
             return
         print(f"The gradient is {gradient}, not {recipe.gradient}, since the weights are of that one.", file=sys.stderr)
-    agent._given |= new
+    agent._given |= adopted
     agent._setup_model()

@@ -1,8 +1,10 @@
-"""What the files of earlier formats, and SB3's, mean today. Nothing else knows of them, and no value here may change.
+"""Migrates files of earlier formats, and SB3's, to the current format.
+
+No other module knows the old formats, and no value here may change: the values define what old files mean.
 
 A document has the `config` of the recipe and of a run, the `agent`'s state, and for a zip the `model`'s own arguments.
-One that was migrated also has its config as it was `written`, which is what the run's folder lists.
-Reading a config must not load torch, so what needs that is imported where it is used.
+A migrated one also has its original config under `written`, which is what the run's folder lists.
+Reading a config must not load torch, so whatever needs torch is imported where it is used.
 """
 
 import itertools
@@ -31,7 +33,7 @@ _FORMAT_1: dict[str, Any] = {
     **dict.fromkeys(("bound_coef", "overlap", "noise_correlation", "critic_weight_decay"), 0.0),
     **{"reused_rollouts": 0, "fisher_share": 1.0},
 }
-#: Nobody types all of the first, but a run folder's config lists them. One of format 1 lists none of the second.
+#: A run folder's config lists all of `_SPELLED_OUT`, which a typed one never does. Format 1 has none of `_SINCE_2`.
 _SPELLED_OUT = {
     "preset",
     "line_search_max_iter",
@@ -42,9 +44,9 @@ _SPELLED_OUT = {
     "device",
 }
 _SINCE_2 = {"gradient", "overlap", "stagger", "scale_actions", "fisher_share"}
-_GONE_FROM_COURSE = ("persistence", "guidance", "reward_changes", "first_fall", "has_set_off", "time_limit")
+_DROPPED_SCHEDULE_KEYS = ("persistence", "guidance", "reward_changes", "first_fall", "has_set_off", "time_limit")
 _ATTRIBUTES = ("verbose", "tensorboard_log", "planned_steps", "_stats_window_size")
-_NOT_THE_USERS = (
+_NON_USER_ATTRIBUTES = (
     "observation_space",
     "action_space",
     "num_timesteps",
@@ -63,15 +65,18 @@ _NOT_THE_USERS = (
 
 
 def migrate_config(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's own config as it was meant. Any other is left as it is."""
-    is_first = values.keys() >= _SPELLED_OUT and values.keys().isdisjoint(_SINCE_2)
-    return {**_FORMAT_1, **values} if is_first else dict(values)
+    """Fill in the settings that a run's config of format 1 implies. Any other config is returned unchanged."""
+    is_format_1 = values.keys() >= _SPELLED_OUT and values.keys().isdisjoint(_SINCE_2)
+    return {**_FORMAT_1, **values} if is_format_1 else dict(values)
 
 
 def migrate(
     version: int | None, document: dict[str, Any], spaces_of: Callable[[dict[str, Any]], list[Any]]
 ) -> dict[str, Any]:
-    """`version` is None for SB3's layout. `spaces_of` a config gives what a checkpoint of format 1 lacks."""
+    """Convert a document to the current format. `version` is None for SB3's layout.
+
+    `spaces_of(config)` returns the encoded spaces, which a checkpoint of format 1 lacks.
+    """
     if version is None:
         version = 2
         document = _from_sb3_layout(document)
@@ -83,19 +88,19 @@ def migrate(
 
 
 def _from_sb3_layout(data: dict[str, Any]) -> dict[str, Any]:
-    """A zip of format 1 or 2, or of SB3's own, as a document of format 2."""
+    """Convert a zip of format 1 or 2, or one of SB3's own, to a document of format 2."""
     from curvrl.agents.files.archive import Pickled
     from curvrl.agents.policy.spaces import encode_space
 
     require("gae_lambda" in data, "This is no on-policy model. curvrl opens its own, and PPO's, A2C's and TRPO's.")
     parameters = data["parameters"]
-    rest = vars(data.get("_state", Pickled))
-    is_second = data.get("_format_version") == 2
+    saved_state = vars(data.get("_state", Pickled))
+    is_format_2 = data.get("_format_version") == 2
     spaces = [data.get("_env_space") or data["observation_space"], data["action_space"]]
-    require(not any(isinstance(own, Pickled) for own in spaces), "This model's spaces are not Gymnasium's own.")
+    require(not any(isinstance(space, Pickled) for space in spaces), "This model's spaces are not Gymnasium's own.")
     config = {name: data[name] for name in Recipe.model_fields if name in data} | {"seed": data.get("seed")}
-    if not is_second:
-        count = math.prod(spaces[1].shape) if hasattr(spaces[1], "low") else 1
+    if not is_format_2:
+        action_size = math.prod(spaces[1].shape) if hasattr(spaces[1], "low") else 1
         layers = () if "features_extractor.cnn.0.weight" in parameters["policy"] else (64, 64)
         options = {"damping": data.get("cg_damping"), "max_steps": data.get("cg_max_steps")}
         options = {name: value for name, value in options.items() if value is not None} | (
@@ -103,16 +108,19 @@ def _from_sb3_layout(data: dict[str, Any]) -> dict[str, Any]:
         )
         config = (
             _FORMAT_1
-            | {"actor_layers": layers, "critic_layers": layers, "log_std_init": -0.5 * (not data["use_sde"])}
+            | {"actor_layers": layers, "critic_layers": layers, "log_std_init": -0.0 if data["use_sde"] else -0.5}
             | config
         )
-        config |= {"gamma": data.get("_first_gamma", data["gamma"]), "target_kl": data.get("target_kl") or 0.01 * count}
+        config |= {
+            "gamma": data.get("_first_gamma", data["gamma"]),
+            "target_kl": data.get("target_kl") or 0.01 * action_size,
+        }
         if isinstance(name := config["provider"], str) and ":" not in name:
             betas = {"beta1": 0.2, "beta2": 0.2} if name.startswith("adacurv") and hasattr(spaces[1], "low") else {}
-            options = {"damping": round(0.1 * count, 6)} | betas | options
+            options = {"damping": round(0.1 * action_size, 6)} | betas | options
         config |= {"provider_options": options, "normalize_observations": False}
-    if worlds := data.get("_own_worlds"):
-        config |= {"n_envs": worlds, "n_steps": data["n_steps"] // worlds}
+    if n_envs := data.get("_own_worlds"):
+        config |= {"n_envs": n_envs, "n_steps": data["n_steps"] // n_envs}
     arguments = data["policy_kwargs"]
     if isinstance(arguments, dict):
         arguments.pop("device", None)
@@ -121,24 +129,26 @@ def _from_sb3_layout(data: dict[str, Any]) -> dict[str, Any]:
         for name in ("policy_class", "policy_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs")
     }
     is_ours = "provider" in data
-    extra = [name for name in data if is_ours and name[0] != "_" and name not in (*_NOT_THE_USERS, *config, *model)]
+    extra = [
+        name for name in data if is_ours and name[0] != "_" and name not in (*_NON_USER_ATTRIBUTES, *config, *model)
+    ]
     model |= {
-        "makes_worlds": bool(worlds),
+        "makes_worlds": bool(n_envs),
         "attributes": {name: data[name] for name in (*_ATTRIBUTES, *extra) if name in data},
     }
     if getattr(model["rollout_buffer_class"], "__name__", "") in ("RolloutBuffer", "DictRolloutBuffer"):
         model["rollout_buffer_class"] = None
     buffers: list[Any] = [
-        own if isinstance(own := data.get(name), list | tuple) or hasattr(own, "maxlen") else ()
+        buffer if isinstance(buffer := data.get(name), list | tuple) or hasattr(buffer, "maxlen") else ()
         for name in ("ep_info_buffer", "ep_success_buffer")
     ]
     state = {
         **{"critic": {}, "returns": None, "course": {}, "masked": False},
         "provider": parameters.get("_provider_state"),
-        **(rest if "_state" in data else {}),
+        **(saved_state if "_state" in data else {}),
         "policy": parameters["policy"],
         "critic_optimizer": parameters["policy.optimizer"],
-        "spaces": [encode_space(own) for own in spaces],
+        "spaces": [encode_space(space) for space in spaces],
         "steps": data["num_timesteps"],
         "updates": data.get("_n_updates", 0),
         "episodes": list(buffers[0]),
@@ -152,7 +162,7 @@ def _from_sb3_layout(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_1(document: dict[str, Any], spaces_of: Callable[[dict[str, Any]], list[Any]]) -> dict[str, Any]:
-    """It kept the statistics beside the policy."""
+    """Convert format 1, which kept the observation statistics outside the policy, to format 2."""
     from curvrl.agents.policy import normaliser
 
     config = _FORMAT_1 | {"normalize_observations": document["config"]["normalize"]} | document["config"]
@@ -172,6 +182,7 @@ def _from_format_1(document: dict[str, Any], spaces_of: Callable[[dict[str, Any]
 
 
 def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
+    """Convert format 2 to format 3."""
     from curvrl.agents.policy.moments import Moments
     from curvrl.agents.policy.spaces import decode_space
 
@@ -184,7 +195,13 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
     widen_statistics(weights, space)
     config["normalize_observations"] = any(".normaliser." in name for name in weights)
     # Values were in units of the returns' spread, or of the first rewards for Q. They stay so until training goes on.
-    unit = math.sqrt(returns[1] + 1e-8) if returns and returns[2] >= 1 else 1.0 if old["updates"] else None
+    unit: float | None
+    if returns and returns[2] >= 1:
+        unit = math.sqrt(returns[1] + 1e-8)
+    elif old["updates"]:
+        unit = 1.0
+    else:
+        unit = None
     sums = Moments.of(returns[2], np.ravel(returns[0]), np.ravel(returns[1])) if returns else Moments(1)
     critic: dict[str, Any] = {"unit": unit, "rewards": Moments(1).state_dict(), "sums": sums.state_dict()}
     optimizer = old["critic_optimizer"]
@@ -204,21 +221,21 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
         config |= {"gae_lambda": None, "n_critic_updates": math.ceil(epochs)}
     else:
         config |= {"replay_size": 1_000_000, "target_entropy": -1.0}
-    horizon = {name: own for name, own in old.get("horizon", {}).items() if name != "ending_age"}
+    horizon = {name: value for name, value in old.get("horizon", {}).items() if name != "ending_age"}
     if measured := horizon.pop("short_lambda", None):
         config["gae_lambda"] = measured
-    course = {**old["course"], "horizon": horizon, "limit": {}}
-    course["first_log_std"] = config["log_std_init"] or 0.0
+    schedule = {**old["course"], "horizon": horizon, "limit": {}}
+    schedule["first_log_std"] = config["log_std_init"] or 0.0
     if isinstance(arguments := document.get("model", {}).get("policy_kwargs"), dict):
-        course["first_log_std"] = arguments.get("log_std_init", course["first_log_std"])
+        schedule["first_log_std"] = arguments.get("log_std_init", schedule["first_log_std"])
     state = {
         **{name: old[name] for name in ("provider", "updates", "spaces", "episodes", "successes")},
-        **{"format": 3, "policy": weights, "critic_optimizer": optimizer, "critic": critic, "course": course},
+        **{"format": 3, "policy": weights, "critic_optimizer": optimizer, "critic": critic, "course": schedule},
         **{"observations": None, "is_waiting": False, "first_sizes": {}, "replayed": q.get("replayed", 0)},
         "steps": document.get("steps", old.get("steps")),
         "surroundings": {
             "is_masked": old["masked"],
-            "outer": _outer(old.get("outer", {}), space),
+            "outer": _vec_normalize_statistics(old.get("outer", {}), space),
             "actions": {"unknown": True} if config.get("wrappers") else None,
         },
     }
@@ -226,16 +243,16 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_3(document: dict[str, Any]) -> dict[str, Any]:
-    """Its Q networks had no auxiliary heads, and were fitted by torch's optimizer. They go on so."""
+    """Convert format 3 to format 4. Its Q networks stay without auxiliary heads, and keep torch's optimizer."""
     from curvrl.agents.policy.spaces import decode_space
     from curvrl.envs.pool.spaces import ActionParts
 
     config: dict[str, Any] = dict(document["config"]) | {"critic_provider": None, "critic_provider_options": {}}
     state: dict[str, Any] = dict(document["agent"]) | {"format": 4}
-    course = state.pop("course")
-    state["scheduler"] = {name: value for name, value in course.items() if name not in _GONE_FROM_COURSE} | {
-        "has_failed": bool(course.get("first_fall")),
-        "rewards_differ": bool(course.get("guidance")),
+    schedule = state.pop("course")
+    state["scheduler"] = {name: value for name, value in schedule.items() if name not in _DROPPED_SCHEDULE_KEYS} | {
+        "has_failed": bool(schedule.get("first_fall")),
+        "rewards_differ": bool(schedule.get("guidance")),
     }
     state["learner"] = critic = state.pop("critic")
     if "is_fitted" in state["policy"]:
@@ -256,12 +273,13 @@ def _from_format_3(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _q_name(name: str) -> str:
+    """Return the current name of a Q network's weight of format 3. Other names are unchanged."""
     match = re.fullmatch(r"q(_target)?\.(\d+)\.(.*)", name)
     return f"critic{match[1] or ''}.networks.{match[2]}.layers.{match[3]}" if match else name
 
 
 def _normalised_q(old: dict[str, Any], critic: dict[str, Any], was_fitted: bool) -> dict[str, Any]:
-    """Format 3's Q networks gave the reward's units. Now their outputs are normalised, with the same values."""
+    """Convert format 3's Q networks, whose outputs were in reward units, to normalised ones with the same Q values."""
     import torch
 
     from curvrl.agents.policy.moments import Moments
@@ -286,7 +304,10 @@ def _normalised_q(old: dict[str, Any], critic: dict[str, Any], was_fitted: bool)
 
 
 def widen_statistics(weights: dict[str, Any], space: Any) -> None:
-    """Format 2 measured only the parts that are a Box, added 1e-8 to each variance, and began with a count of 1e-4."""
+    """Convert format 2's observation statistics in `weights`, in place, to cover every part that is not an image.
+
+    Format 2 measured only the parts that are a Box, added 1e-8 to each variance, and began with a count of 1e-4.
+    """
     import torch
     from gymnasium import spaces
 
@@ -300,13 +321,18 @@ def widen_statistics(weights: dict[str, Any], space: Any) -> None:
     for name, value in weights.items():
         if name.endswith((".normaliser.mean", ".normaliser.var")):
             is_var = name.endswith("var")
-            weights[name] = value.new_full(is_box.shape, float(is_var)).masked_scatter(is_box, value + 1e-8 * is_var)
+            fill = 1.0 if is_var else 0.0
+            epsilon = 1e-8 if is_var else 0.0
+            weights[name] = value.new_full(is_box.shape, fill).masked_scatter(is_box, value + epsilon)
         elif name.endswith(".normaliser.count"):
             weights[name] = value * (value >= 1)
 
 
-def _outer(statistics: dict[str, Any] | None, space: Any) -> dict[str, Any] | None:
-    """Format 2 had one vector of a VecNormalize's statistics, {} without any, and None where they were not kept."""
+def _vec_normalize_statistics(statistics: dict[str, Any] | None, space: Any) -> dict[str, Any] | None:
+    """Split format 2's single vector of a VecNormalize's statistics by observation key.
+
+    `statistics` is {} if there was no VecNormalize, and None if there was one whose statistics were not saved.
+    """
     from curvrl.agents.policy.normaliser import keyed
 
     if statistics == {}:
@@ -315,7 +341,8 @@ def _outer(statistics: dict[str, Any] | None, space: Any) -> dict[str, Any] | No
     start = 0
     for key, part in keyed(space) if statistics else ():
         if hasattr(part, "low") and statistics:
-            place = slice(start, start := start + part.low.size)
+            place = slice(start, start + part.low.size)
+            start += part.low.size
             observations[key] = [
                 statistics["mean"][place].numpy(),
                 statistics["var"][place].numpy(),
@@ -326,7 +353,7 @@ def _outer(statistics: dict[str, Any] | None, space: Any) -> dict[str, Any] | No
 
 
 def _twin_parts(stacked: list[Any]) -> list[tuple[str, Any]]:
-    """Format 2 had all weights and then all biases, each for two networks at once and transposed."""
+    """Name format 2's twin Q tensors: all weights, then all biases, each transposed and stacked for both networks."""
     depth = len(stacked) // 2
     return [
         (
@@ -338,18 +365,20 @@ def _twin_parts(stacked: list[Any]) -> list[tuple[str, Any]]:
 
 
 def _twin_weights(q: dict[str, Any]) -> dict[str, Any]:
-    found = {
+    weights = {
         f"{new}.{name}": value
         for old, new in (("q", "q"), ("target", "q_target"))
         for name, value in _twin_parts(list(q[old].values()))
     }
-    return found | {"is_fitted": found["q.0.0.bias"].new_zeros(())}
+    return weights | {"is_fitted": weights["q.0.0.bias"].new_zeros(())}
 
 
 def _twin_optimizer(old: dict[str, Any]) -> dict[str, Any]:
     states = list(old["state"].values())
     (group,) = old["param_groups"]
-    moments = ([own for _, own in _twin_parts([state[name] for state in states])] for name in ("exp_avg", "exp_avg_sq"))
+    moments = (
+        [moment for _, moment in _twin_parts([state[name] for state in states])] for name in ("exp_avg", "exp_avg_sq")
+    )
     new = [
         {"step": states[0]["step"].clone(), "exp_avg": mean, "exp_avg_sq": square}
         for mean, square in zip(*moments, strict=True)
@@ -358,8 +387,11 @@ def _twin_optimizer(old: dict[str, Any]) -> dict[str, Any]:
     return {"state": dict(enumerate(new)), "param_groups": [group]}
 
 
-def migrate_replay(rows: np.ndarray, worlds: int, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
-    """Format 2's rows held discounted sums of up to three steps. A rollout's steps came before their last outcomes."""
+def migrate_replay(rows: np.ndarray, n_envs: int, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """Convert format 2's replay rows, which held discounted sums of up to three rewards, to one-step transitions.
+
+    In format 2 the rows of a rollout's steps came before the rows of its last observations.
+    """
     size = math.prod(shape)
     sums = rows[:, -3].astype(float)
     discounts = rows[:, -2]
@@ -369,36 +401,36 @@ def migrate_replay(rows: np.ndarray, worlds: int, shape: tuple[int, ...]) -> dic
     terminated = np.zeros(len(rows), bool)
     edges = np.flatnonzero(np.diff(rows[:, size:].any(1), prepend=False, append=False))
     for start, end in edges.reshape(-1, 2).tolist():
-        places = np.arange(end - (end - start) // worlds * worlds, end).reshape(-1, worlds)
+        places = np.arange(end - (end - start) // n_envs * n_envs, end).reshape(-1, n_envs)
         following = places + reaches[places]
-        spans = np.minimum(reaches[places] // worlds, len(places))
+        spans = np.minimum(reaches[places] // n_envs, len(places))
         for step in reversed(range(len(places))):  # a time limit's last observation lies further on
-            goes_on = following[step] == following[step + 1] if step + 1 < len(places) else np.zeros(worlds, bool)
+            continues = following[step] == following[step + 1] if step + 1 < len(places) else np.zeros(n_envs, bool)
             spans[step] = np.where(
-                following[step] < end + worlds, spans[step], 1 + goes_on * spans[(step + 1) % len(places)]
+                following[step] < end + n_envs, spans[step], 1 + continues * spans[(step + 1) % len(places)]
             )
         gamma = float((discounts[places] ** (1 / np.maximum(spans, 1))).max(initial=0)) or 0.99
         for step in reversed(range(len(places))):
             later = sum(gamma**k * (spans[step] > k) * rewards[places[min(step + k, len(places) - 1)]] for k in (1, 2))
             rewards[places[step]] = sums[places[step]] - later
-        gaps[places] = np.where(spans == 1, reaches[places], worlds * (spans > 0))
+        gaps[places] = np.where(spans == 1, reaches[places], n_envs * (spans > 0))
         terminated[places] = (spans == 1) & (discounts[places] == 0)
     steps = {"actions": rows[:, size:-3], "rewards": rewards, "gaps": gaps, "terminated": terminated}
     return steps | {"observations": rows[:, :size].reshape(-1, *shape), "states": rows[:, :0], "log_probs": 0 * rewards}
 
 
 def moved_name(name: str) -> Any:
-    """What a file of SB3's `policy.save` from version 0.2 names."""
+    """Return the object for a name in a file that SB3's `policy.save` wrote with version 0.2."""
     from curvrl.agents.models.optimizers import Adam
     from curvrl.agents.policy import building, normaliser
 
-    def normalising(kind: Any, space: Any, **arguments: Any) -> Any:
-        extractor = normaliser.normalising(kind, space, **arguments)
+    def normalising(extractor_class: Any, space: Any, **arguments: Any) -> Any:
+        extractor = normaliser.normalising(extractor_class, space, **arguments)
 
         def widen(_: Any, weights: dict[str, Any], prefix: str, *__: Any) -> None:
-            own = {name: value for name, value in weights.items() if name.startswith(prefix)}
-            widen_statistics(own, space)
-            weights.update(own)
+            extractor_weights = {name: value for name, value in weights.items() if name.startswith(prefix)}
+            widen_statistics(extractor_weights, space)
+            weights.update(extractor_weights)
 
         extractor.register_load_state_dict_pre_hook(widen)
         return extractor

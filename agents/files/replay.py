@@ -1,4 +1,4 @@
-"""The replay buffer on disk: in one file, or beside a run's checkpoints as the rows that were new at each save."""
+"""Saves and loads the replay buffer: as one file, or beside a run's checkpoints as one file of new rows per save."""
 
 import io
 import re
@@ -22,6 +22,7 @@ _FILE = re.compile(r"replay-(\d{1,15})-(\d{1,15})\.np[yz]")
 
 
 def save_buffer(trainer: Trainer, path: str | Path | io.BufferedIOBase) -> None:
+    """Write the whole replay buffer to one file."""
     buffer = _replay_buffer(trainer)
     contents = {"first_row": buffer.first, "columns": _columns(buffer, buffer.first)}
     if isinstance(path, io.IOBase):
@@ -34,11 +35,11 @@ def save_buffer(trainer: Trainer, path: str | Path | io.BufferedIOBase) -> None:
 
 
 def load_buffer(trainer: Trainer, path: str | Path | io.BufferedIOBase) -> None:
-    """If the file is refused, the present buffer stays. Of more rows than the buffer holds, the newest are kept."""
+    """Replace the replay buffer by a file's, keeping the newest rows that fit. A refused file changes nothing."""
     buffer = _replay_buffer(trainer)
     if not isinstance(path, io.IOBase):
-        names = Path(path), Path(f"{path}.npz"), Path(f"{path}.pkl")
-        path = next((name for name in names if name.is_file()), names[0])
+        candidates = Path(path), Path(f"{path}.npz"), Path(f"{path}.pkl")
+        path = next((candidate for candidate in candidates if candidate.is_file()), candidates[0])
     with (
         path.open("rb") if isinstance(path, Path) else nullcontext(path) as file,
         damage_named(path, "a replay buffer that curvrl saved for these spaces"),
@@ -47,49 +48,49 @@ def load_buffer(trainer: Trainer, path: str | Path | io.BufferedIOBase) -> None:
         require(version <= FORMAT, f"{path} is in format {version}, from a newer curvrl. Upgrade curvrl to read it.")
         first = int(contents["first_row"])
         count = len(contents["columns"].get("gaps", ()))
-        columns = _checked(contents["columns"], count, trainer) if count else {}
+        columns = _checked_columns(contents["columns"], count, trainer) if count else {}
     has_costs = "costs" in columns or not count or trainer.recipe.cost_limit is None
     require(has_costs, f"{path} holds no costs, which an agent with a cost_limit needs.")
     buffer.clear(first)
     if count:
-        _append(buffer, first, first + count, columns)
+        _append_rows(buffer, first, first + count, columns)
         _drop_dangling_steps(buffer)
 
 
 def save_replay(buffer: ReplayBuffer, folder: Path, saved: int) -> int:
-    """Write the rows from `saved` on, and tell where the next file starts. Then remove those of no more use."""
+    """Write the rows from number `saved` on, delete obsolete files, and return where the next file starts."""
     start = max(saved, buffer.first)
     path = folder / f"replay-{max(saved, buffer.first)}-{buffer.total}.npz"
     if start < buffer.total - len(buffer.latest):
         with atomic_write(path) as file:
             write_archive(file, FORMAT, _columns(buffer, start))
-    for first, end, other in _files(folder):
-        if other != path and (
-            end <= buffer.total - buffer.capacity or (first >= start and buffer.total > start)
-        ):  # gone, or of a lost future
-            other.unlink()
-    return max(buffer.total - len(buffer.latest), saved)  # each world's latest row has its step still to come
+    for first, end, existing in _replay_files(folder):
+        is_overwritten = end <= buffer.total - buffer.capacity
+        is_abandoned = first >= start and buffer.total > start  # written after the checkpoint that the run resumed from
+        if existing != path and (is_overwritten or is_abandoned):
+            existing.unlink()
+    return max(buffer.total - len(buffer.latest), saved)  # each environment's latest row still lacks its step
 
 
 def load_replay(trainer: Trainer, folder: Path, total: int) -> None:
-    """All that is there of the rows before `total`."""
+    """Load the rows numbered below `total` from a run's folder, and warn if many are missing."""
     buffer = trainer.buffer
-    found = 0
-    files = [own for own in _files(folder) if own[0] < total]
+    n_loaded = 0
+    files = [(first, end, path) for first, end, path in _replay_files(folder) if first < total]
     buffer.first = buffer.total = files[0][0] if files else total
     for first, end, path in files:
         try:
             with damage_named(path, "a replay of this run"):
-                columns = _read(path, end - first, trainer)
-                found += _append(buffer, first, min(end, total), columns)
+                columns = _read_columns(path, end - first, trainer)
+                n_loaded += _append_rows(buffer, first, min(end, total), columns)
         except UserError as error:
             raise UserError(f"{error} Delete it, and the run goes on with less replay.") from None
     if buffer.columns:
         buffer.total = max(min(end, total) for _, end, _ in files)
         _drop_dangling_steps(buffer)
-    if min(found, len(buffer)) < 0.99 * min(total, buffer.capacity or buffer.size) or buffer.total < total:
+    if min(n_loaded, len(buffer)) < 0.99 * min(total, buffer.capacity or buffer.size) or buffer.total < total:
         warnings.warn(
-            f"{folder} has only {min(found, len(buffer)):,} rows of this run's replay, which goes on with those.",
+            f"{folder} has only {min(n_loaded, len(buffer)):,} rows of this run's replay, which goes on with those.",
             stacklevel=2,
         )
 
@@ -100,28 +101,29 @@ def _replay_buffer(trainer: Trainer) -> ReplayBuffer:
 
 
 def _columns(buffer: ReplayBuffer, start: int) -> dict[str, Any]:
-    """The rows from `start` on, as plain arrays."""
+    """Return the rows from `start` on, as plain arrays."""
     columns = {name: buffer.read(name, np.arange(start, buffer.total)) for name in buffer.columns}
     if "infos" in columns:
-        columns["infos"] = _by_key(columns["infos"])
+        columns["infos"] = _pack_infos(columns["infos"])
     return columns
 
 
-def _append(buffer: ReplayBuffer, first: int, end: int, columns: dict[str, Any]) -> int:
-    """Write the rows numbered from `first` to `end`, and give how many of them the buffer has room for."""
+def _append_rows(buffer: ReplayBuffer, first: int, end: int, columns: dict[str, Any]) -> int:
+    """Write the rows numbered from `first` to `end`, and return how many of them fit in the buffer."""
     rows = np.arange(first, end)
     buffer.extend(max(end, buffer.total), buffer.total + len(rows), row_bytes(*columns.values(), axes=1))
-    kept = slice(max(buffer.first - first, 0), len(rows))
-    buffer.write(rows[kept], **each(lambda column: column[kept], columns))
-    return len(rows[kept])
+    fitting = slice(max(buffer.first - first, 0), len(rows))
+    buffer.write(rows[fitting], **each(lambda column: column[fitting], columns))
+    return len(rows[fitting])
 
 
 def _drop_dangling_steps(buffer: ReplayBuffer) -> None:
+    """Mark transitions whose next observation was not saved, so that they are never sampled."""
     rows = np.arange(buffer.first, buffer.total)
     buffer.write(rows[buffer.after(rows) >= buffer.total], gaps=0)
 
 
-def _read(path: Path, count: int, trainer: Trainer) -> dict[str, Any]:
+def _read_columns(path: Path, count: int, trainer: Trainer) -> dict[str, Any]:
     policy = trainer.policy
     if path.suffix == ".npy":
         rows = np.array(np.load(path, mmap_mode="r"))
@@ -129,10 +131,11 @@ def _read(path: Path, count: int, trainer: Trainer) -> dict[str, Any]:
     else:
         with path.open("rb") as file:
             columns = read_archive(checked_zip(file))[1]
-    return _checked(columns, count, trainer)
+    return _checked_columns(columns, count, trainer)
 
 
-def _checked(columns: dict[str, Any], count: int, trainer: Trainer) -> dict[str, Any]:
+def _checked_columns(columns: dict[str, Any], count: int, trainer: Trainer) -> dict[str, Any]:
+    """Check that the columns hold `count` finite rows of the policy's shapes, and unpack their infos."""
     policy = trainer.policy
     infos = columns.pop("infos", None)
     arrays: list[np.ndarray] = []
@@ -144,21 +147,24 @@ def _checked(columns: dict[str, Any], count: int, trainer: Trainer) -> dict[str,
         (columns["actions"].shape[1:], (policy.parts.size,)),
         *((columns[name].shape[1:], ()) for name in ("rewards", "gaps", "terminated")),
     ]
-    is_sound = all(len(own) == count and np.isfinite(own).all() for own in arrays) and (columns["gaps"] >= 0).all()
-    if not is_sound or any(found != wanted for found, wanted in shapes):
+    is_valid = (
+        all(len(array) == count and np.isfinite(array).all() for array in arrays) and (columns["gaps"] >= 0).all()
+    )
+    if not is_valid or any(actual != wanted for actual, wanted in shapes):
         raise ValueError("It does not fit.")
-    return columns if infos is None else columns | {"infos": _by_row(infos, count)}
+    return columns if infos is None else columns | {"infos": _unpack_infos(infos, count)}
 
 
-def _files(folder: Path) -> list[tuple[int, int, Path]]:
+def _replay_files(folder: Path) -> list[tuple[int, int, Path]]:
+    """Return the first row, the end row and the path of each replay file in the folder, in order."""
     return sorted(
-        (int(named[1]), int(named[2]), path) for path in folder.iterdir() if (named := _FILE.fullmatch(path.name))
+        (int(match[1]), int(match[2]), path) for path in folder.iterdir() if (match := _FILE.fullmatch(path.name))
     )
 
 
-def _by_key(infos: np.ndarray) -> dict[str, Any]:
-    """The numbers and texts in the infos: for each key and shape, its rows and their values."""
-    found: dict[Any, tuple[list[int], list[np.ndarray]]] = {}
+def _pack_infos(infos: np.ndarray) -> dict[str, Any]:
+    """Pack the numbers and strings in the infos as arrays: for each key and shape, its rows and their values."""
+    groups: dict[Any, tuple[list[int], list[np.ndarray]]] = {}
     for row, info in enumerate(infos):
         for key, value in (info or {}).items():
             if isinstance(value, str | int | float | list | tuple | np.ndarray | np.generic) and isinstance(key, str):
@@ -167,15 +173,15 @@ def _by_key(infos: np.ndarray) -> dict[str, Any]:
                 except ValueError:  # a ragged list
                     continue
                 if not array.dtype.hasobject:
-                    rows, values = found.setdefault((key, array.shape, array.dtype.kind), ([], []))
+                    rows, values = groups.setdefault((key, array.shape, array.dtype.kind), ([], []))
                     rows.append(row)
                     values.append(array)
-    return {"parts": [(key, np.array(rows), np.array(values)) for (key, *_), (rows, values) in found.items()]}
+    return {"parts": [(key, np.array(rows), np.array(values)) for (key, *_), (rows, values) in groups.items()]}
 
 
-def _by_row(kept: dict[str, Any], count: int) -> np.ndarray:
+def _unpack_infos(packed: dict[str, Any], count: int) -> np.ndarray:
     infos = np.array([{} for _ in range(count)])
-    for key, rows, values in kept["parts"]:
+    for key, rows, values in packed["parts"]:
         for row, value in zip(rows.tolist(), values, strict=True):
             infos[row][key] = value
     return infos

@@ -1,1 +1,1 @@
-"""Cloning demonstrations, or a teacher that is asked."""
+"""Behaviour cloning from demonstrations, or from a teacher that is queried for actions."""

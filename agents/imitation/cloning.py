@@ -1,4 +1,4 @@
-"""Maximum likelihood by the agent's own natural steps, which stop once a held-out share gains no more."""
+"""Behaviour cloning by maximum likelihood, with the agent's natural steps and early stopping on held-out data."""
 
 import copy
 import dataclasses
@@ -18,86 +18,106 @@ from curvrl.agents.policy.q_policy import QPolicy
 from curvrl.agents.trainer import Trainer
 from curvrl.curvature.base import Tensors
 
-_HELD_OUT, _RUN, _BATCH = 0.1, 32, 2048  # its share; the steps that stay together; and the most in one batch
+_HELD_OUT_SHARE = 0.1
+_SEQUENCE_LENGTH = 32  # consecutive steps that stay together in the split and in batches
+_MAX_BATCH_SIZE = 2048
 _FIRST_KL = 0.3
 _STEPS_BETWEEN_CHECKS = 8
-_CUTS = 4
+_MAX_KL_CUTS = 4  # each check without a gain divides the KL bound by 4
 _MOST_CHECKS = 100
-_GAIN, _LEAST_GAIN = 0.03, 1e-3  # that count: a teacher without noise can be fitted a little better for ever
-_FIT_STD, _LEAST_STD = 0.25, 0.15  # in half ranges. Without some noise, nothing more could be learned.
+# Smaller gains do not count, since the fit to a noise-free teacher can improve slightly for ever.
+_MIN_RELATIVE_GAIN = 0.03
+_MIN_ABSOLUTE_GAIN = 1e-3
+# Standard deviations, in half action ranges: during the fit, and the least after it, so that the policy still explores.
+_FIT_STD = 0.25
+_MIN_STD = 0.15
 
 
-def clone(trainer: Trainer, shown: ReplayBuffer, random: np.random.Generator) -> float:
-    """Fit the actor to the store's steps, and give the held-out mean log-likelihood."""
+def clone(trainer: Trainer, demonstrations: ReplayBuffer, rng: np.random.Generator) -> float:
+    """Fit the actor to the demonstrations, and return the mean log-likelihood on the held-out steps."""
     policy = trainer.policy
     schedule = dataclasses.replace(trainer.schedule(), ent_coef=0.0)
-    length = min(2 * _RUN if policy.state_size else _RUN, max(shown.total // 20, 1))
-    rows = np.minimum(np.arange(math.ceil(shown.total / length) * length), shown.total - 1).reshape(-1, length)
-    rows = random.permutation(rows[Runs.of(shown, rows).is_step.any(1)]).T
-    held, kept = np.split(rows, [max(round(_HELD_OUT * rows.shape[1]), 1)], 1)
+    length = min(2 * _SEQUENCE_LENGTH if policy.state_size else _SEQUENCE_LENGTH, max(demonstrations.total // 20, 1))
+    rows = np.minimum(np.arange(math.ceil(demonstrations.total / length) * length), demonstrations.total - 1).reshape(
+        -1, length
+    )
+    rows = rng.permutation(rows[Runs.of(demonstrations, rows).is_step.any(1)]).T
+    held_out_rows, train_rows = np.split(rows, [max(round(_HELD_OUT_SHARE * rows.shape[1]), 1)], 1)
     _set_noise(policy, _FIT_STD)
     natural_step = copy.deepcopy(trainer.natural_step)
     natural_step.reset()
-    checked, actions = _batch(policy, shown, held)
-    best = -math.inf
-    weights = {}
-    bound = _FIRST_KL
+    held_out_inputs, held_out_actions = _batch(policy, demonstrations, held_out_rows)
+    best_score = -math.inf
+    best_weights = {}
+    kl_bound = _FIRST_KL
     for _ in range(_MOST_CHECKS):
         for _ in range(_STEPS_BETWEEN_CHECKS):
-            inputs, taken = _batch(policy, shown, random.permutation(kept, axis=1)[:, : max(_BATCH // length, 1)])
+            inputs, actions = _batch(
+                policy, demonstrations, rng.permutation(train_rows, axis=1)[:, : max(_MAX_BATCH_SIZE // length, 1)]
+            )
             actor = linearise(policy, inputs)
-            objective = Objective(policy, actor, actor.fisher_of(None), _likelihood(policy, taken), schedule)
-            LineSearch(bound, schedule.recipe).take(natural_step.direction(objective), objective)
+            objective = Objective(policy, actor, actor.fisher_of(None), _log_likelihood(policy, actions), schedule)
+            LineSearch(kl_bound, schedule.recipe).take(natural_step.direction(objective), objective)
         with torch.no_grad():
-            score = float(_likelihood(policy, actions)(policy.outputs(checked)).mean())
-        has_gained = score > best + max(_GAIN * abs(score), _LEAST_GAIN)
-        if score > best:
-            best = score
-            weights = copy.deepcopy(policy.network.state_dict())
-        if not has_gained and (bound := bound / 4) < _FIRST_KL / 4**_CUTS:
+            score = float(_log_likelihood(policy, held_out_actions)(policy.outputs(held_out_inputs)).mean())
+        has_gained = score > best_score + max(_MIN_RELATIVE_GAIN * abs(score), _MIN_ABSOLUTE_GAIN)
+        if score > best_score:
+            best_score = score
+            best_weights = copy.deepcopy(policy.network.state_dict())
+        if not has_gained and (kl_bound := kl_bound / 4) < _FIRST_KL / 4**_MAX_KL_CUTS:
             break
-    policy.network.load_state_dict(weights)
+    policy.network.load_state_dict(best_weights)
     with torch.no_grad():
-        errors = _errors(policy, policy.outputs(checked), actions)
-    _set_noise(policy, max(float(errors.square().mean().sqrt()), _LEAST_STD) if errors.numel() else _LEAST_STD)
-    return best
+        errors = _action_errors(policy, policy.outputs(held_out_inputs), held_out_actions)
+    _set_noise(policy, max(float(errors.square().mean().sqrt()), _MIN_STD) if errors.numel() else _MIN_STD)
+    return best_score
 
 
-def _batch(policy: Policy, shown: ReplayBuffer, rows: np.ndarray) -> tuple:
-    inputs, places = actor_batch(policy, shown, Runs.of(shown, rows))
-    return inputs, torch.as_tensor(shown.read("actions", rows[places]), device=policy.network.device)
+def _batch(policy: Policy, demonstrations: ReplayBuffer, rows: np.ndarray) -> tuple:
+    """Return the actor's inputs and the demonstrated actions for `rows`, of shape (time, sequences)."""
+    inputs, places = actor_batch(policy, demonstrations, Runs.of(demonstrations, rows))
+    return inputs, torch.as_tensor(demonstrations.read("actions", rows[places]), device=policy.network.device)
 
 
-def _errors(policy: Policy, outputs: Tensors, actions: Tensor) -> Tensor:
-    """Of the mean quantities, in half ranges. A mean beyond a bound is right where the demonstration is at it."""
+def _action_errors(policy: Policy, outputs: Tensors, actions: Tensor) -> Tensor:
+    """Return the errors of the mean continuous actions, in half action ranges, of shape (batch, n_continuous).
+
+    A mean beyond a bound has no error where the demonstrated action is at that bound.
+    """
     parts = policy.parts
-    count = policy.parts.n_continuous
-    means = outputs[0][:, :count]
-    wanted = actions[:, :count]
+    n_continuous = policy.parts.n_continuous
+    means = outputs[0][:, :n_continuous]
+    targets = actions[:, :n_continuous]
     if policy.network.squash_output:
-        return means.tanh() - wanted
+        return means.tanh() - targets
     low = means.new_tensor(parts.low)
     high = means.new_tensor(parts.high)
-    is_right = ((wanted >= high) & (means > high)) | ((wanted <= low) & (means < low))
-    return (means - wanted) * ~is_right / (high / 2 - low / 2).clamp_min(1e-12)
+    is_saturated = ((targets >= high) & (means > high)) | ((targets <= low) & (means < low))
+    return (means - targets) * ~is_saturated / (high / 2 - low / 2).clamp_min(1e-12)
 
 
-def _likelihood(policy: Policy, actions: Tensor) -> Measure:
-    """With the noise held still, which would otherwise shrink where the fit is easy and starve the rest."""
-    count = policy.parts.n_continuous
+def _log_likelihood(policy: Policy, actions: Tensor) -> Measure:
+    """Return a function from the actor's outputs to the log-likelihood of each of `actions`.
+
+    The standard deviation is fixed. A learned one would shrink where the fit is easy, at the expense of the rest.
+    """
+    n_continuous = policy.parts.n_continuous
 
     def measure(outputs: Tensors) -> Tensor:
-        total = -(_errors(policy, outputs, actions) / _FIT_STD).square().sum(1) / 2 + 0 * outputs[-1].sum()
-        if count == policy.parts.size:
+        total = -(_action_errors(policy, outputs, actions) / _FIT_STD).square().sum(1) / 2 + 0 * outputs[-1].sum()
+        if n_continuous == policy.parts.size:
             return total
-        exact = torch.cat([actions[:, :count], outputs[0][:, count:]], 1)  # so that only the other parts count
-        return total + policy.head.log_prob((exact, *(own.detach() for own in outputs[1:])), actions)
+        exact = torch.cat(
+            [actions[:, :n_continuous], outputs[0][:, n_continuous:]], 1
+        )  # so that only the other parts count
+        return total + policy.head.log_prob((exact, *(output.detach() for output in outputs[1:])), actions)
 
     return measure
 
 
 @torch.no_grad()
 def _set_noise(policy: Policy, std: float) -> None:
+    """Set the standard deviation of the continuous actions, in half action ranges."""
     network = policy.network
     parts = policy.parts
     if isinstance(network, QPolicy) and parts.n_continuous:

@@ -1,4 +1,4 @@
-"""An agent's `imitate`: from a source to steps, and from those to a clone that waits for its critic."""
+"""An agent's `imitate`: clones a source's actions, after which the actor is frozen until its critic has caught up."""
 
 import math
 from typing import Any
@@ -12,13 +12,13 @@ from curvrl.agents.imitation.cloning import clone
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.session import Session
-from curvrl.agents.sb3.vec_normalize import Outer
+from curvrl.agents.sb3.vec_normalize import OuterWrappers
 from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.pool.spaces import leaf, leaves, nested
 from curvrl.envs.worlds.batches import each, row
 from curvrl.errors import require
 
-_ASKED_STEPS = 16_000
+_DEFAULT_TEACHER_STEPS = 16_000  # labelled by a teacher, over all rounds of DAgger
 _ROUNDS = 5
 
 
@@ -26,45 +26,46 @@ def imitate(agent: Algorithm, source: Any, steps: int | None) -> None:
     require(steps is None or steps >= 2, f"steps must be at least 2, not {steps}.")
     source = sources.opened(source, agent)
     trainer = agent.trainer
-    random = np.random.default_rng([trainer.entropy, trainer.updates])
+    rng = np.random.default_rng([trainer.entropy, trainer.updates])
     if isinstance(source, sources.Demonstrations):
-        first = (None if own is None else each(lambda part: part[:steps], own) for own in source)
-        _clone_data(agent, sources.Demonstrations._make(first), random)
+        first_steps = (None if column is None else each(lambda part: part[:steps], column) for column in source)
+        _clone_data(agent, sources.Demonstrations._make(first_steps), rng)
     else:
-        _clone_teacher(agent, source, steps or _ASKED_STEPS, random)
+        _clone_teacher(agent, source, steps or _DEFAULT_TEACHER_STEPS, rng)
     trainer.take_over()
     trainer.doubt_units(False)
     agent._last_obs = None
 
 
-def _clone_data(agent: Algorithm, data: sources.Demonstrations, random: np.random.Generator) -> None:
+def _clone_data(agent: Algorithm, data: sources.Demonstrations, rng: np.random.Generator) -> None:
+    """Clone recorded demonstrations. If they have rewards, also add them to the off-policy learner's replay buffer."""
     trainer = agent.trainer
     policy = agent.trainer.policy
     count = len(data.terminations)
-    ends = data.terminations | data.truncations
+    dones = data.terminations | data.truncations
     observations = each(lambda part: np.concatenate([part, part[-1:]])[:, None], data.observations)
-    blank = np.zeros((count, 1), np.float32)
+    zeros = np.zeros((count, 1), np.float32)
     states = np.zeros((count + 1, 1, policy.state_size), np.float32)
-    endings: list[Any] = [(step, 0, {}) for step in ends.nonzero()[0].tolist()]
+    endings: list[Any] = [(step, 0, {}) for step in dones.nonzero()[0].tolist()]
     rollout = Rollout(
         observations,
         states,
-        _rows(policy, data.actions)[:, None],
-        blank,
-        blank,
-        ends[:, None],
-        blank > 0,
+        _action_rows(policy, data.actions)[:, None],
+        zeros,
+        zeros,
+        dones[:, None],
+        zeros > 0,
         None,
         None,
         endings,
     )
-    shown = ReplayBuffer(2 * count + 1)
-    shown.add(rollout, 0)
+    demonstrations = ReplayBuffer(2 * count + 1)
+    demonstrations.add(rollout, 0)
     policy.observe(data.observations)
-    Outer(agent.env).observe(data.observations)
-    clone(trainer, shown, random)
+    OuterWrappers(agent.env).observe(data.observations)
+    clone(trainer, demonstrations, rng)
     if data.rewards is not None and trainer.buffer.size:
-        is_unknown = data.truncations | (np.arange(count) == count - 1)  # what came of a step that was cut off
+        is_unknown = data.truncations | (np.arange(count) == count - 1)  # the next observation is missing
         trainer.buffer.add(
             rollout._replace(
                 rewards=data.rewards.astype(np.float32)[:, None], idle=(is_unknown & ~data.terminations)[:, None]
@@ -73,42 +74,45 @@ def _clone_data(agent: Algorithm, data: sources.Demonstrations, random: np.rando
         )
 
 
-def _clone_teacher(agent: Algorithm, source: Any, steps: int, random: np.random.Generator) -> None:
-    """The teacher is asked about the states that our policy visits (Ross et al., DAgger)."""
+def _clone_teacher(agent: Algorithm, source: Any, steps: int, rng: np.random.Generator) -> None:
+    """Clone a teacher by having it label the states that our policy visits (Ross et al., DAgger)."""
     require(agent.get_env() is not None, "To ask a teacher, the agent needs an environment.")
     trainer = agent.trainer
-    ask = sources.teacher(source)
+    query_teacher = sources.teacher(source)
     session = Session(agent, CallbackList([]), False)
     assert trainer.collector is not None
-    worlds = session.worlds.num_envs
-    shown = ReplayBuffer(4 * steps)
-    states = [None] * worlds
-    starts = np.ones(worlds, bool)
+    n_envs = session.worlds.num_envs
+    demonstrations = ReplayBuffer(4 * steps)
+    states = [None] * n_envs
+    starts = np.ones(n_envs, bool)
     for _ in range(_ROUNDS):
-        rollout = trainer.collect(math.ceil(steps / (_ROUNDS * worlds)), None)
+        rollout = trainer.collect(math.ceil(steps / (_ROUNDS * n_envs)), None)
         assert rollout is not None
-        Outer(session.worlds).catch_up(
+        OuterWrappers(session.worlds).update_statistics(
             each(lambda part: part[1:], rollout.observations), rollout.rewards, rollout.dones
         )
         trainer.remember(rollout)
-        answers = []
+        labels = []
         for step, dones in enumerate(rollout.dones):
-            for world in range(worlds):
-                action, states[world] = ask(
-                    row(each(lambda part, at=step: part[at], rollout.observations), world),
-                    states[world],
-                    bool(starts[world]),
+            for env_index in range(n_envs):
+                action, states[env_index] = query_teacher(
+                    row(each(lambda part, at=step: part[at], rollout.observations), env_index),
+                    states[env_index],
+                    bool(starts[env_index]),
                 )
-                answers.append(action)
+                labels.append(action)
             starts = dones
         space = trainer.policy.action_space
-        columns = iter([np.array([leaf(own, path) for own in answers]) for path, _ in leaves(space)])
-        actions = sources.checked_batch("actions", nested(space, columns), space, len(answers))
-        shown.add(rollout._replace(actions=_rows(trainer.policy, actions).reshape(rollout.actions.shape)), 0)
-        clone(trainer, shown, random)
+        columns = iter([np.array([leaf(label, path) for label in labels]) for path, _ in leaves(space)])
+        actions = sources.checked_batch("actions", nested(space, columns), space, len(labels))
+        demonstrations.add(
+            rollout._replace(actions=_action_rows(trainer.policy, actions).reshape(rollout.actions.shape)), 0
+        )
+        clone(trainer, demonstrations, rng)
 
 
-def _rows(policy: Policy, actions: Any) -> np.ndarray:
+def _action_rows(policy: Policy, actions: Any) -> np.ndarray:
+    """Convert the environment's actions to the clipped, flat form that buffers store, of shape (batch, size)."""
     parts = policy.parts
     rows = parts.rows(actions)
     rows[:, : parts.n_continuous] = rows[:, : parts.n_continuous].clip(parts.low, parts.high)

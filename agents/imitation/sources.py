@@ -1,4 +1,4 @@
-"""Demonstrations as checked arrays with a row a step, and teachers as functions."""
+"""Opens the sources of `imitate`: demonstrations as checked arrays with one row per step, and teachers as functions."""
 
 import inspect
 import pkgutil
@@ -20,7 +20,9 @@ from curvrl.envs.pool.spaces import CHOICES, leaf, leaves, nested, option_counts
 from curvrl.envs.worlds.batches import each
 from curvrl.errors import UserError, import_extra, require
 
-_FAR = 0.5  # of a range. A controller's unclipped output lies a little outside, and data in other units far.
+# How far an action may lie outside its Box, as a share of the range. A controller's unclipped output lies a little
+# outside, and data in other units lies far outside.
+_ACTION_TOLERANCE = 0.5
 
 
 class Demonstrations(NamedTuple):
@@ -32,9 +34,9 @@ class Demonstrations(NamedTuple):
 
 
 def opened(source: Any, agent: Algorithm) -> Any:
-    """Checked `Demonstrations`, or something with `predict`."""
+    """Return `source` as checked `Demonstrations`, or as an object with `predict`."""
     if isinstance(source, str | Path):
-        source = _named(str(source), agent)
+        source = _open_by_name(str(source), agent)
     if hasattr(source, "predict"):
         return source
     if hasattr(source, "iterate_episodes"):
@@ -43,17 +45,17 @@ def opened(source: Any, agent: Algorithm) -> Any:
         hasattr(source, "keys"),
         f"imitate takes an .npz, a Minari data set, or anything with predict, not {source!r:.80}.",
     )
-    return _checked({name.lower(): source[name] for name in source}, agent)
+    return _checked_demonstrations({name.lower(): source[name] for name in source}, agent)
 
 
 def teacher(source: Any) -> Callable[[Any, Any, bool], tuple[Any, Any]]:
-    """From one observation, the teacher's state and whether an episode starts, to its action and its next state."""
-    names = inspect.signature(source.predict).parameters
-    takes_any = any(own.kind is own.VAR_KEYWORD for own in names.values())
+    """Wrap `source.predict` as a function `(observation, state, is_start) -> (action, next_state)`."""
+    parameters = inspect.signature(source.predict).parameters
+    takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
     def ask(observation: Any, state: Any, is_start: bool) -> tuple[Any, Any]:
         options = {"state": state, "episode_start": np.array([is_start]), "deterministic": True}
-        options = {name: value for name, value in options.items() if takes_any or name in names}
+        options = {name: value for name, value in options.items() if takes_kwargs or name in parameters}
         try:
             answer = source.predict(observation, **options)
         except IndexError:  # it was written for batches
@@ -65,23 +67,26 @@ def teacher(source: Any) -> Callable[[Any, Any, bool], tuple[Any, Any]]:
 
 
 def checked_batch(name: str, values: Any, space: spaces.Space, count: int) -> Any:
+    """Check that `values` holds `count` elements of `space`, and return them with the leading shape (count,)."""
+
     def parts() -> Iterator[np.ndarray]:
         for path, part in leaves(space):
             label = "/".join(filter(None, [name, name_of(path)]))
-            array = _numbers(label, leaf(values, path), part.shape, count)
+            array = _checked_array(label, leaf(values, path), part.shape, count)
             if isinstance(part, spaces.Box):
-                slack = np.inf if name == "observations" else _FAR * (part.high.astype(float) - part.low)
+                slack = np.inf if name == "observations" else _ACTION_TOLERANCE * (part.high.astype(float) - part.low)
                 is_wrong = (array < part.low - slack) | (array > part.high + slack)
             else:
                 sizes = option_counts(part).reshape(part.shape) if isinstance(part, CHOICES) else 2
-                is_wrong = ((place := array - getattr(part, "start", 0)) < 0) | (place >= sizes) | (place % 1 != 0)
+                index = array - getattr(part, "start", 0)
+                is_wrong = (index < 0) | (index >= sizes) | (index % 1 != 0)
             _refuse(label, array, is_wrong, f"is far outside the space {part}")
             yield array.astype(part.dtype) if name == "observations" else array
 
     return nested(space, parts())
 
 
-def _checked(arrays: dict[str, Any], agent: Algorithm) -> Demonstrations:
+def _checked_demonstrations(arrays: dict[str, Any], agent: Algorithm) -> Demonstrations:
     def gathered(name: str, space: spaces.Space) -> Any:
         labels = ["/".join(filter(None, [name, name_of(path).lower()])) for path, _ in leaves(space)]
         if isinstance(arrays.get(name), dict | tuple):
@@ -90,28 +95,29 @@ def _checked(arrays: dict[str, Any], agent: Algorithm) -> Demonstrations:
             require(label in arrays, f"The demonstrations have no array {label!r}, but {', '.join(arrays) or 'none'}.")
         return nested(space, (arrays[label] for label in labels))
 
-    raw = agent.surroundings.raw_space
+    raw_space = agent.surroundings.raw_space
     policy = agent.trainer.policy
     actions = gathered("actions", policy.action_space)
     count = len(np.atleast_1d(leaf(actions, leaves(policy.action_space)[0][0])))
     require(count >= 2, f"The demonstrations have {count} rows. Give at least 2.")
-    seen = checked_batch("observations", gathered("observations", raw), raw, count)
-    turned = (
-        leaf(seen, path).transpose(0, 3, 1, 2)
-        if channels_first(part) is not part and part.shape != own.shape
-        else leaf(seen, path)
-        for (path, part), (_, own) in zip(leaves(raw), policy.encoder.leaves, strict=True)
+    observations = checked_batch("observations", gathered("observations", raw_space), raw_space, count)
+    transposed = (
+        leaf(observations, path).transpose(0, 3, 1, 2)
+        if channels_first(part) is not part and part.shape != wanted.shape
+        else leaf(observations, path)
+        for (path, part), (_, wanted) in zip(leaves(raw_space), policy.encoder.leaves, strict=True)
     )
     rewards, *ends = (
-        _numbers(name, arrays[name], (), count) if name in arrays else None for name in Demonstrations._fields[2:]
+        _checked_array(name, arrays[name], (), count) if name in arrays else None for name in Demonstrations._fields[2:]
     )
-    flags = (np.zeros(count, bool) if own is None else own != 0 for own in ends)
+    flags = (np.zeros(count, bool) if column is None else column != 0 for column in ends)
     return Demonstrations(
-        nested(raw, turned), checked_batch("actions", actions, policy.action_space, count), rewards, *flags
+        nested(raw_space, transposed), checked_batch("actions", actions, policy.action_space, count), rewards, *flags
     )
 
 
-def _numbers(label: str, values: Any, shape: tuple[int, ...], count: int) -> np.ndarray:
+def _checked_array(label: str, values: Any, shape: tuple[int, ...], count: int) -> np.ndarray:
+    """Return `values` as a finite numeric array of shape (count, *shape), or raise a UserError."""
     array = np.asarray(values)
     require(array.dtype.kind in "biuf", f"The array {label!r} holds {array.dtype}, not numbers.")
     is_alike = [size for size in array.shape[1:] if size != 1] == [size for size in shape if size != 1]
@@ -125,13 +131,15 @@ def _numbers(label: str, values: Any, shape: tuple[int, ...], count: int) -> np.
 
 
 def _refuse(label: str, array: np.ndarray, is_wrong: np.ndarray, reason: str) -> None:
+    """Raise a UserError that names the first wrong value in `array`, if there is one."""
     if is_wrong.any():
         raise UserError(
             f"Row {np.argwhere(is_wrong)[0][0]} of the array {label!r} holds {array[is_wrong][0]:g}, which {reason}."
         )
 
 
-def _named(text: str, agent: Algorithm) -> Any:
+def _open_by_name(text: str, agent: Algorithm) -> Any:
+    """Open an `.npz`, a teacher given as `module:name`, a local Minari data set, or a saved model."""
     path = Path(text)
     if path.suffix.lower() == ".npz":
         require(path.is_file(), f"There is no file {path}.")
@@ -140,11 +148,11 @@ def _named(text: str, agent: Algorithm) -> Any:
             with np.lib.npyio.NpzFile(file) as arrays:
                 return dict(arrays)
     if ":" in text and not path.exists():
-        where, _, name = text.rpartition(":")
-        module = load_module(where, f"the teacher {text!r}")
-        found = find_callable(module, name) or getattr(module, name, None)
-        require(found is not None, f"{where} has no {name}.")
-        return found() if callable(found) else found
+        module_name, _, name = text.rpartition(":")
+        module = load_module(module_name, f"the teacher {text!r}")
+        source = find_callable(module, name) or getattr(module, name, None)
+        require(source is not None, f"{module_name} has no {name}.")
+        return source() if callable(source) else source
     if not (path.exists() or Path(f"{path}.zip").exists() or path.suffix):
         minari = import_extra("minari", "minari")
         require(
@@ -152,28 +160,31 @@ def _named(text: str, agent: Algorithm) -> Any:
             f"There is no file or Minari data set {text}. For the second: minari download {text}",
         )
         return minari.load_dataset(text)
-    found = _off_policy(path := documents.locate(path)) or documents.for_acting(type(agent), path)
-    require_same_spaces(found, agent)
-    return found
+    path = documents.locate(path)
+    source = _load_off_policy(path) or documents.for_acting(type(agent), path)
+    require_same_spaces(source, agent)
+    return source
 
 
-def _off_policy(path: Path) -> BasePolicy | None:
-    """The policy in a zip of SAC, TD3, DQN or their like, rebuilt without pickle."""
+def _load_off_policy(path: Path) -> BasePolicy | None:
+    """Rebuild the policy in a zip of SAC, TD3, DQN or the like, without pickle. Return None for any other model."""
     with damage_named(path, "a saved model"), path.open("rb") as file:
         archive = checked_zip(file)
         if "data" not in archive.namelist() or "gae_lambda" in (data := read_sb3_zip(archive)):
             return None
-        named = data["policy_class"]
-        is_sb3s = isinstance(named, Pickled) and named.kind.startswith(("stable_baselines3.", "sb3_contrib."))
-        kind = pkgutil.resolve_name(named.kind) if is_sb3s else None
+        saved_class = data["policy_class"]
+        is_from_sb3 = isinstance(saved_class, Pickled) and saved_class.kind.startswith(
+            ("stable_baselines3.", "sb3_contrib.")
+        )
+        policy_class = pkgutil.resolve_name(saved_class.kind) if is_from_sb3 else None
         require(
-            isinstance(kind, type)
-            and issubclass(kind, BasePolicy)
+            isinstance(policy_class, type)
+            and issubclass(policy_class, BasePolicy)
             and not documents.pickles_in(data["policy_kwargs"])
             and data.get("_last_original_obs") is None,
             f"{path} needs classes or a VecNormalize of its own. Load it with its algorithm, and give imitate that.",
         )
-        policy = kind(data["observation_space"], data["action_space"], lambda _: 0.0, **data["policy_kwargs"])  # type: ignore[misc]
+        policy = policy_class(data["observation_space"], data["action_space"], lambda _: 0.0, **data["policy_kwargs"])  # type: ignore[misc]
         policy.load_state_dict(data["parameters"]["policy"])
     return policy
 
@@ -181,8 +192,7 @@ def _off_policy(path: Path) -> BasePolicy | None:
 def _from_minari(dataset: Any) -> dict[str, Any]:
     episodes = list(dataset.iterate_episodes())
     require(episodes, "The Minari data set has no episodes.")
-    columns = {name: [getattr(own, name) for own in episodes] for name in Demonstrations._fields}
-    columns["observations"] = [
-        each(lambda part: part[:-1], own) for own in columns["observations"]
-    ]  # it keeps the last
-    return {name: each(lambda *parts: np.concatenate(parts), *own) for name, own in columns.items()}
+    columns = {name: [getattr(episode, name) for episode in episodes] for name in Demonstrations._fields}
+    # Minari also stores each episode's last observation, which has no action.
+    columns["observations"] = [each(lambda part: part[:-1], observations) for observations in columns["observations"]]
+    return {name: each(lambda *parts: np.concatenate(parts), *column) for name, column in columns.items()}

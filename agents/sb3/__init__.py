@@ -1,1 +1,1 @@
-"""What only Stable-Baselines3 needs: its attributes, callbacks, buffer, wrappers and logs."""
+"""The adapter to Stable-Baselines3: its attributes, callbacks, rollout buffer, wrappers and logs."""

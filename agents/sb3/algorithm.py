@@ -1,4 +1,4 @@
-"""A trainer as SB3 knows an algorithm: its settings, policy and counters as attributes, its environment, its state."""
+"""The base class that presents a `Trainer` as an SB3 algorithm, with SB3's attributes, environment and state."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ from curvrl.agents.recipe import rules
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.agents.sb3 import arguments, vec_normalize
 from curvrl.agents.sb3.buffer import make_buffer
-from curvrl.agents.sb3.logs import NAMED
+from curvrl.agents.sb3.logs import EPISODE_TAG_PREFIXES
 from curvrl.agents.sb3.own_env import OwnEnv, action_repeat_of, vectorised
 from curvrl.agents.trainer import Trainer
 from curvrl.envs.source import Source
@@ -39,7 +39,7 @@ from curvrl.providers import Provider, make_provider
 from curvrl.providers.registry import describe
 
 _SETTINGS = Recipe.model_fields.keys() - {"n_envs"}
-_OF_SB3 = (
+_SB3_ARGUMENTS = (
     "rollout_buffer_class",
     "rollout_buffer_kwargs",
     "stats_window_size",
@@ -49,6 +49,7 @@ _OF_SB3 = (
     "seed",
     "device",
 )
+#: Arguments that SB3's constructor requires. It is given zeros, since the recipe holds the real values.
 _PLACEHOLDERS = (
     "learning_rate",
     "n_steps",
@@ -60,21 +61,24 @@ _PLACEHOLDERS = (
     "use_sde",
     "sde_sample_freq",
 )
-_MADE_LATER = (
+#: The agent's attributes that are set after its constructor, and must not be saved as if they were the user's.
+_LATER_ATTRIBUTES = (
     *("trainer", "surroundings", "observation_space", "action_space", "n_envs", "rollout_buffer", "_own_attributes"),
     *("source", "_run", "_saved_recipe", "_shown_policy", "_lacks_replay", "_blueprint", "_makes_worlds", "_session"),
     *("learner_class", "reward_per_step", "_critic_provider", "_critic_heads"),
 )
-_OF_EPISODES = ("r", "l", "t", *NAMED)  # a Monitor may add anything else
+_SAVED_EPISODE_KEYS = ("r", "l", "t", *EPISODE_TAG_PREFIXES)  # a Monitor may add arbitrary others, which are not saved
 
 
 @dataclasses.dataclass
 class Surroundings:
-    """What the policy must be used with, which is remembered for when the environment is not at hand.
+    """The facts about the environment that are needed to use the policy, saved for when there is no environment.
 
     Attributes:
-        raw_space: of the observations, before SB3 puts an image's channels first.
-        outer, actions, robot: a VecNormalize's statistics; what wrappers do to actions; and how to drive the robot.
+        raw_space: the observation space before SB3 puts an image's channels first.
+        outer: the statistics of a VecNormalize.
+        actions: what wrappers do to actions.
+        robot: how to drive the robot.
     """
 
     raw_space: Any
@@ -87,6 +91,8 @@ class Surroundings:
 
 
 class Algorithm(OnPolicyAlgorithm):
+    """Owns the trainer, and exposes its settings, policy and counters as the attributes that SB3 expects."""
+
     policy_aliases: ClassVar = ALIASES
     step_rule: ClassVar[type[FullStep]]
     trainer: Trainer
@@ -94,50 +100,56 @@ class Algorithm(OnPolicyAlgorithm):
     planned_steps: int | None = None
     source: Source | None = None  # of an environment that is made when it is first needed
     learner_class: type[OffPolicyLearner] | None = None
-    reward_per_step: float | None = None  # in the newest rollout
+    reward_per_step: float | None = None  # the mean over the newest rollout
     _critic_provider: Provider | None = None  # if the user gave an instance
-    _critic_heads: Mapping[str, int] | None = None  # those of a saved learner_class, which acting does without
+    _critic_heads: Mapping[str, int] | None = None  # of a saved learner_class, so that acting does not need the class
     _saved_recipe: Recipe | None = None
     _shown_policy: Any = None
     _lacks_replay = False
     _run: Mapping[str, Any] = MappingProxyType({})  # the config of the run that it was opened from
 
-    def __init__(self, policy: Any, env: Any, named: dict[str, Any], settings: dict[str, Any]) -> None:
-        """`named` has the arguments of the agent's constructor that are not None."""
-        theirs = {name: named[name] for name in _OF_SB3 if name in named}
+    def __init__(self, policy: Any, env: Any, passed_arguments: dict[str, Any], settings: dict[str, Any]) -> None:
+        """Check and store the settings. `passed_arguments` has those of the agent's constructor that are not None."""
+        sb3_arguments = {name: passed_arguments[name] for name in _SB3_ARGUMENTS if name in passed_arguments}
         placeholders: dict[str, Any] = dict.fromkeys(_PLACEHOLDERS, 0)
-        super().__init__(ActorCriticPolicy, None, **placeholders, **theirs, _init_setup_model=False)  # type: ignore[arg-type]
-        ours = {
-            name: value for name, value in named.items() if name in (*Recipe.model_fields, "cg_damping", "cg_max_steps")
+        super().__init__(ActorCriticPolicy, None, **placeholders, **sb3_arguments, _init_setup_model=False)  # type: ignore[arg-type]
+        recipe_arguments = {
+            name: value
+            for name, value in passed_arguments.items()
+            if name in (*Recipe.model_fields, "cg_damping", "cg_max_steps")
         }
         if env is not None:
-            self._start_with(env)
-        self.learner_class = arguments.checked_learner_class(named.get("learner_class"))
-        self.policy_kwargs, of_policy = arguments.split_policy_kwargs(self.policy_kwargs, settings | ours)
-        given: dict[str, Any] = settings | ours | of_policy | ({"gradient": "pathwise"} if self.learner_class else {})
+            self._init_env(env)
+        self.learner_class = arguments.checked_learner_class(passed_arguments.get("learner_class"))
+        self.policy_kwargs, policy_settings = arguments.split_policy_kwargs(
+            self.policy_kwargs, settings | recipe_arguments
+        )
+        given: dict[str, Any] = settings | recipe_arguments | policy_settings
+        if self.learner_class:
+            given["gradient"] = "pathwise"
         require(
             not self.learner_class or settings.get("gradient") != "score",
             "learner_class replaces the off-policy learner, so the gradient cannot be score.",
         )
-        self._given = Recipe.parse(arguments.settings_of(given, self.n_envs if env is not None else 1)).given()
+        self._given = Recipe.parse(arguments.to_settings(given, self.n_envs if env is not None else 1)).given()
         if isinstance(critic_provider := given.get("critic_provider"), Provider):
             self._critic_provider = make_provider(critic_provider, given.get("critic_provider_options"))
             self._given["critic_provider_options"] = (describe(critic_provider) or ("", {}))[1]
         self._policy = policy
-        self._provider = named["provider"]
-        self._chooses_device = named["device"] == "auto"
-        self.planned_steps = planned = named.get("planned_steps")
+        self._provider = passed_arguments["provider"]
+        self._chooses_device = passed_arguments["device"] == "auto"
+        self.planned_steps = planned = passed_arguments.get("planned_steps")
         require(planned is None or planned >= 1, f"planned_steps must be positive, not {planned}.")
         if env is not None:
             require(
                 self.surroundings.has_goals or not settings.get("replay_buffer_class"),
                 "HerReplayBuffer needs achieved_goal and desired_goal in the observation, and compute_reward.",
             )
-        self._own_attributes = {*vars(self), *_MADE_LATER}  # any other is a subclass's or the user's, and is saved
+        self._own_attributes = {*vars(self), *_LATER_ATTRIBUTES}  # any other attribute is the user's, and is saved
 
     @property
     def recipe(self) -> Recipe:
-        """The settings, which `policy_kwargs` override. Each is also an attribute. None follows the run."""
+        """The settings, which `policy_kwargs` override. Each is also an attribute. None means adapted in the run."""
         name, options = describe(self.trainer.natural_step.provider) or (
             self.trainer.recipe.provider,
             self.trainer.recipe.provider_options,
@@ -145,50 +157,50 @@ class Algorithm(OnPolicyAlgorithm):
         return self.trainer.recipe.model_copy(update={"provider": name, "provider_options": options})
 
     def __getattr__(self, name: str) -> Any:
-        own = vars(self)
-        if name not in _SETTINGS or "_given" not in own:
+        """Read a setting of the recipe as an attribute."""
+        attributes = vars(self)
+        if name not in _SETTINGS or "_given" not in attributes:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        if "trainer" not in own:
-            return own["_provider"] if name == "provider" else getattr(Recipe.parse(own["_given"]), name)
+        if "trainer" not in attributes:
+            return attributes["_provider"] if name == "provider" else getattr(Recipe.parse(attributes["_given"]), name)
         trainer = self.trainer
         value = getattr(self.recipe if name == "provider_options" else self.trainer.recipe, name)
-        if name in ("provider", "n_steps"):
-            return trainer.natural_step.provider if name == "provider" else value * trainer.recipe.n_envs // self.n_envs
+        if name == "provider":
+            return trainer.natural_step.provider
+        if name == "n_steps":  # per environment that the user sees
+            return value * trainer.recipe.n_envs // self.n_envs
         if value is not None or (name == "final_gamma" and trainer.recipe.gamma is not None):
             return value
-        usual = rules.defaults(trainer.recipe, trainer.task) | {"log_std_init": trainer.scheduler.first_log_std}
-        return usual.get(name) if name in rules.FOLLOWING_THE_RUN else None
+        defaults = rules.defaults(trainer.recipe, trainer.task) | {"log_std_init": trainer.scheduler.first_log_std}
+        return defaults.get(name) if name in rules.FOLLOWING_THE_RUN else None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in _SETTINGS:
             super().__setattr__(name, value)
         elif "trainer" in vars(self):
             self.change({name: value})
-        elif "_given" in vars(self):  # or else it is SB3's constructor, with its placeholders
-            self._given |= Recipe.parse(arguments.settings_of({name: value}, 1)).given()
+        elif "_given" in vars(self):  # before that, SB3's constructor is setting placeholders, which are dropped
+            self._given |= Recipe.parse(arguments.to_settings({name: value}, 1)).given()
             self._provider = value if name == "provider" else self._provider
 
     def change(self, given: dict[str, Any]) -> None:
         """Replace settings. Another provider starts afresh, with the options that a new agent would give it."""
         trainer = self.trainer
-        changes = arguments.settings_of(given, self.n_envs)
+        changes = arguments.to_settings(given, self.n_envs)
         recipe = trainer.recipe
         provider = given.get("provider", trainer.natural_step.provider)
-        new = {name: value for name, value in changes.items() if value != getattr(recipe, name, None)}
-        rules.require_own(str(recipe.gradient), new, 'For that, make a new agent with gradient="{other}".')
+        differing = {name: value for name, value in changes.items() if value != getattr(recipe, name, None)}
+        rules.require_own(str(recipe.gradient), differing, 'For that, make a new agent with gradient="{other}".')
         if "n_steps" in changes and "n_envs" not in changes and self.n_envs < recipe.n_envs:
-            changes |= arguments.shared_out(changes["n_steps"], recipe.n_envs, min(recipe.n_steps or 1, 128))
+            changes |= arguments.split_samples(changes["n_steps"], recipe.n_envs, min(recipe.n_steps or 1, 128))
         require(self._makes_worlds or changes.get("n_envs", self.n_envs) == self.n_envs, "n_envs is the environment's.")
         if "provider" in changes:
-            fresh = {name: getattr(recipe, name) for name in ("gradient", "preset", "use_sde")} | {
-                "provider": changes["provider"]
-            }
+            base_settings = {name: getattr(recipe, name) for name in ("gradient", "preset", "use_sde")}
+            base_settings["provider"] = changes["provider"]
             options = changes.get("provider_options", {})
-            changes["provider_options"] = (
-                options
-                if isinstance(provider, Provider)
-                else rules.resolve(fresh, trainer.task).provider_options | options
-            )
+            if not isinstance(provider, Provider):
+                options = rules.resolve(base_settings, trainer.task).provider_options | options
+            changes["provider_options"] = options
             trainer.natural_step.use(make_provider(provider, changes["provider_options"]))
         elif "provider_options" in changes:
             changes["provider_options"] = self.recipe.provider_options | changes["provider_options"]
@@ -206,9 +218,10 @@ class Algorithm(OnPolicyAlgorithm):
 
     @policy.setter
     def policy(self, module: Any) -> None:
-        """It may be wrapped, as by `torch.compile`. The update needs second derivatives, and takes what is inside."""
-        network = next(own for own in module.modules() if isinstance(own, ActorCriticPolicy))
-        self._shown_policy, self.trainer.policy = module, dataclasses.replace(self.trainer.policy, network=network)
+        """Accept a wrapped policy, as from `torch.compile`. Updates need second derivatives, and use the inner one."""
+        network = next(child for child in module.modules() if isinstance(child, ActorCriticPolicy))
+        self._shown_policy = module
+        self.trainer.policy = dataclasses.replace(self.trainer.policy, network=network)
 
     @property
     def lr_schedule(self) -> Any:
@@ -228,19 +241,22 @@ class Algorithm(OnPolicyAlgorithm):
         return {"policy": network.state_dict(), "policy.optimizer": network.optimizer.state_dict()}
 
     def _setup_lr_schedule(self) -> None:
-        """A new `learning_rate` already holds."""
+        """Do nothing: assigning `learning_rate` takes effect at once."""
 
     def _setup_model(self) -> None:
-        memory = self._saved_recipe.memory if self._saved_recipe else self._given.get("memory", 0)
+        """Resolve the recipe, and build the policy, the trainer and the rollout buffer."""
+        hidden_size = self._saved_recipe.memory if self._saved_recipe else self._given.get("memory", 0)
         learner_class = self.learner_class or OffPolicyLearner
         blueprint = self._blueprint = dataclasses.replace(
-            Blueprint.of(self._policy, self.policy_kwargs, memory, self.observation_space, self.action_space),
+            Blueprint.of(self._policy, self.policy_kwargs, hidden_size, self.observation_space, self.action_space),
             critic_heads=self._critic_heads or learner_class.auxiliary_heads,
         )
         task = blueprint.task(self.surroundings.has_goals, self.rollout_buffer_class is not None)
         recipe = self._saved_recipe or arguments.resolve(self._given, blueprint, task, self.env)  # type: ignore[arg-type]
         if isinstance(self._provider, Provider):
-            make_provider(self._provider, self._given.get("provider_options"))  # refuses options
+            make_provider(
+                self._provider, self._given.get("provider_options")
+            )  # raises if options come with an instance
             recipe = recipe.model_copy(update={"provider_options": {}})
         require(
             recipe.n_envs * (recipe.n_steps or 0) > recipe.sub_sampling_factor or not recipe.normalize_advantage,
@@ -250,8 +266,10 @@ class Algorithm(OnPolicyAlgorithm):
             self.device = torch.device("cpu")
         vars(self).pop("trainer", None)
         super().set_random_seed(self.seed)
-        first = rules.defaults(recipe, task)["log_std_init"] if recipe.log_std_init is None else recipe.log_std_init
-        policy = blueprint.build(recipe, first, self.device, self._critic_provider)
+        log_std_init = (
+            rules.defaults(recipe, task)["log_std_init"] if recipe.log_std_init is None else recipe.log_std_init
+        )
+        policy = blueprint.build(recipe, log_std_init, self.device, self._critic_provider)
         provider = make_provider(self._provider, recipe.provider_options)
         recipe = recipe.model_copy(
             update={"normalize_observations": policy.normaliser is not None, "memory": policy.state_size}
@@ -264,33 +282,34 @@ class Algorithm(OnPolicyAlgorithm):
             self.rollout_buffer_class, self.rollout_buffer_kwargs, self.trainer, self.n_steps, self.n_envs
         )
         if self.env is not None:
-            self._meet(self.env)
+            self._attach_env(self.env)
 
-    def _start_with(self, env: Any) -> None:
+    def _init_env(self, env: Any) -> None:
+        """Take the spaces and the number of environments from the constructor's `env`."""
         self.env = wrapped = vectorised(env)
         self.observation_space = wrapped.observation_space
         self.action_space = wrapped.action_space
         self.n_envs = wrapped.num_envs
-        raw = wrapped.venv if type(wrapped).__name__ == "VecTransposeImage" and wrapped is not env else wrapped  # type: ignore[attr-defined]
+        untransposed = wrapped.venv if type(wrapped).__name__ == "VecTransposeImage" and wrapped is not env else wrapped  # type: ignore[attr-defined]
         has_goals = has_goal_keys(self.observation_space) and wrapped.has_attr("compute_reward")
-        self.surroundings = Surroundings(raw.observation_space, has_goals=has_goals)
+        self.surroundings = Surroundings(untransposed.observation_space, has_goals=has_goals)
         self._makes_worlds = OwnEnv.behind(wrapped) is not None
 
     def get_env(self) -> VecEnv | None:
-        """For an id this is one environment, whose `set_attr` and `env_method` also reach the batched worlds."""
+        """Return the VecEnv. For an id it is one environment, whose `set_attr` and `env_method` reach the batch too."""
         if self.env is None and self.source is not None:
             self.set_env(OwnEnv(self.source))
             self.trainer.doubt_units(False)
         return self.env
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
-        """As in SB3, and for all that the constructor takes."""
+        """Set the environment as in SB3. It accepts every kind of `env` that the constructor does."""
         wrapped = vectorised(env, self.surroundings.action_repeat)
         recipe = self.trainer.recipe
         require_same_spaces(self, wrapped)
-        if self._makes_worlds and not OwnEnv.behind(wrapped):  # an update keeps its samples
-            shape = {"n_envs": wrapped.num_envs, "n_steps": math.ceil(self.n_steps / wrapped.num_envs)}
-            self.trainer.recipe = recipe.changed(shape)
+        if self._makes_worlds and not OwnEnv.behind(wrapped):  # keep the number of samples per update
+            rollout_shape = {"n_envs": wrapped.num_envs, "n_steps": math.ceil(self.n_steps / wrapped.num_envs)}
+            self.trainer.recipe = recipe.changed(rollout_shape)
         elif self.env is None and not OwnEnv.behind(wrapped):
             self.trainer.recipe = recipe.changed({"n_envs": wrapped.num_envs})
         if self.env is None or self._makes_worlds or OwnEnv.behind(wrapped):
@@ -300,59 +319,66 @@ class Algorithm(OnPolicyAlgorithm):
         )  # as in SB3
         if wrapped is not self.env:
             self.trainer.doubt_units()
-        self._meet(wrapped)
+        self._attach_env(wrapped)
         if force_reset or self.env is not wrapped:
             self._last_obs = None
-        self.env, self._makes_worlds = wrapped, OwnEnv.behind(wrapped) is not None
+        self.env = wrapped
+        self._makes_worlds = OwnEnv.behind(wrapped) is not None
 
-    def _meet(self, env: VecEnv) -> None:
-        """See that the observations are normalised once, by the statistics that the policy has learned with."""
-        around = self.surroundings
-        saved = self.surroundings.outer if self.env is None else vec_normalize.statistics_of(self.env)
-        present = self._vec_normalize_env = unwrap_vec_normalize(env)
-        if saved and present and saved["observations"] is not None and env is not self.env:
-            vec_normalize.hand_statistics(saved, present)
-        elif saved and not present and saved["observations"] is None:
+    def _attach_env(self, env: VecEnv) -> None:
+        """Record `env`'s properties, and have observations normalised once, by the statistics used in training."""
+        surroundings = self.surroundings
+        statistics = self.surroundings.outer if self.env is None else vec_normalize.statistics_of(self.env)
+        wrapper = self._vec_normalize_env = unwrap_vec_normalize(env)
+        if statistics and wrapper and statistics["observations"] is not None and env is not self.env:
+            vec_normalize.restore_statistics(statistics, wrapper)
+        elif statistics and not wrapper and statistics["observations"] is None:
             warnings.warn("This model was trained inside a VecNormalize whose statistics it lacks.", stacklevel=3)
-        elif saved and not present:
-            self.take_statistics(saved)
-        if (own := self.trainer.policy.normaliser) and present and present.norm_obs:
+        elif statistics and not wrapper:
+            self.take_statistics(statistics)
+        if (policy_normaliser := self.trainer.policy.normaliser) and wrapper and wrapper.norm_obs:
             require(
-                not 0 < own.count < math.inf,
+                not 0 < policy_normaliser.count < math.inf,
                 "This policy normalises its observations itself. Give it the environment without a normaliser.",
             )
-            own.load_state_dict(own.pass_through())
+            policy_normaliser.load_state_dict(policy_normaliser.pass_through())
         self.trainer.policy = dataclasses.replace(
-            self.trainer.policy, vec_normalize=vec_normalize.Outer(env).normaliser
+            self.trainer.policy, vec_normalize=vec_normalize.OuterWrappers(env).normaliser
         )
         self.bypass_normalisers(env)
-        around.action_repeat = action_repeat_of(env)
-        around.is_masked |= has_masks(env, self.trainer.policy.parts)
-        described: dict[str, Any] = env.unwrapped.metadata
-        if "curvrl_robot" in described:  # the vector's own copy misses what set_attr has changed
-            described = env.get_attr("metadata", 0)[0]
-        around.outer, around.actions, around.robot = None, action_map(env), described.get("curvrl_robot")
-        if behind := OwnEnv.behind(env):
-            behind.seed(self.trainer.entropy)
+        surroundings.action_repeat = action_repeat_of(env)
+        surroundings.is_masked |= has_masks(env, self.trainer.policy.parts)
+        metadata: dict[str, Any] = env.unwrapped.metadata
+        if "curvrl_robot" in metadata:  # the VecEnv's copy of the metadata misses changes made by set_attr
+            metadata = env.get_attr("metadata", 0)[0]
+        surroundings.outer = None
+        surroundings.actions = action_map(env)
+        surroundings.robot = metadata.get("curvrl_robot")
+        if own_env := OwnEnv.behind(env):
+            own_env.seed(self.trainer.entropy)
 
     def bypass_normalisers(self, env: VecEnv) -> None:
-        """Turn off those of Gymnasium's normalising wrappers whose work the agent does."""
-        own = self.trainer.policy.normaliser
-        bypass_normalisers(env, own is not None and bool(own.count.isfinite()), self.trainer.recipe.normalize)
+        """Turn off Gymnasium's normalising wrappers where the agent does the same normalisation."""
+        policy_normaliser = self.trainer.policy.normaliser
+        bypass_normalisers(
+            env,
+            policy_normaliser is not None and bool(policy_normaliser.count.isfinite()),
+            self.trainer.recipe.normalize,
+        )
 
     def take_statistics(self, saved: dict[str, Any]) -> None:
-        """Move those of the VecNormalize that it was trained in into the policy, which then takes raw observations."""
+        """Move a VecNormalize's `saved` statistics into the policy, which then takes raw observations."""
         trainer = self.trainer
         if saved["observations"] != {}:
-            own = vec_normalize.as_normaliser(saved, trainer.policy)
+            converted = vec_normalize.as_normaliser(saved, trainer.policy)
             require(
                 saved["frames"] == 1, "This model was trained in a VecFrameStack around a VecNormalize, and needs both."
             )
             if trainer.policy.normaliser is None:
                 normaliser.attach(trainer.policy.network)
-            trainer.policy.network.load_state_dict(normaliser.in_policy(own.state_dict()), strict=False)
+            trainer.policy.network.load_state_dict(normaliser.in_policy(converted.state_dict()), strict=False)
             trainer.policy = dataclasses.replace(trainer.policy, vec_normalize=None)
-        if saved["returns"] and not trainer.recipe.normalize:  # its values are of rewards that were scaled
+        if saved["returns"] and not trainer.recipe.normalize:  # the critic was fitted to scaled rewards
             trainer.learner.multiply_reward_unit(math.sqrt(saved["returns"][1]))
         trainer.recipe = trainer.recipe.model_copy(
             update={"normalize_observations": trainer.policy.normaliser is not None, "normalize": True}
@@ -365,22 +391,30 @@ class Algorithm(OnPolicyAlgorithm):
             self.trainer.entropy = seed
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the agent has learned and counted, as tensors and plain values."""
-        around = dict(vars(self.surroundings))
-        if around["actions"] and "space" in around["actions"]:
-            around["actions"] = around["actions"] | {"space": encode_space(around["actions"]["space"])}
+        """Return the agent's weights, statistics and counters, as tensors and plain values."""
+        surroundings = dict(vars(self.surroundings))
+        if surroundings["actions"] and "space" in surroundings["actions"]:
+            surroundings["actions"] = surroundings["actions"] | {
+                "space": encode_space(surroundings["actions"]["space"])
+            }
         return self.trainer.state_dict() | {
             "steps": self.num_timesteps,
             "replayed": self.trainer.buffer.total if self.trainer.buffer.size else 0,
-            "spaces": [encode_space(around.pop("raw_space")), encode_space(self.action_space)],
-            "surroundings": around | ({} if self.env is None else {"outer": vec_normalize.statistics_of(self.env)}),
-            "episodes": [{key: own[key] for key in _OF_EPISODES if key in own} for own in self.ep_info_buffer or ()],
+            "spaces": [encode_space(surroundings.pop("raw_space")), encode_space(self.action_space)],
+            "surroundings": surroundings
+            | ({} if self.env is None else {"outer": vec_normalize.statistics_of(self.env)}),
+            "episodes": [
+                {key: episode[key] for key in _SAVED_EPISODE_KEYS if key in episode}
+                for episode in self.ep_info_buffer or ()
+            ],
             "successes": list(self.ep_success_buffer or ()),
         }
 
     def _load_state(self, state: dict[str, Any]) -> None:
         self.trainer.load_state_dict(state)
-        self.num_timesteps, self._n_updates, self._last_obs = int(state["steps"]), self.trainer.updates, None
+        self.num_timesteps = int(state["steps"])
+        self._n_updates = self.trainer.updates
+        self._last_obs = None
         self.ep_info_buffer = deque(state["episodes"], self._stats_window_size)
         self.ep_success_buffer = deque(state["successes"], self._stats_window_size)
         if self.num_timesteps and self.seed is not None:

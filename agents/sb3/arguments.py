@@ -1,4 +1,4 @@
-"""From what the user gives, and the environment, to a trainer."""
+"""Turns the constructor's arguments and the environment into a resolved `Recipe`."""
 
 import math
 import sys
@@ -17,8 +17,9 @@ from curvrl.errors import require, require_choice
 from curvrl.providers import Provider
 from curvrl.providers.registry import describe
 
-_SHORTEST_SHARE = 128  # steps of a world in one update
-_OF_HER = {
+_MIN_STEPS_PER_ENV = 128  # the fewest steps per environment in one update, when the agent splits `n_steps`
+#: HerReplayBuffer's arguments, and the setting that each becomes. None is for one that is accepted but sets nothing.
+_HER_ARGUMENTS = {
     "n_sampled_goal": "relabelled_goals",
     "goal_selection_strategy": None,
     "copy_info_dict": None,
@@ -27,7 +28,7 @@ _OF_HER = {
 
 
 #: Arguments of SB3's other algorithms that have no meaning here, and what to write instead.
-_INSTEAD = {
+_UNSUPPORTED = {
     "clip_range": "target_kl bounds each step",
     "clip_range_vf": "leave it out",
     "n_epochs": "n_critic_updates sets the critic's epochs, and effort the actor's steps",
@@ -49,33 +50,36 @@ _INSTEAD = {
     "optimize_memory_usage": "leave it out: each observation is stored once",
 }
 #: Arguments of SAC's and TD3's policies that an actor-critic policy lacks.
-_OF_OFF_POLICIES = {"clip_mean": "leave it out", "n_quantiles": "leave it out"}
+_UNSUPPORTED_POLICY_KWARGS = {"clip_mean": "leave it out", "n_quantiles": "leave it out"}
 
 
-def checked_learner_class(kind: Any) -> type[OffPolicyLearner] | None:
-    is_learner = isinstance(kind, type) and issubclass(kind, OffPolicyLearner)
+def checked_learner_class(learner_class: Any) -> type[OffPolicyLearner] | None:
+    is_learner = isinstance(learner_class, type) and issubclass(learner_class, OffPolicyLearner)
     require(
-        kind is None or is_learner, "learner_class must be a subclass of curvrl.agents.algorithms.OffPolicyLearner."
+        learner_class is None or is_learner,
+        "learner_class must be a subclass of curvrl.agents.algorithms.OffPolicyLearner.",
     )
-    return kind
+    return learner_class
 
 
 def split_policy_kwargs(
     policy_kwargs: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arguments of the policy's class, and the settings that SAC takes among them."""
+    """Split `policy_kwargs` into the arguments of the policy's class, and the settings that SAC passes there."""
     remaining = dict(policy_kwargs)
-    _refuse({f"policy_kwargs' {name}": advice for name, advice in _OF_OFF_POLICIES.items() if name in remaining})
+    _refuse(
+        {f"policy_kwargs' {name}": advice for name, advice in _UNSUPPORTED_POLICY_KWARGS.items() if name in remaining}
+    )
     moved: dict[str, Any] = {name: remaining.pop(name) for name in ("n_critics", "use_sde") if name in remaining}
     for name in moved:
         require(settings.get(name) is None, f"{name} is given twice, also in policy_kwargs.")
     return remaining, moved
 
 
-def settings_of(arguments: Mapping[str, Any], n_envs: int) -> dict[str, Any]:
-    """SB3's spellings as the recipe's. `n_envs` is the number of environments that the user sees."""
+def to_settings(arguments: Mapping[str, Any], n_envs: int) -> dict[str, Any]:
+    """Translate SB3's arguments into the recipe's settings. `n_envs` is the number of environments the user sees."""
     settings = dict(arguments)
-    _take_other_algorithms_arguments(settings, n_envs)
+    _translate_other_algorithms_arguments(settings, n_envs)
     options = dict(settings.get("provider_options") or {})
     for short, name in (("cg_damping", "damping"), ("cg_max_steps", "max_steps")):
         if (value := settings.pop(short, None)) is not None:
@@ -86,23 +90,27 @@ def settings_of(arguments: Mapping[str, Any], n_envs: int) -> dict[str, Any]:
             settings[name] = provider_name(settings[name])
     if "buffer_size" in settings:
         settings["replay_size"] = settings.pop("buffer_size")
-    if (kind := settings.pop("replay_buffer_class", None)) is not None:
+    if (buffer_class := settings.pop("replay_buffer_class", None)) is not None:
         require(
-            getattr(kind, "__name__", kind) == "HerReplayBuffer", "replay_buffer_class can only be HerReplayBuffer."
+            getattr(buffer_class, "__name__", buffer_class) == "HerReplayBuffer",
+            "replay_buffer_class can only be HerReplayBuffer.",
         )
         for name, value in (settings.pop("replay_buffer_kwargs", None) or {}).items():
-            require_choice("entry of replay_buffer_kwargs", name, _OF_HER)
-            is_known = name != "goal_selection_strategy" or str(getattr(value, "name", value)).lower() == "future"
-            require(is_known, 'Goals are drawn from later in the episode, so goal_selection_strategy must be "future".')
-            settings |= {_OF_HER[name]: value} if _OF_HER[name] else {}  # type: ignore[dict-item]
+            require_choice("entry of replay_buffer_kwargs", name, _HER_ARGUMENTS)
+            is_supported = name != "goal_selection_strategy" or str(getattr(value, "name", value)).lower() == "future"
+            require(
+                is_supported, 'Goals are drawn from later in the episode, so goal_selection_strategy must be "future".'
+            )
+            if setting := _HER_ARGUMENTS[name]:
+                settings[setting] = value
         settings.setdefault("gradient", "pathwise")
     return settings
 
 
-def _take_other_algorithms_arguments(settings: dict[str, Any], n_envs: int) -> None:
-    """Honour those of SAC, DQN and PPO that have a meaning here, and refuse all others in one message."""
-    unused = {name: settings.pop(name) for name in _INSTEAD if name in settings}
-    refused = {name: _INSTEAD[name] for name, value in unused.items() if value is not None and value is not False}
+def _translate_other_algorithms_arguments(settings: dict[str, Any], n_envs: int) -> None:
+    """Translate in place the arguments of SAC, DQN and PPO that apply here, and refuse all others in one message."""
+    unused = {name: settings.pop(name) for name in _UNSUPPORTED if name in settings}
+    refused = {name: _UNSUPPORTED[name] for name, value in unused.items() if value is not None and value is not False}
     for name in ("ent_coef", "target_entropy"):  # the off-policy learner always adapts the entropy's coefficient
         if isinstance(value := settings.get(name), str) and value.startswith("auto"):
             del settings[name]
@@ -127,6 +135,7 @@ def _refuse(advice: Mapping[str, str]) -> None:
 
 
 def provider_name(provider: Any) -> str:
+    """Return the registered name of a provider, or `module:Class` for an instance that has none."""
     require(
         isinstance(provider, str | Provider),
         f"A provider is a name, 'module:Class' or an instance of curvrl.providers.Provider, not {provider!r}.",
@@ -137,35 +146,43 @@ def provider_name(provider: Any) -> str:
 
 
 def resolve(given: dict[str, Any], blueprint: Blueprint, task: rules.Task, env: VecEnv) -> Recipe:
+    """Complete the `given` settings from the policy, the task and the environment with its wrappers."""
     chosen = given | blueprint.overrides(given)
-    if (
-        "preset" not in given
-        and given.get("gradient") != "pathwise"
-        and (named := env.unwrapped.metadata.get("curvrl_preset"))
-    ):
-        chosen = {"preset": named, "gradient": "score"} | chosen
-    chosen["gradient"], sentence = rules.choose_gradient(chosen, task)
-    if sentence:
-        print(sentence, file=sys.stderr)
+    may_use_env_preset = "preset" not in given and given.get("gradient") != "pathwise"
+    if may_use_env_preset and (preset := env.unwrapped.metadata.get("curvrl_preset")):
+        chosen = {"preset": preset, "gradient": "score"} | chosen
+    chosen["gradient"], explanation = rules.choose_gradient(chosen, task)
+    if explanation:
+        print(explanation, file=sys.stderr)
     if OwnEnv.behind(env) is None:
         n_envs = chosen.setdefault("n_envs", env.num_envs)
         require(n_envs == env.num_envs, f"n_envs is {n_envs}, but the environment has {env.num_envs}. Leave it out.")
-    elif "n_steps" in given and "n_envs" not in given:  # as for the one environment that SB3 would make
-        usual = rules.resolve(chosen | {"n_steps": None}, task)
-        chosen |= shared_out(given["n_steps"], usual.n_envs, min(usual.n_steps or 1, _SHORTEST_SHARE))
+    elif "n_steps" in given and "n_envs" not in given:  # n_steps is the total, since SB3 would make one environment
+        default_recipe = rules.resolve(chosen | {"n_steps": None}, task)
+        chosen |= split_samples(
+            given["n_steps"], default_recipe.n_envs, min(default_recipe.n_steps or 1, _MIN_STEPS_PER_ENV)
+        )
     values = dict(rules.resolve(chosen, task))
     if values["normalize_observations"] is None and ("normalize" in given or not values["normalize"]):
         values["normalize_observations"] = values["normalize"]
-    outer = unwrap_vec_normalize(env)
+    vec_normalize = unwrap_vec_normalize(env)
     bypassed = bypass_normalisers(env)
-    values |= {"normalize_observations": True} if "observations" in bypassed else {}
-    values |= {"normalize": True} if "rewards" in bypassed else {}
-    values |= {"normalize_observations": False} if outer and outer.norm_obs else {}
-    values |= {"normalize": False} if outer and outer.norm_reward else {}
+    if "observations" in bypassed:
+        values["normalize_observations"] = True
+    if "rewards" in bypassed:
+        values["normalize"] = True
+    if vec_normalize and vec_normalize.norm_obs:
+        values["normalize_observations"] = False
+    if vec_normalize and vec_normalize.norm_reward:
+        values["normalize"] = False
     return Recipe.parse(values | blueprint.overrides(given))
 
 
-def shared_out(samples: int, most: int, shortest: int = _SHORTEST_SHARE) -> dict[str, int]:
-    """Among as many worlds as take an equal share of an update's samples that is long enough for its returns."""
-    count = max(count for count in range(1, max(min(most, samples // shortest), 1) + 1) if samples % count == 0)
-    return {"n_envs": count, "n_steps": math.ceil(samples / count)}
+def split_samples(samples: int, max_envs: int, min_steps: int = _MIN_STEPS_PER_ENV) -> dict[str, int]:
+    """Split an update's samples evenly among as many environments as possible, up to `max_envs`.
+
+    Each gets at least `min_steps` steps where there are that many, so that its rollout is long enough for its returns.
+    """
+    upper_bound = max(min(max_envs, samples // min_steps), 1)
+    n_envs = max(count for count in range(1, upper_bound + 1) if samples % count == 0)
+    return {"n_envs": n_envs, "n_steps": math.ceil(samples / n_envs)}

@@ -1,4 +1,4 @@
-"""What an agent logs."""
+"""The metrics that an agent writes to SB3's logger."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,16 +11,17 @@ from curvrl.agents.natural_step.steps import Outcome
 from curvrl.agents.trainer import Trainer
 from curvrl.envs.pool.rollout import STAGGERED
 
-#: The entries of an episode's record that hold named numbers, and the folder of their tags.
-NAMED = {"info": "info", "terms": "reward"}
+#: The entries of an episode's record that are dicts of numbers, and the prefix of their log tags.
+EPISODE_TAG_PREFIXES = {"info": "info", "terms": "reward"}
 
 
-def note_episodes(agent: OnPolicyAlgorithm, endings: Iterable[dict[str, Any]]) -> None:
+def record_episodes(agent: OnPolicyAlgorithm, endings: Iterable[dict[str, Any]]) -> None:
+    """Add finished episodes to SB3's episode and success buffers. Early resets are left out."""
     episodes = agent.ep_info_buffer
     successes = agent.ep_success_buffer
     assert episodes is not None and successes is not None
     for info in (info for info in endings if STAGGERED not in info):
-        # Many environments speak of success only when there is one, so from the first on, silence is a failure.
+        # Many environments set `is_success` only on success. Once one has, an episode without it counts as a failure.
         if info.get("is_success") is not None and not successes:
             successes.extend([False] * len(episodes))
         if info.get("is_success") is not None or (successes and ("episode" in info or not episodes)):
@@ -29,11 +30,12 @@ def note_episodes(agent: OnPolicyAlgorithm, endings: Iterable[dict[str, Any]]) -
             episodes.append(info["episode"])
 
 
-def note_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) -> None:
+def record_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) -> None:
+    """Record the metrics of one update."""
     logger = agent.logger
     schedule = trainer.schedule()
     limit = trainer.scheduler.limit
-    numbers = {
+    metrics = {
         "train/is_line_search_success": float(bool(outcome.kl or outcome.gain)),
         "train/kl_divergence_loss": outcome.kl,
         "train/target_kl": schedule.kl_bound,
@@ -45,18 +47,19 @@ def note_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) ->
     }
     if schedule.recipe.gradient == "pathwise":
         samples = trainer.steps[1] - trainer.steps[0]
-        numbers["train/update_ratio"] = schedule.actor_steps * schedule.critic_steps / max(samples, 1)
+        metrics["train/update_ratio"] = schedule.actor_steps * schedule.critic_steps / max(samples, 1)
         if not trainer.task.n_continuous:
-            numbers["rollout/exploration_rate"] = schedule.epsilon
-        numbers["train/actor_is_waiting"] = float(trainer.is_waiting or schedule.steps < schedule.actor_starts)
+            metrics["rollout/exploration_rate"] = schedule.epsilon
+        metrics["train/actor_is_waiting"] = float(trainer.is_waiting or schedule.steps < schedule.actor_starts)
     elif trainer.scheduler.is_inherited:
-        numbers["train/actor_is_waiting"] = float(trainer.is_waiting)
+        metrics["train/actor_is_waiting"] = float(trainer.is_waiting)
     if (log_std := getattr(trainer.policy.network, "log_std", None)) is not None:
-        numbers["train/std"] = float(log_std.detach().exp().mean())
+        metrics["train/std"] = float(log_std.detach().exp().mean())
     if schedule.recipe.cost_limit is not None:
-        numbers |= {"train/cost_limit": schedule.recipe.cost_limit, "train/cost_multiplier": schedule.cost_multiplier}
-        numbers |= {"rollout/ep_cost_mean": limit.episode_cost} if limit.episodes else {}
-    for tag, value in (numbers | outcome.stats).items():
+        metrics |= {"train/cost_limit": schedule.recipe.cost_limit, "train/cost_multiplier": schedule.cost_multiplier}
+        if limit.episodes:
+            metrics["rollout/ep_cost_mean"] = limit.episode_cost
+    for tag, value in (metrics | outcome.stats).items():
         logger.record(tag, value)
     logger.record("train/n_updates", trainer.updates, exclude="tensorboard")
     logger.record("train/skip_reason", outcome.refusal)
@@ -64,25 +67,26 @@ def note_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) ->
         del logger.name_to_value["train/skip_reason"], logger.name_to_excluded["train/skip_reason"]
 
 
-def note_choices(agent: OnPolicyAlgorithm, sentences: dict[str, str]) -> None:
+def record_choices(agent: OnPolicyAlgorithm, sentences: dict[str, str]) -> None:
+    """Record the sentences that explain automatic choices, and print them if the agent is verbose."""
     for topic, sentence in sentences.items():
-        agent.logger.record(f"choice/{topic}", sentence, exclude=("stdout", "log"))  # their table would cut it short
+        agent.logger.record(f"choice/{topic}", sentence, exclude=("stdout", "log"))  # their tables truncate text
         if agent.verbose >= 1:
             print(sentence)
 
 
 def dump(agent: OnPolicyAlgorithm, iteration: int) -> None:
-    """The update's values stay in the logger, where SB3's callbacks read them during the next rollout."""
+    """Write the logs. The `train/` values stay in the logger, where SB3's callbacks read them in the next rollout."""
     logger = agent.logger
-    reported = defaultdict(list)
+    values_by_tag = defaultdict(list)
     for episode in agent.ep_info_buffer or ():
-        for entry in NAMED.keys() & episode.keys():
+        for entry in EPISODE_TAG_PREFIXES.keys() & episode.keys():
             for key, value in episode[entry].items():
-                reported[f"{NAMED[entry]}/{key}"].append(value)
-    for tag, values in reported.items():
+                values_by_tag[f"{EPISODE_TAG_PREFIXES[entry]}/{key}"].append(value)
+    for tag, values in values_by_tag.items():
         logger.record(tag, float(np.mean(values)))
-    kept = {tag: value for tag, value in logger.name_to_value.items() if tag.startswith("train/")}
+    train_metrics = {tag: value for tag, value in logger.name_to_value.items() if tag.startswith("train/")}
     excluded = dict(logger.name_to_excluded)
     agent.dump_logs(iteration)
-    for tag, value in kept.items():
+    for tag, value in train_metrics.items():
         logger.record(tag, value, excluded.get(tag))

@@ -1,4 +1,4 @@
-"""What an agent shows as its environment where it is given an id, or one that SB3 cannot hold."""
+"""The VecEnv that an agent exposes when it is given an id, or an environment that SB3's DummyVecEnv cannot hold."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -22,7 +22,7 @@ from curvrl.envs.worlds.batches import number, row, stack
 
 
 class OneEnv(DummyVecEnv):
-    """SB3's for one environment, whose observations may be nested to any depth."""
+    """A DummyVecEnv of one environment, whose observations may be nested to any depth."""
 
     def __init__(self, env: gym.Env) -> None:
         check_spaces(env.observation_space, env.action_space)
@@ -41,10 +41,11 @@ class OneEnv(DummyVecEnv):
 
 
 class OwnEnv(OneEnv):
-    """One environment, as SB3 makes from an id, with batched worlds behind it that follow its settings.
+    """The single environment that SB3 would make from an id, in front of the batch of environments that trains.
 
     Attributes:
-        is_learning: meanwhile `get_attr` reads the first of the worlds, since this one stands still.
+        count: the number of environments in the batch, which `set_attr` and `env_method` also reach.
+        is_learning: true during `learn`. The single environment is idle then, so `get_attr` reads the batch's first.
     """
 
     def __init__(self, source: Source) -> None:
@@ -57,15 +58,17 @@ class OwnEnv(OneEnv):
 
     @staticmethod
     def behind(env: VecEnv | None) -> "OwnEnv | None":
-        """None for the user's environment, and for ours under the user's wrappers."""
+        """Return the `OwnEnv` that `env` is. None for the user's environment, or ours under the user's wrappers."""
         inner = env.venv if type(env) is VecTransposeImage else env
         return inner if isinstance(inner, OwnEnv) else None
 
     @cached_property
     def worlds(self) -> VecEnv:
+        """The batch of environments, which is made on first use."""
         return vectorised(self.source.worlds(self.count, self._world_seed))
 
     def share(self, count: int) -> None:
+        """Set the number of environments in the batch. A batch of another size is closed."""
         if count != self.count:
             self.count = count
             self._close_worlds()
@@ -77,8 +80,8 @@ class OwnEnv(OneEnv):
         return super().seed(seed)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        is_of_worlds = self.is_learning and self.count > 1 and attr_name not in vars(self.envs[0])
-        return self.worlds.get_attr(attr_name, 0) if is_of_worlds else super().get_attr(attr_name, indices)
+        reads_batch = self.is_learning and self.count > 1 and attr_name not in vars(self.envs[0])
+        return self.worlds.get_attr(attr_name, 0) if reads_batch else super().get_attr(attr_name, indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         self.envs[0].set_wrapper_attr(attr_name, value)
@@ -94,7 +97,7 @@ class OwnEnv(OneEnv):
         return super().env_method(method_name, *args, indices=indices, **kwargs)
 
     def monitor(self, rollout: Rollout) -> None:
-        """Add the worlds' episodes to those of this environment's Monitor."""
+        """Add the batch's finished episodes to the single environment's Monitor."""
         monitor: Any = unwrap_wrapper(self.envs[0], Monitor)
         monitor.total_steps += rollout.rewards.size
         for episode in (info["episode"] for _, _, info in rollout.endings if "episode" in info):
@@ -110,12 +113,12 @@ class OwnEnv(OneEnv):
         self._close_worlds()
 
     def _close_worlds(self) -> None:
-        if worlds := vars(self).pop("worlds", None):
-            worlds.close()
+        if batch := vars(self).pop("worlds", None):
+            batch.close()
 
 
 class Conforming(gym.Wrapper):
-    """Names an observation or reward that does not fit, where SB3's Monitor and DummyVecEnv would stumble over it."""
+    """Raises a clear error for a malformed observation or reward, before SB3's Monitor or DummyVecEnv fails on it."""
 
     def reset(self, **arguments: Any) -> Any:
         observation, info = self.env.reset(**arguments)
@@ -140,6 +143,7 @@ class TerminalMask(gym.Wrapper):
 
 
 def monitored(env: gym.Env) -> gym.Env:
+    """Wrap `env` in a Monitor, and in `TerminalMask` if it has action masks, unless it is wrapped so already."""
     env = env if is_wrapped(env, Monitor) else Monitor(Conforming(env))
     return TerminalMask(env) if env.has_wrapper_attr("action_masks") and not is_wrapped(env, TerminalMask) else env
 
@@ -149,25 +153,28 @@ def action_repeat_of(env: VecEnv) -> int:
 
 
 def vectorised(env: Any, action_repeat: int = 1) -> VecEnv:
-    """Whatever the user gave, as a VecEnv whose spaces we support, with its images turned as SB3 turns them.
+    """Return the user's `env` as a VecEnv with supported spaces, with its images transposed as SB3 does.
 
-    The environment of an id holds each action for `action_repeat` steps.
+    An environment made from an id holds each action for `action_repeat` steps.
     """
-    env = (
-        OwnEnv(Source.parse({"env": env, "action_repeat": action_repeat})) if isinstance(env, str) else as_vec_env(env)
-    )
+    if isinstance(env, str):
+        env = OwnEnv(Source.parse({"env": env, "action_repeat": action_repeat}))
+    else:
+        env = as_vec_env(env)
     check_spaces(env.observation_space, env.action_space)
-    found = leaves(env.observation_space)
-    is_flat = not isinstance(env.observation_space, gym.spaces.Tuple) and all(len(path) < 2 for path, _ in found)
+    space_leaves = leaves(env.observation_space)
+    is_flat = not isinstance(env.observation_space, gym.spaces.Tuple) and all(len(path) < 2 for path, _ in space_leaves)
     if not isinstance(env, VecEnv):
         single = monitored(env)
         env = DummyVecEnv([lambda: single]) if is_flat else OneEnv(single)
-    is_turned = any(is_image_space(part) and channels_first(part) is not part for _, part in found)
-    return VecTransposeImage(env) if is_flat and is_turned and not is_vecenv_wrapped(env, VecTransposeImage) else env
+    needs_transpose = any(is_image_space(part) and channels_first(part) is not part for _, part in space_leaves)
+    return (
+        VecTransposeImage(env) if is_flat and needs_transpose and not is_vecenv_wrapped(env, VecTransposeImage) else env
+    )
 
 
-def asker(env: VecEnv) -> Callable[..., Any]:
-    """What calls a method of one world, in this process where there is one."""
+def env_method_caller(env: VecEnv) -> Callable[..., Any]:
+    """Return a function that calls a method of one environment, in this process if an environment lives here."""
     if isinstance(inner := env.unwrapped, DummyVecEnv):
         return lambda name, *arguments: inner.envs[0].get_wrapper_attr(name)(*arguments)
     return lambda name, *arguments: env.env_method(

@@ -1,4 +1,4 @@
-"""The user's `VecMonitor` and `VecNormalize`, which are told of steps that the worlds beneath them have made."""
+"""Keeps the user's `VecMonitor` and `VecNormalize` up to date, while rollouts step the environment beneath them."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -16,11 +16,15 @@ from curvrl.envs.pool.rollout import STAGGERED, Rollout
 from curvrl.envs.worlds.batches import each
 from curvrl.errors import require
 
-_NEUTRAL = (VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder, vec_env.VecTransposeImage)
+#: Wrappers that may lie around a VecNormalize without making its statistics unusable for the policy.
+_NEUTRAL_WRAPPERS = (VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder, vec_env.VecTransposeImage)
 
 
-class Outer:
-    """The outermost of them, whose statistics thus stand still during a rollout, and the `inner` environment."""
+class OuterWrappers:
+    """The outermost VecMonitors and VecNormalize of an environment, and the `inner` VecEnv that they wrap.
+
+    Rollouts step `inner` directly, so the VecNormalize's statistics stay fixed during a rollout.
+    """
 
     def __init__(self, env: Any) -> None:
         self.monitors: list[VecMonitor] = []
@@ -34,88 +38,94 @@ class Outer:
         self.inner: VecEnv = env
 
     def monitor(self, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
-        """Play one raw step to each VecMonitor, which counts and writes its episodes as usual, and adds to `infos`."""
-        for layer in self.monitors:
-            given_up = np.array([STAGGERED in info for info in infos])
-            inner = layer.venv
-            layer.venv = SimpleNamespace(step_wait=lambda own=(None, rewards, dones & ~given_up, infos): own)  # type: ignore[assignment]
+        """Replay one raw step to each VecMonitor, which counts and writes episodes as usual, and adds to `infos`."""
+        for monitor in self.monitors:
+            is_early_reset = np.array([STAGGERED in info for info in infos])
+            inner = monitor.venv
+            step_result = (None, rewards, dones & ~is_early_reset, infos)
+            monitor.venv = SimpleNamespace(step_wait=lambda result=step_result: result)  # type: ignore[assignment]
             try:
-                for info, counted in zip(infos, layer.step_wait()[3], strict=True):
-                    info.update(counted)
+                for info, monitored_info in zip(infos, monitor.step_wait()[3], strict=True):
+                    info.update(monitored_info)
             finally:
-                layer.venv = inner
-            layer.episode_returns[given_up] = layer.episode_lengths[given_up] = 0
+                monitor.venv = inner
+            monitor.episode_returns[is_early_reset] = monitor.episode_lengths[is_early_reset] = 0
 
     def monitor_all(self, rollout: Rollout) -> None:
-        endings = {(step, world): info for step, world, info in rollout.endings}
+        """Replay every step of a rollout to the VecMonitors."""
+        endings = {(step, env_index): info for step, env_index, info in rollout.endings}
         for step, dones in enumerate(rollout.dones if self.monitors else ()):
-            self.monitor(rollout.rewards[step], dones, [endings.get((step, world), {}) for world in range(len(dones))])
+            self.monitor(
+                rollout.rewards[step], dones, [endings.get((step, env_index), {}) for env_index in range(len(dones))]
+            )
 
-    def catch_up(self, arrivals: Any, rewards: np.ndarray, dones: np.ndarray) -> None:
-        """Let the VecNormalize take in a rollout's outcomes."""
-        if (outer := self.normaliser) is None:
+    def update_statistics(self, next_obs: Any, rewards: np.ndarray, dones: np.ndarray) -> None:
+        """Update the VecNormalize from a rollout. Every array has the leading shape (n_steps, n_envs)."""
+        if (wrapper := self.normaliser) is None:
             return
-        outer.old_obs = each(lambda part: part[-1], arrivals)
-        outer.old_reward = rewards[-1]
-        if outer.training:
-            sums = rewards.astype(float)
-            sums[0] += outer.gamma * outer.returns
-            traced(sums[::-1], outer.gamma * ~dones[-2::-1])
-            outer.returns = sums[-1] * ~dones[-1]
-            outer.ret_rms.update(sums.ravel())
-        self.observe(each(np.concatenate, arrivals))
+        wrapper.old_obs = each(lambda part: part[-1], next_obs)
+        wrapper.old_reward = rewards[-1]
+        if wrapper.training:
+            returns = rewards.astype(float)
+            returns[0] += wrapper.gamma * wrapper.returns
+            traced(returns[::-1], wrapper.gamma * ~dones[-2::-1])
+            wrapper.returns = returns[-1] * ~dones[-1]
+            wrapper.ret_rms.update(returns.ravel())
+        self.observe(each(np.concatenate, next_obs))
 
     def observe(self, batch: Any) -> None:
-        for key, kept in _running(self.normaliser).items() if self.normaliser and self.normaliser.training else ():
-            kept.update((batch if key is None else batch[key]).astype(float))
+        """Update the VecNormalize's observation statistics from a batch of raw observations, if it is training."""
+        if self.normaliser and self.normaliser.training:
+            for key, rms in _obs_statistics(self.normaliser).items():
+                rms.update((batch if key is None else batch[key]).astype(float))
 
 
 def statistics_of(env: Any) -> dict[str, Any] | None:
-    """Those of a VecNormalize anywhere in `env`, as plain values.
+    """Return the statistics of a VecNormalize anywhere in `env` as plain values, or None if there is none.
 
-    `frames` is how many of its observations the policy sees at once, or the wrapper that keeps us from knowing.
+    `frames` is the number of its observations that the policy sees at once, or the name of a wrapper that hides this.
     """
-    if (outer := unwrap_vec_normalize(env)) is None:
+    if (wrapper := unwrap_vec_normalize(env)) is None:
         return None
     frames: int | str = 1
-    while env is not outer:
-        if isinstance(env, vec_env.VecFrameStack) and frames == 1 and len(outer.observation_space.shape or ()) == 1:
+    while env is not wrapper:
+        if isinstance(env, vec_env.VecFrameStack) and frames == 1 and len(wrapper.observation_space.shape or ()) == 1:
             frames = env.stacked_obs.n_stack
-        elif type(env) not in _NEUTRAL:
+        elif type(env) not in _NEUTRAL_WRAPPERS:
             frames = type(env).__name__
         env = env.venv
-    running = {key: [own.mean, own.var, own.count] for key, own in _running(outer).items()}
-    returns = [float(outer.ret_rms.mean), float(outer.ret_rms.var), outer.ret_rms.count]
+    running = {key: [rms.mean, rms.var, rms.count] for key, rms in _obs_statistics(wrapper).items()}
+    returns = [float(wrapper.ret_rms.mean), float(wrapper.ret_rms.var), wrapper.ret_rms.count]
     return {
         "observations": running,
         "returns": returns,
-        "clip": outer.clip_obs,
-        "epsilon": outer.epsilon,
+        "clip": wrapper.clip_obs,
+        "epsilon": wrapper.epsilon,
         "frames": frames,
     }
 
 
-def hand_statistics(saved: dict[str, Any], outer: VecNormalize) -> None:
-    """Give them to a VecNormalize that has none of its own yet. A reset or two does not count."""
-    running = _running(outer)
-    if outer.ret_rms.count >= 1 or any(own.count > 10 * outer.num_envs for own in running.values()):
+def restore_statistics(saved: dict[str, Any], wrapper: VecNormalize) -> None:
+    """Copy `saved` statistics into a VecNormalize that has none yet. Those from a few resets do not count."""
+    running = _obs_statistics(wrapper)
+    if wrapper.ret_rms.count >= 1 or any(rms.count > 10 * wrapper.num_envs for rms in running.values()):
         return
     require(
-        {key: own.mean.size for key, own in running.items()}
-        == {key: np.size(own[0]) for key, own in saved["observations"].items()},
+        {key: rms.mean.size for key, rms in running.items()}
+        == {key: np.size(moments[0]) for key, moments in saved["observations"].items()},
         "This VecNormalize does not normalise the same observations as the one that the model was trained in.",
     )
-    for key, own in running.items():
-        mean, var, own.count = saved["observations"][key]
-        own.mean, own.var = (np.array(values).reshape(own.mean.shape) for values in (mean, var))
+    for key, rms in running.items():
+        mean, var, rms.count = saved["observations"][key]
+        rms.mean, rms.var = (np.array(values).reshape(rms.mean.shape) for values in (mean, var))
     if saved["returns"]:
-        outer.ret_rms.mean, outer.ret_rms.var, outer.ret_rms.count = saved["returns"]
-    outer.clip_obs = saved["clip"]
-    outer.epsilon = saved["epsilon"]
+        wrapper.ret_rms.mean, wrapper.ret_rms.var, wrapper.ret_rms.count = saved["returns"]
+    wrapper.clip_obs = saved["clip"]
+    wrapper.epsilon = saved["epsilon"]
 
 
 def as_normaliser(saved: dict[str, Any], policy: Policy) -> Normaliser:
-    """One of ours that does to the policy's observations what the VecNormalize did."""
+    """Build a `Normaliser` that transforms the policy's observations as the `saved` VecNormalize did."""
     require(
         saved["observations"] is not None,
         "This model was trained inside a VecNormalize whose statistics it lacks. This adds them: "
@@ -126,21 +136,26 @@ def as_normaliser(saved: dict[str, Any], policy: Policy) -> Normaliser:
     require(
         isinstance(frames, int), f"The statistics of a VecNormalize beneath a {frames} cannot be put in the policy."
     )
-    own = Normaliser(space).to(policy.network.device)
+    converted = Normaliser(space).to(policy.network.device)
     columns = []
-    is_whole = True
+    covers_all_boxes = True
     for (path, _), (key, part) in zip(policy.encoder.leaves, keyed(space), strict=True):
-        kept = saved["observations"].get(path[0] if path else None)
-        is_whole &= kept is not None or not isinstance(part, spaces.Box)
-        if key in own.sizes:
-            mean, var = (kept[0], kept[1] + saved["epsilon"]) if kept else (0, 1)
-            columns.append([np.resize(values, own.sizes[key]) for values in (mean, var)])
-    counts = [kept[2] for kept in saved["observations"].values()]
-    count = counts[0] if len(counts) == len(own.sizes) else np.inf  # or else the others would begin to move
+        moments = saved["observations"].get(path[0] if path else None)
+        covers_all_boxes &= moments is not None or not isinstance(part, spaces.Box)
+        if key in converted.sizes:
+            mean, var = (moments[0], moments[1] + saved["epsilon"]) if moments else (0, 1)
+            columns.append([np.resize(values, converted.sizes[key]) for values in (mean, var)])
+    counts = [moments[2] for moments in saved["observations"].values()]
+    count = (
+        counts[0] if len(counts) == len(converted.sizes) else np.inf
+    )  # inf freezes them, so unnormalised parts stay so
     mean, var = np.hstack(columns)
-    own.load_state_dict(normaliser.statistics(mean, var, count, saved["clip"] if is_whole else np.inf))
-    return own
+    converted.load_state_dict(normaliser.statistics(mean, var, count, saved["clip"] if covers_all_boxes else np.inf))
+    return converted
 
 
-def _running(outer: VecNormalize) -> dict[Any, Any]:
-    return {} if not outer.norm_obs else outer.obs_rms if isinstance(outer.obs_rms, dict) else {None: outer.obs_rms}
+def _obs_statistics(wrapper: VecNormalize) -> dict[Any, Any]:
+    """Return the running statistics by observation key. The key is None if the observation is not a dict."""
+    if not wrapper.norm_obs:
+        return {}
+    return wrapper.obs_rms if isinstance(wrapper.obs_rms, dict) else {None: wrapper.obs_rms}
