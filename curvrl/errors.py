@@ -1,4 +1,4 @@
-"""Errors that the user can mend, which the commands print without a traceback."""
+"""Errors that the user can fix. The commands print them without a traceback."""
 
 import difflib
 import importlib
@@ -17,12 +17,13 @@ class TrainingError(RuntimeError):
 
 
 def require(condition: object, message: str) -> None:
+    """Raise `UserError(message)` unless `condition` is true."""
     if not condition:
         raise UserError(message)
 
 
 def explain(error: BaseException) -> str:
-    """A message that is never empty. Errors other than ours are named by their class."""
+    """Format an error as a message that is never empty. Errors other than curvrl's include their class name."""
     name = type(error).__name__
     text = str(error).strip()
     if isinstance(error, OSError) and error.filename and error.strerror:
@@ -35,9 +36,9 @@ def explain(error: BaseException) -> str:
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UserError:
     """An error that lists the valid names nearest to `name`."""
     by_lower_case = {choice.lower(): choice for choice in valid}
-    typed = str(name).lower()
-    nearest = [choice for choice in by_lower_case if typed and typed in choice][:3]
-    nearest += difflib.get_close_matches(typed, by_lower_case, n=3, cutoff=0.5)
+    query = str(name).lower()
+    nearest = [choice for choice in by_lower_case if query and query in choice][:3]
+    nearest += difflib.get_close_matches(query, by_lower_case, n=3, cutoff=0.5)
     if nearest:
         hint = "Nearest: " + ", ".join([by_lower_case[choice] for choice in dict.fromkeys(nearest)][:4])
     else:
@@ -47,6 +48,7 @@ def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UserError:
 
 
 def require_choice(kind: str, name: object, valid: Iterable[str]) -> None:
+    """Raise a `UserError` that suggests the nearest names unless `name` is in `valid`."""
     choices = list(valid)
     if name not in choices:
         raise unknown_name(kind, name, choices)
@@ -61,6 +63,7 @@ def require_keywords(kind: str, names: Iterable[str], function: Callable[..., An
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or raise a `UserError` that names the pip extra to install."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

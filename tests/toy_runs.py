@@ -19,7 +19,7 @@ def true_return(settings):
 
 
 def run(job, should_stop, workers):
-    """Each start is listed in starts.txt. With KILL_IN set, the process dies in the middle of that folder's run."""
+    """A fake `run_here` that lists each start in starts.txt. If KILL_IN names the job's folder, it dies midway."""
     settings = DEFAULTS | job.settings
     total = job.settings["steps"]
     with Path("starts.txt").open("a") as starts:

@@ -22,22 +22,23 @@ _COMMANDS = {
     "compare": "turn runs into curves and a table with error bars",
     "task": "supervised learning, matrix completion and the papers' small studies",
 }
-#: With a path that names a file where a folder is needed, or the reverse.
-_MISTAKES = (UserError, FileExistsError, IsADirectoryError, NotADirectoryError)
+#: These exit with status 2. The OS errors come from a path that names a file where a folder is needed, or the reverse.
+_USAGE_ERRORS = (UserError, FileExistsError, IsADirectoryError, NotADirectoryError)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 2 for a mistake in what was asked, 1 for a failure."""
+    """Run a command and return its exit status: 2 for a usage error, 1 for a failure, 130 for an interruption."""
     sys.path.append(str(Path.cwd()))  # for the user's module:Class
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the terminal lacks
-    gc.set_threshold(50_000)  # importing torch makes a million lasting objects, which the default walks many times
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have characters that the terminal cannot encode
+    # Importing torch creates a million long-lived objects, which the default threshold would scan many times.
+    gc.set_threshold(50_000)
     try:
         name, rest = choose("curvrl", "command", _COMMANDS, sys.argv[1:] if arguments is None else arguments)
         return importlib.import_module(f"curvrl.cli.{name}").run(rest)
     except (UserError, OSError, TrainingError) as error:
         print(f"error: {explain(error)}", file=sys.stderr)
-        return 2 if isinstance(error, _MISTAKES) else 1
+        return 2 if isinstance(error, _USAGE_ERRORS) else 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

@@ -1,4 +1,7 @@
-"""Results go to standard output and everything else to standard error, with no markup read into text."""
+"""Terminal output for the commands.
+
+Results go to standard output and everything else to standard error. Text is never interpreted as rich markup.
+"""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,16 +28,16 @@ def progress_bar() -> Progress:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], caption: str = "") -> Table:
-    shown = Table(caption=Text(caption) if caption else None, box=None, pad_edge=False)
+    rich_table = Table(caption=Text(caption) if caption else None, box=None, pad_edge=False)
     for name in header:
-        shown.add_column(Text(name), overflow="fold")
+        rich_table.add_column(Text(name), overflow="fold")
     for row in rows:
-        shown.add_row(*(Text(format_cell(cell)) for cell in row))
-    return shown
+        rich_table.add_row(*(Text(format_cell(cell)) for cell in row))
+    return rich_table
 
 
 def wide_console() -> Console:
-    """Standard output, where a file or a pipe gets rows that are not folded."""
+    """Return a console on standard output that is wide enough not to wrap rows when it is a file or a pipe."""
     return Console(width=None if sys.stdout.isatty() else 240)
 
 

@@ -1,4 +1,4 @@
-"""Measure a saved policy's raw returns, with its most likely actions."""
+"""Measure a saved policy's raw returns, with its deterministic actions."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -49,8 +49,10 @@ def run(arguments: Sequence[str]) -> int:
 
         agent, saved = open_model(request.path)
         source = _environment(saved, request, agent.surroundings.action_repeat)
-        for mode in ["rgb_array"] * bool(video) + ["human"] * request.watch:
-            evaluation.require_render_mode(source, mode)
+        if video:
+            evaluation.require_render_mode(source, "rgb_array")
+        if request.watch:
+            evaluation.require_render_mode(source, "human")
         result = evaluation.evaluate(agent, source, request.episodes, request.seed)
         if video:
             evaluation.record_video(agent, source, request.episodes, request.seed, video)
@@ -61,12 +63,14 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _environment(saved: Source | None, request: _Request, action_repeat: int) -> Source:
-    typed = request.model_dump(include={"env", "env_options", "wrappers"}, exclude_unset=True, exclude_none=True)
+    """Return the environment to evaluate in: the saved one with the flags applied, or the one that --env names."""
+    overrides = request.model_dump(include={"env", "env_options", "wrappers"}, exclude_unset=True, exclude_none=True)
     require(saved or request.env, f"{request.path} does not name its environment. Give it with --env.")
-    return saved.with_typed(typed) if saved else Source.parse(typed | {"action_repeat": action_repeat})
+    return saved.with_typed(overrides) if saved else Source.parse(overrides | {"action_repeat": action_repeat})
 
 
 def summary(result: Mapping[str, float]) -> str:
+    """Format an evaluation result as one line."""
     text = f"Return over {result['episodes']} episodes: {result['mean_return']:.1f} ± {result['std_return']:.1f}"
     if "mean_cost" in result:
         verdict = "within" if result["mean_cost"] <= result["cost_limit"] else "which does not meet"

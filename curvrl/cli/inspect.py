@@ -42,25 +42,31 @@ def run(arguments: Sequence[str]) -> int:
         with atomic_write(picture) as file:
             file.write(data)
     report = inspect_robot(robot)
-    print(json.dumps(report) if request.as_json else _text(robot.path.name, report))
+    print(json.dumps(report) if request.as_json else _format_report(robot.path.name, report))
     return 0
 
 
-def _text(name: str, report: dict[str, Any]) -> str:
+def _format_report(name: str, report: dict[str, Any]) -> str:
     base = f"the {'free' if report['base_is_free'] else 'attached'} base {report['base']!r}"
     parts = [
         f"{name}: a mass of {report['mass']:.5g} kg, {base}, and {report['actions']} actions, in {report['engine']}."
     ]
     numbers = ("torque", "speed", "damping", "friction")
-    joints = [[own["name"], own["kind"], *own["limits"], *(own[key] for key in numbers)] for own in report["joints"]]
-    actuators = [[own["name"], *own["range"], ", ".join(own["joints"])] for own in report["actuators"]]
+    joints = [
+        [joint["name"], joint["kind"], *joint["limits"], *(joint[key] for key in numbers)] for joint in report["joints"]
+    ]
+    actuators = [
+        [actuator["name"], *actuator["range"], ", ".join(actuator["joints"])] for actuator in report["actuators"]
+    ]
     headers = ["driven joint", "kind", "lowest", "highest", *numbers], ["actuator", "lowest", "highest", "joints"]
     for header, rows in zip(headers, (joints, actuators), strict=True):
         if rows:
-            parts.append(markdown(header, [[_cell(own) for own in row] for row in rows]).rstrip())
-    lines = [f"problem: {own}" for own in report["problems"]] or ["Nothing looks wrong."]
-    return "\n\n".join([*parts, "\n".join(lines + [f"note: {own}" for own in report["notes"]])])
+            parts.append(markdown(header, [[_format_cell(value) for value in row] for row in rows]).rstrip())
+    lines = [f"problem: {problem}" for problem in report["problems"]] or ["Nothing looks wrong."]
+    return "\n\n".join([*parts, "\n".join(lines + [f"note: {note}" for note in report["notes"]])])
 
 
-def _cell(value: str | float | None) -> str:
-    return "none" if value is None else value if isinstance(value, str) else f"{value:.4g}"
+def _format_cell(value: str | float | None) -> str:
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else f"{value:.4g}"

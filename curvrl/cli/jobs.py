@@ -1,4 +1,4 @@
-"""What `sweep` and `tune` share: where their runs are carried out, and the table that follows them."""
+"""Code shared by `sweep` and `tune`: running jobs locally or on Ray, and the live progress table."""
 
 import signal
 import sys
@@ -20,7 +20,7 @@ from curvrl.runs.sweep.cluster import connected, run_on_cluster
 from curvrl.runs.sweep.grid import Job, Runner, run_all
 from curvrl.runs.sweep.job import run_here
 
-_ROWS = 20
+_MAX_ROWS = 20
 _STATES = ("running", "failed", "waiting", "done", "skipped", "pruned")
 
 
@@ -37,12 +37,15 @@ class Batch(Settings):
 
 @contextmanager
 def machines(batch: Batch, runs: int) -> Iterator[tuple[Runner, Callable[[Sequence[Job], Runner, int], None]]]:
-    """What carries out one job, and what sees a list of them through. SIGTERM acts as Ctrl-C meanwhile."""
+    """Set up local or Ray execution, and yield a runner for one job and a function that runs a list of jobs.
 
-    def see_through(jobs: Sequence[Job], runner: Runner, most: int) -> None:
-        at_once = min(batch.jobs or cores, most)
+    Inside the context, SIGTERM acts as Ctrl-C.
+    """
+
+    def run_jobs(jobs: Sequence[Job], runner: Runner, max_parallel: int) -> None:
+        at_once = min(batch.jobs or cores, max_parallel)
         with Live(console=wide_console(), auto_refresh=False) as live:
-            run_all(jobs, runner, at_once, lambda: live.update(_progress(jobs, batch.out), refresh=True))
+            run_all(jobs, runner, at_once, lambda: live.update(_progress_table(jobs, batch.out), refresh=True))
         if not live.console.is_terminal:
             print()  # Live ends its last line only on a terminal
         for job in jobs:
@@ -56,12 +59,14 @@ def machines(batch: Batch, runs: int) -> Iterator[tuple[Runner, Callable[[Sequen
             runner = run_on_cluster
         else:
             cores = usable_cores()
-            runner = partial(run_here, workers=max(cores // min(batch.jobs or cores, runs), 1))
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        yield runner, see_through
+            parallel_runs = min(batch.jobs or cores, runs)
+            runner = partial(run_here, workers=max(cores // parallel_runs, 1))
+        previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGTERM, previous_handler)
+        yield runner, run_jobs
 
 
-def _progress(jobs: Sequence[Job], out: Path) -> Table:
+def _progress_table(jobs: Sequence[Job], out: Path) -> Table:
     rows = [
         (
             job.folder.relative_to(out),
@@ -69,7 +74,7 @@ def _progress(jobs: Sequence[Job], out: Path) -> Table:
             f"{job.status.steps:,}",
             "" if job.status.training_return is None else f"{job.status.training_return:.1f}",
         )
-        for job in sorted(jobs, key=lambda job: _STATES.index(job.state))[:_ROWS]
+        for job in sorted(jobs, key=lambda job: _STATES.index(job.state))[:_MAX_ROWS]
     ]
     counts = ", ".join(f"{count} {state}" for state, count in Counter(job.state for job in jobs).items())
     return table(("run", "state", "steps", "return"), rows, counts)

@@ -31,14 +31,14 @@ def run(arguments: Sequence[str]) -> int:
     batch = Batch.parse({name: given.pop(name) for name in Batch.model_fields if name in given})
     axes = {name: given.pop(f"{name}s") for name in _AXES if f"{name}s" in given}
     grid = parse_pairs(given.pop("grid", ()), lists=True)
-    twice = sorted(grid.keys() & {*axes, *given, *flat_settings(given)})
-    require(not twice, f"Give {', '.join(twice)} either in --grid or by its own flag, not both.")
+    given_twice = sorted(grid.keys() & {*axes, *given, *flat_settings(given)})
+    require(not given_twice, f"Give {', '.join(given_twice)} either in --grid or by its own flag, not both.")
     fixed = new_settings(batch.config, given, axes | grid)
     require("env" in {*axes, *grid, *fixed}, "Name the environments with --envs.")
     jobs = plan(fixed, axes | grid, batch.out)
 
-    with machines(batch, len(jobs)) as (runner, see_through):
-        see_through(jobs, runner, len(jobs))
+    with machines(batch, len(jobs)) as (runner, run_jobs):
+        run_jobs(jobs, runner, len(jobs))
     if rows := ranking(jobs):
         wide_console().print("", table(RANKING, rows))
         print(f"For curves and error bars: curvrl compare {batch.out} --out {batch.out}-report")

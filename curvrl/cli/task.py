@@ -1,4 +1,4 @@
-"""The tasks: each gets flags from its settings, a progress bar, and a folder for its table, plots and events."""
+"""The `task` command. Each task gets flags from its settings class, a progress bar and an output folder."""
 
 import json
 import pkgutil
@@ -28,11 +28,11 @@ _TASKS = {
 def run(arguments: Sequence[str]) -> int:
     name, arguments = choose("curvrl task", "task", {name: text for name, (_, text) in _TASKS.items()}, arguments)
     task = pkgutil.resolve_name(f"curvrl.tasks.{_TASKS[name][0]}")
-    kind = get_type_hints(task)["settings"]
-    parser = Parser(f"curvrl task {name}", kind.__doc__)
-    parser.add_settings(kind, positional="file")
+    settings_class = get_type_hints(task)["settings"]
+    parser = Parser(f"curvrl task {name}", settings_class.__doc__)
+    parser.add_settings(settings_class, positional="file")
     parser.add_argument(
-        "--log-dir" if "out" in kind.model_fields else "--out",
+        "--log-dir" if "out" in settings_class.model_fields else "--out",
         dest="folder",
         type=Path,
         metavar="DIR",
@@ -43,18 +43,18 @@ def run(arguments: Sequence[str]) -> int:
     as_json = given.pop("json", False)
     folder = given.pop("folder", None) or unused_folder(Path("runs/tasks", name))
     require(not folder.is_file() and not any(folder.glob("*")), f"{folder} is in use. Choose another folder.")
-    settings = kind.parse(given)
+    settings = settings_class.parse(given)
 
     with stdout_kept_clean(), ExitStack() as stack:
         bar = progress_bar()
 
         def progress(done: int, total: int) -> None:
-            if not bar.tasks:  # only now, so that a mistake's message stands alone
+            if not bar.tasks:  # start the bar late, so that an early error message is printed without it
                 stack.enter_context(bar).add_task(name)
             bar.update(bar.task_ids[0], completed=done, total=total)
 
         report = task(settings, folder, progress)
-    is_taken = (folder / "table.csv").exists()  # by the user's own --out
+    is_taken = (folder / "table.csv").exists()  # the user's --out may have written a file of this name
     write_csv(folder / ("summary.csv" if is_taken else "table.csv"), [report.header, *report.rows])
     if as_json:
         rows = [dict(zip(report.header, row, strict=True)) for row in report.rows]

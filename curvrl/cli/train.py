@@ -22,22 +22,25 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_argument("--resume", type=Path, metavar="DIR", help="Go on with a run, to its total or to --steps.")
     parser.add_settings(TrainConfig)
     given = parser.read(arguments)
-    folder, file, resumed = (given.pop(name, None) for name in ("out", "config", "resume"))
-    require(not (resumed and (folder or file)), "--resume takes neither --out nor --config: the run keeps its own.")
-    if not resumed:
-        config = TrainConfig.parse(new_settings(file, given))
+    folder, config_file, resume_folder = (given.pop(name, None) for name in ("out", "config", "resume"))
+    require(
+        not (resume_folder and (folder or config_file)),
+        "--resume takes neither --out nor --config: the run keeps its own.",
+    )
+    if not resume_folder:
+        config = TrainConfig.parse(new_settings(config_file, given))
         name = file_name(f"{config.algo}_{config.provider}")
         folder = folder or unused_folder(Path("runs", file_name(config.env), name, f"seed{config.seed}"))
 
     from curvrl.runs.run import training
 
-    folder = resumed or folder
-    train = partial(training.resume, folder, given) if resumed else partial(training.start, config, folder)
+    folder = resume_folder or folder
+    train = partial(training.resume, folder, given) if resume_folder else partial(training.start, config, folder)
     with ExitStack() as stack:
         bar = progress_bar()
 
         def report(status: Status) -> None:
-            if not bar.tasks:  # only now, so that a mistake's message stands alone
+            if not bar.tasks:  # start the bar late, so that an early error message is printed without it
                 print(f"Training in {folder}. For curves: tensorboard --logdir {folder}", flush=True)
                 stack.enter_context(bar).add_task("", total=status.total)
             bar.update(bar.task_ids[0], completed=min(status.steps, status.total), description=_progress_text(status))

@@ -43,29 +43,34 @@ def run(arguments: Sequence[str]) -> int:
     space = checked(read_settings(request.space), start) if request.space else None
     pinned = list(flat_settings(given))
     out = request.out
-    twice = sorted((space or {}).keys() & pinned)
-    require(not twice, f"Give {', '.join(twice)} either in --space or by its own flag, not both.")
+    given_twice = sorted((space or {}).keys() & pinned)
+    require(not given_twice, f"Give {', '.join(given_twice)} either in --space or by its own flag, not both.")
     import_extra("optuna", "tune")
 
     from curvrl.runs.compare.scores import with_interval
-    from curvrl.runs.sweep import tuning  # slow to load, and so not for --help
+    from curvrl.runs.sweep import tuning  # slow to import, so --help must not load it
     from curvrl.runs.sweep.search import RECORD, Search, most_at_once
 
     at_once = min(request.jobs or most_at_once(request.trials), request.trials)
-    with machines(request, at_once) as (runner, see_through):
-        record = tuning.open_record(start, pinned, space, out, runner)  # first, so that a mistake leaves no folder
+    with machines(request, at_once) as (runner, run_jobs):
+        # Open the record before taking the lock, which creates the folder, so that a mistake leaves no folder.
+        record = tuning.open_record(start, pinned, space, out, runner)
         with locked(out):
             if (out / RECORD).exists():
-                record = tuning.open_record(start, pinned, space, out, runner)  # as it is now that it is ours
-            begun = max(record.draws, default=0) + 1
-            require(begun <= request.trials, f"{out} already has {begun} trials. Give --trials {begun} or more.")
+                # Read it again: another process may have changed it before this one held the lock.
+                record = tuning.open_record(start, pinned, space, out, runner)
+            trials_started = max(record.draws, default=0) + 1
+            require(
+                trials_started <= request.trials,
+                f"{out} already has {trials_started} trials. Give --trials {trials_started} or more.",
+            )
             record.write(out)
             print(f"Searching {_describe(record.space)}.", flush=True)
             search = Search(record, start, request.trials, out, runner)
-            see_through(search.jobs, search.run, at_once)
+            run_jobs(search.jobs, search.run, at_once)
             finals = tuning.finals(search, request.finalists, request.final_seeds, out)
-            jobs = [job for own in finals.values() for job in own]
-            see_through(jobs, runner, len(jobs))
+            jobs = [job for finalist_jobs in finals.values() for job in finalist_jobs]
+            run_jobs(jobs, runner, len(jobs))
             rows = tuning.conclude(record, finals, out)
 
     lines = [

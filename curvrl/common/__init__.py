@@ -1,1 +1,1 @@
-"""Plumbing that several folders share: files, processes, settings, tables and events."""
+"""Utilities shared by several packages: files, processes, settings, tables and TensorBoard events."""

@@ -1,4 +1,4 @@
-"""Where tensors live."""
+"""Choosing the torch device."""
 
 import torch
 
@@ -6,7 +6,7 @@ from curvrl.errors import require
 
 
 def choose_device(name: str, gains_from_gpu: bool) -> torch.device:
-    """`auto` takes a GPU only for a network large enough to gain from one."""
+    """Resolve a device name. `auto` picks a GPU only for a network that is large enough to gain from one."""
     if name == "auto":
         return torch.device("cuda" if gains_from_gpu and torch.cuda.is_available() else "cpu")
     device = torch.device(name)

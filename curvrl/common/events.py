@@ -1,4 +1,4 @@
-"""TensorBoard event files: written without a buffer, checked and read in full, and cut back when a run resumes."""
+"""TensorBoard event files: unbuffered writing, complete checksummed reading, and truncation when a run resumes."""
 
 import json
 import re
@@ -18,9 +18,9 @@ from curvrl.common.records import record, sound_records
 
 EVENT_FILES = "*tfevents*"
 OWN_EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d{6})\.curvrl")
-SECONDS_TAG = "time/seconds"  # of training alone, where wall times would count the pause before a resume
-# Once a file of ours is closed, its first record states its size, so even a cut between two records shows.
-_SIZE = "curvrl, {:015d} bytes"
+SECONDS_TAG = "time/seconds"  # training time only; wall times would include the pause before a resume
+# Once a curvrl file is closed, its first record states the file's size, so truncation between two records is detected.
+_SIZE_TEMPLATE = "curvrl, {:015d} bytes"
 _STATED_SIZE = re.compile(rb"curvrl, (\d{15}) bytes")
 
 #: An event's step and wall time, and its values by their tags.
@@ -28,14 +28,16 @@ Scalars = tuple[int, float, dict[str, float]]
 
 
 class EventWriter:
-    """Writes a new file, which sorts after the folder's earlier ones."""
+    """Writes events to a new file whose name sorts after the folder's earlier event files."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        numbers = [int(own[1]) for path in folder.iterdir() if (own := OWN_EVENT_FILE.fullmatch(path.name))]
+        numbers = [int(match[1]) for path in folder.iterdir() if (match := OWN_EVENT_FILE.fullmatch(path.name))]
         self._path = folder / f"events.out.tfevents.{max(numbers, default=-1) + 1:06d}.curvrl"
         self._file = self._path.open("xb")
-        self._first = self._write(file_version="brain.Event:2", source_metadata={"writer": _SIZE.format(0)})
+        self._first_payload = self._write(
+            file_version="brain.Event:2", source_metadata={"writer": _SIZE_TEMPLATE.format(0)}
+        )
 
     def add(self, step: int, values: Mapping[str, float | str]) -> None:
         summary = Summary()
@@ -48,29 +50,30 @@ class EventWriter:
         self._write(step=step, summary=summary)
 
     def add_settings(self, settings: Mapping[str, Any]) -> None:
-        """Show these in the HParams tab."""
-        shown = {
+        """Log the settings for TensorBoard's HParams tab."""
+        hparams = {
             name: value if isinstance(value, str | int | float) else json.dumps(value, default=str, skipkeys=True)
             for name, value in settings.items()
         }
-        self._write(summary=Summary.FromString(hparams_pb(shown).SerializeToString()))
+        self._write(summary=Summary.FromString(hparams_pb(hparams).SerializeToString()))
 
     def close(self) -> None:
         if not self._file.closed:
-            with self._naming_the_file(), self._file:
+            with self._errors_with_path(), self._file:
                 size = self._file.tell()
                 self._file.seek(0)
-                self._file.write(_with_size(self._first, size))
+                self._file.write(_with_size(self._first_payload, size))
 
     def _write(self, **fields: Any) -> bytes:
         payload = Event(wall_time=time.time(), **fields).SerializeToString()
-        with self._naming_the_file():
+        with self._errors_with_path():
             self._file.write(record(payload))
             self._file.flush()
         return payload
 
     @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
+    def _errors_with_path(self) -> Iterator[None]:
+        """Re-raise any `OSError` with the event file's path."""
         try:
             yield
         except OSError as error:
@@ -82,77 +85,81 @@ def event_files(folder: Path) -> list[Path]:
 
 
 def read_scalars(folder: Path, tag: str, *companions: str) -> Iterator[Scalars]:
-    """The step, wall time and values of each sound event that has `tag`, with the `companions` logged in it."""
+    """Yield the step, wall time and values of each intact event that has `tag`, with any `companions` in it."""
     for path in event_files(folder):
         yield from scalars(read_events(path, [tag], []), tag, *companions)
 
 
 def read_events(path: Path, tags: Collection[str], notes: list[str]) -> list[Any]:
-    """The sound events that mention any of `tags`. Damage adds to `notes`.
+    """Return the intact events that mention any of `tags`, and append a note to `notes` for any damage.
 
-    TensorBoard's own reader parses every record, samples the result and stops at damage. This one does none of those.
+    TensorBoard's reader parses every record, subsamples the result and stops at damage. This one does none of those.
     """
     data = path.read_bytes()
-    wanted = re.compile("|".join(map(re.escape, tags)).encode())
+    tag_pattern = re.compile("|".join(map(re.escape, tags)).encode())
     events = []
-    reached = 0
+    last_end = 0
     gaps = 0
-    size = 0
+    stated_size = 0
     for start, end, payload in sound_records(data):
-        gaps += start > reached
+        if start > last_end:
+            gaps += 1
         if start == 0 and (stated := _STATED_SIZE.search(payload)):
-            size = int(stated[1])
-        reached = end
-        if wanted.search(payload):
+            stated_size = int(stated[1])
+        last_end = end
+        if tag_pattern.search(payload):
             events.append(Event.FromString(payload))
     if gaps:
         notes.append(f"{path} is damaged in {gaps} {'places' if gaps > 1 else 'place'}. The points there are left out.")
-    if not reached:
+    if not last_end:
         notes.append(f"{path} holds no readable event, and is left out.")
-    elif reached < max(len(data), size):
+    elif last_end < max(len(data), stated_size):
         notes.append(f"{path} is cut off or damaged at its end. The points there are left out.")
     return events
 
 
 def scalars(events: list[Any], tag: str, *companions: str) -> Iterator[Scalars]:
+    """Yield the step, wall time and values of each event that has `tag`, with any `companions` in it."""
     wanted = {tag, *companions}
     for event in events:
         values = {
             value.tag: number
             for value in event.summary.value
-            if value.tag in wanted and (number := _number(value)) is not None
+            if value.tag in wanted and (number := _scalar_value(value)) is not None
         }
         if tag in values:
             yield event.step, event.wall_time, values
 
 
 def discard_after(folder: Path, step: int) -> None:
-    """Remove from our own files what was logged past `step`, and a last record that was cut off."""
+    """Remove everything logged after `step`, and an incomplete last record, from curvrl's event files."""
     for path in event_files(folder):
         if not OWN_EVENT_FILE.fullmatch(path.name):
             continue
         data = path.read_bytes()
-        keep = 0
-        first = b""
+        bytes_to_keep = 0
+        first_payload = b""
         for start, end, payload in sound_records(data):
             event = Event.FromString(payload)
             if event.HasField("summary") and event.step > step:
-                keep = start
+                bytes_to_keep = start
                 break
-            keep = end
-            first = payload if start == 0 else first
-        if keep < len(data):
-            opening = _with_size(first, keep) if first else b""
-            with atomic_write(path) as file:  # a new file, so that a link's other names keep the old one
-                file.write(opening + data[len(opening) : keep])
+            bytes_to_keep = end
+            if start == 0:
+                first_payload = payload
+        if bytes_to_keep < len(data):
+            first_record = _with_size(first_payload, bytes_to_keep) if first_payload else b""
+            with atomic_write(path) as file:  # writes a new file, so hard links to the old one keep their contents
+                file.write(first_record + data[len(first_record) : bytes_to_keep])
 
 
 def _with_size(first_payload: bytes, size: int) -> bytes:
-    return record(_STATED_SIZE.sub(_SIZE.format(size).encode(), first_payload))
+    """Return the file's first record, with the file size that it states set to `size`."""
+    return record(_STATED_SIZE.sub(_SIZE_TEMPLATE.format(size).encode(), first_payload))
 
 
-def _number(value: Any) -> float | None:
-    """None for a text, an image or a histogram."""
+def _scalar_value(value: Any) -> float | None:
+    """Return a summary value as a float, or None for a text, an image or a histogram."""
     if value.HasField("tensor"):
         array = make_ndarray(value.tensor)
         return float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else None

@@ -1,4 +1,4 @@
-"""Settings through JSON and through comparisons, with the types of their keys and values kept."""
+"""JSON serialisation and comparison of settings that preserve the types of keys and values."""
 
 import json
 from collections.abc import Mapping
@@ -9,20 +9,20 @@ _DICT = "!dict"
 
 
 def dumps(value: Any, indent: int | None = None) -> str:
-    """Plain JSON, except that a tuple, and a dictionary with a key that is no text, are marked."""
-    return json.dumps(_marked(value), indent=indent)
+    """Serialise as JSON. Tuples, and dictionaries with non-string keys, are tagged so that `loads` restores them."""
+    return json.dumps(_encode(value), indent=indent)
 
 
 def loads(text: str | bytes) -> Any:
-    """Raises ValueError for whatever `dumps` cannot have written."""
+    """Invert `dumps`. Raises ValueError for any text that `dumps` cannot have written."""
     try:
-        return json.loads(text, object_hook=_unmarked)
+        return json.loads(text, object_hook=_decode)
     except (TypeError, RecursionError) as error:
         raise ValueError(str(error)) from error
 
 
 def spelled(value: Any) -> str:
-    """Equal for equal settings: unlike `==`, it tells 1 from True, and takes NaN for NaN."""
+    """Return a canonical string for comparing settings. Unlike `==`, it tells 1 from True and equates NaNs."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(sorted(f"{spelled(key)}: {spelled(item)}" for key, item in value.items())) + "}"
     if isinstance(value, list | tuple):
@@ -31,21 +31,22 @@ def spelled(value: Any) -> str:
 
 
 def differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """Return the sorted names whose values differ, including those that only one mapping has."""
     return sorted(name for name in {*before, *after} if spelled(before.get(name, ...)) != spelled(after.get(name, ...)))
 
 
-def _marked(value: Any) -> Any:
+def _encode(value: Any) -> Any:
     if isinstance(value, dict):
         if all(isinstance(key, str) and key not in (_TUPLE, _DICT) for key in value):
-            return {key: _marked(item) for key, item in value.items()}
-        return {_DICT: [[_marked(key), _marked(item)] for key, item in value.items()]}
+            return {key: _encode(item) for key, item in value.items()}
+        return {_DICT: [[_encode(key), _encode(item)] for key, item in value.items()]}
     if isinstance(value, list | tuple):
-        items = [_marked(item) for item in value]
+        items = [_encode(item) for item in value]
         return items if isinstance(value, list) else {_TUPLE: items}
     return value
 
 
-def _unmarked(node: dict[str, Any]) -> Any:
+def _decode(node: dict[str, Any]) -> Any:
     if _TUPLE in node:
         return tuple(node[_TUPLE])
     return dict(node[_DICT]) if _DICT in node else node

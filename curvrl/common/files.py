@@ -1,4 +1,4 @@
-"""Reading users' text files, and naming and writing ours safely."""
+"""Reading users' text files, choosing safe file names, and writing files atomically."""
 
 import errno
 import itertools
@@ -15,7 +15,7 @@ import charset_normalizer
 from curvrl.errors import UserError, require
 
 PARTIAL_SUFFIX = ".partial"
-_PAUSES = [0.01 * 2**attempt for attempt in range(9)]  # five seconds in all
+_RETRY_DELAYS = [0.01 * 2**attempt for attempt in range(9)]  # five seconds in all
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
@@ -28,10 +28,11 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def read_encoded(path: Path, max_bytes: int, encoding: str | None = None) -> tuple[str, str]:
-    """A file's text, and the name of the encoding in which it was read."""
+    """Return a file's text and the name of the encoding in which it was read."""
     require(path.is_file(), f"There is no file {path}.")
     require(path.stat().st_size <= max_bytes, f"{path} is larger than the limit of {max_bytes / 1e6:,.0f} MB.")
-    # Tables are not prose, so the sample for judging that is cut to nothing: an encoding that fits every byte wins.
+    # charset_normalizer scores how much a sample looks like prose, which tables do not. The sample is therefore
+    # reduced to one byte, so that any encoding that decodes the whole file is accepted.
     text = charset_normalizer.from_path(
         path,
         cp_isolation=[encoding] if encoding else _ENCODINGS,
@@ -47,14 +48,17 @@ def read_encoded(path: Path, max_bytes: int, encoding: str | None = None) -> tup
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write so that a kill or a full disk leaves the previous version of the file intact. A failure names `path`."""
+    """Open `path` for writing so that a kill or a full disk leaves its previous version intact.
+
+    The data goes to a temporary file that replaces `path` at the end. Errors name `path`, not the temporary file.
+    """
     partial = path.with_name(f".{path.name[:48]}.{os.getpid()}{PARTIAL_SUFFIX}")  # a name has at most 255 bytes
     try:
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        _replace(partial, path)
+        _replace_with_retries(partial, path)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save hides it in a RuntimeError
         if not isinstance(cause, OSError) or cause.filename not in (None, str(partial)):
@@ -66,9 +70,12 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-def _replace(new: Path, path: Path) -> None:
-    """Windows refuses while another process has `path` open, as a sweep has a run's status twice a second."""
-    for pause in _PAUSES:
+def _replace_with_retries(new: Path, path: Path) -> None:
+    """Rename `new` to `path`, retrying on `PermissionError`.
+
+    Windows refuses while another process has `path` open, and a sweep opens each run's status twice a second.
+    """
+    for pause in _RETRY_DELAYS:
         with suppress(PermissionError):
             new.replace(path)
             return
@@ -77,10 +84,11 @@ def _replace(new: Path, path: Path) -> None:
 
 
 def file_name(text: str) -> str:
-    """`text` as one harmless part of a path."""
+    """Turn `text` into a safe single component of a path."""
     return re.sub(r"[^\w.=,+-]+", "-", text).strip(".-") or "run"
 
 
 def unused_folder(wanted: Path) -> Path:
+    """Return the first of `wanted`, `wanted-2`, `wanted-3`, ... that does not exist."""
     numbered = (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2))
     return next(path for path in itertools.chain([wanted], numbered) if not path.exists())

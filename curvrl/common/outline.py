@@ -47,7 +47,7 @@ class Outline:
             return None
         found = importable(top)
         if found is None or not is_installed(found):
-            found = next((own for root in self.roots if (own := _child(root, top))), found)
+            found = next((child for root in self.roots if (child := _child(root, top))), found)
         for part in rest:
             if found is None or not (found.is_dir() or found.stem == "__init__"):
                 return None
@@ -104,7 +104,7 @@ class Outline:
             return inspect.isclass(meaning) and any(full_name(base) in bases for base in meaning.__mro__)
         if not isinstance(meaning.node, ast.ClassDef) or meaning in seen:
             return False
-        parents = (own for base in meaning.node.bases for own in self.meanings(meaning.module, _dotted(base)))
+        parents = (parent for base in meaning.node.bases for parent in self.meanings(meaning.module, _dotted(base)))
         is_base = f"{meaning.module}.{meaning.node.name}" in bases
         return is_base or any(self.derives(parent, bases, seen | {meaning}) for parent in parents)
 

@@ -26,7 +26,7 @@ _STYLE: Any = {
 
 @contextmanager
 def panels(path: Path, rows: int = 1, columns: int = 1, size: tuple[float, float] = (5, 3.6)) -> Iterator[np.ndarray]:
-    """A flat array of axes, each of `size` inches, saved to `path` at the end."""
+    """Yield a flat array of `rows * columns` axes, each of `size` inches, and save the figure to `path` on exit."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure((size[0] * columns, size[1] * rows), dpi=100, layout="constrained")
         yield figure.subplots(rows, columns, squeeze=False).ravel()
@@ -36,5 +36,5 @@ def panels(path: Path, rows: int = 1, columns: int = 1, size: tuple[float, float
 
 
 def literal(text: str) -> str:
-    """A user's text, which matplotlib must neither typeset as maths nor leave out of a legend."""
+    """Escape a user's text so that matplotlib neither typesets it as maths nor leaves it out of a legend."""
     return (" " if text.startswith("_") else "") + text.replace("$", r"\$")

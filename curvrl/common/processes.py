@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-_PARENT = "CURVRL_PARENT_PID"
+_PARENT_PID_VARIABLE = "CURVRL_PARENT_PID"
 
 
 def usable_cores() -> int:
@@ -30,13 +30,13 @@ def start_module(module: str, *arguments: str, **streams: Any) -> "subprocess.Po
         **os.environ,
         **dict.fromkeys(_THREAD_LIMITS, "1"),
         "PYTHONPATH": os.pathsep.join(os.path.realpath(entry) for entry in sys.path),
-        _PARENT: str(os.getpid()),
+        _PARENT_PID_VARIABLE: str(os.getpid()),
     }
     return subprocess.Popen([sys.executable, "-P", "-m", module, *arguments], env=environment, **streams)
 
 
 def exit_with_parent() -> None:
-    """In a child of `start_module`: end this process once the parent is gone, however it went."""
+    """Start a thread that ends this process when its parent dies. Call it in a child of `start_module`."""
 
     def watch(parent_id: int) -> None:
         try:
@@ -46,12 +46,12 @@ def exit_with_parent() -> None:
         finally:
             os._exit(1)
 
-    threading.Thread(target=watch, args=(int(os.environ[_PARENT]),), daemon=True).start()
+    threading.Thread(target=watch, args=(int(os.environ[_PARENT_PID_VARIABLE]),), daemon=True).start()
 
 
 @contextmanager
 def diverted(descriptor: int, to: int) -> Iterator[None]:
-    """Send what is written to one file descriptor, by C code too, to another."""
+    """Redirect one file descriptor to another, which also captures what C code writes."""
 
     def flush() -> None:
         sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""The checksummed records in which TensorBoard keeps its events."""
+"""The checksummed record format (TFRecord) in which TensorBoard stores its events."""
 
 import functools
 import re
@@ -15,26 +15,27 @@ _POSSIBLE_LENGTH = re.compile(rb"(?!\0{4}).{4}\0{4}", re.DOTALL)
 
 
 def record(payload: bytes) -> bytes:
+    """Frame `payload` as one record."""
     return _header(len(payload)) + payload + _checksum(payload)
 
 
 def sound_records(data: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """The start, end and payload of each record whose checksums hold. Damage shows as a gap between two."""
+    """Yield the start, end and payload of each record with valid checksums. Damage shows as a gap between records."""
     start = 0
     while start + _HEADER_SIZE <= len(data):
         (length,) = _LENGTH.unpack_from(data, start)
-        body = start + _HEADER_SIZE
-        end = body + length + _CHECKSUM.size
+        payload_start = start + _HEADER_SIZE
+        end = payload_start + length + _CHECKSUM.size
         if end <= len(data) and data.startswith(_header(length), start):
-            payload = data[body : body + length]
-            if data.startswith(_checksum(payload), body + length):
+            payload = data[payload_start : payload_start + length]
+            if data.startswith(_checksum(payload), payload_start + length):
                 yield start, end, payload
                 start = end
                 continue
-        following = _POSSIBLE_LENGTH.search(data, start + 1)
-        if following is None:
+        next_candidate = _POSSIBLE_LENGTH.search(data, start + 1)
+        if next_candidate is None:
             return
-        start = following.start()
+        start = next_candidate.start()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,6 +44,6 @@ def _header(length: int) -> bytes:
 
 
 def _checksum(data: bytes) -> bytes:
-    """CRC-32C, rotated and offset as TensorFlow's record format has it."""
+    """Return the masked CRC-32C of TensorFlow's record format: rotated by 15 bits, plus a constant."""
     crc = google_crc32c.value(data)
     return _CHECKSUM.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

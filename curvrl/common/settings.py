@@ -14,36 +14,41 @@ DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 
 
 class Settings(BaseModel):
+    """Base class for immutable, validated settings. A field's docstring is its flag's help text."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, ser_json_inf_nan="constants", use_attribute_docstrings=True
     )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """From the values of flags or of a file, spelled alike. The first mistake becomes a one-line `UserError`."""
+        """Validate values from flags or a file, which share one syntax. The first error is a one-line `UserError`."""
         for name in values:
             require_choice("setting", name, cls.model_fields)
-        typed = {name: _typed(name, value, cls.model_fields[name].annotation) for name, value in values.items()}
+        coerced = {name: _coerce(name, value, cls.model_fields[name].annotation) for name, value in values.items()}
         try:
-            return cls.model_validate(typed)
+            return cls.model_validate(coerced)
         except ValidationError as error:
-            first = error.errors()[0]
-            reason = first["msg"].removeprefix("Value error, ").rstrip(".")
-            if not first["loc"]:  # a rule about several settings
+            first_error = error.errors()[0]
+            reason = first_error["msg"].removeprefix("Value error, ").rstrip(".")
+            if not first_error["loc"]:  # a rule about several settings
                 raise UserError(f"{reason}.") from None
-            name = str(first["loc"][0])
-            if first["type"] == "missing":
+            name = str(first_error["loc"][0])
+            if first_error["type"] == "missing":
                 raise UserError(f"The setting {name} is required: give --{name.replace('_', '-')}.") from None
-            raise UserError(f"{name} cannot be {first['input']!r}: {reason}.") from None
+            raise UserError(f"{name} cannot be {first_error['input']!r}: {reason}.") from None
 
     def plain(self, *, only_given: bool = False) -> dict[str, Any]:
-        """As files hold them. Options stay exactly as they are, where JSON's types would turn their keys to text."""
+        """Return the settings as a dictionary for writing to a file.
+
+        Option dictionaries stay exactly as they are; pydantic's JSON mode would turn their keys into strings.
+        """
         values = self.model_dump(exclude_unset=only_given)
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
 def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Each option under a name of its own, such as `provider_options.damping`."""
+    """Flatten option dictionaries into dotted names, such as `provider_options.damping`."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
@@ -51,7 +56,7 @@ def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def alternatives(annotation: Any) -> list[Any]:
-    """The types that a setting may have, without their constraints."""
+    """Return the member types of a union annotation, without their `Annotated` constraints."""
     if get_origin(annotation) is Annotated:
         return alternatives(get_args(annotation)[0])
     if get_origin(annotation) in (Union, types.UnionType):
@@ -59,23 +64,23 @@ def alternatives(annotation: Any) -> list[Any]:
     return [annotation]
 
 
-def _typed(name: str, value: Any, annotation: Any) -> Any:
-    """Read the spellings that pydantic does not, and refuse the one that it would misread."""
+def _coerce(name: str, value: Any, annotation: Any) -> Any:
+    """Convert the spellings that pydantic does not accept, and refuse a bool that it would read as a number."""
     kinds = alternatives(annotation)
-    words = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
+    literals = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
     if isinstance(value, bool):
-        spelled = [word for word in words if word in (("yes", "on") if value else ("no", "off"))]
+        matching_literals = [word for word in literals if word in (("yes", "on") if value else ("no", "off"))]
         require(bool in kinds or not {int, float} & set(kinds), f"{name} is a number, and cannot be yes or no.")
-        return spelled[0] if spelled and bool not in kinds else value
-    if isinstance(value, str) and not {str, Path} & set(kinds) and value not in words:
+        return matching_literals[0] if matching_literals and bool not in kinds else value
+    if isinstance(value, str) and not {str, Path} & set(kinds) and value not in literals:
         if type(None) in kinds and value.lower() in ("none", "null", "~"):
             return None
         if int in kinds:
             with suppress(ValueError):
                 return int(value)
             with suppress(ValueError):
-                return float(value)  # 1e6, which pydantic takes if it is whole
+                return float(value)  # such as 1e6, which pydantic accepts as an int if it is whole
     if get_origin(kinds[0]) is tuple and value is not None:
         items = value if isinstance(value, list | tuple) else [value]
-        return [_typed(name, item, get_args(kinds[0])[0]) for item in items]
+        return [_coerce(name, item, get_args(kinds[0])[0]) for item in items]
     return {} if value is None and get_origin(annotation) is dict else value

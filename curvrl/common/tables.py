@@ -1,4 +1,4 @@
-"""Tables as CSV and Markdown, in which a user's text stays text."""
+"""Tables as CSV and Markdown, escaped so that a user's text is never read as a formula or as markup."""
 
 import csv
 import io
@@ -9,17 +9,17 @@ from pathlib import Path
 
 from curvrl.common.files import atomic_write
 
-#: Not a number, a dash, a phone number or a handle, none of which can call anything in a spreadsheet.
+#: Text that a spreadsheet would run as a formula. Numbers, dashes, phone numbers and @handles are harmless and exempt.
 _FORMULA = re.compile(r"\s*(?:=|@(?![\w.]*$)|[+-](?![\d .,()-]*$|[\d.]+[eE][+-]?\d+$))")
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    """Comma-separated, or tab-separated for a .tsv file."""
+    """Write comma-separated values, or tab-separated ones for a .tsv file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
         text = io.TextIOWrapper(file, "utf-8", newline="")
         writer = csv.writer(text, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", lineterminator="\n")
-        writer.writerows(map(_not_a_formula, row) for row in rows)
+        writer.writerows(map(_escape_formula, row) for row in rows)
         text.detach()
 
 
@@ -39,5 +39,5 @@ def format_cell(cell: object) -> str:
     return "" if cell is None else str(cell)
 
 
-def _not_a_formula(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

@@ -1,4 +1,7 @@
-"""What this user has typed on this machine: for each fact an empty file, whose name is a hash and tells nothing."""
+"""A record of what this user has typed on this machine, such as the names of code that they trust.
+
+Each fact is stored as an empty file whose name is the fact's hash, so the folder reveals nothing.
+"""
 
 import hashlib
 import os
@@ -10,11 +13,12 @@ import platformdirs
 
 from curvrl.common.exact import spelled
 
-#: Where the folder cannot be written, a fact still holds for this process.
+#: Facts that could not be written to the state folder. They still hold for this process.
 _UNSAVED: set[Path] = set()
 
 
 def keep(*fact: Any) -> None:
+    """Record that the user has typed `fact`."""
     path = _path(fact)
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -24,6 +28,7 @@ def keep(*fact: Any) -> None:
 
 
 def is_kept(*fact: Any) -> bool:
+    """Return whether `keep` has recorded `fact`."""
     path = _path(fact)
     with suppress(OSError):
         return path in _UNSAVED or path.is_file()

@@ -15,6 +15,8 @@ __all__ = ["load_policy"]
 
 @dataclass(frozen=True)
 class TrainedPolicy:
+    """A loaded policy that offers only `predict`."""
+
     _agent: Agent
 
     def predict(
@@ -30,11 +32,14 @@ class TrainedPolicy:
 
 
 def load_policy(path: str | Path) -> TrainedPolicy:
-    """The policy in a run folder's latest checkpoint, a checkpoint or a saved zip. It runs nothing that these name."""
+    """Load the policy from a run folder's latest checkpoint, a checkpoint or a saved zip.
+
+    No code that the file names is run.
+    """
     return TrainedPolicy(open_model(Path(path))[0])
 
 
 def open_model(path: Path) -> tuple[Agent, Source | None]:
-    """An agent that takes raw observations; and its environment, where the file says."""
+    """Load an agent that takes raw observations, and the source of its environment if the file names one."""
     agent = for_acting(TRPO, path)
     return agent, agent.source

@@ -41,7 +41,7 @@ def python(*arguments):
         ("task classify --data-dir .", "lacks train-images-idx3-ubyte.gz"),
     ],
 )
-def test_a_mistake_gets_a_line_and_leaves_nothing(curvrl, tmp_path, command, message):
+def test_a_usage_error_prints_a_message_and_leaves_no_files(curvrl, tmp_path, command, message):
     assert message in curvrl(command, status=2)
     assert not list(tmp_path.iterdir())
 
@@ -55,7 +55,7 @@ def test_a_mistake_gets_a_line_and_leaves_nothing(curvrl, tmp_path, command, mes
         ("from curvrl.cli import main; main(['train', '--help'])", {"torch"}),
     ],
 )
-def test_light_parts_load_nothing_heavy(code, unwanted):
+def test_light_imports_do_not_load_heavy_packages(code, unwanted):
     loaded = set(python("-c", f"import sys\ntry: {code}\nfinally: print(*sys.modules)").split())
     assert "curvrl" in loaded and not loaded & unwanted
 
@@ -82,7 +82,7 @@ def test_evaluation_gives_raw_returns_and_successes(curvrl):
     assert json.loads(curvrl("evaluate echo --json"))["success_rate"] == 1
 
 
-def test_an_episode_that_never_ends_is_cut_off_in_evaluation(curvrl, monkeypatch):
+def test_an_endless_episode_is_truncated_in_evaluation(curvrl, monkeypatch):
     monkeypatch.setattr("curvrl.runs.run.evaluation._LONGEST_EPISODE", 50)
     with pytest.warns(UserWarning, match="max_episode_steps"):
         output = curvrl("train --env toy_envs:Clock-v0 --env-options ending=never --n-steps 2 --steps 1 --workers 1")

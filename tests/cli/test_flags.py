@@ -35,7 +35,7 @@ def from_file(path, text):
         ("actor_layers", "[]", ()),
     ],
 )
-def test_a_setting_is_spelled_alike_in_a_flag_and_a_file(tmp_path, name, text, value):
+def test_flags_and_files_parse_a_setting_alike(tmp_path, name, text, value):
     for config in from_flags(f"--{name.replace('_', '-')}", text), from_file(tmp_path / "a.yaml", f"{name}: {text}"):
         assert getattr(config, name) == value
 
@@ -54,7 +54,7 @@ def test_a_setting_is_spelled_alike_in_a_flag_and_a_file(tmp_path, name, text, v
         (".inf", math.inf),
     ],
 )
-def test_an_option_is_spelled_alike_and_survives_saving(tmp_path, text, value):
+def test_flags_and_files_parse_an_option_alike_and_it_survives_saving(tmp_path, text, value):
     path = tmp_path / "a.yaml"
     expected = {"my_option": value}
     assert from_file(path, f"env_options:\n  my-option: {text}").env_options == expected
@@ -93,7 +93,7 @@ def test_a_repeated_flag_adds_to_its_list_or_overrides_with_a_note(capsys):
         (NotADirectoryError(errno.ENOTDIR, "Not a directory", "a.txt/b"), "error: a.txt/b: Not a directory.\n", 2),
     ],
 )
-def test_only_a_mistake_exits_with_2_and_no_message_is_empty(curvrl, monkeypatch, error, message, status):
+def test_only_usage_errors_exit_with_2_and_no_message_is_empty(curvrl, monkeypatch, error, message, status):
     def fail(_):
         raise error
 

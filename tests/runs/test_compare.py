@@ -31,16 +31,18 @@ def tensorboard_scalars(folder):
 
 
 def test_the_statistics_agree_with_scipy():
-    random = np.random.default_rng(1)
-    ours, theirs = ([random.normal(shift, 2, size).round() for size in (8, 12)] for shift in (1, 0))
-    assert interquartile_mean(*ours) == pytest.approx(np.sort(np.concatenate(ours))[5:15].mean())
-    wins = [stats.mannwhitneyu(x, y).statistic / (len(x) * len(y)) for x, y in zip(ours, theirs, strict=True)]
-    assert probability_of_improvement(*ours, *theirs) == pytest.approx(np.mean(wins))
+    rng = np.random.default_rng(1)
+    first_method, second_method = ([rng.normal(shift, 2, size).round() for size in (8, 12)] for shift in (1, 0))
+    assert interquartile_mean(*first_method) == pytest.approx(np.sort(np.concatenate(first_method))[5:15].mean())
+    wins = [
+        stats.mannwhitneyu(x, y).statistic / (len(x) * len(y)) for x, y in zip(first_method, second_method, strict=True)
+    ]
+    assert probability_of_improvement(*first_method, *second_method) == pytest.approx(np.mean(wins))
 
     def middle(x, y, axis):
         return stats.trim_mean(np.concatenate([x, y], axis), 0.25, axis)
 
-    strata = [random.normal(shift, 1, 10) for shift in (0, 5)]
+    strata = [rng.normal(shift, 1, 10) for shift in (0, 5)]
     expected = stats.bootstrap(strata, middle, method="percentile", rng=0).confidence_interval
     assert bootstrap_interval(interquartile_mean, strata) == pytest.approx(tuple(expected), abs=0.05)
     band = stats.ttest_1samp(strata[0], 0).confidence_interval()
@@ -79,12 +81,12 @@ def test_verdicts_over_several_environments(curvrl, tmp_path):
         assert float(table[env, "same"]["p_improvement"]) == pytest.approx(15 / 25)
 
 
-def test_a_file_that_is_cut_off_gives_its_whole_records(tmp_path):
+def test_a_truncated_event_file_gives_its_complete_records(tmp_path):
     write_run(tmp_path, range(1, 6), slope=1)
     (path,) = tmp_path.iterdir()
-    whole = path.read_bytes()
+    intact = path.read_bytes()
     for missing in (1, 5, 30, 45):
-        path.write_bytes(whole[:-missing])
+        path.write_bytes(intact[:-missing])
         assert read_curve(tmp_path, TAG).values.tolist() == [1, 2, 3, 4]
 
 
@@ -119,7 +121,7 @@ def test_our_runs_beside_those_of_sb3_contrib(curvrl, tmp_path):
         assert (table[method]["seeds"], float(table[method]["final_return"])) == ("2", pytest.approx(np.mean(finals)))
 
 
-def test_a_folders_name_stays_text(curvrl, tmp_path):
+def test_a_folder_name_is_escaped_in_csv_and_markdown(curvrl, tmp_path):
     write_run(tmp_path / "logs/=1+$\\x$|<b>", (1, 2), slope=1)
     curvrl("compare logs --out out")
     assert [method for _, method in read_table(tmp_path / "out")] == ["'=1+$\\x$|<b>"]
@@ -129,7 +131,7 @@ def test_a_folders_name_stays_text(curvrl, tmp_path):
 @pytest.mark.parametrize(
     ("anneal", "seeds"), [(False, {"trpo cg": "2"}), (True, {"trpo cg steps=2": "1", "trpo cg steps=4": "2"})]
 )
-def test_a_seed_counts_once_and_a_schedules_length_makes_a_method(curvrl, tmp_path, anneal, seeds):
+def test_a_repeated_seed_counts_once_and_annealed_runs_are_grouped_by_length(curvrl, tmp_path, anneal, seeds):
     for name, (seed, steps) in enumerate([(0, 2), (0, 4), (0, 4), (1, 4)]):
         write_run(tmp_path / f"logs/{name}", range(1, steps + 1), slope=1)
         settings = {"env": "A-v0", "algo": "trpo", "provider": "cg", "seed": seed, "steps": steps, "anneal": anneal}

@@ -19,7 +19,7 @@ CLEAN = {"env": "Echo-v0", "target_kl": 0.002, "provider_options": {"damping": 0
         ("a.TOML", b'env = "Echo-v0"\ntarget_kl = 0.002\n[provider_options]\ndamping = 0.3\n'),
     ],
 )
-def test_files_as_people_save_them(tmp_path, name, content):
+def test_config_files_are_read_in_any_format_and_encoding(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert TrainConfig.parse(read_settings(tmp_path / name)) == TrainConfig.parse(CLEAN)
 
@@ -43,7 +43,7 @@ def test_a_mistake_in_a_file_is_named(tmp_path, content, message):
         TrainConfig.parse(read_settings(tmp_path / "a.yaml"))
 
 
-def test_flags_lie_over_the_file_and_that_over_the_preset(curvrl, tmp_path):
+def test_flags_override_the_file_which_overrides_the_preset(curvrl, tmp_path):
     (tmp_path / "a.yaml").write_text("preset: thesis\ngamma: 0.5\nn_steps: 9\nprovider_options: {beta1: '0.3'}\n")
     curvrl("train --env toy_envs:Echo-v0 --config a.yaml --n-steps 4 --steps 1 --workers 1 --out run")
     saved = read_settings(tmp_path / "run/config.yaml")
@@ -75,7 +75,7 @@ def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp
     curvrl("train --env toy_envs:Echo-v0 --steps 1500 --workers 1 --out first")
     curvrl("train --config first/config.yaml --out second")
     unset = {name for name, value in read_settings(tmp_path / "first/config.yaml").items() if value is None}
-    following = {
+    resolved_by_agent = {
         "gamma",
         "final_gamma",
         "gae_lambda",
@@ -90,11 +90,11 @@ def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp
         "adapt_noise",
         "noise_correlation",
     }
-    assert unset == {"preset", "init_from", "imitate", "cost_limit"} | following
+    assert unset == {"preset", "init_from", "imitate", "cost_limit"} | resolved_by_agent
     assert curvrl("evaluate first --json") == curvrl("evaluate second --json")
 
 
-def test_a_flag_turns_the_steering_of_the_noise_off(curvrl, tmp_path):
+def test_a_flag_turns_the_noise_schedule_off(curvrl, tmp_path):
     curvrl("train --env toy_envs:Echo-v0 --final-std-ratio None --n-steps 2 --steps 1 --workers 1 --out run")
     assert read_settings(tmp_path / "run/config.yaml")["final_std_ratio"] is None
 
@@ -103,12 +103,12 @@ def test_a_flag_turns_the_steering_of_the_noise_off(curvrl, tmp_path):
 def test_acrobot_learns_to_reach_its_goal():
     env = make_vec_env("Acrobot-v1", 16, 0, workers=1)
     agent = TRPO("MlpPolicy", env, gradient="score", anneal=False, seed=0)
-    # With its noise: an untrained policy's most likely actions may swing up by luck.
+    # Stochastic actions: an untrained policy's deterministic actions may swing up by luck.
     assert evaluate_policy(agent, env, 16, deterministic=False)[0] < -480
     assert evaluate_policy(agent.learn(30_000), env, 16, deterministic=False)[0] > -400
 
 
-def test_options_go_with_a_provider_that_a_flag_replaces(curvrl, tmp_path):
+def test_provider_options_are_dropped_when_a_flag_picks_an_unrelated_provider(curvrl, tmp_path):
     curvrl("train --env toy_envs:Echo-v0 --provider-options damping=7 --n-steps 2 --steps 1 --workers 1 --out first")
     curvrl("train --config first/config.yaml --provider cg --out cg")
     curvrl("train --config first/config.yaml --provider adacurv-amsgrad --out amsgrad")

@@ -1,4 +1,4 @@
-"""The readers of settings give a value or a message for any bytes, soon and in little memory."""
+"""For any input, the settings parsers return a value or raise `UserError`, quickly and in little memory."""
 
 import json
 import random
@@ -47,6 +47,7 @@ SCALARS += ["a: b", " #", "é\x85\u2028", "a\n\nb ", "long  words " * 20, "-", "
 
 @contextmanager
 def capped(seconds, megabytes=None):
+    """Assert that the block stays within this CPU time and, if given, this peak memory."""
     started = time.process_time()
     if megabytes:
         tracemalloc.start()
@@ -59,6 +60,7 @@ def capped(seconds, megabytes=None):
 
 
 def nested(line):
+    """Return YAML with ten levels of ten aliases each, which expands to billions of values."""
     return "a0: &a0 {x: 1, y: 2}\n" + "".join(
         line.format(n=n, ten=", ".join([f"*a{n - 1}"] * 10)) for n in range(1, 11)
     )
@@ -79,13 +81,13 @@ def nested(line):
     ],
     ids=range(9),
 )
-def test_a_small_file_that_stands_for_a_huge_one_is_refused_at_once(tmp_path, name, text):
+def test_a_small_file_that_expands_hugely_is_refused_quickly(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with capped(5, 30), pytest.raises(UserError, match="Cannot read"):
         read_settings(tmp_path / name)
 
 
-def test_what_pythons_json_writes_comes_back(tmp_path):
+def test_json_written_by_python_round_trips(tmp_path):
     settings = {"env_options": {"name": "\U0001f600", "far": float("inf"), "word": "NaN"}}
     (tmp_path / "a.json").write_text(json.dumps(settings))
     assert read_settings(tmp_path / "a.json") == settings
@@ -99,29 +101,34 @@ def test_aliases_and_merges_of_a_sane_size_work(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", SAMPLES)
 def test_damaged_files_give_settings_or_a_message(tmp_path, name, rounds=150):
-    draw = random.Random(0)
+    rng = random.Random(0)
     path = tmp_path / name
     for _ in range(rounds):
         text = SAMPLES[name]
-        for _ in range(draw.randint(1, 3)):
-            place = draw.choice([at + 1 for at, mark in enumerate(text) if mark == " " or draw.random() < 0.1])
-            text = text[:place] + draw.choice(PIECES) + text[place + draw.choice((0, 0, 1, 4)) :]
+        for _ in range(rng.randint(1, 3)):
+            position = rng.choice(
+                [index + 1 for index, character in enumerate(text) if character == " " or rng.random() < 0.1]
+            )
+            text = text[:position] + rng.choice(PIECES) + text[position + rng.choice((0, 0, 1, 4)) :]
         path.write_text(text, "utf-8")
         with capped(2), suppress(UserError):
             values = read_settings(path)
-            checked(values, {"env": "A-v0"}) if name == "space.yaml" else TrainConfig.parse(values)
+            if name == "space.yaml":
+                checked(values, {"env": "A-v0"})
+            else:
+                TrainConfig.parse(values)
         with capped(2), suppress(UserError):
             parse_value(text)
 
 
-def test_any_option_comes_back_from_yaml_and_from_json(tmp_path, rounds=100):
-    draw = random.Random(0)
+def test_any_option_round_trips_through_yaml_and_json(tmp_path, rounds=100):
+    rng = random.Random(0)
 
     def value(depth):
-        kind = draw.choice((None, None, list, tuple, dict)) if depth else None
+        kind = rng.choice((None, None, list, tuple, dict)) if depth else None
         if kind is dict:
-            return {draw.choice([*SCALARS[:7], *SCALARS[10:], (1, "a")]): value(depth - 1) for _ in range(3)}
-        return kind(value(depth - 1) for _ in range(draw.randint(0, 3))) if kind else draw.choice(SCALARS)
+            return {rng.choice([*SCALARS[:7], *SCALARS[10:], (1, "a")]): value(depth - 1) for _ in range(3)}
+        return kind(value(depth - 1) for _ in range(rng.randint(0, 3))) if kind else rng.choice(SCALARS)
 
     for _ in range(rounds):
         settings = {"env_options": {"a": value(3)}}

@@ -25,27 +25,29 @@ PROBE = np.random.default_rng(0).normal(size=(5, 2)).astype(np.float32)
 KINDS = {
     "an offset box in a VecNormalize": lambda: ("MlpPolicy", VecNormalize(make_vec_env(lambda: Point(0, 10))), {}),
     "pathwise": lambda: ("MlpPolicy", Point(0, 10), {"gradient": "pathwise"}),
-    "masked choices that start at 5": lambda: ("MlpPolicy", Cards(hands=2), {}),
-    "a dict, and several choices": lambda: ("MultiInputPolicy", Echo("multi-discrete", "dict"), {}),
-    "an image, and one choice": lambda: ("CnnPolicy", Echo("discrete", "image"), {}),
+    "masked discrete actions that start at 5": lambda: ("MlpPolicy", Cards(hands=2), {}),
+    "a dict, and multi-discrete actions": lambda: ("MultiInputPolicy", Echo("multi-discrete", "dict"), {}),
+    "an image, and a discrete action": lambda: ("CnnPolicy", Echo("discrete", "image"), {}),
 }
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_onnxruntime_gives_predicts_actions(kind, tmp_path):
+def test_the_onnx_export_gives_the_same_actions_as_predict(kind, tmp_path):
     policy, env, settings = KINDS[kind]()
     space = env.observation_space
     agent = TRPO(policy, env, n_steps=8, seed=0, **{"gradient": "score"} | settings).learn(16)
     nn.init.normal_(agent.policy.action_net.weight)  # far enough from its start to be clipped
     agent.export(tmp_path / "policy.onnx")
     space.seed(1)
-    raw = each(lambda *rows: np.stack(rows), *(space.sample() for _ in range(7)))
-    inputs = dict(raw) if isinstance(raw, dict) else {"observation": raw}
+    raw_obs = each(lambda *rows: np.stack(rows), *(space.sample() for _ in range(7)))
+    inputs = dict(raw_obs) if isinstance(raw_obs, dict) else {"observation": raw_obs}
     masks = {"action_masks": np.tile([[True, False, True, False]], (7, 2))} if "masked" in kind else {}
-    seen = env.normalize_obs(raw) if isinstance(env, VecNormalize) else raw
+    agent_obs = env.normalize_obs(raw_obs) if isinstance(env, VecNormalize) else raw_obs
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     actions = session.run(None, inputs | masks)[0]
-    np.testing.assert_allclose(actions, agent.predict(seen, deterministic=True, **masks)[0], atol=1e-5, strict=True)
+    np.testing.assert_allclose(
+        actions, agent.predict(agent_obs, deterministic=True, **masks)[0], atol=1e-5, strict=True
+    )
     assert type(env.action_space).__name__ in json.loads(session.get_modelmeta().custom_metadata_map["action_space"])
 
 
@@ -60,8 +62,8 @@ def test_a_run_starts_from_anothers_weights_and_statistics(curvrl, tmp_path):
     shape = "--actor-layers 5 --critic-activation relu"
     curvrl(f"train --env toy_envs:Point {shape} --steps 160 --keep-every 64 {TINY} --out a")
     assert {path.name for path in (tmp_path / "a").glob("step-*")} == {"step-64.ckpt", "step-128.ckpt"}
-    still = "--target-kl 1e-12 --n-critic-updates 0 --steps 16"
-    curvrl(f"train --env toy_envs:Point --init-from a --provider cg {still} {TINY} --out b")
+    no_learning = "--target-kl 1e-12 --n-critic-updates 0 --steps 16"
+    curvrl(f"train --env toy_envs:Point --init-from a --provider cg {no_learning} {TINY} --out b")
     before = weights(tmp_path / "a")
     after = weights(tmp_path / "b")
     for name in before:
@@ -71,7 +73,7 @@ def test_a_run_starts_from_anothers_weights_and_statistics(curvrl, tmp_path):
     assert read_settings(tmp_path / "b/config.yaml")["critic_activation"] == "relu"
 
     changes = "--reset-noise --log-std-init 0.5 --critic-layers 3"
-    curvrl(f"train --env toy_envs:Point --init-from a/step-64.ckpt {changes} {still} {TINY} --out c")
+    curvrl(f"train --env toy_envs:Point --init-from a/step-64.ckpt {changes} {no_learning} {TINY} --out c")
     assert weights(tmp_path / "c")["log_std"] == pytest.approx([0.5, 0.5], abs=1e-4)
     message = curvrl(f"train --env Pendulum-v1 --init-from a {TINY} --out d", status=2)
     assert "(2,)" in message and "(3,)" in message and not (tmp_path / "d").exists()
@@ -79,14 +81,16 @@ def test_a_run_starts_from_anothers_weights_and_statistics(curvrl, tmp_path):
 
 
 def test_a_run_starts_from_ppos_zip(curvrl, tmp_path):
-    peer = PPO("MlpPolicy", Point(), policy_kwargs={"net_arch": [4], "activation_fn": nn.ELU, "ortho_init": False})
-    peer.save(tmp_path / "ppo")
+    ppo = PPO("MlpPolicy", Point(), policy_kwargs={"net_arch": [4], "activation_fn": nn.ELU, "ortho_init": False})
+    ppo.save(tmp_path / "ppo")
     curvrl(f"train --env toy_envs:Point --init-from ppo.zip --target-kl 1e-12 --steps 16 {TINY} --out run")
-    actions = (own.predict(PROBE, deterministic=True)[0] for own in (peer, load_policy(tmp_path / "run")))
+    actions = (model.predict(PROBE, deterministic=True)[0] for model in (ppo, load_policy(tmp_path / "run")))
     np.testing.assert_allclose(*actions, atol=1e-4)
 
 
 class Drawn(Clock):
+    """A `Clock` that renders random frames and gives the reward `pay` at every step."""
+
     metadata = {"render_modes": ["rgb_array", "human"], "render_fps": 2}  # noqa: RUF012
 
     def __init__(self, render_mode=None, modes=None, pay=1):
@@ -135,5 +139,8 @@ def test_an_environment_that_only_opens_a_window_has_no_video(curvrl, drawn):
 def test_a_write_that_fails_names_its_file(curvrl, drawn, tmp_path, command, files_limited_to):
     with files_limited_to(2000):
         message = curvrl(command, status=1)
-    assert ("tfevents" in message or "latest.ckpt" in message) if "train" in command else command.split()[-1] in message
+    if "train" in command:
+        assert "tfevents" in message or "latest.ckpt" in message
+    else:
+        assert command.split()[-1] in message
     assert not list(tmp_path.glob("a.*")) and load_policy(tmp_path / "run")

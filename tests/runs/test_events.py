@@ -12,10 +12,10 @@ from curvrl.common.records import record
 from curvrl.runs.compare.curves import RETURN_TAG, read_curves
 from curvrl.runs.run.folder import Status, locked
 
-TRUE = {step: step + 0.125 for step in range(1, 41)}
+POINTS = {step: step + 0.125 for step in range(1, 41)}
 
 
-def write(folder, points=TRUE):
+def write(folder, points=POINTS):
     with closing(EventWriter(folder)) as events:
         for step, value in points.items():
             events.add(step, {RETURN_TAG: value})
@@ -32,45 +32,45 @@ def flipped(data, place, bits=1):
     return data[:place] + bytes([data[place] ^ bits]) + data[place + 1 :]
 
 
-def test_records_are_those_of_tensorboard():
+def test_records_match_tensorboards_writer():
     for payload in (b"", b"a", random.Random(0).randbytes(300)):
-        RecordWriter(theirs := io.BytesIO()).write(payload)
-        assert record(payload) == theirs.getvalue()
+        RecordWriter(reference := io.BytesIO()).write(payload)
+        assert record(payload) == reference.getvalue()
 
 
-def test_any_cut_or_flipped_byte_gives_true_points_and_a_note(tmp_path):
-    true = dict(list(TRUE.items())[:5])
-    draws = random.Random(0)
-    path = write(tmp_path, true)
-    whole = path.read_bytes()
-    assert read(tmp_path) == (true, [])
-    for place in range(len(whole)):
-        path.write_bytes(whole[:place])
+def test_any_truncation_or_flipped_byte_gives_only_correct_points_and_a_note(tmp_path):
+    expected = dict(list(POINTS.items())[:5])
+    rng = random.Random(0)
+    path = write(tmp_path, expected)
+    intact = path.read_bytes()
+    assert read(tmp_path) == (expected, [])
+    for position in range(len(intact)):
+        path.write_bytes(intact[:position])
         points, notes = read(tmp_path)
-        assert list(points.items()) == list(true.items())[: len(points)] and str(path) in notes[0]
-        assert len(points) == 4 or place < len(whole) - 45
+        assert list(points.items()) == list(expected.items())[: len(points)] and str(path) in notes[0]
+        assert len(points) == 4 or position < len(intact) - 45
 
-        path.write_bytes(flipped(whole, place, draws.randrange(1, 256)))
+        path.write_bytes(flipped(intact, position, rng.randrange(1, 256)))
         points, notes = read(tmp_path)
-        assert points.items() <= true.items() and len(points) >= 4 and str(path) in notes[0]
+        assert points.items() <= expected.items() and len(points) >= 4 and str(path) in notes[0]
 
 
 def test_a_flipped_bit_in_a_return_drops_only_that_point(tmp_path):
     path = write(tmp_path)
-    whole = path.read_bytes()
-    path.write_bytes(flipped(whole, whole.index(struct.pack("<f", 21.125)) + 3, 4))
+    intact = path.read_bytes()
+    path.write_bytes(flipped(intact, intact.index(struct.pack("<f", 21.125)) + 3, 4))
     points, (note,) = read(tmp_path)
-    assert TRUE.items() - points.items() == {(21, 21.125)} and len(points) == 39 and "damaged in 1 place" in note
+    assert POINTS.items() - points.items() == {(21, 21.125)} and len(points) == 39 and "damaged in 1 place" in note
 
 
 @pytest.mark.parametrize("damaged", [0, 100, 200, 300])
-def test_resuming_cuts_only_later_records_and_only_of_our_files(tmp_path, damaged):
+def test_resuming_discards_only_later_records_and_only_in_curvrls_files(tmp_path, damaged):
     path = write(tmp_path)
-    whole = path.read_bytes()
-    backups = {"events.out.tfevents.1.gz": gzip.compress(whole), f"{path.name}.bak": whole}
+    intact = path.read_bytes()
+    backups = {"events.out.tfevents.1.gz": gzip.compress(intact), f"{path.name}.bak": intact}
     for name, data in backups.items():
         (tmp_path / name).write_bytes(data)
-    path.write_bytes(flipped(whole, damaged))
+    path.write_bytes(flipped(intact, damaged))
     discard_after(tmp_path, 38)
     write(tmp_path, {39: 0, 40: 0})
     points, notes = read(tmp_path)
@@ -83,7 +83,7 @@ def test_a_run_that_was_killed_in_a_write_and_resumed_gives_no_note(tmp_path):
     path.write_bytes(path.read_bytes()[:-7])
     discard_after(tmp_path, 39)
     write(tmp_path, {40: 40.125})
-    assert read(tmp_path) == (TRUE, [])
+    assert read(tmp_path) == (POINTS, [])
     discard_after(tmp_path, -1)
     assert not list(read_scalars(tmp_path, RETURN_TAG))
 

@@ -16,7 +16,7 @@ UNNAMED = "unnamed environment"
 
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
-    """Gives the rows by environment and method, and the notes. It draws nothing."""
+    """Return a function that compares runs without plotting, giving the rows by (env, method) and the notes."""
     monkeypatch.chdir(tmp_path)
     for name in ("plot_curves", "write_means"):
         monkeypatch.setattr(comparison, name, lambda *_: None)
@@ -80,7 +80,7 @@ def test_groups_named_by_flag_are_used_and_shown(curvrl, compare, tmp_path):
             compare(group=groups)
 
 
-def test_files_that_each_start_again_are_runs_and_one_that_goes_on_is_not(compare, tmp_path):
+def test_restarted_logs_are_separate_runs_and_a_resumed_log_is_one(compare, tmp_path):
     for value in (1, 2, 6):
         write(tmp_path / "logs/three", value, steps=(0, 10, 20, 30))
     write(tmp_path / "logs/resumed", 1, steps=(0, 10, 20))
@@ -149,7 +149,7 @@ def test_an_id_in_a_path_is_read_whole(compare, tmp_path):
     }
 
 
-def test_settings_that_an_older_run_lacks_part_methods_only_when_they_are_on(compare, tmp_path):
+def test_a_setting_missing_from_older_runs_separates_methods_only_when_enabled(compare, tmp_path):
     write(tmp_path / "logs/old", env="A-v0")
     write(tmp_path / "logs/new", env="A-v0", seed=1, wrappers=[], init_from=None)
     write(tmp_path / "logs/wrapped", env="A-v0", wrappers=[{"m:W": {"k": 1}}], init_from=None)
@@ -175,13 +175,12 @@ def test_nothing_is_left_out_or_counted_twice_without_a_note(compare, tmp_path):
 def write_rsl(folder, envs, iterations, before=0, collecting="Perf/collection_time"):
     """A learner that scores a point for each 24,576 steps, logged as rsl_rl does."""
     with closing(EventWriter(folder)) as events:
-        for done, it in enumerate(iterations, 1):
-            seconds = 0.7 + 0.013 * it
+        for done, iteration in enumerate(iterations, 1):
+            seconds = 0.7 + 0.013 * iteration
             timings = {"Perf/total_fps": int(24 * envs / (seconds + 0.2)), "Perf/learning_time": 0.2}
-            for tag, value in (
-                timings | {collecting: seconds, "Train/mean_reward": before + done * envs / 1024}
-            ).items():
-                events.add(it, {tag: value})
+            values = timings | {collecting: seconds, "Train/mean_reward": before + done * envs / 1024}
+            for tag, value in values.items():
+                events.add(iteration, {tag: value})
             events.add(int(done * seconds), {"Train/mean_reward/time": -1})
 
 

@@ -1,4 +1,4 @@
-"""What a file may name, and which of the user's files a name means."""
+"""Which code a config or checkpoint may name, and which of the user's files a name resolves to."""
 
 import json
 import os
@@ -48,7 +48,8 @@ def make(**options):
 
 gym.register("Toy-v0", "toy:Toy")
 """
-MARK = "import os\nos.makedirs('ran', exist_ok=True)\n"
+#: Code that creates the folder "ran", which shows that it was executed.
+LEAVE_MARKER = "import os\nos.makedirs('ran', exist_ok=True)\n"
 
 
 def write_toy(folder, pay=1, extra=0):
@@ -58,7 +59,7 @@ def write_toy(folder, pay=1, extra=0):
 
 
 @pytest.fixture
-def afresh(curvrl, tmp_path, monkeypatch):
+def run_fresh(curvrl, tmp_path, monkeypatch):
     """Runs a command in a folder, with as little of the user's code imported as in a new `python -m curvrl`."""
     path = [entry for entry in sys.path if entry != str(tmp_path)]
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
@@ -74,7 +75,9 @@ def afresh(curvrl, tmp_path, monkeypatch):
         (tmp_path / folder).mkdir(exist_ok=True)
         monkeypatch.chdir(tmp_path / folder)
         monkeypatch.setattr(sys, "path", [str(tmp_path / folder), *path])
-        output = curvrl(command + " --json --episodes 1" * command.startswith("evaluate"), status)
+        if command.startswith("evaluate"):
+            command += " --json --episodes 1"
+        output = curvrl(command, status)
         return json.loads(output)["mean_return"] if output.startswith("{") else output
 
     yield run
@@ -87,19 +90,22 @@ def another_machine(tmp_path, monkeypatch):
 
 
 def downloaded(folder, **changes):
+    """Create a run folder that looks like someone else's, with `changes` in its config and its checkpoint."""
     shutil.copytree(next(FIXTURE.glob("*/*/seed0")), folder)
     checkpoint = read_checkpoint(folder / "latest.ckpt")
     write_checkpoint(folder / "latest.ckpt", checkpoint | {"config": checkpoint["config"] | changes}, version=2)
     write_settings(folder / "config.yaml", read_settings(folder / "config.yaml") | changes)
 
 
-def write_strangers(folder):
-    (folder / "script.py").write_text(f"{MARK}import gymnasium\nfrom toy_envs import Echo\nclass Plain: ...")
-    (folder / "maker.py").write_text(f"{MARK}import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')")
-    (folder / "chore.py").write_text(f"{MARK}import atexit\natexit.register(print)\ndef make(): return 1")
+def write_untrusted_modules(folder):
+    (folder / "script.py").write_text(f"{LEAVE_MARKER}import gymnasium\nfrom toy_envs import Echo\nclass Plain: ...")
+    (folder / "maker.py").write_text(
+        f"{LEAVE_MARKER}import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')"
+    )
+    (folder / "chore.py").write_text(f"{LEAVE_MARKER}import atexit\natexit.register(print)\ndef make(): return 1")
 
 
-STRANGE = [
+UNTRUSTED_SETTINGS = [
     {"env": "os:makedirs", "env_options": {"name": "ran"}},
     {"env": "gymnasium:Env.__init__"},
     {"env": "toy_envs:gym.make", "env_options": {"id": "chore:A-v0"}},
@@ -120,19 +126,21 @@ STRANGE = [
 ]
 
 
-@pytest.mark.parametrize("changes", [*STRANGE, {"provider": "chore:make"}], ids=str)
-def test_nothing_runs_that_only_a_file_names(afresh, tmp_path, changes):
-    write_strangers(tmp_path)
+@pytest.mark.parametrize("changes", [*UNTRUSTED_SETTINGS, {"provider": "chore:make"}], ids=str)
+def test_code_that_only_a_file_names_is_never_run(run_fresh, tmp_path, changes):
+    write_untrusted_modules(tmp_path)
     downloaded(tmp_path / "run", **changes)
     shutil.copy(tmp_path / "run/config.yaml", tmp_path / "alone.yaml")
     commands = ["train --resume run --steps 999", "train --config run/config.yaml", "train --config alone.yaml"]
     commands += ["sweep --config alone.yaml --out out", "tune --config alone.yaml --out out"]
-    for command in commands + ["evaluate run"] * ("provider" not in changes):
-        assert "type it: --" in afresh(".", command, status=2)
+    if "provider" not in changes:
+        commands.append("evaluate run")
+    for command in commands:
+        assert "type it: --" in run_fresh(".", command, status=2)
     (tmp_path / "run/latest.ckpt").rename(tmp_path / "moved.ckpt")
     for name in ("best.ckpt", "status.json"):
         (tmp_path / "run" / name).unlink()
-    assert "type it: --" in afresh(".", commands[0], status=2)
+    assert "type it: --" in run_fresh(".", commands[0], status=2)
     if "provider" in changes:
         admit_provider({"env": "A-v0", "provider": "toy_providers:Counting"})
         with pytest.raises(UserError, match="type it"):
@@ -156,7 +164,7 @@ def test_nothing_runs_that_only_a_file_names(afresh, tmp_path, changes):
     ],
     ids=str,
 )
-def test_a_file_may_name_ids_and_classes(afresh, tmp_path, values):
+def test_a_file_may_name_ids_and_classes(run_fresh, tmp_path, values):
     write_toy(tmp_path)
     (tmp_path / "pack").mkdir()
     (tmp_path / "pack/__init__.py").write_text("from .arm import *\nLong = Arm")
@@ -173,122 +181,126 @@ def test_a_name_that_is_no_path_or_module_gives_a_message(tmp_path, where):
             Source.from_file({"env": f"{where}:A", "code": code}, tmp_path).one()
 
 
-def test_a_function_must_be_typed_once(afresh, tmp_path):
-    write_strangers(tmp_path)
+def test_a_function_must_be_typed_once(run_fresh, tmp_path):
+    write_untrusted_modules(tmp_path)
     downloaded(tmp_path / "run", env="maker:make")
     for command in ("evaluate run", "train --config run/config.yaml"):
-        assert "--env maker:make" in afresh(".", command, status=2)
+        assert "--env maker:make" in run_fresh(".", command, status=2)
     with pytest.raises(UserError, match=r"TRPO.load\(path, env='maker:make'\)"):
         TRPO.load("run").get_env()
-    assert "keeps its env" in afresh(".", "train --resume run --env CartPole-v1", status=2)
+    assert "keeps its env" in run_fresh(".", "train --resume run --env CartPole-v1", status=2)
     assert not (tmp_path / "ran").exists()
-    afresh(".", "train --resume run --env maker:make --steps 320")
-    assert afresh(".", "evaluate run") > 0
+    run_fresh(".", "train --resume run --env maker:make --steps 320")
+    assert run_fresh(".", "evaluate run") > 0
     assert not any(
         "maker" in path.name or path.read_text() for path in Path(os.environ["CURVRL_STATE_DIR"]).glob("*/*")
     )
 
 
-def test_an_installed_function_is_known_only_with_the_options_that_were_typed(afresh, tmp_path):
-    afresh(".", f"train --env gymnasium:make --env-options id=CartPole-v1 {QUICK} --out own")
-    assert afresh(".", "evaluate own") > 0
+def test_an_installed_function_is_known_only_with_the_options_that_were_typed(run_fresh, tmp_path):
+    run_fresh(".", f"train --env gymnasium:make --env-options id=CartPole-v1 {QUICK} --out own")
+    assert run_fresh(".", "evaluate own") > 0
     downloaded(tmp_path / "run", env="gymnasium:make", env_options={"id": "Acrobot-v1"})
-    assert "--env-options" in afresh(".", "evaluate run", status=2)
+    assert "--env-options" in run_fresh(".", "evaluate run", status=2)
 
 
-def test_the_users_own_config_may_name_a_function(afresh, tmp_path):
+def test_the_users_own_config_may_name_a_function(run_fresh, tmp_path):
     write_toy(tmp_path, pay=3)
     (tmp_path / "mine.yaml").write_text("env: ./toy.py:make")
-    afresh(".", f"train --config mine.yaml {QUICK} --out run")
-    assert afresh(".", "evaluate run") == 3
+    run_fresh(".", f"train --config mine.yaml {QUICK} --out run")
+    assert run_fresh(".", "evaluate run") == 3
 
 
-def test_code_that_came_with_a_run_is_left_alone(afresh, tmp_path):
+def test_code_inside_a_downloaded_run_is_not_executed(run_fresh, tmp_path):
     downloaded(tmp_path / "run", env="./run/toy.py:Toy")
-    write_toy(tmp_path / "run", pay=f"1\n{MARK}")
-    assert "among the run's own files" in afresh(".", "evaluate run", status=2)
+    write_toy(tmp_path / "run", pay=f"1\n{LEAVE_MARKER}")
+    assert "among the run's own files" in run_fresh(".", "evaluate run", status=2)
     downloaded(tmp_path / "second", imitate="second/teacher.py:make")
-    (tmp_path / "second/teacher.py").write_text(MARK)
-    assert "--imitate" in afresh(".", "train --config second/config.yaml", status=2)
+    (tmp_path / "second/teacher.py").write_text(LEAVE_MARKER)
+    assert "--imitate" in run_fresh(".", "train --config second/config.yaml", status=2)
     assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.filterwarnings("ignore:.*Overriding environment")
 @pytest.mark.parametrize("env", ["./toy.py:Toy", "toy:Toy", "./toy.py:Toy-v0", "toy:make"])
-def test_a_run_knows_its_own_files_from_any_folder(afresh, tmp_path, env):
+def test_a_run_knows_its_own_files_from_any_folder(run_fresh, tmp_path, env):
     write_toy(tmp_path / "a", pay=1, extra=2)
     write_toy(tmp_path / "b", pay=100, extra=200)
-    afresh("a", f"train --env {env} --wrappers {env.partition(':')[0]}:Raise {QUICK} --out run")
-    own = 3  # returns are reported from beneath wrappers
-    assert afresh("b", "evaluate ../a/run") == own
+    run_fresh("a", f"train --env {env} --wrappers {env.partition(':')[0]}:Raise {QUICK} --out run")
+    expected_return = 3  # returns are reported from beneath wrappers
+    assert run_fresh("b", "evaluate ../a/run") == expected_return
     assert Source.from_file(read_settings(tmp_path / "a/run/config.yaml")).one().reward(0) == 2
-    afresh("b", "train --resume ../a/run --steps 8")
-    afresh("b", "train --config ../a/run/config.yaml --out again")
-    assert {Status.read(tmp_path / name).evaluation["mean_return"] for name in ("a/run", "b/again")} == {own}
+    run_fresh("b", "train --resume ../a/run --steps 8")
+    run_fresh("b", "train --config ../a/run/config.yaml --out again")
+    assert {Status.read(tmp_path / name).evaluation["mean_return"] for name in ("a/run", "b/again")} == {
+        expected_return
+    }
 
     (tmp_path / "a").rename(tmp_path / "moved")
-    assert afresh("b", "evaluate ../moved/run") == own
+    assert run_fresh("b", "evaluate ../moved/run") == expected_return
     (tmp_path / "moved/run").rename(tmp_path / "b/run")
-    assert "no longer in" in afresh("b", "evaluate run", status=2)
-    assert afresh("moved", "evaluate ../b/run") == own
+    assert "no longer in" in run_fresh("b", "evaluate run", status=2)
+    assert run_fresh("moved", "evaluate ../b/run") == expected_return
 
 
-def test_an_edit_is_noticed_and_asked_about_once(afresh, tmp_path):
+def test_an_edit_is_noticed_and_asked_about_once(run_fresh, tmp_path):
     write_toy(tmp_path / "a")
-    afresh("a", f"train --env ./toy.py:Toy {QUICK} --out run")
+    run_fresh("a", f"train --env ./toy.py:Toy {QUICK} --out run")
     (tmp_path / "a/prices.py").write_bytes(b"# in coins\r\nPAY = (1)\r\n")
-    assert afresh("a", "evaluate run") == 1
+    assert run_fresh("a", "evaluate run") == 1
     write_toy(tmp_path / "a", pay=7)
     for command in ("evaluate run", "train --resume run --steps 8"):
-        assert "has changed" in afresh("a", command, status=2)
+        assert "has changed" in run_fresh("a", command, status=2)
     with pytest.warns(UserWarning, match="has changed"):
-        afresh("a", "train --config run/config.yaml --out again")
-    assert afresh("a", "evaluate run --env ./toy.py:Toy") == afresh("a", "evaluate run") == 7
+        run_fresh("a", "train --config run/config.yaml --out again")
+    assert run_fresh("a", "evaluate run --env ./toy.py:Toy") == run_fresh("a", "evaluate run") == 7
 
 
-def test_a_colleague_needs_no_flag_in_the_projects_folder(afresh, tmp_path, another_machine):
+def test_a_colleague_needs_no_flag_in_the_projects_folder(run_fresh, tmp_path, another_machine):
     write_toy(tmp_path / "a", pay=4)
-    afresh("a", f"train --env ./toy.py:Toy {QUICK} --out runs/one")
+    run_fresh("a", f"train --env ./toy.py:Toy {QUICK} --out runs/one")
     (tmp_path / "a").rename(tmp_path / "clone")
     another_machine()
-    assert "--env ./toy.py:Toy" in afresh("b", "evaluate ../clone/runs/one", status=2)
-    assert afresh("clone", "evaluate runs/one") == 4
+    assert "--env ./toy.py:Toy" in run_fresh("b", "evaluate ../clone/runs/one", status=2)
+    assert run_fresh("clone", "evaluate runs/one") == 4
 
 
-def test_a_run_that_recorded_no_file_is_not_given_another(afresh, tmp_path):
+def test_a_run_that_recorded_no_file_is_not_given_another(run_fresh, tmp_path):
     write_toy(tmp_path / "a")
     write_toy(tmp_path / "b", pay=100)
-    afresh("a", f"train --env ./toy.py:Toy {QUICK} --out run")
+    run_fresh("a", f"train --env ./toy.py:Toy {QUICK} --out run")
     checkpoint = read_checkpoint(tmp_path / "a/run/latest.ckpt")
     del checkpoint["config"]["code"]
     write_checkpoint(tmp_path / "a/run/latest.ckpt", checkpoint)
-    assert afresh("a", "evaluate run") == 1
-    assert "there is another" in afresh("b", "evaluate ../a/run", status=2)
+    assert run_fresh("a", "evaluate run") == 1
+    assert "there is another" in run_fresh("b", "evaluate ../a/run", status=2)
 
 
-def test_a_state_folder_that_cannot_be_written_stops_nothing(afresh, tmp_path, monkeypatch):
+def test_a_state_folder_that_cannot_be_written_stops_nothing(run_fresh, tmp_path, monkeypatch):
     write_toy(tmp_path)
     monkeypatch.setenv("CURVRL_STATE_DIR", str(tmp_path / "toy.py"))
-    afresh(".", f"train --env toy:make {QUICK} --out run")
+    run_fresh(".", f"train --env toy:make {QUICK} --out run")
 
 
 OPTIONS = "env_options: {pay: {0: 1, 1: 5, [0, 1]: !!python/tuple [2], a-b: .nan, null: '1', 2.5: 'no'}}"
 
 
-def test_options_come_back_as_they_went_in(afresh, tmp_path):
+def test_options_keep_their_types_through_training_and_resuming(run_fresh, tmp_path):
     write_toy(tmp_path)
     (tmp_path / "mine.yaml").write_text(f"env: ./toy.py:Toy\n{OPTIONS}")
-    afresh(".", f"train --config mine.yaml {QUICK} --out run")
-    afresh(".", "train --resume run --steps 8")
-    assert afresh(".", "evaluate run") == Status.read(tmp_path / "run").evaluation["mean_return"] == 15
+    run_fresh(".", f"train --config mine.yaml {QUICK} --out run")
+    run_fresh(".", "train --resume run --steps 8")
+    assert run_fresh(".", "evaluate run") == Status.read(tmp_path / "run").evaluation["mean_return"] == 15
     saved = (read_settings(tmp_path / "run/config.yaml"), read_checkpoint(tmp_path / "run/latest.ckpt")["config"])
-    assert {repr(own["env_options"]) for own in saved} == {repr(read_settings(tmp_path / "mine.yaml")["env_options"])}
+    assert {repr(settings["env_options"]) for settings in saved} == {
+        repr(read_settings(tmp_path / "mine.yaml")["env_options"])
+    }
 
 
-def test_a_node_gets_the_runs_own_code_options_and_first_policy(afresh, tmp_path, monkeypatch):
+def test_a_node_gets_the_runs_own_code_options_and_first_policy(run_fresh, tmp_path, monkeypatch):
     write_toy(tmp_path / "a", extra=2)
     (tmp_path / "a/mine.yaml").write_text(f"env: ./toy.py:make\n{OPTIONS}")
-    afresh("a", f"train --config mine.yaml {QUICK} --actor-layers 3 --out first")
+    run_fresh("a", f"train --config mine.yaml {QUICK} --actor-layers 3 --out first")
     given = {"n_envs": 1, "n_steps": 4, "steps": 4, "workers": 1, "init_from": "first"}
     settings = job_settings(read_settings(Path("mine.yaml")) | given)
     uploads = RayUploads.pack(settings, has_begun=False)

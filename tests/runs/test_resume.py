@@ -54,17 +54,17 @@ def test_a_stopped_run_ends_at_its_total_with_its_providers_state(curvrl, tmp_pa
 
 
 def test_a_resumed_run_does_not_replay_its_first_episodes(curvrl, monkeypatch):
-    firsts = []
+    cues_per_run = []
     finish = recorder.Recorder.finish
 
     def note_cues(self):
-        firsts.append(self.model.rollout_buffer.observations.ravel() > 0)
+        cues_per_run.append(self.model.rollout_buffer.observations.ravel() > 0)
         return finish(self)
 
     monkeypatch.setattr(recorder.Recorder, "finish", note_cues)
     curvrl(f"{TRAIN} --steps 32 --no-normalize")
     curvrl("train --resume run --steps 64")
-    assert (firsts[0] != firsts[1]).mean() > 0.2
+    assert (cues_per_run[0] != cues_per_run[1]).mean() > 0.2
 
 
 def test_what_was_logged_after_the_checkpoint_is_replaced(curvrl, tmp_path):
@@ -79,12 +79,12 @@ def test_what_was_logged_after_the_checkpoint_is_replaced(curvrl, tmp_path):
 def test_kills_at_random_moments_lose_nothing(curvrl, tmp_path):
     """A checkpoint after every tiny update makes many kills land in a save. Set KILLS for more of them."""
     run = tmp_path / "run"
-    moments = random.Random(0)
+    rng = random.Random(0)
     reached = 0
     for kill in range(KILLS):
         process = launch("train --resume run" if kill else f"{TRAIN} --steps 1000000", tmp_path, ALWAYS_SAVING)
         wait_until(lambda kill=kill: len(list(run.glob("*tfevents*"))) > kill and any(run.glob("latest*")), process)
-        time.sleep(moments.uniform(0, 0.5))
+        time.sleep(rng.uniform(0, 0.5))
         if kill % 2:
             wait_until(lambda: any(run.glob(".latest*")), process)
         process.kill()
@@ -118,8 +118,8 @@ def test_a_damaged_or_newer_checkpoint_is_named(curvrl, tmp_path, monkeypatch):
     curvrl(f"{TRAIN} --steps 32")
     path = tmp_path / "run/latest.ckpt"
     state = read_checkpoint(path)
-    whole = path.read_bytes()
-    for damaged in (b"", whole[: len(whole) // 2], whole[:5000] + bytes(500) + whole[5500:]):
+    intact = path.read_bytes()
+    for damaged in (b"", intact[: len(intact) // 2], intact[:5000] + bytes(500) + intact[5500:]):
         path.write_bytes(damaged)
         assert "damaged" in curvrl("train --resume run --steps 64", status=2)
     torch.save(state, path)
@@ -142,17 +142,17 @@ def test_a_checkpoint_alone_acts_as_the_agent_did_on_raw_observations(curvrl, tm
     finish = recorder.Recorder.finish
 
     def act_by_hand(self):
-        seen = np.vstack(arrivals)
+        observations = np.vstack(reset_observations)
         network = self.model.policy
-        standardised = torch.tensor((raw - seen.mean(0)) / seen.std(0)).float()
+        standardised = torch.tensor((raw - observations.mean(0)) / observations.std(0)).float()
         expected.append(network.action_net(network.mlp_extractor.forward_actor(standardised)).detach().numpy())
         return finish(self)
 
     def reset(self, reset=Echo.reset, **arguments):
-        arrivals.append(reset(self, **arguments)[0] / 2 + 0.5)
-        return arrivals[-1], {}
+        reset_observations.append(reset(self, **arguments)[0] / 2 + 0.5)
+        return reset_observations[-1], {}
 
-    arrivals = []
+    reset_observations = []
     monkeypatch.setattr(Echo, "reset", reset)
     monkeypatch.setattr(recorder.Recorder, "finish", act_by_hand)
     curvrl(f"{TRAIN} --steps 3200 --n-critic-updates 0 --eval-episodes 0".replace("--eval-episodes 2", ""))
@@ -163,7 +163,7 @@ def test_a_checkpoint_alone_acts_as_the_agent_did_on_raw_observations(curvrl, tm
     np.testing.assert_allclose(actions, expected[0].clip(-1, 1), atol=0.01)
 
 
-def test_a_damaged_checkpoint_blocks_no_way_back(curvrl, tmp_path):
+def test_a_run_with_damaged_checkpoints_can_be_recovered(curvrl, tmp_path):
     curvrl(f"{TRAIN} --steps 64 --keep-every 32")
     run = tmp_path / "run"
     (run / "best.ckpt").write_bytes(b"damaged")
@@ -201,7 +201,7 @@ def test_sigterm_is_answered_while_a_worker_hangs(tmp_path):
     assert read_checkpoint(tmp_path / "run/latest.ckpt")["steps"] == 128
 
 
-def test_ctrl_c_ends_the_last_evaluation_and_resuming_makes_it(curvrl, tmp_path, monkeypatch):
+def test_ctrl_c_interrupts_the_final_evaluation_and_resuming_repeats_it(curvrl, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(recorder, "evaluate", lambda *_: (signal.raise_signal(signal.SIGINT), pytest.fail("it went on")))
         curvrl(f"{TRAIN} --steps 32", status=130)
@@ -209,7 +209,7 @@ def test_ctrl_c_ends_the_last_evaluation_and_resuming_makes_it(curvrl, tmp_path,
     assert logged(tmp_path / "run")["steps"] == [32]
 
 
-def test_evaluations_along_the_way_do_not_change_the_run(curvrl, tmp_path):
+def test_periodic_evaluations_do_not_change_the_weights(curvrl, tmp_path):
     curvrl(f"{TRAIN} --steps 128")
     curvrl(f"{TRAIN}-evaluated --steps 128 --eval-every 32")
     assert weights(tmp_path / "run") == weights(tmp_path / "run-evaluated")

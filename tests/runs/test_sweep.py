@@ -68,7 +68,7 @@ def test_a_damaged_record_of_settings_is_kept_and_its_advice_is_safe(toy_sweep, 
     assert "1 skipped" in toy_sweep("--gamma 0.5")
 
 
-def test_a_run_that_does_not_answer_is_killed(monkeypatch, tmp_path):
+def test_a_run_that_ignores_sigterm_is_killed(monkeypatch, tmp_path):
     (tmp_path / "deaf.py").write_text(
         "import pathlib, signal, sys, time\n"
         "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
@@ -146,7 +146,7 @@ def test_a_sweep_keeps_the_types_of_its_options_and_notices_an_edit(toy_sweep, t
     assert "edited since" in toy_sweep(flags + "{1:5}", status=2)
 
 
-def test_a_snapshot_sends_each_file_once_and_follows_the_replay(tmp_path, monkeypatch):
+def test_a_snapshot_sends_each_file_once_and_tracks_merged_replay_files(tmp_path, monkeypatch):
     node = tmp_path / "node"
     home = tmp_path / "home"
     for folder in (node, home):

@@ -35,14 +35,16 @@ def test_a_search_prunes_poor_trials_and_reports_fresh_seeds(curvrl, toy, tmp_pa
     (tmp_path / "poor.yaml").write_text("target_kl: 1e-5\nbatch_size: 32")
     output = curvrl(f"{TUNE} --config poor.yaml --n-steps 7 --trials 20")
     trials = {folder: read_settings(folder / "config.yaml") for folder in sorted(tmp_path.glob("out/trials/*"))}
-    first, *others = trials.values()
-    assert first["target_kl"] == 1e-5 and {own["n_steps"] for own in trials.values()} == {7}
-    assert len({own["target_kl"] for own in others}) == 19 and all(0.004 <= own["target_kl"] <= 0.1 for own in others)
+    first, *later_trials = trials.values()
+    assert first["target_kl"] == 1e-5 and {settings["n_steps"] for settings in trials.values()} == {7}
+    assert len({settings["target_kl"] for settings in later_trials}) == 19 and all(
+        0.004 <= settings["target_kl"] <= 0.1 for settings in later_trials
+    )
 
     pruned = [folder for folder in trials if not Status.read(folder).finished]
     assert pruned and {Status.read(folder).steps for folder in pruned} == {30}
     best = read_settings(tmp_path / "out/best.yaml")
-    assert toy_runs.true_return(best) == max(map(toy_runs.true_return, others)) > -0.2
+    assert toy_runs.true_return(best) == max(map(toy_runs.true_return, later_trials)) > -0.2
     assert TrainConfig.parse(best).batch_size == 32
     assert Counter(folder.name for folder in tmp_path.glob("out/finals/*/*")) == {f"seed{n}": 4 for n in (1, 2, 3, 4)}
     assert output.count(" better ") == 3 and "--config out/best.yaml" in output
@@ -121,12 +123,8 @@ def test_a_range_takes_its_settings_type():
 def test_the_default_space_is_valid_and_lies_around_the_real_recipe(tmp_path):
     start = {"env": "toy_envs:Echo-v0", "steps": 1_000_000, "target_kl": 1e-9, "gradient": "score"}
     space = open_record(start, ["learning_rate"], None, tmp_path, partial(run_here, workers=1)).space
-    assert {
-        "target_kl",
-        "gamma",
-        "n_steps",
-        "provider_options.damping",
-    } <= space.keys() and "learning_rate" not in space
+    assert {"target_kl", "gamma", "n_steps", "provider_options.damping"} <= space.keys()
+    assert "learning_rate" not in space
     assert space["target_kl"]["low"] > 1e-5
     assert space["gamma"] == {"low": 0.92, "high": 0.995} and space["gae_lambda"]["low"] == 0.76  # around 0.98 and 0.92
     for end in ("low", "high"):
@@ -142,7 +140,7 @@ def test_a_search_keeps_the_keys_of_its_options(curvrl, toy, tmp_path):
     assert options == {"pay": {0: 1, 1: 5}, "cost": {2: (3,)}}
 
 
-def test_a_searchs_files_name_no_function(curvrl, toy, tmp_path):
+def test_a_space_or_search_record_cannot_name_a_function(curvrl, toy, tmp_path):
     (tmp_path / "space.yaml").write_text("wrappers: [['shutil:rmtree']]")
     assert "not run" in curvrl(f"{TUNE} --space space.yaml", status=2)
     curvrl(f"{TUNE} --trials 2")
@@ -156,14 +154,17 @@ def test_trials_that_start_while_many_run_learn_from_the_first_to_end(tmp_path, 
     from optuna.samplers import RandomSampler
 
     start = {"env": "A-v0", "steps": 100}
-    random = RandomSampler.sample_independent
-    drawn = []
-    monkeypatch.setattr(RandomSampler, "sample_independent", lambda *given: drawn.append(1) or random(*given))
+    sample_randomly = RandomSampler.sample_independent
+    random_draws = []
+    monkeypatch.setattr(
+        RandomSampler, "sample_independent", lambda *given: random_draws.append(1) or sample_randomly(*given)
+    )
     search = Search(Record(start, {"gamma": {"low": 0.0, "high": 1.0}}, False), start, 30, tmp_path, lambda *_: None)
     for number, job in enumerate(search.jobs):
         if number >= most_at_once(30):
             ended = search.jobs[number + 1 - most_at_once(30)]
-            ended.state, ended.status = "done", Status(finished=True, training_return=ended.settings["gamma"])
+            ended.state = "done"
+            ended.status = Status(finished=True, training_return=ended.settings["gamma"])
         job.state = "running"
         search.run(job, lambda: False)
-    assert len(drawn) == 14
+    assert len(random_draws) == 14

@@ -17,6 +17,7 @@ UP = 1
 
 
 def runs_of(node):
+    """Return the folders of the runs that are training on a Ray node."""
     raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
     commands = (child.cmdline() for child in raylet.children(recursive=True) if child.status() != "zombie")
     return [Path(command[-1]) for command in commands if "curvrl.runs.sweep.job" in command]

@@ -1,1 +1,1 @@
-"""From the runs' events to curves and a table with error bars."""
+"""Comparing runs: learning curves and a table with error bars, from their event files."""

@@ -1,4 +1,4 @@
-"""From runs to a table, plots and TensorBoard runs of the mean curves."""
+"""The `compare` command's work: it reads runs and writes a table, plots and TensorBoard runs of the mean curves."""
 
 import dataclasses
 import os
@@ -54,7 +54,7 @@ class Comparison(Settings):
 def compare(request: Comparison) -> tuple[list[Row], list[Run], list[str]]:
     """Write the comparison, and return its rows, the runs behind them and its notes."""
     out = request.out
-    _require_ours(out)
+    _require_safe_to_overwrite(out)
     notes: list[str] = []
     runs = read_runs(request.folders, request.tag, request.env, request.group, notes)
     baseline = None if request.baseline is None else find_baseline(runs, request.baseline, notes)
@@ -63,30 +63,33 @@ def compare(request: Comparison) -> tuple[list[Row], list[Run], list[str]]:
         groups[run.env][run.method].append(run.curve)
 
     rows = []
-    finals = {}
+    final_scores = {}
     for env, methods in sorted(groups.items()):
         steps = _keep_comparable(env, methods, request.at, notes)
-        finals[env] = {method: np.array([curve.at(steps) for curve in own]) for method, own in methods.items()}
-        scores = {method: [finals[env][method]] for method in sorted(methods)}
-        chosen = None if env == UNNAMED else choose_baseline(list(methods), baseline)
-        own_rows = score_rows(env, steps, scores, chosen)
+        final_scores[env] = {
+            method: np.array([curve.at(steps) for curve in curves]) for method, curves in methods.items()
+        }
+        scores = {method: [final_scores[env][method]] for method in sorted(methods)}
+        env_baseline = None if env == UNNAMED else choose_baseline(list(methods), baseline)
+        env_rows = score_rows(env, steps, scores, env_baseline)
         note = f"{env}: final scores are at step {steps:,}"
-        if chosen is not None or request.threshold is not None:
-            threshold = min(row.final_return for row in own_rows) if request.threshold is None else request.threshold
-            for row in own_rows:
+        if env_baseline is not None or request.threshold is not None:
+            threshold = min(row.final_return for row in env_rows) if request.threshold is None else request.threshold
+            for row in env_rows:
                 add_threshold(row, methods[row.method], threshold)
             note += f", and the threshold is {format_cell(threshold)}"
-        if chosen is None:
+        if env_baseline is None:
             note += ". These runs may be of different environments, so they are not ranked. Name theirs with --env ID"
-        elif baseline not in (None, chosen):
-            note += f". It has no {baseline}, so its baseline is {chosen}"
+        elif baseline not in (None, env_baseline):
+            note += f". It has no {baseline}, so its baseline is {env_baseline}"
         notes.append(f"{note}.")
-        rows += own_rows
-    rows += overall_rows({env: own for env, own in finals.items() if env != UNNAMED}, baseline)
+        rows += env_rows
+    named_env_scores = {env: by_method for env, by_method in final_scores.items() if env != UNNAMED}
+    rows += overall_rows(named_env_scores, baseline)
     if any(row.seeds < ENOUGH_SEEDS for row in rows):
         notes.append(f"Too few seeds to tell methods apart: each needs at least {ENOUGH_SEEDS}.")
-    used = {id(curve) for methods in groups.values() for curves in methods.values() for curve in curves}
-    runs = [run for run in runs if id(run.curve) in used]
+    used_curve_ids = {id(curve) for methods in groups.values() for curves in methods.values() for curve in curves}
+    runs = [run for run in runs if id(run.curve) in used_curve_ids]
 
     write_csv(out / "table.csv", [_COLUMNS, *map(dataclasses.astuple, rows)])
     parts = [markdown(HEADER, map(readable, rows)), *(f"{escape_markdown(note)}\n" for note in notes)]
@@ -99,6 +102,7 @@ def compare(request: Comparison) -> tuple[list[Row], list[Run], list[str]]:
 
 
 def readable(row: Row) -> list[object]:
+    """Format a row as the cells under `HEADER`."""
     never = "" if row.threshold is None else "not reached"
     return [
         *(row.environment, row.method, row.seeds, row.final_return),
@@ -110,13 +114,17 @@ def readable(row: Row) -> list[object]:
 
 
 def origin(run: Run) -> list[object]:
+    """Format a run as the cells under `RUNS_HEADER`."""
     folder = run.curve.folder
-    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    return [run.env, run.method, run.seed, f"{run.curve.steps[-1]:,.0f}", shown]
+    shown_path = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    return [run.env, run.method, run.seed, f"{run.curve.steps[-1]:,.0f}", shown_path]
 
 
-def _require_ours(out: Path) -> None:
-    """Only an earlier comparison is overwritten. Its tables are known by their headers, and the plots by the tables."""
+def _require_safe_to_overwrite(out: Path) -> None:
+    """Refuse to overwrite any file in `out` that is not from an earlier comparison.
+
+    Its tables are recognised by their headers, and its plots by a recognised table.csv beside them.
+    """
     require(not out.is_file(), f"{out} is a file. Choose another --out.")
 
     def starts_with(name: str, header: Sequence[str], separator: str) -> bool:
@@ -126,18 +134,19 @@ def _require_ours(out: Path) -> None:
             return separator.join(header).encode() in file.readline(1000)
 
     has_report = starts_with("table.csv", _COLUMNS, ",")
-    ours = dict.fromkeys(("table.csv", "steps.png", "seconds.png"), has_report)
-    for name, is_ours in (ours | {"table.md": starts_with("table.md", HEADER, " | ")}).items():
-        is_free = is_ours or not os.path.lexists(out / name)
+    is_from_comparison = dict.fromkeys(("table.csv", "steps.png", "seconds.png"), has_report)
+    is_from_comparison["table.md"] = starts_with("table.md", HEADER, " | ")
+    for name, may_overwrite in is_from_comparison.items():
+        is_free = may_overwrite or not os.path.lexists(out / name)
         require(is_free, f"{out / name} is not from a comparison, and is never overwritten. Choose another --out.")
 
 
 def _keep_comparable(env: str, methods: dict[str, list[Curve]], at: int | None, notes: list[str]) -> int:
     """Choose the step of the final scores, and drop the runs that have no value there."""
-    everything = [curve for curves in methods.values() for curve in curves]
-    shortest = min(everything, key=lambda curve: curve.steps[-1])
+    all_curves = [curve for curves in methods.values() for curve in curves]
+    shortest = min(all_curves, key=lambda curve: curve.steps[-1])
     steps = at or int(shortest.steps[-1])
-    if at is None and steps < 0.9 * max(curve.steps[-1] for curve in everything):
+    if at is None and steps < 0.9 * max(curve.steps[-1] for curve in all_curves):
         notes.append(f"{shortest.folder} ends early, at step {steps:,}. Use --at to compare later, without it.")
     for method, curves in list(methods.items()):
         methods[method] = [curve for curve in curves if np.isfinite(curve.at(steps))]

@@ -13,55 +13,63 @@ RETURN_TAG = "rollout/ep_rew_mean"
 EPISODE_TAG = "charts/episodic_return"  # CleanRL's, with a point for each episode
 EPISODES_IN_MEAN = 100  # as in SB3's mean return
 _CLEANRL_SETTINGS = "hyperparameters/text_summary"
-#: Steps that go back into this first share of a run begin another run. Further in, the run was resumed.
-_RESTART = 0.1
+#: A step that jumps back into this first fraction of a run starts a new run. A shorter jump means that it was resumed.
+_RESTART_FRACTION = 0.1
 
 _Point = tuple[int, float, float]  # the step, the time and the value
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One run's learning curve. `steps`, `seconds` and `values` each have shape (points,)."""
+
     folder: Path
     steps: np.ndarray
     seconds: np.ndarray
     values: np.ndarray
     tag: str = RETURN_TAG
-    #: The wall time of the first point, by which a copy is known.
+    #: The wall time of the first point, which identifies copies of a run.
     started: float = 0.0
     #: The settings that the event file itself holds.
     settings: dict[str, str] = field(default_factory=dict)
 
     def at(self, points: np.ndarray | float, axis: str = "steps") -> np.ndarray:
-        """Interpolated values, and NaN outside what was logged."""
+        """Interpolate the values at `points` along `axis`. Outside the logged range they are NaN."""
         return np.interp(points, getattr(self, axis), self.values, left=np.nan, right=np.nan)
 
 
 def read_curve(folder: Path, tag: str) -> Curve | None:
-    """The folder's last run."""
+    """Return the curve of the folder's last run, or None if it has none."""
     return next(reversed(read_curves(folder, tag, [])), None)
 
 
 def read_curves(folder: Path, tag: str, notes: list[str]) -> list[Curve]:
-    """Each run in the folder. Whatever is left out adds to `notes`."""
+    """Return a curve for each run in the folder, and append a note to `notes` for anything left out."""
     paths = event_files(folder)
-    if own := [path for path in paths if OWN_EVENT_FILE.fullmatch(path.name)]:
-        notes += [f"{path} is not one of its run's own files, and is left out." for path in paths if path not in own]
+    if curvrl_paths := [path for path in paths if OWN_EVENT_FILE.fullmatch(path.name)]:
+        notes += [
+            f"{path} is not one of its run's own files, and is left out." for path in paths if path not in curvrl_paths
+        ]
     tags = [tag, EPISODE_TAG, RSL_RETURN_TAG] if tag == RETURN_TAG else [tag]
-    files = [read_events(path, [*tags, _CLEANRL_SETTINGS, *RSL_TAGS], notes) for path in own or paths]
+    files = [read_events(path, [*tags, _CLEANRL_SETTINGS, *RSL_TAGS], notes) for path in curvrl_paths or paths]
     count_in_steps(folder, files, notes)
-    for logged in tags:
-        if curves := _runs(folder, files, logged, notes):
-            if len(curves) > 1:
-                notes.append(f"The steps in {folder} start again, so it is read as {len(curves)} runs.")
-            return [_curve(folder, logged, *run, by_episode=logged == EPISODE_TAG != tag) for run in curves]
+    for logged_tag in tags:
+        if runs := _split_into_runs(folder, files, logged_tag, notes):
+            if len(runs) > 1:
+                notes.append(f"The steps in {folder} start again, so it is read as {len(runs)} runs.")
+            by_episode = logged_tag == EPISODE_TAG and tag != EPISODE_TAG
+            return [_build_curve(folder, logged_tag, *run, by_episode=by_episode) for run in runs]
     notes.append(f"{folder} has no {tag}, and is left out.")
     return []
 
 
-def _runs(
+def _split_into_runs(
     folder: Path, files: list[list[Any]], tag: str, notes: list[str]
 ) -> list[tuple[list[_Point], float, bool, dict[str, str]]]:
-    """Each run's points and first wall time, whether it timed itself, and its settings."""
+    """Split the logged points into runs.
+
+    Returns each run's points, its first wall time, whether it logged its training seconds, and its settings.
+    """
     runs: list[tuple[list[_Point], float, bool, dict[str, str]]] = []
     points: list[_Point] = []
     not_finite = 0
@@ -72,7 +80,8 @@ def _runs(
                 not_finite += 1
                 continue
             goes_back = bool(points) and (step < points[-1][0] or (is_first and step == points[-1][0]))
-            if not points or (goes_back and step <= points[0][0] + _RESTART * (points[-1][0] - points[0][0])):
+            restarts = goes_back and step <= points[0][0] + _RESTART_FRACTION * (points[-1][0] - points[0][0])
+            if not points or restarts:
                 points = []
                 runs.append((points, wall_time, SECONDS_TAG in values, _cleanrl_settings(events)))
             elif goes_back:
@@ -86,7 +95,7 @@ def _runs(
     return runs
 
 
-def _curve(
+def _build_curve(
     folder: Path,
     tag: str,
     points: list[_Point],
@@ -95,25 +104,28 @@ def _curve(
     settings: dict[str, str],
     by_episode: bool,
 ) -> Curve:
-    """Points at one step are averaged. With `by_episode`, so are enough earlier steps to fill SB3's window."""
+    """Build a curve, averaging the points that share a step.
+
+    With `by_episode`, each average also covers enough earlier steps to fill SB3's window of episodes.
+    """
     steps, seconds, values = np.array(points).T
-    steps, firsts = np.unique(steps, return_index=True)
-    ends = np.append(firsts[1:], len(values))
+    steps, starts = np.unique(steps, return_index=True)
+    ends = np.append(starts[1:], len(values))
     if by_episode:
-        firsts = firsts[np.maximum(np.searchsorted(firsts, ends - EPISODES_IN_MEAN, side="right") - 1, 0)]
+        starts = starts[np.maximum(np.searchsorted(starts, ends - EPISODES_IN_MEAN, side="right") - 1, 0)]
         totals = np.append(0, values.cumsum())
-        sums = totals[ends] - totals[firsts]
+        sums = totals[ends] - totals[starts]
     else:
-        sums = np.add.reduceat(values, firsts)
+        sums = np.add.reduceat(values, starts)
     seconds = seconds[ends - 1]
-    if not is_timed:  # the others log no start, so the first point is placed by the pace of the rest
+    if not is_timed:  # other libraries log no start time, so the first point's time is estimated from the later pace
         pace = (seconds[-1] - seconds[0]) / max(steps[-1] - steps[0], 1)
         seconds = seconds - seconds[0] + pace * steps[0]
-    return Curve(folder, steps, np.maximum.accumulate(seconds), sums / (ends - firsts), tag, started, settings)
+    return Curve(folder, steps, np.maximum.accumulate(seconds), sums / (ends - starts), tag, started, settings)
 
 
 def _cleanrl_settings(events: list[Any]) -> dict[str, str]:
-    """From the Markdown table that CleanRL logs before anything else."""
+    """Parse the settings from the Markdown table that CleanRL logs before anything else."""
     for value in events[0].summary.value:
         if value.tag == _CLEANRL_SETTINGS and value.tensor.string_val:
             rows = value.tensor.string_val[0].decode(errors="replace").splitlines()[2:]

@@ -23,23 +23,27 @@ def probability_of_improvement(*scores: np.ndarray) -> np.ndarray:
     """
     half = len(scores) // 2
     chances = []
-    for own, other in zip(scores[:half], scores[half:], strict=True):  # by ranks, since pairs grow as the square
-        count = own.shape[-1]
-        ranks = stats.rankdata(np.concatenate([own, other], axis=-1), axis=-1)[..., :count]
-        chances.append((ranks.sum(axis=-1) - count * (count + 1) / 2) / (count * other.shape[-1]))
+    # The Mann-Whitney U statistic, from ranks: comparing every pair would take quadratic time.
+    for first, second in zip(scores[:half], scores[half:], strict=True):
+        count = first.shape[-1]
+        ranks = stats.rankdata(np.concatenate([first, second], axis=-1), axis=-1)[..., :count]
+        chances.append((ranks.sum(axis=-1) - count * (count + 1) / 2) / (count * second.shape[-1]))
     return np.mean(chances, axis=0)
 
 
 def bootstrap_interval(statistic: Callable[..., np.ndarray], strata: Sequence[np.ndarray]) -> tuple[float, float]:
-    """The 95% percentile interval, with the seeds of each stratum resampled apart."""
-    random = np.random.default_rng(0)
-    resamples = [random.choice(scores, (RESAMPLES, len(scores))) for scores in strata]
+    """Return the 95% percentile bootstrap interval, resampling the seeds of each stratum separately."""
+    rng = np.random.default_rng(0)
+    resamples = [rng.choice(scores, (RESAMPLES, len(scores))) for scores in strata]
     low, high = np.percentile(statistic(*resamples), (2.5, 97.5))
     return float(low), float(high)
 
 
 def mean_band(curves: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean over the first axis, with the ends of its 95% Student interval. One seed has no band."""
+    """Return the mean of `curves` (seeds, points) over seeds, and the ends of its 95% Student's t interval.
+
+    With one seed the interval has no width.
+    """
     mean = curves.mean(axis=0)
     seeds = len(curves)
     margin = stats.t.ppf(0.975, seeds - 1) * stats.sem(curves, axis=0) if seeds > 1 else 0.0

@@ -1,4 +1,4 @@
-"""The settings of a training run: a recipe, an environment, and what only a run has."""
+"""The settings of a training run: the agent's recipe, the environment, and run-only settings such as its length."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from curvrl.agents.recipe.settings import Recipe
 from curvrl.common.settings import DEVICE_PATTERN
 from curvrl.envs.source import Source
 
-#: Where a run is carried out, which is no part of the experiment.
+#: Settings that say where a run executes. They are not part of the experiment.
 PLACEMENT = ("workers", "device")
 
 
@@ -42,5 +42,5 @@ class TrainConfig(Recipe, _Run):
 
     @model_validator(mode="before")
     @classmethod
-    def _keep_an_older_runs_meaning(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def _migrate_older_config(cls, values: dict[str, Any]) -> dict[str, Any]:
         return migrate_config(values)

@@ -1,4 +1,4 @@
-"""Settings as people write them: YAML, JSON or TOML files, and `name=value` on the command line."""
+"""Reading and writing settings: YAML, JSON or TOML files, and `name=value` pairs on the command line."""
 
 import datetime
 import re
@@ -16,19 +16,19 @@ from curvrl.runs.run.yaml_text import MAX_DEPTH, WORDS, Unquoted
 
 _MAX_BYTES = 1_000_000
 _MAX_BITS = 512
-_TAKES_OFF_AS_A_WORD = "shrinkage"
-_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
-_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_PART}\.){{{MAX_DEPTH}}}", re.MULTILINE)
+_SETTING_WITH_LITERAL_OFF = "shrinkage"
+_TOML_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_TOO_DEEP_TOML_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_TOML_KEY_PART}\.){{{MAX_DEPTH}}}", re.MULTILINE)
 #: ruamel lets some of Python's own errors through, as for `!!bool maybe`.
-_UNREADABLE = (YAMLError, ArithmeticError, AssertionError, LookupError, RecursionError, TypeError, ValueError)
+_PARSE_ERRORS = (YAMLError, ArithmeticError, AssertionError, LookupError, RecursionError, TypeError, ValueError)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """A file's settings. Names may be spelled as their flags are, in any letter case."""
+    """Read a file's settings. Names may use hyphens, as their flags do, and any letter case."""
     text = read_text(path, _MAX_BYTES)
     try:
-        values = _plain(_toml(text) if path.suffix.lower() == ".toml" else yaml_text.load(text))
-    except _UNREADABLE as error:
+        values = _to_plain_values(_load_toml(text) if path.suffix.lower() == ".toml" else yaml_text.load(text))
+    except _PARSE_ERRORS as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
         reason = " ".join(str(getattr(error, "problem", error)).split())[:300]
@@ -37,8 +37,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     require(isinstance(values, dict), f"{path} must hold settings, such as 'env: CartPole-v1', one on each line.")
     settings: dict[str, Any] = {}
     for key, value in values.items():
-        outer, dot, inner = str(key).strip().replace("-", "_").partition(".")
-        name = outer.lower() + dot + inner
+        setting, dot, option_name = str(key).strip().replace("-", "_").partition(".")
+        name = setting.lower() + dot + option_name
         require(name not in settings, f"{path} gives {name} twice.")
         if name.endswith("_options") and isinstance(value, dict):
             options = {str(option).replace("-", "_"): item for option, item in value.items()}
@@ -54,7 +54,7 @@ def write_settings(path: Path, settings: Mapping[str, Any]) -> None:
 
 
 def parse_pairs(pairs: Iterable[str], *, lists: bool = False) -> dict[str, Any]:
-    """`name=value` pairs. With `lists`, each has several values, apart by commas, and a name's repeats add more."""
+    """Parse `name=value` pairs. With `lists`, each value is a comma-separated list, and repeated names extend it."""
     values: dict[str, Any] = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")
@@ -70,34 +70,37 @@ def parse_pairs(pairs: Iterable[str], *, lists: bool = False) -> dict[str, Any]:
 
 
 def parse_value(text: str, name: str = "") -> Any:
-    """A value on the command line, spelled as in a YAML file."""
+    """Parse a command-line value as YAML."""
     if text.startswith("#"):  # a colour, not a comment
         return text
     try:
-        return _plain(yaml_text.load(text), name)
-    except _UNREADABLE:
+        return _to_plain_values(yaml_text.load(text), name)
+    except _PARSE_ERRORS:
         raise UserError(f"Cannot read the value {text!r}. Put text in quotes and lists in brackets.") from None
 
 
-def _toml(text: str) -> dict[str, Any]:
-    if _LONG_KEY.search(text):  # tomllib's memory grows with the square of a key's parts
+def _load_toml(text: str) -> dict[str, Any]:
+    if _TOO_DEEP_TOML_KEY.search(text):  # tomllib's memory grows with the square of a key's parts
         raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH}")
     return tomllib.loads(text)
 
 
-def _plain(value: Any, name: str = "", depth: int = 0) -> Any:
-    """With its words read, and with dates as text. A checkpoint can hold all that is left."""
+def _to_plain_values(value: Any, name: str = "", depth: int = 0) -> Any:
+    """Convert parsed values to types that a checkpoint can hold: resolve words such as `yes`, and make dates text."""
     if depth > MAX_DEPTH:
         raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH}")
     if isinstance(value, dict):
-        return {
-            str(key) if isinstance(key, str) else _plain(key, "", depth + 1): _plain(item, str(key), depth + 1)
-            for key, item in value.items()
-        }
+        mapping = {}
+        for key, item in value.items():
+            plain_key = str(key) if isinstance(key, str) else _to_plain_values(key, "", depth + 1)
+            mapping[plain_key] = _to_plain_values(item, str(key), depth + 1)
+        return mapping
     if isinstance(value, list | tuple):
-        return type(value)(_plain(item, name, depth + 1) for item in value)
+        return type(value)(_to_plain_values(item, name, depth + 1) for item in value)
     if isinstance(value, Unquoted):
-        return str(value) if value == "off" and name.endswith(_TAKES_OFF_AS_A_WORD) else WORDS.get(value, str(value))
+        if value == "off" and name.endswith(_SETTING_WITH_LITERAL_OFF):
+            return str(value)
+        return WORDS.get(value, str(value))
     if isinstance(value, set | bytes):
         raise ValueError(f"{name or 'it'} holds {type(value).__name__}, and may hold numbers, text, lists and mappings")
     if isinstance(value, int) and value.bit_length() > _MAX_BITS:

@@ -1,4 +1,4 @@
-"""The files of a run folder, and who may write them."""
+"""The files of a run folder, its status, and the lock that gives it a single writer."""
 
 import dataclasses
 import json
@@ -29,7 +29,7 @@ _LEFTOVER = re.compile(rf"\.({OWN_FILE.pattern})\.\d+{re.escape(PARTIAL_SUFFIX)}
 
 @dataclass(frozen=True)
 class Status:
-    """How far a run is. `evaluation` is the one at its end."""
+    """A run's progress, as stored in status.json. `evaluation` is the result of the final evaluation."""
 
     steps: int = 0
     total: int = 0
@@ -41,7 +41,7 @@ class Status:
 
     @staticmethod
     def read(folder: Path) -> "Status":
-        """The checkpoint is the record, so a folder with no readable status just counts as unfinished."""
+        """Read the folder's status. A missing or damaged one counts as unfinished: the checkpoint is what matters."""
         try:
             return _STATUS.validate_json((folder / STATUS).read_bytes())
         except (OSError, ValueError):
@@ -56,6 +56,7 @@ _STATUS = TypeAdapter(Status)
 
 
 def contents(folder: Path) -> list[Path]:
+    """List the folder's entries, except the lock and the temporary files of interrupted writes."""
     return [path for path in folder.glob("*") if path.name != LOCK and not _LEFTOVER.fullmatch(path.name)]
 
 
@@ -67,7 +68,10 @@ def require_empty(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Be the folder's only writer. The system frees the lock however the process ends."""
+    """Lock the folder for writing, and delete leftovers of interrupted writes.
+
+    The operating system frees the lock however the process ends.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / LOCK
     is_foreign = path.is_symlink() or (path.exists() and path.stat().st_size > 0)  # filelock 3 would empty it

@@ -1,4 +1,4 @@
-"""What a run leaves in its folder as it trains: events, checkpoints and status."""
+"""The callback that writes a run's events, checkpoints and status as it trains."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ _UPDATES_BETWEEN_BESTS = 10
 
 
 class Recorder(BaseCallback, KVWriter):
-    """Acts between updates, where the agent's state is whole."""
+    """An SB3 callback and log writer that saves only between updates, when the agent's state is consistent."""
 
     needs_each_step = False
 
@@ -52,59 +52,64 @@ class Recorder(BaseCallback, KVWriter):
         self._steps = agent.num_timesteps  # of whole updates only
         self._started = time.monotonic() - seconds_before
         self._best_score = best_score
-        self._unseen = set(config.log_info)
-        self._replayed = agent.trainer.buffer.total if agent.num_timesteps else 0  # rows that are in the folder
-        self._saved_at = self._told_at = -math.inf
+        self._unlogged_info_keys = set(config.log_info)
+        self._saved_transitions = agent.trainer.buffer.total if agent.num_timesteps else 0  # already in the folder
+        self._saved_at = self._status_written_at = -math.inf
         self._events = EventWriter(folder)
         agent.set_logger(Logger(None, [self]))
         if self._steps == 0:
             self._events.add_settings(flat_settings(config.model_dump(exclude={"workers", "code"})))
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
-        """Called by SB3's logger after each update."""
+        """Log an update's values, then checkpoint and evaluate if due. SB3's logger calls this after each update."""
         values = {tag: value for tag, value in key_values.items() if "tensorboard" not in key_excluded[tag]}
         with self._stopper.held():
             self._events.add(step, {**values, SECONDS_TAG: self._seconds()})
-            before, self._steps, self._updates = self._steps, step, self._updates + 1
-        self._unseen -= {tag.removeprefix("info/") for tag in values}
-        if (every := self._config.keep_every) and before // every < step // every:
+            previous_step = self._steps
+            self._steps = step
+            self._updates += 1
+        self._unlogged_info_keys -= {tag.removeprefix("info/") for tag in values}
+        keep_every = self._config.keep_every
+        if keep_every and previous_step // keep_every < step // keep_every:
             self._write_checkpoint(f"step-{step}.ckpt")
-        every = self._config.eval_every if self._config.eval_episodes else 0
-        if every and before // every < step // every and step < self._config.steps:
-            self._keep_if_best(self._evaluate())
-        elif not every and self._updates % _UPDATES_BETWEEN_BESTS == 0:
-            self._keep_if_best()
+        eval_every = self._config.eval_every if self._config.eval_episodes else 0
+        if eval_every and previous_step // eval_every < step // eval_every and step < self._config.steps:
+            self._save_if_best(self._evaluate())
+        elif not eval_every and self._updates % _UPDATES_BETWEEN_BESTS == 0:
+            self._save_if_best()
 
     def _on_rollout_start(self) -> None:
         if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
             self.save()
         status = self._status()
         self._report(status)
-        if time.monotonic() - self._told_at >= _STATUS_SECONDS:
+        if time.monotonic() - self._status_written_at >= _STATUS_SECONDS:
             status.write(self._folder)
-            self._told_at = time.monotonic()
+            self._status_written_at = time.monotonic()
 
     def _on_step(self) -> bool:
-        return not self._stopper.is_stopping  # where the environment has swallowed the interruption
+        return not self._stopper.is_stopping  # in case the environment has swallowed the KeyboardInterrupt
 
     def save(self) -> Status:
-        if (
-            memory := self._agent.trainer.buffer
-        ).size:  # first, so that no checkpoint counts on rows that are not there
-            self._replayed = save_replay(memory, self._folder, self._replayed)
+        """Save the replay buffer and the latest checkpoint."""
+        replay_buffer = self._agent.trainer.buffer
+        if replay_buffer.size:  # saved first, so that no checkpoint refers to transitions that are not on disk
+            self._saved_transitions = save_replay(replay_buffer, self._folder, self._saved_transitions)
         self._write_checkpoint(LATEST)
         self._saved_at = time.monotonic()
         return self._status()
 
     def finish(self) -> Status:
+        """Save, run the final evaluation, and make sure that a best checkpoint exists."""
         status = self.save()
-        if self._unseen and status.training_return is not None:
+        if self._unlogged_info_keys and status.training_return is not None:
             warnings.warn(
-                f"No info held {', '.join(sorted(self._unseen))}, so --log-info logged nothing of it.", stacklevel=2
+                f"No info held {', '.join(sorted(self._unlogged_info_keys))}, so --log-info logged nothing of it.",
+                stacklevel=2,
             )
         evaluation = self._evaluate() if self._config.eval_episodes else None
         by_evaluation = evaluation is not None and self._config.eval_every
-        self._keep_if_best(evaluation if by_evaluation else None)
+        self._save_if_best(evaluation if by_evaluation else None)
         if not (self._folder / BEST).exists():  # no episode has ended
             self._write_checkpoint(BEST)
         return dataclasses.replace(status, finished=True, evaluation=evaluation)
@@ -119,29 +124,26 @@ class Recorder(BaseCallback, KVWriter):
         self._events.add(self._steps, {**values, SECONDS_TAG: self._seconds()})
         return result
 
-    def _keep_if_best(self, evaluation: dict[str, float] | None = None) -> None:
-        """By that evaluation, or else by training. One that keeps the cost limit beats any that does not."""
+    def _save_if_best(self, evaluation: dict[str, float] | None = None) -> None:
+        """Write the best checkpoint if the return, in `evaluation` or else in training, is the best so far.
+
+        A policy that meets the cost limit beats any that does not.
+        """
         score = evaluation["mean_return"] if evaluation else self._training_return()
         limit = self._agent.cost_limit
         if score is None:
             return
         rank: Any = score
         if limit is not None:
-            rank = [
-                min(
-                    limit
-                    - (evaluation["mean_cost"] if evaluation else self._agent.trainer.scheduler.limit.episode_cost),
-                    0,
-                ),
-                score,
-            ]
+            cost = evaluation["mean_cost"] if evaluation else self._agent.trainer.scheduler.limit.episode_cost
+            rank = [min(limit - cost, 0), score]  # compared by the cost violation first, then by the return
         if self._best_score is None or rank > self._best_score:
             self._best_score = rank
             self._write_checkpoint(BEST)
 
     def _write_checkpoint(self, name: str) -> None:
-        run = {"steps": self._steps, "seconds": self._seconds(), "best_score": self._best_score}
-        write_checkpoint(self._folder / name, self._agent, self._config.plain(), **run)
+        progress = {"steps": self._steps, "seconds": self._seconds(), "best_score": self._best_score}
+        write_checkpoint(self._folder / name, self._agent, self._config.plain(), **progress)
 
     def _status(self) -> Status:
         return Status(

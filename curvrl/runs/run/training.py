@@ -1,4 +1,4 @@
-"""Starting a run, and going on with one. What needs torch is imported late, while the workers start."""
+"""Starting and resuming a run. Modules that need torch are imported late, while the workers start."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -28,14 +28,14 @@ _CHANGEABLE = ("steps", "keep_every", *PLACEMENT)
 def start(config: TrainConfig, folder: Path, report: Report = lambda _: None) -> Status:
     """Train into a new folder. The status is not `finished` if a signal stopped the run."""
     require_empty(folder)
-    # In this order, so that a mistake leaves no folder.
-    with Stopper() as stopper, _first_agent(config) as agent, locked(folder):
+    # The agent is built before the lock creates the folder, so that a mistake leaves no folder.
+    with Stopper() as stopper, _new_agent(config) as agent, locked(folder):
         require_empty(folder)
         return _train(agent, config, folder, report, stopper)
 
 
 def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: None) -> Status:
-    """Go on from the latest checkpoint. Of `changes` and edits to its config, only those in `_CHANGEABLE` are taken."""
+    """Resume from the latest checkpoint. `changes` and edits to the config file may alter only `_CHANGEABLE`."""
     for name in changes:
         require(
             name in (*_CHANGEABLE, *NAMES),
@@ -47,40 +47,41 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
         if not (folder / LATEST).exists():
             require(
                 status.steps == 0 and not (folder / BEST).exists(),
-                f"{folder} has lost its {LATEST}.{_way_back(folder)}",
+                f"{folder} has lost its {LATEST}.{_recovery_advice(folder)}",
             )
             config = TrainConfig.parse(resumed_settings(read_settings(folder / CONFIG), changes, folder))
-            with _first_agent(config) as agent:
+            with _new_agent(config) as agent:
                 discard_after(folder, -1)
                 return _train(agent, config, folder, report, stopper)
         try:
             checkpoint = _read_checkpoint(folder / LATEST, changes.get("env"))
         except UserError as error:
-            raise UserError(f"{error}{_way_back(folder) if error.__cause__ else ''}") from None
-        saved = {**checkpoint["config"], **_edits(folder, checkpoint.get("written", checkpoint["config"]))}
+            raise UserError(f"{error}{_recovery_advice(folder) if error.__cause__ else ''}") from None
+        saved = {**checkpoint["config"], **_config_edits(folder, checkpoint.get("written", checkpoint["config"]))}
         config = TrainConfig.parse(resumed_settings(saved, changes, folder))
-        done = checkpoint["steps"]
-        if config.steps <= done == status.steps and status.finished:
+        steps_done = checkpoint["steps"]
+        if config.steps <= steps_done == status.steps and status.finished:
             return status
         with _resumed_agent(config, checkpoint, folder) as agent:
-            discard_after(folder, done or -1)
+            discard_after(folder, steps_done or -1)
             return _train(agent, config, folder, report, stopper, checkpoint["seconds"], _best_score(folder))
 
 
 @contextmanager
-def _first_agent(config: TrainConfig) -> Iterator["Agent"]:
-    count = config.given().get("n_envs") or preset(config.preset, config.provider, False).get("n_envs", config.n_envs)
-    with closing(config.worlds(count, config.seed)) as env:
+def _new_agent(config: TrainConfig) -> Iterator["Agent"]:
+    """Build the environments and a new agent, applying --init-from and --imitate. The environments close on exit."""
+    n_envs = config.given().get("n_envs") or preset(config.preset, config.provider, False).get("n_envs", config.n_envs)
+    with closing(config.worlds(n_envs, config.seed)) as env:
         from curvrl.agents.files.transfer import transfer_weights
         from curvrl.runs.policy import open_model
         from curvrl.runs.run.transfer import shaped_like
 
-        earlier = open_model(here(config.init_from))[0] if config.init_from else None
-        settings = (shaped_like(earlier, config) if earlier else config).given()
-        kind, device = _kind_and_device(config, env)
-        agent = kind("CnnPolicy", env, seed=config.seed, device=device, planned_steps=config.steps, **settings)
-        if earlier:
-            transfer_weights(earlier, agent, needs_all=False, keeps_noise=not config.reset_noise)
+        source_agent = open_model(here(config.init_from))[0] if config.init_from else None
+        settings = (shaped_like(source_agent, config) if source_agent else config).given()
+        agent_class, device = _agent_class_and_device(config, env)
+        agent = agent_class("CnnPolicy", env, seed=config.seed, device=device, planned_steps=config.steps, **settings)
+        if source_agent:
+            transfer_weights(source_agent, agent, needs_all=False, keeps_noise=not config.reset_noise)
         yield agent.imitate(config.imitate) if config.imitate else agent
 
 
@@ -89,21 +90,20 @@ def _resumed_agent(config: TrainConfig, checkpoint: dict[str, Any], folder: Path
     from curvrl.agents.files.loading import load_document
 
     with closing(config.worlds(config.n_envs, config.seed)) as env:
-        kind, device = _kind_and_device(config, env)
+        agent_class, device = _agent_class_and_device(config, env)
         document = checkpoint | {"config": config.plain()}
-        agent = load_document(kind, document, folder / LATEST, env, device, {"planned_steps": config.steps})
+        agent = load_document(agent_class, document, folder / LATEST, env, device, {"planned_steps": config.steps})
         agent.trainer.doubt_units(False)  # it is the same environment
         yield agent
 
 
-def _kind_and_device(config: TrainConfig, env: Any) -> tuple[type["Agent"], Any]:
+def _agent_class_and_device(config: TrainConfig, env: Any) -> tuple[type["Agent"], Any]:
     from curvrl.agents.policy.spaces import check_spaces, has_images
     from curvrl.common.devices import choose_device
 
     check_spaces(env.observation_space, env.action_space)
-    return {"trpo": agents.TRPO, "npg": agents.NPG}[config.algo], choose_device(
-        config.device, has_images(env.observation_space)
-    )
+    agent_class = {"trpo": agents.TRPO, "npg": agents.NPG}[config.algo]
+    return agent_class, choose_device(config.device, has_images(env.observation_space))
 
 
 def _train(
@@ -112,16 +112,17 @@ def _train(
     folder: Path,
     report: Report,
     stopper: Stopper,
-    seconds: float = 0.0,
-    best: Any = None,
+    seconds_before: float = 0.0,
+    best_score: Any = None,
 ) -> Status:
     from curvrl.runs.run.recorder import Recorder
 
-    config = config.model_copy(update=dict(agent.recipe))  # spelled out, so that it means the same in later versions
+    # Write out every default, so that the config means the same in later versions.
+    config = config.model_copy(update=dict(agent.recipe))
     settings = config.plain()
     if not (folder / CONFIG).exists() or differing(TrainConfig.parse(read_settings(folder / CONFIG)).plain(), settings):
         write_settings(folder / CONFIG, settings)
-    with closing(Recorder(agent, config, folder, report, stopper, seconds, best)) as recorder:
+    with closing(Recorder(agent, config, folder, report, stopper, seconds_before, best_score)) as recorder:
         try:
             recorder.save()
             agent.learn(config.steps - agent.num_timesteps, recorder, reset_num_timesteps=False)
@@ -135,14 +136,15 @@ def _train(
     return status
 
 
-def _edits(folder: Path, written: dict[str, Any]) -> dict[str, Any]:
-    """What the user has changed in the folder's config since the checkpoint."""
+def _config_edits(folder: Path, written: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that the user has edited in the config file since the checkpoint, if they may change."""
     if not (path := folder / CONFIG).exists():
         return {}
     remedy = "Undo that, or delete the file: the checkpoint holds the settings."
     try:
-        listed = read_settings(path)
-        before, after = (TrainConfig.parse(own).plain() for own in (written, {**written, **listed}))
+        in_file = read_settings(path)
+        before = TrainConfig.parse(written).plain()
+        after = TrainConfig.parse({**written, **in_file}).plain()
     except UserError as error:
         raise UserError(f"{path} has been edited or damaged. {remedy}\n{error}") from None
     edits = {name: after[name] for name in differing(before, after) if name != "code"}
@@ -176,13 +178,14 @@ def _best_score(folder: Path) -> Any:
         return None
 
 
-def _way_back(folder: Path) -> str:
-    sound = {}
+def _recovery_advice(folder: Path) -> str:
+    """Return a sentence that says how to continue a run whose latest checkpoint is missing or damaged."""
+    intact_by_step = {}
     for path in folder.glob("*.ckpt"):
         try:
-            sound[_read_checkpoint(path)["steps"]] = path.name
+            intact_by_step[_read_checkpoint(path)["steps"]] = path.name
         except UserError:
             continue
-    if not sound:
+    if not intact_by_step:
         return f" The folder has no sound checkpoint. To start over: curvrl train --config {folder / CONFIG}"
-    return f" To go on from step {max(sound):,}, copy {sound[max(sound)]} to {LATEST}."
+    return f" To go on from step {max(intact_by_step):,}, copy {intact_by_step[max(intact_by_step)]} to {LATEST}."

@@ -8,7 +8,7 @@ from curvrl.runs.run.config import TrainConfig
 
 
 def shaped_like(earlier: Agent, config: TrainConfig) -> TrainConfig:
-    """`config` with the earlier networks' shape. The critic may be given another, and then starts afresh."""
+    """Return `config` with the network shapes of `earlier`. A critic that is given another shape starts afresh."""
     inherited = shape_of(earlier)
     given = config.given()
     require(

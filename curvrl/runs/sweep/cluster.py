@@ -23,7 +23,7 @@ _ATTEMPTS = 4
 
 @contextmanager
 def connected(address: str) -> Iterator[int]:
-    """Join the cluster, and give the number of its cores."""
+    """Connect to the Ray cluster and yield its number of cores."""
     require("://" not in address, "Give the cluster's host:port, and run the sweep on one of its machines.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray = import_extra("ray", "ray")
@@ -38,40 +38,42 @@ def connected(address: str) -> Iterator[int]:
 
 
 def run_on_cluster(job: Job, should_stop: Callable[[], bool]) -> None:
+    """A `Runner` that trains the job on a Ray node, and retries it if the node is lost."""
     import ray
 
     settings = {"workers": 1, **job.settings}
     task = ray.remote(**resources(settings, [node["Resources"] for node in ray.nodes()]), max_retries=0)(_run_on_node)
     with locked(job.folder):
-        # A run that loses its node starts again from these, so that its result is that of an unbroken run.
-        start = Snapshot.take(job.folder)
+        # A run that loses its node restarts from this snapshot, so that its result is that of an unbroken run.
+        initial_snapshot = Snapshot.take(job.folder)
         uploads = RayUploads.pack(settings, (job.folder / LATEST).exists())
         remember(settings)
         for _ in range(_ATTEMPTS):
             try:
-                return _receive(task.remote(settings, start, uploads), job, should_stop)
+                return _receive(task.remote(settings, initial_snapshot, uploads), job, should_stop)
             except ray.exceptions.RayTaskError as error:
-                kind = UserError if isinstance(error.cause, UserError) else TrainingError
-                raise kind(explain(error.cause)) from error
+                error_class = UserError if isinstance(error.cause, UserError) else TrainingError
+                raise error_class(explain(error.cause)) from error
             except ray.exceptions.RayError as error:
-                loss = type(error).__name__
-                start.put(job.folder)  # the next node will not send these back
-    raise TrainingError(f"The cluster lost this run {_ATTEMPTS} times, last with a {loss}.")
+                last_failure = type(error).__name__
+                initial_snapshot.put(job.folder)  # restore these files: the next node sends back only what it changes
+    raise TrainingError(f"The cluster lost this run {_ATTEMPTS} times, last with a {last_failure}.")
 
 
 def resources(settings: dict[str, Any], nodes: list[dict[str, float]]) -> dict[str, Any]:
-    """What a run asks of Ray, which may hide the GPUs from a task that asks for none."""
+    """Return the resources that a run requests from Ray, which may hide the GPUs from a task that requests none."""
     device = settings.get("device", "auto")
     require(":" not in device, "On a cluster Ray chooses each run's GPU. Give --device cuda.")
     cpus = settings["workers"]
     gpus = int(device == "cuda")
-    # Ray would wait for such a machine without end. One core is always asked for, since a cluster may grow.
+    # Ray would wait for ever for a node that fits. A request for one core is always allowed, since a cluster may grow.
     fits = (cpus, gpus) == (1, 0) or any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in nodes)
     require(fits, f"No machine in the cluster has what --workers {cpus} and --device {device} need.")
     return {"num_cpus": cpus, "num_gpus": gpus}
 
 
 def _receive(reports: Any, job: Job, should_stop: Callable[[], bool]) -> None:
+    """Apply a remote run's statuses and snapshots to `job` until it ends, or cancel it when `should_stop` says so."""
     import ray
 
     while not should_stop():
@@ -88,18 +90,20 @@ def _receive(reports: Any, job: Job, should_stop: Callable[[], bool]) -> None:
 def _run_on_node(
     settings: dict[str, Any], start: Snapshot, uploads: RayUploads
 ) -> Iterator[tuple[Status, Snapshot | None]]:
+    """The Ray task: train in a temporary folder, yielding statuses and periodic snapshots of the changed files."""
     with tempfile.TemporaryDirectory(prefix="curvrl-") as name, tempfile.TemporaryDirectory(prefix="curvrl-") as root:
         folder = Path(name)
         sent_at = time.monotonic()
-        sent = start.put(folder)
+        sent_stamps = start.put(folder)
         try:
             for status in follow(settings, folder, uploads.unpack(settings, Path(root))):
-                snapshot = Snapshot.take(folder, sent) if time.monotonic() - sent_at >= _SNAPSHOT_SECONDS else None
+                is_due = time.monotonic() - sent_at >= _SNAPSHOT_SECONDS
+                snapshot = Snapshot.take(folder, sent_stamps) if is_due else None
                 if snapshot:
-                    sent = snapshot.stamps
+                    sent_stamps = snapshot.stamps
                     sent_at = time.monotonic()
                 yield status, snapshot
         except (TrainingError, UserError):
-            yield Status.read(folder), Snapshot.take(folder, sent)
+            yield Status.read(folder), Snapshot.take(folder, sent_stamps)
             raise
-        yield Status.read(folder), Snapshot.take(folder, sent)
+        yield Status.read(folder), Snapshot.take(folder, sent_stamps)

@@ -1,4 +1,4 @@
-"""A grid of runs: planning it, and seeing each run to its end."""
+"""A grid of runs: planning the jobs, running them and ranking the results."""
 
 import itertools
 import statistics
@@ -47,12 +47,15 @@ class Job:
         return (self.status.evaluation or {}).get("mean_return", self.status.training_return)
 
 
-#: Carries out a job, keeping its status fresh. It raises if the run fails, and gives up once the function says to.
+#: Runs a job and keeps its status up to date. It raises if the run fails, and stops once the callback returns True.
 Runner = Callable[[Job, Callable[[], bool]], None]
 
 
 def plan(fixed: Mapping[str, Any], grid: Mapping[str, Sequence[Any]], out: Path) -> list[Job]:
-    """A job for each combination in `grid`, whose names may be options, as in `provider_options.damping`."""
+    """Return a job for each combination in `grid`, and record each group's settings in its folder.
+
+    A group is the seeds of one combination. The names in `grid` may be options, as in `provider_options.damping`.
+    """
     count = 1
     for name, values in grid.items():
         require(values, f"Give at least one value for {name}.")
@@ -69,15 +72,18 @@ def plan(fixed: Mapping[str, Any], grid: Mapping[str, Sequence[Any]], out: Path)
         group = file_name("_".join([config.algo, config.provider, *varied]))
         folder = out / file_name(config.env) / group / f"seed{config.seed}"
         job = Job(job_settings(given), folder)
-        other = jobs.setdefault(folder, job)
-        require(not exact.differing(other.settings, job.settings), f"Two different runs would both be named {folder}.")
-    groups = {job.folder.parent: _shared(job.settings) for job in jobs.values()}
-    held = {folder: held_gradient(folder) for folder in groups}
+        existing = jobs.setdefault(folder, job)
+        require(
+            not exact.differing(existing.settings, job.settings), f"Two different runs would both be named {folder}."
+        )
+    groups = {job.folder.parent: _group_settings(job.settings) for job in jobs.values()}
+    group_gradients = {folder: held_gradient(folder) for folder in groups}
     for folder, settings in groups.items():
-        _require_same_settings(folder, settings, held[folder])
-    of_envs = {folder.parent: own for folder, own in held.items() if own}
+        _require_same_settings(folder, settings, group_gradients[folder])
+    env_gradients = {folder.parent: gradient for folder, gradient in group_gradients.items() if gradient}
     for job in jobs.values():
-        job.settings = with_gradient(job.settings, held[job.folder.parent] or of_envs.get(job.folder.parents[1], {}))
+        existing_gradient = group_gradients[job.folder.parent] or env_gradients.get(job.folder.parents[1], {})
+        job.settings = with_gradient(job.settings, existing_gradient)
     for folder, settings in groups.items():
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder / _GROUP_SETTINGS) as file:
@@ -86,46 +92,57 @@ def plan(fixed: Mapping[str, Any], grid: Mapping[str, Sequence[Any]], out: Path)
 
 
 def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings` under `values`, whose names may be options, as in `provider_options.damping`."""
-    parts = ((*name.partition("."), value) for name, value in values.items())
-    return merge(settings, *({outer: {inner: value} if dot else value} for outer, dot, inner, value in parts))
+    """Return `settings` overridden by `values`, whose names may be options, as in `provider_options.damping`."""
+    overrides = []
+    for name, value in values.items():
+        setting, dot, option = name.partition(".")
+        overrides.append({setting: {option: value} if dot else value})
+    return merge(settings, *overrides)
 
 
 def held_gradient(folder: Path) -> dict[str, str]:
-    """That of the runs in `folder`, which further ones must share, though the default may have changed since."""
+    """Return the `gradient` setting of the runs already in `folder`, or {} if there are none.
+
+    Further runs must share it, even if the default has changed since.
+    """
     for config in sorted(folder.glob(f"*/{CONFIG}")):
-        with suppress(UserError):  # its own run will report that
+        with suppress(UserError):  # the run itself reports an unreadable config
             if (gradient := read_settings(config).get("gradient") or "score") in ("score", "pathwise"):
                 return {"gradient": gradient}
     return {}
 
 
 def with_gradient(settings: Mapping[str, Any], otherwise: Mapping[str, str]) -> dict[str, Any]:
+    """Return `settings`, with the gradient from `otherwise` if they specify none."""
     return {**settings, **({} if settings.get("gradient") else otherwise)}
 
 
 def job_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The given settings and the total, checked, with the origins of the user's files."""
+    """Validate the given settings, and return them with the total steps and the origins of the user's code."""
     config = TrainConfig.parse(given)
     return pinned(config.plain(only_given=True) | {"steps": config.steps})
 
 
-def require_same(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any], remedy: str = "") -> None:
-    """The user's files may have moved since, and version 0.2 kept no record of them."""
-    changed = [name for name in exact.differing(before, now) if name != "code"]
+def require_same(folder: Path, before: Mapping[str, Any], current: Mapping[str, Any], remedy: str = "") -> None:
+    """Refuse to add runs to `folder` if their settings or code differ from those of the runs already there.
+
+    Code is compared by its hash, because the user's files may have moved. Version 0.2 kept no record of them.
+    """
+    changed = [name for name in exact.differing(before, current) if name != "code"]
     require(not changed, f"{folder} holds runs with another {', '.join(changed)}. Choose another --out.")
-    for where, origin in now.get("code", {}).items():
+    for where, origin in current.get("code", {}).items():
+        saved_code = Source.parse({"env": "", "code": before.get("code", {})}).code
         require(
-            Source.parse({"env": "", "code": before.get("code", {})}).code.get(where, origin)["sha256"]
-            == origin["sha256"],
+            saved_code.get(where, origin)["sha256"] == origin["sha256"],
             f"{folder} holds runs of another {where}, or it has been edited since. Choose another --out{remedy}.",
         )
 
 
 def run_all(jobs: Sequence[Job], runner: Runner, at_once: int, refresh: Callable[[], None]) -> None:
+    """Run the unfinished jobs, `at_once` at a time, and call `refresh` about twice a second."""
     stopping = threading.Event()
 
-    def attend(job: Job) -> None:
+    def run_job(job: Job) -> None:
         job.state = "running"
         try:
             runner(job, stopping.is_set)
@@ -141,7 +158,7 @@ def run_all(jobs: Sequence[Job], runner: Runner, at_once: int, refresh: Callable
             job.state = "skipped"
     pool = ThreadPoolExecutor(at_once)
     try:
-        futures = {pool.submit(attend, job) for job in jobs if job.state == "waiting"}
+        futures = {pool.submit(run_job, job) for job in jobs if job.state == "waiting"}
         while futures:
             ended, futures = wait(futures, timeout=0.5, return_when=FIRST_EXCEPTION)
             for future in ended:
@@ -160,20 +177,21 @@ def ranking(jobs: Sequence[Job]) -> list[tuple[str, str, int, str, float, float 
         if job.state != "failed" and job.score is not None:
             groups[job.settings["env"], job.folder.parent.name].append((job.score, job.status.steps))
     rows = []
-    for (env, name), own in groups.items():
-        scores, steps = zip(*own, strict=True)
+    for (env, name), results in groups.items():
+        scores, steps = zip(*results, strict=True)
         lengths = " to ".join(f"{end:,}" for end in sorted({min(steps), max(steps)}))
-        spread = statistics.stdev(scores) if len(own) > 1 else None
-        rows.append((env, name, len(own), lengths, statistics.fmean(scores), spread))
+        spread = statistics.stdev(scores) if len(results) > 1 else None
+        rows.append((env, name, len(results), lengths, statistics.fmean(scores), spread))
     return sorted(rows, key=lambda row: (row[0], -row[4]))
 
 
-def _shared(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _group_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that all seeds of a group must share, apart from those in the folder's name."""
     return {name: value for name, value in settings.items() if name not in ("steps", *PLACEMENT, *_IN_EVERY_NAME)}
 
 
-def _require_same_settings(folder: Path, settings: dict[str, Any], held: dict[str, str]) -> None:
-    """Keep seeds that were run with other settings from passing for this sweep's."""
+def _require_same_settings(folder: Path, settings: dict[str, Any], existing_gradient: dict[str, str]) -> None:
+    """Refuse a group's folder if it holds seeds that were run with other settings."""
     path = folder / _GROUP_SETTINGS
     configs = list(folder.glob(f"*/{CONFIG}"))
     if path.exists():
@@ -188,9 +206,9 @@ def _require_same_settings(folder: Path, settings: dict[str, Any], held: dict[st
         )
         if configs or any(folder.glob("*/*.ckpt")):
             remedy = f", or delete {path} to go on with it as it is"
-            require_same(folder, before | held, with_gradient(settings, held), remedy)
+            require_same(folder, before | existing_gradient, with_gradient(settings, existing_gradient), remedy)
         return
     given = {name: value for name, value in flat_settings(settings | {"code": {}}).items() if value is not None}
-    for config in configs:  # each spells out its defaults, so only the given settings can be held against it
-        saved = held | flat_settings(read_settings(config))
+    for config in configs:  # a run's config lists its defaults too, so only the given settings can be compared
+        saved = existing_gradient | flat_settings(read_settings(config))
         require_same(folder, {name: saved.get(name) for name in given}, given)

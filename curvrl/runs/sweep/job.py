@@ -1,4 +1,4 @@
-"""One run of a sweep in a process of its own, so that whatever it does cannot stop the others."""
+"""Running one job of a sweep in a separate process, so that its failure cannot stop the others."""
 
 import subprocess
 import sys
@@ -19,10 +19,11 @@ from curvrl.runs.run.given import NAMES, keep_start
 from curvrl.runs.sweep.grid import Job
 
 _SECONDS_TO_SAVE = 5.0
-_MISTAKE = 2  # an exit status
+_USER_ERROR_EXIT_STATUS = 2
 
 
 def run_here(job: Job, should_stop: Callable[[], bool], workers: int) -> None:
+    """Run a job on this machine. With `workers` bound, this is a `Runner`."""
     with closing(follow({"workers": workers, **job.settings}, job.folder)) as statuses:
         for job.status in statuses:
             if should_stop():
@@ -32,10 +33,13 @@ def run_here(job: Job, should_stop: Callable[[], bool], workers: int) -> None:
 def follow(
     settings: Mapping[str, Any], folder: Path, stand_ins: Mapping[str, str] | None = None
 ) -> Generator[Status, None, None]:
-    """Start or resume a run, and give its status every half second. Closing this stops the run."""
+    """Start or resume a run in a child process, and yield its status every half second.
+
+    Closing the generator stops the run. `stand_ins` maps paths in the settings to their copies on a Ray node.
+    """
     with tempfile.TemporaryFile() as output:
         arguments = (exact.dumps(settings), exact.dumps(stand_ins or {}), str(folder))
-        # In a session of its own, the run hears of Ctrl-C once, from here.
+        # A new session keeps the terminal's Ctrl-C from the child, which gets a single signal from this process.
         process = start_module(__name__, *arguments, stdout=output, stderr=output, start_new_session=True)
         try:
             while process.poll() is None:
@@ -50,13 +54,16 @@ def follow(
         if process.returncode > 0:
             output.seek(0)
             message = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-            kind = UserError if message and process.returncode == _MISTAKE else TrainingError
-            raise kind(message or f"The run ended with status {process.returncode}, and gave no reason.")
+            error_class = UserError if message and process.returncode == _USER_ERROR_EXIT_STATUS else TrainingError
+            raise error_class(message or f"The run ended with status {process.returncode}, and gave no reason.")
     yield Status.read(folder)
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    """A run that does not answer, like any on Windows, is left with its last periodic checkpoint."""
+    """Terminate the run, and kill it if it does not exit in time.
+
+    A killed run, like any stopped run on Windows, is left with its last periodic checkpoint.
+    """
     process.terminate()
     try:
         process.wait(_SECONDS_TO_SAVE)
@@ -66,6 +73,7 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _main(settings: dict[str, Any], stand_ins: dict[str, str], folder: Path) -> None:
+    """The child process: start or resume the run. A failure's message is the last line of its output."""
     exit_with_parent()
     STAND_INS.update({name: Path(path) for name, path in stand_ins.items()})
     from curvrl.runs.run import training  # the sweep's own process needs no torch
@@ -75,15 +83,15 @@ def _main(settings: dict[str, Any], stand_ins: dict[str, str], folder: Path) -> 
         remember(settings)
         keep_start(settings)
         if (folder / CONFIG).exists() or (folder / LATEST).exists():
-            # The run's config has the providers' options, in their types.
-            again = {"steps", *PLACEMENT, *NAMES} - {"provider_options", "critic_provider_options"}
-            status = training.resume(folder, {name: settings[name] for name in again & settings.keys()})
+            # The providers' options are left out: the run's config already has them, converted to their types.
+            passed_on_resume = {"steps", *PLACEMENT, *NAMES} - {"provider_options", "critic_provider_options"}
+            status = training.resume(folder, {name: settings[name] for name in passed_on_resume & settings.keys()})
         else:
             status = training.start(TrainConfig.parse(settings), folder)
     except Exception as error:
         sys.stdout.flush()  # so that the message is the last line
         print("\n" + " ".join(explain(error).split()), file=sys.stderr)
-        sys.exit(_MISTAKE if isinstance(error, UserError) else 1)
+        sys.exit(_USER_ERROR_EXIT_STATUS if isinstance(error, UserError) else 1)
     sys.exit(None if status.finished else "The run was stopped by a signal.")
 
 

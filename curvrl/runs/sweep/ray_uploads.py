@@ -13,30 +13,40 @@ from curvrl.runs.run.folder import LATEST
 
 @dataclass
 class RayUploads:
-    """`places` has the path here of each path in the settings."""
+    """The files sent to a Ray node.
+
+    `places` maps each path in the settings to its location on this machine, and `files` holds the contents by location.
+    """
 
     places: dict[str, str] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
 
     @staticmethod
     def pack(settings: Mapping[str, Any], has_begun: bool) -> "RayUploads":
+        """Collect the user's code, and the --init-from model unless the run has already begun."""
         require_unchanged(settings)
         uploads = RayUploads()
         paths = list[Path]()
         for where, origin in settings.get("code", {}).items():
             code = Code(where, origin["folder"])
-            uploads.places |= {code.folder: code.folder} | ({where: code.module} if where.endswith(".py") else {})
+            uploads.places[code.folder] = code.folder
+            if where.endswith(".py"):
+                uploads.places[where] = code.module
             paths += filter(Path.is_file, code.files.values())
-        if (start := settings.get("init_from")) and not has_begun:
-            path = next(filter(Path.is_file, (Path(start, LATEST), Path(start), Path(f"{start}.zip"))), None)
-            require(path, f"There is no checkpoint, run folder or saved model {start}.")
+        if (init_from := settings.get("init_from")) and not has_begun:
+            candidates = (Path(init_from, LATEST), Path(init_from), Path(f"{init_from}.zip"))
+            path = next(filter(Path.is_file, candidates), None)
+            require(path, f"There is no checkpoint, run folder or saved model {init_from}.")
             paths.append(Path(path or "").resolve())
-            uploads.places[start] = str(paths[-1])
+            uploads.places[init_from] = str(paths[-1])
         uploads.files = {str(path): path.read_bytes() for path in paths}
         return uploads
 
     def unpack(self, settings: Mapping[str, Any], root: Path) -> dict[str, str]:
-        """Copy the files under `root`, and give the stand-ins. Code that this node has too runs beside its data."""
+        """Copy the files under `root`, and return a map from paths in the settings to their copies.
+
+        If this node already has the same code, that code is used in place, so that it runs beside its data.
+        """
 
         def copy_of(path: str) -> Path:
             return root.joinpath(*Path(path).parts[1:])

@@ -1,5 +1,8 @@
-"""A search's trials. Their draws are on disk before they start and their results are in their run folders,
-so Optuna keeps no state, and a kill loses nothing."""
+"""The trials of a hyperparameter search.
+
+A trial's sampled values are saved before it starts and its result is in its run folder, so Optuna keeps no state and a
+kill loses nothing.
+"""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -20,20 +23,23 @@ from curvrl.runs.sweep.space import SEARCHED, Space, distributions, values_of
 
 RECORD = "search.json"
 TRIALS = "trials"
-#: The shares of a trial at which its training return is held against the median of the finished ones.
+#: The fractions of a trial at which its training return is compared with the median of the finished trials.
 _RUNGS = (0.3, 0.5, 0.7)
 _FINISHED_BEFORE_PRUNING = 3
 _RANDOM_TRIALS = 8
 
 
 def most_at_once(trials: int) -> int:
-    """A trial learns only from those that have ended, so half of a search waits for the other half."""
+    """Return the default number of parallel trials: half of them, or all the random ones if that is more.
+
+    A trial learns only from those that have ended, so half of a search waits for the other half.
+    """
     return max(-(-trials // 2), _RANDOM_TRIALS + 1)
 
 
 @dataclass
 class Record:
-    """`start` is the settings of trial 0, and `draws` has what each later trial changes."""
+    """A search's state, saved in search.json. `start` is trial 0's settings, and `draws` each later trial's sample."""
 
     start: dict[str, Any]
     space: Space
@@ -45,7 +51,8 @@ class Record:
     def read(out: Path) -> "Record":
         try:
             record = TypeAdapter(Record).validate_python(exact.loads((out / RECORD).read_bytes()))
-            # Nobody has typed what is here, and a space of the user's is held against its file.
+            # The file is untrusted, so a default space may name only the default settings. A user's space is
+            # compared with the --space file later.
             require(not record.is_default_space or record.space.keys() <= {*SEARCHED, "gradient"}, "")
             require(all(number > 0 for number in (*record.draws, *record.pruned)), "")
             require(record.draws.keys() >= set(record.pruned), "")
@@ -59,16 +66,17 @@ class Record:
             ) from None
 
     def write(self, out: Path) -> None:
-        values = asdict(self) | {"draws": {str(number): own for number, own in self.draws.items()}}
+        values = asdict(self) | {"draws": {str(number): draw for number, draw in self.draws.items()}}
         with atomic_write(out / RECORD) as file:
             file.write(exact.dumps(values, indent=1).encode() + b"\n")
 
     def changes(self, number: int) -> dict[str, Any]:
+        """Return the settings that trial `number` changes from `start`."""
         return values_of(self.space, self.draws.get(number, {}))
 
 
 class Search:
-    """Its `jobs` get their settings only as they start, so that each learns from those before it."""
+    """A TPE search with median pruning. Each job is sampled only as it starts, so it learns from earlier ones."""
 
     def __init__(self, record: Record, start: Mapping[str, Any], trials: int, out: Path, runner: Runner) -> None:
         self._optuna = import_extra("optuna", "tune")
@@ -76,10 +84,13 @@ class Search:
         self._record = record
         self._out = out
         self._runner = runner
-        ends = {name: own if isinstance(own, list) else (own["low"], own["high"]) for name, own in record.space.items()}
-        self._start = (
-            start if start.get("gradient") else {**start, **(held_gradient(out / TRIALS) or shared_gradient(ends))}
-        )
+        extremes = {
+            name: values if isinstance(values, list) else (values["low"], values["high"])
+            for name, values in record.space.items()
+        }
+        self._start = start
+        if not start.get("gradient"):
+            self._start = {**start, **(held_gradient(out / TRIALS) or shared_gradient(extremes))}
         self._distributions = distributions(record.space)
         self._lock = threading.Lock()
         self._reports: dict[int, dict[int, float]] = {}
@@ -93,7 +104,7 @@ class Search:
     def run(self, job: Job, should_stop: Callable[[], bool]) -> None:
         """A `Runner` for one of `jobs`."""
         number = int(job.folder.name)
-        judged = 0
+        rungs_checked = 0
         with self._lock:
             if number and number not in self._record.draws:
                 self._record.draws[number] = self._draw(number)
@@ -101,14 +112,14 @@ class Search:
             job.settings = self.settings(number)
 
         def is_pruned() -> bool:
-            nonlocal judged
-            reached = sum(job.status.steps >= share * job.settings["steps"] for share in _RUNGS)
-            if number == 0 or reached <= judged or job.status.finished:
+            nonlocal rungs_checked
+            rungs_reached = sum(job.status.steps >= fraction * job.settings["steps"] for fraction in _RUNGS)
+            if number == 0 or rungs_reached <= rungs_checked or job.status.finished:
                 return False
             reports = _read_reports(job)
-            if reached - 1 not in reports:  # no episode has ended, or the events are still on another machine
+            if rungs_reached - 1 not in reports:  # no episode has ended, or the events are still on another machine
                 return False
-            judged = reached
+            rungs_checked = rungs_reached
             with self._lock:
                 if self._is_poor(reports):
                     self._record.pruned.append(number)
@@ -119,31 +130,33 @@ class Search:
         self._runner(job, lambda: should_stop() or is_pruned())
 
     def _draw(self, number: int) -> dict[str, Any]:
+        """Sample a trial's values with TPE, from a study that is rebuilt from the other trials."""
         seed = int(np.random.SeedSequence([self._start.get("seed", 0), number]).generate_state(1)[0])
         study = self._optuna.create_study(direction="maximize")
         running = 0
         states = self._optuna.trial.TrialState
-        for other, draws in self._record.draws.items():
-            job = self.jobs[other]
-            known: dict[str, Any] = {"params": draws, "distributions": self._distributions}
+        for other_number, draws in self._record.draws.items():
+            job = self.jobs[other_number]
+            trial_fields: dict[str, Any] = {"params": draws, "distributions": self._distributions}
             if job.state == "pruned":
-                known |= {"state": states.PRUNED, "intermediate_values": self._final_reports(other)}
-            elif job.state == "failed":  # as a failure it would be ignored, and its kind drawn again
-                known |= {"state": states.PRUNED}
+                trial_fields |= {"state": states.PRUNED, "intermediate_values": self._final_reports(other_number)}
+            elif job.state == "failed":  # TPE would ignore a failed trial, and sample similar values again
+                trial_fields |= {"state": states.PRUNED}
             elif job.score is not None:
-                known |= {"value": job.score}
+                trial_fields |= {"value": job.score}
             elif job.state in ("running", "waiting"):
-                known = known | {"state": states.RUNNING}
-                running = running + 1
+                trial_fields |= {"state": states.RUNNING}
+                running += 1
             else:
                 continue
-            study.add_trial(self._optuna.trial.create_trial(**known))
+            study.add_trial(self._optuna.trial.create_trial(**trial_fields))
         # TPE counts only finished trials toward its start-up. As a constant liar, it keeps away from running ones.
         start_up = max(_RANDOM_TRIALS - running, 1)
         study.sampler = self._optuna.samplers.TPESampler(n_startup_trials=start_up, constant_liar=True, seed=seed)
         return study.ask(self._distributions).params
 
     def _is_poor(self, reports: dict[int, float]) -> bool:
+        """Return whether Optuna's median pruner would stop a trial with these returns at its rungs."""
         create = self._optuna.trial.create_trial
         study = self._optuna.create_study(direction="maximize")
         for number, job in enumerate(self.jobs):

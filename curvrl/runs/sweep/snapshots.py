@@ -1,4 +1,4 @@
-"""A run folder as bytes, taken while the run goes on, for a machine that shares no disk with it."""
+"""Copying a run folder as bytes while the run goes on, for a machine that shares no disk with it."""
 
 import os
 from contextlib import suppress
@@ -8,23 +8,24 @@ from pathlib import Path
 from curvrl.common.files import atomic_write
 from curvrl.runs.run.folder import LATEST, OWN_FILE, REPLAY_FILE, STATUS
 
-#: By each file's name, what changes when it is written.
+#: Each file's inode, size and modification time, by its name. They change when it is written.
 Stamps = dict[str, tuple[int, int, int]]
 
 
 @dataclass
 class Snapshot:
-    """`stamps` lists every file, and `files` holds those that have changed since the snapshot before."""
+    """A folder's state. `stamps` lists every file, and `files` holds those changed since the previous snapshot."""
 
     stamps: Stamps = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
 
     @staticmethod
     def take(folder: Path, before: Stamps | None = None) -> "Snapshot":
+        """Read the files of `folder` whose stamps differ from those in `before`."""
         snapshot = Snapshot()
         tried = set[str]()
-        # In this order, no file claims more progress than those after it hold. A file that the run deletes
-        # meanwhile may have gone into a newer one, so the folder is listed again.
+        # The status is read first and the checkpoint second, so no file claims more progress than later ones hold.
+        # A file that the run deletes meanwhile may have been merged into a newer one, so the folder is listed again.
         names = [STATUS, LATEST]
         while names:
             for name in names:
@@ -38,7 +39,7 @@ class Snapshot:
         return snapshot
 
     def put(self, folder: Path) -> Stamps:
-        """Bring `folder` up to date, and give the stamps that the written files have there."""
+        """Write the snapshot into `folder`, and return the stamps that the written files have there."""
         for name, data in reversed(self.files.items()):
             with atomic_write(folder / Path(name).name) as file:
                 file.write(data)
@@ -48,6 +49,7 @@ class Snapshot:
 
 
 def _own_names(folder: Path) -> set[str]:
+    """Return the names of the files in `folder` that curvrl writes."""
     return {path.name for path in folder.iterdir() if OWN_FILE.fullmatch(path.name)}
 
 

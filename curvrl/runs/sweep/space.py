@@ -13,7 +13,7 @@ from curvrl.runs.sweep.grid import job_settings, with_values
 #: For each setting, a list of its values, or the fields of a `_Range`.
 Space = dict[str, Any]
 
-#: The default space goes this factor to either side of the recipe: of a value, or of its distance from 1.
+#: The default space multiplies and divides each default by its factor: the value itself, or its distance from 1.
 _FACTORS = {"target_kl": 5, "provider_options.damping": 5, "learning_rate": 4, "n_steps": 4}
 _FACTORS_FROM_ONE = {"gamma": 4, "gae_lambda": 3}
 SEARCHED = (*_FACTORS, *_FACTORS_FROM_ONE)
@@ -27,7 +27,7 @@ class _Range(Settings):
 
 
 def around(recipe: Mapping[str, Any]) -> Space:
-    """The default space, around these flat settings of a run."""
+    """Return the default search space, centred on a run's flattened settings."""
     space: Space = {}
     for name, factor in _FACTORS.items():
         if isinstance(value := recipe.get(name), int | float) and value > 0:
@@ -43,28 +43,31 @@ def around(recipe: Mapping[str, Any]) -> Space:
 
 
 def checked(space: Mapping[str, Any], start: Mapping[str, Any]) -> Space:
-    """A user's space, each of whose listed values and ends must be a valid setting."""
+    """Validate a user's space: every listed value and both ends of every range must be valid settings."""
     result: Space = {}
     for name, values in space.items():
         if isinstance(values, dict) and name.endswith("_options"):
             result |= checked({f"{name}.{option}": item for option, item in values.items()}, start)
             continue
         require(name.partition(".")[0] not in _FIXED, f"A search keeps its {name} fixed. Take it out of the space.")
-        shape = f"In a space, give {name} a list such as [1, 2] or a range such as {{low: 0.1, high: 1.0, log: true}}."
-        require(values and isinstance(values, list | dict), shape)
+        format_hint = (
+            f"In a space, give {name} a list such as [1, 2] or a range such as {{low: 0.1, high: 1.0, log: true}}."
+        )
+        require(values and isinstance(values, list | dict), format_hint)
         if isinstance(values, dict):
             try:
-                ends = _Range.parse(values)
+                bounds = _Range.parse(values)
             except UserError:
-                raise UserError(shape) from None
-            require(ends.low < ends.high, f"The range of {name} must have its low below its high.")
-            require(ends.low > 0 or not ends.log, f"The range of {name} is logarithmic, so it must be above 0.")
-            values = ends.model_dump()
+                raise UserError(format_hint) from None
+            require(bounds.low < bounds.high, f"The range of {name} must have its low below its high.")
+            require(bounds.low > 0 or not bounds.log, f"The range of {name} is logarithmic, so it must be above 0.")
+            values = bounds.model_dump()
         for value in values if isinstance(values, list) else (values["low"], values["high"]):
             settings = job_settings(with_values(start, {name: value}))
             _admit(name, settings)
             parsed = settings.get(name, value)
-            if isinstance(values, dict) and isinstance(parsed, int | float):  # gamma from 0 to 1 is not two values
+            # Give the bound its setting's type, so that gamma from 0 to 1 is a float range and not two integers.
+            if isinstance(values, dict) and isinstance(parsed, int | float):
                 values |= {end: type(parsed)(values[end]) for end in ("low", "high") if values[end] == value}
         result[name] = values
     require(result, "The space names no setting.")
@@ -72,32 +75,36 @@ def checked(space: Mapping[str, Any], start: Mapping[str, Any]) -> Space:
 
 
 def _admit(name: str, settings: Mapping[str, Any]) -> None:
-    """A space is a file, and may name only what a config may."""
+    """Check the code that a space names. A space is a file, so it may name only what a config file may."""
     if name.partition(".")[0] in NAMES:
         admitted(settings, {}, File(is_written=True, starts_anew=True))
 
 
 def distributions(space: Space) -> dict[str, Any]:
-    """Optuna's form of the space. It is told only a listed value's place, since that value may be a list."""
-    kinds = import_extra("optuna", "tune").distributions
+    """Convert the space to Optuna distributions. Listed values are sampled by index, since they may be lists."""
+    optuna_distributions = import_extra("optuna", "tune").distributions
     result = {}
     for name, values in space.items():
         if isinstance(values, list):
-            result[name] = kinds.CategoricalDistribution(range(len(values)))
+            result[name] = optuna_distributions.CategoricalDistribution(range(len(values)))
         else:
             is_whole = isinstance(values["low"], int) and isinstance(values["high"], int)
-            result[name] = (kinds.IntDistribution if is_whole else kinds.FloatDistribution)(**values)
+            distribution = optuna_distributions.IntDistribution if is_whole else optuna_distributions.FloatDistribution
+            result[name] = distribution(**values)
     return result
 
 
 def values_of(space: Space, drawn: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that Optuna's draws stand for."""
+    """Convert Optuna's samples to settings: indices become listed values, and floats are rounded within range."""
     values = {}
     for name, draw in drawn.items():
-        if isinstance(own := space[name], list):
-            values[name] = own[draw]
+        domain = space[name]
+        if isinstance(domain, list):
+            values[name] = domain[draw]
+        elif isinstance(draw, float):
+            values[name] = min(max(_rounded(draw), domain["low"]), domain["high"])
         else:
-            values[name] = min(max(_rounded(draw), own["low"]), own["high"]) if isinstance(draw, float) else draw
+            values[name] = draw
     return values
 
 

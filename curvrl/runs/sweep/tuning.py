@@ -25,22 +25,26 @@ BEST = "best.yaml"
 def open_record(
     start: Mapping[str, Any], pinned: Sequence[str], space: Space | None, out: Path, runner: Runner
 ) -> Record:
-    """The search in `out`, or a new one. The default space leaves the `pinned` settings alone."""
+    """Load the search in `out`, or create a new one. The default space leaves the `pinned` settings alone."""
     experiment = {name: value for name, value in start.items() if name not in PLACEMENT}
     if (out / RECORD).exists():
         record = Record.read(out)
-        held = held_gradient(out / TRIALS)
-        before = {**_compared(record.start | held), "--space": None if record.is_default_space else record.space}
-        require_same(out, before, {**_compared(with_gradient(experiment, held)), "--space": space})
-        record.start = experiment  # with its files where they are now
+        existing_gradient = held_gradient(out / TRIALS)
+        before = {
+            **_comparable_settings(record.start | existing_gradient),
+            "--space": None if record.is_default_space else record.space,
+        }
+        current = {**_comparable_settings(with_gradient(experiment, existing_gradient)), "--space": space}
+        require_same(out, before, current)
+        record.start = experiment  # the user's files may have moved
         require(not record.space.keys() & pinned, f"The search in {out} varies a setting that a flag now fixes.")
         return record
     require_empty(out)
     if space is not None:
-        _resolved(start, runner)  # a mistake would otherwise fail every trial in turn
+        _resolve_defaults(start, runner)  # a mistake would otherwise fail every trial in turn
         return Record(experiment, space, is_default_space=False)
     searched = [name for name in SEARCHED if name not in pinned]
-    recipe = _resolved(_without(start, searched), runner)
+    recipe = _resolve_defaults(_without(start, searched), runner)
     space = around({name: recipe.get(name) for name in searched})
     require(space, "The flags fix every setting of the default space. Give another with --space.")
     return Record(experiment, space, is_default_space=True)
@@ -55,22 +59,22 @@ def finals(search: Search, finalists: int, seeds: int, out: Path) -> dict[int, l
     }
     if not scores:
         if all(isinstance(job.error, UserError) for job in search.jobs[1:]):
-            raise UserError("Every trial was refused. Mend the space, and choose another --out.")
+            raise UserError("Every trial was refused. Fix the space, and choose another --out.")
         raise TrainingError("No trial gave a return. Each must run to its end, and finish an episode.")
     jobs = {}
     for number in [0, *sorted(scores, key=lambda number: -scores[number])[:finalists]]:
         settings = search.settings(number)
-        fresh = [(settings.get("seed", 0) + offset) % 2**32 for offset in range(1, seeds + 1)]
-        jobs[number] = [Job(settings | {"seed": seed}, out / f"finals/{number:03d}/seed{seed}") for seed in fresh]
+        fresh_seeds = [(settings.get("seed", 0) + offset) % 2**32 for offset in range(1, seeds + 1)]
+        jobs[number] = [Job(settings | {"seed": seed}, out / f"finals/{number:03d}/seed{seed}") for seed in fresh_seeds]
     return jobs
 
 
 def conclude(record: Record, jobs: Mapping[int, Sequence[Job]], out: Path) -> list[Row]:
     """Rank the finalists that finished every seed, each named by its number, and write the winner's settings."""
     scores = {
-        str(number): [np.array([job.score for job in own])]
-        for number, own in jobs.items()
-        if all(job.score is not None and job.error is None for job in own)
+        str(number): [np.array([job.score for job in finalist_jobs])]
+        for number, finalist_jobs in jobs.items()
+        if all(job.score is not None and job.error is None for job in finalist_jobs)
     }
     if not scores:
         raise TrainingError("No finalist finished all of its seeds. Run the command again to retry them.")
@@ -82,19 +86,23 @@ def conclude(record: Record, jobs: Mapping[int, Sequence[Job]], out: Path) -> li
     return rows
 
 
-def _resolved(settings: Mapping[str, Any], runner: Runner) -> dict[str, Any]:
-    """The flat settings with every default spelled out, which takes the environment: a run is started and stopped."""
+def _resolve_defaults(settings: Mapping[str, Any], runner: Runner) -> dict[str, Any]:
+    """Return the flattened settings with every default resolved.
+
+    Defaults depend on the environment, so a run is started and then stopped at its first checkpoint.
+    """
     with tempfile.TemporaryDirectory(prefix="curvrl-") as name:
         job = Job(dict(settings), Path(name))
         runner(job, (job.folder / LATEST).exists)
         values = flat_settings(read_settings(job.folder / CONFIG))
-        if left_to_the_run := [name for name in SEARCHED if name in values and values[name] is None]:
+        if chosen_by_agent := [name for name in SEARCHED if name in values and values[name] is None]:
             agent = open_model(job.folder / LATEST)[0]
-            values |= {name: getattr(agent, name) for name in left_to_the_run}
+            values |= {name: getattr(agent, name) for name in chosen_by_agent}
         return values
 
 
-def _compared(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _comparable_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Flatten the settings for `require_same`, except "code", which it compares separately."""
     return flat_settings({**settings, "code": {}}) | {"code": settings.get("code", {})}
 
 
