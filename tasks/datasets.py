@@ -47,7 +47,7 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
 
 
 class Dataset(NamedTuple):
-    """Images have the shape (count, 1, height, width)."""
+    """Images of shape (count, 1, height, width) and their integer labels, of shape (count,)."""
 
     train_images: Tensor
     train_labels: Tensor
@@ -56,15 +56,15 @@ class Dataset(NamedTuple):
 
 
 def load_dataset(name: str, data_dir: Path | None = None) -> Dataset:
+    """Load a data set, and standardise both splits by the mean and standard deviation of the training images."""
     if name == "digits":
         splits = _digits()
     else:
         paths = fetch(name, *_SOURCES[name], data_dir)
-        splits = (
-            [_read_svhn(path) for path in paths]
-            if name == "svhn"
-            else [_read_idx_pair(*paths[:2]), _read_idx_pair(*paths[2:])]
-        )
+        if name == "svhn":
+            splits = [_read_svhn(path) for path in paths]
+        else:
+            splits = [_read_idx_pair(*paths[:2]), _read_idx_pair(*paths[2:])]
     (train, train_labels), (test, test_labels) = (
         (torch.tensor(images, dtype=torch.float32)[:, None], torch.tensor(labels).long()) for images, labels in splits
     )
@@ -73,6 +73,7 @@ def load_dataset(name: str, data_dir: Path | None = None) -> Dataset:
 
 
 def _digits() -> list[_Split]:
+    """Split scikit-learn's digits into training and test sets. Every fifth image is a test image."""
     digits = import_extra("sklearn.datasets", "tasks").load_digits()
     is_test = np.arange(len(digits.target)) % 5 == 0
     return [(digits.images[rows], digits.target[rows]) for rows in (~is_test, is_test)]
@@ -89,6 +90,7 @@ def _read_idx_pair(image_path: Path, label_path: Path) -> _Split:
 
 
 def _read_idx(path: Path, dimensions: int) -> np.ndarray:
+    """Read an array of bytes in MNIST's idx format, gzipped or not."""
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         magic, *shape = struct.unpack_from(f">{dimensions + 1}I", data)
@@ -102,6 +104,7 @@ def _read_idx(path: Path, dimensions: int) -> np.ndarray:
 
 
 def _read_svhn(path: Path) -> _Split:
+    """Read one SVHN file as greyscale images (count, 32, 32) and labels (count,)."""
     try:
         contents = scipy.io.loadmat(path)
         images = contents["X"]

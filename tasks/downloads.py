@@ -1,4 +1,4 @@
-"""Data files from the user's folder, or downloaded once."""
+"""Find data files in the user's folder, or download them into a cache."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,9 +7,12 @@ from curvrl.errors import UserError, import_extra, require
 
 
 def fetch(name: str, address: str, checksums: Mapping[str, str], data_dir: Path | None) -> list[Path]:
-    """The files' paths. Only downloads are checked, since people keep these files recompressed or unpacked."""
+    """Return the paths of the files that `checksums` names, in `data_dir` if given, or else downloaded and cached.
+
+    Only downloads are verified against the checksums, since users keep these files recompressed or unpacked.
+    """
     if data_dir is not None:
-        paths = [_packed_or_not(data_dir / file) for file in checksums]
+        paths = [_prefer_unpacked(data_dir / file) for file in checksums]
         missing = [path.name for path in paths if not path.is_file()]
         require(not missing, f"{data_dir} lacks {', '.join(missing)}. Put them there from {address}")
         return paths
@@ -25,5 +28,6 @@ def fetch(name: str, address: str, checksums: Mapping[str, str], data_dir: Path 
         ) from error
 
 
-def _packed_or_not(path: Path) -> Path:
+def _prefer_unpacked(path: Path) -> Path:
+    """Return the path without its .gz suffix if that file exists, and otherwise `path`."""
     return path.with_suffix("") if path.suffix == ".gz" and path.with_suffix("").is_file() else path

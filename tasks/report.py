@@ -1,4 +1,4 @@
-"""What every task takes, logs and gives back."""
+"""The types that all tasks share: base settings, the progress callback and the report."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -12,7 +12,7 @@ from curvrl.common.events import EventWriter
 from curvrl.common.files import file_name
 from curvrl.common.settings import Settings
 
-#: Told how much is done, and of how much.
+#: A callback `progress(done, total)`.
 Progress = Callable[[int, int], None]
 
 
@@ -23,7 +23,10 @@ class TaskSettings(Settings):
 
 @dataclass(frozen=True)
 class Report:
-    """`summary` is what --json prints."""
+    """The result of a task: a table, and notes to print below it.
+
+    --json prints `summary`, or the table's rows if `summary` is empty.
+    """
 
     header: Sequence[str]
     rows: Sequence[Sequence[object]]

@@ -1,4 +1,4 @@
-"""From the user's file to the completed one."""
+"""The `curvrl task complete` command: read a table, fit it, and write the completed table."""
 
 import os
 from pathlib import Path
@@ -20,9 +20,9 @@ from curvrl.tasks.completion.wide import WideTable
 from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 
 MAX_PARAMETERS = 5_000_000
-_PLOT = "ridge.png"
-_EVENTS = "ridge-search"
-_NAMED = 3  # unseen rows or columns in a note
+_PLOT_FILE = "ridge.png"
+_EVENTS_FOLDER = "ridge-search"
+_MAX_NAMED = 3  # the most rows or columns without observations that a note lists
 _Text = Annotated[str, BeforeValidator(str)]
 
 
@@ -44,7 +44,7 @@ class Complete(TaskSettings):
     encoding: str | None = None
     """The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
     layout: Literal["wide", "long"] | None = None
-    """By default it is worked out, as are the next four."""
+    """wide is a matrix, and long has one cell per line. By default it is detected, as are the next four."""
     header: bool | None = None
     """Whether the first row holds names."""
     labels: bool | None = None
@@ -60,9 +60,12 @@ class Complete(TaskSettings):
 
 
 def complete_file(settings: Complete, folder: Path, progress: Progress) -> Report:
-    _check_out(settings, folder)
-    given: Any = settings.bounds and [None if side.lower() in ("none", "null") else side for side in settings.bounds]
-    bounds = checked_bounds(given) if given else None
+    """Complete `settings.file` into `settings.out`, and log the ridge search to `folder`."""
+    _check_output_path(settings, folder)
+    bounds = None
+    if settings.bounds:
+        sides: Any = [None if side.lower() in ("none", "null") else side for side in settings.bounds]
+        bounds = checked_bounds(sides)
     sheet = read_sheet(settings.file, settings.encoding, settings.missing or ())
     table: LongTable | WideTable
     if settings.layout == "long" or (settings.layout is None and _is_long(settings, sheet)):
@@ -76,8 +79,9 @@ def complete_file(settings: Complete, folder: Path, progress: Progress) -> Repor
         )
         table = WideTable(sheet, settings.header, settings.labels, settings.decimal, settings.keep or ())
         table.require_gaps()
+    parameter_count = sum(table.matrix.shape) * (min(settings.rank, *table.matrix.shape) + 1)
     require(
-        sum(table.matrix.shape) * (min(settings.rank, *table.matrix.shape) + 1) <= MAX_PARAMETERS,
+        parameter_count <= MAX_PARAMETERS,
         f"Rows plus columns, times the rank plus 1, are more than the limit of {MAX_PARAMETERS:,}. Lower --rank.",
     )
 
@@ -96,16 +100,17 @@ def complete_file(settings: Complete, folder: Path, progress: Progress) -> Repor
         "mean_rmse": completion.mean_rmse,
     }
     notes = [*sheet.notes, f"{settings.file} was read as {table.description}.", *table.notes]
-    notes += [*_cautions(table, observed, completion, bounds is None), f"The completed table is {settings.out}."]
+    notes += [*_data_warnings(table, observed, completion, bounds is None), f"The completed table is {settings.out}."]
     return Report(list(summary), [list(summary.values())], notes, summary)
 
 
 def _is_long(settings: Complete, sheet: Sheet) -> bool:
+    """Infer the layout: --columns implies long, --labels or --keep implies wide, and otherwise the cells decide."""
     return settings.columns is not None or (settings.labels is None and settings.keep is None and is_long(sheet))
 
 
-def _check_out(settings: Complete, folder: Path) -> None:
-    """Before the fit, which may take minutes."""
+def _check_output_path(settings: Complete, folder: Path) -> None:
+    """Refuse an --out that is unwritable, an input or one of the logs, before a fit that may take minutes."""
     out = settings.out
     target = settings.out.resolve()
     is_input = out.exists() and any(
@@ -114,35 +119,44 @@ def _check_out(settings: Complete, folder: Path) -> None:
     require(not is_input, f"{out} is an input, and is never overwritten. Choose another --out.")
     require(out.is_file() or not out.exists(), f"{out} is a folder or a device. Give --out the name of a file.")
     logs = folder.resolve()
-    is_log = target.parent == logs and target.name.lower() in (_PLOT, _EVENTS)
+    is_log = target.parent == logs and target.name.lower() in (_PLOT_FILE, _EVENTS_FOLDER)
     require(not (is_log or logs.is_relative_to(target)), f"The logs need {out}. Choose another --out or --log-dir.")
     parent = next(parent for parent in target.parents if parent.exists())
     require(parent.is_dir() and os.access(parent, os.W_OK), f"Cannot write {out} in {parent}. Choose another --out.")
 
 
-def _cautions(table: LongTable | WideTable, observed: Any, completion: Completion, by_default: bool) -> list[str]:
+def _data_warnings(
+    table: LongTable | WideTable, observed: Any, completion: Completion, has_default_bounds: bool
+) -> list[str]:
+    """Return notes on inferred or violated bounds, suspected missing-value codes, and empty rows and columns."""
     notes = []
     low, high = completion.bounds
-    if by_default and np.isfinite(low):
+    if has_default_bounds and np.isfinite(low):
         notes.append(f"The values look like ratings, so predictions stay from {low:g} to {high:g}. See --bounds.")
-    if outside := int(((observed.data < low) | (observed.data > high)).sum()):
-        notes.append(f"{outside:,} of the observed values lie outside --bounds, and stay as they are. See --missing.")
+    if outside_count := int(((observed.data < low) | (observed.data > high)).sum()):
+        notes.append(
+            f"{outside_count:,} of the observed values lie outside --bounds, and stay as they are. See --missing."
+        )
     if code := suspected_code(observed.data):
         notes.append(f"{code} lies far from the other values. If it marks gaps, give --missing {code}.")
-    for axis, (kind, lines) in enumerate(zip(("row", "column"), unseen_lines(observed), strict=True)):
-        if len(lines):
-            named = "; ".join(table.name(axis, line) for line in lines[:_NAMED]) + "; ..." * (len(lines) > _NAMED)
+    for axis, (kind, indices) in enumerate(zip(("row", "column"), unseen_lines(observed), strict=True)):
+        if len(indices):
+            listing = "; ".join(table.name(axis, index) for index in indices[:_MAX_NAMED])
+            if len(indices) > _MAX_NAMED:
+                listing += "; ..."
+            plural = "s" if len(indices) > 1 else ""
             notes.append(
-                f"{len(lines):,} unseen {kind}{'s' * (len(lines) > 1)}, with no observed value: {named}. "
+                f"{len(indices):,} unseen {kind}{plural}, with no observed value: {listing}. "
                 f"Predictions there come from the offsets, as for the average {kind}."
             )
     return notes
 
 
 def _record_search(completion: Completion, folder: Path) -> None:
+    """Log and plot the validation error of each ridge that was tried."""
     ridges, errors = zip(*completion.search, strict=True)
-    log_series(folder, _EVENTS, range(len(ridges)), {"train/ridge": ridges, "validation/rmse": errors})
-    with panels(folder / _PLOT) as (panel,):
+    log_series(folder, _EVENTS_FOLDER, range(len(ridges)), {"train/ridge": ridges, "validation/rmse": errors})
+    with panels(folder / _PLOT_FILE) as (panel,):
         panel.semilogx(ridges, errors, marker="o")
         panel.axvline(completion.ridge, color="grey")
         panel.set(xlabel="ridge", ylabel="validation RMSE, standardised")

@@ -1,4 +1,4 @@
-"""The observed cells of an array, a masked array, a data frame or a sparse matrix."""
+"""Extract the observed cells from an array, a masked array, a data frame or a sparse matrix."""
 
 import warnings
 from collections.abc import Iterable
@@ -15,28 +15,30 @@ from curvrl.tasks.completion.roles import is_key_name
 
 
 def observed_cells(matrix: Any, missing: float | str | Iterable[float | str] = ()) -> Any:
-    """A COO matrix in the order of its rows, so that the result does not depend on the order of the input."""
-    codes = Codes(
-        np.array(missing if isinstance(missing, str) or not np.iterable(missing) else [*missing], object).flat
-    )
+    """Return the observed cells as a COO matrix, sorted by row so that a fit does not depend on the input's order."""
+    code_or_codes = missing if isinstance(missing, str) or not np.iterable(missing) else [*missing]
+    codes = Codes(np.array(code_or_codes, object).flat)
     if not scipy.sparse.issparse(matrix):
         dense = _dense(matrix, codes)
-        places = np.nonzero(~np.isnan(dense))
-        matrix = scipy.sparse.coo_array((dense[places], places), dense.shape)
+        indices = np.nonzero(~np.isnan(dense))
+        matrix = scipy.sparse.coo_array((dense[indices], indices), dense.shape)
     require(matrix.ndim == 2, f"The matrix must have two dimensions, but has {matrix.ndim}.")
     require(matrix.dtype.kind != "c", "The matrix must hold real numbers, but holds complex ones.")
-    given = scipy.sparse.coo_array(matrix)
-    values = given.data.astype(float)
+    stored = scipy.sparse.coo_array(matrix)
+    values = stored.data.astype(float)
     # A code such as -999.9 is another number once it has been stored in single precision.
-    seen = ~np.isnan(values) & ~np.isin(values, [*codes.numbers, *(float(np.float32(own)) for own in codes.numbers)])
-    observed = scipy.sparse.csr_array((values[seen], (given.row[seen], given.col[seen])), given.shape).tocoo()
-    require(observed.nnz == seen.sum(), "The sparse matrix holds some cell twice.")
+    float32_codes = [float(np.float32(code)) for code in codes.numbers]
+    is_observed = ~np.isnan(values) & ~np.isin(values, [*codes.numbers, *float32_codes])
+    observed = scipy.sparse.csr_array(
+        (values[is_observed], (stored.row[is_observed], stored.col[is_observed])), stored.shape
+    ).tocoo()
+    require(observed.nnz == is_observed.sum(), "The sparse matrix holds some cell twice.")
     require(np.isfinite(observed.data).all(), "The observed values must be finite.")
     return observed
 
 
 def _dense(matrix: Any, codes: Codes) -> np.ndarray:
-    """Floats with NaN in the gaps."""
+    """Convert an array-like or a data frame to a 2-D float array, with NaN in the gaps."""
     names = list(matrix.columns) if isinstance(matrix, pd.DataFrame) else []
     for name in filter(lambda name: is_id_name(name) or is_key_name(name), map(str, names)):
         warnings.warn(f"The column {name!r} is taken for values. If it holds ids, make it the index.", stacklevel=4)
@@ -47,12 +49,12 @@ def _dense(matrix: Any, codes: Codes) -> np.ndarray:
     require(masked.ndim == 2, f"The matrix must have two dimensions, but has {masked.ndim}.")
     require(masked.dtype.kind in "biufOU", f"The matrix must hold real numbers, but holds {masked.dtype}.")
     cells = np.asarray(masked.data)
-    seen = ~np.ma.getmaskarray(masked)
+    is_unmasked = ~np.ma.getmaskarray(masked)
     dense = np.full(cells.shape, np.nan)
     if cells.dtype.kind not in "OU":
-        np.copyto(dense, cells, where=seen)
+        np.copyto(dense, cells, where=is_unmasked)
         return dense
-    for row, column in zip(*np.nonzero(seen & ~pd.isna(cells)), strict=True):
+    for row, column in zip(*np.nonzero(is_unmasked & ~pd.isna(cells)), strict=True):
         cell = cells[row, column]
         try:
             if not (isinstance(cell, str) and codes.marks_gap(cell)):

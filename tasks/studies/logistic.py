@@ -15,7 +15,7 @@ from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 _ADACURV = {"damping": 1e-4, "shrinkage": "off", "lag_rule": "optimal"}
 _PROVIDERS = {"cg": {}, "adacurv-adam": _ADACURV, "adacurv-amsgrad": _ADACURV, "adacurv-adagrad": _ADACURV}
 _SAMPLES = 500
-_START = (-12.5, 2.0)
+_INITIAL_WEIGHTS = (-12.5, 2.0)
 
 
 class Logistic(TaskSettings):
@@ -26,41 +26,44 @@ class Logistic(TaskSettings):
     batch_size: PositiveInt = 50
     """Samples in each step, out of 500."""
     lr: PositiveFloat = 0.003
-    """The rate of every optimizer."""
+    """The learning rate of every optimizer."""
 
 
 def logistic(settings: Logistic, folder: Path, progress: Progress) -> Report:
+    """Plot each optimizer's path and loss curve, and report its first and last loss."""
     torch.manual_seed(settings.seed)
     labels = (torch.arange(_SAMPLES) % 2).float()
     inputs = torch.randn(_SAMPLES, 2) @ torch.tensor([[1.0, 0.6], [0.0, 0.8]])
     inputs[:, 0] += 1.5 * (labels - 0.5)
 
     def loss_at(weights: Tensor) -> Tensor:
+        """Return the loss on all samples: weights (..., 2) to losses (...)."""
         logits = weights @ inputs.T
         return binary_cross_entropy_with_logits(logits, labels.expand_as(logits), reduction="none").mean(-1)
 
     grid = torch.stack(torch.meshgrid(torch.linspace(-13, 4, 171), torch.linspace(-4, 8, 121), indexing="xy"), -1)
     surface = loss_at(grid)
     rows = []
-    with panels(folder / "logistic.png", 1, 2, (5.5, 4.5)) as (plane, curves):
-        plane.contour(*grid.unbind(-1), surface.log(), 20, colors="lightgrey", linestyles="solid")
-        plane.plot(*grid.flatten(0, 1)[surface.argmin()], "k*", label="minimum")
+    with panels(folder / "logistic.png", 1, 2, (5.5, 4.5)) as (path_panel, loss_panel):
+        path_panel.contour(*grid.unbind(-1), surface.log(), 20, colors="lightgrey", linestyles="solid")
+        path_panel.plot(*grid.flatten(0, 1)[surface.argmin()], "k*", label="minimum")
         for done, provider in enumerate(_PROVIDERS):
-            path = _path(settings, provider, inputs, labels)
+            path = _optimization_path(settings, provider, inputs, labels)
             losses = loss_at(path).tolist()
-            plane.plot(*path.T, marker=".", label=provider)
-            curves.plot(losses)
+            path_panel.plot(*path.T, marker=".", label=provider)
+            loss_panel.plot(losses)
             log_series(folder, provider, range(len(losses)), {"train/loss": losses})
             rows.append((provider, losses[0], losses[-1]))
             progress(done + 1, len(_PROVIDERS))
-        plane.set(xlabel="first weight", ylabel="second weight")
-        plane.legend()
-        curves.set(xlabel="step", ylabel="loss")
+        path_panel.set(xlabel="first weight", ylabel="second weight")
+        path_panel.legend()
+        loss_panel.set(xlabel="step", ylabel="loss")
     return Report(("provider", "first_loss", "last_loss"), rows, [f"The least loss is about {surface.min():.4f}."])
 
 
-def _path(settings: Logistic, provider: str, inputs: Tensor, labels: Tensor) -> Tensor:
-    model = nn.ParameterList([torch.tensor(_START)])
+def _optimization_path(settings: Logistic, provider: str, inputs: Tensor, labels: Tensor) -> Tensor:
+    """Run one optimizer, and return the weights that it visits, of shape (steps + 1, 2)."""
+    model = nn.ParameterList([torch.tensor(_INITIAL_WEIGHTS)])
     optimizer = NaturalGradient(model, provider, settings.lr, provider_options=_PROVIDERS[provider])
     generator = torch.Generator().manual_seed(settings.seed)
 

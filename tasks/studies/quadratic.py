@@ -1,4 +1,4 @@
-"""Newton's method beside AdaCurv on a stochastic quadratic (thesis 5.1), with the settings of its author's code."""
+"""Compare Newton's method with AdaCurv on a stochastic quadratic (thesis 5.1), with its author's settings."""
 
 import itertools
 from functools import partial
@@ -19,7 +19,7 @@ from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 _DIMENSION = 100
 _SAMPLES = 10
 _EXACT: dict[str, Any] = {"damping": 0, "max_steps": _DIMENSION, "tolerance": 1e-4}
-# The curvature never changes, so its average is itself and only the gradient's needs a beta.
+# The curvature is constant, so only the gradient needs a moving average.
 _AVERAGED: dict[str, Any] = {"beta1": 0.9, "beta2": 0, "shrinkage": "off", "precondition": False}
 _METHODS = {"newton": ("cg", _EXACT), "adacurv": ("adacurv-adam", _EXACT | _AVERAGED)}
 _CASES = {"condition": (1, 100), "rotated": (False, True), "noise": (0.0, 0.4), "sparsity": (0.0, 0.1)}
@@ -31,11 +31,11 @@ class Quadratic(TaskSettings):
     steps: PositiveInt = 100
     """Steps of each run."""
     lr: PositiveFloat = 0.01
-    """The fixed rate of both methods."""
+    """The fixed learning rate of both methods."""
 
 
 class _Sparsified(Provider):
-    """Shows another provider a gradient of which a random share is zero, and the quadratic's own matrix."""
+    """Wraps a provider: zeroes a random fraction of the gradient, and passes the quadratic's matrix as curvature."""
 
     def __init__(self, inner: Provider, sparsity: float, matrix: Tensor) -> None:
         self._inner = inner
@@ -43,13 +43,16 @@ class _Sparsified(Provider):
         self._matrix = matrix
 
     def direction(self, gradient: Tensor, curvature: Curvature) -> Direction:
-        seen = gradient * (torch.rand(len(gradient)) >= self._sparsity)
-        found = self._inner.direction(seen, MatrixCurvature(self._matrix, curvature.params, _SAMPLES))
-        found.decrement = abs(float(seen.dot(found.vector)))  # the author's rule here, with momentum too
-        return found
+        sparse_gradient = gradient * (torch.rand(len(gradient)) >= self._sparsity)
+        direction = self._inner.direction(sparse_gradient, MatrixCurvature(self._matrix, curvature.params, _SAMPLES))
+        direction.decrement = abs(
+            float(sparse_gradient.dot(direction.vector))
+        )  # the thesis's code does this even with momentum
+        return direction
 
 
 def quadratic(settings: Quadratic, folder: Path, progress: Progress) -> Report:
+    """Run both methods on every case, plot their losses, and report the lowest relative loss of each."""
     cases = list(itertools.product(*_CASES.values()))
     rows = []
     with panels(folder / "quadratic.png", 4, 4, (3.6, 2.5)) as axes:
@@ -68,7 +71,10 @@ def quadratic(settings: Quadratic, folder: Path, progress: Progress) -> Report:
 
 
 def _eigenvalues(condition: float) -> Tensor:
-    """From 0.1 to 1.1 for a condition of 1. Otherwise nine in ten are under 1, and the rest over half the condition."""
+    """Draw the quadratic's eigenvalues.
+
+    For a condition of 1 they lie in [0.1, 1.1]. Otherwise nine in ten are below 1, and the rest above `condition` / 2.
+    """
     values = torch.rand(_DIMENSION, dtype=torch.float64)
     if condition == 1:
         return values + 0.1
@@ -78,7 +84,7 @@ def _eigenvalues(condition: float) -> Tensor:
 def _descend(
     settings: Quadratic, method: str, condition: float, rotated: float, noise: float, sparsity: float
 ) -> list[float]:
-    """The loss above its minimum after each step, as a share of the first."""
+    """Run one method, and return the loss above its minimum at each step, as a fraction of the initial one."""
     torch.manual_seed(settings.seed)
     matrix = torch.diag(_eigenvalues(condition))
     if rotated:
@@ -96,6 +102,7 @@ def _descend(
 
     losses = [excess()]
     for _ in range(settings.steps):
-        optimizer.step(partial(loss_on, noise**2 * torch.randn(_SAMPLES, _DIMENSION)))  # the author's deviation
+        # The standard deviation is noise², as in the thesis's code.
+        optimizer.step(partial(loss_on, noise**2 * torch.randn(_SAMPLES, _DIMENSION)))
         losses.append(excess())
     return [loss / losses[0] for loss in losses]

@@ -14,7 +14,7 @@ from curvrl.tasks.report import Progress, Report, TaskSettings, log_series
 _DIMENSIONS = (10, 50, 200)
 _BATCH_SIZES = (10, 30, 100, 300, 1000)
 _TRUE_SAMPLES = 100_000
-_SPECTRA = {"flat": 0.0, "decaying": 1.0}  # feature i has the variance i to the minus this
+_SPECTRA = {"flat": 0.0, "decaying": 1.0}  # the exponent k: feature i has the variance i ** -k
 _ESTIMATES = {"sample": "-", "shrunk": "--", "shrunk_lanczos": ":"}
 
 
@@ -26,13 +26,17 @@ class Shrinkage(TaskSettings):
 
 
 def shrinkage(settings: Shrinkage, folder: Path, progress: Progress) -> Report:
+    """Plot and report each estimate's error for every spectrum, dimension and batch size."""
     torch.manual_seed(settings.seed)
     cases = list(itertools.product(_SPECTRA, _DIMENSIONS))
     rows = []
     with panels(folder / "shrinkage.png", 1, len(_SPECTRA), (5.5, 4.5)) as axes:
         for done, (spectrum, size) in enumerate(cases):
-            errors = _errors(torch.arange(1.0, size + 1) ** (-_SPECTRA[spectrum] / 2), settings.repeats)
-            rows += [(spectrum, size, batch, *own) for batch, own in zip(_BATCH_SIZES, errors.tolist(), strict=True)]
+            errors = _relative_errors(torch.arange(1.0, size + 1) ** (-_SPECTRA[spectrum] / 2), settings.repeats)
+            rows += [
+                (spectrum, size, batch, *batch_errors)
+                for batch, batch_errors in zip(_BATCH_SIZES, errors.tolist(), strict=True)
+            ]
             series = dict(zip(_ESTIMATES, errors.T.tolist(), strict=True))
             log_series(folder, f"{spectrum} p={size}", _BATCH_SIZES, {f"error/{name}": series[name] for name in series})
             panel = axes[done // len(_DIMENSIONS)]
@@ -46,25 +50,29 @@ def shrinkage(settings: Shrinkage, folder: Path, progress: Progress) -> Report:
     return Report(("spectrum", "parameters", "batch_size", *_ESTIMATES), rows, [note])
 
 
-def _errors(scales: Tensor, repeats: int) -> Tensor:
-    """A row for each batch size, and a column for each estimate."""
+def _relative_errors(scales: Tensor, repeats: int) -> Tensor:
+    """Return the mean relative error of the Fisher matrix's top eigenvalue, of shape (batch sizes, estimates).
+
+    `scales` holds the standard deviation of each feature.
+    """
     size = len(scales)
     weights = torch.randn(size) / scales.norm()
 
     def fisher(samples: int) -> Tensor:
         inputs = torch.randn(samples, size) * scales
-        chance = torch.sigmoid(inputs @ weights)
-        return inputs.T * (chance * (1 - chance)) @ inputs / samples
+        probability = torch.sigmoid(inputs @ weights)
+        return inputs.T * (probability * (1 - probability)) @ inputs / samples
 
     def estimates(samples: int) -> list[float]:
+        """Estimate the top eigenvalue from one batch, in the order of `_ESTIMATES`."""
         matrix = fisher(samples)
-        exact = torch.linalg.eigvalsh(matrix)
-        tops = [float(exact[-1])]
-        for values in (exact, lanczos(matrix.mv, torch.randn(size), 10)[0]):
-            rho = shrinkage_intensity(values, size, samples)
-            tops.append((1 - rho) * tops[0] + rho * float(values.sum()) / size)
-        return tops
+        all_eigenvalues = torch.linalg.eigvalsh(matrix)
+        top_eigenvalues = [float(all_eigenvalues[-1])]
+        for eigenvalues in (all_eigenvalues, lanczos(matrix.mv, torch.randn(size), 10)[0]):
+            rho = shrinkage_intensity(eigenvalues, size, samples)
+            top_eigenvalues.append((1 - rho) * top_eigenvalues[0] + rho * float(eigenvalues.sum()) / size)
+        return top_eigenvalues
 
-    true = torch.linalg.eigvalsh(fisher(_TRUE_SAMPLES))[-1]
-    found = torch.tensor([[estimates(samples) for _ in range(repeats)] for samples in _BATCH_SIZES])
-    return (found / true - 1).abs().mean(1)
+    true_top = torch.linalg.eigvalsh(fisher(_TRUE_SAMPLES))[-1]
+    estimated_tops = torch.tensor([[estimates(samples) for _ in range(repeats)] for samples in _BATCH_SIZES])
+    return (estimated_tops / true_top - 1).abs().mean(1)

@@ -43,12 +43,12 @@ def test_the_convolutional_network_learns_from_packed_and_unpacked_files(curvrl,
     command = "task classify --dataset fashion-mnist --data-dir . --batch-size 50 --epochs 5 --lr 0.03 --json"
     assert json.loads(curvrl(command))["test_accuracy"] > 0.9
 
-    cut = tmp_path / "t10k-images-idx3-ubyte"
-    cut.write_bytes(cut.read_bytes()[:-1])
-    assert f"{cut.name} is not a whole idx file" in curvrl(command, status=2)
+    truncated = tmp_path / "t10k-images-idx3-ubyte"
+    truncated.write_bytes(truncated.read_bytes()[:-1])
+    assert f"{truncated.name} is not a whole idx file" in curvrl(command, status=2)
 
 
-def test_svhn_becomes_grey_with_ten_as_zero(tmp_path):
+def test_svhn_is_converted_to_greyscale_and_label_ten_to_zero(tmp_path):
     images = np.zeros((32, 32, 3, 3), np.uint8)
     for channel in range(3):
         images[2, 5, channel, channel] = 200
@@ -64,7 +64,7 @@ def test_svhn_becomes_grey_with_ten_as_zero(tmp_path):
         load_dataset("svhn", tmp_path)
 
 
-def test_a_download_is_checked_and_made_once(tmp_path, monkeypatch):
+def test_a_download_is_verified_and_cached(tmp_path, monkeypatch):
     monkeypatch.setattr("pooch.os_cache", lambda _: tmp_path / "cache")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     (tmp_path / "a.bin").write_bytes(b"data")

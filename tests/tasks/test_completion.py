@@ -13,6 +13,7 @@ from curvrl.tasks.completion.values import number_format, rating_range
 
 
 def low_rank(height, width, rank, share):
+    """Return a random matrix of this rank, and a mask that marks about `share` of its cells as observed."""
     random = np.random.default_rng(0)
     truth = random.normal(size=(height, rank)) @ random.normal(size=(rank, width))
     return truth, random.random(truth.shape) < share
@@ -24,13 +25,13 @@ def read_rows(path):
 
 
 def test_a_noiseless_matrix_is_recovered():
-    truth, seen = low_rank(100, 80, 5, 0.3)
-    filled = complete(np.where(seen, truth, np.nan)).filled()
-    assert np.linalg.norm((filled - truth)[~seen]) < 0.01 * np.linalg.norm(truth[~seen])
-    np.testing.assert_array_equal(filled[seen], truth[seen])
+    truth, is_observed = low_rank(100, 80, 5, 0.3)
+    filled = complete(np.where(is_observed, truth, np.nan)).filled()
+    assert np.linalg.norm((filled - truth)[~is_observed]) < 0.01 * np.linalg.norm(truth[~is_observed])
+    np.testing.assert_array_equal(filled[is_observed], truth[is_observed])
 
 
-def test_noise_is_not_fitted_and_the_held_out_error_is_honest():
+def test_on_pure_noise_the_held_out_error_equals_that_of_the_mean():
     noise = np.random.default_rng(0).normal(size=(40, 30))
     completion = complete(scipy.sparse.coo_array(noise), holdout=0.3)
     assert completion.holdout_rmse == pytest.approx(completion.mean_rmse, rel=0.06)
@@ -51,16 +52,16 @@ def test_noise_is_not_fitted_and_the_held_out_error_is_honest():
         (scipy.sparse.coo_array(([1, 2], ([0, 0], [1, 1]))), 1, "twice"),
     ],
 )
-def test_an_impossible_request_is_refused(matrix, rank, message):
+def test_an_invalid_matrix_or_rank_is_refused(matrix, rank, message):
     with pytest.raises(UserError, match=message):
         complete(matrix, rank)
 
 
 def test_a_wide_file_comes_back_with_only_its_gaps_changed(curvrl, tmp_path):
-    truth, seen = low_rank(20, 8, 1, 0.8)
+    truth, is_observed = low_rank(20, 8, 1, 0.8)
     rows = [["name", *"abcdefgh", "remark"]]
     for row in range(20):
-        cells = [f"{value:.7f}" if known else "" for value, known in zip(truth[row], seen[row], strict=True)]
+        cells = [f"{value:.7f}" if known else "" for value, known in zip(truth[row], is_observed[row], strict=True)]
         rows.append([f"Zürich, {row}" if row else "=1+1", *cells, "fine"])
     rows.append(["Total", *["999"] * 8, ""])
     with (tmp_path / "in.csv").open("w", newline="", encoding="utf-8") as file:
@@ -76,12 +77,14 @@ def test_a_wide_file_comes_back_with_only_its_gaps_changed(curvrl, tmp_path):
 
 
 def test_a_long_file_gets_the_cells_that_are_asked_for(curvrl, tmp_path):
-    truth, seen = low_rank(20, 12, 1, 0.7)
-    lines = [f"u{row},{column},{truth[row, column]},17" for row, column in np.argwhere(seen)]
+    truth, is_observed = low_rank(20, 12, 1, 0.7)
+    lines = [f"u{row},{column},{truth[row, column]},17" for row, column in np.argwhere(is_observed)]
     (tmp_path / "in.csv").write_text("\n".join(["user,film,rating,timestamp", *lines]))
-    (tmp_path / "ask.csv").write_text("\n".join(f"u{row},{column}" for row, column in np.argwhere(~seen)))
+    (tmp_path / "ask.csv").write_text("\n".join(f"u{row},{column}" for row, column in np.argwhere(~is_observed)))
     curvrl("task complete in.csv --rank 1 --cells ask.csv --out out.csv")
-    np.testing.assert_allclose([float(row[2]) for row in read_rows(tmp_path / "out.csv")], truth[~seen], atol=0.02)
+    np.testing.assert_allclose(
+        [float(row[2]) for row in read_rows(tmp_path / "out.csv")], truth[~is_observed], atol=0.02
+    )
 
 
 GAP = np.eye(3, dtype=bool)
@@ -104,13 +107,13 @@ CODED = np.where(GAP, -999, np.arange(9).reshape(3, 3))
         (scipy.sparse.csr_array(np.where(GAP, np.nan, CODED)), ()),
     ],
 )
-def test_every_mark_of_a_gap_is_honoured(matrix, missing):
+def test_every_kind_of_missing_value_is_recognised(matrix, missing):
     observed = observed_cells(matrix, missing)
     assert observed.nnz == 6
     np.testing.assert_array_equal(observed.toarray(), np.where(GAP, 0, CODED))
 
 
-def test_masked_cells_are_filled_and_unseen_lines_are_the_average():
+def test_masked_cells_are_filled_and_empty_rows_and_columns_get_the_average():
     truth = np.add.outer(np.arange(12.0), np.arange(8) * 1.7)
     hidden = np.eye(12, 8, dtype=bool)
     hidden[5] = True
@@ -123,7 +126,7 @@ def test_masked_cells_are_filled_and_unseen_lines_are_the_average():
     np.testing.assert_allclose(filled, truth, atol=0.05)
 
 
-def test_ids_and_codes_that_are_taken_for_values_are_pointed_out():
+def test_id_columns_and_suspected_missing_codes_give_warnings():
     frame = pd.DataFrame({"user_id": [1, 2, 3, 4], "a": [1, 99, 2, 3], "b": [2, 2, 1, 3]})
     with pytest.warns(UserWarning, match="missing=99"), pytest.warns(UserWarning, match="'user_id' is taken for"):
         complete(frame, 1, holdout=0)
@@ -141,7 +144,7 @@ def test_ids_and_codes_that_are_taken_for_values_are_pointed_out():
         ([2001, 2002, 2003] * 9, None),
     ],
 )
-def test_ratings_are_told_from_measurements(values, expected):
+def test_rating_range_recognises_ratings_only(values, expected):
     assert rating_range(np.array(values, float)) == expected
 
 
@@ -157,7 +160,7 @@ def test_ratings_stay_in_their_range_unless_other_bounds_are_given(curvrl, tmp_p
         np.testing.assert_allclose(pd.read_csv(tmp_path / "out.csv", index_col=0), ratings.clip(*bounds), atol=0.05)
 
 
-def test_letters_and_digits_survive_beside_the_logs(curvrl, tmp_path):
+def test_output_in_the_log_folder_keeps_accented_labels_and_large_integers(curvrl, tmp_path):
     names = ["Tromsø", "São Paulo", *"cdefghij"]
     table = pd.DataFrame(17_000_000_000 + np.add.outer(np.arange(10), 3 * np.arange(6)), names, [*"uvwxyz"], "Int64")
     table.iloc[5, 2] = None
@@ -175,13 +178,13 @@ def test_a_filled_value_keeps_the_digits_that_matter(values):
 
 
 @pytest.mark.parametrize("out", ["r/ridge.png", "r/ridge-search", "r", "in.csv/out.csv", "link.csv", "."])
-def test_an_output_that_would_be_lost_or_do_harm_is_refused(curvrl, tmp_path, out):
+def test_an_output_path_that_is_unwritable_an_input_or_a_log_is_refused(curvrl, tmp_path, out):
     (tmp_path / "in.csv").write_text("a,b\n1,\n")
     (tmp_path / "link.csv").hardlink_to(tmp_path / "in.csv")
     assert "--out" in curvrl(f"task complete in.csv --out {out} --log-dir r", status=2)
 
 
-def test_movielens_lines_and_unseen_ids(curvrl, tmp_path):
+def test_movielens_format_is_read_and_unseen_ids_get_the_average(curvrl, tmp_path):
     lines = [f"{user}::{film}::{user + film / 7}::978300000" for user in range(1, 10) for film in range(1, 8)]
     (tmp_path / "ratings.dat").write_text("\n".join(lines))
     (tmp_path / "ask.dat").write_text("50::7\n2::60\n50::60\n")
@@ -191,13 +194,13 @@ def test_movielens_lines_and_unseen_ids(curvrl, tmp_path):
     np.testing.assert_allclose(predictions, [5 + 1, 2 + 4 / 7, 5 + 4 / 7], atol=0.02)
 
 
-def test_batches_that_are_cut_to_fit_the_memory_still_recover_the_matrix(monkeypatch):
-    monkeypatch.setattr("curvrl.tasks.completion.model._MOST_ENTRIES", 200)
-    truth, seen = low_rank(16, 12, 1, 0.9)
-    np.testing.assert_allclose(complete(np.where(seen, truth, np.nan), 1, holdout=0).filled(), truth, atol=0.05)
+def test_the_matrix_is_recovered_when_the_memory_limit_shrinks_batches(monkeypatch):
+    monkeypatch.setattr("curvrl.tasks.completion.model._MAX_BATCH_ENTRIES", 200)
+    truth, is_observed = low_rank(16, 12, 1, 0.9)
+    np.testing.assert_allclose(complete(np.where(is_observed, truth, np.nan), 1, holdout=0).filled(), truth, atol=0.05)
 
 
-def test_movielens_as_it_is(curvrl, real_data, tmp_path):
+def test_real_movielens_is_completed_with_its_columns_unchanged(curvrl, real_data, tmp_path):
     ratings = real_data / "movielens-small/ratings.csv"
     result = json.loads(curvrl(f"task complete {ratings} --rank 5 --out out.csv --json"))
     assert result["holdout_rmse"] <= 0.87 and result["rows"] == 610

@@ -9,6 +9,8 @@ from curvrl.tasks.climate_data import COST, load_climate
 
 @pytest.fixture
 def study(curvrl, tmp_path):
+    """A function that runs a task, checks that it wrote a plot, events and a table, and returns its results."""
+
     def run(command):
         results = json.loads(curvrl(f"task {command} --json --out out"))["results"]
         assert all(any((tmp_path / "out").rglob(pattern)) for pattern in ("*.png", "*tfevents*", "table.csv"))
@@ -17,22 +19,22 @@ def study(curvrl, tmp_path):
     return run
 
 
-def test_both_methods_walk_straight_to_a_clean_quadratics_minimum(study):
+def test_newton_and_adacurv_minimise_a_noiseless_quadratic(study):
     clean = study("quadratic --steps 12 --lr 9").query("noise == 0 and sparsity == 0")
     assert len(clean) == 4 and (clean[["newton", "adacurv"]] < 0.1).all(axis=None)
 
 
-def test_every_path_descends_the_logistic_loss(study):
+def test_every_optimizer_halves_the_logistic_loss(study):
     table = study("logistic")
     assert len(table) == 4 and (table.last_loss < 0.5 * table.first_loss).all()
 
 
-def test_shrinkage_mends_a_small_batchs_fisher(study):
+def test_shrinkage_reduces_the_fisher_error_of_a_small_batch(study):
     flat = study("shrinkage --repeats 3").query("spectrum == 'flat' and parameters == 200").set_index("batch_size")
     assert flat.shrunk[30] < 0.5 * flat["sample"][30] and flat["sample"].is_monotonic_decreasing
 
 
-def test_shp_follows_finite_differences_and_beats_the_fixed_rate(study):
+def test_shp_matches_finite_differences_and_beats_the_fixed_rate(study):
     last = study("shp --dataset digits --windows 7").iloc[-1]
     assert 0.5 < last.h_max / last.finite_differences < 2 and last.accuracy > last.fixed_rate_accuracy
 
@@ -44,7 +46,7 @@ def test_the_climate_arrays_are_the_published_tables(real_data):
         np.testing.assert_allclose(matrix.T, table, rtol=1e-3, atol=1e-3)
 
 
-def test_the_climate_back_test_gives_its_verdicts(study, real_data, monkeypatch):
+def test_the_climate_back_test_beats_the_mean_on_temperature_but_not_on_deaths(study, real_data, monkeypatch):
     monkeypatch.setattr("curvrl.tasks.climate.load_climate", lambda path: {"RCP 4.5": load_climate(path)["RCP 4.5"]})
     table = study(f"climate --data-dir {real_data / 'climate'}")
     assert table[table.verdict == "beats its mean"].row.str.startswith("temperature").sum() == 1

@@ -31,14 +31,14 @@ FORMS = {
 
 @pytest.fixture
 def table(tmp_path):
-    def cells_of(name, content, *options):
+    def write_and_read(name, content, *options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         return sheet.read_sheet(tmp_path / name, *options)
 
     def table(content, asked=None, encoding=None, missing=(), columns=None):
-        cells = cells_of("in.csv", content, encoding, missing)
+        cells = write_and_read("in.csv", content, encoding, missing)
         if columns or is_long(cells):
-            return LongTable(cells, None, None, asked and cells_of("ask.csv", asked), columns)
+            return LongTable(cells, None, None, asked and write_and_read("ask.csv", asked), columns)
         return WideTable(cells, None, None, None)
 
     return table
@@ -53,8 +53,8 @@ def read(table):
     return read
 
 
-class Positions:
-    """In place of a fit: the prediction is 100 times the row plus the column, and a wide table's gaps are -7."""
+class FakeCompletion:
+    """Stands in for a fit: the prediction is 100 times the row plus the column, and a wide table's gaps are -7."""
 
     def __init__(self, table):
         self.table = table
@@ -66,12 +66,12 @@ class Positions:
         return np.nan_to_num(self.table.matrix, nan=-7)
 
 
-def written(table):
-    return [list(row) for row in table.completed_rows(Positions(table))]
+def output_rows(table):
+    return [list(row) for row in table.completed_rows(FakeCompletion(table))]
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_files_as_people_save_them(read, form):
+def test_common_file_formats_give_the_same_matrix(read, form):
     np.testing.assert_array_equal(read(FORMS[form](WIDE)), MATRIX)
     np.testing.assert_array_equal(read(FORMS[form](LONG)), [[1.5, 2], [3, 4.5], [5, 1]])
 
@@ -85,7 +85,7 @@ def test_files_as_people_save_them(read, form):
         "rain,sun,wind,city\n1.5,,-3,a\n2.25,7,4,b\n,8.5,1200,c\n",
     ],
 )
-def test_headers_labels_and_totals_are_told_from_values(read, text):
+def test_headers_labels_and_totals_are_not_read_as_values(read, text):
     np.testing.assert_array_equal(read(text), MATRIX)
 
 
@@ -114,7 +114,7 @@ def test_a_named_value_may_stand_in_any_column(read):
         ("shop," + LONG.replace("user", "buyer").replace("\n", "\nx,", 6).replace("x,1", "y,1"), "Give --columns"),
     ],
 )
-def test_a_fault_is_named_with_its_place(read, text, message):
+def test_a_malformed_or_ambiguous_file_is_refused_with_its_position_or_a_flag(read, text, message):
     with pytest.raises(UserError, match=message):
         read(text)
 
@@ -152,7 +152,7 @@ def test_numbers_that_are_ids_are_not_values(read, header, labels):
 
 def test_a_code_is_a_gap_only_among_the_values(read, table):
     text = "id,98,99,100\n98,1,99.0,2\n99,X,3,4\n100,5,6,99\n"
-    assert written(table(text, missing=["99", "x"]))[1:3] == [["98", "1", "-7", "2"], ["99", "-7", "3", "4"]]
+    assert output_rows(table(text, missing=["99", "x"]))[1:3] == [["98", "1", "-7", "2"], ["99", "-7", "3", "4"]]
     coded = table(LONG.replace("1,10,1.5", "1,10,1"), missing=["1"])
     assert list(coded.labels[0]) == ["1", "2", "3"] and coded.matrix.nnz == 4
     bare = "\n".join(",".join(f"{value:g}" for value in row) for row in np.nan_to_num(RATINGS, nan=99))
@@ -161,7 +161,7 @@ def test_a_code_is_a_gap_only_among_the_values(read, table):
 
 def test_a_footnote_is_not_an_unseen_row(table):
     wide = table(WIDE + "Rome,,,\nSource: the weather office,,,\nProvisional\n")
-    assert written(wide)[4:] == [["Rome", "-7", "-7", "-7"]]
+    assert output_rows(wide)[4:] == [["Rome", "-7", "-7", "-7"]]
 
 
 @pytest.mark.parametrize(
@@ -173,12 +173,12 @@ def test_a_footnote_is_not_an_unseen_row(table):
         ("film,price,stars,user", "{1},9,{2},{0}", ["User", "1", "stars"]),
     ],
 )
-def test_a_long_tables_other_columns_are_passed_over(read, header, line, columns):
-    lines = [line.format(*own.split(","), n=n) for n, own in enumerate(LONG.split()[1:])]
+def test_extra_columns_of_a_long_table_are_ignored(read, header, line, columns):
+    lines = [line.format(*record.split(","), n=n) for n, record in enumerate(LONG.split()[1:])]
     np.testing.assert_array_equal(read("\n".join([header, *lines]), columns=columns), read(LONG))
 
 
-def test_ids_that_seldom_recur_are_known_by_their_names(read):
+def test_column_names_identify_a_long_table_whose_ids_seldom_repeat(read):
     np.testing.assert_array_equal(read("userId,movieId,rating\n1,10,4\n1,20,\n2,30,5"), [[4, 0, 0], [0, 0, 5]])
 
 
@@ -196,12 +196,12 @@ SQUARE = "user,item,rating\n" + "".join(f"{user},{item},3\n" for user in (1, 2, 
         "row,column\n1.0,2.0\n03,1",
     ],
 )
-def test_cells_are_matched_by_name(table, asked):
-    assert [row[-1] for row in written(table(SQUARE, asked))][-2:] == ["1", "200"]
+def test_the_columns_of_a_cells_file_are_matched_by_name(table, asked):
+    assert [row[-1] for row in output_rows(table(SQUARE, asked))][-2:] == ["1", "200"]
 
 
 @pytest.mark.parametrize("asked", ["4,1\n4,2", "a,b,c\n1,2,3"])
-def test_cells_whose_order_is_in_doubt_are_refused(table, asked):
+def test_a_cells_file_with_an_ambiguous_column_order_is_refused(table, asked):
     with pytest.raises(UserError, match="Give it the header 'user,item'"):
         table(SQUARE, asked)
 
@@ -209,11 +209,11 @@ def test_cells_whose_order_is_in_doubt_are_refused(table, asked):
 def test_labels_that_look_alike_are_kept_apart_with_a_note(table):
     long = table(SQUARE + "03,1,3\n", "03,4\n3,4\n3.0,4")
     assert "'03' and '3' are taken for different labels." in long.notes
-    assert [row[-1] for row in written(long)] == ["3", "303", "403"]
+    assert [row[-1] for row in output_rows(long)] == ["3", "303", "403"]
 
 
-def test_a_first_line_of_new_ids_is_no_header(table):
-    assert written(table(SQUARE, "u9,i9\n1,2")) == [["u9", "i9", "304"], ["1", "2", "1"]]
+def test_a_first_line_of_new_ids_is_not_a_header(table):
+    assert output_rows(table(SQUARE, "u9,i9\n1,2")) == [["u9", "i9", "304"], ["1", "2", "1"]]
 
 
 WESTERN = [
@@ -237,15 +237,19 @@ ALPHABETS = {
 
 
 @pytest.mark.parametrize("layout", ["wide", "long"])
-def test_any_spelling_reads_back_as_the_same_matrix_and_labels(table, layout):
+def test_random_file_formats_read_back_as_the_same_matrix_and_labels(table, layout):
     for seed in range(200):
         random = np.random.default_rng(seed)
 
         def pick(*options, random=random):
             return options[random.integers(len(options))]
 
-        encoding, separator, ending = pick(*ALPHABETS), pick(",", ";", "\t", "|"), pick("\n", "\r\n", "\r")
-        gap, mark, group = pick("", "NA", "#N/A", "null", "?", "-999", "unknown"), pick(".", ","), pick("", " ", "'")
+        encoding = pick(*ALPHABETS)
+        separator = pick(",", ";", "\t", "|")
+        ending = pick("\n", "\r\n", "\r")
+        gap = pick("", "NA", "#N/A", "null", "?", "-999", "unknown")
+        decimal_mark = pick(".", ",")
+        thousands_mark = pick("", " ", "'")
         shape = random.integers(4, 9, 2)
         matrix = (random.normal(size=shape) * pick(1, 50, 1e6)).round(2)
         matrix[np.arange(shape[0]), random.integers(shape[1], size=shape[0])] = np.nan
@@ -256,10 +260,10 @@ def test_any_spelling_reads_back_as_the_same_matrix_and_labels(table, layout):
             )
             for size in shape
         )
-        marks = str.maketrans({",": group, ".": mark})
+        marks = str.maketrans({",": thousands_mark, ".": decimal_mark})
         texts = [[gap if np.isnan(value) else f"{value:,.2f}".translate(marks) for value in row] for row in matrix]
         if layout == "wide":
-            lines = [["id", *columns], *([row, *own] for row, own in zip(rows, texts, strict=True))]
+            lines = [["id", *columns], *([row, *row_texts] for row, row_texts in zip(rows, texts, strict=True))]
         else:
             cells = [[rows[i], columns[j], texts[i][j]] for i, j in random.permutation([*np.ndindex(*shape)])]
             lines = [["user", "item", "value"], *cells]
@@ -268,16 +272,16 @@ def test_any_spelling_reads_back_as_the_same_matrix_and_labels(table, layout):
         quoting = csv.QUOTE_ALL if ending == "\r" else pick(csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
         csv.writer(file, delimiter=separator, lineterminator=ending, quoting=quoting).writerows(lines)
 
-        named = encoding if encoding in ("cp1250", "shift-jis") else pick(None, None, encoding)
-        found = table(file.getvalue().encode(encoding), encoding=named, missing=["-999", "unknown"])
+        given_encoding = encoding if encoding in ("cp1250", "shift-jis") else pick(None, None, encoding)
+        parsed = table(file.getvalue().encode(encoding), encoding=given_encoding, missing=["-999", "unknown"])
         if layout == "wide":
-            back = written(found)
-            values = found.matrix
-            assert back[0][1:] == columns and [row[0] for row in back[1:]] == rows, seed
+            output = output_rows(parsed)
+            values = parsed.matrix
+            assert output[0][1:] == columns and [row[0] for row in output[1:]] == rows, seed
         else:
             values = np.full(shape, np.nan)
-            for i, j, value in zip(*found.matrix.coords, found.matrix.data, strict=True):
-                values[rows.index(found.labels[0][i]), columns.index(found.labels[1][j])] = value
+            for i, j, value in zip(*parsed.matrix.coords, parsed.matrix.data, strict=True):
+                values[rows.index(parsed.labels[0][i]), columns.index(parsed.labels[1][j])] = value
         np.testing.assert_array_equal(values, matrix, f"seed {seed}")
 
 
@@ -300,7 +304,7 @@ QUANTITIES = [[1.5, 20.25, -3], [2.5, np.nan, 4], [np.nan, 8.5, 12], [0.5, 7, 1]
 
 @pytest.mark.parametrize("place", range(4))
 @pytest.mark.parametrize("name", NO_QUANTITIES)
-def test_a_column_that_is_no_quantity_is_carried_through_wherever_it_stands(table, tmp_path, name, place):
+def test_a_non_quantity_column_is_copied_unchanged_from_any_position(table, tmp_path, name, place):
     rows = [["rain", "sun", "wind"], *([f"{value}".replace("nan", "") for value in row] for row in QUANTITIES)]
     for row, cell in zip(rows, [name, *NO_QUANTITIES[name]], strict=True):
         row.insert(place, cell)
@@ -311,7 +315,7 @@ def test_a_column_that_is_no_quantity_is_carried_through_wherever_it_stands(tabl
     assert [row[place] for row in csv.reader((tmp_path / "out.csv").open())] == [name, *NO_QUANTITIES[name]]
 
 
-def test_text_beside_numbers_makes_no_header_and_no_value(table):
+def test_text_columns_are_read_as_neither_header_nor_values(table):
     wide = table("1.5,red,,Oslo\n2.5,blue,7.5,Lima\n,red,8.5,Rome\n0.5,green,9.25,Bern\n")
     np.testing.assert_array_equal(wide.matrix, [[1.5, np.nan], [2.5, 7.5], [np.nan, 8.5], [0.5, 9.25]])
     long = table(LONG.replace("rating", "day,stars").replace("0,", "0,2024-01-31,"))
