@@ -105,7 +105,8 @@ def main(seeds: tuple[int, ...] = (100, 101, 102), film: bool = False):
             rows.append([f"{'with' if randomise else 'without'} randomise", measure])
             for condition in TESTS:
                 tests = [once("a1", test, seed=seed, randomise=randomise, condition=condition) for seed in seeds]
-                rows[-1].append(f"{sum(own[measure] for own in tests) / sum(own['episodes'] for own in tests):.0%}")
+                share = sum(result[measure] for result in tests) / sum(result["episodes"] for result in tests)
+                rows[-1].append(f"{share:.0%}")
     show(["trained", "", *TESTS], rows)
     if film:
         make_film(seeds[0])

@@ -75,7 +75,7 @@ class OrdinaryArm(gym.Env):
 
 def cpu_seconds():
     process = psutil.Process()
-    return sum(sum(own.cpu_times()[:2]) for own in [process, *process.children()])
+    return sum(sum(member.cpu_times()[:2]) for member in [process, *process.children()])
 
 
 def collection(workers):
@@ -89,12 +89,12 @@ def collection(workers):
         for _ in range(REPEATS):
             noise = random.normal(0, 0.6, (ROLLOUT, WORLDS, 7)).astype(np.float32)
             rewards = []
-            for env, own in zip((batched, single), times.values(), strict=True):
+            for env, step_times in zip((batched, single), times.values(), strict=True):
                 started = cpu_seconds()
                 rewards.append(play_at_random(env, noise).rewards)
-                own.append(1e6 * (cpu_seconds() - started) / (ROLLOUT * WORLDS))
+                step_times.append(1e6 * (cpu_seconds() - started) / (ROLLOUT * WORLDS))
             np.testing.assert_allclose(*rewards, atol=1e-5)
-    return {form: round(statistics.median(own), 1) for form, own in times.items()}
+    return {form: round(statistics.median(step_times), 1) for form, step_times in times.items()}
 
 
 def success(seed, steps):

@@ -36,17 +36,17 @@ def noiseless():
 
 def alternating_least_squares(matrix, rank, ridge):
     """Each side in turn gets the exact ridge solution for its factors and its offset."""
-    seen = ~np.isnan(matrix)
+    is_observed = ~np.isnan(matrix)
     values = np.nan_to_num(matrix)
-    other = np.random.default_rng(0).normal(size=(matrix.shape[1], rank + 1))
+    fixed_side = np.random.default_rng(0).normal(size=(matrix.shape[1], rank + 1))
     for _ in range(200):
-        design = np.c_[np.ones(len(other)), other[:, 1:]]
-        normal = np.einsum("ij,jk,jl->ikl", seen, design, design, optimize=True) + ridge * np.eye(rank + 1)
-        own = np.linalg.solve(normal, (seen * (values - other[:, 0]) @ design)[..., None])[..., 0]
-        estimate = own[:, :1] + other[:, 0] + own[:, 1:] @ other[:, 1:].T
-        seen = seen.T
+        design = np.c_[np.ones(len(fixed_side)), fixed_side[:, 1:]]
+        normal = np.einsum("ij,jk,jl->ikl", is_observed, design, design, optimize=True) + ridge * np.eye(rank + 1)
+        solved_side = np.linalg.solve(normal, (is_observed * (values - fixed_side[:, 0]) @ design)[..., None])[..., 0]
+        estimate = solved_side[:, :1] + fixed_side[:, 0] + solved_side[:, 1:] @ fixed_side[:, 1:].T
+        is_observed = is_observed.T
         values = values.T
-        other = own
+        fixed_side = solved_side
     return estimate.T
 
 

@@ -12,7 +12,8 @@ class Control(Worlds):
         self.count = count
         self.task = task
         self._make(0)
-        self.max_episode_steps, self.action_space = self._pool.config["max_episode_steps"], self._pool.action_space
+        self.max_episode_steps = self._pool.config["max_episode_steps"]
+        self.action_space = self._pool.action_space
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, self._flat(self._pool.reset()[0]).shape[1:])
 
     def reset(self, index, seed=None, options=None):

@@ -11,7 +11,10 @@ from torch import nn
 
 from curvrl.dense.mlp import MLP
 
-INPUTS, OUTPUTS, BATCH, STEPS = 23, 35, 256, 8  # HalfCheetah's observation and action, and the three heads
+INPUTS = 23  # HalfCheetah's observation and action
+OUTPUTS = 35  # the three heads
+BATCH = 256
+STEPS = 8
 
 
 def measure(width):

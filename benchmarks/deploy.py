@@ -76,11 +76,14 @@ def main(parts: tuple[str, ...] = ("export", "tuning"), seeds: tuple[int, ...] =
     if "tuning" in parts:
         starts = ("trained", "fresh")
         steps = np.transpose(
-            [[once("fine-tuning", steps_to_goal, start=own, seed=seed)["steps"] for own in starts] for seed in seeds]
+            [
+                [once("fine-tuning", steps_to_goal, start=start, seed=seed)["steps"] for start in starts]
+                for seed in seeds
+            ]
         )
         show(
             ["start", "steps to 90%, for each seed"],
-            [[own, str(row.tolist())] for own, row in zip(starts, steps, strict=True)],
+            [[start, str(row.tolist())] for start, row in zip(starts, steps, strict=True)],
         )
 
 

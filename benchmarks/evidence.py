@@ -61,10 +61,10 @@ def show_returns(rows):
     for row in sorted(rows, key=lambda row: row["seed"]):
         groups.setdefault((row["env"], row["method"]), []).append(row)
     lines = []
-    for (env, method), own in sorted(groups.items()):
-        returns = [row["mean_return"] for row in own]
+    for (env, method), runs in sorted(groups.items()):
+        returns = [row["mean_return"] for row in runs]
         each = ", ".join(f"{value:.0f}" for value in returns)
-        lines.append([env, method, np.mean(returns), each, _mean_seconds(own)])
+        lines.append([env, method, np.mean(returns), each, _mean_seconds(runs)])
     show(["environment", "method", "mean return", "each seed", "seconds"], lines)
 
 
@@ -72,7 +72,7 @@ def _mean_seconds(rows):
     seconds = {}
     for row in rows:
         seconds.setdefault(row["processor"], []).append(row["seconds"])
-    return "; ".join(f"{np.mean(own):.0f} ({processor})" for processor, own in seconds.items())
+    return "; ".join(f"{np.mean(times):.0f} ({processor})" for processor, times in seconds.items())
 
 
 def _curvrl(*arguments):

@@ -30,8 +30,10 @@ def play_at_random(env, noise):
 def example(name, page="robots.md"):
     """The class, its source without the training, and the steps that the page trains it for."""
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
-    block = next(own for own in blocks if re.search(rf"class {name}\b", own))
+    block = next(code for code in blocks if re.search(rf"class {name}\b", code))
     source = re.split(r"\n(?:env|model|clone) = ", block)[0].replace("from curvrl.agents import TRPO\n", "")
     names = {"__name__": "__main__", "np": np}
     exec(source, names)
-    return names[name], source, (steps := re.search(r"learn\(([\d_]+)\)", block)) and int(steps[1])
+    learn_call = re.search(r"learn\(([\d_]+)\)", block)
+    steps = int(learn_call[1]) if learn_call else None
+    return names[name], source, steps

@@ -81,9 +81,11 @@ def asdl_trainer(model, lr):
         maker.setup_loss_call(cross_entropy, maker.setup_model_call(model, images), labels)
         maker.forward_and_backward()
         with torch.no_grad():
-            decrement = sum((own.grad * gradient).sum() for own, gradient in zip(parameters, plain, strict=True))
-            for own in parameters:
-                own -= (rates[-1] / decrement).sqrt() * own.grad
+            decrement = sum(
+                (parameter.grad * gradient).sum() for parameter, gradient in zip(parameters, plain, strict=True)
+            )
+            for parameter in parameters:
+                parameter -= (rates[-1] / decrement).sqrt() * parameter.grad
 
     maker.precondition = keep_plain_gradient
     return step, lambda: rates.append(lr / (len(rates) + 1) ** 0.5)

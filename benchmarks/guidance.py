@@ -84,7 +84,8 @@ def with_goals(world, steps, seed, workers=1):
 def clone(seed):
     teacher = example("Swing", "goals.md")[0]().predict
     world = partial(gym.make, "Pendulum-v1")
-    shown, row = play(teacher, world, 20, 100 * seed)[0], {"teacher": play(teacher, world, EPISODES)[1][0]}
+    shown = play(teacher, world, 20, 100 * seed)[0]
+    row = {"teacher": play(teacher, world, EPISODES)[1][0]}
 
     def score(model):
         """From the teacher's starts, in one batch, since it is asked after every 1,024 steps."""

@@ -14,7 +14,8 @@ from curvrl.envs.making.makers import find_source
 from curvrl.envs.pool.shard import Shard
 from curvrl.envs.robots.bullet import pybullet
 
-WORLDS, STEPS = 8, 800  # of each process
+WORLDS = 8  # in each process
+STEPS = 800  # in each process
 
 
 def physics(env):
@@ -50,8 +51,8 @@ def _vector_rate(vector):
         vector.reset()
         actions = np.array([[vector.single_action_space.sample() for _ in range(WORLDS)] for _ in range(STEPS)])
         started = time.perf_counter()
-        for own in actions:
-            vector.step(own)
+        for step_actions in actions:
+            vector.step(step_actions)
         return STEPS * WORLDS / (time.perf_counter() - started)
 
 

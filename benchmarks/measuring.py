@@ -20,7 +20,7 @@ def median_seconds(functions, repeats, clock=time.perf_counter):
             started = clock()
             function()
             times[name].append(clock() - started)
-    return {name: statistics.median(own[1:]) for name, own in times.items()}
+    return {name: statistics.median(durations[1:]) for name, durations in times.items()}
 
 
 def family_megabytes(process):

@@ -116,7 +116,8 @@ def base_stock_profit(kind, rule, episodes, first_seed):
         for _ in range(100):
             held = shop.shelf + shop.coming.sum()
             orders = held <= low and shop.action_masks()[supplier]
-            profit += shop.step({"supplier": supplier * orders, "quantity": [min(high - held, 30)]})[1]
+            action = {"supplier": supplier if orders else 0, "quantity": [min(high - held, 30)]}
+            profit += shop.step(action)[1]
     return profit / episodes
 
 
@@ -124,7 +125,7 @@ def shop():
     kind, _, steps = example("Shop", "spaces.md")
 
     def by_rule(**_):
-        rules = [(own, low, high) for own in (1, 2) for high in range(8, 62, 2) for low in range(0, high, 2)]
+        rules = [(supplier, low, high) for supplier in (1, 2) for high in range(8, 62, 2) for low in range(0, high, 2)]
         for episodes, kept in ((10, 40), (200, 1)):
             rules = sorted(rules, key=lambda rule: -base_stock_profit(kind, rule, episodes, 0))[:kept]
         return {"mean_return": round(base_stock_profit(kind, rules[0], 1000, 10_000), 1), "rule": rules[0]}
@@ -140,7 +141,7 @@ def shop():
 
 
 def _rates(models, steps):
-    learn = {name: partial(own.learn, steps[name], reset_num_timesteps=False) for name, own in models.items()}
+    learn = {name: partial(model.learn, steps[name], reset_num_timesteps=False) for name, model in models.items()}
     rates = {name: round(steps[name] / seconds) for name, seconds in median_seconds(learn, 3).items()}
     for model in models.values():
         model.get_env().close()
@@ -177,7 +178,8 @@ def main(parts: tuple[str, ...] = ("returns", "peer", "shop", "speed")):
     for row in recorded("memory"):
         groups.setdefault((row["task"], row["method"]), []).append(row["mean_return"])
     show(
-        ["task", "method", "mean return", "each seed"], [[*key, np.mean(own), str(own)] for key, own in groups.items()]
+        ["task", "method", "mean return", "each seed"],
+        [[*key, np.mean(returns), str(returns)] for key, returns in groups.items()],
     )
 
 

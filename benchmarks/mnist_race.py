@@ -112,9 +112,9 @@ def main(data_dir: Path | None = None):
         key = {"optimizer": name, "options": best[name]["options"], "epochs": epochs, "seed": seed}
         runs[name, epochs].append(once("mnist-race", partial(train, data), **key))
     rows = []
-    for case, own in runs.items():
-        scores = [100 * run["accuracy"] for run in own]
-        seconds = np.median([run["seconds"] for run in own])
+    for case, case_runs in runs.items():
+        scores = [100 * run["accuracy"] for run in case_runs]
+        seconds = np.median([run["seconds"] for run in case_runs])
         rows.append([*case, f"{np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f}", f"{seconds:.2f}"])
     show(["optimizer", "epochs", "test accuracy", "seconds"], rows)
 

@@ -46,7 +46,10 @@ def natural_step(provider, options, hidden=100):
 
 
 def relative(seconds, baseline):
-    return {"seconds": seconds[baseline], **{name: round(own / seconds[baseline], 3) for name, own in seconds.items()}}
+    return {
+        "seconds": seconds[baseline],
+        **{name: round(duration / seconds[baseline], 3) for name, duration in seconds.items()},
+    }
 
 
 def optimizer():

@@ -50,7 +50,7 @@ def main(seeds: tuple[int, ...] = SEEDS):
     torch.set_num_threads(1)
     lines = []
     for source, measure, steps in [
-        *((own, cartpole, STEPS) for own in VECTORS),
+        *((vector_source, cartpole, STEPS) for vector_source in VECTORS),
         ("MiniGrid-Empty-5x5-v0", minigrid, MINIGRID_STEPS),
     ]:
         returns = [

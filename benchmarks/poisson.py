@@ -100,7 +100,10 @@ def main(seconds: float = 20):
     torch.set_default_dtype(torch.float64)
     rows = []
     for method, candidates in CANDIDATES.items():
-        tried = [once("poisson", solve, method=method, options=own, seed=0, seconds=seconds / 2) for own in candidates]
+        tried = [
+            once("poisson", solve, method=method, options=options, seed=0, seconds=seconds / 2)
+            for options in candidates
+        ]
         best = min(tried, key=lambda run: (run["reached"].get(str(TARGET), math.inf), run["error"]))["options"]
         runs = [once("poisson", solve, method=method, options=best, seed=seed, seconds=seconds) for seed in SEEDS]
         times = [[run["reached"].get(str(level), "-") for run in runs] for level in (1e-3, TARGET)]

@@ -91,7 +91,8 @@ def gymnasiums(name):
 
 def serve(side, name):
     """Answer each line with the microseconds of a step."""
-    (play, space), random = {"ours": ours, "gymnasium": gymnasiums}[side](name), np.random.default_rng(0)
+    play, space = {"ours": ours, "gymnasium": gymnasiums}[side](name)
+    random = np.random.default_rng(0)
     for _ in sys.stdin:
         actions = random.uniform(-1, 1, (STEPS, WORLDS, *space.shape)).astype(np.float32)
         started = time.thread_time()
@@ -110,7 +111,7 @@ def measure(robot, repeats, **_):
 
     with start("ours") as first, start("gymnasium") as second:
         turns = [(turn(first), turn(second)) for _ in range(repeats + 1)][1:]
-    mine, theirs = (round(statistics.median(own), 1) for own in zip(*turns, strict=True))
+    mine, theirs = (round(statistics.median(times), 1) for times in zip(*turns, strict=True))
     return {"ours": mine, "theirs": theirs, "ratio": round(statistics.median(one / two for one, two in turns), 3)}
 
 

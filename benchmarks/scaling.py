@@ -87,14 +87,17 @@ class Static(Worlds):
     max_episode_steps = 100
 
     def __init__(self, count, width):
-        self.count, self.observation_space, self.age = count, Box(-np.inf, np.inf, (width,)), 0
+        self.count = count
+        self.observation_space = Box(-np.inf, np.inf, (width,))
+        self.age = 0
         self.table = np.random.default_rng(0).standard_normal((101, count, width), np.float32)
 
     def reset(self, index, seed=None, options=None):
         return self.table[0, index], {}
 
     def step(self, actions):
-        self.age, never = self.age + 1, np.zeros(self.count, bool)
+        self.age += 1
+        never = np.zeros(self.count, bool)
         return Step(self.table[self.age % 101].copy(), actions[:, 0], never, never)
 
 

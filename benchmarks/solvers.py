@@ -33,7 +33,10 @@ def best_damping(env):
 
 def main(envs: tuple[str, ...] = THESIS_ROBOTS, seeds: tuple[int, ...] = FIVE_SEEDS):
     for env in envs:
-        for provider in ("adacurv-adam", "shp", *["kfac"] * ("Walker" not in env)):
+        providers = ["adacurv-adam", "shp"]
+        if "Walker" not in env:
+            providers.append("kfac")
+        for provider in providers:
             sweep("solvers", provider, env, STEPS, seeds, provider=provider)
         sweep("solvers", "cg", env, STEPS, seeds, provider="cg", provider_options={"damping": best_damping(env)})
     compare(recorded("solvers"), {"steps": "solvers.png"})

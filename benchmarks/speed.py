@@ -57,8 +57,8 @@ def command(env, steps, seed, checkout=HERE, flags="", goal=None):
                 learner = psutil.Process(process.pid)
                 megabytes = max(megabytes, family_megabytes(learner))
                 if workers := learner.children():
-                    cpu = [sum(own.cpu_times()[:2]) for own in (learner, *workers)]
-                    busy = [round(own / (time.perf_counter() - started), 2) for own in cpu]
+                    cpu = [sum(member.cpu_times()[:2]) for member in (learner, *workers)]
+                    busy = [round(cpu_seconds / (time.perf_counter() - started), 2) for cpu_seconds in cpu]
                 process.wait(1)
         if process.returncode:
             raise SystemExit(process.returncode)
@@ -67,7 +67,7 @@ def command(env, steps, seed, checkout=HERE, flags="", goal=None):
         curve = read_curve(Path(folder, "run"), "rollout/ep_rew_mean")
     arrivals = seconds - status["seconds"] + curve.seconds[curve.values >= goal] if goal else ()
     times = {"rate": seconds, "training_rate": status["seconds"], "cpu_rate": sum(os.times()[2:4]) - used}
-    rates = {name: round(steps / own) for name, own in times.items()}
+    rates = {name: round(steps / duration) for name, duration in times.items()}
     rates |= {"to_goal": round(min(arrivals), 1)} if len(arrivals) else {}
     return {**rates, "megabytes": round(megabytes), "busy": busy, "training_return": round(status["training_return"])}
 
@@ -115,7 +115,7 @@ def main(envs: tuple[str, ...] = (*WITH_PEERS, *ROBOTS[1:])):
     for env in envs:
         steps = STEPS if env in WITH_PEERS else SHORTER_STEPS
         row = once("speed", partial(measure, with_peers=env in WITH_PEERS), env=env, steps=steps)
-        rates = {name: statistics.median(own) for name, own in row["rates"].items()} | row["limits"]
+        rates = {name: statistics.median(samples) for name, samples in row["rates"].items()} | row["limits"]
         lines = [[name, rate, f"{rates['curvrl'] / rate:.2f}"] for name, rate in rates.items()]
         show([env, "steps a second", "our command as a multiple"], lines)
 
