@@ -9,8 +9,8 @@ import torch
 
 from curvrl.cli import main
 
-torch.set_num_threads(1)  # the tests run side by side
-# For fixtures that outlive a test, and for commands in other processes.
+torch.set_num_threads(1)  # the tests run in parallel processes
+# A temporary state folder for fixtures that outlive a test, and for commands in other processes.
 _STATE = tempfile.TemporaryDirectory(prefix="curvrl-state-")
 os.environ["CURVRL_STATE_DIR"] = _STATE.name
 
@@ -21,7 +21,8 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def nothing_typed_yet(tmp_path_factory, monkeypatch):
+def empty_state_dir(tmp_path_factory, monkeypatch):
+    """Gives each test an empty state folder, so that curvrl remembers nothing that an earlier test typed."""
     monkeypatch.setenv("CURVRL_STATE_DIR", str(tmp_path_factory.mktemp("state")))
 
 
@@ -34,9 +35,9 @@ def float64():
 
 @pytest.fixture
 def files_limited_to(monkeypatch):
-    """A context in which no file can grow past a number of bytes."""
+    """Returns a context manager in which no file can grow past `size` bytes, to simulate a full disk."""
     resource = pytest.importorskip("resource")
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # a module imported meanwhile would keep a cut .pyc
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # a module imported meanwhile would leave a truncated .pyc
 
     @contextmanager
     def limited(size):
@@ -60,15 +61,18 @@ def real_data():
 
 @pytest.fixture
 def curvrl(tmp_path, monkeypatch, capfd):
-    """Runs the command in an empty folder, and gives its standard output, or its message if it fails as expected."""
+    """Returns a function that runs a `curvrl` command in an empty folder and checks its exit status.
+
+    The function returns the standard output, or the standard error if the expected `status` is not 0.
+    """
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
 
     def run(command, status=0):
         capfd.readouterr()
-        returned = main(command.split())
+        exit_status = main(command.split())
         out, err = capfd.readouterr()
-        assert returned == status, err
+        assert exit_status == status, err
         if status == 2:
             assert len(err.splitlines()) <= 2 and not out
         return err if status else out

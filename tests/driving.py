@@ -1,4 +1,4 @@
-"""An agent's loop, taken one part at a time."""
+"""Callbacks and helpers that run single stages of an agent's training loop."""
 
 import copy
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ from curvrl.agents.natural_step.fisher import linearise
 
 
 class Watching(BaseCallback):
-    """Looks at single steps, and so makes the agent collect them one by one."""
+    """Records each step's rewards. Reading `locals` at each step makes the agent collect step by step."""
 
     def __init__(self):
         super().__init__()
@@ -26,6 +26,8 @@ class Watching(BaseCallback):
 
 
 class AtRolloutEnd(BaseCallback):
+    """Calls `function(callback)` at the end of each rollout and appends what it returns to `results`."""
+
     def __init__(self, function, needs_each_step=False):
         super().__init__()
         self.function = function
@@ -39,11 +41,12 @@ class AtRolloutEnd(BaseCallback):
         return True
 
 
+#: Runs a test on both collection paths. The test calls `callback()` for the callback that selects the path.
 PATHS = pytest.mark.parametrize("callback", [lambda: None, Watching], ids=["whole rollouts", "step by step"])
 
 
 def collect(agent, callback=None, total=1):
-    """One rollout and no update. Returns a copy of the buffer."""
+    """Collects one rollout without updating, and returns a copy of the rollout buffer."""
     agent.set_logger(Logger(None, []))
     _, callback = agent._setup_learn(total, callback, reset_num_timesteps=False)
     agent.collect_rollouts(agent.env, callback, agent.rollout_buffer, agent.n_steps)
@@ -51,19 +54,20 @@ def collect(agent, callback=None, total=1):
 
 
 def linearised(policy, observations):
+    """Returns the actor linearised at `observations`, with the Fisher operator of all of them as `fisher`."""
     actor = linearise(policy, policy.inputs(np.asarray(observations)))
     return SimpleNamespace(**vars(actor), fisher=actor.fisher_of(None))
 
 
 def estimate(agent, age=0):
-    """The critic's present view of the rollout that lies `age` back, and its runs."""
+    """Returns the current critic's values and advantages for a rollout, and its `Runs`. `age` 0 is the newest."""
     trainer = agent.trainer
     runs = Runs.of(trainer.buffer, trainer.buffer.recent[-1 - age])
     return trainer.learner.estimate(runs, trainer.schedule()), runs
 
 
 def sampler(agent):
-    """What the off-policy learner draws its batches with."""
+    """Returns a seeded sampler of the agent's replay buffer, like the one that the off-policy learner uses."""
     trainer = agent.trainer
     rng = np.random.default_rng(0)
     return ReplaySampler(trainer.buffer, trainer.policy, trainer.schedule(), rng, trainer.learner.goal_reward)

@@ -1,4 +1,4 @@
-"""The command in a process of its own."""
+"""Helpers that run the `curvrl` command in a subprocess, and that read and write its checkpoints."""
 
 import os
 import subprocess
@@ -15,6 +15,7 @@ ENVIRONMENT = {**os.environ, "PYTHONPATH": _FOLDERS, "OMP_NUM_THREADS": "1"}
 
 
 def launch(command, folder, prelude=""):
+    """Starts the command in `folder` and returns the process. `prelude` is Python code that runs first."""
     script = f"{prelude}\nfrom curvrl.cli import main\nraise SystemExit(main())"
     arguments = [sys.executable, "-c", script, *command.split()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -22,6 +23,7 @@ def launch(command, folder, prelude=""):
 
 
 def wait_until(condition, process):
+    """Waits until `condition()` is true. Fails if the process exits first, or after 180 seconds."""
     deadline = time.monotonic() + 180
     while not condition():
         assert process.poll() is None, process.stdout.read()
@@ -30,7 +32,7 @@ def wait_until(condition, process):
 
 
 def read_checkpoint(path):
-    """As it is on disk, in whichever format."""
+    """Returns a checkpoint's contents as they are on disk, without migrating them to the current format."""
     with zipfile.ZipFile(path) as archive:
         return read_archive(archive)[1]
 
@@ -41,5 +43,6 @@ def write_checkpoint(path, contents, version=FORMAT):
 
 
 def weights(folder):
+    """Returns the policy's weights in a run's latest checkpoint, as lists that `==` compares exactly."""
     policy = read_checkpoint(folder / "latest.ckpt")["agent"]["policy"]
     return {name: tensor.tolist() for name, tensor in policy.items()}

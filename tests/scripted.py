@@ -1,4 +1,4 @@
-"""Whole rollouts of a policy that is a plain function."""
+"""Collects whole rollouts with a plain function as the policy."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from curvrl.envs.pool.rollout import Plan
 from curvrl.envs.pool.spaces import ActionParts
 
 
-class _Actor:
+class _ScriptedActor:
     def __init__(self, space, choose):
         self.parts = ActionParts(space)
         self.choose = choose
@@ -20,6 +20,6 @@ class _Actor:
 
 
 def play(env, choose, steps):
-    """`choose` gives the actions for observations and masks."""
-    plan = Plan(_Actor(env.action_space, choose), np.zeros((steps, env.num_envs, 1)))
+    """Returns a rollout of `steps` steps in each environment, with actions from `choose(observations, masks)`."""
+    plan = Plan(_ScriptedActor(env.action_space, choose), np.zeros((steps, env.num_envs, 1)))
     return env.play(np.zeros((env.num_envs, 0)), plan)

@@ -25,6 +25,6 @@ def test_a_write_that_fails_names_the_file_and_keeps_the_old_one(tmp_path, write
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
-def test_another_files_error_is_not_blamed_on_the_target(tmp_path):
+def test_an_error_about_another_file_names_that_file_and_not_the_target(tmp_path):
     with pytest.raises(FileNotFoundError, match="source"), atomic_write(tmp_path / "target") as file:
         file.write((tmp_path / "source").read_bytes())

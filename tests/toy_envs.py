@@ -27,7 +27,7 @@ OBSERVATION_SPACES = {
 
 
 class Echo(gym.Env):
-    """Shows one of two cues and pays for repeating it in every part of the action. The best return is 0."""
+    """Shows one of two cues and rewards repeating it in every part of the action. The best return is 0."""
 
     def __init__(self, actions="box", observations="vector"):
         self.action_space = ACTION_SPACES.get(actions) if isinstance(actions, str) else actions
@@ -54,7 +54,11 @@ class Echo(gym.Env):
 
 
 class Clock(gym.Env):
-    """Pays 1 a step for 4 steps, whatever is done. At step `fail_at` it goes wrong in the way named."""
+    """Gives a reward of 1 for each of 4 steps, whatever the action. The observation is the step within the episode.
+
+    `ending` is "terminated" or "truncated"; with any other value the episode never ends. After `fail_at` steps in
+    total, `fault` occurs: "exit", "hang", "raise", or a NaN "observation" or "reward".
+    """
 
     action_space = spaces.Box(-1, 1, (1,))
     observation_space = spaces.Box(-9, 9, (1,))
@@ -71,7 +75,8 @@ class Clock(gym.Env):
         return np.zeros(1, np.float32), {}
 
     def step(self, action):
-        self.age, self.steps = self.age + 1, self.steps + 1
+        self.age += 1
+        self.steps += 1
         fault = self.fault if self.steps > self.fail_at else None
         if fault == "exit":
             os._exit(3)
@@ -81,23 +86,18 @@ class Clock(gym.Env):
         if fault == "raise":
             raise KeyError("the clock broke")
         observation = np.float32([np.nan if fault == "observation" else self.age])
-        over = self.age == 4
+        is_over = self.age == 4
         reward = np.nan if fault == "reward" else 1.0
-        return observation, reward, over and self.ending == "terminated", over and self.ending == "truncated", {}
+        return observation, reward, is_over and self.ending == "terminated", is_over and self.ending == "truncated", {}
 
 
 class Lottery(Clock):
-    """Every fourth episode of one step is won, and only then does it speak of success."""
+    """Has episodes of one step. Every fourth is a success, and only those have `is_success` in their info."""
 
     def step(self, action):
         self.steps += 1
-        return (
-            np.float32([self.steps % 4]),
-            float(action[0]),
-            True,
-            False,
-            {} if self.steps % 4 else {"is_success": True},
-        )
+        info = {} if self.steps % 4 else {"is_success": True}
+        return np.float32([self.steps % 4]), float(action[0]), True, False, info
 
 
 class Point(gym.Env):
@@ -118,19 +118,26 @@ class Point(gym.Env):
 
     def step(self, action):
         assert action in self.action_space
-        self.place, self.age = self.place + (action - self.middle) / self.width, self.age + 1
+        self.place = self.place + (action - self.middle) / self.width
+        self.age += 1
         distance = float(np.linalg.norm(self.place))
         return self.place.astype(np.float32), 1 - distance, False, self.age == 8, {"distance": distance}
 
 
 class Costly(Point):
+    """`Point` that reports the action's L1 norm as `info["cost"]`."""
+
     def step(self, action):
         *rest, info = super().step(action)
         return *rest, info | {"cost": float(np.abs(action).sum())}
 
 
 class Points(Worlds):
-    """`Point` in a batch, whose observations and rewards may be in other units, start at zero, or hold one outlier."""
+    """A batched `Point` whose observations and rewards may be rescaled, start at zero, or hold one outlier.
+
+    `seen` scales the observations and `paid` scales the rewards. Both are zero for the first `quiet_until` steps in
+    total. `outlier` puts a huge value into the third step's observations ("seen") or rewards ("paid").
+    """
 
     action_space = spaces.Box(-1, 1, (2,))
     max_episode_steps = 8
@@ -150,21 +157,24 @@ class Points(Worlds):
     def reset(self, index, seed=None, options=None):
         self.places[index] = self.random.uniform(-1, 1, 2)
         self.ages[index] = 0
-        return self.places[index] * self.seen * (self.steps >= self.quiet_until), {}
+        gain = 1.0 if self.steps >= self.quiet_until else 0.0
+        return self.places[index] * self.seen * gain, {}
 
     def step(self, actions):
-        self.places, self.ages, self.steps = self.places + actions / 2, self.ages + 1, self.steps + self.count
-        is_awake = self.steps >= self.quiet_until
-        is_wild = self.steps == 3 * self.count
-        seen = self.places * self.seen * is_awake + 1e6 * (is_wild and self.outlier == "seen")
-        paid = (1 - np.linalg.norm(self.places, axis=1)) * self.paid * is_awake - 1e4 * (
-            is_wild and self.outlier == "paid"
-        )
-        return Step(seen, paid, np.zeros(self.count, bool), self.ages >= 8)
+        self.places = self.places + actions / 2
+        self.ages = self.ages + 1
+        self.steps += self.count
+        gain = 1.0 if self.steps >= self.quiet_until else 0.0
+        outlier = self.outlier if self.steps == 3 * self.count else None
+        obs_spike = 1e6 if outlier == "seen" else 0.0
+        reward_spike = 1e4 if outlier == "paid" else 0.0
+        obs = self.places * self.seen * gain + obs_spike
+        rewards = (1 - np.linalg.norm(self.places, axis=1)) * self.paid * gain - reward_spike
+        return Step(obs, rewards, np.zeros(self.count, bool), self.ages >= 8)
 
 
 class Cards(gym.Env):
-    """Play the highest of the cards from 5 to 8 in each hand. The policy sees no hand: only its masks tell it."""
+    """Play the highest held card, from 5 to 8, in each hand. Only the action masks show which cards are held."""
 
     observation_space = spaces.Discrete(3, start=-1)
 
@@ -210,8 +220,9 @@ class Anything(gym.Env):
 
     def step(self, action):
         assert self.action_space.contains(action), action
-        self.age, numbers = self.age + 1, spaces.flatten(self.action_space, action)
-        reward = float(np.sin(numbers + np.arange(len(numbers))).sum())
+        self.age += 1
+        flat_action = spaces.flatten(self.action_space, action)
+        reward = float(np.sin(flat_action + np.arange(len(flat_action))).sum())
         return self.observation_space.sample(), reward, False, self.age == 5, {"cost": 1.0}
 
 
@@ -223,7 +234,8 @@ class Order(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.cue, self.level = self.np_random.integers(3), np.array(self.np_random.random(), np.float32)
+        self.cue = self.np_random.integers(3)
+        self.level = np.array(self.np_random.random(), np.float32)
         return {"market": (self.cue, self.level)}, {}
 
     def step(self, action):
@@ -233,7 +245,7 @@ class Order(gym.Env):
 
 
 class Recall(Worlds):
-    """Shows one of two cues, and pays for naming it `delay` steps later."""
+    """Shows one of two cues, and rewards naming it `delay` steps later."""
 
     observation_space = spaces.Box(-1, 1, (2,))
     action_space = spaces.Discrete(2)
@@ -246,7 +258,8 @@ class Recall(Worlds):
         self.random = [np.random.default_rng() for _ in range(count)]
 
     def reset(self, index, seed=None, options=None):
-        self.random[index] = self.random[index] if seed is None else np.random.default_rng(seed)
+        if seed is not None:
+            self.random[index] = np.random.default_rng(seed)
         self.cues[index] = self.random[index].integers(2)
         self.ages[index] = 0
         return np.float32([2 * self.cues[index] - 1, 0]), {}
@@ -254,12 +267,16 @@ class Recall(Worlds):
     def step(self, actions):
         self.ages += 1
         is_over = self.ages > self.delay
-        seen = np.column_stack([0 * self.ages, self.ages == self.delay])
-        return Step(seen, 1.0 * (is_over & (actions == self.cues)), is_over, np.zeros(self.count, bool))
+        obs = np.column_stack([0 * self.ages, self.ages == self.delay])
+        rewards = np.where(is_over & (actions == self.cues), 1.0, 0.0)
+        return Step(obs, rewards, is_over, np.zeros(self.count, bool))
 
 
 class Reach(gym.Env):
-    """Comes within `info["slack"]` of a goal on a line, or not. Its `compute_reward` takes no batches."""
+    """A goal environment: move to within `info["slack"]` of a goal on a line. `compute_reward` takes no batches.
+
+    The observation's "id" is a random number that identifies the episode.
+    """
 
     observation_space = spaces.Dict({key: spaces.Box(-9, 9, (1,)) for key in ("achieved_goal", "desired_goal", "id")})
     action_space = spaces.Box(-1, 1, (1,))
@@ -280,13 +297,15 @@ class Reach(gym.Env):
         return self.compute_reward(achieved, desired, info) == 0
 
     def step(self, action):
-        self.place, self.age, info = self.place + np.float32(action) / 2, self.age + 1, {"slack": 0.1}
+        self.place = self.place + np.float32(action) / 2
+        self.age += 1
+        info = {"slack": 0.1}
         reward = self.compute_reward(self.place, self.goal, info)
         return self.seen(), reward, reward == 0, self.age == 6, info
 
 
 class Counter(gym.Env):
-    """Pays its age and costs 1 a step. It terminates once its actions add up to 5."""
+    """The reward is the step within the episode, and each step costs 1. Terminates once the actions add up to 5."""
 
     observation_space = spaces.Box(0, 99, (1,))
     action_space = spaces.Box(0, 5, (1,))
@@ -302,6 +321,8 @@ class Counter(gym.Env):
 
 
 class Counters(Worlds):
+    """A batched `Counter`."""
+
     observation_space = Counter.observation_space
     action_space = Counter.action_space
 

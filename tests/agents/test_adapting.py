@@ -1,4 +1,4 @@
-"""What the agent chooses from the spaces and from what a run measures."""
+"""Settings that the agent adapts to the spaces and to measurements made during a run."""
 
 import math
 
@@ -17,7 +17,7 @@ from curvrl.envs.pool.rollout import Rollout
 
 
 class Pond(Worlds):
-    """The action is the share of fish that is caught. With slow `regrowth`, greed pays only for a while."""
+    """The action is the share of fish that is caught. With slow `regrowth`, overfishing lowers later rewards."""
 
     action_space = gym.spaces.Box(-1, 1, (1,))
     observation_space = gym.spaces.Box(0, 1, (1,))
@@ -36,54 +36,59 @@ class Pond(Worlds):
 
     def step(self, actions):
         catch = self.stock * (actions[:, 0] + 1) * 0.005
-        self.stock, self.age = np.minimum(self.stock - catch + self.regrowth * self.stock, 1), self.age + 1
+        self.stock = np.minimum(self.stock - catch + self.regrowth * self.stock, 1)
+        self.age = self.age + 1
         return Step(self.stock[:, None], catch, np.zeros(self.count, bool), self.age >= self.max_episode_steps)
 
 
-def fish(regrowth=0.005, **settings):
+def trained_on_pond(regrowth=0.005, **settings):
     env = make_vec_env(Pond, 32, 0, workers=1, env_kwargs={"regrowth": regrowth})
     return TRPO("MlpPolicy", env, gradient="score", n_steps=64, n_critic_updates=2, seed=0, **settings).learn(30 * 2048)
 
 
 def test_a_policy_that_empties_the_pond_gets_a_long_horizon_and_keeps_it(tmp_path):
-    agent = fish()
+    agent = trained_on_pond()
     agent.save(tmp_path / "model")
-    again = TRPO.load(tmp_path / "model", agent.env).learn(1, reset_num_timesteps=False)
-    for own in (agent, again):
-        assert (own.rollout_buffer.gamma, own.rollout_buffer.gae_lambda) == (0.999, 0.98)
+    loaded = TRPO.load(tmp_path / "model", agent.env).learn(1, reset_num_timesteps=False)
+    for model in (agent, loaded):
+        assert (model.rollout_buffer.gamma, model.rollout_buffer.gae_lambda) == (0.999, 0.98)
     assert TRPO.load(tmp_path / "model", agent.env, gamma=0.9).learn(1).rollout_buffer.gamma == 0.9
 
 
 @pytest.mark.filterwarnings("ignore:The observation never changes")
-def test_a_pond_that_cannot_be_emptied_keeps_the_schedule():
-    assert fish(regrowth=0.05).rollout_buffer.gamma < 0.993
+def test_gamma_follows_its_schedule_if_the_pond_cannot_be_emptied():
+    assert trained_on_pond(regrowth=0.05).rollout_buffer.gamma < 0.993
 
 
 @pytest.mark.parametrize("recovery, is_long", [(1200, False), (4000, True)])
-def test_later_steps_that_lag_for_an_episode_are_no_sign_of_greed_though_worlds_restart_often(recovery, is_long):
+def test_early_resets_do_not_raise_gamma(recovery, is_long):
     steps = np.arange(4000)[:, None]
     lengths = np.repeat([1000, 100], [4, 12])
     ages = steps % lengths
     rewards = np.where(ages < 50, steps >= 400, steps >= recovery).astype(float)
     horizon = Horizon()
-    for own, dones in zip(np.split(rewards, 250), np.split(ages == lengths - 1, 250), strict=True):
-        horizon.watch(Rollout(None, None, None, None, own, dones, np.zeros_like(dones), None, None, []), 0.98)
+    for rollout_rewards, dones in zip(np.split(rewards, 250), np.split(ages == lengths - 1, 250), strict=True):
+        horizon.watch(
+            Rollout(None, None, None, None, rollout_rewards, dones, np.zeros_like(dones), None, None, []), 0.98
+        )
     assert horizon.is_long == is_long
 
 
 class SlipperyPond(Pond):
+    """A `Pond` whose first environment terminates at step 290."""
+
     def step(self, actions):
         return super().step(actions)._replace(terminated=(self.age == 290) & (np.arange(self.count) == 0))
 
 
-def test_where_an_episode_can_terminate_better_first_steps_are_no_sign_of_greed():
+def test_higher_early_rewards_do_not_raise_gamma_if_episodes_can_terminate():
     env = make_vec_env(SlipperyPond, 32, 0, workers=1)
     agent = TRPO("MlpPolicy", env, gradient="score", n_steps=64, n_critic_updates=2, seed=0).learn(30 * 2048)
     assert agent.rollout_buffer.gamma <= 0.997
 
 
-def test_what_is_given_of_the_horizon_holds_and_the_rest_still_adapts():
-    buffer = fish(gae_lambda=0.9).rollout_buffer
+def test_a_given_gae_lambda_is_kept_while_gamma_adapts():
+    buffer = trained_on_pond(gae_lambda=0.9).rollout_buffer
     assert (buffer.gamma, buffer.gae_lambda) == (0.999, 0.9)
 
 
@@ -96,12 +101,14 @@ def test_what_is_given_of_the_horizon_holds_and_the_rest_still_adapts():
         ("terminated", {"gradient": "score"}, (0.997, 0.92)),
     ],
 )
-def test_a_robot_that_can_fall_looks_further_ahead(ending, settings, expected):
+def test_terminations_raise_gamma_unless_it_is_given(ending, settings, expected):
     agent = TRPO("MlpPolicy", Effort(price=0, ending=ending), n_steps=8, planned_steps=16, **settings).learn(24)
     assert (agent.trainer.schedule().gamma, agent.trainer.schedule().gae_lambda) == pytest.approx(expected)
 
 
 class Effort(Clock):
+    """A `Clock` with `count` continuous actions, whose squares are subtracted from the reward at `price`."""
+
     def __init__(self, count=8, price=0.5, ending="terminated"):
         super().__init__(ending)
         self.action_space = gym.spaces.Box(-3, 3, (count,))
@@ -121,7 +128,9 @@ class Effort(Clock):
         ({}, {}, False),
     ],
 )
-def test_noise_that_makes_an_early_end_best_is_cut_to_cost_half_of_the_reward(options, settings, is_cut, capsys):
+def test_noise_that_makes_early_termination_best_is_reduced_to_cost_half_of_the_reward(
+    options, settings, is_cut, capsys
+):
     agent = TRPO(
         "MlpPolicy",
         make_vec_env(Effort, 4, workers=1, env_kwargs=options),
@@ -136,12 +145,12 @@ def test_noise_that_makes_an_early_end_best_is_cut_to_cost_half_of_the_reward(op
     assert agent.trainer.scheduler.noise_target == pytest.approx(expected + math.log(0.2), abs=0.03)
 
 
-def test_on_policy_weights_bring_back_the_score_gradient(tmp_path):
-    earlier = PPO("MlpPolicy", Effort(13))
-    torch.nn.init.normal_(earlier.policy.action_net.weight, std=0.1)
-    earlier.save(tmp_path / "ppo")
+def test_loading_ppo_weights_selects_the_on_policy_learner(tmp_path):
+    ppo = PPO("MlpPolicy", Effort(13))
+    torch.nn.init.normal_(ppo.policy.action_net.weight, std=0.1)
+    ppo.save(tmp_path / "ppo")
     agent = TRPO("MlpPolicy", Effort(13))
     agent.set_parameters(tmp_path / "ppo")
     assert agent.recipe.gradient == "score" and agent.n_steps == 2048
-    ours, theirs = (evaluate_policy(own, agent.get_env(), 1)[0] for own in (agent, earlier))
-    assert ours == pytest.approx(theirs) and ours < 3.99
+    our_return, ppo_return = (evaluate_policy(model, agent.get_env(), 1)[0] for model in (agent, ppo))
+    assert our_return == pytest.approx(ppo_return) and our_return < 3.99

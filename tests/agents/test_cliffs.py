@@ -1,4 +1,4 @@
-"""A setting, a callback or a wrapper changes what it names, and nothing else."""
+"""Settings, callbacks and wrappers have their stated effect and no side effects."""
 
 import gymnasium as gym
 import numpy as np
@@ -24,7 +24,7 @@ PATHWISE = {"gradient": "pathwise", "replay_size": 1000, "batch_size": 32, "crit
 TINY = "--n-envs 2 --n-steps 8 --workers 1 --eval-episodes 0"
 
 
-def many():
+def env_with_many_actions():
     return Anything(OBSERVATION_SPACES["vector"], spaces.Box(-1, 1, (17,)))
 
 
@@ -41,24 +41,28 @@ def many():
     ],
     ids=str,
 )
-def test_a_setting_of_both_gradients_chooses_neither(settings, capsys):
-    assert TRPO("MlpPolicy", many(), **settings).gradient == TRPO("MlpPolicy", many()).gradient == "pathwise"
+def test_a_shared_setting_does_not_select_a_learner(settings, capsys):
+    assert (
+        TRPO("MlpPolicy", env_with_many_actions(), **settings).gradient
+        == TRPO("MlpPolicy", env_with_many_actions()).gradient
+        == "pathwise"
+    )
     assert capsys.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize("settings", [{"use_sde": True}, {"reused_rollouts": 1}], ids=str)
-def test_a_setting_of_one_gradient_chooses_it_and_says_so_once(settings, capsys):
-    assert TRPO("MlpPolicy", many(), n_steps=8, **settings).learn(8).learn(8).gradient == "score"
+def test_a_setting_of_one_learner_selects_it_and_is_reported_once(settings, capsys):
+    assert TRPO("MlpPolicy", env_with_many_actions(), n_steps=8, **settings).learn(8).learn(8).gradient == "score"
     assert capsys.readouterr().err == f"The gradient is score, not pathwise, since you give {next(iter(settings))}.\n"
 
 
-def test_a_setting_that_the_named_gradient_lacks_is_refused():
+def test_a_setting_that_the_requested_learner_lacks_is_refused():
     for settings in ({"gradient": "pathwise", "use_sde": True}, {"gradient": "score", "replay_size": 5000}):
         with pytest.raises(ValueError, match="gradient has no"):
             TRPO("MlpPolicy", Point(), **settings)
 
 
-def test_so_is_one_that_is_given_later(tmp_path):
+def test_a_setting_that_the_learner_lacks_is_refused_on_assignment_and_on_load(tmp_path):
     agent = TRPO("MlpPolicy", Point())
     agent.save(tmp_path / "model")
     with pytest.raises(ValueError, match="pathwise gradient has no final_std_ratio"):
@@ -67,26 +71,25 @@ def test_so_is_one_that_is_given_later(tmp_path):
         TRPO.load(tmp_path / "model", reused_rollouts=5)
 
 
-def test_no_step_is_logged_while_the_replay_fills():
+def test_no_actor_step_is_logged_while_the_replay_buffer_fills():
     agent = TRPO("MlpPolicy", Point(), seed=0)
     tag = "train/is_line_search_success"
-    taken = [agent.learn(steps, reset_num_timesteps=False).logger.name_to_value[tag] for steps in (256, 1024)]
-    assert taken == [0, 1]
+    successes = [agent.learn(steps, reset_num_timesteps=False).logger.name_to_value[tag] for steps in (256, 1024)]
+    assert successes == [0, 1]
 
 
-def test_a_sweep_keeps_one_gradient(tmp_path):
+def test_a_sweep_uses_one_learner_unless_it_varies_the_gradient(tmp_path):
     def gradients(name, **grid):
         return [job.settings.get("gradient") for job in plan({"env": "A-v0"}, grid, tmp_path / name)]
 
-    assert (
-        gradients("a", reused_rollouts=[0, 1]) == ["score"] * 2 and gradients("b", target_kl=[None, 0.1]) == [None] * 2
-    )
+    assert gradients("a", reused_rollouts=[0, 1]) == ["score"] * 2
+    assert gradients("b", target_kl=[None, 0.1]) == [None] * 2
     assert gradients("c", gradient=["score", "pathwise"]) == ["score", "pathwise"]
     assert gradients("d", bound_coef=[0, 1]) == gradients("e", memory=[0, 8]) == ["score"] * 2
 
 
 class Summing(BaseCallback):
-    """As people write it for SB3's one environment."""
+    """Adds `bonus` to each reward and sums each episode's rewards. Like many SB3 callbacks, it assumes one env."""
 
     def __init__(self, bonus=0):
         super().__init__()
@@ -107,45 +110,49 @@ class Summing(BaseCallback):
 
 
 class Counting(BaseCallback):
+    """Stops the run unless it is called once per timestep, before the trainer has counted that step."""
+
     def _on_step(self):
         return self.n_calls == self.num_timesteps > self.model.trainer.steps[0]
 
 
-def test_with_an_id_a_callback_sees_whole_episodes_and_changes_no_weight(monkeypatch):
+def test_with_an_env_id_a_callback_sees_whole_episodes_and_changes_no_weight(monkeypatch):
     monkeypatch.setattr("curvrl.envs.factory.usable_cores", lambda: 1)
     summing = Summing()
     counting = Counting()
     plain, watched = (
-        TRPO("MlpPolicy", "CartPole-v1", gradient="score", n_steps=512, seed=0).learn(1024, own)
-        for own in (None, [summing, counting])
+        TRPO("MlpPolicy", "CartPole-v1", gradient="score", n_steps=512, seed=0).learn(1024, callbacks)
+        for callbacks in (None, [summing, counting])
     )
     assert_close(watched.policy.state_dict(), plain.policy.state_dict(), atol=0, rtol=0)
     assert watched.recipe.n_envs == 4 and summing.n_calls == counting.n_calls == 1024
-    assert summing.sums == summing.reported and sorted(summing.sums) == sorted(own["r"] for own in plain.ep_info_buffer)
+    assert summing.sums == summing.reported
+    assert sorted(summing.sums) == sorted(episode["r"] for episode in plain.ep_info_buffer)
 
 
-def test_with_an_id_a_callbacks_edit_to_each_reward_counts(monkeypatch):
+def test_with_an_env_id_a_callback_can_edit_each_reward(monkeypatch):
     monkeypatch.setattr("curvrl.envs.factory.usable_cores", lambda: 1)
     agent = TRPO("MlpPolicy", "CartPole-v1", gradient="score", n_steps=256, stagger=False).learn(256, Summing(bonus=2))
     assert (agent.rollout_buffer.rewards == 3).all()
 
 
 @pytest.mark.filterwarnings("ignore:A zip holds no replay")
-def test_weights_of_the_other_gradient_are_taken_or_refused_in_a_sentence(tmp_path):
+def test_weights_of_another_learner_are_loaded_or_refused_with_a_message(tmp_path):
     PPO("MlpPolicy", Point()).save(tmp_path / "ppo")
     SAC("MlpPolicy", Point(), buffer_size=1).save(tmp_path / "sac")
     for name, message in (("ppo", 'gradient="score"'), ("sac", "no on-policy model")):
         with pytest.raises(ValueError, match=message):
             TRPO("MlpPolicy", Point(), gradient="pathwise").set_parameters(tmp_path / name)
-    earlier = TRPO("MlpPolicy", Point(), **PATHWISE)
-    earlier.save(tmp_path / "ours")
-    (agent := TRPO("MlpPolicy", Point())).set_parameters(tmp_path / "ours")
-    assert_close(agent.policy.state_dict(), earlier.policy.state_dict())
+    source = TRPO("MlpPolicy", Point(), **PATHWISE)
+    source.save(tmp_path / "ours")
+    agent = TRPO("MlpPolicy", Point())
+    agent.set_parameters(tmp_path / "ours")
+    assert_close(agent.policy.state_dict(), source.policy.state_dict())
     fresh = TRPO("MlpPolicy", Point(), gradient="pathwise", provider="cg")
     assert TRPO.load(tmp_path / "ours", provider="cg").provider_options == fresh.provider_options
 
 
-def test_a_line_that_is_deleted_from_a_config_means_todays_default(curvrl, tmp_path):
+def test_a_line_deleted_from_a_config_takes_the_current_default(curvrl, tmp_path):
     curvrl(f"train --env toy_envs:Point {TINY} --steps 1 --out first")
     lines = (tmp_path / "first/config.yaml").read_text().splitlines()
     (tmp_path / "a.yaml").write_text(
@@ -156,7 +163,7 @@ def test_a_line_that_is_deleted_from_a_config_means_todays_default(curvrl, tmp_p
 
 
 @pytest.mark.parametrize("settings", [{"gradient": "score"}, PATHWISE], ids=["score", "pathwise"])
-def test_an_attribute_that_is_set_holds(settings):
+def test_a_setting_assigned_as_an_attribute_takes_effect(settings):
     agent = TRPO("MlpPolicy", Point(), n_steps=16, **settings).learn(16)
     agent.gamma = 0.5
     agent.gae_lambda = 0.25
@@ -177,60 +184,59 @@ def test_reset_noise_widens_a_pathwise_policy(curvrl, tmp_path):
     assert normal.scale.log().flatten().tolist() == pytest.approx([-0.5] * 2)
 
 
-def test_longer_rollouts_keep_the_work_for_each_sample_and_effort_multiplies_it():
-    def work(**settings):
-        now = (
-            TRPO("MlpPolicy", make_vec_env(Points, 16), update_ratio=0.375, **PATHWISE, **settings)
-            .learn(1)
-            .trainer.schedule()
-        )
-        return np.array([now.actor_steps, now.actor_steps * now.critic_steps])
+def test_longer_rollouts_keep_the_update_to_data_ratio_and_effort_multiplies_it():
+    def step_counts(**settings):
+        """Returns the numbers of actor steps and of critic steps in one update."""
+        agent = TRPO("MlpPolicy", make_vec_env(Points, 16), update_ratio=0.375, **PATHWISE, **settings)
+        schedule = agent.learn(1).trainer.schedule()
+        return np.array([schedule.actor_steps, schedule.actor_steps * schedule.critic_steps])
 
-    assert work(n_steps=64).tolist() == (2 * work(n_steps=32)).tolist() == work(n_steps=32, effort=2).tolist()
+    assert (
+        step_counts(n_steps=64).tolist()
+        == (2 * step_counts(n_steps=32)).tolist()
+        == step_counts(n_steps=32, effort=2).tolist()
+    )
 
 
-def test_more_worlds_than_the_replay_holds_train():
+def test_it_trains_with_more_envs_than_the_replay_buffer_has_transitions():
     agent = TRPO("MlpPolicy", make_vec_env(Points, 1024, workers=1), n_critic_updates=2, **PATHWISE).learn(2048)
     assert agent.policy.is_fitted
 
 
-def test_a_policy_is_opened_without_room_for_its_replay(curvrl, tmp_path):
+def test_load_policy_allocates_no_replay_buffer(curvrl, tmp_path):
     curvrl(f"train --env toy_envs:Point --gradient pathwise {TINY} --steps 32 --out run")
     assert not load_policy(tmp_path / "run")._agent.trainer.buffer.capacity
 
 
-def test_random_parameters_return_from_a_zip_with_their_actions(tmp_path):
+def test_random_parameters_give_the_same_actions_after_saving_and_loading(tmp_path):
     agent = TRPO("MlpPolicy", Point(), gradient="score", n_steps=16).learn(16)
-    seen = np.ones((1, 2))
-    agent.set_parameters(
-        {"policy": {name: torch.rand_like(own) for name, own in agent.policy.state_dict().items()}}, False
-    )
-    before = agent.predict(seen, deterministic=True)[0]
+    obs = np.ones((1, 2))
+    random_weights = {name: torch.rand_like(tensor) for name, tensor in agent.policy.state_dict().items()}
+    agent.set_parameters({"policy": random_weights}, False)
+    before = agent.predict(obs, deterministic=True)[0]
     agent.save(tmp_path / "model")
-    for own in (agent, TRPO.load(tmp_path / "model")):
-        np.testing.assert_array_equal(own.predict(seen, deterministic=True)[0], before)
+    for model in (agent, TRPO.load(tmp_path / "model")):
+        np.testing.assert_array_equal(model.predict(obs, deterministic=True)[0], before)
 
 
 @pytest.mark.filterwarnings("ignore:Every reward")
-@pytest.mark.parametrize("pay", [1, 1000])
+@pytest.mark.parametrize("reward", [1, 1000])
 @pytest.mark.parametrize(
     "settings",
     [{"gradient": "score", "n_steps": 8, "n_critic_updates": 20}, PATHWISE | {"n_steps": 32}],
     ids=["score", "pathwise"],
 )
-def test_values_and_the_buffer_are_in_the_rewards_units(settings, pay):
-    env = make_vec_env(
-        lambda: gym.wrappers.TransformReward(
-            gym.wrappers.TransformObservation(Clock(), np.zeros_like, None), lambda _: pay
-        ),
-        1 if "n_critic_updates" in settings else 4,
-        workers=1,
-    )
-    agent = TRPO("MlpPolicy", env, gamma=0.9, learning_rate=0.02, seed=0, **settings).learn(
-        600 if env.num_envs == 1 else 2000
-    )
-    assert agent.policy.predict_values(torch.zeros(1, 1)).item() == pytest.approx(10 * pay, rel=0.05)
-    assert agent.rollout_buffer.rewards[0, 0] == pay
+def test_values_and_the_buffer_are_in_the_rewards_units(settings, reward):
+    def make_env():
+        constant_obs = gym.wrappers.TransformObservation(Clock(), np.zeros_like, None)
+        return gym.wrappers.TransformReward(constant_obs, lambda _: reward)
+
+    is_on_policy = settings["gradient"] == "score"
+    env = make_vec_env(make_env, 1 if is_on_policy else 4, workers=1)
+    steps = 600 if is_on_policy else 2000
+    agent = TRPO("MlpPolicy", env, gamma=0.9, learning_rate=0.02, seed=0, **settings).learn(steps)
+    assert agent.policy.predict_values(torch.zeros(1, 1)).item() == pytest.approx(10 * reward, rel=0.05)
+    assert agent.rollout_buffer.rewards[0, 0] == reward
 
 
 def test_a_vec_env_may_give_no_infos_until_an_episode_ends():
@@ -242,15 +248,15 @@ def test_a_vec_env_may_give_no_infos_until_an_episode_ends():
     assert TRPO("MlpPolicy", Terse([Point] * 2), n_steps=16).learn(32).num_timesteps == 32
 
 
-@pytest.mark.parametrize("reads", [False, True])
-def test_an_evaluations_vec_normalize_ends_with_the_same_statistics(reads):
-    env, other = (VecNormalize(make_vec_env(Point, workers=1), training=own) for own in (True, False))
-    callbacks = [EvalCallback(other, eval_freq=16, n_eval_episodes=1, verbose=0), AtRolloutEnd(id, reads)]
+@pytest.mark.parametrize("needs_each_step", [False, True])
+def test_an_evaluations_vec_normalize_ends_with_the_same_statistics(needs_each_step):
+    env, eval_env = (VecNormalize(make_vec_env(Point, workers=1), training=training) for training in (True, False))
+    callbacks = [EvalCallback(eval_env, eval_freq=16, n_eval_episodes=1, verbose=0), AtRolloutEnd(id, needs_each_step)]
     TRPO("MlpPolicy", env, n_steps=16).learn(32, callbacks)
-    np.testing.assert_array_equal(other.obs_rms.mean, env.obs_rms.mean)
+    np.testing.assert_array_equal(eval_env.obs_rms.mean, env.obs_rms.mean)
 
 
-def test_masks_refuse_the_evaluation_that_would_ignore_them():
+def test_with_action_masks_an_evaluation_that_ignores_them_is_refused():
     agent = TRPO("MlpPolicy", Cards(), n_steps=8)
     with pytest.raises(ValueError, match="MaskableEvalCallback"):
         agent.learn(8, EvalCallback(DummyVecEnv([Cards])))

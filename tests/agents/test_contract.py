@@ -1,4 +1,4 @@
-"""What holds for every critic, head, body and way of loading. A new feature joins by adding a row."""
+"""Properties that hold for every critic, action head, network and way of loading. Add a row for a new feature."""
 
 import copy
 import functools
@@ -33,27 +33,28 @@ MIXED = spaces.Dict(
 MASKS = [True, False, True]
 SCORE = {"gradient": "score"}
 PATHWISE = {"gradient": "pathwise", "replay_size": 1000, "batch_size": 16}
-#: The environment's arguments, and the settings.
+#: Each row holds the arguments of `Anything` (None selects `Reach`), and the agent's settings.
+#: The code below looks for these words in a row's name: "pathwise", "VecNormalize", "image", "goals" and "limit".
 ROWS = {
-    "quantities": ((VECTOR, WIDE), SCORE),
-    "one choice, masked": ((VECTOR, ACTION_SPACES["discrete"], MASKS), SCORE),
-    "choices from a dict": (
+    "continuous": ((VECTOR, WIDE), SCORE),
+    "discrete, masked": ((VECTOR, ACTION_SPACES["discrete"], MASKS), SCORE),
+    "multi-discrete, dict observations": (
         (OBSERVATION_SPACES["dict"], ACTION_SPACES["multi-discrete"]),
         SCORE | {"provider": "kfac"},
     ),
-    "switches": ((VECTOR, ACTION_SPACES["multi-binary"]), SCORE),
+    "multi-binary": ((VECTOR, ACTION_SPACES["multi-binary"]), SCORE),
     "an image": (
         (OBSERVATION_SPACES["image"], ACTION_SPACES["discrete"]),
         {"policy_kwargs": {"features_extractor_kwargs": {"features_dim": 4}}, "cg_max_steps": 1},
     ),
     "state-dependent noise": ((VECTOR, WIDE), {"use_sde": True}),
-    "mixed and masked, from a nest": ((NESTED, MIXED, MASKS), {"critic_only": ["truth"]}),
-    "a memory": ((NESTED, MIXED), {"memory": 4, "critic_only": ["truth"], "cg_max_steps": 2}),
-    "a limit, in a VecNormalize": ((VECTOR, WIDE), SCORE | {"cost_limit": 2}),
-    "pathwise quantities": ((NESTED, WIDE), PATHWISE | {"critic_only": ["truth"], "n_critics": 2}),
-    "pathwise choice, masked": ((VECTOR, ACTION_SPACES["discrete"], MASKS), PATHWISE),
+    "mixed and masked, nested observations": ((NESTED, MIXED, MASKS), {"critic_only": ["truth"]}),
+    "recurrent": ((NESTED, MIXED), {"memory": 4, "critic_only": ["truth"], "cg_max_steps": 2}),
+    "a cost limit, in a VecNormalize": ((VECTOR, WIDE), SCORE | {"cost_limit": 2}),
+    "pathwise continuous": ((NESTED, WIDE), PATHWISE | {"critic_only": ["truth"], "n_critics": 2}),
+    "pathwise discrete, masked": ((VECTOR, ACTION_SPACES["discrete"], MASKS), PATHWISE),
     "pathwise with goals": (None, PATHWISE),
-    "pathwise with a limit, by kfac": ((VECTOR, WIDE), PATHWISE | {"cost_limit": 2, "critic_provider": "kfac"}),
+    "pathwise with a cost limit, by kfac": ((VECTOR, WIDE), PATHWISE | {"cost_limit": 2, "critic_provider": "kfac"}),
     "a value critic by ekfac": ((VECTOR, WIDE), SCORE | {"critic_provider": "ekfac"}),
 }
 EACH_ROW = pytest.mark.parametrize("row", ROWS)
@@ -65,24 +66,23 @@ def environment(row):
     return VecNormalize(env) if "VecNormalize" in row else env
 
 
-def made(row, **changes):
+def make_agent(row, **changes):
     layers = {} if "image" in row else {"actor_layers": (6,), "critic_layers": (6,)}
-    return TRPO(
-        "CnnPolicy",
-        environment(row),
-        **{"n_steps": 16, "n_critic_updates": 2, "seed": 0} | layers | ROWS[row][1] | changes,
-    )
+    settings = {"n_steps": 16, "n_critic_updates": 2, "seed": 0} | layers | ROWS[row][1] | changes
+    return TRPO("CnnPolicy", environment(row), **settings)
 
 
-def learned(row, callback=None, **changes):
-    agent = made(row, **changes)
+def train_new(row, callback=None, **changes):
+    """Returns a new agent that has trained for three updates. `trained` is the cached version."""
+    agent = make_agent(row, **changes)
     return agent.learn(3 * agent.n_steps * agent.n_envs, callback)
 
 
-trained = functools.cache(learned)
+trained = functools.cache(train_new)
 
 
 def probe(agent):
+    """Returns 9 fixed raw observations, and the keyword arguments that give `predict` their action masks."""
     space = copy.deepcopy(agent.surroundings.raw_space)
     space.seed(0)
     masks = {"action_masks": np.tile(MASKS, (9, 1))} if agent.surroundings.is_masked else {}
@@ -90,16 +90,19 @@ def probe(agent):
 
 
 def actions(predictor, agent, is_raw=False):
-    """With a row for each observation. With a memory, those of a second step."""
+    """Returns the flattened deterministic actions for `probe`'s observations, of shape (9, flat action size).
+
+    They are those of a second step, so that a recurrent policy's hidden state matters.
+    """
     raw, masks = probe(agent)
-    seen = raw if is_raw else agent.trainer.policy.seen(raw)
-    state = predictor.predict(seen, deterministic=True, **masks)[1]
-    found = predictor.predict(seen, state, deterministic=True, **masks)[0]
-    return np.array([spaces.flatten(agent.action_space, own) for own in found])
+    obs = raw if is_raw else agent.trainer.policy.seen(raw)
+    state = predictor.predict(obs, deterministic=True, **masks)[1]
+    predicted = predictor.predict(obs, state, deterministic=True, **masks)[0]
+    return np.array([spaces.flatten(agent.action_space, action) for action in predicted])
 
 
-def assert_same_weights(one, other):
-    assert_close(one.policy.state_dict(), other.policy.state_dict(), atol=0, rtol=0)
+def assert_same_weights(first, second):
+    assert_close(first.policy.state_dict(), second.policy.state_dict(), atol=0, rtol=0)
 
 
 def as_zip(agent, folder):
@@ -120,37 +123,33 @@ def as_checkpoint(agent, folder):
 
 
 @EACH_ROW
-@pytest.mark.parametrize("way", [as_zip, as_stream, as_checkpoint])
-def test_it_is_saved_whole_and_goes_on(row, way, tmp_path):
+@pytest.mark.parametrize("save", [as_zip, as_stream, as_checkpoint])
+def test_the_whole_state_is_saved_and_training_continues(row, save, tmp_path):
     agent = trained(row)
     before = agent.state_dict()
-    loaded = TRPO.load(way(agent, tmp_path), environment(row))
-    for own in (agent, loaded):  # so saving changed nothing either
-        np.testing.assert_equal(plain(own.state_dict() | {"replayed": 0}), plain(before | {"replayed": 0}))
+    loaded = TRPO.load(save(agent, tmp_path), environment(row))
+    for model in (agent, loaded):  # the original too, since saving must not change it
+        np.testing.assert_equal(to_numpy(model.state_dict() | {"replayed": 0}), to_numpy(before | {"replayed": 0}))
     assert loaded.recipe == agent.recipe
     np.testing.assert_array_equal(actions(loaded, agent), actions(agent, agent))
     loaded.learn(before["steps"], reset_num_timesteps=False)
-    assert loaded.trainer.updates == 6 and not torch.equal(
-        loaded.policy.action_net.weight, agent.policy.action_net.weight
-    )
+    assert loaded.trainer.updates == 6
+    assert not torch.equal(loaded.policy.action_net.weight, agent.policy.action_net.weight)
 
 
-def plain(node):
+def to_numpy(node):
+    """Converts the tensors in a nested state to arrays, and its tuples to lists."""
     if isinstance(node, dict):
-        return {key: plain(own) for key, own in node.items()}
-    return (
-        [plain(own) for own in node]
-        if isinstance(node, list | tuple)
-        else node.numpy()
-        if torch.is_tensor(node)
-        else node
-    )
+        return {key: to_numpy(child) for key, child in node.items()}
+    if isinstance(node, list | tuple):
+        return [to_numpy(child) for child in node]
+    return node.numpy() if torch.is_tensor(node) else node
 
 
 @EACH_ROW
 def test_a_zip_holds_no_pickle_and_acts_on_raw_observations(row, tmp_path):
     agent = trained(row)
-    agent.save(tmp_path / "model.ckpt")  # a name under which none is written or read
+    agent.save(tmp_path / "model.ckpt")  # no pickle is written or read under a .ckpt name
     assert "model" in read_checkpoint(tmp_path / "model.ckpt")
     np.testing.assert_allclose(
         actions(load_policy(tmp_path / "model.ckpt"), agent, True), actions(agent, agent), atol=1e-5
@@ -158,19 +157,20 @@ def test_a_zip_holds_no_pickle_and_acts_on_raw_observations(row, tmp_path):
 
 
 @EACH_ROW
-@pytest.mark.parametrize("way", [as_zip, lambda agent, _: agent.get_parameters()], ids=["a file", "a dictionary"])
-def test_set_parameters_takes_every_network(row, way, tmp_path):
+@pytest.mark.parametrize("save", [as_zip, lambda agent, _: agent.get_parameters()], ids=["a file", "a dictionary"])
+def test_set_parameters_takes_every_network(row, save, tmp_path):
     agent = trained(row)
-    other = made(row, seed=1)
-    other.set_parameters(way(agent, tmp_path))
-    assert_same_weights(other, agent)
+    recipient = make_agent(row, seed=1)
+    recipient.set_parameters(save(agent, tmp_path))
+    assert_same_weights(recipient, agent)
 
 
 @EACH_ROW
-def test_the_exported_file_gives_predicts_actions(row, tmp_path):
+def test_the_exported_file_gives_the_same_actions_as_predict(row, tmp_path):
     agent = copy.copy(trained(row))
     agent.export(tmp_path / "policy.onnx")
-    session, (raw, masks) = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), probe(agent)
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    raw, masks = probe(agent)
     inputs = {
         "/".join(map(str, path)) or "observation": leaf(raw, path)
         for path, _ in leaves(agent.surroundings.raw_space)
@@ -178,63 +178,69 @@ def test_the_exported_file_gives_predicts_actions(row, tmp_path):
     } | masks
     if agent.memory:
         inputs["state"] = session.run(["next_state"], inputs | {"state": np.zeros((9, agent.memory), np.float32)})[0]
-    found = dict(zip((own.name for own in session.get_outputs()), session.run(None, inputs), strict=True))
-    parts = [(found["/".join(map(str, path)) or "action"], part) for path, part in leaves(agent.action_space)]
-    assert all(part.contains(own) or part.contains(own.astype(part.dtype)) for values, part in parts for own in values)
-    flat = np.hstack([[spaces.flatten(part, own) for own in values] for values, part in parts])
+    output_names = [output.name for output in session.get_outputs()]
+    outputs = dict(zip(output_names, session.run(None, inputs), strict=True))
+    parts = [(outputs["/".join(map(str, path)) or "action"], part) for path, part in leaves(agent.action_space)]
+    assert all(
+        part.contains(action) or part.contains(action.astype(part.dtype)) for values, part in parts for action in values
+    )
+    flat = np.hstack([[spaces.flatten(part, action) for action in values] for values, part in parts])
     np.testing.assert_allclose(flat, actions(agent, agent), atol=1e-5)
 
 
 @EACH_ROW
 def test_callbacks_that_only_read_change_no_weight(row):
-    def look(own):
-        own.model.predict(
-            each(lambda part: part[:1], own.locals["new_obs"]),
-            action_masks=MASKS if own.model.surroundings.is_masked else None,
-        )
-        return own.locals["rollout_buffer"].returns.sum()
+    def read(callback):
+        first_obs = each(lambda part: part[:1], callback.locals["new_obs"])
+        callback.model.predict(first_obs, action_masks=MASKS if callback.model.surroundings.is_masked else None)
+        return callback.locals["rollout_buffer"].returns.sum()
 
-    assert_same_weights(learned(row, [watching := Watching(), AtRolloutEnd(look)]), agent := trained(row))
+    watching = Watching()
+    watched = train_new(row, [watching, AtRolloutEnd(read)])
+    agent = trained(row)
+    assert_same_weights(watched, agent)
     assert np.size(watching.rewards) == agent.num_timesteps
 
 
 @pytest.mark.parametrize("row", [row for row in ROWS if "goals" not in row and "limit" not in row])
-def test_a_callbacks_edit_to_the_rewards_is_what_is_learned_from(row, monkeypatch):
-    """With a limit, the buffer's rewards hold the cost's penalty too."""
+def test_the_agent_learns_from_rewards_that_a_callback_edits(row, monkeypatch):
+    """Rows with a cost limit are left out, since their buffer's rewards include the cost penalty."""
 
-    def negate(own):
-        own.locals["rollout_buffer"].rewards *= -1
+    def negate(callback):
+        callback.locals["rollout_buffer"].rewards *= -1
 
     def negated(self, action, step=Anything.step):
         observation, reward, *rest = step(self, action)
         return observation, -reward, *rest
 
-    edited = learned(row, AtRolloutEnd(negate))
-    plain = trained(row)
+    edited = train_new(row, AtRolloutEnd(negate))
+    unedited = trained(row)
     monkeypatch.setattr(Anything, "step", negated)
-    wanted = learned(row).policy.action_net.weight
-    assert (edited.policy.action_net.weight - wanted).norm() < 0.05 * (plain.policy.action_net.weight - wanted).norm()
+    expected = train_new(row).policy.action_net.weight
+    assert (edited.policy.action_net.weight - expected).norm() < 0.05 * (
+        unedited.policy.action_net.weight - expected
+    ).norm()
 
 
 @EACH_ROW
-def test_the_defaults_spelled_out_give_the_same_weights(row):
+def test_passing_the_defaults_explicitly_gives_the_same_weights(row):
     agent = trained(row)
-    spelled = {
+    explicit = {
         name: value for name, value in agent.recipe if name != "provider_options" or "cg_max_steps" not in ROWS[row][1]
     }
-    assert_same_weights(learned(row, **spelled), agent)
+    assert_same_weights(train_new(row, **explicit), agent)
 
 
 @pytest.mark.parametrize("count", [2, 17])
-def test_no_single_default_changes_the_agent(count, capsys):
-    def agent(**settings):
+def test_passing_any_one_default_explicitly_keeps_the_recipe(count, capsys):
+    def build(**settings):
         return TRPO("MlpPolicy", Anything(VECTOR, spaces.Box(-1, 1, (count,))), seed=0, **settings)
 
-    usual = agent()
+    default_agent = build()
     documented = {
         name: field.default for name, field in Recipe.model_fields.items() if name not in ("n_envs", "provider_options")
     }
-    for name, value in [*usual.recipe, *documented.items()]:
-        other = agent(**{name: value})
-        assert other.recipe == usual.recipe, name
+    for name, value in [*default_agent.recipe, *documented.items()]:
+        explicit_agent = build(**{name: value})
+        assert explicit_agent.recipe == default_agent.recipe, name
     assert capsys.readouterr() == ("", "")

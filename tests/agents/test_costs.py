@@ -1,4 +1,4 @@
-"""The short cuts of the update and of the start, against the long ways."""
+"""Speed optimisations of the update and of start-up, checked against the straightforward computations."""
 
 import subprocess
 import sys
@@ -16,8 +16,8 @@ from curvrl.envs import make_vec_env
 
 @pytest.mark.parametrize("decay", [0, 0.1])
 def test_the_critics_steps_are_those_of_torchs_adam(decay):
-    def trained(**kind):
-        options = {"optimizer_kwargs": {"eps": 1e-5, "weight_decay": decay}, **kind}
+    def trained(**policy_kwargs):
+        options = {"optimizer_kwargs": {"eps": 1e-5, "weight_decay": decay}, **policy_kwargs}
         settings = {
             "n_steps": 40,
             "batch_size": 16,
@@ -27,19 +27,20 @@ def test_the_critics_steps_are_those_of_torchs_adam(decay):
         }
         return TRPO("MlpPolicy", Point(), policy_kwargs=options, seed=0, **settings).learn(80).policy
 
-    ours, torchs = trained(), trained(optimizer_class=torch.optim.Adam)
-    assert_close(ours.state_dict(), torchs.state_dict())
-    assert_close(ours.optimizer.state_dict()["state"], torchs.optimizer.state_dict()["state"])
+    ours = trained()
+    reference = trained(optimizer_class=torch.optim.Adam)
+    assert_close(ours.state_dict(), reference.state_dict())
+    assert_close(ours.optimizer.state_dict()["state"], reference.optimizer.state_dict()["state"])
 
 
 @pytest.mark.parametrize("actions", ACTION_SPACES)
 def test_values_and_log_probabilities_are_those_of_sb3(actions):
     agent = TRPO("MlpPolicy", Echo(actions), gradient="score", n_steps=40, seed=0).learn(40)
-    seen = torch.randn(9, 2)
-    taken, values, log_probs = agent.policy(seen)
+    obs = torch.randn(9, 2)
+    sampled_actions, values, log_probs = agent.policy(obs)
     policy = agent.trainer.policy
-    ours = policy.head.log_prob(linearised(policy, seen).outputs, taken.reshape(9, -1).float())
-    assert_close((torch.tensor(policy.values(seen.numpy(), None))[:, None], ours), (values, log_probs))
+    our_log_probs = policy.head.log_prob(linearised(policy, obs).outputs, sampled_actions.reshape(9, -1).float())
+    assert_close((torch.tensor(policy.values(obs.numpy(), None))[:, None], our_log_probs), (values, log_probs))
 
 
 def test_a_hook_on_the_critics_optimizer_sees_each_step():
@@ -54,25 +55,24 @@ def test_the_fisher_matrix_of_a_share_of_the_samples_is_near_that_of_all():
     def curvature(share):
         env = make_vec_env(Point, 16, 0, workers=1)
         spy = Spy()
-        return (
-            TRPO("MlpPolicy", env, gradient="score", provider=spy, fisher_share=share, n_critic_updates=0, seed=0)
-            .learn(1)
-            .provider.curvature
-        )
+        agent = TRPO("MlpPolicy", env, gradient="score", provider=spy, fisher_share=share, n_critic_updates=0, seed=0)
+        return agent.learn(1).provider.curvature
 
-    part, whole = curvature(0.25), curvature(1)
-    vector = torch.randn(len(whole.params))
-    assert (part.n_samples, whole.n_samples) == (512, 2048)
-    assert (part(vector) - whole(vector)).norm() < 0.15 * whole(vector).norm()
+    subsampled = curvature(0.25)
+    full = curvature(1)
+    vector = torch.randn(len(full.params))
+    assert (subsampled.n_samples, full.n_samples) == (512, 2048)
+    assert (subsampled(vector) - full(vector)).norm() < 0.15 * full(vector).norm()
 
 
-def test_workers_start_before_torch_is_imported_and_its_compiler_never_is(tmp_path):
+def test_workers_start_before_torch_is_imported_and_dynamo_is_never_imported(tmp_path):
     program = """
 import sys
 from curvrl.cli import main
 from curvrl.envs.pool import workers
 
-start, early = workers.start_workers, []
+start = workers.start_workers
+early = []
 workers.start_workers = lambda makers: (early.append("torch" not in sys.modules), start(makers))[1]
 assert main("train --env Pendulum-v1 --steps 1 --n-steps 2 --workers 2 --eval-episodes 0".split()) == 0
 assert early == [True] and "torch._dynamo" not in sys.modules

@@ -1,4 +1,4 @@
-"""Goals, demonstrations and a limit on cost."""
+"""Goal relabelling, imitation of demonstrations, and cost limits."""
 
 import functools
 
@@ -19,33 +19,37 @@ from curvrl.agents import TRPO
 from curvrl.agents.imitation import sources
 from curvrl.envs import make_vec_env
 
-BOTH = pytest.mark.parametrize("gradient", ["score", "pathwise"])
+BOTH_LEARNERS = pytest.mark.parametrize("gradient", ["score", "pathwise"])
 SMALL = {"actor_layers": (32,), "critic_layers": (32, 32), "batch_size": 64, "seed": 0}
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_a_relabelled_goal_is_of_its_own_episode_and_has_the_environments_verdict(workers, monkeypatch):
+def test_a_relabelled_goal_comes_from_the_same_episode_with_the_envs_reward_and_termination(workers, monkeypatch):
     agent = TRPO("MlpPolicy", make_vec_env(Reach, 4, 0, workers=workers), n_critic_updates=0, **SMALL).learn(512)
     trainer = agent.trainer
-    memory = agent.trainer.buffer
+    buffer = agent.trainer.buffer
     drawn = []
     monkeypatch.setattr(type(trainer.policy), "features", lambda _, raw: drawn.append(raw) or raw["id"])
     sequences = sampler(agent).sequences(500, 8)
     rewards = sequences.reward
     terminated = sequences.terminated
-    seen = {key: own.reshape(len(rewards) + 1, -1) for key, own in drawn[0].items()}
-    is_met = np.abs(seen["achieved_goal"][1:] - seen["desired_goal"][1:]) <= 0.1
+    sampled_obs = {key: values.reshape(len(rewards) + 1, -1) for key, values in drawn[0].items()}
+    is_met = np.abs(sampled_obs["achieved_goal"][1:] - sampled_obs["desired_goal"][1:]) <= 0.1
     assert (rewards == is_met - 1.0)[sequences.is_valid].all() and (terminated == is_met)[sequences.is_valid].all()
 
-    kept = memory.read("observations", np.arange(memory.total))
+    stored_obs = buffer.read("observations", np.arange(buffer.total))
     real, reached = (
-        set(zip(kept["id"][:, 0], kept[key][:, 0], strict=True)) for key in ("desired_goal", "achieved_goal")
+        set(zip(stored_obs["id"][:, 0], stored_obs[key][:, 0], strict=True))
+        for key in ("desired_goal", "achieved_goal")
     )
-    goals = list(zip(seen["id"][0], seen["desired_goal"][0], strict=True))
-    assert set(goals) <= real | reached and np.mean([own in reached for own in goals]) == pytest.approx(0.8, abs=0.02)
+    goals = list(zip(sampled_obs["id"][0], sampled_obs["desired_goal"][0], strict=True))
+    assert set(goals) <= real | reached
+    assert np.mean([goal in reached for goal in goals]) == pytest.approx(0.8, abs=0.02)
 
 
 class Stuck(Reach):
+    """A `Reach` that cannot move in episodes whose id is negative."""
+
     def step(self, action):
         return super().step(action * (self.id > 0))
 
@@ -55,17 +59,17 @@ def test_the_actor_is_given_no_goal_that_is_achieved_already(monkeypatch):
     trainer = agent.trainer
     features = type(trainer.policy).features
     drawn = []
-    monkeypatch.setattr(type(trainer.policy), "features", lambda own, raw: drawn.append(raw) or features(own, raw))
+    monkeypatch.setattr(type(trainer.policy), "features", lambda self, raw: drawn.append(raw) or features(self, raw))
     sampler(agent).states(1024, np.zeros(0, int))
-    seen = drawn[0]
-    kept = trainer.buffer.read("observations", np.arange(trainer.buffer.total))
-    is_real = np.isin(seen["desired_goal"], kept["desired_goal"])
-    can_move = seen["id"] > 0
+    sampled_obs = drawn[0]
+    stored_obs = trainer.buffer.read("observations", np.arange(trainer.buffer.total))
+    is_real = np.isin(sampled_obs["desired_goal"], stored_obs["desired_goal"])
+    can_move = sampled_obs["id"] > 0
     assert is_real[~can_move].all() and is_real[can_move].mean() == pytest.approx(0.2, abs=0.06)
     assert 0.95 <= trainer.schedule().gamma <= 0.98  # though episodes have terminated
 
 
-def test_bits_are_flipped_from_relabelled_goals_under_sb3s_spelling():
+def test_bit_flipping_is_learned_with_sb3s_her_arguments():
     env = make_vec_env(lambda: BitFlippingEnv(8, max_steps=8), 8, 0, workers=1)
     her = {"replay_buffer_class": HerReplayBuffer, "replay_buffer_kwargs": {"goal_selection_strategy": "future"}}
     agent = TRPO("MultiInputPolicy", env, seed=0, **her)
@@ -77,7 +81,7 @@ def test_bits_are_flipped_from_relabelled_goals_under_sb3s_spelling():
 
 
 class Homing:
-    """The best controller of `Point`."""
+    """The optimal controller for `Point`."""
 
     def __init__(self, low=-1, high=1):
         self.middle = (low + high) / 2
@@ -88,30 +92,32 @@ class Homing:
 
 
 def demonstrations(count=400, low=-1, high=1):
-    seen = np.random.default_rng(0).uniform(-1, 1, (count, 2)) * np.tile([1, 0.5, 0.1, 0.02], count // 4)[:, None]
-    return {"observations": seen, "actions": Homing(low, high).predict(seen)[0]}
+    """Returns `Homing`'s actions for observations at four scales of distance from the origin."""
+    obs = np.random.default_rng(0).uniform(-1, 1, (count, 2)) * np.tile([1, 0.5, 0.1, 0.02], count // 4)[:, None]
+    return {"observations": obs, "actions": Homing(low, high).predict(obs)[0]}
 
 
-def score(policy, low=-1, high=1):
+def mean_return(policy, low=-1, high=1):
     return evaluate_policy(policy, make_vec_env(lambda: Point(low, high), 8, 5, workers=1), 32)[0]
 
 
 @functools.cache
-def best():
+def optimal_return():
     class Batched(Homing):
         def predict(self, observation, **_):
             return super().predict(observation)
 
-    return score(Batched())
+    return mean_return(Batched())
 
 
-@BOTH
+@BOTH_LEARNERS
 def test_a_file_is_cloned_in_the_environments_units(gradient, tmp_path):
-    np.savez(tmp_path / "shown.npz", **(shown := demonstrations(low=10, high=30)))
+    demos = demonstrations(low=10, high=30)
+    np.savez(tmp_path / "shown.npz", **demos)
     agent = TRPO("MlpPolicy", Point(10, 30), gradient=gradient, **SMALL).imitate(tmp_path / "shown.npz")
-    assert score(agent, 10, 30) > 0.97 * best()
-    seen, actions = (torch.tensor(own[2::4], dtype=torch.float32) for own in shown.values())
-    likelihoods = [agent.policy.evaluate_actions(seen, actions + shift)[1].mean() for shift in (-2, 0, 2)]
+    assert mean_return(agent, 10, 30) > 0.97 * optimal_return()
+    obs, actions = (torch.tensor(array[2::4], dtype=torch.float32) for array in demos.values())
+    likelihoods = [agent.policy.evaluate_actions(obs, actions + shift)[1].mean() for shift in (-2, 0, 2)]
     assert likelihoods[0] < likelihoods[1] > likelihoods[2]
 
 
@@ -119,46 +125,51 @@ def test_a_file_is_cloned_in_the_environments_units(gradient, tmp_path):
 def test_a_minari_data_set_is_read_by_its_name_with_each_action_beside_its_observation(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     env = Point()
-    seen = np.float32(demonstrations(12)["observations"]).reshape(3, 4, 2)
+    obs = np.float32(demonstrations(12)["observations"]).reshape(3, 4, 2)
     steps = {"rewards": [1.0, 2.0, 3.0], "terminations": [False, False, True], "truncations": [False] * 3}
-    episodes = [EpisodeBuffer(observations=own, actions=-own[:-1], infos={}, **steps) for own in seen]
+    episodes = [
+        EpisodeBuffer(observations=episode_obs, actions=-episode_obs[:-1], infos={}, **steps) for episode_obs in obs
+    ]
     spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
     minari.create_dataset_from_buffers("point/shown-v0", episodes, **spaces)
-    found = sources.opened("point/shown-v0", agent := TRPO("MlpPolicy", env))
-    np.testing.assert_array_equal([found.observations, -found.actions], [seen[:, :-1].reshape(9, 2)] * 2)
-    assert found.rewards.tolist() == [1, 2, 3] * 3 and found.terminations.nonzero()[0].tolist() == [2, 5, 8]
+    agent = TRPO("MlpPolicy", env)
+    demos = sources.opened("point/shown-v0", agent)
+    np.testing.assert_array_equal([demos.observations, -demos.actions], [obs[:, :-1].reshape(9, 2)] * 2)
+    assert demos.rewards.tolist() == [1, 2, 3] * 3 and demos.terminations.nonzero()[0].tolist() == [2, 5, 8]
     with pytest.raises(ValueError, match="minari download"):
         agent.imitate("point/other-v0")
 
 
-@BOTH
-def test_a_controller_is_cloned_and_fine_tuning_keeps_what_it_was_given(gradient):
+@BOTH_LEARNERS
+def test_a_controller_is_cloned_and_fine_tuning_keeps_its_return(gradient):
     agent = TRPO(
         "MlpPolicy", make_vec_env(Points, 16, workers=1), gradient=gradient, n_steps=16, planned_steps=3072, **SMALL
     )
-    scores = [score(agent.imitate(Homing(), 1500))]
-    scores += [score(agent.learn(512, reset_num_timesteps=False)) for _ in range(6)]
-    assert scores[0] > 0.97 * best() and min(scores) > 0.9 * scores[0] and not agent.trainer.is_waiting
+    scores = [mean_return(agent.imitate(Homing(), 1500))]
+    scores += [mean_return(agent.learn(512, reset_num_timesteps=False)) for _ in range(6)]
+    assert scores[0] > 0.97 * optimal_return() and min(scores) > 0.9 * scores[0] and not agent.trainer.is_waiting
 
 
-def test_a_q_that_knows_nothing_takes_a_clone_away_only_as_its_anchor_fades():
+def test_an_untrained_critic_degrades_a_clone_only_as_the_cloning_regulariser_fades():
     agent = TRPO("MlpPolicy", make_vec_env(Points, 16, 0, workers=1), n_critic_updates=0, planned_steps=8192, **SMALL)
-    first = score(agent.imitate(Homing(), 1500))
-    assert score(agent.learn(3072, reset_num_timesteps=False)) > 0.7 * first and not agent.trainer.is_waiting
-    assert score(agent.learn(5120, reset_num_timesteps=False)) < 0.3 * first
+    clone_return = mean_return(agent.imitate(Homing(), 1500))
+    assert (
+        mean_return(agent.learn(3072, reset_num_timesteps=False)) > 0.7 * clone_return and not agent.trainer.is_waiting
+    )
+    assert mean_return(agent.learn(5120, reset_num_timesteps=False)) < 0.3 * clone_return
 
 
 @pytest.mark.parametrize("settings", [{}, {"gradient": "score"}, {"memory": 4}])
 @pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize])
-def test_a_clone_acts_alike_as_the_statistics_move_away_from_its_demonstrations(settings, wrap):
+def test_a_clone_keeps_its_actions_as_the_observation_statistics_drift(settings, wrap):
     env = wrap(make_vec_env(Points, 16, 0, workers=1))
     agent = TRPO("MlpPolicy", env, n_steps=16, target_kl=lambda _: 0, **SMALL, **settings)
-    seen = np.random.default_rng(0).uniform(0.2, 0.9, (500, 2))
+    obs = np.random.default_rng(0).uniform(0.2, 0.9, (500, 2))
     ends = np.ones(500, bool)
-    agent.imitate({"observations": seen, "actions": -seen, "terminations": ends, "truncations": ~ends}).learn(1)
+    agent.imitate({"observations": obs, "actions": -obs, "terminations": ends, "truncations": ~ends}).learn(1)
 
     def actions():
-        return agent.predict(agent.trainer.policy.seen(seen), deterministic=True)[0]
+        return agent.predict(agent.trainer.policy.seen(obs), deterministic=True)[0]
 
     before = actions()
     mean = agent.trainer.policy.statistics()[0]
@@ -168,46 +179,50 @@ def test_a_clone_acts_alike_as_the_statistics_move_away_from_its_demonstrations(
 
 
 def test_mixed_actions_are_cloned_from_nested_arrays():
-    random = np.random.default_rng(0)
-    cues = random.integers(3, size=300)
-    levels = random.random(300)
-    shown = {"observations/market/0": cues, "observations/market/1": levels}
-    shown |= {"actions/supplier": cues + 1, "actions/quantity": 2 + 6 * levels}
+    rng = np.random.default_rng(0)
+    cues = rng.integers(3, size=300)
+    levels = rng.random(300)
+    demos = {"observations/market/0": cues, "observations/market/1": levels}
+    demos |= {"actions/supplier": cues + 1, "actions/quantity": 2 + 6 * levels}
     env = make_vec_env(Order, 4, 0, workers=1)
-    assert evaluate_policy(TRPO("MlpPolicy", env, **SMALL).imitate(shown), env, 100)[0] > 0.95
+    assert evaluate_policy(TRPO("MlpPolicy", env, **SMALL).imitate(demos), env, 100)[0] > 0.95
 
 
-def test_the_command_clones_sb3s_sac_and_steps_with_rewards_are_replayed(curvrl, tmp_path):
+def test_sb3s_sac_is_cloned_and_demonstrations_with_rewards_enter_the_replay_buffer(curvrl, tmp_path):
     teacher = SAC("MlpPolicy", Point(), buffer_size=1, seed=0, policy_kwargs={"net_arch": [4]})
-    seen = np.float32([0.3, 0.1])
+    obs = np.float32([0.3, 0.1])
     teacher.save(tmp_path / "sac")
     TRPO("MlpPolicy", Point(), **SMALL).imitate(tmp_path / "sac.zip", 400).save(tmp_path / "clone")
-    wanted = teacher.predict(seen, deterministic=True)[0]
-    np.testing.assert_allclose(TRPO.load(tmp_path / "clone").predict(seen, deterministic=True)[0], wanted, atol=0.05)
+    expected = teacher.predict(obs, deterministic=True)[0]
+    np.testing.assert_allclose(TRPO.load(tmp_path / "clone").predict(obs, deterministic=True)[0], expected, atol=0.05)
 
     np.savez("shown.npz", **demonstrations(40), rewards=np.full(40, 7), terminations=np.arange(40) % 4 == 3)
     flags = "--gradient pathwise --actor-layers 4 --n-envs 1 --n-steps 4 --steps 4 --eval-episodes 0"
     curvrl(f"train --env toy_envs:Point {flags} --imitate shown.npz --out run")
-    memory = TRPO.load(tmp_path / "run").trainer.buffer
-    assert np.count_nonzero(memory.read("rewards", np.arange(memory.total)) == 7) == 40
+    buffer = TRPO.load(tmp_path / "run").trainer.buffer
+    assert np.count_nonzero(buffer.read("rewards", np.arange(buffer.total)) == 7) == 40
 
 
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("observations", lambda own: own[:, :1], r"'observations' has the shape \(400, 1\)"),
-        ("observations", lambda own: np.where(np.arange(400)[:, None] == 7, np.nan, own), "Row 7 of .*'observations'"),
-        ("actions", lambda own: np.where(np.arange(400)[:, None] == 9, 50, own), "Row 9 of .*'actions' holds 50"),
+        ("observations", lambda array: array[:, :1], r"'observations' has the shape \(400, 1\)"),
+        (
+            "observations",
+            lambda array: np.where(np.arange(400)[:, None] == 7, np.nan, array),
+            "Row 7 of .*'observations'",
+        ),
+        ("actions", lambda array: np.where(np.arange(400)[:, None] == 9, 50, array), "Row 9 of .*'actions' holds 50"),
     ],
 )
 def test_bad_demonstrations_are_named_by_array_and_row(name, change, message):
-    shown = demonstrations()
+    demos = demonstrations()
     with pytest.raises(ValueError, match=message):
-        TRPO("MlpPolicy", Point()).imitate(shown | {name: change(shown[name])})
+        TRPO("MlpPolicy", Point()).imitate(demos | {name: change(demos[name])})
 
 
 class Priced(Clock):
-    """Pays `-(a - 0.8)²` and costs `1 + a`, so that under a limit of 0.7 the best action is -0.3."""
+    """The reward is `-(a - 0.8)²` and the cost is `1 + a`, so under a limit of 0.7 the best action is -0.3."""
 
     def step(self, action):
         return self.reset()[0], -(float(action[0] - 0.8) ** 2), True, False, {"cost": 1 + float(action[0])}
@@ -220,14 +235,13 @@ def test_a_constrained_bandit_reaches_its_closed_form(gradient, steps, n_steps):
     settings = SMALL | {"actor_layers": (), "n_steps": n_steps, "n_critic_updates": 4, "learning_rate": 0.01}
     agent = TRPO("MlpPolicy", env, gradient=gradient, cost_limit=0.7, **settings).learn(steps)
     assert agent.predict(np.zeros(1), deterministic=True)[0] == pytest.approx(-0.3, abs=0.06)
-    assert agent.logger.name_to_value["train/cost_multiplier"] == pytest.approx(
-        2.2, rel=0.25
-    )  # the reward's slope there
+    # At the optimum, the Lagrange multiplier equals the reward's gradient.
+    assert agent.logger.name_to_value["train/cost_multiplier"] == pytest.approx(2.2, rel=0.25)
 
 
-def test_a_missing_cost_is_an_error_and_an_unmet_limit_is_said():
+def test_a_missing_cost_is_an_error_and_an_unmet_limit_is_a_warning():
     with pytest.raises(ValueError, match=r'info\["cost"\]'):
         TRPO("MlpPolicy", Point(), cost_limit=1, n_steps=8).learn(8)
-    env = gym.wrappers.TransformAction(Priced(), lambda own: own + 5, None)
+    env = gym.wrappers.TransformAction(Priced(), lambda action: action + 5, None)
     with pytest.warns(UserWarning, match="limit of 1 was not met"):
         TRPO("MlpPolicy", env, cost_limit=1, n_steps=8).learn(16)

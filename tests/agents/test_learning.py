@@ -1,3 +1,5 @@
+"""The on-policy learner solves small tasks with each provider and space, and refuses what it does not support."""
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -10,7 +12,8 @@ from curvrl.agents import NPG, TRPO
 from curvrl.envs import make_vec_env
 
 
-def best_return(algorithm, policy="MlpPolicy", provider="adacurv-adam", updates=20, policy_kwargs=None, **options):
+def trained_return(algorithm, policy="MlpPolicy", provider="adacurv-adam", updates=20, policy_kwargs=None, **options):
+    """Trains on `Echo(**options)` and returns the deterministic policy's mean return."""
     env = make_vec_env(toy_envs.Echo, 8, 0, workers=1, env_kwargs=options)
     settings = {"n_steps": 16, "n_critic_updates": 2, "target_kl": 0.05, "policy_kwargs": policy_kwargs}
     agent = algorithm(policy, env, gradient="score", provider=provider, seed=0, **settings).learn(128 * updates)
@@ -21,7 +24,7 @@ def best_return(algorithm, policy="MlpPolicy", provider="adacurv-adam", updates=
 @pytest.mark.parametrize("algorithm", [NPG, TRPO])
 def test_reaches_the_known_optimum(algorithm, provider):
     updates = 20 if provider in SOLVERS else 80  # the others do not invert the Fisher matrix
-    assert best_return(algorithm, provider=provider, updates=updates) > -0.08  # acting at random gives about -0.6
+    assert trained_return(algorithm, provider=provider, updates=updates) > -0.08  # acting at random gives about -0.6
 
 
 @pytest.mark.parametrize(("algorithm", "provider"), [(NPG, "adacurv-adam"), *((TRPO, name) for name in NAMES)])
@@ -33,16 +36,18 @@ def test_learns_cartpole(algorithm, provider):
 
 @pytest.mark.parametrize("actions", ["discrete", "multi-discrete", "multi-binary"])
 def test_every_kind_of_action(actions):
-    assert best_return(TRPO, actions=actions) == 0
+    assert trained_return(TRPO, actions=actions) == 0
 
 
 def test_dict_observations():
-    assert best_return(TRPO, "MultiInputPolicy", actions="discrete", observations="dict", updates=5) == 0
+    assert trained_return(TRPO, "MultiInputPolicy", actions="discrete", observations="dict", updates=5) == 0
 
 
 def test_image_observations():
     small = {"features_extractor_kwargs": {"features_dim": 16}}
-    assert best_return(TRPO, "CnnPolicy", actions="discrete", observations="image", updates=4, policy_kwargs=small) == 0
+    assert (
+        trained_return(TRPO, "CnnPolicy", actions="discrete", observations="image", updates=4, policy_kwargs=small) == 0
+    )
 
 
 def test_a_walking_robot_learns():
@@ -88,6 +93,6 @@ def test_an_unsupported_space_is_refused_at_construction(space):
     ],
     ids=str,
 )
-def test_a_setting_out_of_range_is_named(settings):
+def test_a_setting_out_of_range_is_named_in_the_error(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         TRPO("MlpPolicy", toy_envs.Echo(), **settings)

@@ -38,21 +38,24 @@ SMALL = {"gradient": "pathwise", "actor_layers": (16,), "critic_layers": (32, 32
 
 
 def test_the_fisher_matrix_of_the_squashed_policy_is_the_hessian_of_its_kl():
-    shape = {"net_arch": [3], "ortho_init": False}
-    agent = TRPO("MlpPolicy", Point(0, 10), gradient="pathwise", policy_kwargs=shape)
+    policy_kwargs = {"net_arch": [3], "ortho_init": False}
+    agent = TRPO("MlpPolicy", Point(0, 10), gradient="pathwise", policy_kwargs=policy_kwargs)
     observations = torch.randn(9, 2)
-    done = linearised(agent.trainer.policy, observations)
-    new = agent.policy.get_distribution(observations).distribution
-    kl = kl_divergence(Normal(new.loc.detach(), new.scale.detach()), new).sum(1).mean()  # squashing changes no KL
-    parameters = done.layout.parameters
-    slope = torch.cat([part.flatten() for part in torch.autograd.grad(kl, parameters, create_graph=True)])
-    dense = torch.stack([done.layout.join(torch.autograd.grad(own, parameters, retain_graph=True)) for own in slope])
-    vector = torch.randn(len(slope))
-    assert_close(done.fisher(vector), dense @ vector, atol=1e-4, rtol=1e-4)
+    actor = linearised(agent.trainer.policy, observations)
+    normal = agent.policy.get_distribution(observations).distribution
+    kl = (
+        kl_divergence(Normal(normal.loc.detach(), normal.scale.detach()), normal).sum(1).mean()
+    )  # squashing changes no KL
+    parameters = actor.layout.parameters
+    kl_gradient = torch.cat([part.flatten() for part in torch.autograd.grad(kl, parameters, create_graph=True)])
+    hessian_rows = (torch.autograd.grad(entry, parameters, retain_graph=True) for entry in kl_gradient)
+    hessian = torch.stack([actor.layout.join(row) for row in hessian_rows])
+    vector = torch.randn(len(kl_gradient))
+    assert_close(actor.fisher(vector), hessian @ vector, atol=1e-4, rtol=1e-4)
 
 
 class Linear(Clock):
-    """`x' = 0.8x + u`, at a cost of `x² + u²`."""
+    """The linear system `x' = 0.8x + u`, at a cost of `x² + u²`."""
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -60,7 +63,9 @@ class Linear(Clock):
         return self.x.astype(np.float32), {}
 
     def step(self, action):
-        cost, self.x, self.age = self.x[0] ** 2 + action[0] ** 2, 0.8 * self.x + action, self.age + 1
+        cost = self.x[0] ** 2 + action[0] ** 2
+        self.x = 0.8 * self.x + action
+        self.age += 1
         return self.x.astype(np.float32), -cost, False, self.age == 3, {}
 
 
@@ -68,7 +73,7 @@ def test_on_a_linear_system_the_gradient_is_that_of_the_closed_form():
     settings = {**SMALL, "actor_layers": (), "log_std_init": -1.5, "normalize": False, "gamma": 0.5, "batch_size": 256}
     settings |= {
         "target_kl": lambda _: 0,
-        "learning_rate": lambda left: 0.01 * left,
+        "learning_rate": lambda remaining: 0.01 * remaining,
         "gae_lambda": 0,
         "novelty_coef": 0,
     }
@@ -78,7 +83,7 @@ def test_on_a_linear_system_the_gradient_is_that_of_the_closed_form():
     trainer.learner.actions.entropy_coefficient = 0
     agent.batch_size = 4096
     objective = trainer.learner.actor_objective(sampler(agent), trainer.schedule())
-    gain = dict(zip(objective.actor.layout.names, objective.actor.layout.split(objective.gradient), strict=True))
+    gradients = dict(zip(objective.actor.layout.names, objective.actor.layout.split(objective.gradient), strict=True))
 
     # With u near 0, V = -px² with p = 1 / (1 - 0.64γ), so dQ/du = -1.6γpx and the gain's gradient is that times x.
     states = trainer.buffer.read(
@@ -86,7 +91,7 @@ def test_on_a_linear_system_the_gradient_is_that_of_the_closed_form():
     )
     through_tanh = (1 - torch.tanh(math.exp(-1.5) * torch.randn(100_000)) ** 2).mean().item()
     expected = -1.6 * 0.5 / (1 - 0.64 * 0.5) * np.mean(states**2) * through_tanh
-    assert gain["action_net.weight"][0, 0].item() == pytest.approx(expected, rel=0.15)
+    assert gradients["action_net.weight"][0, 0].item() == pytest.approx(expected, rel=0.15)
 
 
 @PATHS
@@ -94,14 +99,14 @@ def test_on_a_linear_system_the_gradient_is_that_of_the_closed_form():
 def test_windows_stay_in_their_episodes_and_only_a_time_limit_is_bootstrapped(ending, callback):
     agent = TRPO("MlpPolicy", make_vec_env(Clock, 2, workers=1, env_kwargs={"ending": ending}), n_steps=6, **SMALL)
     agent.stagger = False
-    memory = agent.trainer.buffer
-    memory.size = 20
-    for _ in range(4):  # the ring wraps around
+    buffer = agent.trainer.buffer
+    buffer.size = 20
+    for _ in range(4):  # enough for the ring buffer to wrap around
         collect(agent, callback())
-    runs = samplers.windows(memory, 500, 3, 2, np.random.default_rng(0))
-    ages, later = (memory.read("observations", own)[..., 0][runs.is_step] for own in runs)
-    assert memory.first > 0 and set(ages) == {0, 1, 2, 3} and (later == ages + 1).all()
-    assert (memory.read("terminated", runs.rows)[runs.is_step] == ((ages == 3) & (ending == "terminated"))).all()
+    runs = samplers.windows(buffer, 500, 3, 2, np.random.default_rng(0))
+    ages, next_ages = (buffer.read("observations", rows)[..., 0][runs.is_step] for rows in runs)
+    assert buffer.first > 0 and set(ages) == {0, 1, 2, 3} and (next_ages == ages + 1).all()
+    assert (buffer.read("terminated", runs.rows)[runs.is_step] == ((ages == 3) & (ending == "terminated"))).all()
 
 
 def test_windows_are_no_longer_than_most_episodes():
@@ -120,7 +125,7 @@ def test_q_is_the_discounted_sum_up_to_a_termination():
 @pytest.mark.parametrize(
     ("ending", "real"), [("terminated", (1.875 + 1.75 + 1.5 + 1) / 4), ("truncated", (2.5 + 3 + 4 + 6) / 4)]
 )
-def test_q_is_logged_beside_the_returns_that_followed_also_in_short_episodes(ending, real):
+def test_q_is_logged_beside_the_observed_returns_also_in_short_episodes(ending, real):
     env = make_vec_env(Clock, 8, workers=1, env_kwargs={"ending": ending})
     agent = TRPO("MlpPolicy", env, gamma=0.5, stagger=False, **SMALL).learn(1280)
     agent.policy.value_units.offset.fill_(10)
@@ -143,12 +148,14 @@ def test_the_targets_take_the_lower_of_two_critics_once_an_episode_terminates(en
 
 
 def td_targets(agent):
-    """Some sequences, and their targets if each reward is 0."""
-    drawn = sampler(agent)
-    sequences = drawn.sequences(200, 8)
+    """Samples sequences from the replay buffer, and returns them with their TD targets for rewards of 0."""
+    replay_sampler = sampler(agent)
+    sequences = replay_sampler.sequences(200, 8)
     with torch.no_grad():
         rewards = torch.zeros(sequences.reward.shape)
-        return sequences, agent.trainer.learner.td_targets(sequences, rewards, drawn.schedule, drawn.rng)
+        return sequences, agent.trainer.learner.td_targets(
+            sequences, rewards, replay_sampler.schedule, replay_sampler.rng
+        )
 
 
 def test_a_critic_that_joins_late_starts_near_the_trained_one_but_not_as_its_copy():
@@ -200,10 +207,10 @@ def test_the_default_noise_has_unit_variance_and_its_stated_correlation():
 
 def test_nothing_learns_before_learning_starts_and_tau_moves_the_targets():
     agent = TRPO("MlpPolicy", make_vec_env(Point, 8, 0, workers=1), learning_starts=1500, tau=1, **SMALL)
-    first = copy.deepcopy(dict(agent.policy.named_parameters()))
-    assert_close(dict(agent.learn(1280).policy.named_parameters()), first, rtol=0, atol=0)
+    initial = copy.deepcopy(dict(agent.policy.named_parameters()))
+    assert_close(dict(agent.learn(1280).policy.named_parameters()), initial, rtol=0, atol=0)
     agent.learn(256, reset_num_timesteps=False)
-    assert not torch.equal(agent.policy.action_net.weight, first["action_net.weight"])
+    assert not torch.equal(agent.policy.action_net.weight, initial["action_net.weight"])
     assert_close(agent.policy.critic_target.state_dict(), agent.policy.critic.state_dict())
 
 
@@ -215,11 +222,11 @@ def test_an_encoder_is_trained_by_the_critics_losses_alone():
     optimizer = ProviderOptimizer([*encoder.parameters(), *network.critic.parameters()], 1e-3, EKFAC())
     parts = encoder, network.critic, network.critic_target, optimizer
     learner = OffPolicyLearner(trainer.policy, trainer.buffer, trainer.natural_step, *parts)
-    first = encoder.weight.clone()
+    initial = encoder.weight.clone()
     learner.update_actor(sampler(agent), trainer.schedule(), is_logged=False)
-    assert torch.equal(encoder.weight, first)
+    assert torch.equal(encoder.weight, initial)
     learner.update(trainer.schedule(), np.random.default_rng(0))
-    assert not torch.equal(encoder.weight, first) and not torch.equal(learner.target_encoder.weight, first)
+    assert not torch.equal(encoder.weight, initial) and not torch.equal(learner.target_encoder.weight, initial)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -239,8 +246,8 @@ def test_a_users_provider_fits_the_critic_and_is_saved_with_its_state(provider, 
     agent.save(tmp_path / "model")
     assert TRPO.load(tmp_path / "model").policy.optimizer.provider.calls == agent.policy.optimizer.provider.calls > 0
     obs = np.ones(2, np.float32)
-    acted = load_policy(tmp_path / "model").predict(obs, deterministic=True)[0]
-    np.testing.assert_array_equal(acted, agent.predict(obs, deterministic=True)[0])
+    loaded_action = load_policy(tmp_path / "model").predict(obs, deterministic=True)[0]
+    np.testing.assert_array_equal(loaded_action, agent.predict(obs, deterministic=True)[0])
 
 
 class WithHead(OffPolicyLearner):
@@ -277,16 +284,16 @@ def test_the_horizon_is_at_most_three_episodes_unless_gamma_is_given(length, set
 
 def test_only_the_critic_learns_before_actor_starts():
     agent = TRPO("MlpPolicy", make_vec_env(Point, 8, 0, workers=1), actor_starts=1500, **SMALL)
-    first = agent.policy.action_net.weight.clone()
+    initial = agent.policy.action_net.weight.clone()
     logged = agent.learn(1280).logger.name_to_value
-    assert torch.equal(agent.policy.action_net.weight, first)
+    assert torch.equal(agent.policy.action_net.weight, initial)
     assert logged["train/actor_is_waiting"] == 1 and logged["train/value_loss"] > 0
     agent.learn(256, reset_num_timesteps=False)
-    assert not torch.equal(agent.policy.action_net.weight, first)
+    assert not torch.equal(agent.policy.action_net.weight, initial)
 
 
 @pytest.mark.parametrize(("transitions", "expected"), [(1000, 0.4), (120_000, 0.1)])
-def test_the_weight_decay_is_the_noise_over_the_signal_and_falls_with_the_data(transitions, expected):
+def test_the_weight_decay_is_the_noise_over_the_signal_and_decreases_with_more_data(transitions, expected):
     weight_decay = AdaptiveWeightDecay(OffPolicyLearner.constants)
     weight_decay.observe(q=torch.tensor([1.0, -1]), td_target=torch.tensor([3.0, -3]))
     assert weight_decay.value(0.1, transitions) == pytest.approx(expected)
@@ -295,10 +302,10 @@ def test_the_weight_decay_is_the_noise_over_the_signal_and_falls_with_the_data(t
 @pytest.mark.parametrize("fault", ["raises", "nan"])
 def test_a_critics_provider_that_fails_moves_no_weight_and_then_stops_the_run(fault):
     agent = TRPO("MlpPolicy", Point(), critic_provider=Faulty(fault), **SMALL)
-    first = copy.deepcopy(dict(agent.policy.named_parameters()))
+    initial = copy.deepcopy(dict(agent.policy.named_parameters()))
     with pytest.warns(RuntimeWarning, match="skipped"), pytest.raises(TrainingError, match="critic"):
         agent.learn(4000)
-    assert_close(dict(agent.policy.named_parameters()), first, rtol=0, atol=0)
+    assert_close(dict(agent.policy.named_parameters()), initial, rtol=0, atol=0)
 
 
 def test_the_workers_copy_has_the_policys_mean_and_noise():
@@ -308,19 +315,19 @@ def test_the_workers_copy_has_the_policys_mean_and_noise():
     normal = agent.policy.get_distribution(torch.tensor(observations)).distribution
     expected = 5 + 5 * torch.tanh(normal.loc + normal.scale * torch.tensor(noise)).detach()
     actor = agent.trainer.policy.copy_actor()
-    found = actor.act(observations, np.zeros((7, 0)), noise, None)
-    np.testing.assert_allclose(found[2], expected, atol=1e-4)
+    actions = actor.act(observations, np.zeros((7, 0)), noise, None)[2]
+    np.testing.assert_allclose(actions, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(("algorithm", "provider"), [(NPG, "adacurv-adam"), *((TRPO, name) for name in NAMES)])
-def test_every_provider_swings_the_pendulum_up_with_it(algorithm, provider):
+def test_every_provider_swings_the_pendulum_up(algorithm, provider):
     env = make_vec_env("Pendulum-v1", 8, 0, workers=1)
     settings = SMALL | {"actor_layers": (32, 32), "critic_layers": (48, 48), "batch_size": 96}
     agent = algorithm("MlpPolicy", env, provider=provider, gamma=0.95, learning_rate=0.005, effort=0.75, **settings)
     assert evaluate_policy(agent.learn(7000), env, 16)[0] > -300  # hanging gives -1,200
 
 
-def test_it_learns_a_choice_among_those_that_masks_allow():
+def test_it_learns_the_best_discrete_action_that_the_masks_allow():
     agent = TRPO("MlpPolicy", make_vec_env(Cards, 8, 0, workers=1), **SMALL).learn(2500)
     masks = np.array([[1, 1, 0, 0], [1, 0, 1, 0], [0, 1, 0, 1], [0, 0, 1, 1]], bool)
     assert agent.predict(np.zeros(4, int), deterministic=True, action_masks=masks)[0].tolist() == [6, 7, 8, 8]
@@ -342,14 +349,14 @@ def test_a_discrete_actor_takes_half_of_newtons_step(algorithm):
     assert gains[1] == max(gains) > 0
 
 
-def test_it_finds_the_one_reward_across_a_lake_by_the_shortest_way():
+def test_it_finds_the_shortest_path_to_frozen_lakes_sparse_reward():
     env = make_vec_env("FrozenLake-v1", 16, 0, workers=1, env_kwargs={"is_slippery": False})
     agent = TRPO("MlpPolicy", env, **SMALL).learn(4000)
     assert evaluate_policy(agent, env, 16, return_episode_rewards=True) == ([1] * 16, [6] * 16)
 
 
 @pytest.mark.parametrize(("is_frozen", "decay"), [(False, 0.01), (True, 0)])
-def test_the_actor_forgets_an_input_that_tells_it_nothing(is_frozen, decay):
+def test_the_actors_weights_for_a_constant_input_decay_unless_frozen(is_frozen, decay):
     padded = TransformObservation(Clock(), lambda obs: np.append(obs, np.float32(0)), Box(-np.inf, np.inf, (2,)))
     agent = NPG("MlpPolicy", padded, anneal=False, target_kl=0.25, actor_input_decay=0.02, **SMALL)
     weight = agent.policy.mlp_extractor.policy_net[0].weight.requires_grad_(not is_frozen)
@@ -359,7 +366,7 @@ def test_the_actor_forgets_an_input_that_tells_it_nothing(is_frozen, decay):
     assert_close(weight[:, 1], before * (1 - decay) ** agent.trainer.schedule().actor_steps)
 
 
-def test_the_update_ratio_decays_with_all_steps_so_far_however_the_run_is_cut_into_calls():
+def test_the_update_ratio_decays_with_the_total_steps_over_all_learn_calls():
     trainer = TRPO("MlpPolicy", Point(), n_steps=4096).trainer
 
     def update_ratio(earlier, steps, **changes):
@@ -376,22 +383,23 @@ def test_the_update_ratio_decays_with_all_steps_so_far_however_the_run_is_cut_in
 
 
 @pytest.mark.parametrize(("recency", "share"), [(1, 0.25), (2, 0.5)])
-def test_the_share_of_samples_from_the_newest_quarter_of_the_replay(recency, share):
+def test_recency_sets_the_share_of_samples_from_the_newest_quarter_of_the_replay_buffer(recency, share):
     buffer = ReplayBuffer(1000)
     buffer.extend(1000, 1000, row_size=4)
     buffer.write(np.arange(999), gaps=1)
-    drawn = samplers.steps(buffer, 20_000, recency, np.random.default_rng(0))
-    assert np.mean(drawn >= 750) == pytest.approx(share, abs=0.02)
+    sampled_rows = samplers.steps(buffer, 20_000, recency, np.random.default_rng(0))
+    assert np.mean(sampled_rows >= 750) == pytest.approx(share, abs=0.02)
 
 
-def test_the_replay_has_a_bound_in_bytes():
-    (store := ReplayBuffer(10**9)).extend(1, 0, row_size=40_000)
-    assert store.capacity == 50_000
+def test_the_replay_buffer_has_a_bound_in_bytes():
+    buffer = ReplayBuffer(10**9)
+    buffer.extend(1, 0, row_size=40_000)
+    assert buffer.capacity == 50_000
 
 
 @pytest.mark.parametrize(
     ("env", "settings"), [(Echo("multi-binary"), {}), (Echo("box", "image"), {}), (Point(), {"use_sde": True})]
 )
-def test_what_it_cannot_do_is_refused_with_the_other_gradients_name(env, settings):
+def test_unsupported_tasks_are_refused_with_a_message_that_names_the_score_gradient(env, settings):
     with pytest.raises(ValueError, match="score"):
         TRPO("MlpPolicy", env, gradient="pathwise", **settings)

@@ -1,4 +1,4 @@
-"""Other people's units, masks, vector environments and mistakes."""
+"""Users' environments: their units, action masks, vector environments and mistakes."""
 
 import json
 import warnings
@@ -28,36 +28,33 @@ def test_any_range_of_actions_learns_the_same():
     returns = []
     for low, high in [(-1, 1), (-0.01, 0.01), (-100, 100), (0, 100)]:
         env = make_vec_env(Point, 8, 0, workers=1, env_kwargs={"low": low, "high": high})
-        agent = TRPO("MlpPolicy", env, gradient="score", n_steps=32, n_critic_updates=3, target_kl=0.05, seed=0).learn(
-            5000
-        )
+        agent = TRPO("MlpPolicy", env, gradient="score", n_steps=32, n_critic_updates=3, target_kl=0.05, seed=0)
+        agent.learn(5000)
         returns.append(evaluate_policy(agent, env, 16)[0])
     assert returns[0] > 6.5 and returns == pytest.approx([returns[0]] * 4, rel=0.05)  # standing still gives 2
 
 
 @pytest.mark.filterwarnings("ignore:The observation never changes")
 @pytest.mark.parametrize(("low", "high"), [(0, 100), (-1, 1)])
-def test_one_action_is_found_in_any_range(low, high):
+def test_the_best_action_is_found_in_any_range(low, high):
     class Dial(Clock):
         action_space = spaces.Box(low, high, (1,))
 
         def step(self, action):
             return np.zeros(1, np.float32), -abs((action[0] - low) / (high - low) - 0.75) * 2, True, False, {}
 
-    agent = TRPO("MlpPolicy", make_vec_env(Dial, 16, 0, workers=1), gradient="score", n_critic_updates=1, seed=0).learn(
-        40_000
-    )
+    env = make_vec_env(Dial, 16, 0, workers=1)
+    agent = TRPO("MlpPolicy", env, gradient="score", n_critic_updates=1, seed=0).learn(40_000)
     assert evaluate_policy(agent, agent.get_env(), 16)[0] > -0.1
 
 
 @pytest.mark.parametrize("ours", [True, False], ids=["our vector environment", "sb3's"])
 @pytest.mark.parametrize("options", [{}, {"vector": True}, {"hands": 2}, {"hands": 2, "vector": True}], ids=str)
-def test_masked_choices_that_start_elsewhere_are_learned_and_never_illegal(options, ours):
-    env = (
-        make_vec_env(Cards, 8, 0, workers=1, env_kwargs=options)
-        if ours
-        else DummyVecEnv([lambda: Cards(**options)] * 8)
-    )
+def test_masked_discrete_actions_with_a_nonzero_start_are_learned_and_never_illegal(options, ours):
+    if ours:
+        env = make_vec_env(Cards, 8, 0, workers=1, env_kwargs=options)
+    else:
+        env = DummyVecEnv([lambda: Cards(**options)] * 8)
     agent = TRPO("MlpPolicy", env, gradient="score", n_steps=16, n_critic_updates=1, target_kl=0.05, seed=0).learn(1000)
     assert agent.collection.is_whole
     assert evaluate_masked(agent, env, 64, warn=False)[0] == 1
@@ -67,9 +64,15 @@ def test_masked_choices_that_start_elsewhere_are_learned_and_never_illegal(optio
 @pytest.mark.parametrize("hands", [1, 2])
 def test_the_gradient_fisher_matrix_and_kl_are_those_of_the_masked_distribution(hands):
     env = make_vec_env(Cards, 4, 0, workers=1, env_kwargs={"hands": hands, "vector": True})
-    shape = {"net_arch": [3], "ortho_init": False}
+    policy_kwargs = {"net_arch": [3], "ortho_init": False}
     agent = TRPO(
-        "MlpPolicy", env, n_steps=8, provider=Spy(), preset="plain", normalize_advantage=False, policy_kwargs=shape
+        "MlpPolicy",
+        env,
+        n_steps=8,
+        provider=Spy(),
+        preset="plain",
+        normalize_advantage=False,
+        policy_kwargs=policy_kwargs,
     )
     buffer = collect(agent)
     masks = agent.trainer.buffer.read("masks", agent.trainer.buffer.recent[-1].ravel())
@@ -79,13 +82,12 @@ def test_the_gradient_fisher_matrix_and_kl_are_those_of_the_masked_distribution(
 
     def distribution(flat):
         named = dict(network.named_parameters())
-        values = flat.split([own.numel() for own in named.values()])
-        logits = torch.func.functional_call(
-            network, {k: v.view_as(named[k]) for k, v in zip(named, values, strict=True)}, inputs
-        )
-        peer = make_masked_proba_distribution(spaces.MultiDiscrete([4] * hands)).proba_distribution(logits)
-        peer.apply_masking(masks)
-        return peer
+        values = flat.split([parameter.numel() for parameter in named.values()])
+        parameters = {name: value.view_as(named[name]) for name, value in zip(named, values, strict=True)}
+        logits = torch.func.functional_call(network, parameters, inputs)
+        masked = make_masked_proba_distribution(spaces.MultiDiscrete([4] * hands)).proba_distribution(logits)
+        masked.apply_masking(masks)
+        return masked
 
     def kl(flat):
         pairs = zip(distribution(start.detach()).distributions, distribution(flat).distributions, strict=True)
@@ -93,16 +95,16 @@ def test_the_gradient_fisher_matrix_and_kl_are_those_of_the_masked_distribution(
 
     log_probs = distribution(start).log_prob(torch.tensor(buffer.actions).flatten(0, 1))
     (gradient,) = torch.autograd.grad((log_probs * torch.tensor(buffer.advantages).flatten()).mean(), start)
-    dense = torch.autograd.functional.hessian(kl, start.detach())
+    hessian = torch.autograd.functional.hessian(kl, start.detach())
     vector = torch.randn(len(start))
     agent.train()
     assert_close(agent.provider.gradient, gradient)
-    assert_close(agent.provider.curvature.at(start.detach())(vector), dense @ vector)
+    assert_close(agent.provider.curvature.at(start.detach())(vector), hessian @ vector)
     moved = torch.nn.utils.parameters_to_vector(network.parameters())
     assert agent.logger.name_to_value["train/kl_divergence_loss"] == pytest.approx(kl(moved).item(), rel=1e-3)
 
 
-def test_masks_that_cannot_be_right_are_named():
+def test_invalid_masks_are_refused_with_the_reason():
     agent = TRPO("MlpPolicy", Cards())
     for masks, message in (([True] * 3, "4 entries"), ([False] * 4, "no action")):
         with pytest.raises(ValueError, match=message):
@@ -111,7 +113,7 @@ def test_masks_that_cannot_be_right_are_named():
 
 
 class NoSingleResets(gym.vector.VectorWrapper):
-    """Like a simulator that resets a world only within its next step."""
+    """Hides the inner vector env, like a simulator that can reset an environment only within its next step."""
 
     @property
     def unwrapped(self):
@@ -120,38 +122,41 @@ class NoSingleResets(gym.vector.VectorWrapper):
 
 @PATHS
 @pytest.mark.parametrize("mode", [*AutoresetMode, "only within a step"], ids=str)
-def test_no_reset_step_is_learned_from_and_a_time_limit_sees_the_last_observation(mode, callback):
-    env = gym.vector.SyncVectorEnv([Clock] * 2, autoreset_mode=mode if mode in list(AutoresetMode) else "NextStep")
-    env = env if mode in list(AutoresetMode) else NoSingleResets(env)
+def test_reset_steps_are_not_learned_from_and_truncation_bootstraps_from_the_last_observation(mode, callback):
+    if mode in list(AutoresetMode):
+        env = gym.vector.SyncVectorEnv([Clock] * 2, autoreset_mode=mode)
+    else:
+        env = NoSingleResets(gym.vector.SyncVectorEnv([Clock] * 2, autoreset_mode="NextStep"))
     agent = TRPO("MlpPolicy", env, gradient="score", n_steps=10, gamma=0.9, gae_lambda=0, normalize=False)
     collect(agent, callback())
-    found, runs = estimate(agent)
-    seen = torch.tensor(agent.trainer.buffer.read("observations", runs.rows[runs.is_step]))
-    assert set(seen.flatten().tolist()) == {0, 1, 2, 3}
-    returns = torch.tensor((found.advantages + found.values)[runs.is_step])
-    assert_close(returns, 1 + 0.9 * agent.policy.predict_values(seen + 1).flatten())
+    estimates, runs = estimate(agent)
+    obs = torch.tensor(agent.trainer.buffer.read("observations", runs.rows[runs.is_step]))
+    assert set(obs.flatten().tolist()) == {0, 1, 2, 3}
+    returns = torch.tensor((estimates.advantages + estimates.values)[runs.is_step])
+    assert_close(returns, 1 + 0.9 * agent.policy.predict_values(obs + 1).flatten())
 
 
-def test_a_policy_class_that_is_not_sb3s_is_refused_with_one_that_works():
+def test_a_maskable_policy_class_is_refused_with_a_pointer_to_action_masks():
     with pytest.raises(ValueError, match="action_masks"):
         TRPO(sb3_contrib.ppo_mask.MlpPolicy, Cards())
 
 
-def altered(space=None, observation=lambda own: own, reward=lambda own: own):
+def altered_point(space=None, observation=lambda obs: obs, reward=lambda reward: reward):
+    """Returns a `Point` with another observation space, and with functions applied to observations and rewards."""
     env = gym.wrappers.TransformObservation(Point(), observation, space or Point.observation_space)
     return gym.wrappers.TransformReward(env, reward)
 
 
 @pytest.mark.parametrize("make", [lambda env: env(), make_vec_env], ids=["the environment itself", "make_vec_env"])
-def test_an_environments_mistakes_work_or_are_named(make):
-    def learn(*changes, policy="MlpPolicy", **more):
-        return TRPO(policy, make(lambda: altered(*changes, **more)), n_steps=8).learn(16)
+def test_an_environments_mistakes_are_tolerated_or_named_in_the_error(make):
+    def learn(*changes, policy="MlpPolicy", **named_changes):
+        return TRPO(policy, make(lambda: altered_point(*changes, **named_changes)), n_steps=8).learn(16)
 
     with pytest.raises(ValueError, match=r"shape \(5,\), but its space has shape \(2,\)"):
         learn(observation=lambda _: np.zeros(5, np.float32))
-    assert len(learn(reward=lambda own: np.array([own]) if own > 0.3 else own).ep_info_buffer) == 2
-    assert learn(spaces.Box(-9, 9, ()), lambda own: own[0]).predict(np.float32(1))[0].shape == (2,)
-    dotted = learn(spaces.Dict({"arm.angle": Point.observation_space}), lambda own: {"arm.angle": own})
+    assert len(learn(reward=lambda reward: np.array([reward]) if reward > 0.3 else reward).ep_info_buffer) == 2
+    assert learn(spaces.Box(-9, 9, ()), lambda obs: obs[0]).predict(np.float32(1))[0].shape == (2,)
+    dotted = learn(spaces.Dict({"arm.angle": Point.observation_space}), lambda obs: {"arm.angle": obs})
     assert dotted.predict({"arm.angle": np.zeros(2)})[0].shape == (2,)
 
 
@@ -159,22 +164,23 @@ def test_an_environments_mistakes_work_or_are_named(make):
     ("make", "settings", "message"),
     [
         (lambda: Echo(), {"log_std_init": 3}, "are clipped"),
-        (lambda: altered(observation=np.zeros_like), {}, "never changes"),
-        (lambda: altered(observation=lambda own: own + 20), {}, "does not fit its space"),
-        (lambda: altered(reward=lambda _: 0), {}, "Every reward"),
+        (lambda: altered_point(observation=np.zeros_like), {}, "never changes"),
+        (lambda: altered_point(observation=lambda obs: obs + 20), {}, "does not fit its space"),
+        (lambda: altered_point(reward=lambda _: 0), {}, "Every reward"),
         (lambda: gym.make("MountainCar-v0"), {}, "Every reward"),
         (lambda: gym.make("Pendulum-v1").unwrapped, {}, "No episode has ended"),
         (lambda: gym.make("CartPole-v1"), {}, None),
         (lambda: gym.make("Pendulum-v1"), {}, None),
     ],
 )
-def test_a_run_that_cannot_learn_says_why_once(make, settings, message, monkeypatch):
+def test_a_run_that_cannot_learn_warns_once_with_the_reason(make, settings, message, monkeypatch):
     monkeypatch.setattr("curvrl.agents.diagnosis._PATIENCE", 1000)
-    with warnings.catch_warnings(record=True) as said:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         TRPO("MlpPolicy", make(), gradient="score", n_steps=500, n_critic_updates=0, seed=0, **settings).learn(1500)
-    texts = [str(warning.message) for warning in said]
-    assert len(texts) == bool(message) and all(message in text for text in texts), texts
+    texts = [str(warning.message) for warning in caught]
+    expected_count = 1 if message else 0
+    assert len(texts) == expected_count and all(message in text for text in texts), texts
 
 
 def test_the_entropy_and_the_share_of_clipped_actions_are_logged(curvrl, tmp_path):
@@ -186,7 +192,7 @@ def test_the_entropy_and_the_share_of_clipped_actions_are_logged(curvrl, tmp_pat
     assert values["rollout/clipped_actions"] == pytest.approx(0.317, abs=0.02)  # beyond one standard deviation
 
 
-def test_a_runs_wrappers_frames_and_metrics_return_in_evaluation_and_on_resuming(curvrl, tmp_path):
+def test_a_runs_wrappers_frame_stack_and_metrics_are_restored_to_evaluate_and_resume(curvrl, tmp_path):
     (tmp_path / "arm.py").write_text("from toy_envs import Clock, Point\ndef make(): return Point()")
     (tmp_path / "a.yaml").write_text("wrappers: [{gymnasium.wrappers:RescaleAction: {min_action: 3, max_action: 4}}]")
     flags = "--frame-stack 3 --log-info distance --n-envs 2 --n-steps 8 --workers 1"
@@ -194,8 +200,8 @@ def test_a_runs_wrappers_frames_and_metrics_return_in_evaluation_and_on_resuming
     curvrl("train --resume run --steps 32")
     assert TRPO.load(tmp_path / "run").predict(np.zeros(6))[0] in spaces.Box(3, 4, (2,))
     logged = [values for _, _, values in read_scalars(tmp_path / "run", "info/distance", "rollout/ep_rew_mean")]
-    assert [8 * (1 - own["info/distance"]) for own in logged] == pytest.approx(
-        [own["rollout/ep_rew_mean"] for own in logged], abs=1e-4
+    assert [8 * (1 - record["info/distance"]) for record in logged] == pytest.approx(
+        [record["rollout/ep_rew_mean"] for record in logged], abs=1e-4
     )
     assert len(logged) == 2 and json.loads(curvrl("evaluate run --json"))["episodes"] == 10
     with pytest.warns(UserWarning, match="No info held distanse"):

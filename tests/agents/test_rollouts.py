@@ -1,3 +1,5 @@
+"""Rollout collection on both paths: whole rollouts in the workers, and step by step."""
+
 import dense
 import numpy as np
 import pytest
@@ -18,27 +20,26 @@ from curvrl.envs.pool.actor import ACTIVATIONS
 from curvrl.errors import TrainingError
 
 
-def test_the_normaliser_catches_up_with_every_sample():
+def test_vec_normalize_ends_with_the_same_statistics_as_under_sb3():
     statistics = []
-    for kind in (TRPO, A2C):
+    for algorithm in (TRPO, A2C):
         env = VecNormalize(make_vec_env(toy_envs.Clock, 2, workers=1))
-        kind("MlpPolicy", env, n_steps=9).learn(54)
-        statistics.append([np.hstack([own.mean, own.var, own.count]) for own in (env.obs_rms, env.ret_rms)])
+        algorithm("MlpPolicy", env, n_steps=9).learn(54)
+        statistics.append([np.hstack([rms.mean, rms.var, rms.count]) for rms in (env.obs_rms, env.ret_rms)])
     np.testing.assert_allclose(*statistics, rtol=1e-6)
 
 
 @PATHS
-def test_the_policy_standardises_raw_observations_by_all_that_it_has_seen(callback):
-    agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), gradient="score", n_steps=8).learn(
-        48, callback()
-    )
+def test_the_policy_standardises_raw_observations_with_the_statistics_of_all_samples(callback):
+    env = make_vec_env(toy_envs.Clock, 2, workers=1)
+    agent = TRPO("MlpPolicy", env, gradient="score", n_steps=8).learn(48, callback())
     ages = torch.arange(4.0)[:, None]
     torch.testing.assert_close(agent.policy.extract_features(ages), (ages - 1.5) / 1.25**0.5)
 
 
 @PATHS
 @pytest.mark.parametrize("correlation", [0, 0.6])
-def test_the_noise_has_the_policys_spread_and_the_memory_that_is_asked_for(correlation, callback):
+def test_the_noise_has_the_policys_std_and_the_requested_correlation(correlation, callback):
     env = make_vec_env(toy_envs.Clock, 50, workers=1)
     agent = TRPO(
         "MlpPolicy",
@@ -64,23 +65,26 @@ def test_only_a_time_limit_is_bootstrapped(callback, ending):
     agent = TRPO(
         "MlpPolicy", env, gradient="score", n_steps=8, gamma=0.9, n_critic_updates=0, normalize=False, seed=0
     ).learn(8, callback())
-    future = 0.9 * agent.policy.predict_values(torch.tensor([[4.0]])).item() * (ending == "truncated")
-    np.testing.assert_allclose(agent.rollout_buffer.rewards.ravel(), [1, 1, 1, 1 + future] * 2, rtol=1e-5)
+    final_value = agent.policy.predict_values(torch.tensor([[4.0]])).item()
+    bootstrap = 0.9 * final_value if ending == "truncated" else 0.0
+    np.testing.assert_allclose(agent.rollout_buffer.rewards.ravel(), [1, 1, 1, 1 + bootstrap] * 2, rtol=1e-5)
 
 
 @PATHS
-def test_halfway_the_horizon_is_the_geometric_mean_of_its_ends(callback):
+def test_halfway_through_a_run_the_horizon_is_the_geometric_mean_of_the_first_and_last(callback):
     env = make_vec_env(toy_envs.Clock, workers=1, env_kwargs={"ending": "truncated"})
     settings = {"gamma": 0.5, "final_gamma": 0.98, "gae_lambda": 1, "n_critic_updates": 0, "normalize": False}
     agent = TRPO("MlpPolicy", env, gradient="score", n_steps=4, seed=0, **settings)
     agent.learn(8, callback())
-    future = agent.policy.predict_values(torch.tensor([[4.0]])).item()
-    assert agent.rollout_buffer.returns[0, 0] == pytest.approx(1 + 0.9 + 0.9**2 + 0.9**3 + 0.9**4 * future, rel=1e-5)
+    final_value = agent.policy.predict_values(torch.tensor([[4.0]])).item()
+    assert agent.rollout_buffer.returns[0, 0] == pytest.approx(
+        1 + 0.9 + 0.9**2 + 0.9**3 + 0.9**4 * final_value, rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("fault", ["reward", "observation"])
 @pytest.mark.parametrize("ours", [True, False], ids=["our vector environment", "sb3's"])
-def test_a_nan_from_the_environment_is_named(fault, ours):
+def test_a_nan_from_the_environment_is_named_in_the_error(fault, ours):
     def make():
         return toy_envs.Clock(fault=fault, fail_at=20)
 
@@ -94,9 +98,8 @@ def test_a_nan_from_the_environment_is_named(fault, ours):
 
 def test_no_callback_is_skipped(tmp_path):
     def train(callback):
-        agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), gradient="score", n_steps=8).learn(
-            48, callback
-        )
+        env = make_vec_env(toy_envs.Clock, 2, workers=1)
+        agent = TRPO("MlpPolicy", env, gradient="score", n_steps=8).learn(48, callback)
         return callback, agent.collection.is_whole
 
     watching, is_whole = train(Watching())
@@ -113,9 +116,9 @@ def test_no_callback_is_skipped(tmp_path):
 
 @pytest.mark.parametrize("needs_each_step", [False, True])
 def test_a_callback_reads_the_buffer_and_the_last_updates_loss(needs_each_step):
-    def read(own):
-        buffer = own.locals["rollout_buffer"]
-        return own.logger.name_to_value["train/value_loss"], np.mean((buffer.returns - buffer.values) ** 2)
+    def read(hook):
+        buffer = hook.locals["rollout_buffer"]
+        return hook.logger.name_to_value["train/value_loss"], np.mean((buffer.returns - buffer.values) ** 2)
 
     callback = AtRolloutEnd(read, needs_each_step)
     TRPO("MlpPolicy", make_vec_env(toy_envs.Clock, 2, workers=1), gradient="score", n_steps=8).learn(48, callback)
@@ -147,34 +150,38 @@ def test_the_workers_copy_acts_as_the_policy_with_each_activation(name):
     agent = TRPO("MlpPolicy", "Pendulum-v1", n_steps=16, n_critic_updates=0, policy_kwargs=settings).learn(16)
     observations = np.random.default_rng(0).normal(0, 3, (20, 3)).astype(np.float32)
     assert agent.collection.is_whole
-    acted = agent.trainer.policy.copy_actor().act(observations, None, np.zeros((20, 1), np.float32), None)[2]
-    np.testing.assert_allclose(acted, agent.predict(observations, deterministic=True)[0], atol=1e-5)
+    worker_actions = agent.trainer.policy.copy_actor().act(observations, None, np.zeros((20, 1), np.float32), None)[2]
+    np.testing.assert_allclose(worker_actions, agent.predict(observations, deterministic=True)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("actions", ["discrete", "multi-discrete", "multi-binary"])
-def test_whole_rollouts_draw_choices_with_the_policys_probabilities(actions):
+def test_whole_rollouts_sample_discrete_actions_with_the_policys_probabilities(actions):
     env = make_vec_env(toy_envs.Echo, 20, 0, workers=1, env_kwargs={"actions": actions})
     agent = TRPO("MlpPolicy", env, gradient="score", n_steps=200, noise_correlation=0.4, anneal=False, seed=0)
     agent.policy.action_net.bias.data.normal_()
     sampled = agent.predict(np.zeros((8000, 2)))[0].reshape(8000, -1)
-    taken = collect(agent).actions
-    np.testing.assert_allclose(taken.mean((0, 1)), sampled.mean(0), atol=0.08)
+    collected = collect(agent).actions
+    np.testing.assert_allclose(collected.mean((0, 1)), sampled.mean(0), atol=0.08)
     by_chance = np.mean((sampled[1:] == sampled[:-1]).all(-1))
-    assert np.mean((taken[1:] == taken[:-1]).all(-1)) == pytest.approx(0.4 + 0.6 * by_chance, abs=0.04)
+    assert np.mean((collected[1:] == collected[:-1]).all(-1)) == pytest.approx(0.4 + 0.6 * by_chance, abs=0.04)
 
 
-class Renamed(ActorCriticPolicy):
+class OverridesValues(ActorCriticPolicy):
+    """Overrides a method that does not affect the actions, so the workers can still run the actor."""
+
     def predict_values(self, observations):
         return super().predict_values(observations)
 
 
-class Meddling(ActorCriticPolicy):
+class OverridesDistribution(ActorCriticPolicy):
+    """Changes the action distribution, so the workers cannot run the actor."""
+
     def _get_action_dist_from_latent(self, latent):
         return super()._get_action_dist_from_latent(2 * latent)
 
 
-def test_the_agent_says_once_which_path_collects_and_why(capsys):
-    def told(policy="MlpPolicy", env=None, callback=None, **settings):
+def test_the_agent_reports_once_which_collection_path_it_uses_and_why(capsys):
+    def report(policy="MlpPolicy", env=None, callback=None, **settings):
         agent = TRPO(
             policy, env or make_vec_env(toy_envs.Clock, workers=1), gradient="score", n_steps=4, verbose=1, **settings
         )
@@ -182,11 +189,11 @@ def test_the_agent_says_once_which_path_collects_and_why(capsys):
         assert capsys.readouterr().out.count(str(agent.collection)) == 1
         return str(agent.collection)
 
-    assert "the fast path" in told() == told(Renamed)
-    assert "step by step, since the policy has its own _get_action_dist" in told(Meddling)
-    assert "step by step, since the callback Watching" in told(callback=Watching())
-    assert "step by step, since the policy's noise" in told(use_sde=True)
-    assert "through your DummyVecEnv" in told(env=toy_envs.Clock())
+    assert "the fast path" in report() == report(OverridesValues)
+    assert "step by step, since the policy has its own _get_action_dist" in report(OverridesDistribution)
+    assert "step by step, since the callback Watching" in report(callback=Watching())
+    assert "step by step, since the policy's noise" in report(use_sde=True)
+    assert "through your DummyVecEnv" in report(env=toy_envs.Clock())
 
 
 @pytest.mark.filterwarnings("ignore:.*already wrapped")
@@ -201,9 +208,8 @@ def test_a_vec_monitor_keeps_whole_rollouts_and_writes_its_file(ours, tmp_path):
 
 @PATHS
 def test_a_success_that_is_reported_only_when_it_happens_has_its_true_rate(callback, curvrl):
-    agent = TRPO("MlpPolicy", make_vec_env(toy_envs.Lottery, workers=1), gradient="score", n_steps=8).learn(
-        16, callback()
-    )
+    env = make_vec_env(toy_envs.Lottery, workers=1)
+    agent = TRPO("MlpPolicy", env, gradient="score", n_steps=8).learn(16, callback())
     assert list(agent.ep_success_buffer) == [False, False, False, True] * 4
     curvrl("train --env toy_envs:Lottery --n-envs 1 --n-steps 8 --steps 8 --eval-episodes 0 --out run")
     assert "success rate 25.0%" in curvrl("evaluate run --episodes 40")
@@ -213,9 +219,8 @@ def test_results_do_not_depend_on_the_number_of_workers():
     weights = []
     for workers in (1, 3):
         env = make_vec_env("HopperBulletEnv-v0", 4, 0, workers=workers)
-        weights.append(
-            dense.flat_parameters(TRPO("MlpPolicy", env, gradient="score", n_steps=32, seed=0).learn(512).policy)
-        )
+        agent = TRPO("MlpPolicy", env, gradient="score", n_steps=32, seed=0).learn(512)
+        weights.append(dense.flat_parameters(agent.policy))
         env.close()
     assert torch.equal(*weights)
 

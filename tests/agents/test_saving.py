@@ -1,3 +1,5 @@
+"""Saving and loading agents, and loading the models of SB3 and sb3-contrib."""
+
 import json
 import os
 import subprocess
@@ -23,7 +25,7 @@ def trained(algorithm=TRPO, **settings):
     return algorithm("MlpPolicy", toy_envs.Echo(), gradient="score", n_steps=16, seed=0, **settings).learn(32)
 
 
-def test_the_provider_returns_in_a_new_process(tmp_path):
+def test_the_provider_is_restored_in_a_new_process(tmp_path):
     agent = trained(provider=AdaCurv(form="amsgrad", beta1=0.3))
     agent.save(tmp_path / "model")
     script = (
@@ -41,16 +43,16 @@ def test_the_provider_returns_in_a_new_process(tmp_path):
     [{"provider": Counting(2.0)}, {"provider": "toy_providers:Counting", "provider_options": {"scale": 2.0}}],
     ids=["instance", "path"],
 )
-def test_a_users_provider_is_saved_and_goes_on(tmp_path, settings):
+def test_a_users_provider_is_saved_and_training_continues(tmp_path, settings):
     agent = trained(NPG, **settings)
     agent.save(tmp_path / "model.zip")
     loaded = NPG.load(tmp_path / "model.zip", toy_envs.Echo())
-    np.testing.assert_array_equal(*(own.predict(np.ones(2), deterministic=True)[0] for own in (agent, loaded)))
+    np.testing.assert_array_equal(*(model.predict(np.ones(2), deterministic=True)[0] for model in (agent, loaded)))
     loaded.learn(16, reset_num_timesteps=False)
     assert (loaded.provider.scale, loaded.provider.calls, loaded.num_timesteps) == (2.0, 3, 48)
 
 
-def test_a_full_disk_spares_the_previous_file(tmp_path, monkeypatch):
+def test_a_full_disk_leaves_the_previous_file_intact(tmp_path, monkeypatch):
     def fail(_):
         raise OSError("No space left on device")
 
@@ -69,14 +71,14 @@ def test_a_newer_format_is_refused(tmp_path):
         TRPO.load(tmp_path / "model")
 
 
-def test_a_model_of_sb3_contribs_acts_the_same_and_goes_on(tmp_path):
-    peer = sb3_contrib.TRPO("MlpPolicy", toy_envs.Echo(), n_steps=16, batch_size=16, cg_damping=0.7).learn(16)
-    peer.save(tmp_path / "peer")
+def test_an_sb3_contrib_model_acts_the_same_and_training_continues(tmp_path):
+    sb3_model = sb3_contrib.TRPO("MlpPolicy", toy_envs.Echo(), n_steps=16, batch_size=16, cg_damping=0.7).learn(16)
+    sb3_model.save(tmp_path / "peer")
     loaded = TRPO.load(tmp_path / "peer", toy_envs.Echo())
-    filled = trained()
-    filled.set_parameters(tmp_path / "peer")
-    expected, _ = peer.predict(np.ones(2), deterministic=True)
-    for agent in (loaded, filled):
+    recipient = trained()
+    recipient.set_parameters(tmp_path / "peer")
+    expected, _ = sb3_model.predict(np.ones(2), deterministic=True)
+    for agent in (loaded, recipient):
         np.testing.assert_array_equal(agent.predict(np.ones(2), deterministic=True)[0], expected)
     provider = loaded.learn(16).provider
     assert (provider.damping, provider.max_steps, provider.state_dict()["step"]) == (0.7, 15, 1)
@@ -97,11 +99,11 @@ def actions_of(agent):
     return agent.predict(PROBE, deterministic=True)[0]
 
 
-def test_a_relu_critic_beside_a_tanh_actor_and_all_statistics_return(tmp_path):
+def test_a_relu_critic_with_a_tanh_actor_and_all_statistics_are_restored(tmp_path):
     agent = trained(critic_activation="relu")
     agent.save(tmp_path / "model")
     loaded = TRPO.load(tmp_path / "model")
-    assert torch.equal(*(own.policy.predict_values(torch.tensor(PROBE)) for own in (agent, loaded)))
+    assert torch.equal(*(model.policy.predict_values(torch.tensor(PROBE)) for model in (agent, loaded)))
     before = agent.state_dict()
     after = loaded.state_dict()
     for part in ("policy", "learner", "observations", "steps", "updates", "successes"):
@@ -115,40 +117,40 @@ def test_a_policy_saved_alone_opens_with_sb3s_class(tmp_path):
     np.testing.assert_array_equal(actions_of(ActorCriticPolicy.load(tmp_path / "policy")), actions_of(agent))
 
 
-def test_parameters_keep_sb3s_contract():
+def test_get_and_set_parameters_behave_as_in_sb3():
     agent = trained()
-    other = trained(target_kl=0.5)
+    recipient = trained(target_kl=0.5)
     parameters = agent.get_parameters()
     weights = {name: tensor.clone() for name, tensor in parameters["policy"].items()}
     assert parameters.keys() == {"policy", "policy.optimizer"}
     with pytest.raises(ValueError, match="do not match"):
-        other.set_parameters({"policy": weights})
+        recipient.set_parameters({"policy": weights})
     with pytest.raises(RuntimeError, match="Missing"):
-        other.set_parameters({**parameters, "policy": dict(list(weights.items())[:-1])})
-    other.set_parameters({"policy": weights}, exact_match=False)
-    other.set_parameters({"policy": {"log_std": torch.zeros(2)}}, exact_match=False)
-    np.testing.assert_array_equal(actions_of(other), actions_of(agent))
-    assert not other.policy.log_std.any()
+        recipient.set_parameters({**parameters, "policy": dict(list(weights.items())[:-1])})
+    recipient.set_parameters({"policy": weights}, exact_match=False)
+    recipient.set_parameters({"policy": {"log_std": torch.zeros(2)}}, exact_match=False)
+    np.testing.assert_array_equal(actions_of(recipient), actions_of(agent))
+    assert not recipient.policy.log_std.any()
 
 
-@pytest.mark.parametrize("kind", [PPO, A2C])
-def test_sb3s_own_models_act_the_same_and_go_on(kind, tmp_path):
-    peer = kind("MlpPolicy", toy_envs.Point(0, 100), n_steps=64, seed=0).learn(64)
-    peer.policy.action_net.bias.data += 40
-    peer.save(tmp_path / "peer")
+@pytest.mark.parametrize("algorithm", [PPO, A2C])
+def test_ppo_and_a2c_models_act_the_same_and_training_continues(algorithm, tmp_path):
+    sb3_model = algorithm("MlpPolicy", toy_envs.Point(0, 100), n_steps=64, seed=0).learn(64)
+    sb3_model.policy.action_net.bias.data += 40
+    sb3_model.save(tmp_path / "peer")
     loaded = TRPO.load(tmp_path / "peer", toy_envs.Point(0, 100))
-    filled = TRPO("MlpPolicy", toy_envs.Point(0, 100), gradient="score", n_steps=64)
-    filled.policy.load_state_dict(peer.policy.state_dict())
-    for agent in (loaded, filled):
-        np.testing.assert_array_equal(actions_of(agent), actions_of(peer))
-        assert 0 < np.abs(actions_of(agent.learn(64)) - actions_of(peer)).max() < 3
-    assert filled.policy.log_std.max() < 0.2  # not steered up to the noise that a new policy has
+    recipient = TRPO("MlpPolicy", toy_envs.Point(0, 100), gradient="score", n_steps=64)
+    recipient.policy.load_state_dict(sb3_model.policy.state_dict())
+    for agent in (loaded, recipient):
+        np.testing.assert_array_equal(actions_of(agent), actions_of(sb3_model))
+        assert 0 < np.abs(actions_of(agent.learn(64)) - actions_of(sb3_model)).max() < 3
+    assert recipient.policy.log_std.max() < 0.2  # the schedule did not raise the noise to that of a new policy
     DQN("MlpPolicy", toy_envs.Echo("discrete"), buffer_size=1).save(tmp_path / "dqn")
     with pytest.raises(ValueError, match="on-policy"):
         TRPO.load(tmp_path / "dqn")
 
 
-def test_a_run_opens_as_an_agent_that_trains_on(curvrl, tmp_path):
+def test_a_run_folder_loads_as_an_agent_that_continues_training(curvrl, tmp_path):
     flags = "--gradient score --n-envs 2 --n-steps 16 --steps 64 --workers 1"
     curvrl(f"train --env toy_envs:Point --env-options low=0 {flags} --out run")
     for env in (None, toy_envs.Point(0)):
@@ -191,28 +193,27 @@ def test_cloned_weights_survive_the_first_rollout(tmp_path):
     agent.policy.action_net.weight.data.normal_(0, 0.1)
     before = actions_of(agent)
     agent.save(tmp_path / "model")
-    for own in (agent, TRPO.load(tmp_path / "model", toy_envs.Point())):
-        np.testing.assert_allclose(actions_of(own.learn(32)), before, atol=1e-4)
+    for model in (agent, TRPO.load(tmp_path / "model", toy_envs.Point())):
+        np.testing.assert_allclose(actions_of(model.learn(32)), before, atol=1e-4)
     TRPO("MlpPolicy", toy_envs.Point(), n_steps=16).save(tmp_path / "untrained")
-    assert TRPO.load(tmp_path / "untrained", toy_envs.Point()).learn(
-        16
-    ).trainer.policy.normaliser.count == pytest.approx(16, 1e-3)
+    loaded = TRPO.load(tmp_path / "untrained", toy_envs.Point()).learn(16)
+    assert loaded.trainer.policy.normaliser.count == pytest.approx(16, 1e-3)
 
 
 def test_a_critic_keeps_the_activation_that_it_was_trained_with(tmp_path):
     agent = trained(critic_activation="relu")
-    peer = PPO("MlpPolicy", toy_envs.Echo())
+    ppo = PPO("MlpPolicy", toy_envs.Echo())
     agent.policy.save(tmp_path / "policy")
-    peer.save(tmp_path / "ppo")
-    alone = ActorCriticPolicy.load(tmp_path / "policy")
+    ppo.save(tmp_path / "ppo")
+    loaded_policy = ActorCriticPolicy.load(tmp_path / "policy")
     probe = torch.tensor(PROBE)
-    assert torch.equal(alone.predict_values(probe), agent.policy.predict_values(probe))
+    assert torch.equal(loaded_policy.predict_values(probe), agent.policy.predict_values(probe))
     agent.set_parameters(tmp_path / "ppo")
     agent.save(tmp_path / "model")
-    torch.testing.assert_close(*(own.policy.predict_values(probe) for own in (peer, TRPO.load(tmp_path / "model"))))
+    torch.testing.assert_close(*(model.policy.predict_values(probe) for model in (ppo, TRPO.load(tmp_path / "model"))))
 
 
-def test_what_load_is_given_wins_or_is_refused(curvrl, tmp_path):
+def test_arguments_of_load_override_the_file_or_are_refused(curvrl, tmp_path):
     agent = TRPO(
         "MlpPolicy",
         make_vec_env(toy_envs.Echo, 2, workers=1),
@@ -225,7 +226,7 @@ def test_what_load_is_given_wins_or_is_refused(curvrl, tmp_path):
     agent.save(tmp_path / "model")
     assert TRPO.load(tmp_path / "model").provider.calls == {0: (1, 2)}
     logged = TRPO.load(tmp_path / "model", toy_envs.Echo(), gamma=0.9, provider="cg").learn(8).logger.name_to_value
-    assert logged["train/gamma"] == 0.9 and logged["train/target_kl"] > 0.01  # the plan is spent
+    assert logged["train/gamma"] == 0.9 and logged["train/target_kl"] > 0.01  # planned_steps is used up
     assert TRPO.load(tmp_path / "model", "toy_envs:Echo-v0").recipe.n_envs == 2
     with pytest.raises(ValueError, match="keeps its normalize"):
         TRPO.load(tmp_path / "model", normalize=False)

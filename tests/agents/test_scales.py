@@ -1,4 +1,4 @@
-"""No unit, no start at zero and no outlier changes what is learned; and statistics travel with the policy."""
+"""Learning is robust to units, initial zeros and outliers, and the normaliser's statistics stay with the policy."""
 
 import functools
 import json
@@ -28,7 +28,7 @@ SETTINGS = {
         "learning_rate": 0.005,
     },
 }
-BOTH = pytest.mark.parametrize("gradient", SETTINGS)
+BOTH_LEARNERS = pytest.mark.parametrize("gradient", SETTINGS)
 
 
 def agent_for(gradient, **options):
@@ -36,16 +36,19 @@ def agent_for(gradient, **options):
     return TRPO("MlpPolicy", env, gradient=gradient, gamma=0.8, seed=0, **SETTINGS[gradient])
 
 
-def score(agent, seen=1.0, **_):
-    return evaluate_policy(agent, make_vec_env(Points, 32, workers=1, env_kwargs={"seen": seen}), 32)[0]
+def mean_return(agent, **options):
+    """Returns the mean return on `Points`, with the observation scale of `options` and unscaled rewards."""
+    env = make_vec_env(Points, 32, workers=1, env_kwargs={"seen": options.get("seen", 1.0)})
+    return evaluate_policy(agent, env, 32)[0]
 
 
 @functools.cache
-def usual(gradient):
+def baseline(gradient):
+    """Returns an agent that was trained on the unmodified `Points`."""
     return agent_for(gradient).learn(5000)
 
 
-@BOTH
+@BOTH_LEARNERS
 @pytest.mark.parametrize(
     "options",
     [
@@ -57,72 +60,78 @@ def usual(gradient):
     ],
     ids=str,
 )
-def test_it_learns_the_same(gradient, options):
+def test_units_initial_zeros_and_outliers_do_not_change_the_return(gradient, options):
     agent = agent_for(gradient, **options).learn(5000 + options.get("quiet_until", 0))
-    assert score(agent, **options) == pytest.approx(score(usual(gradient)), abs=0.5)
-    assert score(usual(gradient)) > 6.8  # standing still gives 2
+    assert mean_return(agent, **options) == pytest.approx(mean_return(baseline(gradient)), abs=0.5)
+    assert mean_return(baseline(gradient)) > 6.8  # standing still gives 2
 
 
-@BOTH
+@BOTH_LEARNERS
 @pytest.mark.parametrize("options", [{"paid": 1e3, "seen": 1e-3}, {"paid": 1e-3, "seen": 1e3}], ids=str)
 def test_weights_from_other_scales_do_as_well_as_fresh_ones(gradient, options):
     fresh = agent_for(gradient, **options)
     tuned = agent_for(gradient, **options)
-    transfer_weights(usual(gradient), tuned, needs_all=False)
-    assert score(tuned.learn(2000), **options) > max(score(fresh.learn(2000), **options) - 0.1, 6.5)
+    transfer_weights(baseline(gradient), tuned, needs_all=False)
+    assert mean_return(tuned.learn(2000), **options) > max(mean_return(fresh.learn(2000), **options) - 0.1, 6.5)
 
 
-def test_weights_keep_their_place_within_other_bounds():
-    other = TRPO("MlpPolicy", Point(10, 30), gradient="score")
-    transfer_weights(earlier := usual("score"), other, needs_all=False)
-    ours, theirs = (own.predict(np.float32([0.2, -0.1]), deterministic=True)[0] for own in (other, earlier))
-    np.testing.assert_allclose(ours, 20 + 10 * theirs, atol=1e-4)
+def test_transferred_weights_give_actions_rescaled_to_the_new_bounds():
+    target = TRPO("MlpPolicy", Point(10, 30), gradient="score")
+    source = baseline("score")
+    transfer_weights(source, target, needs_all=False)
+    target_action, source_action = (
+        model.predict(np.float32([0.2, -0.1]), deterministic=True)[0] for model in (target, source)
+    )
+    np.testing.assert_allclose(target_action, 20 + 10 * source_action, atol=1e-4)
 
 
-def test_a_rare_flag_stands_five_deviations_high_and_other_numbers_keep_their_variance():
+def test_a_rare_flag_is_normalised_to_five_and_other_features_keep_their_variance():
     rare = np.arange(10_000) % 500 == 0
     rows = np.column_stack([rare, -30.0 * rare, rare * np.linspace(1, 2, len(rare)), np.arange(len(rare)) % 2])
-    (moments := Moments(4)).add(rows)
+    moments = Moments(4)
+    moments.add(rows)
     assert np.abs(rows[0] - moments.mean)[:2] / np.sqrt(moments.var[:2]) == pytest.approx([5, 5])
     assert moments.var[2:] == pytest.approx(rows.var(0)[2:])
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_moments_are_numpys_but_for_an_outlier(seed):
-    random = np.random.default_rng(seed)
+def test_moments_match_numpys_and_ignore_an_outlier(seed):
+    rng = np.random.default_rng(seed)
     moments = Moments(3)
-    rows = random.normal([0, 1e6, 1e-9], [1e-6, 1, 1e-12], (4000, 3))
-    wild = rows.copy()
-    wild[random.integers(4000), 0] = 1e4
-    for part in np.split(wild, np.sort(random.integers(3000, size=9))):
+    rows = rng.normal([0, 1e6, 1e-9], [1e-6, 1, 1e-12], (4000, 3))
+    with_outlier = rows.copy()
+    with_outlier[rng.integers(4000), 0] = 1e4
+    for part in np.split(with_outlier, np.sort(rng.integers(3000, size=9))):
         moments.add(part)
     np.testing.assert_allclose(moments.var, rows.var(0), rtol=0.05)
     np.testing.assert_allclose((moments.mean - rows.mean(0)) / rows.std(0), 0, atol=0.02)
 
 
-def test_a_rare_flag_and_values_that_grow_for_good_are_believed():
+def test_a_rare_flag_and_a_lasting_change_of_scale_are_not_treated_as_outliers():
     moments = Moments(2)
     rows = np.random.default_rng(0).normal(size=(4000, 2))
-    rows[:, 0], rows[2500:, 1] = np.arange(4000) == 777, 1000 * rows[2500:, 1]
+    rows[:, 0] = np.arange(4000) == 777
+    rows[2500:, 1] *= 1000
     for part in np.split(rows, 20):
         moments.add(part)
     np.testing.assert_allclose(moments.var, [(1 / 5) ** 2, rows[:, 1].var()], rtol=1e-3)
 
 
-def test_a_sensor_that_never_moved_in_training_moves_no_action():
+def test_a_feature_that_was_constant_in_training_does_not_affect_the_action():
     space = gym.spaces.Box(-np.inf, np.inf, (3,))
-    env = gym.wrappers.TransformObservation(Point(), lambda own: np.float32([*own, 9.81]), space)
+    env = gym.wrappers.TransformObservation(Point(), lambda obs: np.float32([*obs, 9.81]), space)
     agent = TRPO("MlpPolicy", env, gradient="score", n_steps=64).learn(128)
     np.testing.assert_array_equal(*agent.predict(np.float32([[1, 1, 9.81], [1, 1, 9.83]]), deterministic=True)[0])
 
 
 def shifted():
-    return gym.wrappers.TransformObservation(Point(), lambda own: 100 * own + 50, gym.spaces.Box(-999, 999, (2,)))
+    return gym.wrappers.TransformObservation(Point(), lambda obs: 100 * obs + 50, gym.spaces.Box(-999, 999, (2,)))
 
 
 def as_cleanrl():
+    """Returns `shifted()` in the normalising wrappers that CleanRL uses."""
     env = gym.wrappers.NormalizeObservation(shifted())
-    env = gym.wrappers.TransformObservation(env, lambda own: np.clip(own, -10, 10), env.observation_space)
+    env = gym.wrappers.TransformObservation(env, lambda obs: np.clip(obs, -10, 10), env.observation_space)
     return gym.wrappers.NormalizeReward(env)
 
 
@@ -144,16 +153,16 @@ def test_a_run_under_gymnasiums_normalisers_scores_the_same_without_them(curvrl,
     monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
     flags = "--gradient score --n-envs 4 --n-steps 32 --steps 2000 --workers 1 --eval-episodes 0"
     curvrl(f"train --env mine:as_cleanrl {flags} --out run")
-    wrapped = json.loads(curvrl("evaluate run --json"))["mean_return"]
-    bare = TRPO.load(tmp_path / "run")
-    assert wrapped > 5 and evaluate_policy(bare, make_vec_env(shifted, 10, 2**32, workers=1), 10)[0] == pytest.approx(
-        wrapped, abs=1e-4
-    )
+    wrapped_return = json.loads(curvrl("evaluate run --json"))["mean_return"]
+    agent = TRPO.load(tmp_path / "run")
+    assert wrapped_return > 5
+    bare_return = evaluate_policy(agent, make_vec_env(shifted, 10, 2**32, workers=1), 10)[0]
+    assert bare_return == pytest.approx(wrapped_return, abs=1e-4)
 
 
 def test_a_vec_monitor_around_a_vec_normalize_logs_raw_returns():
     env = VecMonitor(VecNormalize(DummyVecEnv([lambda: gym.wrappers.TransformReward(Point(), lambda _: 7)])))
-    assert {own["r"] for own in TRPO("MlpPolicy", env, n_steps=16).learn(32).ep_info_buffer} == {56}
+    assert {episode["r"] for episode in TRPO("MlpPolicy", env, n_steps=16).learn(32).ep_info_buffer} == {56}
 
 
 def test_a_vec_normalizes_statistics_apply_in_a_new_one_and_without_one(tmp_path):
@@ -162,15 +171,15 @@ def test_a_vec_normalizes_statistics_apply_in_a_new_one_and_without_one(tmp_path
     agent = TRPO("MlpPolicy", env, gradient="score", n_steps=64).learn(128)
     agent.save(tmp_path / "model")
     expected = agent.predict(env.normalize_obs(raw), deterministic=True)[0]
-    new = VecNormalize(make_vec_env(shifted))
+    new_env = VecNormalize(make_vec_env(shifted))
     np.testing.assert_array_equal(
-        TRPO.load(tmp_path / "model", new).predict(new.normalize_obs(raw), deterministic=True)[0], expected
+        TRPO.load(tmp_path / "model", new_env).predict(new_env.normalize_obs(raw), deterministic=True)[0], expected
     )
     np.testing.assert_allclose(
         TRPO.load(tmp_path / "model", shifted()).predict(raw, deterministic=True)[0], expected, atol=1e-6
     )
-    for read, seen in ((TRPO.load, env.normalize_obs(raw)), (load_policy, raw)):
-        np.testing.assert_allclose(read(tmp_path / "model").predict(seen, deterministic=True)[0], expected, atol=1e-6)
+    for read, obs in ((TRPO.load, env.normalize_obs(raw)), (load_policy, raw)):
+        np.testing.assert_allclose(read(tmp_path / "model").predict(obs, deterministic=True)[0], expected, atol=1e-6)
 
 
 def test_a_vec_normalize_beneath_a_frame_stack_is_exported(tmp_path):
@@ -178,14 +187,13 @@ def test_a_vec_normalize_beneath_a_frame_stack_is_exported(tmp_path):
     agent = TRPO("MlpPolicy", env, gradient="score", n_steps=64).learn(64)
     agent.export(tmp_path / "policy.onnx")
     inner.training = False
-    seen = env.reset()
-    found = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(
-        None, {"observation": np.float32([[0, 0, *inner.get_original_obs()[0]]])}
-    )
-    np.testing.assert_allclose(found[0], agent.predict(seen, deterministic=True)[0], atol=1e-6)
+    obs = env.reset()
+    raw_stack = np.float32([[0, 0, *inner.get_original_obs()[0]]])
+    outputs = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, {"observation": raw_stack})
+    np.testing.assert_allclose(outputs[0], agent.predict(obs, deterministic=True)[0], atol=1e-6)
 
 
-def test_choices_of_another_integer_type_are_saved_and_go_on(tmp_path):
+def test_int32_discrete_spaces_are_saved_and_training_continues(tmp_path):
     def make():
         return Anything(*[gym.spaces.Discrete(3, dtype=np.int32)] * 2)
 

@@ -1,4 +1,4 @@
-"""Nested observations, mixed actions, a memory, and a critic that sees more."""
+"""Nested observations, mixed actions, recurrent policies, and observations that only the critic sees."""
 
 import gymnasium as gym
 import numpy as np
@@ -26,30 +26,35 @@ SMALL = {"actor_layers": (3,), "critic_layers": (3,), "n_steps": 12, "n_critic_u
 
 
 def kl_of_mixed(outputs):
-    def parts(last, log_std):
+    """Returns the mean KL from a detached copy of the distribution over `MIXED`. Its Hessian is the Fisher matrix."""
+
+    def distributions(head_outputs, log_std):
         return (
-            Normal(last[:, :2], log_std.exp()),
-            Categorical(logits=last[:, 2:5, None].mT),
-            Bernoulli(logits=last[:, 5:]),
+            Normal(head_outputs[:, :2], log_std.exp()),
+            Categorical(logits=head_outputs[:, 2:5, None].mT),
+            Bernoulli(logits=head_outputs[:, 5:]),
         )
 
-    pairs = zip(parts(*(own.detach() for own in outputs)), parts(*outputs), strict=True)
+    pairs = zip(distributions(*(output.detach() for output in outputs)), distributions(*outputs), strict=True)
     return sum(kl_divergence(old, new).sum(1) for old, new in pairs).mean()
 
 
 def by_torchs_gru(network, buffer):
-    """The actor's outputs, world by world, with the state cleared where an episode starts."""
+    """Returns the actor's outputs by torch's `GRUCell`, with the hidden state cleared where an episode starts.
+
+    The shape is (steps * envs, outputs).
+    """
     body = network.mlp_extractor
-    found = []
+    outputs = []
     cell = torch.nn.GRUCell(2, body.size)
     weights = {"weight_ih": body.of_features.weight, "bias_ih": body.of_features.bias}
     weights |= {"weight_hh": body.of_state.weight, "bias_hh": body.of_state.bias}
     state = torch.zeros(buffer.n_envs, body.size)
-    for seen, starts in zip(torch.tensor(buffer.observations), torch.tensor(buffer.episode_starts), strict=True):
-        seen = network.extract_features(seen)
-        state = torch.func.functional_call(cell, weights, (seen, state * (1 - starts[:, None])))
-        found.append(network.action_net(body.policy_net(torch.cat([seen, state], 1))))
-    return torch.cat(found)
+    for obs, starts in zip(torch.tensor(buffer.observations), torch.tensor(buffer.episode_starts), strict=True):
+        features = network.extract_features(obs)
+        state = torch.func.functional_call(cell, weights, (features, state * (1 - starts[:, None])))
+        outputs.append(network.action_net(body.policy_net(torch.cat([features, state], 1))))
+    return torch.cat(outputs)
 
 
 @pytest.mark.parametrize("memory", [0, 3])
@@ -65,61 +70,64 @@ def test_the_fisher_matrix_is_the_dense_hessian_of_the_kl(memory):
     trainer = agent.trainer
     torch.nn.init.normal_(network.action_net.weight)
     buffer = collect(agent)
-    actor = linearise(
-        trainer.policy,
-        actor_batch(trainer.policy, trainer.buffer, Runs.of(trainer.buffer, trainer.buffer.recent[-1]))[0],
-    )
+    runs = Runs.of(trainer.buffer, trainer.buffer.recent[-1])
+    actor = linearise(trainer.policy, actor_batch(trainer.policy, trainer.buffer, runs)[0])
     if memory:
-        last = by_torchs_gru(network, buffer)
+        head_outputs = by_torchs_gru(network, buffer)
     else:
         features = network.extract_features(torch.tensor(buffer.observations).flatten(0, 1))
-        last = network.action_net(network.mlp_extractor.forward_actor(features))
+        head_outputs = network.action_net(network.mlp_extractor.forward_actor(features))
     parameters = actor.layout.parameters
-    slope = torch.autograd.grad(kl_of_mixed((last, network.log_std)), parameters, create_graph=True)
-    slope = torch.cat([part.flatten() for part in slope])
-    rows = (torch.autograd.grad(own, parameters, retain_graph=True, materialize_grads=True) for own in slope)
-    dense = torch.stack([actor.layout.join(own) for own in rows])
-    vector = torch.randn(len(slope))
-    assert_close(actor.fisher_of(None)(vector), dense @ vector, atol=1e-4, rtol=1e-4)
+    kl_gradient = torch.autograd.grad(kl_of_mixed((head_outputs, network.log_std)), parameters, create_graph=True)
+    kl_gradient = torch.cat([part.flatten() for part in kl_gradient])
+    rows = (torch.autograd.grad(entry, parameters, retain_graph=True, materialize_grads=True) for entry in kl_gradient)
+    hessian = torch.stack([actor.layout.join(row) for row in rows])
+    vector = torch.randn(len(kl_gradient))
+    assert_close(actor.fisher_of(None)(vector), hessian @ vector, atol=1e-4, rtol=1e-4)
 
 
-def random_space(random, depth=2):
-    if depth and random.random() < 0.8:
-        parts = [random_space(random, depth - 1) for _ in range(random.integers(1, 4))]
-        return spaces.Tuple(parts) if random.random() < 0.5 else spaces.Dict(list(zip("zya", parts, strict=False)))
-    shape = tuple(random.integers(1, 3, random.integers(3)).tolist())
-    start = int(random.integers(-3, 3))
+def random_space(rng, depth=2):
+    if depth and rng.random() < 0.8:
+        parts = [random_space(rng, depth - 1) for _ in range(rng.integers(1, 4))]
+        return spaces.Tuple(parts) if rng.random() < 0.5 else spaces.Dict(list(zip("zya", parts, strict=False)))
+    shape = tuple(rng.integers(1, 3, rng.integers(3)).tolist())
+    start = int(rng.integers(-3, 3))
     return [
         spaces.Box(start, start + 0.7, shape),
         spaces.Box(start, start + 5, shape, np.int32),
-        spaces.Discrete(int(random.integers(1, 4)), start=start),
+        spaces.Discrete(int(rng.integers(1, 4)), start=start),
         spaces.MultiDiscrete(np.full(shape or 1, 3), start=np.full(shape or 1, start)),
         spaces.MultiBinary(shape or 2),
-    ][random.integers(5)]
+    ][rng.integers(5)]
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_spaces_train_and_export_with_legal_actions(seed, tmp_path):
-    random = np.random.default_rng(seed)
-    env = Anything(random_space(random), actions := random_space(random))  # it checks each action
-    agent = TRPO(
-        "MlpPolicy", env, gradient="score", provider=NAMES[seed % len(NAMES)], memory=2 * (seed % 3 == 0), **SMALL
-    ).learn(24)
-    seen = env.observation_space.sample()
-    assert actions.contains(agent.predict(seen)[0])
+    rng = np.random.default_rng(seed)
+    env = Anything(random_space(rng), action_space := random_space(rng))  # it checks each action
+    provider = NAMES[seed % len(NAMES)]
+    hidden_size = 2 if seed % 3 == 0 else 0
+    agent = TRPO("MlpPolicy", env, gradient="score", provider=provider, memory=hidden_size, **SMALL).learn(24)
+    obs = env.observation_space.sample()
+    assert action_space.contains(agent.predict(obs)[0])
     if seed < 4:  # exporting is slow
         agent.export(tmp_path / "policy.onnx")
         session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
-        inputs = [np.asarray(leaf(seen, path), part.dtype)[None] for path, part in leaves(env.observation_space)]
-        inputs += [np.zeros((1, 2), np.float32)] * bool(agent.memory)
-        found = session.run(None, {own.name: value for own, value in zip(session.get_inputs(), inputs, strict=True)})
-        action = nested(actions, (own[0] for own in found))
-        wanted = agent.predict(seen, deterministic=True)[0]
-        np.testing.assert_allclose(spaces.flatten(actions, action), spaces.flatten(actions, wanted), atol=1e-5)
+        inputs = [np.asarray(leaf(obs, path), part.dtype)[None] for path, part in leaves(env.observation_space)]
+        if agent.memory:
+            inputs.append(np.zeros((1, 2), np.float32))
+        outputs = session.run(
+            None, {node.name: value for node, value in zip(session.get_inputs(), inputs, strict=True)}
+        )
+        action = nested(action_space, (output[0] for output in outputs))
+        expected = agent.predict(obs, deterministic=True)[0]
+        np.testing.assert_allclose(
+            spaces.flatten(action_space, action), spaces.flatten(action_space, expected), atol=1e-5
+        )
 
 
 @pytest.mark.parametrize("gradient", ["score", "pathwise"])
-def test_a_nested_observation_gives_its_flat_twins_weights(gradient):
+def test_a_nested_observation_trains_the_same_weights_as_its_flattened_form(gradient):
     def weights(wrap):
         env = make_vec_env(lambda: wrap(Anything(NESTED, VECTOR)), 8, 0, workers=1)
         agent = TRPO("MlpPolicy", env, gradient=gradient, **SMALL | {"n_steps": 64}).learn(1536)
@@ -135,28 +143,28 @@ def test_text_and_graphs_are_refused_by_their_key(part):
         TRPO("MlpPolicy", Anything(spaces.Dict({"outer": spaces.Dict({"mission": part})}), VECTOR))
 
 
-def test_a_choice_and_a_quantity_reach_the_optimum():
+def test_mixed_discrete_and_continuous_actions_reach_the_optimum():
     env = make_vec_env(Order, 8, 0, workers=1)
     agent = TRPO("MlpPolicy", env, n_steps=32, seed=0).learn(12_000)
     assert evaluate_policy(agent, env, 200)[0] > 0.95
 
 
-def test_a_memory_recalls_a_cue_in_python_and_in_onnx(tmp_path):
+def test_a_recurrent_policy_recalls_a_cue_in_python_and_in_onnx(tmp_path):
     env = make_vec_env(Recall, 16, 0, workers=1)
     agent = TRPO("MlpLstmPolicy", env, n_steps=16, memory=8, actor_layers=(8,), seed=0).learn(5000)
     assert evaluate_policy(agent, env, 64)[0] == 1
     agent.export(tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     state = np.zeros((16, 8), np.float32)
-    seen = env.reset()
+    obs = env.reset()
     for _ in range(4):
-        actions, state = session.run(None, {"observation": seen, "state": state})
-        seen, rewards, dones, _ = env.step(actions)
+        actions, state = session.run(None, {"observation": obs, "state": state})
+        obs, rewards, dones, _ = env.step(actions)
     assert dones.all() and rewards.all()
 
 
 @pytest.mark.parametrize("gradient", ["score", "pathwise"])
-def test_keys_for_the_critic_change_values_but_no_action(gradient):
+def test_critic_only_keys_change_values_but_no_action(gradient):
     env = make_vec_env(lambda: Anything(spaces.Dict({"seen": VECTOR, "truth": VECTOR}), VECTOR), 8, workers=1)
     agent = TRPO("MlpPolicy", env, gradient=gradient, critic_only=["truth"], **SMALL | {"n_steps": 128}).learn(2048)
     batch = {"seen": np.full((2, 2), 0.5, np.float32), "truth": np.float32([[-1, 1], [1, 0]])}
@@ -173,5 +181,5 @@ def test_an_exported_file_does_not_describe_what_only_the_critic_sees(tmp_path):
     space = spaces.Tuple([spaces.Dict({"seen": VECTOR, "truth": VECTOR}), VECTOR, VECTOR])
     TRPO("MlpPolicy", Anything(space, VECTOR), critic_only=["0/truth", "1"]).export(tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
-    assert [own.name for own in session.get_inputs()] == ["0/seen", "2"]
+    assert [node.name for node in session.get_inputs()] == ["0/seen", "2"]
     assert "truth" not in session.get_modelmeta().custom_metadata_map["observation_space"]

@@ -23,9 +23,10 @@ from curvrl.errors import TrainingError
 
 
 def collected(algorithm=TRPO, actions="box", observations="vector", callback=None, **settings):
-    """An agent with a full rollout buffer."""
+    """Returns an agent with a full rollout buffer."""
     env = make_vec_env("Echo-v0", 4, 0, workers=1, env_kwargs={"actions": actions, "observations": observations})
-    settings |= {} if algorithm is sb3_contrib.TRPO else {"preset": "plain"}
+    if algorithm is not sb3_contrib.TRPO:
+        settings["preset"] = "plain"
     agent = algorithm("MultiInputPolicy" if observations == "dict" else "MlpPolicy", env, n_steps=32, **settings)
     collect(agent, callback, 128)
     return agent
@@ -37,10 +38,12 @@ def distributions(policy, observations):
 
 
 def joint_kl(old, new):
+    """Returns the KL summed over the action's dimensions and averaged over the observations."""
     return sum(kl_divergence(p, q).reshape(len(p.mean), -1).sum(1).mean() for p, q in zip(old, new, strict=True))
 
 
 def measured_kl(agent):
+    """Runs one update and returns the joint KL between the policies before and after it."""
     observations = next(agent.rollout_buffer.get(None)).observations
     with torch.no_grad():
         old = distributions(agent.policy, observations)
@@ -50,6 +53,8 @@ def measured_kl(agent):
 
 
 class Features(BaseFeaturesExtractor):
+    """An extractor that actor and critic share. Its name for its layers must not make them count as the critic's."""
+
     def __init__(self, observation_space, layer=nn.Identity):
         super().__init__(observation_space, 6)
         self.value_in_name_only = nn.Sequential(nn.Linear(2, 6), layer(), nn.Tanh())
@@ -65,45 +70,45 @@ def test_the_fisher_matrix_is_the_hessian_of_the_joint_kl(actions, activation):
     agent = collected(actions=actions, policy_kwargs=settings)
     policy = agent.policy
     observations = torch.randn(9, 2)
-    done = linearised(agent.trainer.policy, observations)
+    actor = linearised(agent.trainer.policy, observations)
     assert (agent.trainer.policy.compiled_layout is None) == (activation is nn.ELU)
     with torch.no_grad():
         old = distributions(policy, observations)
-    parameters = done.layout.parameters
+    parameters = actor.layout.parameters
     kl = joint_kl(old, distributions(policy, observations))
-    slope = torch.cat([part.flatten() for part in torch.autograd.grad(kl, parameters, create_graph=True)])
-    vector = torch.randn_like(slope)
-    expected = torch.cat([part.flatten() for part in torch.autograd.grad(slope @ vector, parameters)])
-    assert_close(done.fisher(vector), expected)
-    parts = done.fisher.minibatches(3)
+    kl_gradient = torch.cat([part.flatten() for part in torch.autograd.grad(kl, parameters, create_graph=True)])
+    vector = torch.randn_like(kl_gradient)
+    expected = torch.cat([part.flatten() for part in torch.autograd.grad(kl_gradient @ vector, parameters)])
+    assert_close(actor.fisher(vector), expected)
+    parts = actor.fisher.minibatches(3)
     assert len(parts) == 3
     assert_close(sum(part(vector) for part in parts) / 3, expected)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the peer averages the losses of no critic update
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # sb3-contrib averages an empty list of critic losses
 @pytest.mark.parametrize("actions, dimensions", [("box", 2), ("discrete", 1), ("multi-binary", 3)])
 def test_trpo_with_cg_takes_the_step_of_sb3_contrib(actions, dimensions):
     shared = {"actions": actions, "cg_max_steps": 5, "n_critic_updates": 0, "seed": 0}
-    peer = collected(sb3_contrib.TRPO, target_kl=0.01, cg_damping=0.1, **shared)
+    sb3_agent = collected(sb3_contrib.TRPO, target_kl=0.01, cg_damping=0.1, **shared)
     joint = {"target_kl": 0.01 * dimensions, "cg_damping": 0.1 * dimensions, "policy_kwargs": {"log_std_init": 0}}
-    ours = collected(provider="cg", **joint, **shared)
-    vars(peer.rollout_buffer).update(copy.deepcopy(vars(ours.rollout_buffer)))
-    before = dense.flat_parameters(peer.policy)
-    peer.train()
-    ours.train()
-    theirs, own = (dense.flat_parameters(agent.policy) - before for agent in (peer, ours))
-    assert (own - theirs).norm() < 0.02 * theirs.norm()
+    our_agent = collected(provider="cg", **joint, **shared)
+    vars(sb3_agent.rollout_buffer).update(copy.deepcopy(vars(our_agent.rollout_buffer)))
+    before = dense.flat_parameters(sb3_agent.policy)
+    sb3_agent.train()
+    our_agent.train()
+    sb3_step, our_step = (dense.flat_parameters(agent.policy) - before for agent in (sb3_agent, our_agent))
+    assert (our_step - sb3_step).norm() < 0.02 * sb3_step.norm()
 
 
 @pytest.mark.parametrize("dimensions", [1, 6, 17])
-@pytest.mark.parametrize("algorithm, most", [(TRPO, 1.0), (NPG, 1.15)])
-def test_target_kl_bounds_the_joint_kl(algorithm, most, dimensions):
+@pytest.mark.parametrize("algorithm, max_ratio", [(TRPO, 1.0), (NPG, 1.15)])
+def test_target_kl_bounds_the_joint_kl(algorithm, max_ratio, dimensions):
     space = spaces.Box(-1, 1, (dimensions,))
     agent = collected(algorithm, space, target_kl=0.01, provider="cg", cg_damping=1e-3, seed=0)
-    assert 0.005 < measured_kl(agent) <= 0.01 * most
+    assert 0.005 < measured_kl(agent) <= 0.01 * max_ratio
 
 
-def test_annealing_lowers_the_bound_in_a_line():
+def test_annealing_lowers_the_kl_bound_linearly():
     agent = collected(target_kl=0.02, anneal=True, planned_steps=256, provider="cg", cg_damping=1e-3, seed=0)
     for bound in (0.0105, 0.001):
         assert 0.6 * bound < measured_kl(agent) <= bound
@@ -147,7 +152,7 @@ def test_only_means_outside_the_bounds_are_penalised():
 
 @pytest.mark.filterwarnings("ignore:.*are clipped")
 @pytest.mark.parametrize("ratio", [0.25, 3])
-def test_the_noise_is_steered_to_its_share_where_the_rewards_do_not_care(ratio):
+def test_the_noise_reaches_final_std_ratio_if_it_does_not_affect_the_reward(ratio):
     env = make_vec_env("Clock-v0", 4, 0, workers=1)
     agent = TRPO(
         "MlpPolicy", env, gradient="score", n_steps=32, final_std_ratio=ratio, target_kl=0.1, n_critic_updates=1, seed=0
@@ -204,16 +209,18 @@ def test_the_critic_leaves_a_shared_extractor_and_frozen_layers_alone():
     agent = collected(policy_kwargs={"features_extractor_class": Features}, seed=0)
     frozen = agent.policy.mlp_extractor.policy_net[0].requires_grad_(False)
     before = copy.deepcopy(agent.policy)
-    stepped = copy.deepcopy(agent)
-    stepped.n_critic_updates = 0
-    for own in (agent, stepped):
-        own.train()
-    stepped = stepped.policy
+    actor_only = copy.deepcopy(agent)
+    actor_only.n_critic_updates = 0
+    for model in (agent, actor_only):
+        model.train()
+    actor_only_policy = actor_only.policy
     probe = torch.randn(5, 2)
-    assert not torch.equal(*(dense.flat_parameters(policy.features_extractor) for policy in (before, stepped)))
+    assert not torch.equal(
+        *(dense.flat_parameters(policy.features_extractor) for policy in (before, actor_only_policy))
+    )
     assert torch.equal(frozen.weight, before.mlp_extractor.policy_net[0].weight)
-    assert torch.equal(*(distributions(policy, probe)[0].mean for policy in (stepped, agent.policy)))
-    assert not torch.equal(*(policy.predict_values(probe) for policy in (stepped, agent.policy)))
+    assert torch.equal(*(distributions(policy, probe)[0].mean for policy in (actor_only_policy, agent.policy)))
+    assert not torch.equal(*(policy.predict_values(probe) for policy in (actor_only_policy, agent.policy)))
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.BatchNorm1d(6)], ids=["dropout", "batch norm"])
@@ -233,7 +240,7 @@ def test_batch_norms_statistics_stay_fixed():
 
 
 @pytest.mark.filterwarnings("error")
-def test_refused_steps_are_ordinary_and_the_critic_still_learns():
+def test_rejected_line_searches_raise_no_warning_and_the_critic_still_learns():
     settings = {
         "gradient": "score",
         "line_search_max_iter": 1,
@@ -255,12 +262,12 @@ def test_refused_steps_are_ordinary_and_the_critic_still_learns():
 
 def test_logits_of_minus_infinity_train_as_very_low_ones_do():
     def trained(lowest):
-        class Ruling(ActorCriticPolicy):
+        class MasksLastAction(ActorCriticPolicy):
             def _get_action_dist_from_latent(self, latent):
                 logits = self.action_net(latent).masked_fill(torch.tensor([False, False, True]), lowest)
                 return self.action_dist.proba_distribution(logits)
 
-        agent = TRPO(Ruling, Echo("discrete"), n_steps=32, ent_coef=0.01, seed=0).learn(96)
+        agent = TRPO(MasksLastAction, Echo("discrete"), n_steps=32, ent_coef=0.01, seed=0).learn(96)
         assert agent.logger.name_to_value["train/kl_divergence_loss"] > 0
         return dense.flat_parameters(agent.policy)
 
