@@ -1,10 +1,11 @@
-"""Dense answers, built without curvrl."""
+"""Reference results from dense matrices, computed without curvrl."""
 
 import torch
 from torch.func import functional_call
 
 
 def spd_matrix(eigenvalues):
+    """A random symmetric matrix with these eigenvalues."""
     rotation = torch.linalg.qr(torch.randn(len(eigenvalues), len(eigenvalues))).Q
     return rotation @ torch.diag(torch.as_tensor(eigenvalues, dtype=rotation.dtype)) @ rotation.T
 
@@ -18,8 +19,9 @@ def flat_parameters(model):
 
 
 def call_at(model, flat, *inputs):
+    """The model's outputs at the flat parameters `flat`."""
     named = dict(model.named_parameters())
-    parts = flat.split([own.numel() for own in named.values()])
+    parts = flat.split([parameter.numel() for parameter in named.values()])
     values = {name: part.view_as(named[name]) for name, part in zip(named, parts, strict=True)}
     return functional_call(model, values, inputs)
 
@@ -28,8 +30,10 @@ def gauss_newton(model, inputs, loss_of, flat=None):
     """`Jᵀ H J`, from the whole Jacobian and the whole Hessian in the outputs."""
     flat = flat_parameters(model) if flat is None else flat
     outputs = call_at(model, flat, inputs).detach()
-    jacobian = torch.autograd.functional.jacobian(lambda at: call_at(model, at, inputs).flatten(), flat)
-    hessian = torch.autograd.functional.hessian(lambda own: loss_of(own.view_as(outputs)), outputs.flatten())
+    jacobian = torch.autograd.functional.jacobian(lambda params: call_at(model, params, inputs).flatten(), flat)
+    hessian = torch.autograd.functional.hessian(
+        lambda flat_outputs: loss_of(flat_outputs.view_as(outputs)), outputs.flatten()
+    )
     return jacobian.T @ hessian @ jacobian
 
 

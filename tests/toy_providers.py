@@ -1,14 +1,16 @@
+"""The names of the built-in providers, and small custom providers for tests."""
+
 import torch
 
 from curvrl.providers import CG, Direction, Provider
 
-#: Those that solve for the natural direction. The others normalise the gradient by its running size.
+#: The providers that solve for the natural direction. The others normalise the gradient by its running size.
 SOLVERS = ["cg", "adacurv-adam", "adacurv-amsgrad", "adacurv-adagrad", "shp", "kfac"]
 NAMES = [*SOLVERS, "ekfac", "adam"]
 
 
 class Spy(CG):
-    """Keeps what it was last asked."""
+    """A CG provider that records its last gradient and curvature."""
 
     def direction(self, gradient, curvature):
         self.gradient = gradient.clone()
@@ -35,6 +37,8 @@ class Counting(Provider):
 
 
 class Faulty(Provider):
+    """A provider that raises, returns the negated gradient ("downhill"), or fills its vector with `float(fault)`."""
+
     def __init__(self, fault="raises"):
         self.fault = fault
 

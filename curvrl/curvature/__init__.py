@@ -1,4 +1,4 @@
-"""Gauss-Newton and Fisher matrices as operators that a solver only multiplies by."""
+"""Gauss-Newton and Fisher matrices as operators: a solver needs only their matrix-vector products."""
 
 from curvrl.curvature.base import Curvature, MatrixCurvature
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from curvrl.curvature.base import OutputHessian, Tensors
-from curvrl.curvature.convolution import lean_convolutions, noting_convolutions
+from curvrl.curvature.convolution import cheap_convolution_jvp, recording_convolutions
 from curvrl.curvature.graph import graph_nodes
 from curvrl.errors import require
 
@@ -16,34 +16,43 @@ from curvrl.errors import require
 def vector_jacobian(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Sequence[Tensor], keep_graph: bool = False
 ) -> Tensors:
-    """`Jᵀ weights`, with zeros wherever an output does not depend on an input."""
-    live = [(output, weight) for output, weight in zip(outputs, weights, strict=True) if output.requires_grad]
-    if not live:
+    """The vector-Jacobian product `Jᵀ weights`, with zeros wherever an output does not depend on an input.
+
+    `weights` have the shapes of `outputs`, and the result has the shapes of `inputs`.
+    """
+    differentiable = [(output, weight) for output, weight in zip(outputs, weights, strict=True) if output.requires_grad]
+    if not differentiable:
         return tuple(torch.zeros_like(tensor) for tensor in inputs)
-    parts = torch.autograd.grad(
-        [output for output, _ in live],
+    gradients = torch.autograd.grad(
+        [output for output, _ in differentiable],
         inputs,
-        [weight for _, weight in live],
+        [weight for _, weight in differentiable],
         retain_graph=True,
         create_graph=keep_graph,
         allow_unused=True,
     )
-    return tuple(torch.zeros_like(tensor) if part is None else part for part, tensor in zip(parts, inputs, strict=True))
+    return tuple(
+        torch.zeros_like(tensor) if gradient is None else gradient
+        for gradient, tensor in zip(gradients, inputs, strict=True)
+    )
 
 
 @torch.enable_grad()
 def jacobian_vector(outputs: Tensors, inputs: Sequence[Tensor]) -> Callable[[Tensors], Tensors]:
-    """The map `v -> J v`. `Jᵀu` is linear in `u`, so its own backward pass gives `J v` with no new forward."""
-    probes = tuple(torch.zeros_like(output, requires_grad=True) for output in outputs)
-    with lean_convolutions(outputs):
-        pulled_back = vector_jacobian(outputs, inputs, probes, keep_graph=True)
-    return lambda tangents: vector_jacobian(pulled_back, probes, tangents)
+    """Return the Jacobian-vector product `v -> J v`, from the shapes of `inputs` to those of `outputs`.
+
+    `Jᵀu` is linear in `u`, so differentiating it with respect to `u` gives `J v` without another forward pass.
+    """
+    dummy_weights = tuple(torch.zeros_like(output, requires_grad=True) for output in outputs)
+    with cheap_convolution_jvp(outputs):
+        vjp = vector_jacobian(outputs, inputs, dummy_weights, keep_graph=True)
+    return lambda tangents: vector_jacobian(vjp, dummy_weights, tangents)
 
 
 def has_second_derivative(outputs: Tensors, inputs: Sequence[Tensor]) -> bool:
     """Whether `jacobian_vector` is right for this graph, judged by `uᵀ(J v) = (Jᵀu)ᵀv`.
 
-    A kernel with no second derivative may raise, but one marked `once_differentiable` just drops out.
+    A kernel with no second derivative may raise, but one marked `once_differentiable` silently contributes nothing.
     """
     generator = torch.Generator().manual_seed(0)
     u, v = (
@@ -51,27 +60,31 @@ def has_second_derivative(outputs: Tensors, inputs: Sequence[Tensor]) -> bool:
         for tensors in (outputs, inputs)
     )
     try:
-        pushed = jacobian_vector(outputs, inputs)(v)
+        jvp = jacobian_vector(outputs, inputs)(v)
     except RuntimeError:
         return False
-    types: set[torch.dtype] = set()
+    dtypes: set[torch.dtype] = set()
+
+    def record_dtypes(gradients: Sequence[Tensor | None]) -> None:
+        dtypes.update(gradient.dtype for gradient in gradients if gradient is not None)
+
     with ExitStack() as stack:
         for node in graph_nodes(outputs):
-            hook = node.register_prehook(lambda slopes: types.update(own.dtype for own in slopes if own is not None))
-            stack.enter_context(hook)
-        pulled = vector_jacobian(outputs, inputs, u)
-    forward = sum(float((a * b).sum()) for a, b in zip(u, pushed, strict=True))
-    backward = sum(float((a.to_dense() * b).sum()) for a, b in zip(pulled, v, strict=True))
-    tolerance = max([3e-3, *(8 * torch.finfo(own).eps for own in types if own.is_floating_point)])  # for autocast
-    return abs(forward - backward) <= tolerance * sum(float(part.norm()) for part in pushed)
+            stack.enter_context(node.register_prehook(record_dtypes))
+        vjp = vector_jacobian(outputs, inputs, u)
+    u_dot_jvp = sum(float((a * b).sum()) for a, b in zip(u, jvp, strict=True))
+    vjp_dot_v = sum(float((a.to_dense() * b).sum()) for a, b in zip(vjp, v, strict=True))
+    # Under autocast, part of the graph runs in lower precision than the inputs and outputs.
+    tolerance = max([3e-3, *(8 * torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)])
+    return abs(u_dot_jvp - vjp_dot_v) <= tolerance * sum(float(part.norm()) for part in jvp)
 
 
 @contextmanager
 def twice_differentiable(model: nn.Module) -> Iterator[None]:
-    """Record a graph, with attention and recurrent kernels that have a second derivative."""
+    """Enable gradients, and select attention and recurrent kernels that have a second derivative."""
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(noting_convolutions(model))
+        stack.enter_context(recording_convolutions(model))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
             stack.enter_context(torch.backends.cudnn.flags(enabled=False))
@@ -81,26 +94,27 @@ def twice_differentiable(model: nn.Module) -> Iterator[None]:
 def loss_hessian(loss: Tensor, outputs: Tensors) -> OutputHessian:
     """The Hessian of `loss` with respect to `outputs`, each taken as an independent variable."""
     with torch.enable_grad(), _graph_cut_at(outputs):
-        slopes = torch.autograd.grad(loss, outputs, create_graph=True, allow_unused=True)
+        gradients = torch.autograd.grad(loss, outputs, create_graph=True, allow_unused=True)
     require(
-        any(slope is not None for slope in slopes),
+        any(gradient is not None for gradient in gradients),
         "The loss does not depend on the outputs that the closure returns. "
-        "Return the very tensors that went into the loss, not copies or views made afterwards.",
+        "Return the same tensors that went into the loss, not copies or views made afterwards.",
     )
-    known = [
-        torch.zeros_like(output) if slope is None else slope for slope, output in zip(slopes, outputs, strict=True)
+    gradients_or_zeros = [
+        torch.zeros_like(output) if gradient is None else gradient
+        for gradient, output in zip(gradients, outputs, strict=True)
     ]
 
     def multiply(tangents: Tensors) -> Tensors:
         with _graph_cut_at(outputs):
-            return vector_jacobian(known, outputs, tangents)
+            return vector_jacobian(gradients_or_zeros, outputs, tangents)
 
     return multiply
 
 
 @contextmanager
 def _graph_cut_at(outputs: Tensors) -> Iterator[None]:
-    """Stop gradients at each output, so that one computed from another does not count twice."""
+    """Stop gradients at each output, so that an output computed from another does not count twice."""
 
     def blocker(slot: int) -> Callable[[Tensors], tuple[Tensor | None, ...]]:
         return lambda incoming: (*incoming[:slot], None, *incoming[slot + 1 :])

@@ -1,4 +1,4 @@
-"""What a provider sees of a curvature matrix."""
+"""The curvature operator that providers work with."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ OutputHessian = Callable[[Tensors], Tensors]
 
 
 class Curvature(ABC):
-    """A symmetric positive semi-definite matrix on one batch. Products are repeatable and change nothing.
+    """A symmetric positive semi-definite matrix on one batch. Products are repeatable and have no side effects.
 
     Attributes:
         params: the flat parameters at which the matrix is taken.
@@ -39,14 +39,14 @@ class Curvature(ABC):
     def minibatches(self, size: int) -> Sequence["Curvature"]:
         """Matrices of disjoint random parts that cover the batch, each of `size` samples or a few more.
 
-        Each call draws new parts. A batch that cannot be split is its own only part.
+        Each call draws new parts. If the batch cannot be split, the only part is the whole batch.
         """
         return [self]
 
     def factors(self, samples: int, generator: torch.Generator) -> Factors:
-        """An estimate by layers from about `samples` of the batch, drawn with a CPU `generator`.
+        """Estimate per-layer Kronecker factors from about `samples` of the batch, drawn with a CPU `generator`.
 
-        An operator that knows no layers gives a diagonal.
+        An operator that has no information about layers estimates only the diagonal.
         """
         roots = probes(lambda parts: (self(parts[0]),), [self.params], DIAGONAL_PROBES, generator)
         diagonal = torch.stack([root for (root,) in roots]).square().sum(0)
@@ -54,10 +54,11 @@ class Curvature(ABC):
 
 
 class SplittableCurvature(Curvature):
-    """A matrix that is a mean over samples which can be picked out."""
+    """A curvature that is a mean over samples, and can be restricted to a subset of them."""
 
     @abstractmethod
-    def _of_samples(self, indices: Tensor) -> Curvature: ...
+    def _of_samples(self, indices: Tensor) -> Curvature:
+        """The curvature of only the samples at `indices`."""
 
     @cached_property
     def _generator(self) -> torch.Generator:
@@ -70,7 +71,7 @@ class SplittableCurvature(Curvature):
         order = torch.randperm(self.n_samples, generator=self._generator).to(self.params.device)
         return [self._of_samples(indices) for indices in order.tensor_split(count)]
 
-    def _some_samples(self, count: int, generator: torch.Generator) -> Tensor:
+    def _random_indices(self, count: int, generator: torch.Generator) -> Tensor:
         return torch.randperm(self.n_samples, generator=generator)[:count].to(self.params.device)
 
 
@@ -88,7 +89,7 @@ class MatrixCurvature(Curvature):
         return MatrixCurvature(self._matrix, params, self.n_samples)
 
     def factors(self, samples: int, generator: torch.Generator) -> Factors:
-        """The whole matrix, as a layer with one input."""
+        """Represent the whole matrix exactly, as the factors of a layer with one input."""
         values, vectors = torch.linalg.eigh(self._matrix)
         root = (vectors * values.clamp_min(0).sqrt()).T
         return Factors([LayerFactors(self.blocks[0], None, root.new_ones(1, 1), root)], [])

@@ -1,7 +1,7 @@
 """A cheaper `J v` through convolutions.
 
 Torch's double backward of a convolution also computes derivatives for its input and its weight, whether
-or not they are wanted, and by slow kernels. A Gauss-Newton product never wants them.
+or not they are needed, and with slow kernels. A Gauss-Newton product never needs them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,59 +15,68 @@ from torch import Tensor, nn
 from curvrl.curvature.graph import graph_nodes
 
 _Parts = tuple[Tensor | None, ...]  # for a convolution's input, weight and bias
-_NOTE = "curvrl.convolution"
+_METADATA_KEY = "curvrl.convolution"
 
 
 @contextmanager
-def noting_convolutions(model: nn.Module) -> Iterator[None]:
-    """Meanwhile each of torch's own layers leaves its input, weight and geometry on its node of the graph."""
+def recording_convolutions(model: nn.Module) -> Iterator[None]:
+    """In this context, each standard convolution saves its input, weight and geometry on its autograd node."""
 
-    def note(layer: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+    def record(layer: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
         if inputs and output.grad_fn is not None and output.grad_fn.name() == "ConvolutionBackward0":
             geometry = layer.stride, layer.padding, layer.dilation, False, layer.output_padding, layer.groups
-            output.grad_fn.metadata[_NOTE] = *(own.detach().to(output) for own in (inputs[0], layer.weight)), geometry
+            layer_input = inputs[0].detach().to(output)
+            weight = layer.weight.detach().to(output)
+            output.grad_fn.metadata[_METADATA_KEY] = layer_input, weight, geometry
 
     with ExitStack() as stack:
         for layer in model.modules():
-            if type(layer) in (nn.Conv1d, nn.Conv2d, nn.Conv3d) and _is_padded_plainly(layer):
-                stack.enter_context(layer.register_forward_hook(note, prepend=True))
+            if type(layer) in (nn.Conv1d, nn.Conv2d, nn.Conv3d) and _has_explicit_zero_padding(layer):
+                stack.enter_context(layer.register_forward_hook(record, prepend=True))
         yield
 
 
-def _is_padded_plainly(layer: Any) -> bool:
+def _has_explicit_zero_padding(layer: Any) -> bool:
     return layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
 
 
 @contextmanager
-def lean_convolutions(outputs: Sequence[Tensor]) -> Iterator[None]:
-    """A backward pass from `outputs` records a graph that leads back to its incoming slopes alone."""
+def cheap_convolution_jvp(outputs: Sequence[Tensor]) -> Iterator[None]:
+    """In this context, a convolution's backward pass is differentiable only in its incoming gradient.
+
+    It applies to the convolutions behind `outputs` that ran under `recording_convolutions`.
+    """
     with ExitStack() as stack:
         for node in graph_nodes(outputs):
-            if _NOTE in node.metadata:
-                stack.enter_context(node.register_hook(partial(_reroute, node.metadata[_NOTE])))
+            if _METADATA_KEY in node.metadata:
+                stack.enter_context(node.register_hook(partial(_replace_double_backward, node.metadata[_METADATA_KEY])))
         yield
 
 
-class _Pullback(torch.autograd.Function):
+class _ConvolutionVJP(torch.autograd.Function):
+    """Passes a convolution's `Jᵀu` through unchanged. Its backward computes `J v` with forward convolutions."""
+
     @staticmethod
-    def forward(ctx: Any, slope: Tensor, note: Any, parts: _Parts) -> _Parts:
-        ctx.note = note
-        ctx.shape = slope.shape
+    def forward(ctx: Any, output_gradient: Tensor, recorded: Any, gradients: _Parts) -> _Parts:
+        ctx.recorded = recorded
+        ctx.shape = output_gradient.shape
         ctx.set_materialize_grads(False)
-        return tuple(None if part is None else part.detach() for part in parts)
+        return tuple(None if gradient is None else gradient.detach() for gradient in gradients)
 
     @staticmethod
-    def backward(ctx: Any, *changes: Tensor | None) -> tuple[Tensor | None, None, None]:
-        (inputs, weight, geometry), (of_input, of_weight, of_bias) = ctx.note, changes
+    def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, None, None]:
+        inputs, weight, geometry = ctx.recorded
+        input_tangent, weight_tangent, bias_tangent = tangents
         terms = []
-        if of_input is not None:
-            terms.append(torch.convolution(of_input, weight, None, *geometry))
-        if of_weight is not None:
-            terms.append(torch.convolution(inputs, of_weight, of_bias, *geometry))
-        elif of_bias is not None:
-            terms.append(of_bias.view(-1, *[1] * (len(ctx.shape) - 2)).expand(ctx.shape))
-        return sum(terms[1:], terms[0]) if terms else None, None, None
+        if input_tangent is not None:
+            terms.append(torch.convolution(input_tangent, weight, None, *geometry))
+        if weight_tangent is not None:
+            terms.append(torch.convolution(inputs, weight_tangent, bias_tangent, *geometry))
+        elif bias_tangent is not None:
+            terms.append(bias_tangent.view(-1, *[1] * (len(ctx.shape) - 2)).expand(ctx.shape))
+        output_tangent = sum(terms[1:], terms[0]) if terms else None
+        return output_tangent, None, None
 
 
-def _reroute(note: Any, parts: _Parts, slopes: _Parts) -> _Parts | None:
-    return None if slopes[0] is None else _Pullback.apply(slopes[0], note, parts)
+def _replace_double_backward(recorded: Any, gradients: _Parts, output_gradients: _Parts) -> _Parts | None:
+    return None if output_gradients[0] is None else _ConvolutionVJP.apply(output_gradients[0], recorded, gradients)

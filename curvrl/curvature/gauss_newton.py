@@ -1,4 +1,4 @@
-"""`Jᵀ H J` for any network."""
+"""The Gauss-Newton matrix `Jᵀ H J` of any network, by autograd."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -30,9 +30,9 @@ class Batch:
     """A model on fixed data.
 
     Attributes:
-        forward: runs the model as its parameters stand, repeatably and with no side effect.
+        forward: runs the model at its current parameters, repeatably and with no side effect.
         exact: whether every kernel has a second derivative. If not, `J v` is a central difference.
-        select: the batch of some of the samples, where they can be picked out.
+        select: returns the sub-batch at the given indices. None if the batch cannot be split.
     """
 
     layout: Layout
@@ -43,18 +43,18 @@ class Batch:
 
 
 class GaussNewton(SplittableCurvature):
-    """The Gauss-Newton matrix of a batch. `done` is a forward pass already made at `params`."""
+    """The Gauss-Newton matrix of a batch. `forward_pass` is an existing pass at `params`, which is then reused."""
 
-    def __init__(self, batch: Batch, params: Tensor, done: ForwardPass | None = None) -> None:
+    def __init__(self, batch: Batch, params: Tensor, forward_pass: ForwardPass | None = None) -> None:
         super().__init__(params, batch.n_samples, batch.layout.blocks)
         self._batch = batch
-        self._done = done
+        self._forward_pass = forward_pass
 
     def __call__(self, vector: Tensor) -> Tensor:
         layout = self._batch.layout
-        with self._own_parameters():
-            outputs, hessian, push = self._linearised
-            return layout.join(vector_jacobian(outputs, layout.parameters, hessian(push(vector))))
+        with self._parameters_installed():
+            outputs, hessian, jvp = self._linearised
+            return layout.join(vector_jacobian(outputs, layout.parameters, hessian(jvp(vector))))
 
     def at(self, params: Tensor) -> Curvature:
         return GaussNewton(self._batch, params)
@@ -65,13 +65,13 @@ class GaussNewton(SplittableCurvature):
     def factors(self, samples: int, generator: torch.Generator) -> Factors:
         batch = self._batch
         if batch.select is not None and samples < self.n_samples:
-            batch = batch.select(self._some_samples(samples, generator))
+            batch = batch.select(self._random_indices(samples, generator))
 
         def forward() -> tuple[Tensors, OutputHessian]:
-            done = batch.forward()
-            return done.outputs, done.hessian()
+            forward_pass = batch.forward()
+            return forward_pass.outputs, forward_pass.hessian()
 
-        with self._own_parameters():
+        with self._parameters_installed():
             probe_count = samples // batch.n_samples
             return traced_factors(batch.layout, forward, probe_count, _ROWS_PER_SAMPLE * samples, generator)
 
@@ -79,29 +79,32 @@ class GaussNewton(SplittableCurvature):
         assert self._batch.select is not None
         return GaussNewton(replace(self._batch.select(indices), exact=self._batch.exact), self.params)
 
-    def _own_parameters(self) -> AbstractContextManager[None]:
+    def _parameters_installed(self) -> AbstractContextManager[None]:
+        """A context in which the model holds `params`."""
         # A graph refers to the parameters themselves, so every backward pass needs the values in place too.
-        return self._batch.layout.substituted(self._parts) if self._done is None else nullcontext()
+        return self._batch.layout.substituted(self._split_params) if self._forward_pass is None else nullcontext()
 
     @cached_property
-    def _parts(self) -> Tensors:
+    def _split_params(self) -> Tensors:
         return self._batch.layout.split(self.params)
 
     @cached_property
     def _linearised(self) -> tuple[Tensors, OutputHessian, Callable[[Tensor], Tensors]]:
+        """The outputs, the product with the output Hessian, and the map `v -> J v`."""
         layout = self._batch.layout
-        forward = self._done or self._batch.forward()
+        forward = self._forward_pass or self._batch.forward()
         if not self._batch.exact:
             return forward.outputs, forward.hessian(), self._central_difference
-        push = jacobian_vector(forward.outputs, layout.parameters)
-        return forward.outputs, forward.hessian(), lambda vector: push(layout.split(vector))
+        jvp = jacobian_vector(forward.outputs, layout.parameters)
+        return forward.outputs, forward.hessian(), lambda vector: jvp(layout.split(vector))
 
     def _central_difference(self, vector: Tensor) -> Tensors:
+        """`J v` by a central difference, for graphs that have no second derivative."""
         limits = torch.finfo(vector.dtype)
         step = limits.eps ** (1 / 3) * self.params.norm().clamp_min(1) / vector.norm().clamp_min(limits.eps)
         layout = self._batch.layout
-        sides = []
+        shifted_outputs = []
         for offset in (step, -step):
             with layout.substituted(layout.split(self.params + offset * vector)):
-                sides.append([output.detach().clone() for output in self._batch.forward().outputs])
-        return tuple((ahead - behind) / (2 * step) for ahead, behind in zip(*sides, strict=True))
+                shifted_outputs.append([output.detach().clone() for output in self._batch.forward().outputs])
+        return tuple((ahead - behind) / (2 * step) for ahead, behind in zip(*shifted_outputs, strict=True))

@@ -9,21 +9,22 @@ from torch.autograd.graph import get_gradient_edge
 
 def graph_nodes(roots: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> set[Any]:
     """The nodes that a backward pass from `roots` reaches without going through one of `stops`."""
-    waiting = _edges(roots)
-    closed = set(_edges(stops))
-    found = set()
-    while waiting:
-        node, _ = edge = waiting.pop()
-        if node is not None and node not in found and edge not in closed:
-            found.add(node)
-            waiting += node.next_functions
-    return found
+    pending = _edges(roots)
+    stop_edges = set(_edges(stops))
+    visited = set()
+    while pending:
+        node, _ = edge = pending.pop()
+        if node is not None and node not in visited and edge not in stop_edges:
+            visited.add(node)
+            pending += node.next_functions
+    return visited
 
 
 def graph_leaves(roots: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> dict[int, Tensor]:
-    """The tensors in which that pass ends, by their ids."""
+    """The leaf tensors that such a backward pass reaches, keyed by `id`."""
     return {id(node.variable): node.variable for node in graph_nodes(roots, stops) if hasattr(node, "variable")}
 
 
 def _edges(tensors: Iterable[Tensor]) -> list[tuple[Any, int]]:
-    return [(edge.node, edge.output_nr) for edge in (get_gradient_edge(own) for own in tensors if own.requires_grad)]
+    edges = [get_gradient_edge(tensor) for tensor in tensors if tensor.requires_grad]
+    return [(edge.node, edge.output_nr) for edge in edges]

@@ -11,11 +11,16 @@ from curvrl.curvature.base import Tensors
 
 
 class Layout:
-    """Those of a model's parameters that are among `chosen`, in the model's order; a tied one counts once."""
+    """Maps the `chosen` parameters of a model to one flat vector, in the model's order. A tied one counts once.
+
+    Attributes:
+        places: each parameter's slice of the flat vector.
+        blocks: each layer's slice of it.
+    """
 
     def __init__(self, model: nn.Module, chosen: Iterable[Tensor]) -> None:
-        wanted = {id(parameter) for parameter in chosen}
-        named = [(name, parameter) for name, parameter in model.named_parameters() if id(parameter) in wanted]
+        chosen_ids = {id(parameter) for parameter in chosen}
+        named = [(name, parameter) for name, parameter in model.named_parameters() if id(parameter) in chosen_ids]
         self.model = model
         self.names = [name for name, _ in named]
         self.parameters = [parameter for _, parameter in named]
@@ -30,30 +35,35 @@ class Layout:
             self.blocks.append(slice(start, end))
 
     def position(self, parameter: Tensor) -> int:
-        return next(index for index, own in enumerate(self.parameters) if own is parameter)
+        """The index of `parameter` in `parameters`."""
+        return next(index for index, candidate in enumerate(self.parameters) if candidate is parameter)
 
     def split(self, flat: Tensor) -> Tensors:
         """Views of `flat` in the shapes of the parameters."""
         parts = flat.split_with_sizes(self._sizes)
-        return tuple(part.view(own.shape) for part, own in zip(parts, self.parameters, strict=True))
+        return tuple(part.view(parameter.shape) for part, parameter in zip(parts, self.parameters, strict=True))
 
     def join(self, parts: Sequence[Tensor | None]) -> Tensor:
         """One vector from a tensor for each parameter, where None stands for zeros."""
         with torch.no_grad():
             pairs = zip(parts, self._sizes, self.parameters, strict=True)
-            return torch.cat([like.new_zeros(size) if part is None else _flat(part) for part, size, like in pairs])
+            return torch.cat(
+                [parameter.new_zeros(size) if part is None else _flat(part) for part, size, parameter in pairs]
+            )
 
     def read(self) -> Tensor:
+        """A flat copy of the current parameters."""
         return self.join(self.parameters)
 
     @torch.no_grad()
     def write(self, flat: Tensor) -> None:
+        """Copy a flat vector into the parameters."""
         for parameter, values in zip(self.parameters, self.split(flat), strict=True):
             parameter.copy_(values)
 
     @contextmanager
     def substituted(self, parts: Tensors) -> Iterator[None]:
-        """Let the model compute with other values, leaving its own memory untouched.
+        """Temporarily run the model with other parameter values, without overwriting the original tensors.
 
         Swapping `.data` also reaches parameters that a closure holds by reference, which
         `torch.func.functional_call` would miss.

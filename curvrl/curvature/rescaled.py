@@ -1,4 +1,4 @@
-"""A curvature in other units of the parameters."""
+"""A curvature with respect to rescaled parameters."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from curvrl.curvature.factors import Factors
 class Rescaled(Curvature):
     """`D C D` for `D = diag(scale)`: the curvature in the parameters `θ / scale`.
 
-    A gradient enters these units as `scale * gradient`, and a direction leaves them as `scale * direction`.
+    `scale * gradient` converts a gradient to the rescaled parameters. `scale * direction` converts a direction back.
     `scale` is flat, and the same along each row of a layer's weight and in that row's bias.
     """
 
@@ -34,8 +34,9 @@ class Rescaled(Curvature):
     def factors(self, samples: int, generator: torch.Generator) -> Factors:
         inner = self._inner.factors(samples, generator)
         scale = self._scale
-        layers = [
-            replace(layer, slopes=layer.slopes * scale[layer.weight].view(layer.slopes.shape[1], -1)[:, 0])
-            for layer in inner.layers
-        ]
+        layers = []
+        for layer in inner.layers:
+            out_features = layer.slopes.shape[1]
+            row_scales = scale[layer.weight].view(out_features, -1)[:, 0]
+            layers.append(replace(layer, slopes=layer.slopes * row_scales))
         return Factors(layers, [(place, diagonal * scale[place].square()) for place, diagonal in inner.diagonals])

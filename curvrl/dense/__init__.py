@@ -1,4 +1,4 @@
-"""Small fully connected networks in compiled loops. In eager torch, most of their time goes to anything but arithmetic.
+"""Small fully connected networks in compiled loops. In eager torch, overhead takes most of their time.
 
-numba compiles the loops at their first use and caches them. Only what trains imports this package.
+numba compiles the loops at their first use and caches them. Only training code imports this package.
 """

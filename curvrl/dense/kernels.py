@@ -1,7 +1,11 @@
-"""The compiled passes through a network.
+"""The compiled forward and backward passes of a network.
 
-`plan` has a row for each layer. `kept` has a row for each sample, with every layer's outputs side by side, and `work`
-has the same columns for a block of rows. `packed` has each layer's transposed weight, and its bias as one more row.
+The kernels share these arrays:
+    plan: one row for each layer, with the columns that are named below.
+    activations: one row for each sample, with the inputs and every layer's outputs side by side.
+    work: gradients or tangents for one block of samples, in the same columns as `activations`.
+    packed: each layer's transposed weight, with its bias as one more row. Rows are padded to a multiple of `LANES`.
+    back: each layer's weight as `(outputs, padded inputs)` for the backward pass, and then a row of zeros.
 """
 
 from typing import Any
@@ -11,11 +15,13 @@ import numpy as np
 from curvrl.dense.product import LANES, compiled, multiply
 
 TANH, RELU, LINEAR = range(3)
-#: The columns of a plan: sizes; places in the flat and the packed weights; columns of `kept`; and what follows.
+#: The columns of a plan. INPUTS and OUTPUTS are the layer's sizes. FLAT, PACKED and BACK are its offsets in the three
+#: layouts of the weights. SOURCE, TARGET and NORMED are the columns of `activations` at which its inputs, outputs and
+#: normalised values start (NORMED is 0 without a LayerNorm). ACTIVATION is TANH, RELU or LINEAR.
 INPUTS, OUTPUTS, FLAT, PACKED, BACK, SOURCE, TARGET, NORMED, ACTIVATION = range(9)
 BLOCK = 132  # rows that go through all the layers together, while they are in the cache
 _F = np.float32
-_NORM_EPSILON = _F(1e-5)  # torch's
+_NORM_EPSILON = _F(1e-5)  # torch's default
 
 
 @compiled
@@ -25,13 +31,15 @@ def _padded(size: int) -> int:
 
 @compiled
 def _weights(layer: Any, packed: Any) -> Any:
+    """The layer's view of `packed`, `(inputs + 1, padded outputs)`."""
     rows = layer[INPUTS] + 1
     width = _padded(layer[OUTPUTS])
     return packed[layer[PACKED] : layer[PACKED] + rows * width].reshape(rows, width)
 
 
 @compiled
-def _turned(layer: Any, back: Any) -> Any:
+def _backward_weights(layer: Any, back: Any) -> Any:
+    """The layer's view of `back`, `(outputs, padded inputs)`."""
     rows = layer[OUTPUTS]
     width = _padded(layer[INPUTS])
     return back[layer[BACK] : layer[BACK] + rows * width].reshape(rows, width)
@@ -46,119 +54,129 @@ def _transpose(source: Any, target: Any, rows: int, columns: int) -> None:
 
 
 @compiled
-def exchange(plan: Any, flat: Any, packed: Any, unpacks: bool) -> None:
-    """Between torch's order of the weights and ours."""
+def convert_weights(plan: Any, flat: Any, packed: Any, unpacks: bool) -> None:
+    """Copy the weights from torch's `flat` layout to the `packed` one, or the other way if `unpacks`."""
     for layer in plan:
         inputs = layer[INPUTS]
         outputs = layer[OUTPUTS]
-        ours = _weights(layer, packed)
+        packed_layer = _weights(layer, packed)
         end = layer[FLAT] + inputs * outputs
         weight = flat[layer[FLAT] : end].reshape(outputs, inputs)
         bias = flat[end : end + outputs].reshape(outputs, 1)
-        one = len(bias[0])
+        bias_columns = len(bias[0])
         if unpacks:
-            _transpose(ours, weight, inputs, outputs)
-            _transpose(ours[inputs:], bias, one, outputs)
+            _transpose(packed_layer, weight, inputs, outputs)
+            _transpose(packed_layer[inputs:], bias, bias_columns, outputs)
         else:
-            _transpose(weight, ours, outputs, inputs)
-            _transpose(bias, ours[inputs:], outputs, one)
+            _transpose(weight, packed_layer, outputs, inputs)
+            _transpose(bias, packed_layer[inputs:], outputs, bias_columns)
 
 
 @compiled
-def turn(plan: Any, packed: Any, back: Any) -> None:
-    """The weights as the backward pass reads them."""
+def transpose_for_backward(plan: Any, packed: Any, back: Any) -> None:
+    """Fill `back` from `packed`."""
     for layer in plan:
-        _transpose(_weights(layer, packed), _turned(layer, back), layer[INPUTS], layer[OUTPUTS])
+        _transpose(_weights(layer, packed), _backward_weights(layer, back), layer[INPUTS], layer[OUTPUTS])
 
 
 @compiled
 def _tanh(x: Any) -> Any:
-    """From Lambert's continued fraction at half the argument. The C library's does not vectorise."""
+    """tanh by Lambert's continued fraction at half the argument. The C library's tanh does not vectorise."""
     half = _F(0.5) * (_F(9) if x > 9 else _F(-9) if x < -9 else x)
     square = half * half
-    above = half * (_F(135135) + square * (_F(17325) + square * (_F(378) + square)))
-    below = _F(135135) + square * (_F(62370) + square * (_F(3150) + square * _F(28)))
-    return _F(2) * above * below / (above * above + below * below)
+    numerator = half * (_F(135135) + square * (_F(17325) + square * (_F(378) + square)))
+    denominator = _F(135135) + square * (_F(62370) + square * (_F(3150) + square * _F(28)))
+    return _F(2) * numerator * denominator / (numerator * numerator + denominator * denominator)
 
 
 @compiled
-def _norm_statistics(layer: Any, kept: Any) -> Any:
-    """Each row's mean, and the gain that gives it unit variance. All rows come first, so that their roots overlap."""
+def _norm_statistics(layer: Any, activations: Any) -> Any:
+    """Each row's mean, and the gain that gives it unit variance.
+
+    The square roots are taken in a separate loop, so that the processor can overlap them.
+    """
     size = np.uint64(layer[OUTPUTS])
     target = np.uint64(layer[TARGET])
-    means = np.empty(len(kept), _F)
-    gains = np.empty(len(kept), _F)
-    for row in range(np.uint64(len(kept))):
-        first = kept[row, target]  # the sums are taken about it, so that a large mean does not cancel the variance
+    means = np.empty(len(activations), _F)
+    gains = np.empty(len(activations), _F)
+    for row in range(np.uint64(len(activations))):
+        # The sums are taken relative to the first value, so that a large mean does not cancel the variance.
+        first = activations[row, target]
         total = squares = _F(0)
         for j in range(size):
-            deviation = kept[row, target + j] - first
+            deviation = activations[row, target + j] - first
             total += deviation
             squares += deviation * deviation
         means[row] = first + total / _F(size)
         gains[row] = (squares - total * total / _F(size)) / _F(size)
-    for row in range(np.uint64(len(kept))):
+    for row in range(np.uint64(len(activations))):
         gains[row] = _F(1) / np.sqrt(gains[row] + _NORM_EPSILON)
     return means, gains
 
 
 @compiled
-def _activate(layer: Any, kept: Any) -> None:
+def _activate(layer: Any, activations: Any) -> None:
+    """Apply the layer's LayerNorm, if any, and its activation in place.
+
+    The normalised values, followed by the row's gain, are saved for the Jacobian products.
+    """
     size = np.uint64(layer[OUTPUTS])
     target = np.uint64(layer[TARGET])
     normed = np.uint64(layer[NORMED])
     is_tanh = layer[ACTIVATION] == TANH
     if normed:
-        means, gains = _norm_statistics(layer, kept)
-        floor = _F(-np.inf) if is_tanh else _F(0)  # ReLU goes along in the same pass
-        for row in range(np.uint64(len(kept))):
+        means, gains = _norm_statistics(layer, activations)
+        floor = _F(-np.inf) if is_tanh else _F(0)  # ReLU is applied in the same loop
+        for row in range(np.uint64(len(activations))):
             mean = means[row]
             gain = gains[row]
-            kept[row, normed + size] = gain
+            activations[row, normed + size] = gain
             for j in range(size):
-                kept[row, normed + j] = value = (kept[row, target + j] - mean) * gain
-                kept[row, target + j] = floor if value < floor else value
-    for row in range(np.uint64(len(kept))):
+                activations[row, normed + j] = value = (activations[row, target + j] - mean) * gain
+                activations[row, target + j] = floor if value < floor else value
+    for row in range(np.uint64(len(activations))):
         if is_tanh:
             for j in range(size):
-                kept[row, target + j] = _tanh(kept[row, target + j])
+                activations[row, target + j] = _tanh(activations[row, target + j])
         elif not normed:
             for j in range(size):
-                kept[row, target + j] = _F(0) if kept[row, target + j] < 0 else kept[row, target + j]
+                activations[row, target + j] = (
+                    _F(0) if activations[row, target + j] < 0 else activations[row, target + j]
+                )
 
 
 @compiled
-def _through_activation(layer: Any, kept: Any, work: Any) -> None:
-    """Multiply the changes in `work` by the activation's slopes."""
+def _apply_activation_jacobian(layer: Any, activations: Any, work: Any) -> None:
+    """Multiply the gradients or tangents in `work` by the activation's derivative."""
     size = np.uint64(layer[OUTPUTS])
     target = np.uint64(layer[TARGET])
     is_tanh = layer[ACTIVATION] == TANH
-    for row in range(np.uint64(len(kept))):
+    for row in range(np.uint64(len(activations))):
         if is_tanh:
             for j in range(size):
-                work[row, target + j] *= _F(1) - kept[row, target + j] * kept[row, target + j]
+                work[row, target + j] *= _F(1) - activations[row, target + j] * activations[row, target + j]
         else:
             for j in range(size):
-                work[row, target + j] *= _F(1) if kept[row, target + j] > 0 else _F(0)
+                work[row, target + j] *= _F(1) if activations[row, target + j] > 0 else _F(0)
 
 
 @compiled
-def _through_norm(layer: Any, kept: Any, work: Any) -> None:
-    """LayerNorm's Jacobian is symmetric, so this serves both ways."""
+def _apply_norm_jacobian(layer: Any, activations: Any, work: Any) -> None:
+    """Multiply `work` by LayerNorm's Jacobian. It is symmetric, so this serves both `J v` and `Jᵀu`."""
     size = np.uint64(layer[OUTPUTS])
     target = np.uint64(layer[TARGET])
     normed = np.uint64(layer[NORMED])
-    share = _F(1) / _F(size)
-    for row in range(np.uint64(len(kept) if normed else 0)):
-        total = along = _F(0)
+    inverse_size = _F(1) / _F(size)
+    for row in range(np.uint64(len(activations) if normed else 0)):
+        total = dot_with_normed = _F(0)
         for j in range(size):
             total += work[row, target + j]
-            along += work[row, target + j] * kept[row, normed + j]
-        mean = total * share
-        slant = along * share
-        gain = kept[row, normed + size]
+            dot_with_normed += work[row, target + j] * activations[row, normed + j]
+        mean = total * inverse_size
+        projection = dot_with_normed * inverse_size
+        gain = activations[row, normed + size]
         for j in range(size):
-            work[row, target + j] = (work[row, target + j] - mean - slant * kept[row, normed + j]) * gain
+            work[row, target + j] = (work[row, target + j] - mean - projection * activations[row, normed + j]) * gain
 
 
 @compiled
@@ -172,84 +190,86 @@ def _outputs(layer: Any, rows: Any) -> Any:
 
 
 @compiled
-def _copy(source: Any, start: int, target: Any, place: int, size: int) -> None:
+def _copy_columns(source: Any, source_column: int, target: Any, target_column: int, size: int) -> None:
     for row in range(np.uint64(min(len(source), len(target)))):
         for j in range(np.uint64(size)):
-            target[row, np.uint64(place) + j] = source[row, np.uint64(start) + j]
+            target[row, np.uint64(target_column) + j] = source[row, np.uint64(source_column) + j]
 
 
 @compiled
-def _forward(plan: Any, packed: Any, kept: Any) -> None:
+def _forward(plan: Any, packed: Any, activations: Any) -> None:
     for layer in plan:
         weights = _weights(layer, packed)
-        multiply(_inputs(layer, kept), weights, weights[layer[INPUTS] :], _outputs(layer, kept))
+        multiply(_inputs(layer, activations), weights, weights[layer[INPUTS] :], _outputs(layer, activations))
         if layer[ACTIVATION] != LINEAR:
-            _activate(layer, kept)
+            _activate(layer, activations)
 
 
 @compiled
-def _backward(plan: Any, back: Any, kept: Any, work: Any, gradient: Any, to_inputs: bool) -> None:
+def _backward(plan: Any, back: Any, activations: Any, work: Any, gradient: Any, to_inputs: bool) -> None:
     """Backpropagate the output gradients in `work`, and add to the weights' `gradient` unless that is empty."""
     for depth in range(len(plan) - 1, -1, -1):
         layer = plan[depth]
         if layer[ACTIVATION] != LINEAR:
-            _through_activation(layer, kept, work)
-            _through_norm(layer, kept, work)
-        slopes = _outputs(layer, work)
+            _apply_activation_jacobian(layer, activations, work)
+            _apply_norm_jacobian(layer, activations, work)
+        output_gradients = _outputs(layer, work)
         if len(gradient):
-            sums = _weights(layer, gradient)
+            layer_gradient = _weights(layer, gradient)
             start = np.uint64(layer[TARGET])
-            of_weight = sums[: layer[INPUTS]]
-            of_bias = sums[layer[INPUTS]]
-            multiply(_inputs(layer, kept).T, slopes, of_weight, of_weight)
+            weight_gradient = layer_gradient[: layer[INPUTS]]
+            bias_gradient = layer_gradient[layer[INPUTS]]
+            multiply(_inputs(layer, activations).T, output_gradients, weight_gradient, weight_gradient)
             for row in range(np.uint64(len(work))):
-                for j in range(np.uint64(len(of_bias))):
-                    of_bias[j] += work[row, start + j]
+                for j in range(np.uint64(len(bias_gradient))):
+                    bias_gradient[j] += work[row, start + j]
         if depth or to_inputs:
-            turned = _turned(layer, back)
-            zeros = back[len(back) - turned.shape[1] :].reshape(1, turned.shape[1])
-            below = work[:, layer[SOURCE] : layer[SOURCE] + turned.shape[1]]
-            multiply(slopes[:, : layer[OUTPUTS]], turned, zeros, below)
+            weights = _backward_weights(layer, back)
+            zeros = back[len(back) - weights.shape[1] :].reshape(1, weights.shape[1])
+            input_gradients = work[:, layer[SOURCE] : layer[SOURCE] + weights.shape[1]]
+            multiply(output_gradients[:, : layer[OUTPUTS]], weights, zeros, input_gradients)
 
 
 @compiled
-def forward(plan: Any, packed: Any, inputs: Any, kept: Any, outputs: Any) -> None:
-    """With fewer rows in `kept` than there are inputs, it serves each block in turn."""
+def forward(plan: Any, packed: Any, inputs: Any, activations: Any, outputs: Any) -> None:
+    """Write the `outputs` for `inputs`. If `activations` has fewer rows than `inputs`, each block reuses them."""
     first = plan[0]
     last = plan[-1]
     for start in range(0, len(inputs), BLOCK):
-        place = start if len(kept) >= len(inputs) else 0
-        rows = kept[place : place + min(BLOCK, len(inputs) - start)]
-        _copy(inputs[start:], first[SOURCE], rows, first[SOURCE], first[INPUTS])
+        first_row = start if len(activations) >= len(inputs) else 0
+        rows = activations[first_row : first_row + min(BLOCK, len(inputs) - start)]
+        _copy_columns(inputs[start:], first[SOURCE], rows, first[SOURCE], first[INPUTS])
         _forward(plan, packed, rows)
-        _copy(rows, last[TARGET], outputs[start:], first[SOURCE], last[OUTPUTS])
+        _copy_columns(rows, last[TARGET], outputs[start:], first[SOURCE], last[OUTPUTS])
 
 
 @compiled
-def pull(plan: Any, back: Any, kept: Any, work: Any, slopes: Any, gradient: Any, at_inputs: Any) -> None:
-    """`Jᵀu`, for the weights into `gradient` and for the inputs into `at_inputs`. An empty one is skipped."""
+def vector_jacobian(
+    plan: Any, back: Any, activations: Any, work: Any, output_gradient: Any, weight_gradient: Any, input_gradient: Any
+) -> None:
+    """`Jᵀu`: add to the packed `weight_gradient`, and write `input_gradient`. An empty array is skipped."""
     first = plan[0]
     last = plan[-1]
-    for start in range(0, len(kept), BLOCK):
-        rows = kept[start : start + BLOCK]
-        _copy(slopes[start:], first[SOURCE], work, last[TARGET], last[OUTPUTS])
-        _backward(plan, back, rows, work[: len(rows)], gradient, len(at_inputs) > 0)
-        _copy(work, first[SOURCE], at_inputs[start:], first[SOURCE], first[INPUTS])
+    for start in range(0, len(activations), BLOCK):
+        rows = activations[start : start + BLOCK]
+        _copy_columns(output_gradient[start:], first[SOURCE], work, last[TARGET], last[OUTPUTS])
+        _backward(plan, back, rows, work[: len(rows)], weight_gradient, len(input_gradient) > 0)
+        _copy_columns(work, first[SOURCE], input_gradient[start:], first[SOURCE], first[INPUTS])
 
 
 @compiled
-def push(plan: Any, packed: Any, changes: Any, kept: Any, work: Any, outputs: Any) -> None:
-    """`J v`: how the outputs move with packed `changes` of the weights."""
-    for start in range(0, len(kept), BLOCK):
-        rows = kept[start : start + BLOCK]
-        moved = work[: len(rows)]
+def jacobian_vector(plan: Any, packed: Any, weight_tangent: Any, activations: Any, work: Any, outputs: Any) -> None:
+    """`J v`: write the directional derivative of the outputs along the packed `weight_tangent`."""
+    for start in range(0, len(activations), BLOCK):
+        rows = activations[start : start + BLOCK]
+        tangents = work[: len(rows)]
         for layer in plan:
-            own = _weights(layer, changes)
-            out = _outputs(layer, moved)
-            multiply(_inputs(layer, rows), own, own[layer[INPUTS] :], out)
+            layer_tangent = _weights(layer, weight_tangent)
+            output_tangents = _outputs(layer, tangents)
+            multiply(_inputs(layer, rows), layer_tangent, layer_tangent[layer[INPUTS] :], output_tangents)
             if layer[SOURCE]:
-                multiply(_inputs(layer, moved), _weights(layer, packed), out, out)
+                multiply(_inputs(layer, tangents), _weights(layer, packed), output_tangents, output_tangents)
             if layer[ACTIVATION] != LINEAR:
-                _through_norm(layer, rows, moved)
-                _through_activation(layer, rows, moved)
-        _copy(moved, plan[-1, TARGET], outputs[start:], plan[0, SOURCE], plan[-1, OUTPUTS])
+                _apply_norm_jacobian(layer, rows, tangents)
+                _apply_activation_jacobian(layer, rows, tangents)
+        _copy_columns(tangents, plan[-1, TARGET], outputs[start:], plan[0, SOURCE], plan[-1, OUTPUTS])

@@ -23,6 +23,6 @@ def two_sided_product(left: Tensor | None, matrix: Tensor, right: Tensor | None,
 
 @compiled
 def _two_sided_product(left: Any, matrix: Any, right: Any, out: Any) -> None:
-    half = np.empty_like(matrix)
-    multiply_unpadded(left, matrix, half)
-    multiply_unpadded(half, right, out)
+    left_product = np.empty_like(matrix)
+    multiply_unpadded(left, matrix, left_product)
+    multiply_unpadded(left_product, right, out)

@@ -1,4 +1,4 @@
-"""A torch module whose forward and backward passes run in the compiled kernels. It knows no loss and no optimizer."""
+"""A torch module whose forward and backward passes run in the compiled kernels, under any loss and optimizer."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ def eager() -> Iterator[None]:
 
 
 class MLP(nn.Sequential):
-    """An `nn.Sequential` that is two to three times as fast on a CPU, for layers that the kernels know.
+    """An `nn.Sequential` that is two to three times as fast on a CPU, for layers that the kernels support.
 
     Those are float32 linear layers with tanh or ReLU between them, after an optional LayerNorm without weights.
     Other layers, devices and types run in torch.
@@ -35,7 +35,7 @@ class MLP(nn.Sequential):
 
     @property
     def compiled(self) -> Dense | None:
-        """The kernels' form of these layers, or None if they cannot run them."""
+        """These layers as a `Dense`, or None if the kernels do not support them."""
         return self._recognise()[0]
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -52,10 +52,11 @@ class MLP(nn.Sequential):
         return torch.from_numpy(network(_flatten(parameters), inputs.detach().numpy()))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy makes its own scratch arrays, which must be aligned in memory."""
+        """Drop the cached `Dense`: a copy must allocate new scratch arrays, because they have to be aligned."""
         return super().__getstate__() | {"_recognised": None}
 
     def _recognise(self) -> tuple[Dense | None, list[nn.Linear]]:
+        """The `Dense` form, or None, and the linear layers. They are cached until a layer is replaced."""
         layers = tuple(self)
         if self._recognised is None or self._recognised[0] != layers:
             network = Dense.recognise(layers)
@@ -66,13 +67,15 @@ class MLP(nn.Sequential):
 
 
 class _CompiledPass(torch.autograd.Function):
+    """Connects the kernels' forward and backward passes to autograd."""
+
     @staticmethod
     def forward(context: Any, module: MLP, network: Dense, inputs: Tensor, *parameters: Tensor) -> Tensor:
         context.module = module
         context.network = network
-        context.kept_pass = Pass(network, _flatten(parameters), inputs.detach().numpy())
+        context.forward_pass = Pass(network, _flatten(parameters), inputs.detach().numpy())
         context.save_for_backward(inputs, *parameters)
-        return torch.from_numpy(context.kept_pass.outputs)
+        return torch.from_numpy(context.forward_pass.outputs)
 
     @staticmethod
     def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -86,13 +89,13 @@ class _CompiledPass(torch.autograd.Function):
             gradients = iter(torch.autograd.grad(outputs, sources, output_gradient, create_graph=True))
             return None, None, *(next(gradients) if needed else None for needed in is_needed)
 
-        of_inputs = np.empty(inputs.shape, np.float32) if is_needed[0] else None
-        of_weights = np.empty(context.network.size, np.float32) if any(is_needed[1:]) else None
-        context.kept_pass.pull(output_gradient.numpy(), of_weights, of_inputs)
-        input_gradient = None if of_inputs is None else torch.from_numpy(of_inputs)
-        if of_weights is None:
+        input_gradient_array = np.empty(inputs.shape, np.float32) if is_needed[0] else None
+        weight_gradient = np.empty(context.network.size, np.float32) if any(is_needed[1:]) else None
+        context.forward_pass.pull(output_gradient.numpy(), weight_gradient, input_gradient_array)
+        input_gradient = None if input_gradient_array is None else torch.from_numpy(input_gradient_array)
+        if weight_gradient is None:
             return None, None, input_gradient, *[None] * len(parameters)
-        return None, None, input_gradient, *_unflatten(of_weights, parameters)
+        return None, None, input_gradient, *_unflatten(weight_gradient, parameters)
 
 
 def _flatten(parameters: Sequence[Tensor]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A network's shape, and its passes with any flat values of its weights."""
+"""A network's memory layout, and its forward pass and Jacobian products at any flat weights."""
 
 import functools
 import itertools
@@ -13,43 +13,51 @@ from curvrl.dense import kernels
 from curvrl.dense.product import LANES
 
 _ACTIVATIONS = {nn.Tanh: kernels.TANH, nn.ReLU: kernels.RELU}
-_NOTHING = np.zeros(0, np.float32)
+_EMPTY = np.zeros(0, np.float32)
 
 
 class Dense:
-    """Weights are flat and in torch's order, and all arrays are float32. Use one from one thread at a time."""
+    """The layout and scratch arrays of a fully connected network. The weights are passed to each call.
+
+    Weights are flat and in torch's order, and all arrays are float32. An instance is not thread-safe.
+    """
 
     def __init__(self, layers: Sequence[tuple[int, int, bool, int]]) -> None:
-        """Each layer has its inputs, its outputs, whether a LayerNorm follows, and its activation."""
+        """Each layer is `(in_features, out_features, whether a LayerNorm follows, activation)`."""
         rows = []
-        flat = 0
-        packed = 0
-        back = 0
+        flat_offset = 0
+        packed_offset = 0
+        back_offset = 0
         source = 0
         column = _padded(layers[0][0])
         for inputs, outputs, is_normed, activation in layers:
             normed = is_normed * (column + _padded(outputs))
-            rows.append((inputs, outputs, flat, packed, back, source, column, normed, activation))
-            flat = flat + (inputs + 1) * outputs
-            packed = packed + (inputs + 1) * _padded(outputs)
-            back = back + outputs * _padded(inputs)
+            rows.append((inputs, outputs, flat_offset, packed_offset, back_offset, source, column, normed, activation))
+            flat_offset = flat_offset + (inputs + 1) * outputs
+            packed_offset = packed_offset + (inputs + 1) * _padded(outputs)
+            back_offset = back_offset + outputs * _padded(inputs)
             source = column
             column += _padded(outputs) + is_normed * _padded(outputs + 1)
         self.plan = np.array(rows)
-        self.size = flat
+        self.size = flat_offset
         self.outputs = layers[-1][1]
         # Rows that lie an even number of cache lines apart would crowd into a few of the cache's sets.
         self.width = column + LANES * (column // LANES % 2 == 0)
-        self.packed_size = packed
-        self.back_size = back + self.width  # which ends with a row of zeros
-        self.kept, self.work = _zeros(kernels.BLOCK, self.width), _zeros(kernels.BLOCK, self.width)
-        self._packed = _zeros(packed)
-        self._gradient = _zeros(packed)
+        self.packed_size = packed_offset
+        self.back_size = back_offset + self.width  # the array ends with a row of zeros
+        self.activations = _zeros(kernels.BLOCK, self.width)
+        self.work = _zeros(kernels.BLOCK, self.width)
+        self._packed = _zeros(packed_offset)
+        self._gradient = _zeros(packed_offset)
 
     @staticmethod
     def recognise(modules: Sequence[nn.Module]) -> "Dense | None":
-        """None unless they are linear layers on the CPU, with tanh or ReLU between, after any plain LayerNorm."""
-        starts = [place for place, module in enumerate(modules) if type(module) is nn.Linear]
+        """The `Dense` form of `modules`, or None if the kernels do not support them.
+
+        They must be float32 linear layers on the CPU, with tanh or ReLU between them, after an optional LayerNorm
+        without weights.
+        """
+        starts = [index for index, module in enumerate(modules) if type(module) is nn.Linear]
         if not starts or starts[0] or starts[-1] != len(modules) - 1:
             return None
         layers = []
@@ -60,64 +68,77 @@ class Dense:
                 nn.LayerNorm(linear.out_features, elementwise_affine=False)
             )
             activations = [_ACTIVATIONS.get(type(module)) for module in rest[is_normed:]] or [kernels.LINEAR]
-            is_plain = linear.bias is not None and linear.weight.is_cpu and linear.weight.dtype == torch.float32
-            if not is_plain or len(activations) > 1 or activations[0] is None or len(rest) == is_normed == 1:
+            is_supported = linear.bias is not None and linear.weight.is_cpu and linear.weight.dtype == torch.float32
+            if not is_supported or len(activations) > 1 or activations[0] is None or len(rest) == is_normed == 1:
                 return None
             layers.append((linear.in_features, linear.out_features, is_normed, activations[0]))
         return Dense(layers)
 
     def __call__(self, weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        """From `(batch, inputs)` to `(batch, outputs)`, keeping nothing for a backward pass."""
         outputs = np.empty((len(inputs), self.outputs), np.float32)
-        kernels.forward(self.plan, self.pack(weights), self.checked(inputs), self.kept, outputs)
+        kernels.forward(self.plan, self.pack(weights), self.checked_inputs(inputs), self.activations, outputs)
         return outputs
 
     def pack(self, flat: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
+        """Convert flat weights to the kernels' layout, in `into` or else in a scratch array that is reused."""
         if flat.shape != (self.size,):  # compiled loops check no bounds
             raise ValueError(f"The network has {self.size} weights, not {flat.shape}.")
         packed = self._packed if into is None else into
-        kernels.exchange(self.plan, np.ascontiguousarray(flat, np.float32), packed, False)
+        kernels.convert_weights(self.plan, np.ascontiguousarray(flat, np.float32), packed, False)
         return packed
 
-    def gradient(self) -> np.ndarray:
+    def zeroed_gradient(self) -> np.ndarray:
+        """The scratch array for a packed gradient, filled with zeros."""
         self._gradient.fill(0)
         return self._gradient
 
-    def checked(self, inputs: np.ndarray) -> np.ndarray:
+    def checked_inputs(self, inputs: np.ndarray) -> np.ndarray:
         if inputs.shape[1:] != (self.plan[0, kernels.INPUTS],):
             raise ValueError(f"The network takes {self.plan[0, kernels.INPUTS]} inputs, not {inputs.shape[1:]}.")
         return np.ascontiguousarray(inputs, np.float32)
 
 
 class Pass:
-    """A forward pass that is kept, for products with its Jacobian."""
+    """A forward pass that keeps its activations, for products with its Jacobian."""
 
     def __init__(self, network: Dense, weights: np.ndarray, inputs: np.ndarray) -> None:
-        self._network, self._packed = network, network.pack(weights, _zeros(network.packed_size))
-        self._kept = _aligned(len(inputs) * network.width).reshape(len(inputs), -1)
+        self._network = network
+        self._packed = network.pack(weights, _zeros(network.packed_size))
+        self._activations = _aligned(len(inputs) * network.width).reshape(len(inputs), -1)
         self.outputs = np.empty((len(inputs), network.outputs), np.float32)
-        kernels.forward(network.plan, self._packed, network.checked(inputs), self._kept, self.outputs)
+        kernels.forward(network.plan, self._packed, network.checked_inputs(inputs), self._activations, self.outputs)
 
-    def push(self, changes: np.ndarray) -> np.ndarray:
-        """`J v`, for changes of the weights."""
+    def push(self, weight_tangent: np.ndarray) -> np.ndarray:
+        """The Jacobian-vector product `J v`, `(batch, outputs)`, for a flat tangent of the weights."""
         network = self._network
-        moved = np.empty_like(self.outputs)
-        kernels.push(network.plan, self._packed, network.pack(changes), self._kept, network.work, moved)
-        return moved
+        output_tangent = np.empty_like(self.outputs)
+        kernels.jacobian_vector(
+            network.plan, self._packed, network.pack(weight_tangent), self._activations, network.work, output_tangent
+        )
+        return output_tangent
 
-    def pull(self, output_gradient: np.ndarray, of_weights: np.ndarray | None, of_inputs: np.ndarray | None) -> None:
-        """`Jᵀu`: write the flat gradient of the weights, and that of the inputs, into the arrays that are given."""
+    def pull(
+        self, output_gradient: np.ndarray, weight_gradient: np.ndarray | None, input_gradient: np.ndarray | None
+    ) -> None:
+        """The vector-Jacobian product `Jᵀu`, for an `output_gradient` of `(batch, outputs)`.
+
+        It is written to the flat `weight_gradient` and to the `(batch, inputs)` `input_gradient`. None skips one.
+        """
         network = self._network
         output_gradient = np.ascontiguousarray(output_gradient, np.float32).reshape(self.outputs.shape)
-        packed = _NOTHING if of_weights is None else network.gradient()
-        of_inputs = _NOTHING.reshape(0, 0) if of_inputs is None else of_inputs
-        kernels.pull(network.plan, self._back, self._kept, network.work, output_gradient, packed, of_inputs)
-        if of_weights is not None:
-            kernels.exchange(network.plan, of_weights, packed, True)
+        packed = _EMPTY if weight_gradient is None else network.zeroed_gradient()
+        input_gradient = _EMPTY.reshape(0, 0) if input_gradient is None else input_gradient
+        kernels.vector_jacobian(
+            network.plan, self._back, self._activations, network.work, output_gradient, packed, input_gradient
+        )
+        if weight_gradient is not None:
+            kernels.convert_weights(network.plan, weight_gradient, packed, True)
 
     @functools.cached_property
     def _back(self) -> np.ndarray:
         back = _zeros(self._network.back_size)
-        kernels.turn(self._network.plan, self._packed, back)
+        kernels.transpose_for_backward(self._network.plan, self._packed, back)
         return back
 
 
@@ -126,10 +147,10 @@ def _padded(size: int) -> int:
 
 
 def _aligned(size: int) -> np.ndarray:
-    """It starts at a cache line, since a vector that straddles two costs double."""
-    room = np.empty(size + LANES, np.float32)
-    start = -room.ctypes.data // room.itemsize % LANES
-    return room[start : start + size]
+    """An uninitialised array that starts at a cache line: a vector that straddles two lines costs double."""
+    oversized = np.empty(size + LANES, np.float32)
+    start = -oversized.ctypes.data // oversized.itemsize % LANES
+    return oversized[start : start + size]
 
 
 def _zeros(*shape: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A file that SB3's `policy.save` wrote with version 0.3 names its optimizer's class under this module."""
+"""Keeps old files loadable: SB3's `policy.save` under curvrl 0.3 named the optimizer's class in this module."""
 
 from torch.optim import Adam
 

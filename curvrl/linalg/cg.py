@@ -11,13 +11,13 @@ Operator = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Solution:
-    """The result of a solve of `A x = b`, with the coefficients that reveal `A`'s spectrum."""
+    """The result of a solve of `A x = b`, with the CG coefficients from which `A`'s eigenvalues are estimated."""
 
     x: Tensor
     residual: Tensor  # ‖b - A x‖ / ‖b‖
     _alphas: Tensor  # zero for the steps after convergence
-    _rz: Tensor
-    _z: Tensor | None  # None without a preconditioner, where its rows are orthogonal
+    _rz: Tensor  # rᵢᵀzᵢ for each step, with r the residual and z the preconditioned residual
+    _z: Tensor | None  # (steps, size). None without a preconditioner: the zᵢ are then orthogonal and not needed
 
     def ritz_values(self, shift: float = 0.0) -> Tensor:
         """Ascending estimates of the eigenvalues of `M⁻¹(A - shift·I)`, with `M` the preconditioner.
@@ -34,8 +34,8 @@ class Solution:
         betas = rz[1:] / rz[:-1]
         diagonal = 1 / alphas
         diagonal[1:] += betas / alphas[:-1]
-        beside = betas.sqrt() / alphas[:-1]
-        tridiagonal = diagonal.diag() + beside.diag(1) + beside.diag(-1)
+        off_diagonal = betas.sqrt() / alphas[:-1]
+        tridiagonal = diagonal.diag() + off_diagonal.diag(1) + off_diagonal.diag(-1)
         if self._z is None or shift == 0:
             return torch.linalg.eigvalsh(tridiagonal) - shift
         z = self._z[:steps]
@@ -54,12 +54,12 @@ def conjugate_gradient(
     tolerance: float | None = None,
     reorthogonalise: bool = False,
 ) -> Solution:
-    """Approach the solution of `operator(x) = b`, for a symmetric positive definite operator.
+    """Approximately solve `operator(x) = b`, for a symmetric positive definite operator and a flat `b`.
 
     Args:
-        max_steps: the most steps to take. Each costs one product, and so does `start`.
+        max_steps: the maximum number of steps. Each costs one product, and so does `start`.
         start: the first guess, in place of zero.
-        preconditioner: the positive diagonal of a matrix that resembles the operator.
+        preconditioner: the positive diagonal of a matrix that approximates the operator.
         tolerance: the relative residual at which to stop; by default, near rounding error.
         reorthogonalise: keep each residual, and hold the next ones orthogonal to them. Without that, rounding makes
             an ill-conditioned solve find its top eigenvectors again and again.
@@ -67,41 +67,46 @@ def conjugate_gradient(
     limits = torch.finfo(b.dtype)
     tolerance = 10 * limits.eps if tolerance is None else tolerance
     # Solving for a right-hand side of unit size keeps the squares of a tiny gradient from underflowing.
-    size = b.abs().amax()
-    divisor = size.clamp_min(limits.tiny)
+    b_scale = b.abs().amax()
+    divisor = b_scale.clamp_min(limits.tiny)
     b = b / divisor
     if start is None:
         x = torch.zeros_like(b)
         r = b.clone()
     else:
-        x = start * (size.sign() / divisor)
+        x = start * (b_scale.sign() / divisor)
         r = b - operator(x)
 
     z_rows = None if preconditioner is None else b.new_empty(max_steps, len(b))
     r_rows = b.new_zeros(max_steps, len(b)) if reorthogonalise else None
     alphas = b.new_zeros(max_steps)
     rz_history = b.new_zeros(max_steps)
-    enough = tolerance**2 * b.dot(b if preconditioner is None else b / preconditioner)
+    rz_threshold = tolerance**2 * b.dot(b if preconditioner is None else b / preconditioner)
     active = torch.ones((), dtype=torch.bool, device=b.device)
     search = b
     for step in range(max_steps):
         z = r if z_rows is None or preconditioner is None else torch.div(r, preconditioner, out=z_rows[step])
         rz = r.dot(z)
-        active = active & (rz > enough)
-        # Reading `active` would stall a GPU, so there the steps left over run with a length of zero.
+        active = active & (rz > rz_threshold)
+        # Reading `active` would stall a GPU, so there the remaining steps run with a step size of zero.
         if b.is_cpu and not active:
             break
-        search = torch.addcmul(z, search, torch.where(active, rz / rz_history[step - 1], 0)) if step else z.clone()
+        if step == 0:
+            search = z.clone()
+        else:
+            beta = torch.where(active, rz / rz_history[step - 1], 0)
+            search = torch.addcmul(z, search, beta)
         product = operator(search)
-        bend = search.dot(product)
-        active = active & ~(bend <= 0)  # written so that a NaN reaches the caller
-        alpha = torch.where(active, rz / bend, 0)
+        search_curvature = search.dot(product)
+        active = active & ~(search_curvature <= 0)  # written so that a NaN reaches the caller
+        alpha = torch.where(active, rz / search_curvature, 0)
         x.addcmul_(search, alpha)
         if r_rows is not None:
             r_rows[step] = r * torch.where(active, rz.rsqrt(), 0)
         r.addcmul_(product, alpha, value=-1)
         if r_rows is not None:
-            known = r_rows[: step + 1]
-            r -= (known @ (r if preconditioner is None else r / preconditioner)) @ known
-        alphas[step], rz_history[step] = alpha, rz
-    return Solution(x * size, r.norm() / b.norm().clamp_min(limits.tiny), alphas, rz_history, z_rows)
+            past_residuals = r_rows[: step + 1]
+            r -= (past_residuals @ (r if preconditioner is None else r / preconditioner)) @ past_residuals
+        alphas[step] = alpha
+        rz_history[step] = rz
+    return Solution(x * b_scale, r.norm() / b.norm().clamp_min(limits.tiny), alphas, rz_history, z_rows)

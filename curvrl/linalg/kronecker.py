@@ -7,11 +7,14 @@ from torch import Tensor
 
 from curvrl.linalg.cg import Operator
 
-_FIRST_ITERATIONS = 3
+_FIRST_ITERATIONS = 3  # subspace iterations when the basis starts at random
 
 
 class Spectrum(TypedDict):
-    """The symmetric matrix with the eigenvalues `values` along `basis`, and `rest` in every other direction."""
+    """A symmetric matrix with the eigenvalues `values` along `basis`, and `rest` in every other direction.
+
+    `basis` is `(width, rank)`, `values` is `(rank,)` and `rest` is a scalar.
+    """
 
     basis: Tensor
     values: Tensor
@@ -21,9 +24,10 @@ class Spectrum(TypedDict):
 def averaged_spectrum(
     past: Spectrum | None, rows: Tensor, past_weight: float, rank: int, generator: torch.Generator
 ) -> Spectrum:
-    """The mix of `past` and `rowsᵀrows`, cut to `rank` with its trace kept.
+    """The weighted average of `past` and `rowsᵀrows`, truncated to `rank` with its trace preserved.
 
-    Below full rank, the basis follows the leading eigenvectors by one subspace iteration a call.
+    `rows` is `(n, width)`. Below full rank, the basis tracks the leading eigenvectors by one subspace iteration per
+    call.
     """
     width = rows.shape[1]
 
@@ -31,8 +35,8 @@ def averaged_spectrum(
         product = torch.linalg.multi_dot([rows.T, rows, matrix])
         if past is None:
             return product
-        along = (past["values"] - past["rest"])[:, None] * (past["basis"].T @ matrix)
-        return product.lerp(past["basis"] @ along + past["rest"] * matrix, past_weight)
+        coordinates = (past["values"] - past["rest"])[:, None] * (past["basis"].T @ matrix)
+        return product.lerp(past["basis"] @ coordinates + past["rest"] * matrix, past_weight)
 
     if rank >= width:
         values, basis = torch.linalg.eigh(multiply(torch.eye(width).to(rows)))
@@ -48,8 +52,8 @@ def averaged_spectrum(
     return Spectrum(basis=basis @ rotation, values=values.clamp_min(0), rest=rest.clamp_min(0))
 
 
-def lifted(spectrum: Spectrum, share: float) -> Spectrum:
-    """The matrix plus `share` times its trace, times the identity."""
+def trace_damped(spectrum: Spectrum, share: float) -> Spectrum:
+    """The matrix `M + share · trace(M) · I`."""
     shift = share * _trace(spectrum)
     return Spectrum(basis=spectrum["basis"], values=spectrum["values"] + shift, rest=spectrum["rest"] + shift)
 
@@ -57,23 +61,26 @@ def lifted(spectrum: Spectrum, share: float) -> Spectrum:
 def kronecker_solver(left: Spectrum, right: Spectrum, damping: float) -> Operator:
     """The map from `b` to the matrix `X` for which `left X right + damping·X = b`."""
     left_values, right_values = (torch.cat([side["values"], side["rest"][None]]) for side in (left, right))
-    gains, rest_gains = (1 / (left_values.outer(right_values) + damping)).split(len(right["values"]), 1)
+    inverse_eigenvalues = 1 / (left_values.outer(right_values) + damping)
+    gains, rest_gains = inverse_eigenvalues.split(len(right["values"]), 1)
     basis = right["basis"]
-    if _is_whole(right):
-        along = _stretch(left, gains)
-        return lambda b: along(b @ basis) @ basis.T
-    everywhere = _stretch(left, rest_gains)
-    along = _stretch(left, gains - rest_gains)
-    return lambda b: everywhere(b).addmm_(along(b @ basis), basis.T)
+    if _is_full_rank(right):
+        scale_in_basis = _eigenbasis_scaling(left, gains)
+        return lambda b: scale_in_basis(b @ basis) @ basis.T
+    scale_by_rest = _eigenbasis_scaling(left, rest_gains)
+    scale_in_basis = _eigenbasis_scaling(left, gains - rest_gains)
+    return lambda b: scale_by_rest(b).addmm_(scale_in_basis(b @ basis), basis.T)
 
 
-def _stretch(spectrum: Spectrum, gains: Tensor) -> Operator:
-    """Multiplies by a row of `gains` along each eigenvector, and by the last row in the other directions."""
-    basis, gains, rest = spectrum["basis"], gains[:-1], gains[-1]
-    if not _is_whole(spectrum):
+def _eigenbasis_scaling(spectrum: Spectrum, gains: Tensor) -> Operator:
+    """The operator that scales by a row of `gains` along each eigenvector, and by the last row elsewhere."""
+    basis = spectrum["basis"]
+    rest = gains[-1]
+    gains = gains[:-1]
+    if not _is_full_rank(spectrum):
         excess = gains - rest
         return lambda b: (rest * b).addmm_(basis, excess * (basis.T @ b))
-    if len(rest) == 1:  # the same for every column, so one matrix does it
+    if len(rest) == 1:  # every column has the same gains, so one precomputed matrix is enough
         return ((basis * gains.T) @ basis.T).matmul
     return lambda b: basis @ (gains * (basis.T @ b))
 
@@ -83,5 +90,5 @@ def _trace(spectrum: Spectrum) -> Tensor:
     return spectrum["values"].sum() + (width - rank) * spectrum["rest"]
 
 
-def _is_whole(spectrum: Spectrum) -> bool:
+def _is_full_rank(spectrum: Spectrum) -> bool:
     return len(spectrum["values"]) == len(spectrum["basis"])

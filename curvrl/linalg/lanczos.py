@@ -19,13 +19,13 @@ def lanczos(operator: Operator, start: Tensor, steps: int) -> tuple[Tensor, Tens
     projected = start.new_zeros(steps, steps)
     for step in range(steps):
         basis[step] = vector / vector.norm()
-        known = basis[: step + 1]
+        basis_so_far = basis[: step + 1]
         product = operator(basis[step])
-        projected[step, : step + 1] = known @ product
+        projected[step, : step + 1] = basis_so_far @ product
         # Orthogonalising twice against the whole basis keeps eigenvalues from appearing twice.
-        vector = product - projected[step, : step + 1] @ known
-        vector -= (known @ vector) @ known
+        vector = product - projected[step, : step + 1] @ basis_so_far
+        vector -= (basis_so_far @ vector) @ basis_so_far
         if vector.norm() <= 100 * limits.eps * projected.abs().amax():
             break
-    values, vectors = torch.linalg.eigh(projected[: len(known), : len(known)], UPLO="L")
-    return values, vectors[:, -1] @ known
+    values, vectors = torch.linalg.eigh(projected[: len(basis_so_far), : len(basis_so_far)], UPLO="L")
+    return values, vectors[:, -1] @ basis_so_far

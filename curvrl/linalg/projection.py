@@ -1,4 +1,4 @@
-"""Stochastic Hessian Projection (Duersch and Catanach): curvature from a window of SGD's own steps."""
+"""Stochastic Hessian Projection (Duersch and Catanach): a Hessian estimate from a window of SGD steps."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ _OVERSAMPLING = 5
 
 @dataclass(frozen=True)
 class Projection:
-    """The estimate `H ≈ basis @ hessian @ basis.T` in the subspace that a window explored."""
+    """The estimate `H ≈ basis @ hessian @ basis.T` in the subspace that a window explored.
+
+    `basis` is `(n_params, rank)` and `hessian` is `(rank, rank)`.
+    """
 
     basis: Tensor
     hessian: Tensor
@@ -26,7 +29,7 @@ class Projection:
 
     @property
     def top_direction(self) -> Tensor:
-        """The unit vector that `h_max` belongs to."""
+        """The unit eigenvector of `h_max`, `(n_params,)`."""
         return self.basis @ torch.linalg.eigh(self.hessian).eigenvectors[:, -1]
 
 
@@ -44,7 +47,7 @@ def pivot_columns(matrix: Tensor, count: int) -> Tensor:
 
 
 def project_hessian(params: Tensor, gradients: Tensor, rank: int, seed: int = 0) -> Projection:
-    """Fit a symmetric Hessian of at most `rank` to a window with one step in each row.
+    """Fit a symmetric Hessian of at most `rank` to a window of `params` and `gradients`, each `(steps, n_params)`.
 
     With `Θ` and `G` the centred window as columns, the basis `U` holds the leading eigenvectors of
     `ΘGᵀ + GΘᵀ`, rotated so that `UᵀΘΘᵀU = diag(τ)`, and the Hessian is
@@ -55,23 +58,24 @@ def project_hessian(params: Tensor, gradients: Tensor, rank: int, seed: int = 0)
     width = min(rank + _OVERSAMPLING, size)
     unexplored = Projection(params.new_zeros(size, 0), params.new_zeros(0, 0))
 
-    def along(rows: Tensor) -> tuple[Tensor, Tensor]:
+    def window_coordinates(rows: Tensor) -> tuple[Tensor, Tensor]:
         # Centring these small coordinates does the same as centring the window, without a pass over it.
         return _centred(rows @ params.T), _centred(rows @ gradients.T)
 
     def times_matrix(theta: Tensor, g: Tensor) -> Tensor:
+        """`rows @ (ΘGᵀ + GΘᵀ)`, given the `window_coordinates` of `rows`."""
         return torch.addmm(theta @ gradients, g, params)
 
     generator = torch.Generator(params.device).manual_seed(seed)
     probes = params.new_empty(width, size).uniform_(-1, 1, generator=generator)
-    sketch = times_matrix(*along(probes))
+    sketch = times_matrix(*window_coordinates(probes))
     if not 0 < float(sketch.abs().amax()) < math.inf:
         return unexplored
     pivots = pivot_columns(sketch, width)
     candidate = _orthonormal(times_matrix(_centred(params[:, pivots].T), _centred(gradients[:, pivots].T)))
-    concentrated = _orthonormal(times_matrix(*along(candidate)))
+    refined = _orthonormal(times_matrix(*window_coordinates(candidate)))
 
-    theta, g = (coordinates.double() for coordinates in along(concentrated))
+    theta, g = (coordinates.double() for coordinates in window_coordinates(refined))
     coupling = theta @ g.T + g @ theta.T
     if not coupling.isfinite().all():
         return unexplored
@@ -79,9 +83,9 @@ def project_hessian(params: Tensor, gradients: Tensor, rank: int, seed: int = 0)
     tau, rotation = torch.linalg.eigh(leading.T @ theta @ theta.T @ leading)
     explored = tau > 100 * torch.finfo(params.dtype).eps * theta.square().sum()
     tau = tau[explored]
-    change = leading @ rotation[:, explored]
-    hessian = (change.T @ coupling @ change) / (tau[:, None] + tau)
-    return Projection(concentrated.T @ change.to(params.dtype), hessian.to(params.dtype))
+    change_of_basis = leading @ rotation[:, explored]
+    hessian = (change_of_basis.T @ coupling @ change_of_basis) / (tau[:, None] + tau)
+    return Projection(refined.T @ change_of_basis.to(params.dtype), hessian.to(params.dtype))
 
 
 def _centred(coordinates: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The two dense checks of Duersch and Catanach, for small models."""
+"""Dense reference computations from Duersch and Catanach, for checking SHP on small models."""
 
 from collections.abc import Callable
 

@@ -12,7 +12,7 @@ def shrinkage_intensity(eigenvalues: Tensor, n_params: int, n_samples: int) -> f
     values = eigenvalues.double()
     trace = float(values.sum())
     squares = float(values.square().sum())
-    spread = (n_samples + 1 - 2 / n_params) * (squares - trace**2 / n_params)
-    if spread <= 0:  # C is a multiple of the identity already
+    denominator = (n_samples + 1 - 2 / n_params) * (squares - trace**2 / n_params)
+    if denominator <= 0:  # C is a multiple of the identity already
         return 1.0
-    return min(1.0, ((1 - 2 / n_params) * squares + trace**2) / spread)
+    return min(1.0, ((1 - 2 / n_params) * squares + trace**2) / denominator)

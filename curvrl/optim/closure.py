@@ -1,4 +1,4 @@
-"""Running a user's closure once for real, and again at other parameters without a trace."""
+"""Calls a user's closure once, and replays it at other parameters without side effects."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ _Buffers = list[tuple[nn.Module, str, Tensor]]
 
 
 class RecordedClosure:
-    """Calls `closure`, remembering the random state and buffers that it met.
+    """Calls `closure`, and records the random state and the model's buffers from before the call.
 
     A replay then draws the same dropout masks, and does not advance BatchNorm's statistics again.
     """
@@ -25,21 +25,23 @@ class RecordedClosure:
         self._closure = closure
         self._devices = [] if device.type == "cpu" else [device]
         self._device_type = device.type
-        self._cpu_random = torch.get_rng_state()
-        self._device_random = [torch.get_device_module(d).get_rng_state(d) for d in self._devices]
+        self._cpu_rng_state = torch.get_rng_state()
+        self._device_rng_states = [torch.get_device_module(d).get_rng_state(d) for d in self._devices]
         self._buffers_before = _cloned(self._buffers())
         self.loss, self.forward = self._call()
 
     def replay(self) -> ForwardPass:
-        with self._as_before():
+        """Run the closure again at the current parameters, and return its outputs."""
+        with self._recorded_state():
             return self._call()[1]
 
     def replayed_loss(self) -> Tensor:
-        with self._as_before():
+        with self._recorded_state():
             return self._call()[0]
 
     @torch.no_grad()
     def undo_buffers(self) -> None:
+        """Restore the model's buffers to their values before the first call."""
         for module, name, before in self._buffers_before:
             getattr(module, name).copy_(before)
 
@@ -69,17 +71,18 @@ class RecordedClosure:
         ]
 
     @contextmanager
-    def _as_before(self) -> Iterator[None]:
-        present = self._buffers()
+    def _recorded_state(self) -> Iterator[None]:
+        """Temporarily restore the recorded random state and a copy of the recorded buffers."""
+        current_buffers = self._buffers()
         with torch.random.fork_rng(self._devices, device_type=self._device_type):
-            torch.set_rng_state(self._cpu_random)
-            for device, state in zip(self._devices, self._device_random, strict=True):
+            torch.set_rng_state(self._cpu_rng_state)
+            for device, state in zip(self._devices, self._device_rng_states, strict=True):
                 torch.get_device_module(device).set_rng_state(state, device)
             try:
                 _install(_cloned(self._buffers_before))
                 yield
             finally:
-                _install(present)
+                _install(current_buffers)
 
 
 def _cloned(buffers: _Buffers) -> _Buffers:

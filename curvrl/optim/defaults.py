@@ -1,11 +1,11 @@
-"""The options that a provider given by name gets from the optimizer, under each step rule."""
+"""The optimizer's default options for a provider that is given by name, under each step rule."""
 
 from typing import Any
 
-# Shrinkage's damping fades with the loss, and under the thesis's floor the steps then grow too long.
+# The damping from shrinkage decays with the loss. With the thesis's minimum damping, the steps then grow too long.
 _ADAGRAD = {"damping": 0.01}
 _ADAM = {**_ADAGRAD, "beta1": 0.1, "beta2": 0.1}
-# A full step needs a fuller solve, and no damping but the line search's own.
+# A full Newton step needs a more accurate solve, and no damping except what the line search sets.
 _FULL_SOLVE = {"max_steps": 100, "tolerance": 1e-3, "reorthogonalise": True, "warm_start": 0.0}
 _NEWTON = {**_FULL_SOLVE, "beta1": 0.0, "beta2": 0.1, "shrinkage": "off", "precondition": False}
 

@@ -10,10 +10,10 @@ from curvrl.curvature import Curvature
 from curvrl.providers.base import inner
 
 _FIRST_DAMPING = 1e-3  # as a share of the curvature along the first gradient
-_SUFFICIENT_GAIN = 1e-4  # Armijo's share of what the slope promises
-_MOST_CUTS = 20
-_GOOD_GAIN = 0.25
-_EASING = 3
+_ARMIJO_FRACTION = 1e-4  # a step must achieve this fraction of the predicted decrease
+_MAX_HALVINGS = 20
+_TRUSTED_FRACTION = 0.25  # a full step that achieves this fraction of it lowers the damping
+_DAMPING_DECREASE = 3  # the damping is then divided by this
 
 
 @dataclass
@@ -21,14 +21,15 @@ class LineSearch:
     """Chooses each step's length, and the damping of the next.
 
     Attributes:
-        damping: None until the first gradient that is not zero gives it a scale.
-        floor: the damping that rounding hides beside that scale.
+        damping: None until it is calibrated on the first non-zero gradient.
+        floor: the minimum damping: the rounding error of the curvature along that gradient.
     """
 
     damping: float | None = None
     floor: float | None = None
 
     def calibrate(self, gradient: Tensor, curvature: Curvature) -> None:
+        """Set the initial and minimum damping from the curvature along the first non-zero gradient."""
         if self.floor is None and gradient.any():
             unit = gradient / gradient.abs().amax()
             scale = inner(unit, curvature(unit)) / inner(unit, unit)
@@ -37,20 +38,27 @@ class LineSearch:
             self.floor = torch.finfo(gradient.dtype).eps * scale
             self.damping = self.damping or _FIRST_DAMPING * scale
 
-    def length(self, loss: Tensor, slope: float, loss_after: Callable[[float], float]) -> float:
-        """The first of 1, ½, ¼, ... that lowers the loss enough, or 0. `slope` is the loss's fall at the start."""
+    def length(self, loss: Tensor, predicted_decrease: float, loss_after: Callable[[float], float]) -> float:
+        """Return the first of 1, ½, ¼, ... that lowers the loss enough, or 0, and update the damping.
+
+        `predicted_decrease` is the first-order decrease of the loss for a step of length 1.
+        """
         if self.damping is None or self.floor is None:
             return 0.0
-        before = float(loss)
-        rounding = torch.finfo(loss.dtype).eps * abs(before)
+        loss_before = float(loss)
+        rounding = torch.finfo(loss.dtype).eps * abs(loss_before)
         length = 1.0
-        gain = before - loss_after(1.0)
-        # A gain that rounding hides says nothing against the step, and more damping would hide it for good.
-        is_trusted = gain == 0 or 0 <= slope <= rounding or gain >= _GOOD_GAIN * slope > 0
-        for _ in range(_MOST_CUTS):
-            if gain >= _SUFFICIENT_GAIN * length * slope or length * slope <= rounding:
+        decrease = loss_before - loss_after(1.0)
+        # A decrease lost in rounding is no evidence against the step, and more damping would keep it that small.
+        is_below_rounding = decrease == 0 or 0 <= predicted_decrease <= rounding
+        is_trusted = is_below_rounding or decrease >= _TRUSTED_FRACTION * predicted_decrease > 0
+        for _ in range(_MAX_HALVINGS):
+            if decrease >= _ARMIJO_FRACTION * length * predicted_decrease or length * predicted_decrease <= rounding:
                 break
             length /= 2
-            gain = before - loss_after(length)
-        self.damping = max(self.damping / _EASING, self.floor) if is_trusted else self.damping * max(2, 1 / length)
-        return length if gain > 0 else 0.0
+            decrease = loss_before - loss_after(length)
+        if is_trusted:
+            self.damping = max(self.damping / _DAMPING_DECREASE, self.floor)
+        else:
+            self.damping = self.damping * max(2, 1 / length)
+        return length if decrease > 0 else 0.0

@@ -27,7 +27,7 @@ class NaturalGradient(torch.optim.Optimizer):
     Args:
         model: the module whose trainable parameters are optimised, as one group.
         provider: a name, `module:Class` or an instance.
-        lr: the squared length of each step, as the damped curvature measures it: 0.001 by default.
+        lr: the squared length of each step in the metric of the damped curvature: 0.001 by default.
             With `adam` and `ekfac` it is Adam's learning rate.
         step: "rate" steps by `θ ← θ - √(lr / gᵀν) ν`. "line-search" takes no `lr`: it tries the whole of `ν`,
             backtracks, and sets the provider's `damping` as Levenberg-Marquardt does.
@@ -63,8 +63,8 @@ class NaturalGradient(torch.optim.Optimizer):
         defaults = PROVIDER_OPTIONS[step].get(provider, {}) if isinstance(provider, str) else {}
         self.provider = make_provider(provider, {**defaults, **(provider_options or {})})
         if step == "line-search":
-            is_given = "damping" in (provider_options or {})
-            self._search = LineSearch(getattr(self.provider, "damping", None) if is_given else None)
+            is_damping_given = "damping" in (provider_options or {})
+            self._search = LineSearch(getattr(self.provider, "damping", None) if is_damping_given else None)
         self.stats: dict[str, float] = {}
         self._model = model
         self._fresh_state = copy.deepcopy(self.provider.state_dict())
@@ -85,9 +85,9 @@ class NaturalGradient(torch.optim.Optimizer):
             raise UserError("NaturalGradient.step needs a closure that returns (loss, outputs).")
         layout = self._current_layout()
         call = RecordedClosure(self._model, closure, layout.parameters[0].device)
-        parts = torch.autograd.grad(call.loss, layout.parameters, retain_graph=True, allow_unused=True)
+        gradients = torch.autograd.grad(call.loss, layout.parameters, retain_graph=True, allow_unused=True)
         loss = call.loss.detach()
-        gradient = layout.join(parts)
+        gradient = layout.join(gradients)
         try:
             if not (loss + gradient.sum()).isfinite():
                 raise UnusableDirection("the loss or its gradient is not finite")
@@ -100,9 +100,11 @@ class NaturalGradient(torch.optim.Optimizer):
         self.stats = direction.stats
         if length := self._length(layout, call, gradient, direction):
             with torch.no_grad():
-                for own, part, change in zip(layout.parameters, parts, layout.split(direction.vector), strict=True):
-                    if part is not None:  # as in torch's optimizers, momentum does not move an unused head
-                        own.sub_(change, alpha=length)
+                changes = layout.split(direction.vector)
+                for parameter, parameter_gradient, change in zip(layout.parameters, gradients, changes, strict=True):
+                    # As in torch's optimizers, momentum does not move an unused head.
+                    if parameter_gradient is not None:
+                        parameter.sub_(change, alpha=length)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -124,14 +126,15 @@ class NaturalGradient(torch.optim.Optimizer):
         self._layout = None
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("provider", "stats", "_model", "_fresh_state", "_trainable", "_exact", "_search")
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
+        attributes = ("provider", "stats", "_model", "_fresh_state", "_trainable", "_exact", "_search")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in attributes}}
 
     def _current_layout(self) -> Layout:
+        """The layout of the trainable parameters. If that set has changed, the provider's state is reset."""
         parameters = self.param_groups[0]["params"]
         trainable = [parameter.requires_grad for parameter in parameters]
         require(any(trainable), "The model has no parameter that requires a gradient.")
-        if self._trainable not in (None, trainable):  # a layer was frozen or thawed: old vectors do not fit
+        if self._trainable not in (None, trainable):  # a layer was frozen or unfrozen: the state's sizes changed
             self.provider.load_state_dict(copy.deepcopy(self._fresh_state))
             self._exact = self._layout = None
         self._trainable = trainable
@@ -141,6 +144,7 @@ class NaturalGradient(torch.optim.Optimizer):
         return self._layout
 
     def _curvature(self, layout: Layout, call: RecordedClosure) -> GaussNewton:
+        """The Gauss-Newton matrix of this call. The first call also checks the closure and its graph."""
         outputs = call.forward.outputs
         if self._exact is None:
             for message in closure_warnings(layout, call):
@@ -157,20 +161,22 @@ class NaturalGradient(torch.optim.Optimizer):
         direction = checked_direction(self.provider, gradient, curvature)
         if self._search is None or not direction.is_normalised:
             return direction
-        # Such a vector has no length of its own, so the search starts at the quadratic model's minimum along it.
+        # A normalised vector has no natural length, so the search starts at the quadratic model's minimum along it.
         vector = direction.vector
         second_derivative = inner(vector, curvature(vector))
         length = inner(gradient, vector) / second_derivative if second_derivative > 0 else 1.0
         return dataclasses.replace(direction, vector=length * vector)
 
     def _length(self, layout: Layout, call: RecordedClosure, gradient: Tensor, direction: Direction) -> float:
+        """The multiple of the direction to subtract, from the learning rate or the line search."""
         lr = float(self.param_groups[0]["lr"])
         vector = direction.vector
         if self._search is None:
             return direction.step_length(lr, gradient)
 
         def loss_after(length: float) -> float:
-            with layout.substituted(layout.split(layout.read().sub_(vector, alpha=lr * length))):
+            trial_params = layout.read().sub_(vector, alpha=lr * length)
+            with layout.substituted(layout.split(trial_params)):
                 return float(call.replayed_loss().detach())
 
         length = lr * self._search.length(call.loss.detach(), lr * inner(gradient, vector), loss_after)

@@ -11,8 +11,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from curvrl.errors import require
 from curvrl.linalg import project_hessian
 
-# Enough to lift a rate that is far too low. As a loss nears zero the rate grows for ever, and would never rest.
-_MOST_SKIPPED_RESTS = 10
+# The pause after a window is skipped while the rate grows at its maximum. Ten skips can raise a rate that is far too
+# low. A limit is needed because the rate keeps growing as a loss nears zero, so recording would never pause.
+_MAX_SKIPPED_RESTS = 10
 
 
 class SHPScheduler(LRScheduler):
@@ -26,9 +27,9 @@ class SHPScheduler(LRScheduler):
         window: the steps that one estimate is made from. Keep it at 100 or more for noisy gradients: a short
             window reads their noise as curvature, and the rate then stalls or sinks.
         rank: the dimension of the subspace that the Hessian is projected onto.
-        max_growth: the most that the rate is multiplied by after one window.
-        rest: the steps left unrecorded after each window, but for the first ten in which the rate grows by
-            `max_growth`. It defaults to six windows, which cuts the cost of a long run to a seventh.
+        max_growth: the largest factor by which one window can raise the rate.
+        rest: the steps left unrecorded after each window. It defaults to six windows, which cuts the cost of a long
+            run to a seventh. The first ten windows that raise the rate by `max_growth` are followed by no rest.
 
     Attributes:
         h_max: the last estimate, or None before the first.
@@ -44,7 +45,7 @@ class SHPScheduler(LRScheduler):
         rest: int | None = None,
     ) -> None:
         require(isinstance(optimizer, torch.optim.SGD), "SHPScheduler schedules torch.optim.SGD only.")
-        require(not any(group["maximize"] for group in optimizer.param_groups), "SHPScheduler needs a minimiser.")
+        require(not any(group["maximize"] for group in optimizer.param_groups), "SHPScheduler needs maximize=False.")
         require(1 <= rank < window, f"rank must be from 1 to window - 1, but is {rank} with a window of {window}.")
         require(max_growth > 1, f"max_growth must be above 1, but is {max_growth}.")
         require(rest is None or rest >= 0, f"rest must not be negative, but is {rest}.")
@@ -68,9 +69,12 @@ class SHPScheduler(LRScheduler):
         self._factor = 1.0
         if self._position >= self.window:
             self._factor = self._estimate_factor()
-            is_hurrying = self._factor == self.max_growth and self._skipped_rests < _MOST_SKIPPED_RESTS
-            self._skipped_rests += is_hurrying
-            self._position = 0 if is_hurrying else -self.rest
+            skips_rest = self._factor == self.max_growth and self._skipped_rests < _MAX_SKIPPED_RESTS
+            if skips_rest:
+                self._skipped_rests += 1
+                self._position = 0
+            else:
+                self._position = -self.rest
         super().step()
 
     def get_lr(self) -> list[float | Tensor]:
@@ -84,15 +88,16 @@ class SHPScheduler(LRScheduler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = dict(state_dict)
         history = state.pop("_history")
-        origin = state.pop("_origin")
+        saved_origins = state.pop("_origin")
         super().load_state_dict(state)
         del self._history, self._rows
         self._allocate()
         self._history[:, : history.shape[1]] = history
-        for own, saved in zip(self._origin, origin, strict=True):
-            own.copy_(saved)
+        for origin, saved_origin in zip(self._origin, saved_origins, strict=True):
+            origin.copy_(saved_origin)
 
     def _allocate(self) -> None:
+        """Allocate the `(2, window, n_params)` history of parameters and gradients, with a view for each tensor."""
         first = self._tracked[0]
         dtype = torch.promote_types(first.dtype, torch.float32)  # torch has no QR in half precision
         sizes = [parameter.numel() for parameter in self._tracked]
@@ -117,7 +122,7 @@ class SHPScheduler(LRScheduler):
             if self._position == 0:
                 origin.copy_(parameter.detach())
             row = rows[0, self._position].view(parameter.shape)
-            torch.sub(parameter.detach(), origin, out=row)  # differences keep their digits in float32
+            torch.sub(parameter.detach(), origin, out=row)  # differences lose less precision in float32
 
     def _record_gradients(self, *_: object) -> None:
         if 0 <= self._position < self.window:

@@ -26,15 +26,16 @@ class AdaCurv(StatefulProvider):
         form: how gradients and curvatures are averaged. Adagrad uses neither beta.
         beta1: `β₁`, the weight of past gradients. With 0, the Adam form is AdaCurv-Newton.
         beta2: `β₂`, the weight of past curvatures.
-        lag_rule: moves `θ⁻` by the weight of the past itself, or by the best weight on a grid.
+        lag_rule: how `θ⁻` is averaged with the current parameters: with the weight of past curvatures
+            ("approximate"), or with the best weight on a grid ("optimal").
         shrinkage: where the eigenvalues behind `ρ` come from: the last solve's coefficients, or Lanczos.
-        damping: the floor under `d = ρτ/p`, and `d` itself when shrinkage is off.
-        max_steps: the most steps of conjugate gradient.
+        damping: the minimum of `d = ρτ/p`, and `d` itself when shrinkage is off.
+        max_steps: the maximum number of conjugate gradient steps.
         warm_start: the solve starts from this multiple of the last direction.
         precondition: whether to precondition by averaged squared gradients.
         block_diagonal: whether to solve each layer's block alone.
         lanczos_steps: the number of eigenvalues that Lanczos shrinkage estimates.
-        lanczos_every: the number of steps for which they are kept.
+        lanczos_every: the number of steps for which those eigenvalues are reused.
         amsgrad_steps: the Lanczos steps for each of the two top eigenvalues that AMSGrad compares.
         tolerance, reorthogonalise: as in `CG`.
     """
@@ -70,48 +71,53 @@ class AdaCurv(StatefulProvider):
     def direction(self, gradient: Tensor, curvature: Curvature) -> Direction:
         state = self._state
         t = state["step"] = state.get("step", 0) + 1
-        adagrad = self.form == "adagrad"
-        beta1 = 0.0 if adagrad else self.beta1
-        past_weight = (t - 1) / t if adagrad else self.beta2
-        correction = 1.0 if adagrad else 1 - self.beta2**t
+        is_adagrad = self.form == "adagrad"
+        beta1 = 0.0 if is_adagrad else self.beta1
+        past_weight = (t - 1) / t if is_adagrad else self.beta2
+        bias_correction = 1.0 if is_adagrad else 1 - self.beta2**t
 
         mean = self._average("mean", gradient, beta1) / (1 - beta1**t)
         preconditioner = None
         if self.precondition:
-            preconditioner = self._average("squares", _scaled_squares(gradient), past_weight) / correction
+            preconditioner = self._average("squares", _scaled_squares(gradient), past_weight) / bias_correction
         curvature = self._move_lagged_point(curvature, past_weight, gradient)
-        solve = self._solve(curvature, correction * mean, preconditioner)
+        solve = self._solve(curvature, bias_correction * mean, preconditioner)
         state["direction"] = solve.vector.clone()
 
         decrement = float(mean.dot(solve.vector)) if beta1 else None
         return Direction(solve.vector, solve.damping, decrement, {**solve.stats(), "shrinkage": solve.rho})
 
     def _average(self, key: str, value: Tensor, past_weight: float) -> Tensor:
+        """Update and return the moving average that is stored under `key`."""
         past = self._state.get(key)
         self._state[key] = (1 - past_weight) * value if past is None else value.lerp(past, past_weight)
         return self._state[key]
 
-    def _move_lagged_point(self, present: Curvature, past_weight: float, gradient: Tensor) -> Curvature:
+    def _move_lagged_point(self, current: Curvature, past_weight: float, gradient: Tensor) -> Curvature:
+        """Move `θ⁻` towards the current parameters, and return the curvature there."""
         state = self._state
-        moved = present
+        updated = current
         if "lagged" in state:
-            past = present.at(state["lagged"])
+            past = current.at(state["lagged"])
             gamma = past_weight
             if self.lag_rule == "optimal":
-                gamma = lagged.optimal_weight(past, present, past_weight, state["direction"])
-            moved = lagged.between(past, present, gamma)
+                gamma = lagged.optimal_weight(past, current, past_weight, state["direction"])
+            updated = lagged.between(past, current, gamma)
             if self.form == "amsgrad":
                 guess = state.get("top_eigenvector", gradient)
-                moved, state["top_eigenvector"] = lagged.sharper(past, moved, guess, self.amsgrad_steps)
-        state["lagged"] = moved.params.clone()
-        return moved
+                updated, state["top_eigenvector"] = lagged.with_larger_top_eigenvalue(
+                    past, updated, guess, self.amsgrad_steps
+                )
+        state["lagged"] = updated.params.clone()
+        return updated
 
     def _solve(self, curvature: Curvature, b: Tensor, preconditioner: Tensor | None) -> DampedSolve:
+        """Solve the shrunk and damped system for `b`, and update the eigenvalues that set the shrinkage."""
         state = self._state
         start = self.warm_start * state["direction"] if self.warm_start and "direction" in state else None
 
         def solve() -> DampedSolve:
-            rho, damping = self._shrink(curvature)
+            rho, damping = self._rho_and_damping(curvature)
             return solve_damped(
                 curvature,
                 b,
@@ -127,15 +133,15 @@ class AdaCurv(StatefulProvider):
 
         if self.shrinkage == "lanczos" and (state["step"] - 1) % self.lanczos_every == 0:
             state["eigenvalues"] = lanczos(curvature, b, self.lanczos_steps)[0].clamp_min(0)
-        elif self.shrinkage == "cg" and "eigenvalues" not in state:  # no last solve yet: make a trial one
+        elif self.shrinkage == "cg" and "eigenvalues" not in state:  # the first step needs a trial solve
             state["eigenvalues"] = solve().eigenvalues()
         result = solve()
         if self.shrinkage == "cg":
             state["eigenvalues"] = result.eigenvalues()
         return result
 
-    def _shrink(self, curvature: Curvature) -> tuple[float, float]:
-        """`ρ` and the damping `d`."""
+    def _rho_and_damping(self, curvature: Curvature) -> tuple[float, float]:
+        """The shrinkage intensity `ρ` and the damping `d`."""
         eigenvalues = self._state.get("eigenvalues")
         if self.shrinkage == "off" or eigenvalues is None or not eigenvalues.any():
             return 0.0, self.damping
@@ -145,7 +151,7 @@ class AdaCurv(StatefulProvider):
 
 
 def _scaled_squares(gradient: Tensor) -> Tensor:
-    """`(g²/‖g‖² + 10⁻³)^¾`. Dividing by the norm frees the direction from the scale of the loss."""
+    """`(g²/‖g‖² + 10⁻³)^¾`. Dividing by the norm makes the direction independent of the scale of the loss."""
     unit = gradient / gradient.norm().clamp_min(torch.finfo(gradient.dtype).tiny ** 0.5)
     root = unit.square_().add_(_PRECONDITIONER_OFFSET).sqrt_()
     return root * root.sqrt()  # several times as fast as pow(0.75)

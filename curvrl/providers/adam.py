@@ -1,4 +1,4 @@
-"""Adam's direction (Kingma and Ba, Adam: A Method for Stochastic Optimization), as a control that uses no curvature."""
+"""Adam's direction (Kingma and Ba, Adam: A Method for Stochastic Optimization), as a baseline with no curvature."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class Adam(StatefulProvider):
     """Gives `m̂ / (√v̂ + ε)`, from running means `m` of the gradient and `v` of its square.
 
     Attributes:
-        beta1, beta2: the weights of the past in those two means.
+        beta1, beta2: the decay rates of those two means.
         damping: `ε` as a share of the mean of `√v̂`, so that the scale of the loss does not matter.
     """
 

@@ -1,4 +1,4 @@
-"""The interface between a solver and whoever takes the step."""
+"""The interface between a provider, which computes a direction, and the optimizer or agent that takes the step."""
 
 import copy
 import math
@@ -19,7 +19,7 @@ def inner(a: Tensor, b: Tensor) -> float:
 
 @dataclass
 class Direction:
-    """A provider's answer.
+    """The direction that a provider computed, with what is needed to choose a step length.
 
     Attributes:
         vector: about `C⁻¹ gradient`, flat.
@@ -49,18 +49,18 @@ class Provider(ABC):
 
     @abstractmethod
     def direction(self, gradient: Tensor, curvature: Curvature) -> Direction:
-        """Approximate `C⁻¹ gradient`, leaving both arguments as they are."""
+        """Approximate `C⁻¹ gradient` for a flat gradient, without modifying either argument."""
 
     def state_dict(self) -> dict[str, Any]:
         """What must be saved for a run to continue identically: tensors and plain values only."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """Return to a state from `state_dict`."""
+        """Restore a state that `state_dict` returned."""
 
 
 class StatefulProvider(Provider):
-    """A provider whose whole memory is the dictionary `_state`, empty at the start."""
+    """A provider whose whole state is the dictionary `_state`, empty at the start."""
 
     _state: dict[str, Any]
 
@@ -72,25 +72,25 @@ class StatefulProvider(Provider):
 
 
 class UnusableDirection(ArithmeticError):
-    """A provider's answer that no step can be taken along."""
+    """No step can be taken, because a value is not finite or the direction is zero."""
 
 
 def checked_direction(provider: Provider, gradient: Tensor, curvature: Curvature) -> Direction:
-    """Ask for a direction. If the provider raises or its answer is unusable, its state is put back."""
-    before = provider.state_dict()
+    """Compute and validate a direction. If the provider raises or the result is unusable, restore its state."""
+    backup = provider.state_dict()
     if not isinstance(provider, StatefulProvider):  # the user's state may share memory with the provider
-        before = copy.deepcopy(before)
+        backup = copy.deepcopy(backup)
     try:
         direction = provider.direction(gradient, curvature)
         if not isinstance(direction, Direction) or direction.vector.shape != gradient.shape:
             raise TypeError(f"direction() must return a Direction whose vector has shape {tuple(gradient.shape)}")
-        size = float(direction.vector.detach().abs().amax())
-        if not math.isfinite(size + float(direction.damping) + float(direction.decrement or 0)):
+        max_entry = float(direction.vector.detach().abs().amax())
+        if not math.isfinite(max_entry + float(direction.damping) + float(direction.decrement or 0)):
             raise UnusableDirection("the direction is not finite")
-        if size == 0 and gradient.any():
+        if max_entry == 0 and gradient.any():
             raise UnusableDirection("the direction is zero although the gradient is not")
     except BaseException:  # after Ctrl-C too, since the state is then saved
-        provider.load_state_dict(before)
+        provider.load_state_dict(backup)
         raise
     return replace(direction, vector=direction.vector.detach().to(gradient))
 

@@ -15,7 +15,7 @@ class CG(StatefulProvider):
     """Solves `(C + damping·I) ν = g` with at most `max_steps` steps of conjugate gradient.
 
     The solve starts from `warm_start` times the last direction, and ends early once the residual is `tolerance`
-    times the gradient. To `reorthogonalise` saves steps on an ill-conditioned matrix, and keeps a vector for each.
+    times the gradient. `reorthogonalise` saves steps on an ill-conditioned matrix, but stores one vector per step.
     """
 
     damping: float = 0.1
@@ -32,8 +32,8 @@ class CG(StatefulProvider):
         self._state = {}
 
     def direction(self, gradient: Tensor, curvature: Curvature) -> Direction:
-        last = self._state.get("direction")
-        start = None if last is None else self.warm_start * last
+        last_direction = self._state.get("direction")
+        start = None if last_direction is None else self.warm_start * last_direction
         solve = solve_damped(
             curvature,
             gradient,

@@ -15,11 +15,11 @@ from curvrl.errors import require
 from curvrl.providers.adam import Adam
 from curvrl.providers.base import Direction, UnusableDirection
 
-_RIDGE = 1e-4  # of a factor's mean eigenvalue. It keeps the basis steady where the factor has no rank.
+_RIDGE = 1e-4  # relative to a factor's mean eigenvalue. It keeps the basis stable in the factor's null space.
 
 
 class Factor(TypedDict):
-    """A running second moment, and its eigenvectors as columns with the largest eigenvalue's first."""
+    """A running second moment, and its eigenvectors as columns by descending eigenvalue. Both are `(width, width)`."""
 
     matrix: Tensor
     basis: Tensor
@@ -35,9 +35,10 @@ class EKFAC(Adam):
     Attributes:
         beta1, beta2, damping: as in `Adam`.
         samples: the size of the sub-batch that the factors come from.
-        refresh_every: the steps from one update of the factors and their bases to the next. The first come sooner.
+        refresh_every: the steps between updates of the factors and their bases. Before the first such interval
+            ends, they are also updated at each power of two.
         decay: the weight of the past factors at a refresh.
-        dense_width: a layer is not rotated on a side that is wider than this.
+        dense_width: a layer's input or output side is not rotated if it is wider than this.
     """
 
     samples: int = 256
@@ -56,7 +57,8 @@ class EKFAC(Adam):
         step = self._state.get("step", 0)
         if self._basis is None:
             self._basis = _Eigenbasis(self._state.get("layers", {}), gradient)
-        if step % self.refresh_every == 0 or (step < self.refresh_every and step.bit_count() == 1):
+        is_early_refresh = step < self.refresh_every and step.bit_count() == 1  # a power of two
+        if step % self.refresh_every == 0 or is_early_refresh:
             self._basis = self._refresh(self._basis, curvature, torch.Generator().manual_seed(step))
         rotated = super().direction(self._basis.rotate(gradient), curvature)
         return replace(rotated, vector=self._basis.rotate_back(rotated.vector))
@@ -69,7 +71,7 @@ class EKFAC(Adam):
         return vars(self) | {"_basis": None}
 
     def _refresh(self, old_basis: "_Eigenbasis", curvature: Curvature, generator: torch.Generator) -> "_Eigenbasis":
-        """Take one batch into the factors, and carry the moments over to the new basis."""
+        """Update the factors from one batch, and carry Adam's moments over to the new basis."""
         state = self._state
         layers = dict(state.get("layers", {}))
         for layer in curvature.factors(self.samples, generator).layers:
@@ -89,6 +91,7 @@ class EKFAC(Adam):
         return basis
 
     def _updated_factor(self, past: Factor | None, rows: Tensor) -> Factor | None:
+        """Average `rowsᵀrows` into a factor and update its basis. None if it is wider than `dense_width`."""
         width = rows.shape[1]
         if width > self.dense_width:
             return None
@@ -106,32 +109,34 @@ class EKFAC(Adam):
 
 
 class _Eigenbasis:
-    """The rotation of a flat vector. A rotated one has each layer's matrix, bias included, and then the other entries.
+    """Rotates flat vectors into and out of the layers' eigenbases.
+
+    A rotated vector holds each layer's matrix, with the bias as its last column, and then the remaining entries.
 
     Attributes:
-        order: for each entry of that layout, its place in the flat parameters.
+        order: for each entry of a rotated vector, its index in the flat parameters.
     """
 
     def __init__(self, layers: dict[int, dict[str, Any]], like: Tensor) -> None:
-        places = torch.arange(len(like), device=like.device)
-        is_other = torch.ones_like(places, dtype=torch.bool)
+        indices = torch.arange(len(like), device=like.device)
+        is_outside_layers = torch.ones_like(indices, dtype=torch.bool)
         parts = []
         self._heights = []
         self._forward = []
         self._backward = []
         for layer in layers.values():
-            columns = [places[start:stop].view(layer["height"], -1) for start, stop in layer["places"]]
+            columns = [indices[start:stop].view(layer["height"], -1) for start, stop in layer["places"]]
             parts.append(torch.cat(columns, 1).flatten())
-            is_other[parts[-1]] = False
+            is_outside_layers[parts[-1]] = False
             left = layer["outputs"] and layer["outputs"]["basis"]
             right = layer["inputs"] and layer["inputs"]["basis"]
             self._heights.append(layer["height"])
             self._forward.append((_transposed(left), right))
             self._backward.append((left, _transposed(right)))
-        parts.append(places[is_other])
+        parts.append(indices[is_outside_layers])
         self._sizes = [len(part) for part in parts]
         self.order = torch.cat(parts)
-        self.inverse_order = torch.empty_like(places).scatter_(0, self.order, places)
+        self.inverse_order = torch.empty_like(indices).scatter_(0, self.order, indices)
 
     def rotate(self, vector: Tensor) -> Tensor:
         return self._multiplied(vector.index_select(0, self.order), self._forward)
@@ -140,14 +145,15 @@ class _Eigenbasis:
         return self._multiplied(rotated, self._backward).index_select(0, self.inverse_order)
 
     def _multiplied(self, vector: Tensor, sides: list[tuple[Tensor | None, Tensor | None]]) -> Tensor:
-        from curvrl.dense.matmul import two_sided_product  # loads numba, which other providers do without
+        """Replace each layer's matrix `M` by `left @ M @ right`, and copy the remaining entries."""
+        from curvrl.dense.matmul import two_sided_product  # loads numba, which other providers do not need
 
         result = torch.empty_like(vector)
-        *matrices, others = vector.split_with_sizes(self._sizes)
-        *products, other_results = result.split_with_sizes(self._sizes)
+        *matrices, unrotated = vector.split_with_sizes(self._sizes)
+        *products, unrotated_result = result.split_with_sizes(self._sizes)
         for height, (left, right), matrix, product in zip(self._heights, sides, matrices, products, strict=True):
             two_sided_product(left, matrix.view(height, -1), right, out=product.view(height, -1))
-        other_results.copy_(others)
+        unrotated_result.copy_(unrotated)
         return result
 
 

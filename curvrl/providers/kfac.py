@@ -8,21 +8,22 @@ from torch import Tensor
 
 from curvrl.curvature import Curvature
 from curvrl.errors import require
-from curvrl.linalg.kronecker import Spectrum, averaged_spectrum, kronecker_solver, lifted
+from curvrl.linalg.kronecker import Spectrum, averaged_spectrum, kronecker_solver, trace_damped
 from curvrl.providers.base import Direction, StatefulProvider, UnusableDirection
 
 
 @dataclass(kw_only=True, eq=False)
 class KFAC(StatefulProvider):
-    """Solves `(G ⊗ A + damping·I) ν = g` for each layer, with `A` from its inputs and `G` from its outputs' slopes.
+    """Solves `(G ⊗ A + damping·I) ν = g` for each layer, with `A` from its inputs and `G` from its output gradients.
 
     Parameters outside linear and convolutional layers get a diagonal.
 
     Attributes:
-        input_damping, output_damping: the shares of its trace that damp `A`, and `G`. So a wider factor, whose
-            estimate is poorer, is damped more. With either, a diagonal is damped by its mean.
+        input_damping, output_damping: the damping of `A` and of `G`, each as a fraction of that factor's trace. So a
+            wider factor, whose estimate is poorer, is damped more. If either is set, a diagonal is damped by its mean.
         samples: the size of the sub-batch that the factors come from.
-        refresh_every: the steps from one estimate of the factors to the next. The first ones come sooner.
+        refresh_every: the steps between updates of the factors. Before the first such interval ends, they are also
+            updated at each power of two.
         decay: the weight of the past factors at a refresh.
         dense_width: a wider factor is kept as `rank` leading eigenvectors and one value for all the rest.
     """
@@ -48,14 +49,16 @@ class KFAC(StatefulProvider):
 
     def direction(self, gradient: Tensor, curvature: Curvature) -> Direction:
         step = self._state.get("step", 0)
-        is_due = step % self.refresh_every == 0 or (step < self.refresh_every and step.bit_count() == 1)
-        if is_due or self._current_solver(gradient).is_blind_to(gradient):
+        is_early_refresh = step < self.refresh_every and step.bit_count() == 1  # a power of two
+        is_due = step % self.refresh_every == 0 or is_early_refresh
+        if is_due or self._current_solver(gradient).lacks_estimate_for(gradient):
             self._refresh(curvature, torch.Generator().manual_seed(step))
         self._state["step"] = step + 1
         return Direction(self._current_solver(gradient)(gradient), self.damping, stats={"damping": self.damping})
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._state)  # a refresh replaces what is inside, so the backup before each step need not copy it
+        # A refresh replaces the values and never modifies them, so the backup before each step can be a shallow copy.
+        return dict(self._state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -70,8 +73,12 @@ class KFAC(StatefulProvider):
         return self._solver
 
     def _refresh(self, curvature: Curvature, generator: torch.Generator) -> None:
-        """What this batch does not reach, such as another task's head, keeps its past estimate or has none."""
-        layers, diagonals = (dict(self._state.get(key, {})) for key in ("layers", "diagonals"))
+        """Update the factors and diagonals from one batch.
+
+        Parameters that this batch does not reach, such as another task's head, keep their past estimate or have none.
+        """
+        layers = dict(self._state.get("layers", {}))
+        diagonals = dict(self._state.get("diagonals", {}))
         factors = curvature.factors(self.samples, generator)
 
         def averaged(past: Spectrum | None, rows: Tensor) -> Spectrum:
@@ -96,7 +103,7 @@ class KFAC(StatefulProvider):
 
 
 class _Solver:
-    """The inverse of the damped estimate, which serves until the next refresh."""
+    """The inverse of the damped estimate, cached until the next refresh."""
 
     def __init__(
         self, state: dict[str, Any], like: Tensor, damping: float, input_damping: float, output_damping: float
@@ -104,23 +111,23 @@ class _Solver:
         self.damping = damping
         self._diagonal = torch.full_like(like, damping)
         self._layers = []
-        is_unknown = torch.ones_like(like, dtype=torch.bool)
+        has_no_estimate = torch.ones_like(like, dtype=torch.bool)
         for start, values in state["diagonals"].items():
             place = slice(start, start + len(values))
             self._diagonal[place] += values + values.mean() if input_damping or output_damping else values
-            is_unknown[place] = False
+            has_no_estimate[place] = False
         for layer in state["layers"].values():
-            left = lifted(layer["outputs"], output_damping)
-            right = lifted(layer["inputs"], input_damping)
+            left = trace_damped(layer["outputs"], output_damping)
+            right = trace_damped(layer["inputs"], input_damping)
             places = [slice(*place) for place in layer["places"]]
             self._layers.append((places, len(left["basis"]), kronecker_solver(left, right, damping)))
             for place in places:
-                is_unknown[place] = False
-        self._unknown = is_unknown.nonzero()
+                has_no_estimate[place] = False
+        self._unestimated_indices = has_no_estimate.nonzero()
 
-    def is_blind_to(self, gradient: Tensor) -> bool:
+    def lacks_estimate_for(self, gradient: Tensor) -> bool:
         """Whether `gradient` reaches parameters with no estimate, whose step only the damping would limit."""
-        return len(self._unknown) > 0 and bool(gradient[self._unknown].any())
+        return len(self._unestimated_indices) > 0 and bool(gradient[self._unestimated_indices].any())
 
     def __call__(self, gradient: Tensor) -> Tensor:
         vector = gradient / self._diagonal

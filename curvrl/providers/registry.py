@@ -1,4 +1,4 @@
-"""Providers by name."""
+"""Building providers by name, and describing them for saved files."""
 
 import dataclasses
 import pkgutil
@@ -26,7 +26,7 @@ BUILT_IN: dict[str, tuple[type[Provider], dict[str, Any]]] = {
     "ekfac": (EKFAC, {}),
     "adam": (Adam, {}),
 }
-_KINDS = {float: "a number", int: "a whole number", bool: "true or false"}
+_TYPE_DESCRIPTIONS = {float: "a number", int: "a whole number", bool: "true or false"}
 
 
 def make_provider(provider: str | Provider, options: Mapping[str, Any] | None = None) -> Provider:
@@ -40,42 +40,44 @@ def make_provider(provider: str | Provider, options: Mapping[str, Any] | None = 
         f"A provider is a name, 'module:Class' or an instance of curvrl.providers.Provider, not {provider!r}.",
     )
     if ":" in provider:
-        kind = _import_class(provider)
-        require_keywords(f"option of {provider}", options, kind)
-        return kind(**options)
+        provider_class = _import_class(provider)
+        require_keywords(f"option of {provider}", options, provider_class)
+        return provider_class(**options)
     require_choice("provider", provider, BUILT_IN)
-    kind, fixed = BUILT_IN[provider]
-    require_keywords(f"option of {provider}", options, kind)
-    if options.get("shrinkage") is False:  # what YAML makes of `off`
+    provider_class, fixed_options = BUILT_IN[provider]
+    require_keywords(f"option of {provider}", options, provider_class)
+    if options.get("shrinkage") is False:  # YAML parses `off` as False
         options["shrinkage"] = "off"
-    hints = get_type_hints(kind)
-    return kind(**fixed | {name: _typed(name, value, hints[name]) for name, value in options.items()})
+    hints = get_type_hints(provider_class)
+    converted = {name: _converted_option(name, value, hints[name]) for name, value in options.items()}
+    return provider_class(**fixed_options | converted)
 
 
 def describe(provider: Provider) -> tuple[str, dict[str, Any]] | None:
     """The name and options from which `make_provider` rebuilds a built-in provider; None for any other."""
-    for name, (kind, fixed) in BUILT_IN.items():
-        if type(provider) is kind and dataclasses.is_dataclass(provider):
+    for name, (provider_class, fixed_options) in BUILT_IN.items():
+        if type(provider) is provider_class and dataclasses.is_dataclass(provider):
             options = dataclasses.asdict(provider)
-            if fixed.items() <= options.items():
-                return name, {key: value for key, value in options.items() if key not in fixed}
+            if fixed_options.items() <= options.items():
+                return name, {key: value for key, value in options.items() if key not in fixed_options}
     return None
 
 
 def _import_class(path: str) -> type[Provider]:
     try:
-        kind = pkgutil.resolve_name(path)
+        provider_class = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"Cannot load the provider {path!r}: {error}. Write it as module:Class.") from error
     require(
-        isinstance(kind, type) and issubclass(kind, Provider),
+        isinstance(provider_class, type) and issubclass(provider_class, Provider),
         f"{path} must be a subclass of curvrl.providers.Provider.",
     )
-    return kind
+    return provider_class
 
 
-def _typed(name: str, value: Any, kind: type) -> Any:
+def _converted_option(name: str, value: Any, option_type: type) -> Any:
+    """Convert `value` if the option is a float, int or bool. Other options pass through."""
     try:
-        return TypeAdapter(kind).validate_python(value) if kind in _KINDS else value
+        return TypeAdapter(option_type).validate_python(value) if option_type in _TYPE_DESCRIPTIONS else value
     except ValidationError:
-        raise UserError(f"{name} must be {_KINDS[kind]}, not {value!r}.") from None
+        raise UserError(f"{name} must be {_TYPE_DESCRIPTIONS[option_type]}, not {value!r}.") from None

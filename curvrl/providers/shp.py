@@ -42,47 +42,48 @@ class SHP(StatefulProvider):
         self._state = {}
 
     def direction(self, gradient: Tensor, curvature: Curvature) -> Direction:
-        size = gradient.abs().amax()
-        if size == 0:
+        scale = gradient.abs().amax()
+        if scale == 0:
             return Direction(torch.zeros_like(gradient), self.damping)
-        b = gradient / size
+        b = gradient / scale
         rate = self._state.get("rate") or self._rate_from_lanczos(curvature, b)
         for _ in range(_RETRIES):
-            iterates, slopes = self._inner_epoch(curvature, b, rate)
+            iterates, inner_gradients = self._inner_epoch(curvature, b, rate)
             vector = iterates[-(self.steps // 4) :].mean(0)
-            # An epoch that ends above its starting value of zero has diverged: the curvature has jumped.
-            if vector.dot((curvature(vector) + self.damping * vector) / 2 - b) < 0:
+            # The objective starts at zero. If it does not end lower, the curvature has jumped and the epoch diverged.
+            objective = vector.dot((curvature(vector) + self.damping * vector) / 2 - b)
+            if objective < 0:
                 break
             rate = min(rate / 2, self._rate_from_lanczos(curvature, b))
 
         stats = {"rate": rate, "damping": self.damping}
-        projection = project_hessian(_without_drift(iterates), _without_drift(slopes), self.rank)
+        projection = project_hessian(_without_drift(iterates), _without_drift(inner_gradients), self.rank)
         if (damped_top := projection.h_max) is not None:
-            # The stretch of any unit vector bounds the true value from below, so it can only mend the estimate.
+            # ‖Cv‖ for a unit vector v is a lower bound on the top eigenvalue, so it can only improve the estimate.
             stats["h_max"] = max(damped_top - self.damping, float(curvature(projection.top_direction).norm()))
             rate = min(1 / (2 * (stats["h_max"] + self.damping)), self.max_growth * rate)
         self._state["rate"] = rate
-        return Direction(vector * size, self.damping, stats=stats)
+        return Direction(vector * scale, self.damping, stats=stats)
 
     def _rate_from_lanczos(self, curvature: Curvature, start: Tensor) -> float:
         return 1 / (2 * (float(lanczos(curvature, start, _LANCZOS_STEPS)[0][-1]) + self.damping))
 
     def _inner_epoch(self, curvature: Curvature, b: Tensor, rate: float) -> tuple[Tensor, Tensor]:
-        """The iterates, and the minibatch gradient at each."""
+        """Run the heavy-ball steps. Return the iterates and their minibatch gradients, each `(steps, n_params)`."""
         iterates = b.new_empty(self.steps, len(b))
-        slopes = b.new_empty(self.steps, len(b))
+        gradients = b.new_empty(self.steps, len(b))
         x = torch.zeros_like(b)
         velocity = torch.zeros_like(b)
-        for step, part in zip(range(self.steps), itertools.cycle(curvature.minibatches(self.batch_size))):
+        for step, minibatch in zip(range(self.steps), itertools.cycle(curvature.minibatches(self.batch_size))):
             iterates[step] = x
-            slope = torch.sub(part(x), b, out=slopes[step]).add_(x, alpha=self.damping)
-            velocity = slope.add(velocity, alpha=self.momentum)
+            gradient = torch.sub(minibatch(x), b, out=gradients[step]).add_(x, alpha=self.damping)
+            velocity = gradient.add(velocity, alpha=self.momentum)
             x = x.sub(velocity, alpha=rate)
-        return iterates, slopes
+        return iterates, gradients
 
 
 def _without_drift(window: Tensor) -> Tensor:
-    """The window less a polynomial in time. Its slow travel along flat directions would hide the sharp ones."""
+    """Subtract a polynomial trend in time. Slow drift along flat directions would hide the sharp ones."""
     time = torch.linspace(-1, 1, len(window), dtype=window.dtype, device=window.device)
     trends = torch.linalg.qr(torch.vander(time, min(_DRIFT_TERMS, len(window) // 4))).Q
     return window - trends @ (trends.T @ window)

@@ -23,7 +23,7 @@ class DampedSolve:
         return {"cg_residual": max(float(part.residual) for part in self.parts), "damping": self.damping}
 
     def eigenvalues(self) -> Tensor:
-        """Ritz values of the preconditioned `C` alone: left in, the damping would feed on itself."""
+        """Ritz values of the preconditioned `C` without the damping, which would otherwise feed back into itself."""
         values = torch.cat([part.ritz_values(self.damping) for part in self.parts])
         return values.clamp_min(0) / (1 - self.rho)
 
@@ -41,6 +41,8 @@ def solve_damped(
     tolerance: float = 0.0,
     reorthogonalise: bool = False,
 ) -> DampedSolve:
+    """Solve `((1-ρ)C + damping·I) x = b` by conjugate gradient, for each layer separately if `block_diagonal`."""
+
     def solve_block(block: slice) -> Solution:
         matrix = _diagonal_block(curvature, block) if block_diagonal else curvature
 
@@ -57,7 +59,7 @@ def solve_damped(
 
         if start is not None:
             solution = solve_from(start[block])
-            # A few steps from a stale guess can end uphill; from zero they never do.
+            # A few steps from a stale guess can give an ascent direction. Steps from zero never do.
             if solution.x.dot(b[block]) > 0:
                 return solution
         return solve_from(None)
@@ -67,6 +69,8 @@ def solve_damped(
 
 
 def _diagonal_block(curvature: Curvature, block: slice) -> Operator:
+    """The product with one block on the curvature's diagonal."""
+
     def multiply(part: Tensor) -> Tensor:
         padded = torch.zeros_like(curvature.params)
         padded[block] = part

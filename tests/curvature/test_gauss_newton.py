@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("float64")
 LABELS = torch.tensor([0, 2, 1, 1])
 
 
-class Last(nn.Module):
+class LastTimestep(nn.Module):
     def forward(self, sequence):
         return (sequence[0] if isinstance(sequence, tuple) else sequence)[:, -1]
 
@@ -29,8 +29,8 @@ class OnceDifferentiable(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx, slope):
-        return slope * ctx.saved_tensors[0].cos()
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
 
 
 class Fused(nn.Module):
@@ -46,9 +46,12 @@ NETWORKS = {
         torch.randn(4, 2, 4),
     ),
     "embedding": lambda: ([nn.Embedding(5, 2), nn.Flatten()], torch.tensor([[0, 3], [1, 4], [3, 1], [4, 4]])),
-    "lstm": lambda: ([nn.LSTM(2, 4, batch_first=True), Last()], torch.randn(4, 3, 2)),
-    "gru": lambda: ([nn.GRU(2, 4, batch_first=True), Last()], torch.randn(4, 3, 2)),
-    "attention": lambda: ([nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True), Last()], torch.randn(4, 3, 4)),
+    "lstm": lambda: ([nn.LSTM(2, 4, batch_first=True), LastTimestep()], torch.randn(4, 3, 2)),
+    "gru": lambda: ([nn.GRU(2, 4, batch_first=True), LastTimestep()], torch.randn(4, 3, 2)),
+    "attention": lambda: (
+        [nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True), LastTimestep()],
+        torch.randn(4, 3, 4),
+    ),
     "no second derivative": lambda: ([nn.Linear(2, 4), Fused()], torch.randn(4, 2)),
 }
 LOSSES = {
@@ -75,7 +78,7 @@ def build(name):
 
 
 @pytest.mark.parametrize("network, loss", [*((n, "cross-entropy") for n in NETWORKS), *(("mlp", k) for k in LOSSES)])
-def test_products_match_the_dense_matrix_here_and_elsewhere(network, loss):
+def test_products_match_the_dense_matrix_at_current_and_other_parameters(network, loss):
     model, inputs = build(network)
     operator = operator_of(model, inputs, LOSSES[loss])
     assert operator._batch.exact == (network != "no second derivative")
@@ -101,14 +104,14 @@ def test_every_kind_of_network_learns_in_single_precision(network, provider, lr,
     assert losses[-1] < 0.5 * losses[0]
 
 
-def test_a_convolution_whose_bias_alone_is_trained():
+def test_products_are_correct_for_a_convolution_with_a_frozen_weight():
     model, inputs = build("convolution")
     expected = dense.gauss_newton(model, inputs, LOSSES["squares"])[4:, 4:]
     model[0].weight.requires_grad_(False)
     assert_close(dense.as_matrix(operator_of(model, inputs, LOSSES["squares"]), len(expected)), expected)
 
 
-def test_batch_norm_and_dropout_leave_it_symmetric_repeatable_and_without_side_effects():
+def test_operator_is_symmetric_repeatable_and_has_no_side_effects_with_batch_norm_and_dropout():
     model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Tanh(), nn.Linear(4, 3))
     operator = operator_of(model, torch.randn(4, 2), LOSSES["cross-entropy"])
     random_state = torch.get_rng_state()

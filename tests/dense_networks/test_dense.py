@@ -17,52 +17,59 @@ from curvrl.dense.network import Dense, Pass
 def network(sizes, activation, is_normed):
     modules = []
     for inputs, outputs in itertools.pairwise(sizes):
-        modules += [nn.Linear(inputs, outputs), *[nn.LayerNorm(outputs, elementwise_affine=False)] * is_normed]
+        modules.append(nn.Linear(inputs, outputs))
+        if is_normed:
+            modules.append(nn.LayerNorm(outputs, elementwise_affine=False))
         modules.append(activation())
-    return nn.Sequential(*modules[: -1 - is_normed])
+    after_last_linear = 2 if is_normed else 1
+    return nn.Sequential(*modules[:-after_last_linear])
 
 
 def flat(tensors):
     return parameters_to_vector(tensors).detach().numpy()
 
 
-def drawn(seed):
+def random_model_and_inputs(seed):
     random = np.random.default_rng(seed)
     sizes = random.choice([2, 3, 15, 16, 17, 33, 64, 100, 300], random.integers(2, 6)).tolist()
-    model = network(sizes, (nn.Tanh, nn.ReLU)[seed % 2], seed % 4 > 1 and min(sizes) > 3)
+    activation = nn.Tanh if seed % 2 == 0 else nn.ReLU
+    is_normed = seed % 4 > 1 and min(sizes) > 3
+    model = network(sizes, activation, is_normed)
     return model, 3 * torch.randn(int(random.choice([1, 5, 132, 133, 400])), sizes[0])
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_outputs_and_both_jacobian_products_are_torchs(seed):
-    model, inputs = drawn(seed)
+def test_outputs_and_both_jacobian_products_match_torch(seed):
+    model, inputs = random_model_and_inputs(seed)
     dense = Dense.recognise(list(model))
     weights = flat(model.parameters())
     outputs = model(inputs.requires_grad_())
-    done = Pass(dense, weights, inputs.detach().numpy())
-    slopes = torch.randn_like(outputs)
-    change = torch.randn(dense.size)
-    at_inputs, *parts = torch.autograd.grad(outputs, [inputs, *model.parameters()], slopes)
+    forward_pass = Pass(dense, weights, inputs.detach().numpy())
+    output_gradient = torch.randn_like(outputs)
+    flat_tangent = torch.randn(dense.size)
+    expected_input_gradient, *parts = torch.autograd.grad(outputs, [inputs, *model.parameters()], output_gradient)
     gradient = np.empty_like(weights)
-    of_inputs = np.empty(inputs.shape, np.float32)
-    done.pull(slopes.numpy(), gradient, of_inputs)
+    input_gradient = np.empty(inputs.shape, np.float32)
+    forward_pass.pull(output_gradient.numpy(), gradient, input_gradient)
     named = dict(model.named_parameters())
-    changes = {
-        name: own.view_as(named[name])
-        for name, own in zip(named, change.split([p.numel() for p in parts]), strict=True)
+    tangents = {
+        name: tangent.view_as(named[name])
+        for name, tangent in zip(named, flat_tangent.split([p.numel() for p in parts]), strict=True)
     }
-    moved = torch.func.jvp(lambda values: torch.func.functional_call(model, values, inputs), (named,), (changes,))[1]
-    for ours, theirs in (
+    expected_jvp = torch.func.jvp(
+        lambda values: torch.func.functional_call(model, values, inputs), (named,), (tangents,)
+    )[1]
+    for actual, expected in (
         (dense(weights, inputs.detach().numpy()), outputs),
-        (done.outputs, outputs),
+        (forward_pass.outputs, outputs),
         (gradient, parameters_to_vector(parts)),
-        (of_inputs, at_inputs),
-        (done.push(change.numpy()), moved),
+        (input_gradient, expected_input_gradient),
+        (forward_pass.push(flat_tangent.numpy()), expected_jvp),
     ):
-        assert_close(torch.tensor(ours), theirs, rtol=0, atol=2e-5 * theirs.abs().max().item())
+        assert_close(torch.tensor(actual), expected, rtol=0, atol=2e-5 * expected.abs().max().item())
 
 
-def test_tanh_is_right_to_rounding_and_passes_a_nan_on():
+def test_tanh_is_accurate_to_rounding_and_propagates_nan():
     values = np.float32([*np.linspace(-12, 12, 5001), 1e-20, 1e30, np.nan])[:, None]
     outputs = Dense.recognise(list(network([1, 1, 1], nn.Tanh, False)))(np.float32([1, 0, 1, 0]), values)
     np.testing.assert_allclose(outputs, np.tanh(values.astype(float)), rtol=5e-7)
@@ -73,13 +80,13 @@ def test_tanh_is_right_to_rounding_and_passes_a_nan_on():
     [[nn.ELU()], [nn.LayerNorm(3), nn.ReLU()], [nn.ReLU(), nn.ReLU()], [nn.LayerNorm(3, 1e-5, False)]],
     ids=str,
 )
-def test_other_networks_are_left_to_torch(between):
+def test_unsupported_layers_are_not_recognised(between):
     assert Dense.recognise([nn.Linear(2, 3), *between, nn.Linear(3, 1)]) is None
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_module_has_torchs_first_and_second_derivatives_under_any_loss(seed):
-    model, inputs = drawn(seed)
+def test_mlp_first_and_second_derivatives_match_torch(seed):
+    model, inputs = random_model_and_inputs(seed)
     model[0].bias.requires_grad_(seed % 2 == 0)
     sources = [tensor for tensor in (inputs.requires_grad_(seed < 4), *model.parameters()) if tensor.requires_grad]
 
@@ -91,11 +98,11 @@ def test_the_module_has_torchs_first_and_second_derivatives_under_any_loss(seed)
 
     compiled = MLP(*model)
     assert compiled.compiled and "Compiled" in compiled(inputs).grad_fn.name()
-    for ours, theirs in zip(derivatives(compiled), derivatives(model), strict=True):
-        assert_close(ours, theirs, rtol=0, atol=1e-4 * theirs.abs().max().item())
+    for actual, expected in zip(derivatives(compiled), derivatives(model), strict=True):
+        assert_close(actual, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
 
 
-def test_the_module_follows_a_replaced_layer_another_type_and_hooks_when_eager():
+def test_mlp_handles_a_replaced_layer_another_dtype_and_hooks_when_eager():
     module = MLP(*network([3, 8, 2], nn.ReLU, False))
     inputs = torch.randn(5, 3)
     calls = []
@@ -109,7 +116,7 @@ def test_the_module_follows_a_replaced_layer_another_type_and_hooks_when_eager()
     assert_close(module.double()(inputs.double()).float(), expected)
 
 
-def test_layer_norm_survives_a_large_mean():
+def test_layer_norm_is_accurate_with_a_large_mean():
     model = network([3, 32, 2], nn.ReLU, True)
     inputs = torch.randn(9, 3)
     model[0].bias.data += 1000
@@ -117,7 +124,7 @@ def test_layer_norm_survives_a_large_mean():
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (5, 16), (7, 15), (128, 129), (33, 200)])
-def test_a_two_sided_product_of_any_shape_is_torchs(shape):
+def test_two_sided_product_matches_torch_for_any_shape(shape):
     left = torch.randn(shape[0], shape[0])
     matrix = torch.randn(shape)
     right = torch.randn(shape[1], shape[1])

@@ -11,7 +11,7 @@ from curvrl.linalg.projection import pivot_columns
 pytestmark = pytest.mark.usefixtures("float64")
 
 
-def test_pivots_are_those_of_lapack():
+def test_pivots_match_lapack():
     matrix = torch.randn(6, 40)
     assert pivot_columns(matrix, 6).tolist() == scipy.linalg.qr(matrix, pivoting=True)[2][:6].tolist()
 
@@ -35,10 +35,10 @@ def test_a_low_rank_projection_follows_the_dense_formula():
     assert project_hessian(params, gradients, rank=3).h_max == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("moved, slope", [(0, 1), (1, 0), (1, -1)], ids=["unexplored", "flat", "negative"])
-def test_no_upward_curvature_gives_no_estimate(moved, slope):
-    params = 3 + moved * torch.randn(20, 6)
-    assert project_hessian(params, slope * params, rank=3).h_max is None
+@pytest.mark.parametrize("spread, curvature", [(0, 1), (1, 0), (1, -1)], ids=["unexplored", "flat", "negative"])
+def test_h_max_is_none_without_positive_curvature(spread, curvature):
+    params = 3 + spread * torch.randn(20, 6)
+    assert project_hessian(params, curvature * params, rank=3).h_max is None
 
 
 def test_stationary_covariance_matches_a_long_simulation():

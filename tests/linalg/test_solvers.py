@@ -31,7 +31,7 @@ def test_truncated_cg_is_the_best_point_of_the_krylov_space(matrix):
     assert_close(solution.residual, (b - matrix @ solution.x).norm() / b.norm())
 
 
-def test_cg_survives_a_zero_and_a_tiny_right_hand_side(matrix):
+def test_cg_handles_a_zero_and_a_tiny_right_hand_side(matrix):
     matrix = matrix.float()
     b = torch.randn(12).float()
     assert not conjugate_gradient(matrix.mv, 0 * b, max_steps=5, start=b).x.any()
@@ -39,7 +39,7 @@ def test_cg_survives_a_zero_and_a_tiny_right_hand_side(matrix):
     assert_close(tiny * 1e30, plain, atol=1e-5, rtol=1e-4)
 
 
-def test_ritz_values_from_cg_are_those_of_lanczos(matrix):
+def test_ritz_values_from_cg_match_lanczos(matrix):
     b = torch.randn(12)
     assert_close(conjugate_gradient(matrix.mv, b, max_steps=6).ritz_values(), lanczos(matrix.mv, b, 6)[0])
 
@@ -74,6 +74,8 @@ def test_reorthogonalised_cg_ends_in_as_many_steps_as_dimensions(float64, precon
     matrix = dense.spd_matrix(torch.logspace(0, 8, 30))
     b = torch.randn(30)
     options = {"max_steps": 30, "preconditioner": matrix.diag() if preconditioned else None}
-    plain, held = (conjugate_gradient(matrix.mv, b, reorthogonalise=flag, **options).x for flag in (False, True))
+    plain, reorthogonalised = (
+        conjugate_gradient(matrix.mv, b, reorthogonalise=flag, **options).x for flag in (False, True)
+    )
     exact = torch.linalg.solve(matrix, b)
-    assert (held - exact).norm() < 1e-6 * exact.norm() < 1e-4 * (plain - exact).norm()
+    assert (reorthogonalised - exact).norm() < 1e-6 * exact.norm() < 1e-4 * (plain - exact).norm()

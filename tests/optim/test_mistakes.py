@@ -14,15 +14,17 @@ def network():
 
 
 def differential_equation(model, rate=1.0):
-    """The residuals of u' = rate·u + 1, and the network's own outputs."""
+    """The residuals of u' = rate·u + 1, and the network's outputs u."""
     points = torch.linspace(0, 1, 8)[:, None].requires_grad_()
     values = model(2 * points - 1)
-    (slopes,) = torch.autograd.grad(values.sum(), points, create_graph=True)
-    return slopes - rate * values - 1, values
+    (derivatives,) = torch.autograd.grad(values.sum(), points, create_graph=True)
+    return derivatives - rate * values - 1, values
 
 
-@pytest.mark.parametrize("rate", [nn.Parameter(torch.ones(1)), torch.ones(1, requires_grad=True)], ids=["own", "plain"])
-def test_a_parameter_outside_the_model_is_named_once_and_the_points_are_not(rate):
+@pytest.mark.parametrize(
+    "rate", [nn.Parameter(torch.ones(1)), torch.ones(1, requires_grad=True)], ids=["parameter", "tensor"]
+)
+def test_warns_once_about_a_parameter_outside_the_model_but_not_about_input_points(rate):
     model = network()
     optimizer = NaturalGradient(model)
 
@@ -38,9 +40,9 @@ def test_a_parameter_outside_the_model_is_named_once_and_the_points_are_not(rate
 def test_a_physics_informed_loss_must_return_its_residuals():
     model = network()
 
-    def closure(returned):
+    def closure(output_index):
         tensors = differential_equation(model)
-        return tensors[0].square().mean(), tensors[returned]
+        return tensors[0].square().mean(), tensors[output_index]
 
     NaturalGradient(model).step(lambda: closure(0))
     with pytest.warns(RuntimeWarning, match=r"reaches 0\.weight, 0\.bias, 2\.weight by a way other than"):
@@ -51,9 +53,9 @@ def test_a_penalised_parameter_must_be_returned():
     model = nn.Linear(2, 1)
     inputs = torch.randn(5, 2)
 
-    def closure(*also):
+    def closure(*extra_outputs):
         outputs = model(inputs)
-        return outputs.square().mean() + model.weight.square().sum(), (outputs, *also)
+        return outputs.square().mean() + model.weight.square().sum(), (outputs, *extra_outputs)
 
     NaturalGradient(model).step(lambda: closure(model.weight))
     with pytest.warns(RuntimeWarning, match="reaches weight by"):

@@ -29,21 +29,22 @@ def train(model, optimizer, steps=1, inputs=INPUTS):
 @pytest.mark.parametrize("name", NAMES)
 def test_fits_a_small_classifier(name):
     model = network()
-    train(model, NaturalGradient(model, name, lr=0.01 if name in SOLVERS else 0.05), 40)  # Adam's own rate
+    lr = 0.01 if name in SOLVERS else 0.05  # for the others, lr is Adam's learning rate
+    train(model, NaturalGradient(model, name, lr=lr), 40)
     assert (model(INPUTS).argmax(1) == LABELS).float().mean() > 0.95
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_continues_identically_after_a_round_trip(name):
+def test_resumes_identically_after_save_and_load(name):
     model = network()
     file = io.BytesIO()
     optimizer = NaturalGradient(model, name, lr=0.01)
     train(model, optimizer, 3)
     torch.save(optimizer.state_dict(), file)
-    twin = copy.deepcopy(model)
-    restored = NaturalGradient(twin, name, lr=5.0)
+    model_copy = copy.deepcopy(model)
+    restored = NaturalGradient(model_copy, name, lr=5.0)
     restored.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert train(model, optimizer, 3) == train(twin, restored, 3)
+    assert train(model, optimizer, 3) == train(model_copy, restored, 3)
 
 
 def test_a_scheduler_sets_the_squared_length_of_the_step(float64):
@@ -59,12 +60,15 @@ def test_a_scheduler_sets_the_squared_length_of_the_step(float64):
         assert float(step @ matrix @ step + 0.5 * step @ step) == pytest.approx(lr)
 
 
-def test_frozen_and_unused_layers_stay_and_a_tied_weight_counts_once():
+def test_frozen_and_unused_layers_do_not_change_and_a_tied_weight_counts_once():
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.frozen, self.first, self.tied = nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4), nn.Linear(4, 4)
-            self.tied.weight, self.unused = self.first.weight, nn.Linear(4, 1)
+            self.frozen = nn.Linear(4, 4).requires_grad_(False)
+            self.first = nn.Linear(4, 4)
+            self.tied = nn.Linear(4, 4)
+            self.tied.weight = self.first.weight
+            self.unused = nn.Linear(4, 1)
 
         def forward(self, x):
             return self.tied(self.first(self.frozen(x)).tanh())
@@ -73,8 +77,10 @@ def test_frozen_and_unused_layers_stay_and_a_tied_weight_counts_once():
     spy = Spy()
     before = copy.deepcopy(model.state_dict())
     train(model, NaturalGradient(model, spy), 2)
-    moved = {name.split(".")[0] for name, value in model.state_dict().items() if not torch.equal(value, before[name])}
-    assert moved == {"first", "tied"}
+    changed_layers = {
+        name.split(".")[0] for name, value in model.state_dict().items() if not torch.equal(value, before[name])
+    }
+    assert changed_layers == {"first", "tied"}
     assert len(spy.gradient) == 16 + 4 + 4 + 5
 
 
@@ -93,7 +99,7 @@ def test_running_statistics_advance_once_a_step():
     assert model[1].num_batches_tracked == 3
 
 
-def test_a_loss_that_is_not_finite_changes_nothing_and_says_so():
+def test_a_non_finite_loss_warns_and_changes_nothing():
     model = nn.Sequential(nn.BatchNorm1d(4), network())
     optimizer = NaturalGradient(model)
     train(model, optimizer, 2)
@@ -103,7 +109,7 @@ def test_a_loss_that_is_not_finite_changes_nothing_and_says_so():
     torch.testing.assert_close((model.state_dict(), optimizer.provider.state_dict()), before, atol=0, rtol=0)
 
 
-def test_mistakes_are_named():
+def test_misuse_raises_clear_errors():
     model = network()
     with pytest.raises(ValueError, match="the model itself"):
         NaturalGradient([{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 1}])

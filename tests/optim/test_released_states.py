@@ -1,4 +1,4 @@
-"""States that release 1 saved. The files are never made again: later code must go on from them as it did."""
+"""States that release 1 saved. The files are never regenerated: current code must resume from them identically."""
 
 from pathlib import Path
 

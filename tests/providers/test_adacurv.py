@@ -46,14 +46,21 @@ def dense_adacurv(model, batches, form, lag_rule, shrink, blocks):
         if lag_rule == "optimal" and t > 1:
             target = (weight * matrix_at(lagged) + (1 - weight) * matrix_at(theta)) @ direction
             grid = torch.linspace(0, 1, 10)
-            errors = [(matrix_at(own * lagged + (1 - own) * theta) @ direction - target).norm() for own in grid]
+            points = [candidate * lagged + (1 - candidate) * theta for candidate in grid]
+            errors = [(matrix_at(point) @ direction - target).norm() for point in points]
             gamma = grid[torch.stack(errors).argmin()]
-        moved = gamma * lagged + (1 - gamma) * theta
-        tops = [torch.linalg.eigvalsh(matrix_at(at))[-1] for at in (lagged, moved)] if form == "amsgrad" else (0, 1)
-        lagged = moved if tops[1] > tops[0] else lagged
+        new_lagged = gamma * lagged + (1 - gamma) * theta
+        if form == "amsgrad":
+            old_top, new_top = (torch.linalg.eigvalsh(matrix_at(point))[-1] for point in (lagged, new_lagged))
+            if new_top > old_top:
+                lagged = new_lagged
+        else:
+            lagged = new_lagged
         matrix = matrix_at(lagged)
         rho = dense.shrinkage(matrix, len(labels)) if shrink else 0
-        matrix = (1 - rho) * matrix + max(rho * matrix.trace() / len(theta), DAMPING * (not shrink)) * identity
+        min_damping = 0.0 if shrink else DAMPING
+        damping = max(rho * matrix.trace() / len(theta), min_damping)
+        matrix = (1 - rho) * matrix + damping * identity
         if blocks:
             matrix = torch.block_diag(matrix[:9, :9], matrix[9:, 9:])
         direction = torch.linalg.solve(matrix / correction, averaged)

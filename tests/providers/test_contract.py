@@ -36,8 +36,8 @@ def problem():
     fisher = linearised(
         Policy(policy, policy.observation_space, policy.action_space, False), torch.randn(512, 2)
     ).fisher
-    gradients, moves = torch.randn(2, 6, len(fisher.params))
-    return lambda step=0: (gradients[0] + 0.2 * gradients[step], fisher.at(fisher.params + 0.05 * moves[step]))
+    gradients, offsets = torch.randn(2, 6, len(fisher.params))
+    return lambda step=0: (gradients[0] + 0.2 * gradients[step], fisher.at(fisher.params + 0.05 * offsets[step]))
 
 
 @pytest.mark.parametrize(("name", "options"), [variant for variant in VARIANTS if variant[0] in SOLVERS], ids=str)
@@ -53,7 +53,7 @@ def test_a_solvers_direction_is_near_the_damped_solution(name, options, problem)
     assert dense.cosine(direction.vector, expected) > 0.95
 
 
-def test_nothing_else_changes(make, problem):
+def test_direction_does_not_modify_its_arguments_or_the_global_rng(make, problem):
     provider = make()
     for step in range(3):
         gradient, fisher = problem(step)
@@ -62,15 +62,15 @@ def test_nothing_else_changes(make, problem):
         assert all(map(torch.equal, before, (gradient, fisher.params, torch.get_rng_state())))
 
 
-def test_a_zero_gradient_gives_a_zero_direction_and_no_lasting_harm(make, problem):
+def test_a_zero_gradient_gives_a_zero_direction_and_the_next_one_is_valid(make, problem):
     provider = make()
-    (gradient, fisher) = problem()
+    gradient, fisher = problem()
     assert not provider.direction(0 * gradient, fisher).vector.any()
     assert provider.direction(gradient, fisher).vector.dot(gradient) > 0
 
 
 @pytest.mark.parametrize("scale", [1e-8, 1e8])
-def test_the_scale_of_the_gradient_does_not_turn_the_direction(make, problem, scale):
+def test_direction_is_invariant_to_the_scale_of_the_gradient(make, problem, scale):
     gradient, fisher = problem()
     plain, scaled = (make().direction(factor * gradient, fisher).vector for factor in (1, scale))
     assert dense.cosine(plain, scaled) > 0.99
@@ -99,6 +99,6 @@ def test_a_saved_state_continues_identically(make, problem, tmp_path):
         ("toy_envs:Echo", {}, "must be a subclass"),
     ],
 )
-def test_mistakes_are_named(name, options, message):
+def test_invalid_names_and_options_raise_clear_errors(name, options, message):
     with pytest.raises(ValueError, match=message):
         make_provider(name, options)

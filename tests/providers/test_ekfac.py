@@ -15,24 +15,24 @@ from curvrl.providers import EKFAC
 pytestmark = pytest.mark.usefixtures("float64")
 
 
-def test_adam_in_the_optimizer_takes_the_steps_of_torchs_adam():
-    ours = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
-    theirs = copy.deepcopy(ours)
+def test_adam_provider_matches_torch_adam():
+    model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
+    reference_model = copy.deepcopy(model)
     inputs = torch.randn(20, 3)
     targets = torch.randn(20, 1)
-    optimizer = NaturalGradient(ours, "adam", lr=0.01, provider_options={"damping": 1e-12})
-    reference = torch.optim.Adam(theirs.parameters(), 0.01, betas=(0.9, 0.99), eps=0)
+    optimizer = NaturalGradient(model, "adam", lr=0.01, provider_options={"damping": 1e-12})
+    reference = torch.optim.Adam(reference_model.parameters(), 0.01, betas=(0.9, 0.99), eps=0)
 
     def closure():
-        outputs = ours(inputs)
+        outputs = model(inputs)
         return (outputs - targets).square().mean(), outputs
 
     for _ in range(70):
         optimizer.step(closure)
         reference.zero_grad()
-        (theirs(inputs) - targets).square().mean().backward()
+        (reference_model(inputs) - targets).square().mean().backward()
         reference.step()
-    assert_close(ours.state_dict(), theirs.state_dict())
+    assert_close(model.state_dict(), reference_model.state_dict())
 
 
 class OneLayer(MatrixCurvature):

@@ -14,7 +14,7 @@ from toy_envs import Echo
 
 from curvrl.agents.policy.policy import Policy
 from curvrl.curvature import MatrixCurvature
-from curvrl.linalg.kronecker import averaged_spectrum, kronecker_solver, lifted
+from curvrl.linalg.kronecker import averaged_spectrum, kronecker_solver, trace_damped
 from curvrl.optim import NaturalGradient
 from curvrl.providers import KFAC
 
@@ -26,9 +26,9 @@ def as_matrix(spectrum):
 
 
 @pytest.mark.parametrize("ranks", [(4, 6), (2, 6), (4, 3), (2, 3)])
-def test_the_solve_is_that_of_the_dense_product(float64, ranks):
+def test_kronecker_solve_matches_the_dense_product(float64, ranks):
     left, right = (
-        lifted(averaged_spectrum(None, torch.randn(9, width), 0, rank, torch.Generator()), 0.2)
+        trace_damped(averaged_spectrum(None, torch.randn(9, width), 0, rank, torch.Generator()), 0.2)
         for width, rank in zip((4, 6), ranks, strict=True)
     )
     b = torch.randn(4, 6)
@@ -46,40 +46,40 @@ def test_an_average_keeps_the_leading_directions_and_the_trace(float64, rank):
     assert (mixed - expected).norm() < (1e-12 if rank == 8 else 2e-3) * expected.norm()
 
 
-def test_an_explicit_matrix_is_solved_and_read_ever_more_rarely(float64):
+def test_an_explicit_matrix_is_solved_exactly_and_refresh_intervals_grow(float64):
     matrix = dense.spd_matrix([1, 3, 9])
     gradient = torch.randn(3)
     provider = KFAC(refresh_every=10)
-    refreshed = []
+    refresh_steps = []
 
-    class Watched(MatrixCurvature):
+    class RecordingCurvature(MatrixCurvature):
         def factors(self, samples, generator):
-            refreshed.append(step)
+            refresh_steps.append(step)
             return super().factors(samples, generator)
 
     for step in range(25):
         provider.damping = 1 + step
-        vector = provider.direction(gradient, Watched(matrix, gradient, 1)).vector
+        vector = provider.direction(gradient, RecordingCurvature(matrix, gradient, 1)).vector
         assert_close(matrix @ vector + provider.damping * vector, gradient)
-    assert refreshed == [0, 1, 2, 4, 8, 10, 20]
+    assert refresh_steps == [0, 1, 2, 4, 8, 10, 20]
     assert pickle.loads(pickle.dumps(provider)).state_dict()["step"] == 25
 
 
-def test_both_of_a_policys_operators_give_one_direction():
+def test_compiled_and_autograd_fisher_operators_give_the_same_direction():
     policy = ActorCriticPolicy(Echo().observation_space, Echo().action_space, lambda _: 0, [5], ortho_init=False)
     hooked = copy.deepcopy(policy)
     observations = torch.randn(2000, 2)
     hooked.action_net.register_forward_hook(lambda *_: None)
     fishers = [
-        linearised(Policy(own, own.observation_space, own.action_space, False), observations).fisher
-        for own in (policy, hooked)
+        linearised(Policy(network, network.observation_space, network.action_space, False), observations).fisher
+        for network in (policy, hooked)
     ]
     assert type(fishers[0]) is not type(fishers[1])
     gradient = torch.randn_like(fishers[0].params)
     assert dense.cosine(*(KFAC().direction(gradient, fisher).vector for fisher in fishers)) > 0.98
 
 
-def test_a_head_that_joins_between_refreshes_takes_no_wild_step():
+def test_loss_falls_steadily_for_a_head_first_used_between_refreshes():
     trunk = nn.Sequential(nn.Linear(4, 8), nn.Tanh())
     heads = nn.ModuleList([nn.Linear(8, 2), nn.Linear(8, 2)])
     optimizer = NaturalGradient(nn.ModuleList([trunk, heads]), "kfac", 0.01)
