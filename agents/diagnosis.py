@@ -1,4 +1,4 @@
-"""Why a run cannot learn, said once and with the remedy."""
+"""Warnings that say why a run cannot learn. Each is given once, with its remedy."""
 
 import warnings
 from collections import deque
@@ -14,13 +14,16 @@ from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.pool.spaces import leaf
 
-_PATIENCE = 10_000  # samples before anything is said for want of a change
+_PATIENCE = 10_000  # samples to wait before warning that something never changes
 _LONG_EPISODE = 1000
-_MOSTLY = 0.8
-_EPISODES, _FEWEST_EPISODES = 100, 16  # at a run's start and at its end, to be compared
+_MAX_CLIPPED_SHARE = 0.8
+# How many episodes from a run's start and from its end are compared.
+_MAX_EPISODES = 100
+_MIN_EPISODES = 16
 
 
 def clipped_share(rollout: Rollout, policy: Policy) -> float | None:
+    """The share of continuous actions that lie outside their bounds. None if no action can be clipped."""
     parts = policy.parts
     if not parts.n_continuous or policy.network.squash_output:
         return None
@@ -29,73 +32,79 @@ def clipped_share(rollout: Rollout, policy: Policy) -> float | None:
 
 
 class Diagnosis:
-    """Each suspicion is dropped once a rollout refutes it, or once it has been said."""
+    """Checks rollouts for common faults. A check is dropped once a rollout refutes it, or once it has warned."""
 
     def __init__(self) -> None:
-        self._open = {"endless", "reward", "clipped", "still", "outside"}
-        self._first: Any = None
+        self._pending_checks = {"endless", "reward", "clipped", "still", "outside"}
+        self._first_step: Any = None
         self._steps = self._samples = 0
-        self._lengths: set[int] = set()
+        self._episode_lengths: set[int] = set()
         self._first_returns: list[float] = []
-        self._last_returns: deque[float] = deque(maxlen=_EPISODES)
-        self._has_spoken = False
+        self._last_returns: deque[float] = deque(maxlen=_MAX_EPISODES)
+        self._has_warned = False
 
     def examine(self, rollout: Rollout, policy: Policy, env: VecEnv) -> None:
-        if self._first is None:
+        """Run the pending checks on a rollout."""
+        if self._first_step is None:
             self._time_limit = _time_limit(env)
             if policy.vec_normalize is None and unwrap_vec_normalize(env):  # it keeps the raw observations' space
-                self._open.discard("outside")
+                self._pending_checks.discard("outside")
         time_limit = self._time_limit
-        observed = {path: leaf(rollout.observations, path) for path, _ in policy.encoder.leaves}
+        obs = {path: leaf(rollout.observations, path) for path, _ in policy.encoder.leaves}
         rewards = rollout.rewards[~rollout.idle]
         for episode in (info["episode"] for _, _, info in rollout.endings if "episode" in info):
-            is_early = len(self._first_returns) < (_EPISODES if self._samples < _PATIENCE / 4 else _FEWEST_EPISODES)
-            (self._first_returns if is_early else self._last_returns).append(float(episode["r"]))
-        self._first = self._first or (rollout.rewards[0, 0], {key: part[0, 0] for key, part in observed.items()})
-        reward, first = self._first
-        self._steps, self._samples = self._steps + len(rollout.rewards), self._samples + rollout.rewards.size
-        self._lengths |= {info["episode"]["l"] for _, _, info in rollout.endings[:8] if "episode" in info}
+            n_first_episodes = _MAX_EPISODES if self._samples < _PATIENCE / 4 else _MIN_EPISODES
+            returns = self._first_returns if len(self._first_returns) < n_first_episodes else self._last_returns
+            returns.append(float(episode["r"]))
+        self._first_step = self._first_step or (rollout.rewards[0, 0], {key: part[0, 0] for key, part in obs.items()})
+        first_reward, first_obs = self._first_step
+        self._steps += len(rollout.rewards)
+        self._samples += rollout.rewards.size
+        self._episode_lengths |= {info["episode"]["l"] for _, _, info in rollout.endings[:8] if "episode" in info}
         has_waited = self._samples >= _PATIENCE
 
-        self._judge(
+        self._resolve(
             "endless",
             refuted=time_limit is not None or rollout.dones.any(),
             proven=has_waited and self._steps >= _LONG_EPISODE,
-            message=f"No episode has ended in {self._steps:,} steps of each world, so there is no return to show. "
-            "Give the environment a time limit: max_episode_steps, in gymnasium.make or --env-options.",
+            message=f"No episode has ended in {self._steps:,} steps of each environment, so there is no return "
+            "to show. Give the environment a time limit: max_episode_steps, in gymnasium.make or --env-options.",
         )
-        can_end = any(not info.get("TimeLimit.truncated") for _, _, info in rollout.endings) and len(self._lengths) != 1
-        self._judge(
+        has_terminated = any(not info.get("TimeLimit.truncated") for _, _, info in rollout.endings)
+        # A constant reward other than 0 still ranks actions if they can change an episode's length.
+        length_can_vary = has_terminated and len(self._episode_lengths) != 1
+        self._resolve(
             "reward",
-            refuted=(rewards != reward).any() or (reward != 0 and can_end),  # then an episode's length tells
+            refuted=(rewards != first_reward).any() or (first_reward != 0 and length_can_vary),
             proven=has_waited and self._steps >= min(time_limit or 0, _LONG_EPISODE),
-            message=f"Every reward in {self._samples:,} steps was {reward:g}, so no action looks better than another. "
-            "Reward progress toward the goal, or start some episodes near it.",
+            message=f"Every reward in {self._samples:,} steps was {first_reward:g}, so no action looks better "
+            "than another. Reward progress toward the goal, or start some episodes near it.",
         )
-        if "still" in self._open:
-            self._judge(
+        if "still" in self._pending_checks:
+            self._resolve(
                 "still",
-                refuted=any((part != first[key]).any() for key, part in observed.items()),
+                refuted=any((part != first_obs[key]).any() for key, part in obs.items()),
                 proven=has_waited,
                 message="The observation never changes, so the policy can learn only one action for all states. "
                 "Return the present state from reset() and step().",
             )
         share = clipped_share(rollout, policy) or 0.0
-        self._judge(
+        self._resolve(
             "clipped",
             refuted=False,
-            proven=share > _MOSTLY and rollout.actions.size >= 100,
+            proven=share > _MAX_CLIPPED_SHARE and rollout.actions.size >= 100,
             message=f"{share:.0%} of the actions fall outside the action space and are clipped. "
             "Lower log_std_init, and leave scale_actions and bound_coef on.",
         )
-        if "outside" in self._open and (stray := _stray(observed, policy)):
-            self._judge("outside", False, True, f"{stray} Correct the environment's observation_space or its values.")
+        if "outside" in self._pending_checks and (problem := _describe_out_of_bounds(obs, policy)):
+            message = f"{problem} Correct the environment's observation_space or its values."
+            self._resolve("outside", refuted=False, proven=True, message=message)
 
     def conclude(self, recipe: Recipe) -> None:
-        """At the end of a run from fresh weights."""
+        """At the end of a run from fresh weights, warn if its returns have not risen by a standard error."""
         first = np.array(self._first_returns)
-        last = np.array(self._last_returns)[-max(len(self._last_returns) // 4, _FEWEST_EPISODES) :]
-        if self._has_spoken or self._samples < _PATIENCE or len(last) < _FEWEST_EPISODES:
+        last = np.array(self._last_returns)[-max(len(self._last_returns) // 4, _MIN_EPISODES) :]
+        if self._has_warned or self._samples < _PATIENCE or len(last) < _MIN_EPISODES:
             return
         if last.mean() - first.mean() > np.sqrt(first.var() / len(first) + last.var() / len(last)):
             return
@@ -113,11 +122,12 @@ class Diagnosis:
             stacklevel=5,
         )
 
-    def _judge(self, suspicion: str, refuted: object, proven: object, message: str) -> None:
-        if suspicion in self._open and (refuted or proven):
-            self._open.remove(suspicion)
+    def _resolve(self, check: str, refuted: object, proven: object, message: str) -> None:
+        """Drop a pending check that is refuted or proven, and warn unless it is refuted."""
+        if check in self._pending_checks and (refuted or proven):
+            self._pending_checks.remove(check)
             if not refuted:
-                self._has_spoken = True
+                self._has_warned = True
                 warnings.warn(message, stacklevel=5)
 
 
@@ -127,11 +137,13 @@ def _time_limit(env: VecEnv) -> int | None:
     return getattr(env.get_attr("spec", 0)[0], "max_episode_steps", None) if env.has_attr("spec") else None
 
 
-def _stray(observed: dict[Any, np.ndarray], policy: Policy) -> str | None:
+def _describe_out_of_bounds(obs: dict[Any, np.ndarray], policy: Policy) -> str | None:
+    """A sentence about the first observation that lies clearly outside its space, or None."""
     for path, space in policy.encoder.leaves:
-        values = observed[path]
+        values = obs[path]
         if isinstance(space, spaces.Box) and values.dtype.kind == "f":
-            slack = 0.01 * np.where(np.isfinite(width := space.high / 2 - space.low / 2), width, 1) + 1e-6
+            half_range = space.high / 2 - space.low / 2
+            slack = 0.01 * np.where(np.isfinite(half_range), half_range, 1) + 1e-6
             outside = (values + slack < space.low) | (values - slack > space.high)
             if outside.any():
                 name = f"The observation {name_of(path)!r}" if path else "An observation"

@@ -1,4 +1,4 @@
-"""The loop of learning, and all that it remembers. Nothing from here down knows of callbacks, loggers or files."""
+"""The training loop and its state. Neither it nor the modules that it uses know of callbacks, loggers or files."""
 
 import copy
 import dataclasses
@@ -30,17 +30,19 @@ from curvrl.errors import TrainingError, require
 from curvrl.providers.base import UnusableDirection
 
 _MAX_FAILURES_IN_A_ROW = 5
-_SLACK = 1.1  # for the noise of a mean over a few episodes
-_SHORTEST_WAIT, _LONGEST_WAIT = 2048, 0.25  # in samples; and of a run
+_COST_TOLERANCE = 1.1  # a factor on the cost limit, for the noise of a mean over a few episodes
+_MIN_WAIT_SAMPLES = 2048  # the shortest time for which an inherited actor waits for its critic
+_MAX_WAIT_SHARE = 0.25  # the longest, as a share of the run
 
 
 class Trainer:
-    """Call `begin`, and then `collect`, `observe` and `update` in turn.
+    """Runs the training loop. Call `begin`, and then `collect`, `observe` and `update` in turn.
 
     Attributes:
-        steps: the counts of samples before and after the present rollout; `end` is that at which this call ends.
-        is_waiting: whether the actor has been handed over, and stands still until its critic is worth following.
-        first_sizes: a trace of each weight as it was made, by which to tell that the user has changed it since.
+        steps: the sample counts before and after the current rollout.
+        end: the sample count at which the current `learn` call ends.
+        is_waiting: whether an inherited actor is frozen until its critic is accurate enough to follow.
+        first_sizes: each weight matrix's initial squared norm, which shows whether the user has changed it since.
     """
 
     def __init__(
@@ -65,9 +67,9 @@ class Trainer:
         self.updates = 0
         self.entropy = int(np.random.randint(2**31))
         self.is_waiting = False
-        self.first_sizes = self._sizes()
+        self.first_sizes = self._weight_norms()
         self._failures_in_a_row = 0
-        self._statistics: Any = None  # under which an inherited actor began the present rollout
+        self._rollout_statistics: Any = None  # an inherited actor's observation statistics at the rollout's start
 
     @property
     def policy(self) -> Policy:
@@ -84,19 +86,22 @@ class Trainer:
         self.collector = None
 
     def schedule(self) -> Schedule:
+        """The current values of the scheduled hyperparameters."""
         # The last rollout may pass the end, where SB3's schedules would go negative.
         remaining = max(1 - self.steps[1] / max(self.end, 1), 0)
         return self.scheduler.schedule(self.recipe, self.task, self.steps, remaining)
 
     def begin(self, steps: int, end: int, is_whole: bool, planned: int | None) -> None:
-        """A call that goes from `steps` to `end`. It `is_whole` if the run has no other."""
-        self.steps, self.end, samples = (steps, steps), end, self.recipe.n_envs * (self.recipe.n_steps or 0)
-        if not self.updates and self._sizes() != self.first_sizes:
+        """Start a `learn` call that goes from `steps` to `end`. It `is_whole` if it is the run's only call."""
+        self.steps = steps, steps
+        self.end = end
+        samples = self.recipe.n_envs * (self.recipe.n_steps or 0)
+        if not self.updates and self._weight_norms() != self.first_sizes:
             self.take_over()
         self.scheduler.begin((steps, end), samples, is_whole, planned)
 
     def restart(self, env: Any, observations: Any, goal_reward: GoalRewardFunction | None) -> None:
-        """The worlds have been reset."""
+        """Start collecting from environments that have just been reset."""
         self.collector = Collector(env, observations, self.policy)
         self.buffer.recent = []
         self.scheduler.horizon.forget()
@@ -105,89 +110,97 @@ class Trainer:
             self.learner.goal_reward = goal_reward
 
     def collect(self, steps: int, watcher: Watcher | None) -> Rollout | None:
+        """Collect `steps` steps from each environment. Returns None if the watcher stops the rollout."""
         assert self.collector is not None
         self.steps = self.steps[1], self.steps[1] + steps * self.collector.env.num_envs
-        noted = (
-            None if getattr(self.learner, "goal_reward", None) else () if self.recipe.cost_limit is None else ("cost",)
-        )
+        info_keys: tuple[str, ...] | None = ()
+        if getattr(self.learner, "goal_reward", None):
+            info_keys = None  # keeps all keys
+        elif self.recipe.cost_limit is not None:
+            info_keys = ("cost",)
         self._stop_training_mode()
-        self._statistics = self.policy.statistics() if self.scheduler.is_inherited and self.policy.plain else None
+        is_inherited_mlp = self.scheduler.is_inherited and self.policy.plain
+        self._rollout_statistics = self.policy.statistics() if is_inherited_mlp else None
         is_last = self.steps[1] >= self.scheduler.steps[1]
         return self.collector.collect(
-            self.policy, self.schedule(), steps, noted, self._random("noise"), is_last, watcher
+            self.policy, self.schedule(), steps, info_keys, self._rng_for("noise"), is_last, watcher
         )
 
     def remember(self, rollout: Rollout) -> None:
+        """Add a rollout to the buffer and to the observation statistics."""
         recipe = self.recipe
-        more = dict[str, Any]()
+        extra_columns = dict[str, Any]()
         if recipe.cost_limit is not None:
-            more["costs"] = costs_of(rollout)
+            extra_columns["costs"] = costs_of(rollout)
         if getattr(self.learner, "goal_reward", None):
-            more["infos"] = rollout.infos
-        self.buffer.add(rollout, (recipe.reused_rollouts or 0) * (recipe.gradient == "score"), **more)
+            extra_columns["infos"] = rollout.infos
+        reused_rollouts = (recipe.reused_rollouts or 0) if recipe.gradient == "score" else 0
+        self.buffer.add(rollout, reused_rollouts, **extra_columns)
         self.policy.observe(each(lambda part: part[1:].reshape(-1, *part.shape[2:]), rollout.observations))
 
     def observe(self, rollout: Rollout) -> dict[str, str]:
-        """Take a rollout in, and give a sentence for each choice that it leads to."""
+        """Store a rollout and adapt the schedule to it. Returns a sentence for each decision that it leads to."""
         policy = self.policy
         schedule = self.schedule()
-        conversions = self._conversions()
+        conversions = self._unit_conversions()
         self.remember(rollout)
-        # New statistics would change what an inherited actor does, which only a change of units calls for.
-        if self._statistics and self._conversions() in (0, conversions):
-            policy.restate(self._statistics)
+        # New statistics would change an inherited actor's actions, so compensate unless the units have changed.
+        if self._rollout_statistics and self._unit_conversions() in (0, conversions):
+            policy.restate(self._rollout_statistics)
         if (limit := self.recipe.cost_limit) is not None:
             costs = self.buffer.read("costs", self.buffer.recent[-1])
             self.scheduler.limit.watch(rollout, costs, limit, self.scheduler.earlier_steps + self.scheduler.steps[1])
-        choices = self.scheduler.adapt(rollout, self.recipe, self.task, policy.parts, self.steps[0])
+        decisions = self.scheduler.adapt(rollout, self.recipe, self.task, policy.parts, self.steps[0])
         self.scheduler.steer(policy.mean_log_std(), schedule)
         self.learner.observe(~rollout.dones, self.schedule())
         assert self.collector is not None
         self.diagnosis.examine(rollout, policy, self.collector.env)
-        return choices
+        return decisions
 
     def update(self) -> Outcome:
+        """Run one update of the learner. It is skipped, with a warning, if the provider fails."""
         schedule = self._prepare(self.schedule())
         try:
-            outcome = self.learner.update(schedule, self._random("update"))
+            outcome = self.learner.update(schedule, self._rng_for("update"))
             self._failures_in_a_row = 0
         except UnusableDirection as failure:
-            outcome = self._fail(failure)
+            outcome = self._skip_update(failure)
         outcome.stats |= self.learner.stats
         return outcome
 
     def conclude(self, was_fresh: bool) -> None:
-        """Say what a run that has come to its planned end has failed to do."""
+        """At the planned end of a run, warn if it has missed its cost limit or has not learned."""
         limit = self.recipe.cost_limit
-        found = self.scheduler.limit
-        if (
-            limit is not None
-            and found.episodes
-            and (cost := float(np.mean(found.episodes[-max(len(found.episodes) // 4, 8) :]))) > _SLACK * limit
-        ):
-            warnings.warn(
-                f"The cost limit of {limit:g} was not met: the last episodes cost {cost:.4g}. Train for longer.",
-                stacklevel=6,
-            )
+        episode_costs = self.scheduler.limit.episodes
+        if limit is not None and episode_costs:
+            n_episodes = max(len(episode_costs) // 4, 8)
+            cost = float(np.mean(episode_costs[-n_episodes:]))
+            if cost > _COST_TOLERANCE * limit:
+                warnings.warn(
+                    f"The cost limit of {limit:g} was not met: the last episodes cost {cost:.4g}. Train for longer.",
+                    stacklevel=6,
+                )
         elif was_fresh and limit is None:
             self.diagnosis.conclude(self.recipe)
 
     def take_over(self) -> None:
-        """The weights have come from elsewhere, perhaps from a task in other units."""
-        changed = {name for name, size in self._sizes().items() if not math.isclose(size, self.first_sizes[name])}
+        """Prepare to train weights that came from elsewhere, perhaps from a task in other units."""
+        norms = self._weight_norms()
+        changed = {name for name, norm in norms.items() if not math.isclose(norm, self.first_sizes[name])}
         normaliser = self.policy.normaliser
-        if normaliser and changed and not normaliser.count:  # they have learned from raw observations, as by cloning
+        if normaliser and changed and not normaliser.count:  # they were trained on raw observations, as by cloning
             normaliser.load_state_dict(normaliser.pass_through())
         self.learner.inherit([weight for name, weight in self.policy.network.named_parameters() if name in changed])
         self.is_waiting |= bool(changed)
         self.scheduler.is_inherited |= bool(changed)
-        self._statistics = None
-        self.first_sizes = self._sizes()
+        self._rollout_statistics = None
+        self.first_sizes = self._weight_norms()
         self.scheduler.noise_target = None
         self.buffer.recent = []
         self.doubt_units()
 
     def doubt_units(self, is_in_doubt: bool = True) -> None:
+        """Have the running statistics check whether the next rewards and observations are in other units."""
         self.learner.doubt_units(is_in_doubt)
         if self.policy.normaliser:
             self.policy.normaliser.moments.doubt(is_in_doubt)
@@ -211,8 +224,9 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         network = self.policy.network
         normaliser = self.policy.normaliser
-        shapes = [{name: own.shape for name, own in part.items()} for part in (network.state_dict(), state["policy"])]
-        require(shapes[0] == shapes[1], "This state is of another network, or of other spaces.")
+        shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
+        saved_shapes = {name: tensor.shape for name, tensor in state["policy"].items()}
+        require(shapes == saved_shapes, "This state is of another network, or of other spaces.")
         network.load_state_dict(state["policy"])
         network.optimizer.load_state_dict(copy.deepcopy(state["critic_optimizer"]))
         self.learner.load_state_dict(state["learner"])
@@ -221,12 +235,13 @@ class Trainer:
             normaliser.remember(state["observations"])
         self.scheduler = Scheduler.parse(copy.deepcopy(state["scheduler"]))
         self.updates = int(state["updates"])
-        self.is_waiting, self.first_sizes = bool(state["is_waiting"]), self._sizes() | state["first_sizes"]
+        self.is_waiting = bool(state["is_waiting"])
+        self.first_sizes = self._weight_norms() | state["first_sizes"]
         self.collector = None
         self.buffer.recent = []
 
     def __getstate__(self) -> dict[str, Any]:
-        """The collector is of one environment, which a copy does not share."""
+        """Leave out the collector: it belongs to one environment, which a copy does not share."""
         learner = copy.copy(self.learner)
         learner.policy = dataclasses.replace(self.policy)
         return vars(self) | {"collector": None, "learner": learner}
@@ -246,35 +261,40 @@ class Trainer:
         )
 
     def _prepare(self, schedule: Schedule) -> Schedule:
+        """Count the update, set the critic's learning rate, and decide whether an inherited actor still waits."""
         self.updates += 1
         self._stop_training_mode()
         for group in self.policy.network.optimizer.param_groups:
             group["lr"] = schedule.learning_rate
         if self.is_waiting:
-            waited, longest = (end - self.scheduler.steps[0] for end in (self.steps[1], self.scheduler.steps[1]))
-            has_settled = waited >= _SHORTEST_WAIT and self.learner.has_settled(schedule)
-            self.is_waiting = not (has_settled or waited >= _LONGEST_WAIT * longest)
+            run_start, run_end = self.scheduler.steps
+            waited = self.steps[1] - run_start
+            has_settled = waited >= _MIN_WAIT_SAMPLES and self.learner.has_settled(schedule)
+            self.is_waiting = not (has_settled or waited >= _MAX_WAIT_SHARE * (run_end - run_start))
         return dataclasses.replace(schedule, is_waiting=self.is_waiting)
 
     def _stop_training_mode(self) -> None:
-        """So that dropout and BatchNorm act in the update as they did in the rollout."""
+        """Switch to eval mode, so that dropout and BatchNorm act in the update as they did in the rollout."""
         if self.policy.network.training or not self.policy.plain:
             self.policy.network.set_training_mode(False)
 
-    def _fail(self, failure: UnusableDirection) -> Outcome:
+    def _skip_update(self, failure: UnusableDirection) -> Outcome:
         self._failures_in_a_row += 1
         if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
             raise TrainingError(f"{self._failures_in_a_row} updates in a row failed: {failure}.") from failure
         warnings.warn(f"Update {self.updates} was skipped: {failure}.", RuntimeWarning, stacklevel=5)
         return Outcome(cuts=self.recipe.line_search_max_iter, refusal=str(failure))
 
-    def _conversions(self) -> int:
-        return own.moments.conversions if (own := self.policy.normaliser) else 0
+    def _unit_conversions(self) -> int:
+        """How often the observation statistics have been converted to new units."""
+        normaliser = self.policy.normaliser
+        return normaliser.moments.conversions if normaliser else 0
 
-    def _sizes(self) -> dict[str, float]:
+    def _weight_norms(self) -> dict[str, float]:
+        """The squared norm of each weight matrix, by name."""
         weights = self.policy.network.named_parameters()
-        return {name: float(own.detach().double().square().sum()) for name, own in weights if own.ndim > 1}
+        return {name: float(weight.detach().double().square().sum()) for name, weight in weights if weight.ndim > 1}
 
-    def _random(self, purpose: str) -> np.random.Generator:
-        """A stream that depends on the seed and the counters alone, so that resuming needs no more state."""
+    def _rng_for(self, purpose: str) -> np.random.Generator:
+        """A generator that depends only on the seed and the counters, so that resuming needs no further state."""
         return np.random.default_rng([self.entropy, self.updates, self.steps[0], *purpose.encode()])

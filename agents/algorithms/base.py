@@ -1,4 +1,4 @@
-"""What the trainer asks of a learner."""
+"""The interface between the trainer and a learner."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,11 +15,15 @@ from curvrl.agents.natural_step.steps import Outcome
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.schedule import Schedule
 
-_SETTLED = 0.05  # the share of the values' variance that their squared errors may have
+_SETTLED_ERROR = 0.05  # the most squared error that a settled critic has, as a share of its values' variance
 
 
 class Estimate(NamedTuple):
-    """`(steps, envs)`. `future` is the value of each step's next state, discounted, and 0 after a termination."""
+    """The result of generalised advantage estimation. Each array is `(steps, envs)`.
+
+    Attributes:
+        future: the discounted value of each step's next state, and 0 after a termination.
+    """
 
     rewards: np.ndarray
     values: np.ndarray
@@ -31,7 +35,7 @@ class Learner(ABC):
     """Updates a policy's actor and critic from a buffer.
 
     Attributes:
-        stats: what is logged of the last update, by its tag.
+        stats: the last update's metrics, by log tag.
     """
 
     def __init__(self, policy: Policy, buffer: ReplayBuffer, natural_step: NaturalStep) -> None:
@@ -46,25 +50,25 @@ class Learner(ABC):
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """All that it has learned besides the policy's weights and the optimizers' states."""
+        """The learner's state, other than the policy's weights and the optimizers' states."""
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
     def observe(self, continues: np.ndarray, schedule: Schedule) -> None:  # noqa: B027
-        """The buffer has a new rollout. `continues` is False at the last step of each episode."""
+        """Called after a rollout is added to the buffer. `continues`, `(steps, envs)`, is False as an episode ends."""
 
     def inherit(self, changed: Sequence[Tensor]) -> None:  # noqa: B027
-        """These weights have come from elsewhere."""
+        """Called when the `changed` weights have come from elsewhere, such as another agent or behaviour cloning."""
 
     def doubt_units(self, is_in_doubt: bool) -> None:  # noqa: B027
-        """The next rewards may be in other units."""
+        """Called when the next rewards may be in other units than the earlier ones."""
 
     def multiply_reward_unit(self, factor: float) -> None:  # noqa: B027
-        """From now on rewards are this many times as large, since a VecNormalize no longer divides them."""
+        """Called when rewards become `factor` times as large, since a VecNormalize no longer divides them."""
 
     def rewards(self, rows: np.ndarray, schedule: Schedule) -> np.ndarray:
-        """Those that the critic learns from."""
+        """The rewards of these buffer rows, as the critic learns from them."""
         rewards = self.buffer.read("rewards", rows)
         return lagrangian_rewards(self.policy, rewards, self.buffer.read("costs", rows), schedule)
 
@@ -85,4 +89,4 @@ class Learner(ABC):
     def has_settled(self, schedule: Schedule) -> bool:
         """Whether the critic's values are near the returns that they imply for the newest rollout."""
         estimate = self.estimate(Runs.of(self.buffer, self.buffer.recent[-1]), schedule)
-        return bool(np.square(estimate.advantages).mean() < _SETTLED * estimate.values.var())
+        return bool(np.square(estimate.advantages).mean() < _SETTLED_ERROR * estimate.values.var())

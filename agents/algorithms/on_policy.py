@@ -27,17 +27,17 @@ from curvrl.curvature.base import Tensors
 from curvrl.curvature.layout import Layout
 from curvrl.envs.worlds.batches import each
 
-_MAX_WEIGHT = 2.0  # bounds the variance that a few unlikely actions can add
-_FITS_WHILE_WAITING = 8  # each carries values back only as far as a trace reaches
+_MAX_WEIGHT = 2.0  # clipping the importance weights bounds the variance that a few unlikely actions can add
+_FITS_WHILE_WAITING = 8  # each fit of the critic propagates values back only as far as the GAE trace reaches
 
 
 class OnPolicyLearner(Learner):
     """The learner of `gradient="score"`.
 
-    Its value network gives the reward's own units, and is fitted as if that unit were the returns' spread.
+    Its value network predicts in the reward's units. While it is fitted, its output is rescaled by the returns' spread.
 
     Attributes:
-        unit: the reward that a value of 1 stands for until the next rollout; None while values mean nothing.
+        unit: the reward that a value of 1 stands for until the next rollout; None while values have no scale yet.
         given: the newest rollout's advantages and returns, where the user has set them.
     """
 
@@ -49,11 +49,12 @@ class OnPolicyLearner(Learner):
 
     def update(self, schedule: Schedule, rng: np.random.Generator) -> Outcome:
         outcome = Outcome()
-        for steps_left in reversed(range(schedule.actor_steps * (_FITS_WHILE_WAITING if schedule.is_waiting else 1))):
+        n_steps = schedule.actor_steps * (_FITS_WHILE_WAITING if schedule.is_waiting else 1)
+        for steps_left in reversed(range(n_steps)):
             objective = self.actor_objective(schedule, rng)
             if not schedule.is_waiting:
                 outcome = self.natural_step.take(objective, schedule, is_logged=not steps_left)
-            # Afterwards, since the step may change an extractor that the two share.
+            # The critic comes second, since the actor's step may change an extractor that the two share.
             self.update_critic(objective.actor.layout.parameters, schedule, rng)
         return outcome
 
@@ -61,15 +62,16 @@ class OnPolicyLearner(Learner):
         """The mean of the probability ratio times the advantage, over the newest rollout and any that are reused."""
         policy = self.policy
         buffer = self.buffer
-        # Earlier rollouts would lack the user's edit.
-        rollouts = [Runs.of(buffer, rows) for rows in buffer.recent[: -2 if self.given else None : -1]]
+        # If the user has set the newest rollout's advantages, earlier rollouts would lack that edit.
+        used_rows = buffer.recent[-1:] if self.given else buffer.recent
+        rollouts = [Runs.of(buffer, rows) for rows in reversed(used_rows)]
         batches = [actor_batch(policy, buffer, runs, schedule.recipe.sub_sampling_factor) for runs in rollouts]
         inputs = Inputs._make(
             None if column[0] is None else each(lambda *parts: torch.cat(parts), *column)
             for column in zip(*(batch for batch, _ in batches), strict=True)
         )
         actor = linearise(policy, inputs)
-        rows = np.concatenate([runs.rows[places] for runs, (_, places) in zip(rollouts, batches, strict=True)])
+        rows = np.concatenate([runs.rows[indices] for runs, (_, indices) in zip(rollouts, batches, strict=True)])
         actions = torch.as_tensor(buffer.read("actions", rows)).to(actor.params)
         log_probs = policy.head.log_prob(actor.outputs, actions)
         behaviour_log_probs = buffer.read("log_probs", rows)
@@ -77,7 +79,7 @@ class OnPolicyLearner(Learner):
             behaviour_log_probs = behaviour_log_probs + np.log(1 + 1e-6 - np.square(actions.numpy(force=True))).sum(1)
         ratios = np.exp(np.minimum(log_probs.numpy(force=True) - behaviour_log_probs, math.log(_MAX_WEIGHT)))
 
-        estimates = self._advantages(rollouts, [places for _, places in batches], ratios, schedule)
+        estimates = self._advantages(rollouts, [indices for _, indices in batches], ratios, schedule)
         advantages = torch.as_tensor(estimates).to(log_probs) / (self.scale.size or 1)
         weights = torch.as_tensor(ratios / ratios.mean()).to(log_probs)
         if schedule.recipe.normalize_advantage and len(advantages) > 1:
@@ -108,11 +110,12 @@ class OnPolicyLearner(Learner):
                 values = predict(indices)
                 return value_loss(values, targets.index_select(0, indices)), (values,)
 
-            of_actor = {id(parameter) for parameter in actor_parameters}
-            trained = Layout(network, [weight for weight in parameters if id(weight) not in of_actor])
+            actor_ids = {id(parameter) for parameter in actor_parameters}
+            trained = Layout(network, [weight for weight in parameters if id(weight) not in actor_ids])
             minimize(network.optimizer, trained, [(partial(loss, indices), len(indices)) for indices in minibatches])
 
     def observe(self, continues: np.ndarray, schedule: Schedule) -> None:
+        """Update the return scale, and rescale the value network if the reward's unit is new or has changed."""
         self.given = None
         size_before = self.scale.size
         was_doubted = self.scale.sums.is_on_trial
@@ -153,26 +156,27 @@ class OnPolicyLearner(Learner):
     def _advantages(
         self, rollouts: list[Runs], samples: list[tuple[np.ndarray, ...]], ratios: np.ndarray, schedule: Schedule
     ) -> np.ndarray:
-        """Those of each rollout's `samples`, newest first. The newest one's returns become the critic's targets."""
+        """The advantages of each rollout's `samples`, newest first. Also sets the critic's targets from the newest."""
         parts = []
         start = 0
-        for runs, places in zip(rollouts, samples, strict=True):
+        for runs, indices in zip(rollouts, samples, strict=True):
             is_newest = start == 0
             # V-trace cuts the trace where an action has become less likely. The newest rollout lags by one update
             # at most, and cutting its traces would slow the critic's learning.
             trace_cuts = np.ones(runs.rows.shape, np.float32)
             if not is_newest:
-                trace_cuts[places] = np.minimum(ratios[start : start + len(places[0])], 1)
+                trace_cuts[indices] = np.minimum(ratios[start : start + len(indices[0])], 1)
             estimate = self.estimate(runs, schedule, trace_cuts)
             advantages = estimate.advantages
             if is_newest:
                 advantages, returns = self.given or (advantages, advantages + estimate.values)
                 self._set_targets(runs, estimate.values, returns)
-            parts.append(advantages[places])
+            parts.append(advantages[indices])
             start += len(parts[-1])
         return np.concatenate(parts)
 
     def _set_targets(self, runs: Runs, values: np.ndarray, returns: np.ndarray) -> None:
+        """Keep `returns` as the critic's targets, and log how well `values` predict them."""
         returns = returns[runs.is_step]
         self._targets = runs.rows[runs.is_step], returns
         errors = (returns - values[runs.is_step]).astype(float)
@@ -210,7 +214,7 @@ class OnPolicyLearner(Learner):
         return predict, parameters_behind([predict(slice(2))], network)
 
     def _output_layer(self) -> nn.Linear | None:
-        """The value network's last layer. None where a policy may do more with its output than hand it on."""
+        """The value network's last layer. None if a custom policy may transform that layer's output."""
         network = self.policy.network
         is_last = type(network).predict_values is ActorCriticPolicy.predict_values
         return network.value_net if is_last and isinstance(network.value_net, nn.Linear) else None
@@ -222,7 +226,7 @@ class OnPolicyLearner(Learner):
 
     @contextmanager
     def _in_normalised_units(self) -> Iterator[float]:
-        """Meanwhile the value network's outputs are multiples of the number that this gives."""
+        """A context in which the value network's outputs are divided by the return scale, which it yields."""
         size = self.scale.size or 1.0
         self._multiply_values(1 / size)
         try:

@@ -11,7 +11,7 @@ _CLIP = 10.0
 
 
 class ReturnScale:
-    """The spread of the discounted sums of rewards, and a bound that only a reward with no like can pass."""
+    """Tracks the spread of the discounted sums of rewards, and clips rewards that are isolated outliers."""
 
     def __init__(self) -> None:
         self.rewards = Moments(1)
@@ -20,7 +20,7 @@ class ReturnScale:
 
     @property
     def size(self) -> float:
-        """0 until there has been a reward."""
+        """The sums' standard deviation, or their magnitude if they are constant. 0 until there has been a reward."""
         spread = math.sqrt(self.sums.var[0])
         mean = abs(float(self.sums.mean[0]))
         return spread if spread > 1e-5 * mean else mean
@@ -30,6 +30,7 @@ class ReturnScale:
         return rewards.clip(-bound, bound) if self.rewards.peak[0] else rewards
 
     def add(self, rewards: np.ndarray, continues: np.ndarray, gamma: float) -> None:
+        """Update the statistics with a rollout. Both arrays are `(steps, envs)`."""
         self.rewards.add(rewards.reshape(-1, 1))
         sums = self.clipped(rewards).astype(float)
         sums[0] += self._running_sums if self._running_sums.shape == sums[0].shape else 0

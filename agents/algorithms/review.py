@@ -1,4 +1,4 @@
-"""The off-policy critic's values beside the returns that really followed, for the log."""
+"""Compares the off-policy critic's values with the returns that really followed, for the log."""
 
 import numpy as np
 
@@ -25,10 +25,10 @@ def q_beside_returns(learner: Learner, schedule: Schedule, constants: OffPolicyC
     def values(rows: np.ndarray) -> np.ndarray:
         return learner.policy.values(buffer.read("observations", rows), buffer.read("states", rows))
 
-    # Q stands in beyond a time limit. To leave those episodes out would keep mostly the ones that terminate.
+    # Truncated episodes are bootstrapped from Q. Leaving them out would keep mostly the ones that terminate.
     has_terminated = (buffer.read("terminated", runs.rows) & runs.is_step).any(0)
-    rest = values(chain[-1]) * gamma ** runs.is_step.sum(0) * ~has_terminated
-    returns = gamma ** np.arange(length) @ (learner.rewards(runs.rows, schedule) * runs.is_step) + rest
+    bootstrap = values(chain[-1]) * gamma ** runs.is_step.sum(0) * ~has_terminated
+    returns = gamma ** np.arange(length) @ (learner.rewards(runs.rows, schedule) * runs.is_step) + bootstrap
     return {
         "train/q": float(values(chain[0])[is_transition].mean()),
         "train/q_real": float(returns[is_transition].mean()),

@@ -1,1 +1,1 @@
-"""One store of raw steps, and the ways to draw from it."""
+"""The replay buffer of raw transitions, which both learners use, and the ways to sample from it."""

@@ -1,4 +1,4 @@
-"""Steps as if they had aimed at a goal that their episode went on to reach (Andrychowicz et al.)."""
+"""Hindsight experience replay (Andrychowicz et al.): goals are replaced by ones that the episode later reached."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,42 +12,46 @@ from curvrl.envs.worlds.batches import column, require_finite
 
 ACHIEVED = "achieved_goal"
 DESIRED = "desired_goal"
-_FURTHEST = 64  # steps ahead
-_NO_WAY = 0.01  # of the mean way to a real goal
+_MAX_STEPS_AHEAD = 64  # how far ahead a relabelled goal may lie
+_REACHED_SHARE = 0.01  # a goal is reached within this share of the mean distance to the real goals
 
 
 def has_goal_keys(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Dict) and {ACHIEVED, DESIRED} <= space.keys()
 
 
-def later_goals(buffer: ReplayBuffer, rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """For each step, what its own or a later step of its episode achieved, each as likely."""
+def later_goals(buffer: ReplayBuffer, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """For each row, the goal achieved by that step or by a later one of its episode, drawn uniformly."""
     chain = [buffer.after(rows)]
-    while len(chain) < _FURTHEST and ((further := buffer.after(chain[-1])) > chain[-1]).any():
+    while len(chain) < _MAX_STEPS_AHEAD and ((further := buffer.after(chain[-1])) > chain[-1]).any():
         chain.append(further)
-    reached = np.array(chain)
-    counts = 1 + np.count_nonzero(np.diff(reached, axis=0), axis=0)
-    return buffer.columns["observations"][ACHIEVED][
-        reached[random.integers(counts), range(len(rows))] % buffer.capacity
-    ]
+    later_rows = np.array(chain)
+    counts = 1 + np.count_nonzero(np.diff(later_rows, axis=0), axis=0)
+    goal_rows = later_rows[rng.integers(counts), range(len(rows))]
+    return buffer.columns["observations"][ACHIEVED][goal_rows % buffer.capacity]
 
 
 def unmet(goals: np.ndarray, real: np.ndarray, achieved: np.ndarray) -> np.ndarray:
-    """The `real` ones in the place of goals that are achieved already.
+    """The relabelled `goals`, with the `real` goal in place of each one that is achieved already.
 
-    Most are, while an object is seldom touched, and all that those would teach an actor is to keep away from it.
+    While an object is seldom touched most are achieved, and those would only teach the actor to keep away from it.
     """
-    way, real_way = (
-        np.linalg.norm(np.subtract(own, achieved, dtype=float).reshape(len(own), -1), axis=1) for own in (goals, real)
-    )
-    return np.where((way > _NO_WAY * real_way.mean()).reshape(-1, *[1] * (goals.ndim - 1)), goals, real)
+
+    def distance_to(targets: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(np.subtract(targets, achieved, dtype=float).reshape(len(targets), -1), axis=1)
+
+    is_unmet = distance_to(goals) > _REACHED_SHARE * distance_to(real).mean()
+    return np.where(is_unmet.reshape(-1, *[1] * (goals.ndim - 1)), goals, real)
 
 
 @dataclass
 class GoalRewardFunction:
-    """The environment's own verdicts. `ask` calls one of its methods by name.
+    """Calls the environment's `compute_reward` and `compute_terminated` for relabelled goals.
 
-    A reward counts `action_repeat` times, as that of a real transition does.
+    Attributes:
+        ask: calls a method of the environment by name.
+        action_repeat: multiplies each reward, since that of a real transition counts as many times.
+        takes_batches: whether those methods are vectorised. None until the first call finds out.
     """
 
     ask: Callable[..., Any]
@@ -58,30 +62,36 @@ class GoalRewardFunction:
     def __call__(
         self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The rewards, and whether the episodes end if the environment can tell."""
+        """The rewards and the terminations, each `(batch,)`. The terminations are None unless `can_terminate`."""
         if self.takes_batches is None:
             self.takes_batches = self._agrees_on_batches(achieved[:7], desired[:7], infos[:7])
-        rewards = self._all("compute_reward", np.float32, achieved, desired, infos)
+        rewards = self._evaluate("compute_reward", np.float32, achieved, desired, infos)
         require_finite("reward from compute_reward", rewards)
-        return self.action_repeat * rewards, self._all(
-            "compute_terminated", bool, achieved, desired, infos
-        ) if self.can_terminate else None
+        rewards = self.action_repeat * rewards
+        if not self.can_terminate:
+            return rewards, None
+        return rewards, self._evaluate("compute_terminated", bool, achieved, desired, infos)
 
-    def _all(self, name: str, kind: Any, *arguments: np.ndarray) -> np.ndarray:
+    def _evaluate(self, name: str, dtype: Any, *arguments: np.ndarray) -> np.ndarray:
+        """Call the named method on the whole batch if it is vectorised, and else on each sample."""
         shape = (len(arguments[0]),)
         if not self.takes_batches:
-            return column([self.ask(name, *own) for own in zip(*arguments, strict=True)], shape, kind, name)
-        return np.broadcast_to(np.ravel(self.ask(name, *arguments)).astype(kind), shape)
+            return column([self.ask(name, *sample) for sample in zip(*arguments, strict=True)], shape, dtype, name)
+        return np.broadcast_to(np.ravel(self.ask(name, *arguments)).astype(dtype), shape)
 
     def _agrees_on_batches(self, *arguments: np.ndarray) -> bool:
-        """SB3 asks for methods that take batches, but one that does not would give a wrong answer, not an error."""
-        for name in ("compute_reward", "compute_terminated")[: 1 + self.can_terminate]:
-            singly = self._all(name, float, *arguments)
+        """Whether the methods give the same results on a batch as on its samples one by one.
+
+        SB3 requires vectorised methods, but one that is not would give a wrong answer, not an error.
+        """
+        names = ["compute_reward", "compute_terminated"] if self.can_terminate else ["compute_reward"]
+        for name in names:
+            singly = self._evaluate(name, float, *arguments)
             try:
-                together = np.ravel(self.ask(name, *arguments))
+                batched = np.ravel(self.ask(name, *arguments))
             except Exception:  # the user's code may raise anything
                 return False
-            is_constant = name == "compute_terminated" and together.size == 1 and not singly.any() and not together[0]
-            if not is_constant and not (together.shape == singly.shape and np.allclose(together, singly)):
+            never_ends = name == "compute_terminated" and batched.size == 1 and not singly.any() and not batched[0]
+            if not never_ends and not (batched.shape == singly.shape and np.allclose(batched, singly)):
                 return False
         return True

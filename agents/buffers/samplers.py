@@ -1,4 +1,4 @@
-"""Runs of steps from the store, and the returns along them."""
+"""Sampling of transitions and sequences from the replay buffer, and the discounted sums along them."""
 
 import math
 from typing import NamedTuple
@@ -11,12 +11,16 @@ from curvrl.agents.policy.policy import Inputs, Policy
 from curvrl.envs.worlds.batches import each
 from curvrl.errors import TrainingError
 
-_WINDOW = 64  # steps through which a memory's gradient flows
-_MOST_DRAWS = 200
+_BPTT_STEPS = 64  # the most steps of backpropagation through time, for a recurrent policy
+_MAX_DRAWS = 200
 
 
 class Runs(NamedTuple):
-    """Time by run. `after` are the rows of the outcomes, and equal `rows` where those are no steps."""
+    """Sequences of consecutive transitions, as `(time, batch)` arrays of the buffer's row numbers.
+
+    Attributes:
+        after: the rows of the next observations. They equal `rows` where those are no transitions.
+    """
 
     rows: np.ndarray
     after: np.ndarray
@@ -27,6 +31,7 @@ class Runs(NamedTuple):
 
     @property
     def is_step(self) -> np.ndarray:
+        """Whether each entry is a transition."""
         return self.after > self.rows
 
     @property
@@ -38,11 +43,13 @@ class Runs(NamedTuple):
 
 
 def steps(buffer: ReplayBuffer, count: int, recency: float, rng: np.random.Generator) -> np.ndarray:
-    """Rows of transitions, whose age as a share of the buffer is a uniform draw to the power `recency`."""
+    """Sample the rows of `count` transitions. A row's age, as a share of the buffer, is `uniform ** recency`."""
     rows = np.zeros(0, int)
-    sampled = len(buffer) - buffer.outdated
-    for _ in range(_MOST_DRAWS):
-        drawn = buffer.total - 1 - (sampled * rng.random(count + count // 8 + 8) ** recency).astype(int)
+    n_candidates = len(buffer) - buffer.outdated
+    for _ in range(_MAX_DRAWS):
+        n_draws = count + count // 8 + 8  # with spares, since some rows are no transitions
+        ages = (n_candidates * rng.random(n_draws) ** recency).astype(int)
+        drawn = buffer.total - 1 - ages
         rows = np.concatenate([rows, drawn[buffer.usable_after(drawn) > drawn]])
         if len(rows) >= count:
             return rows[:count]
@@ -53,18 +60,18 @@ def steps(buffer: ReplayBuffer, count: int, recency: float, rng: np.random.Gener
 
 
 def windows(buffer: ReplayBuffer, count: int, length: int, recency: float, rng: np.random.Generator) -> Runs:
-    """Runs of up to `length` that stay within their episodes, with `count` transitions or a few more in all."""
+    """Sample runs of up to `length` steps within an episode, with `count` transitions or a few more in all."""
     chains: list[np.ndarray] = []
     transitions = 0
     while transitions < count:
         missing = count - transitions
         chain = [steps(buffer, missing // length + 1 + count // (16 * length), recency, rng)]
         for _ in range(length):
-            following = buffer.usable_after(chain[-1])
-            if not chains and 3 * np.count_nonzero(following > chain[-1]) < len(following):
+            next_rows = buffer.usable_after(chain[-1])
+            if not chains and 3 * np.count_nonzero(next_rows > chain[-1]) < len(next_rows):
                 length = len(chain) - 1  # the rest would be mostly padding, which costs as much as transitions do
                 break
-            chain.append(following)
+            chain.append(next_rows)
         chains.append(np.array(chain))
         transitions += int(np.count_nonzero(np.diff(chains[-1], axis=0)))
     rows = np.hstack(chains)
@@ -74,30 +81,33 @@ def windows(buffer: ReplayBuffer, count: int, length: int, recency: float, rng: 
 def actor_batch(
     policy: Policy, buffer: ReplayBuffer, runs: Runs, stride: int = 1
 ) -> tuple[Inputs, tuple[np.ndarray, ...]]:
-    """The actor's inputs, and the step and the world of each sample that they give."""
+    """The actor's inputs for `runs`, and the time and environment indices of the samples that they give.
+
+    A recurrent policy gets `(windows, time)` inputs, each window with the hidden state stored at its start.
+    """
     if not policy.state_size:
-        places = tuple(own[::stride] for own in runs.is_step.nonzero())
-        return policy.inputs(
-            buffer.read("observations", runs.rows[places]), buffer.read("masks", runs.rows[places])
-        ), places
-    steps, worlds = runs.rows.shape
-    count = math.ceil(steps / _WINDOW)
-    times = np.arange(count * math.ceil(steps / count)).reshape(count, -1).repeat(worlds, 0)
-    at = np.minimum(times, steps - 1), np.broadcast_to(np.tile(np.arange(worlds), count)[:, None], times.shape)
-    rows = runs.rows[at]
-    is_sample = runs.is_step[at] & (times < steps)
-    starts = ~np.roll(runs.goes_on, 1, 0)[at]
-    starts[:, 0] = False  # the stored state is already blank at an episode's start
-    seen = each(
-        lambda part: part.view(*rows.shape, *part.shape[1:]), policy.tensors(buffer.read("observations", rows.ravel()))
-    )
-    rest = buffer.read("masks", rows), buffer.read("states", rows[:, 0]), starts, is_sample
-    tensors = (None if own is None else torch.as_tensor(own, device=policy.network.device) for own in rest)
-    return Inputs._make([seen, *tensors]), tuple(own[is_sample] for own in at)
+        indices = tuple(axis[::stride] for axis in runs.is_step.nonzero())
+        rows = runs.rows[indices]
+        return policy.inputs(buffer.read("observations", rows), buffer.read("masks", rows)), indices
+    n_steps, n_envs = runs.rows.shape
+    windows_per_env = math.ceil(n_steps / _BPTT_STEPS)
+    window_length = math.ceil(n_steps / windows_per_env)
+    times = np.arange(windows_per_env * window_length).reshape(windows_per_env, -1).repeat(n_envs, 0)
+    envs = np.broadcast_to(np.tile(np.arange(n_envs), windows_per_env)[:, None], times.shape)
+    grid = np.minimum(times, n_steps - 1), envs  # the last window is padded with its last step
+    rows = runs.rows[grid]
+    is_sample = runs.is_step[grid] & (times < n_steps)
+    starts = ~np.roll(runs.goes_on, 1, 0)[grid]
+    starts[:, 0] = False  # the stored hidden state is already zero at an episode's start
+    flat_obs = policy.tensors(buffer.read("observations", rows.ravel()))
+    obs = each(lambda part: part.view(*rows.shape, *part.shape[1:]), flat_obs)
+    arrays = buffer.read("masks", rows), buffer.read("states", rows[:, 0]), starts, is_sample
+    tensors = (None if array is None else torch.as_tensor(array, device=policy.network.device) for array in arrays)
+    return Inputs._make([obs, *tensors]), tuple(axis[is_sample] for axis in grid)
 
 
 def traced(errors: np.ndarray, traces: np.ndarray) -> np.ndarray:
-    """Each entry of `errors` plus its trace times the next result, in place."""
+    """Accumulate backward in time, in place: `errors[t] += traces[t] * errors[t + 1]`."""
     for step in reversed(range(len(errors) - 1)):
         errors[step] += traces[step] * errors[step + 1]
     return errors

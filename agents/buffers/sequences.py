@@ -1,4 +1,4 @@
-"""Training data for the off-policy learner: the replay buffer's raw rows as tensors, with rewards as they count now."""
+"""Training data for the off-policy learner: raw transitions as tensors, with their rewards relabelled and scaled."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -43,7 +43,8 @@ class States(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplaySampler:
-    """
+    """Samples batches from the replay buffer, standardised with the policy's current statistics.
+
     Attributes:
         goal_reward: the environment's goal reward function, if goals are relabelled.
         reward_bounds: stored rewards are clipped to these.
@@ -92,7 +93,7 @@ class ReplaySampler:
         return States(self.policy.as_tensor(self.policy.features(raw_obs)), self._masks(rows))
 
     def _outcomes(self, runs: Runs, raw_obs: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The rewards and terminations. The first sequences get goals that they reached, written into `raw_obs`."""
+        """The rewards and terminations, as `(time, batch)`. Relabels the first sequences' goals in `raw_obs`."""
         reward = self.buffer.read("rewards", runs.rows).astype(float).clip(*self.reward_bounds)
         terminated = self.buffer.read("terminated", runs.rows)
         time, batch = runs.rows.shape
@@ -120,7 +121,7 @@ class ReplaySampler:
 
 
 def lagrangian_rewards(policy: Policy, rewards: np.ndarray, costs: np.ndarray | None, schedule: Schedule) -> np.ndarray:
-    """The rewards less the costs times their multiplier, as the user's VecNormalize would scale them."""
+    """The rewards less the costs times the Lagrange multiplier, as the user's VecNormalize would scale them."""
     if costs is not None:
         rewards = rewards - np.float32(schedule.cost_multiplier) * costs
     return rewards if policy.vec_normalize is None else policy.vec_normalize.normalize_reward(rewards)

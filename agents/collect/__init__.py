@@ -1,1 +1,1 @@
-"""Rollouts: whole ones in the workers, or the very same step by step."""
+"""Collecting rollouts: all at once in the workers, or step by step with the same result."""

@@ -1,4 +1,4 @@
-"""Playing a rollout. Whether the workers play it alone or someone watches each step, it is the same rollout."""
+"""Collects rollouts. A rollout is the same whether the workers play it alone or a watcher sees each step."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from curvrl.agents.collect.torch_actor import TorchActor
 from curvrl.agents.exploration.noise import Noise
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.schedule import Schedule
+from curvrl.envs.pool.actor import Actor
 from curvrl.envs.pool.rollout import Plan, Recording, Rollout
 from curvrl.envs.pool.spaces import ActionParts
 from curvrl.envs.pool.vec_env import ShardedVecEnv
@@ -17,7 +18,14 @@ from curvrl.envs.worlds.batches import each, require_finite
 
 
 class Moment(NamedTuple):
-    """One step of all worlds, raw. A watcher may edit its rewards and infos."""
+    """One raw step of all environments. A watcher may edit its rewards and infos.
+
+    Attributes:
+        state: a recurrent actor's hidden state before the step.
+        sampled: the actions as the actor sampled them.
+        taken: the actions as the environments got them.
+        following: the next observations.
+    """
 
     observations: Any
     state: np.ndarray
@@ -30,7 +38,7 @@ class Moment(NamedTuple):
     infos: list[dict[str, Any]]
 
 
-#: Gives False to stop.
+#: Called after each step. Returns False to stop the rollout.
 Watcher = Callable[[Moment], bool]
 
 
@@ -39,103 +47,120 @@ def has_masks(env: VecEnv, parts: ActionParts) -> bool:
 
 
 class Collector:
-    """Our own worlds begin each rollout with the actor of the last, so that they need not wait for the update."""
+    """Collects rollouts from one vector environment.
+
+    A `ShardedVecEnv` plays the start of each rollout with the previous actor, so that it need not wait for the update.
+    """
 
     def __init__(self, env: VecEnv, observations: Any, policy: Policy) -> None:
         require_finite("observation", observations)
-        self.env, self.observations, self._noise = env, each(np.array, observations), Noise()
+        self.env = env
+        self.observations = each(np.array, observations)
+        self._noise = Noise()
         self._state = np.zeros((env.num_envs, policy.state_size), np.float32)
         self._is_masked = has_masks(env, policy.parts)
-        self._ahead: Plan | None = None
-        self._resets = getattr(env, "interruptions", 0)
+        self._next_head: Plan | None = None
+        self._interruptions = getattr(env, "interruptions", 0)
 
     def collect(
         self,
         policy: Policy,
         schedule: Schedule,
         steps: int,
-        noted: tuple[str, ...] | None,
-        random: np.random.Generator,
+        info_keys: tuple[str, ...] | None,
+        rng: np.random.Generator,
         is_last: bool,
         watcher: Watcher | None,
     ) -> Rollout | None:
-        """None if the watcher stops it."""
+        """Collect `steps` steps from each environment. Returns None if the watcher stops the rollout.
+
+        `info_keys` are the keys to keep of each step's info, or None for all.
+        """
         env = self.env
         recipe = schedule.recipe
-        actor = (
-            policy.copy_actor()
-            if policy.plain
-            else TorchActor(policy, recipe.sde_sample_freq, int(random.integers(2**32)))
-        )
+        actor: Actor | TorchActor
+        if policy.plain:
+            actor = policy.copy_actor()
+        else:
+            actor = TorchActor(policy, recipe.sde_sample_freq, int(rng.integers(2**32)))
 
         def plan(count: int) -> Plan:
-            noise = self._noise.draw(policy.parts, (count, env.num_envs), schedule, random)
-            return Plan(actor, noise, noted)
+            noise = self._noise.draw(policy.parts, (count, env.num_envs), schedule, rng)
+            return Plan(actor, noise, info_keys)
 
         if not isinstance(env, ShardedVecEnv):
             return self._step_through(plan(steps), watcher)
         if recipe.stagger and (env.time_limit or 0) > steps:
             env.stagger()
-        head = self._ahead
-        self._ahead = None
-        if env.interruptions != self._resets or (head and len(head.noise) >= steps):  # someone has used the worlds
-            head, self._resets, self.observations = None, env.interruptions, env.observations()
+        head = self._next_head  # this rollout's first steps, planned before the last update
+        self._next_head = None
+        was_used_elsewhere = env.interruptions != self._interruptions
+        if was_used_elsewhere or (head and len(head.noise) >= steps):
+            head = None
+            self._interruptions = env.interruptions
+            self.observations = env.observations()
         rest = plan(steps - len(head.noise) if head else steps)
         if policy.plain and not is_last and (count := int((recipe.overlap or 0) * steps)):
-            self._ahead = plan(count)
+            self._next_head = plan(count)
         if policy.plain and watcher is None:
-            return self._after(env.play(self._state, head, rest, self._ahead))
+            return self._advance_past(env.play(self._state, head, rest, self._next_head))
         if head is None:
             return self._step_through(rest, watcher)
-        first = (
-            self._retell(env.play(self._state, head), watcher) if env.is_ahead else self._step_through(head, watcher)
-        )
+        if env.is_ahead:
+            first = self._replay_to_watcher(env.play(self._state, head), watcher)
+        else:
+            first = self._step_through(head, watcher)
         second = first and self._step_through(rest, watcher)
         return first and second and first.followed_by(second)
 
     def _step_through(self, plan: Plan, watcher: Watcher | None) -> Rollout | None:
-        env, recording = self.env, Recording(plan, self.observations, self._state)
+        """Play a plan one step at a time from this process, and show each step to the watcher."""
+        env = self.env
+        recording = Recording(plan, self.observations, self._state)
         inner = env.unwrapped
-        is_ours = isinstance(env, ShardedVecEnv)
+        is_sharded = isinstance(env, ShardedVecEnv)
         for _ in range(len(plan.noise)):
-            legal = None
+            masks = None
             state = recording.state
             if self._is_masked:
-                legal = inner.action_masks() if isinstance(inner, ShardedVecEnv) else env.env_method("action_masks")
-            taken = plan.actor.parts.listed(recording.act(legal))
-            following, rewards, dones, infos = env.play_step(taken) if is_ours else env.step(taken)  # type: ignore[attr-defined]
+                masks = inner.action_masks() if isinstance(inner, ShardedVecEnv) else env.env_method("action_masks")
+            actions = plan.actor.parts.listed(recording.act(masks))
+            next_obs, rewards, dones, infos = env.play_step(actions) if is_sharded else env.step(actions)  # type: ignore[attr-defined]
             # An environment may reuse its arrays, and some give no infos until an episode ends.
-            following = each(np.array, following)
+            next_obs = each(np.array, next_obs)
             rewards = np.array(rewards, np.float32)
             dones = np.array(dones, bool)
             infos = [dict(info) for info in infos] if len(infos) == len(dones) else [{} for _ in dones]
             require_finite("reward", rewards)
-            require_finite(
-                "observation", [following, *(infos[own].get("terminal_observation", 0) for own in dones.nonzero()[0])]
-            )
-            acted = recording.observations[-1], state, recording.sampled[-1]
+            terminal_obs = [infos[index].get("terminal_observation", 0) for index in dones.nonzero()[0]]
+            require_finite("observation", [next_obs, *terminal_obs])
+            obs = recording.observations[-1]
+            sampled = recording.sampled[-1]
             if watcher and not watcher(
-                Moment(*acted, recording.last_log_probs(), taken, following, rewards, dones, infos)
+                Moment(obs, state, sampled, recording.last_log_probs(), actions, next_obs, rewards, dones, infos)
             ):
                 return None
             idle = [info.get("idle") is True for info in infos] if getattr(inner, "can_idle", False) else None
-            recording.add(following, rewards, dones, dict(enumerate(infos)), idle)
-        return self._after(recording.rollout())
+            recording.add(next_obs, rewards, dones, dict(enumerate(infos)), idle)
+        return self._advance_past(recording.rollout())
 
-    def _retell(self, rollout: Rollout, watcher: Watcher | None) -> Rollout | None:
-        """Steps that the workers played before anyone watched. Of their infos, only the episodes' last are known."""
+    def _replay_to_watcher(self, rollout: Rollout, watcher: Watcher | None) -> Rollout | None:
+        """Show the watcher steps that the workers have already played. Only an episode's last step has its info."""
         endings = {ending[:2]: ending[2] for ending in rollout.endings}
         parts = ActionParts(self.env.action_space)
         for step, dones in enumerate(rollout.dones if watcher else ()):
-            before, following = (each(lambda part, at=at: part[at], rollout.observations) for at in (step, step + 1))
-            acted = rollout.states[step], rollout.actions[step], rollout.log_probs[step]
-            infos = [endings.get((step, world), {}) for world in range(len(dones))]
-            taken = parts.listed(parts.actions(rollout.actions[step]))
-            if watcher and not watcher(Moment(before, *acted, taken, following, rollout.rewards[step], dones, infos)):
+            obs, next_obs = (each(lambda part, at=at: part[at], rollout.observations) for at in (step, step + 1))
+            actor_data = rollout.states[step], rollout.actions[step], rollout.log_probs[step]
+            infos = [endings.get((step, env), {}) for env in range(len(dones))]
+            actions = parts.listed(parts.actions(rollout.actions[step]))
+            if watcher and not watcher(
+                Moment(obs, *actor_data, actions, next_obs, rollout.rewards[step], dones, infos)
+            ):
                 return None
-        return self._after(rollout)
+        return self._advance_past(rollout)
 
-    def _after(self, rollout: Rollout) -> Rollout:
+    def _advance_past(self, rollout: Rollout) -> Rollout:
+        """Keep the observations and the hidden state at which the next rollout starts."""
         self.observations = rollout.last_observations
         self._state = rollout.last_state
         return rollout

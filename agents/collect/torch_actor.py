@@ -1,4 +1,4 @@
-"""An actor for the policies that NumPy cannot copy."""
+"""An actor for the policies that cannot be copied to NumPy."""
 
 from typing import Any
 
@@ -12,50 +12,56 @@ from curvrl.agents.policy.policy import Policy
 
 
 class TorchActor:
-    """It acts through the policy's own `forward`, with a generator that nobody else's draws can disturb."""
+    """Acts through the policy's torch modules, with a private random state that no other draws can disturb."""
 
     def __init__(self, policy: Policy, sde_sample_freq: int, seed: int) -> None:
         self.parts = policy.parts
         self._policy = policy
-        self._frequency = sde_sample_freq
+        self._sde_sample_freq = sde_sample_freq
         self._steps = 0
-        self._generator = torch.Generator().manual_seed(seed).get_state()
+        self._rng_state = torch.Generator().manual_seed(seed).get_state()
 
     @torch.no_grad()
     def act(self, observations: Any, state: np.ndarray, noise: np.ndarray, masks: Any) -> tuple[Any, ...]:
         """As `Actor.act`, with the log-probabilities in the place of the outputs."""
         policy = self._policy
-        others = torch.get_rng_state()
-        torch.set_rng_state(self._generator)
+        global_rng_state = torch.get_rng_state()
+        torch.set_rng_state(self._rng_state)
         try:
             with policy.remembering(state) as states:
                 sampled, log_probs = self._sample(policy.tensors(observations), noise, masks)
         finally:
-            self._generator = torch.get_rng_state()
-            torch.set_rng_state(others)
+            self._rng_state = torch.get_rng_state()
+            torch.set_rng_state(global_rng_state)
         self._steps += 1
         rows = sampled.numpy(force=True).reshape(len(noise), -1).astype(np.float32)
-        taken = self.parts.actions(self.parts.unsquashed(rows) if policy.network.squash_output else rows)
-        return log_probs.numpy(force=True), rows, taken, torch.as_tensor(states[-1]).numpy(force=True)
+        actions = self.parts.actions(self.parts.unsquashed(rows) if policy.network.squash_output else rows)
+        return log_probs.numpy(force=True), rows, actions, torch.as_tensor(states[-1]).numpy(force=True)
 
     def log_probs(self, outputs: np.ndarray, *_: np.ndarray) -> np.ndarray:
+        """Return `outputs`, since `act` has already computed the log-probabilities."""
         return outputs
 
     def _sample(self, inputs: Any, noise: np.ndarray, masks: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """The sampled actions and their log-probabilities."""
         network = self._policy.network
         head = self._policy.head
-        if network.use_sde and (self._steps % self._frequency if self._frequency > 0 else self._steps) == 0:
+        steps_since_draw = self._steps % self._sde_sample_freq if self._sde_sample_freq > 0 else self._steps
+        if network.use_sde and steps_since_draw == 0:
             network.reset_noise(len(noise))
         if masks is not None:
             outputs = masked(
                 head.outputs(network.get_distribution(inputs)), torch.as_tensor(masks, device=network.device)
             )
-            return (sampled := head.choose(outputs, False)), head.log_prob(outputs, sampled)
+            sampled = head.choose(outputs, False)
+            return sampled, head.log_prob(outputs, sampled)
         if (
             type(network).forward is not ActorCriticPolicy.forward
             or type(network.action_dist) is not DiagGaussianDistribution
         ):
-            return network(inputs)[::2]
+            return network(inputs)[::2]  # without the values
         mean, log_std = outputs = head.outputs(network.get_distribution(inputs))
-        sampled = mean + log_std.exp() * torch.as_tensor(noise).to(mean)  # ours, which may last
+        sampled = mean + log_std.exp() * torch.as_tensor(noise).to(
+            mean
+        )  # the collector's noise may be correlated in time
         return sampled, head.log_prob(outputs, sampled)

@@ -1,1 +1,1 @@
-"""The objective, the Fisher matrix, the call of the provider, and the two rules for a step."""
+"""The actor's natural gradient step: its objective, the Fisher matrix, the provider's call and the step size."""

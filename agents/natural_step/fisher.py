@@ -26,10 +26,10 @@ class Linearised:
 
     Attributes:
         layout: the actor's trainable parameters.
-        outputs: the action distribution's parameters now, with no graph.
-        pull: the flat gradient of a function with the given slopes with respect to the outputs.
+        outputs: the action distribution's parameters at `params`, detached.
+        pull: the vector-Jacobian product, from gradients with respect to the outputs to a flat parameter gradient.
         outputs_at: the outputs at other flat parameters, leaving the policy as it is.
-        fisher_of: the Fisher matrix of some of the rows, or with None of all.
+        fisher_of: the Fisher matrix on the given rows of the batch, or on all rows for None.
     """
 
     layout: Layout
@@ -41,9 +41,10 @@ class Linearised:
 
 
 def linearise(policy: Policy, inputs: Inputs) -> Linearised:
-    if (layout := policy.compiled_layout) and all(own.requires_grad for own in layout.parameters):
-        whole = _DenseFisher(policy, layout, inputs, layout.read())
-        return Linearised(layout, whole.params, whole.outputs, whole.pull, whole.outputs_at, whole.of)
+    """Run the actor on a batch, with the compiled kernels where they apply and with autograd otherwise."""
+    if (layout := policy.compiled_layout) and all(parameter.requires_grad for parameter in layout.parameters):
+        dense = _DenseFisher(policy, layout, inputs, layout.read())
+        return Linearised(layout, dense.params, dense.outputs, dense.pull, dense.outputs_at, dense.of)
 
     with twice_differentiable(policy.network):
         probe = policy.outputs(inputs.rows(slice(2)))
@@ -52,21 +53,22 @@ def linearise(policy: Policy, inputs: Inputs) -> Linearised:
     exact = has_second_derivative(probe, layout.parameters)
     params = layout.read()
     batch = _batch(policy, layout, inputs, exact)
-    done = batch.forward()
+    forward_pass = batch.forward()
 
-    def outputs_at(other: Tensor) -> Tensors:
-        with torch.no_grad(), layout.substituted(layout.split(other)):
+    def outputs_at(new_params: Tensor) -> Tensors:
+        with torch.no_grad(), layout.substituted(layout.split(new_params)):
             return tuple(output.clone() for output in policy.outputs(inputs))
 
     def fisher_of(rows: Tensor | None) -> Curvature:
         if rows is None:
-            return GaussNewton(batch, params, done)
+            return GaussNewton(batch, params, forward_pass)
         return GaussNewton(_batch(policy, layout, inputs.rows(rows), exact), params)
 
-    def pull(slopes: Tensors) -> Tensor:
-        return layout.join(vector_jacobian(done.outputs, layout.parameters, slopes))
+    def pull(output_gradients: Tensors) -> Tensor:
+        return layout.join(vector_jacobian(forward_pass.outputs, layout.parameters, output_gradients))
 
-    return Linearised(layout, params, tuple(own.detach().clone() for own in done.outputs), pull, outputs_at, fisher_of)
+    outputs = tuple(output.detach().clone() for output in forward_pass.outputs)
+    return Linearised(layout, params, outputs, pull, outputs_at, fisher_of)
 
 
 def parameters_behind(outputs: Sequence[Tensor], network: nn.Module) -> list[Tensor]:
@@ -75,21 +77,24 @@ def parameters_behind(outputs: Sequence[Tensor], network: nn.Module) -> list[Ten
     sums = [output.sum() for output in outputs if output.requires_grad]
     if not sums:
         return []
-    slopes = torch.autograd.grad(sums, trainable, retain_graph=True, allow_unused=True)
-    return [parameter for parameter, slope in zip(trainable, slopes, strict=True) if slope is not None]
+    gradients = torch.autograd.grad(sums, trainable, retain_graph=True, allow_unused=True)
+    return [parameter for parameter, gradient in zip(trainable, gradients, strict=True) if gradient is not None]
 
 
 def _batch(policy: Policy, layout: Layout, inputs: Inputs, exact: bool = True) -> Batch:
     def forward() -> ForwardPass:
         with twice_differentiable(policy.network):
-            outputs = tuple(own.clone() if own.is_leaf else own for own in policy.outputs(inputs))
+            outputs = tuple(output.clone() if output.is_leaf else output for output in policy.outputs(inputs))
         return ForwardPass(outputs, partial(policy.head.fisher, outputs))
 
     return Batch(layout, inputs.size, forward, exact, lambda rows: _batch(policy, layout, inputs.rows(rows), exact))
 
 
 class _DenseFisher(SplittableCurvature):
-    """By the compiled loops. The flat parameters are the log std, if there is one, and then the layers."""
+    """A plain actor's Fisher matrix, computed by the compiled kernels.
+
+    The flat parameters are the log std, if there is one, and then the layers.
+    """
 
     def __init__(self, policy: Policy, layout: Layout, inputs: Inputs, params: Tensor) -> None:
         super().__init__(params, inputs.size, layout.blocks)
@@ -98,18 +103,20 @@ class _DenseFisher(SplittableCurvature):
         self._layout = layout
         self._inputs = inputs
         self._network: Dense = policy.plain.actor.compiled
-        self._free = len(params) - self._network.size
+        self._n_log_std = len(params) - self._network.size
 
     def __call__(self, vector: Tensor) -> Tensor:
         vector = vector.detach() if vector.requires_grad else vector
-        moved = torch.from_numpy(self._pass.push(vector.numpy()[self._free :]))
-        return self.pull(self._hessian((moved, vector[: self._free]) if self._free else (moved,)))
+        output_change = torch.from_numpy(self._pass.push(vector.numpy()[self._n_log_std :]))
+        return self.pull(
+            self._hessian((output_change, vector[: self._n_log_std]) if self._n_log_std else (output_change,))
+        )
 
-    def pull(self, slopes: Tensors) -> Tensor:
+    def pull(self, output_gradients: Tensors) -> Tensor:
         gradient = np.empty(len(self.params), np.float32)
-        self._pass.pull(slopes[0].numpy(), gradient[self._free :], None)
-        if self._free:
-            gradient[: self._free] = slopes[1].numpy()
+        self._pass.pull(output_gradients[0].numpy(), gradient[self._n_log_std :], None)
+        if self._n_log_std:
+            gradient[: self._n_log_std] = output_gradients[1].numpy()
         return torch.from_numpy(gradient)
 
     def at(self, params: Tensor) -> Curvature:
@@ -126,17 +133,20 @@ class _DenseFisher(SplittableCurvature):
         return self._as_outputs(self._pass.outputs, self.params)
 
     def outputs_at(self, params: Tensor) -> Tensors:
-        return self._as_outputs(self._network(params.numpy()[self._free :], self._inputs.observations.numpy()), params)
+        return self._as_outputs(
+            self._network(params.numpy()[self._n_log_std :], self._inputs.observations.numpy()), params
+        )
 
-    def _as_outputs(self, last: np.ndarray, params: Tensor) -> Tensors:
-        return masked((torch.from_numpy(last), *[params[: self._free]] * bool(self._free)), self._inputs.masks)
+    def _as_outputs(self, network_output: np.ndarray, params: Tensor) -> Tensors:
+        log_std = [params[: self._n_log_std]] if self._n_log_std else []
+        return masked((torch.from_numpy(network_output), *log_std), self._inputs.masks)
 
     def _of_samples(self, indices: Tensor) -> Curvature:
         return _DenseFisher(self._policy, self._layout, self._inputs.rows(indices), self.params)
 
     @cached_property
     def _pass(self) -> Pass:
-        return Pass(self._network, self.params.numpy()[self._free :], self._inputs.observations.numpy())
+        return Pass(self._network, self.params.numpy()[self._n_log_std :], self._inputs.observations.numpy())
 
     @cached_property
     def _hessian(self) -> OutputHessian:

@@ -15,24 +15,28 @@ from curvrl.curvature import Curvature
 from curvrl.curvature.base import Tensors
 from curvrl.curvature.rescaled import Rescaled
 
-#: A number for each sample, whose mean is to rise.
+#: Maps the policy's outputs to a `(batch,)` tensor, whose mean the actor maximises.
 Measure = Callable[[Tensors], Tensor]
-_FEWEST_IN_FISHER = 256
+_MIN_FISHER_SAMPLES = 256
 
 
 class Candidate(NamedTuple):
+    """The parameters after a trial step, with the objective's gain and the mean KL from the current policy."""
+
     params: Tensor
     gain: float
     kl: float
 
 
 class Objective:
-    """The gradient, the Fisher matrix and steps are those of a policy whose actions go from -1 to 1.
+    """The actor's objective on one batch, with its gradient and the Fisher matrix.
+
+    The gradient, the Fisher matrix and steps are expressed as if the policy's actions went from -1 to 1.
 
     Attributes:
-        newton_share: if the Fisher matrix is its Hessian too, the share of Newton's step that may be taken.
-        decay: is added to the step, so that the line search measures it too.
-        rounding: the size of a gain that means nothing.
+        newton_share: the largest share of the Newton step to take, where the Fisher matrix is also the Hessian.
+        decay: weight decay that is added to the step, so that the line search measures it too.
+        rounding: the size of a gain that is only rounding error.
     """
 
     def __init__(
@@ -55,9 +59,9 @@ class Objective:
             measured = measure(outputs)
             bonus = self._bonus(outputs)
             output_gradients = torch.autograd.grad(measured.mean() + bonus, outputs)
-        self._measured = measured.detach()
-        self._first_bonus = bonus.detach() if isinstance(bonus, Tensor) else bonus
-        self.rounding = torch.finfo(measured.dtype).eps * float(self._measured.abs().mean())
+        self._measure_before = measured.detach()
+        self._bonus_before = bonus.detach() if isinstance(bonus, Tensor) else bonus
+        self.rounding = torch.finfo(measured.dtype).eps * float(self._measure_before.abs().mean())
         self._units = self._parameter_units()
         self.gradient = actor.pull(output_gradients)
         self.fisher = fisher
@@ -66,31 +70,31 @@ class Objective:
             self.fisher = Rescaled(fisher, self._units)
 
     def decay_first_layer(self, share: float) -> None:
-        """Let the step also shrink a plain actor's first weights by this share, unless they are frozen."""
+        """Let the step also shrink a plain actor's first-layer weights by this share, unless they are frozen."""
         weight = next(self._policy.require_plain().actor.parameters())
         if share and self.actor.layout.parameters[0] is weight:
             self.decay = torch.zeros_like(self.actor.params)
             self.decay[: weight.numel()] = -share * weight.detach().flatten()
 
     def entropy(self) -> float:
-        """The policy's, before the step and before any squashing."""
+        """The policy's mean entropy, before the step and before any squashing."""
         return float(self._policy.head.entropy(self.actor.outputs).mean())
 
     @torch.no_grad()
     def try_step(self, step: Tensor, kl_bound: float = math.inf) -> Candidate:
-        """The gain is NaN if the KL is past `kl_bound`, which saves a pass through the critic."""
+        """Evaluate a step without taking it. Past `kl_bound` the gain is NaN, which saves a pass of the critic."""
         params = self.actor.params + (step if self._units is None else step * self._units)
         outputs = self.actor.outputs_at(params)
         kl = float(self._policy.head.kl(self.actor.outputs, outputs).mean())
         if kl > kl_bound:
             return Candidate(params, math.nan, kl)
-        gain = (self._measure(outputs) - self._measured).mean() + (self._bonus(outputs) - self._first_bonus)
+        gain = (self._measure(outputs) - self._measure_before).mean() + (self._bonus(outputs) - self._bonus_before)
         return Candidate(params, float(gain), kl)
 
     def _bonus(self, outputs: Tensors) -> Tensor | float:
         """The entropy, less a penalty on mean actions beyond their bounds.
 
-        Out there every sampled action is clipped to the same value, so no advantage would bring the mean back.
+        Beyond them every sampled action is clipped to the same value, so no advantage would bring the mean back.
         """
         policy = self._policy
         schedule = self._schedule
@@ -107,23 +111,25 @@ class Objective:
         """How far each parameter moves for a move of 1 in a policy whose actions go from -1 to 1."""
         if (scale := self._policy.action_scale) is None:
             return None
-        last = self._policy.network.action_net
+        output_layer = self._policy.network.action_net
         layout = self.actor.layout
         scale = torch.nn.functional.pad(scale, (0, self._policy.parts.outputs - len(scale)), value=1)
-        units = {id(last.weight): scale[:, None], id(last.bias): scale}
-        return layout.join([torch.ones_like(own) * units.get(id(own), 1) for own in layout.parameters])
+        units = {id(output_layer.weight): scale[:, None], id(output_layer.bias): scale}
+        return layout.join(
+            [torch.ones_like(parameter) * units.get(id(parameter), 1) for parameter in layout.parameters]
+        )
 
 
 def smaller_fisher(
-    actor: Linearised, rows: int, new: int, schedule: Schedule, random: np.random.Generator
+    actor: Linearised, n_rows: int, n_new: int, schedule: Schedule, rng: np.random.Generator
 ) -> Curvature:
-    """The gradient needs the samples more than the damped Fisher matrix does, whose products are the cost.
+    """The Fisher matrix on a subsample of the batch, of whose `n_rows` the first `n_new` are the newest.
 
-    The first `new` of the `rows` are the newest.
+    Fisher-vector products are the main cost, and the damped matrix needs fewer samples than the gradient does.
     """
-    fewest = _FEWEST_IN_FISHER * rows // len(actor.outputs[0])  # a row may be a window
-    size = max(round(new * (schedule.recipe.fisher_share or 1)), fewest, 1)
+    min_rows = _MIN_FISHER_SAMPLES * n_rows // len(actor.outputs[0])  # a recurrent policy's row has many samples
+    size = max(round(n_new * (schedule.recipe.fisher_share or 1)), min_rows, 1)
     device = actor.params.device
-    if size < new:
-        return actor.fisher_of(torch.as_tensor(random.choice(rows, size, replace=False), device=device))
-    return actor.fisher_of(None if new == rows else torch.arange(new, device=device))
+    if size < n_new:
+        return actor.fisher_of(torch.as_tensor(rng.choice(n_rows, size, replace=False), device=device))
+    return actor.fisher_of(None if n_new == n_rows else torch.arange(n_new, device=device))

@@ -14,14 +14,14 @@ from curvrl.providers.base import UnusableDirection, checked_direction, to_devic
 
 
 class NaturalStep:
-    """It also keeps the names of the parameters that the provider's state is about."""
+    """Takes natural gradient steps. It resets the provider's state if the set of trained parameters changes."""
 
     def __init__(self, provider: Provider, step_rule: type[FullStep]) -> None:
         self._step_rule = step_rule
         self.use(provider)
 
     def use(self, provider: Provider) -> None:
-        """Go on with another provider, from its present state."""
+        """Switch to another provider. Its current state is the one that `reset` returns to."""
         self.provider = provider
         self._fresh_state = copy.deepcopy(provider.state_dict())
         self._names: list[str] | None = None
@@ -36,9 +36,10 @@ class NaturalStep:
         return outcome
 
     def direction(self, objective: Objective) -> Direction:
+        """The provider's direction for the objective's gradient. Raises `UnusableDirection` if the provider fails."""
         if not objective.gradient.isfinite().all():
             raise TrainingError("The policy gradient is not finite. Check the policy's outputs and the rewards' size.")
-        if self._names not in (None, objective.actor.layout.names):  # a layer has been frozen or thawed
+        if self._names not in (None, objective.actor.layout.names):  # a layer has been frozen or unfrozen
             self.reset()
         self._names = objective.actor.layout.names
         try:

@@ -13,7 +13,14 @@ from curvrl.providers.base import UnusableDirection
 
 @dataclass
 class Outcome:
-    """`refusal` says why no step was taken. `stats` are logged under their keys."""
+    """The result of one step of the actor.
+
+    Attributes:
+        gain: the increase of the objective.
+        cuts: how often the line search shrank the step.
+        refusal: why no step was taken, or None.
+        stats: metrics, by log tag.
+    """
 
     gain: float = 0.0
     kl: float = 0.0
@@ -24,7 +31,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class FullStep:
-    """`√(2δ / νᵀ(F + dI)ν) ν`: the step whose damped second-order KL is the bound `δ`, or a share of Newton's."""
+    """Takes the step whose damped second-order KL equals the bound `δ`: `√(2δ / νᵀ(F + dI)ν) ν`.
+
+    It is no longer than the objective's `newton_share` of the Newton step, if there is one.
+    """
 
     bound: float
     recipe: Recipe
@@ -33,13 +43,13 @@ class FullStep:
         if not (self.bound and direction.vector.any()):
             return Outcome()
         unit = direction.vector / direction.vector.abs().amax()
-        undamped = float(unit.dot(objective.fisher(unit)))
-        bend = undamped + direction.damping * float(unit.dot(unit))
-        if not 0 < bend < math.inf:
+        curvature = float(unit.dot(objective.fisher(unit)))
+        damped_curvature = curvature + direction.damping * float(unit.dot(unit))
+        if not 0 < damped_curvature < math.inf:
             raise UnusableDirection("the Fisher matrix gives the direction no length")
-        length = math.sqrt(2 * self.bound / bend)
-        if objective.newton_share and undamped > 0:
-            length = min(length, objective.newton_share * abs(float(objective.gradient.dot(unit))) / undamped)
+        length = math.sqrt(2 * self.bound / damped_curvature)
+        if objective.newton_share and curvature > 0:
+            length = min(length, objective.newton_share * abs(float(objective.gradient.dot(unit))) / curvature)
         step = length * unit + objective.decay
         candidate, cuts = self._choose(step, direction, objective)
         if candidate is None:
@@ -48,6 +58,7 @@ class FullStep:
         return Outcome(candidate.gain, candidate.kl, cuts)
 
     def _choose(self, step: Tensor, direction: Direction, objective: Objective) -> tuple[Candidate | None, int]:
+        """The accepted candidate or None, and how often the step was shrunk."""
         candidate = objective.try_step(step)
         if not math.isfinite(candidate.kl):
             raise UnusableDirection("the step leads to a policy that is not finite")
@@ -55,16 +66,16 @@ class FullStep:
 
 
 class LineSearch(FullStep):
-    """Cuts that step until its measured KL is within the bound and it does not lose."""
+    """Shrinks the full step until its measured KL is within the bound and the objective does not fall."""
 
     def _choose(self, step: Tensor, direction: Direction, objective: Objective) -> tuple[Candidate | None, int]:
-        # Momentum may rightly point against this batch's gradient, and then no share of it can gain.
+        # Momentum may rightly point against this batch's gradient, and then no step size can gain.
         is_uphill = objective.gradient.dot(step) > 0
         has_momentum = direction.decrement is not None
         for cuts in range(self.recipe.line_search_max_iter):
             candidate = objective.try_step(self.recipe.line_search_shrinking_factor**cuts * step, self.bound)
-            gains = candidate.gain >= -objective.rounding or (has_momentum and not is_uphill)
-            if candidate.kl <= self.bound and gains:
+            is_gain_acceptable = candidate.gain >= -objective.rounding or (has_momentum and not is_uphill)
+            if candidate.kl <= self.bound and is_gain_acceptable:
                 return candidate, cuts
         if not (is_uphill or has_momentum):
             raise UnusableDirection("the direction points downhill, so no candidate of the line search gained")

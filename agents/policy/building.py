@@ -1,4 +1,4 @@
-"""A policy from the user's class or name, their arguments, and the recipe."""
+"""Builds a policy from the user's class or name, their `policy_kwargs`, and the recipe."""
 
 import inspect
 from collections.abc import Mapping
@@ -34,16 +34,19 @@ ALIASES: dict[str, type[policies.BasePolicy]] = {
 }
 ACTIVATIONS = {kind.__name__.lower(): kind for kind in (nn.Tanh, nn.ReLU, nn.ELU, nn.GELU, nn.SiLU, nn.LeakyReLU)}
 #: The policy argument that each of these settings becomes.
-_ARGUMENTS = {
+_POLICY_ARGUMENTS = {
     **dict.fromkeys(("actor_layers", "critic_layers"), "net_arch"),
     **{"actor_activation": "activation_fn", "log_std_init": "log_std_init", "critic_weight_decay": "optimizer_kwargs"},
 }
-_MEMORY = 64
+_DEFAULT_HIDDEN_SIZE = 64
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """The user's `arguments` win over the recipe, and so does a class with a constructor of its own."""
+    """A policy's class, arguments and spaces, from which `build` makes it.
+
+    The user's `arguments` override the recipe, and so does a class with a constructor of its own.
+    """
 
     kind: Any
     arguments: dict[str, Any]
@@ -55,40 +58,39 @@ class Blueprint:
     def of(
         policy: Any, arguments: dict[str, Any], memory: int, observations: spaces.Space, actions: spaces.Space
     ) -> "Blueprint":
-        """SB3's own classes and their names stand for whichever of them fits the space."""
+        """Resolve a policy's name or class. SB3's classes and their names stand for whichever fits the space."""
         if getattr(policy, "__module__", "").startswith("sb3_contrib.common.recurrent"):
-            policy = {"Cnn": "Cnn", "Mul": "MultiInput"}.get(
-                policy.__name__.replace("RecurrentActorCritic", "")[:3], "Mlp"
-            ) + "LstmPolicy"
+            prefix = policy.__name__.replace("RecurrentActorCritic", "")[:3]
+            policy = {"Cnn": "CnnLstmPolicy", "Mul": "MultiInputLstmPolicy"}.get(prefix, "MlpLstmPolicy")
         if isinstance(policy, str):
             require_choice("policy", policy, [*ALIASES, *(name.replace("Policy", "LstmPolicy") for name in ALIASES)])
-            if "Lstm" in policy:  # whose cell is one GRU, from which the critic learns too
+            if "Lstm" in policy:  # the cell is really one GRU, whose hidden state the critic also reads
                 ignored = ("shared_lstm", "enable_critic_lstm", "lstm_kwargs")
-                arguments = {"lstm_hidden_size": memory or _MEMORY} | {
-                    k: v for k, v in arguments.items() if k not in ignored
-                }
-                require(arguments.pop("n_lstm_layers", 1) == 1, "The memory has one layer. Raise lstm_hidden_size.")
+                arguments = {name: value for name, value in arguments.items() if name not in ignored}
+                arguments = {"lstm_hidden_size": memory or _DEFAULT_HIDDEN_SIZE} | arguments
+                require(arguments.pop("n_lstm_layers", 1) == 1, "The GRU has one layer. Raise lstm_hidden_size.")
             policy = ALIASES[policy.replace("Lstm", "")]
         require(
             isinstance(policy, type)
             and issubclass(policy, policies.ActorCriticPolicy)
             and not hasattr(policy, "_process_sequence"),
-            f"{getattr(policy, '__name__', policy)} is no ActorCriticPolicy of SB3's. Use MlpPolicy, or for a memory "
-            "MlpLstmPolicy. They fit any space, and obey an environment's action_masks().",
+            f"{getattr(policy, '__name__', policy)} is no ActorCriticPolicy of SB3's. Use MlpPolicy, or "
+            "MlpLstmPolicy for a recurrent policy. They fit any space, and obey an environment's action_masks().",
         )
         if policy in ALIASES.values():
             is_cnn = policy is not ALIASES["MlpPolicy"] and fits_cnn(observations)
             is_cnn |= policy is ALIASES["CnnPolicy"] and (
                 arguments.get("normalize_images") is False or "features_extractor_class" in arguments
             )
-            policy = ALIASES[
-                "MultiInputPolicy" if leaves(observations)[0][0] else "CnnPolicy" if is_cnn else "MlpPolicy"
-            ]
+            is_nested = bool(leaves(observations)[0][0])  # the first leaf's path is not empty
+            flat_alias = "CnnPolicy" if is_cnn else "MlpPolicy"
+            policy = ALIASES["MultiInputPolicy" if is_nested else flat_alias]
         arguments = {"lstm_hidden_size": memory} | arguments if memory else arguments
         return Blueprint(policy, arguments, observations, actions)
 
     @property
     def is_stock(self) -> bool:
+        """Whether the class has the constructor of one of SB3's policies."""
         return any(self.kind.__init__ is stock.__init__ for stock in ALIASES.values())
 
     @property
@@ -97,47 +99,52 @@ class Blueprint:
         return self.arguments.get("features_extractor_class", getattr(default, "default", FlattenExtractor))
 
     def task(self, has_goals: bool, has_own_buffer: bool) -> Task:
+        """Describe the spaces and the policy to the recipe's rules."""
         parts = ActionParts(self.actions)
-        flat = network_observations(self.observations, True)
-        lacks = {
-            "images": has_images(flat),
+        network_space = network_observations(self.observations, True)
+        unsupported_by_q = {
+            "images": has_images(network_space),
             "a policy class or an extractor of your own": self.kind not in ALIASES.values()
             or self.extractor not in STOCK_EXTRACTORS,
             "an activation of your own": not has_numpy_form(self.arguments.get("activation_fn", nn.ReLU)),
-            "a policy with a memory": self.arguments.get("lstm_hidden_size"),
-            "actions other than quantities alone or one choice": parts.size > parts.n_continuous
+            "a recurrent policy": self.arguments.get("lstm_hidden_size"),
+            "actions other than continuous ones alone or a single discrete one": parts.size > parts.n_continuous
             and (parts.n_binary or parts.size > 1),
         }
-        free = parts.n_logits - len(parts.counts) + parts.n_binary
+        free_logits = parts.n_logits - len(parts.counts) + parts.n_binary
         score_only = "rollout_buffer_class" if has_own_buffer else None
-        inputs = sum(spaces.flatdim(part) for _, part in leaves(self.observations) if isinstance(part, spaces.Box))
-        why_no_q = next((name for name, is_so in lacks.items() if is_so), None)
-        return Task(parts.n_continuous, free, self.extractor is NatureCNN, has_goals, why_no_q, score_only, inputs)
+        n_inputs = sum(spaces.flatdim(part) for _, part in leaves(self.observations) if isinstance(part, spaces.Box))
+        why_no_q = next((name for name, applies in unsupported_by_q.items() if applies), None)
+        return Task(
+            parts.n_continuous, free_logits, self.extractor is NatureCNN, has_goals, why_no_q, score_only, n_inputs
+        )
 
     def overrides(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The settings that the user's policy decides."""
-        for name in given.keys() & _ARGUMENTS.keys():
-            argument = _ARGUMENTS[name]
+        """The settings that the user's policy decides. Refuses `given` settings that conflict with it."""
+        for name in given.keys() & _POLICY_ARGUMENTS.keys():
+            argument = _POLICY_ARGUMENTS[name]
             require(argument not in self.arguments, f"{name} and policy_kwargs' {argument} say the same. Give one.")
             require(self.is_stock, f"{self.kind.__name__} has its own constructor, so give {name} in policy_kwargs.")
-        found: dict[str, Any] = {}
+        settings: dict[str, Any] = {}
         if "critic_activation" not in given and ("activation_fn" in self.arguments or not self.is_stock):
-            found["critic_activation"] = None
+            settings["critic_activation"] = None
         if "optimizer_class" in self.arguments or not self.is_stock:
             require("critic_provider" not in given, "This policy has its own optimizer. Leave critic_provider out.")
-            found["critic_provider"] = None
+            settings["critic_provider"] = None
         elif "optimizer_kwargs" in self.arguments:  # which are those of torch's Adam
             require("critic_provider" not in given, "A provider takes critic_provider_options, not optimizer_kwargs.")
-            found["critic_provider"] = None
-        return found
+            settings["critic_provider"] = None
+        return settings
 
     def build(
         self, recipe: Recipe, log_std_init: float, device: torch.device, critic_provider: Provider | None = None
     ) -> Policy:
         parts = ActionParts(self.actions)
-        kind = self.kind
+        policy_class = self.kind
         require(not recipe.use_sde or parts.n_continuous == parts.size, "use_sde needs continuous actions.")
-        arguments = self._ours(recipe, log_std_init) | self.arguments if self.is_stock else dict(self.arguments)
+        arguments = (
+            self._recipe_arguments(recipe, log_std_init) | self.arguments if self.is_stock else dict(self.arguments)
+        )
         if isinstance(layers := arguments.get("net_arch"), dict) and self.is_stock:
             arguments["net_arch"] = _actor_and_critic_layers(layers)
         if recipe.critic_provider:
@@ -147,15 +154,22 @@ class Blueprint:
         if recipe.critic_only:
             arguments["share_features_extractor"] = False
         if recipe.gradient == "pathwise":
-            kind = QPolicy
+            policy_class = QPolicy
             arguments |= self._off_policy_arguments(recipe, arguments)
         elif parts.is_mixed or "lstm_hidden_size" in arguments:
-            require(kind in ALIASES.values(), "Mixed actions and a memory need one of the policies that have a name.")
-            kind = StructuredPolicy
+            require(
+                policy_class in ALIASES.values(), "Mixed actions and recurrence need a named policy, such as MlpPolicy."
+            )
+            policy_class = StructuredPolicy
             arguments |= {"mixed": parts if parts.is_mixed else None, "features_extractor_class": self.extractor}
-        flat = network_observations(self.observations, self.extractor in STOCK_EXTRACTORS), network_actions(parts)
-        rate = recipe.learning_rate if callable(recipe.learning_rate) else FloatSchedule(recipe.learning_rate or 0)
-        network = kind(*flat, rate, use_sde=recipe.use_sde, **arguments)
+        network_spaces = (
+            network_observations(self.observations, self.extractor in STOCK_EXTRACTORS),
+            network_actions(parts),
+        )
+        lr_schedule = (
+            recipe.learning_rate if callable(recipe.learning_rate) else FloatSchedule(recipe.learning_rate or 0)
+        )
+        network = policy_class(*network_spaces, lr_schedule, use_sde=recipe.use_sde, **arguments)
         policy = Policy(network, self.observations, self.actions, recipe.scale_actions, recipe.critic_only)
         _finish(policy, recipe)
         return Policy(network.to(device), self.observations, self.actions, recipe.scale_actions, recipe.critic_only)
@@ -176,16 +190,17 @@ class Blueprint:
             "features_extractor_class": self.extractor,
         }
 
-    def _ours(self, recipe: Recipe, log_std_init: float) -> dict[str, Any]:
-        ours = {
+    def _recipe_arguments(self, recipe: Recipe, log_std_init: float) -> dict[str, Any]:
+        """The arguments of SB3's policy that follow from the recipe."""
+        arguments = {
             "net_arch": {"pi": list(recipe.actor_layers or ()), "vf": list(recipe.critic_layers or ())},
             "activation_fn": ACTIVATIONS[recipe.actor_activation],
             "log_std_init": log_std_init,
         }
         if "optimizer_class" in self.arguments:
-            return ours
+            return arguments
         options = {"eps": 1e-5} if recipe.gradient == "score" else {"decoupled_weight_decay": True}  # SB3's eps
-        return ours | {
+        return arguments | {
             "optimizer_class": Adam,
             "optimizer_kwargs": options | {"weight_decay": recipe.critic_weight_decay},
         }
@@ -206,7 +221,7 @@ def _actor_and_critic_layers(net_arch: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def _finish(policy: Policy, recipe: Recipe) -> None:
-    """What SB3's constructor has no argument for."""
+    """Apply what SB3's constructor has no argument for, such as the normaliser and the actions' scale."""
     network: Any = policy.network
     policy.head  # noqa: B018  # refuses a distribution whose Fisher matrix is unknown
     if recipe.critic_activation and recipe.gradient == "score":
@@ -216,43 +231,50 @@ def _finish(policy: Policy, recipe: Recipe) -> None:
         for key in recipe.critic_only:
             require_choice("key of the observation in critic_only", key, names)
         require(not all(policy.is_hidden), "critic_only leaves the actor nothing to see.")
-        hidden = [key for key, own in zip(network.observation_space, policy.is_hidden, strict=True) if own]
+        keys = zip(network.observation_space, policy.is_hidden, strict=True)
+        hidden = [key for key, is_hidden in keys if is_hidden]
         network.pi_features_extractor.register_forward_pre_hook(partial(normaliser.blank_input, hidden))
-    # An extractor of the user's may need the very numbers that the environment gives, such as ids or pixels.
+    # A custom extractor may need the exact numbers that the environment gives, such as ids or pixels.
     is_stock = type(network.pi_features_extractor) in STOCK_EXTRACTORS
-    if is_stock if recipe.normalize_observations is None else recipe.normalize_observations:
+    normalises = is_stock if recipe.normalize_observations is None else recipe.normalize_observations
+    if normalises:
         normaliser.attach(network)
     parts = policy.parts
     scale = policy.action_scale
-    last = network.action_net
+    output_layer = network.action_net
     if scale is not None:
-        last.weight[: len(scale)] *= scale[:, None]
-        last.bias[: len(scale)] *= scale
+        output_layer.weight[: len(scale)] *= scale[:, None]
+        output_layer.bias[: len(scale)] *= scale
         network.log_std += scale.log() if network.log_std.shape[-1] == len(scale) else scale.log().mean()
-    if recipe.scale_actions and type(last) is nn.Linear and not network.squash_output:
-        last.bias[: parts.n_continuous] += torch.tensor(parts.high / 2 + parts.low / 2)
-    if (network.observation_space, network.action_space) != (
-        policy.observation_space,
-        policy.action_space,
-    ) or policy.state_size:
+    if recipe.scale_actions and type(output_layer) is nn.Linear and not network.squash_output:
+        output_layer.bias[: parts.n_continuous] += torch.tensor(parts.high / 2 + parts.low / 2)
+    network_spaces = network.observation_space, network.action_space
+    if network_spaces != (policy.observation_space, policy.action_space) or policy.state_size:
         network.predict = partial(predict, policy)
 
 
 def set_critic_activation(network: Any, name: str | None) -> None:
-    """With None, the actor's. SB3 has one argument for both networks."""
+    """Set the critic's activation, or with None use the actor's. SB3 has one argument for both networks."""
     if type(networks := network.mlp_extractor) not in (MlpExtractor, Remembering):
         return
-    of_actor = getattr(network.activation_fn, "of_actor", network.activation_fn)
-    of_critic = ACTIVATIONS[name] if name else of_actor
+    actor_activation = getattr(network.activation_fn, "of_actor", network.activation_fn)
+    critic_activation = ACTIVATIONS[name] if name else actor_activation
     for position in range(1, len(networks.value_net), 2):
-        networks.value_net[position] = of_critic()
+        networks.value_net[position] = critic_activation()
     depth = len(networks.policy_net) // 2
-    network.activation_fn = of_actor if of_critic is of_actor else TwoActivations(of_actor, depth, of_critic)
+    network.activation_fn = (
+        actor_activation
+        if critic_activation is actor_activation
+        else TwoActivations(actor_activation, depth, critic_activation)
+    )
 
 
 @dataclass
 class TwoActivations:
-    """How SB3 rebuilds, from a file of `policy.save`, which holds this name: the actor, then the critic."""
+    """An `activation_fn` that makes the actor's activation for the first `left` calls, and then the critic's.
+
+    SB3 calls it in that order to rebuild the networks. Files of `policy.save` refer to this class by name.
+    """
 
     of_actor: Any
     left: int

@@ -13,22 +13,24 @@ from curvrl.curvature.base import OutputHessian, Tensors
 from curvrl.envs.pool.actor import LOG_STD_MIDDLE, LOG_STD_REACH
 from curvrl.errors import UserError
 
-_RULED_OUT = -1e8  # a logit whose probability is 0. With -inf, 0 times its log would be NaN.
-_UNIT_ENTROPY = math.log(2 * math.pi * math.e) / 2
+_MASKED_LOGIT = -1e8  # a masked logit, whose probability is 0. With -inf, 0 times its log would be NaN.
+_UNIT_ENTROPY = math.log(2 * math.pi * math.e) / 2  # of a standard normal
 
 
 class Head(ABC):
+    """The mathematics of one kind of action distribution, as functions of the tensors that define it."""
+
     @abstractmethod
     def outputs(self, distribution: sb3.Distribution) -> Tensors:
-        """The tensors that define `distribution`. SB3 reuses that object; these stay as they are."""
+        """The tensors that define `distribution`. They stay valid when SB3 reuses that object."""
 
     @abstractmethod
     def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
-        """For each sample, leaving out the slope of any squashing."""
+        """The `(batch,)` log-probabilities, without the Jacobian term of any squashing."""
 
     @abstractmethod
     def entropy(self, outputs: Tensors) -> Tensor:
-        """Before any squashing."""
+        """The entropy before any squashing, summed over the action's dimensions."""
 
     @abstractmethod
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
@@ -39,12 +41,15 @@ class Head(ABC):
         """The Hessian of the mean KL with respect to the new outputs, where they equal the old."""
 
     def choose(self, outputs: Tensors, deterministic: bool) -> Tensor:
-        """A row for each sample. Only heads that SB3 cannot sample from, or not under masks, need this."""
+        """Sample a row of actions for each observation, or take the mode if `deterministic`.
+
+        Only heads that SB3 cannot sample from, or not under masks, need this.
+        """
         raise NotImplementedError
 
 
 class Gaussian(Head):
-    """The outputs are the mean and the log std, which is one row for all samples or a row for each."""
+    """A diagonal Gaussian. The outputs are the mean and the log std, which is shared or has a row per sample."""
 
     def __init__(self, squashed: bool) -> None:
         self._squashed = squashed
@@ -68,14 +73,14 @@ class Gaussian(Head):
 
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
         shift = (old[0] - new[0]) * (-new[1]).exp()
-        narrowing = old[1] - new[1]
-        return (0.5 * (shift.square() + (2 * narrowing).expm1()) - narrowing).sum(-1)
+        log_std_ratio = old[1] - new[1]
+        return (0.5 * (shift.square() + (2 * log_std_ratio).expm1()) - log_std_ratio).sum(-1)
 
     def fisher(self, outputs: Tensors) -> OutputHessian:
         mean, log_std = (output.detach() for output in outputs)
         precision = (-2 * log_std).exp() / len(mean)
-        spread = 2 / math.prod(log_std.shape[:-1])
-        return lambda changes: (changes[0] * precision, changes[1] * spread)
+        log_std_fisher = 2 / math.prod(log_std.shape[:-1])
+        return lambda changes: (changes[0] * precision, changes[1] * log_std_fisher)
 
 
 class StateNoise(sb3.SquashedDiagGaussianDistribution):
@@ -87,12 +92,16 @@ class StateNoise(sb3.SquashedDiagGaussianDistribution):
 
 
 class SquashedGaussian(Head):
-    """The one output is the mean, beside a log std on its way through a soft bound. Squashing changes no KL."""
+    """A tanh-squashed Gaussian, whose one output holds the mean and then an unbounded log std.
+
+    Squashing does not change the KL.
+    """
 
     _gaussian = Gaussian(squashed=True)
 
     @staticmethod
     def parts(outputs: Tensors) -> Tensors:
+        """The mean, and the log std after its soft bound."""
         mean, unbounded = outputs[0].chunk(2, -1)
         return mean, LOG_STD_MIDDLE + LOG_STD_REACH * (unbounded / LOG_STD_REACH).tanh()
 
@@ -111,13 +120,13 @@ class SquashedGaussian(Head):
 
     def fisher(self, outputs: Tensors) -> OutputHessian:
         log_std = self.parts(outputs)[1].detach()
-        slope = 1 - ((log_std - LOG_STD_MIDDLE) / LOG_STD_REACH).square()
-        diagonal = torch.cat([(-2 * log_std).exp(), 2 * slope.square()], -1) / len(log_std)
+        bound_derivative = 1 - ((log_std - LOG_STD_MIDDLE) / LOG_STD_REACH).square()
+        diagonal = torch.cat([(-2 * log_std).exp(), 2 * bound_derivative.square()], -1) / len(log_std)
         return lambda changes: (changes[0] * diagonal,)
 
 
 class Categorical(Head):
-    """The output is the logits of one or several choices, side by side."""
+    """One or several discrete actions. The output is their logits, concatenated."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = [int(size) for size in sizes]
@@ -125,24 +134,24 @@ class Categorical(Head):
     def outputs(self, distribution: sb3.Distribution) -> Tensors:
         parts = distribution.distribution
         logits = [part.logits for part in (parts if isinstance(parts, list) else [parts])]  # type: ignore[attr-defined]
-        return (torch.cat(logits, -1).clamp_min(_RULED_OUT),)
+        return (torch.cat(logits, -1).clamp_min(_MASKED_LOGIT),)
 
     def choose(self, outputs: Tensors, deterministic: bool) -> Tensor:
         parts = self._log_probs(outputs)
         return torch.cat([p.argmax(-1, keepdim=True) if deterministic else p.exp().multinomial(1) for p in parts], -1)
 
     def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
-        choices = zip(self._log_probs(outputs), actions.long().split(1, -1), strict=True)
-        return torch.cat([log_probs.gather(-1, chosen) for log_probs, chosen in choices], -1).sum(-1)
+        pairs = zip(self._log_probs(outputs), actions.long().split(1, -1), strict=True)
+        return torch.cat([log_probs.gather(-1, action) for log_probs, action in pairs], -1).sum(-1)
 
     def entropy(self, outputs: Tensors) -> Tensor:
         log_probs = torch.cat(self._log_probs(outputs), -1)
         return -(log_probs.exp() * log_probs).sum(-1)
 
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
-        before = torch.cat(self._log_probs(old), -1)
-        after = torch.cat(self._log_probs(new), -1)
-        return (before.exp() * (before - after)).sum(-1)
+        old_log_probs = torch.cat(self._log_probs(old), -1)
+        new_log_probs = torch.cat(self._log_probs(new), -1)
+        return (old_log_probs.exp() * (old_log_probs - new_log_probs)).sum(-1)
 
     def fisher(self, outputs: Tensors) -> OutputHessian:
         probabilities = [log_probs.detach().exp() for log_probs in self._log_probs(outputs)]
@@ -159,11 +168,11 @@ class Categorical(Head):
 
 
 class Bernoulli(Head):
-    """The output is a logit for each switch."""
+    """Independent binary actions. The output has a logit for each."""
 
     def outputs(self, distribution: sb3.Distribution) -> Tensors:
         assert isinstance(distribution.distribution, torch.distributions.Bernoulli)
-        return (distribution.distribution.logits.clamp(_RULED_OUT, -_RULED_OUT),)
+        return (distribution.distribution.logits.clamp(_MASKED_LOGIT, -_MASKED_LOGIT),)
 
     def choose(self, outputs: Tensors, deterministic: bool) -> Tensor:
         return (outputs[0] > 0).to(outputs[0]) if deterministic else outputs[0].sigmoid().bernoulli()
@@ -176,8 +185,8 @@ class Bernoulli(Head):
         return -(log_probs.exp() * log_probs).sum(-1)
 
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
-        before, after = (logsigmoid(torch.cat([logits, -logits], -1)) for (logits,) in (old, new))
-        return (before.exp() * (before - after)).sum(-1)
+        old_log_probs, new_log_probs = (logsigmoid(torch.cat([logits, -logits], -1)) for (logits,) in (old, new))
+        return (old_log_probs.exp() * (old_log_probs - new_log_probs)).sum(-1)
 
     def fisher(self, outputs: Tensors) -> OutputHessian:
         logits = outputs[0].detach()
@@ -186,13 +195,13 @@ class Bernoulli(Head):
 
 
 def masked(outputs: Tensors, masks: Tensor | None) -> Tensors:
-    """The outputs of a distribution over only the choices that `masks` allow."""
-    return outputs if masks is None else (outputs[0].masked_fill(~masks, 2 * _RULED_OUT), *outputs[1:])
+    """The outputs of the distribution that is restricted to the discrete actions that `masks` allow."""
+    return outputs if masks is None else (outputs[0].masked_fill(~masks, 2 * _MASKED_LOGIT), *outputs[1:])
 
 
 def head_for(distribution: sb3.Distribution) -> Head:
-    if isinstance(own := getattr(distribution, "head", None), Head):
-        return own
+    if isinstance(head := getattr(distribution, "head", None), Head):
+        return head
     if isinstance(distribution, StateNoise):
         return SquashedGaussian()
     if isinstance(distribution, sb3.StateDependentNoiseDistribution):

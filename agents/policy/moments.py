@@ -1,45 +1,51 @@
-"""Running means and variances that no unit, no start at zero and no outlier can spoil."""
+"""Running means and variances that are robust to outliers and changes of unit, and have no bias toward zero."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-_MOST_PERIODS = 16
-_TRUSTED = 25.0  # times the spread of an ordinary period, as a variance
-_FRESHNESS, _LONGEST_WAIT = 50, 2048  # new rows count once they are that share of the old, or so many
-_TRIAL_ROWS, _FEWEST_ROWS = 1000, 200  # that can show another unit; and that can show a plainly other one
-_HIGHEST_FLAG = 5.0  # in standard deviations
-_CONVERSIONS = 4  # the first rows were played half blind, so each conversion corrects the last
-_OTHER_UNIT = math.log(6)
-_PLAINLY_OTHER = math.log(50)
+_MAX_PERIODS = 16
+_OUTLIER_RATIO = 25.0  # a period is discounted if its variance is more than this many times an ordinary period's
+# New rows wait until they are 1 / _PENDING_DIVISOR of the earlier rows, or until there are _MAX_PENDING_ROWS.
+_PENDING_DIVISOR = 50
+_MAX_PENDING_ROWS = 2048
+_TRIAL_ROWS = 1000  # needed to detect a change of unit
+_MIN_TRIAL_ROWS = 200  # needed to detect an obvious one
+_MAX_FLAG_SCORE = 5.0  # the most standard deviations that a rarely set flag is standardised to
+_MAX_CONVERSIONS = 4  # the first rows came from a policy with wrong statistics, so each conversion corrects the last
+# The logarithms of the changes in magnitude that suggest another unit, and that make it obvious.
+_UNIT_CHANGE = math.log(6)
+_OBVIOUS_UNIT_CHANGE = math.log(50)
 
 
 class Moments:
-    """It keeps the past as a few periods of equal length, and discounts one or two whose spread dwarfs the others'.
+    """The running mean and variance of each column of a stream of rows.
 
-    So a wild value moves nothing, whereas values that grow for good are believed once they have lasted.
+    The past is kept as a few periods of equal length, and one or two whose spread dwarfs the others' are discounted. So
+    an outlier changes nothing, whereas a lasting growth of the values is accepted once it has lasted.
 
     Attributes:
-        periods: for each period and column, the count, the mean, the variance and the largest magnitude.
+        periods: `(periods, 4, columns)`: the count, the mean, the variance and the largest magnitude.
         peak: the largest magnitude that more than two periods have reached.
-        conversions: how often the past has been converted since it was last doubted.
+        is_on_trial: whether new rows are being checked for a change of unit.
+        conversions: how often the past has been converted to a new unit since `doubt` was called.
     """
 
     def __init__(self, size: int) -> None:
         self.periods = np.zeros((0, 4, size))
-        self._length = 0
+        self._period_rows = 0
         self._filled = 0
-        self._seen = 0
+        self._n_rows = 0
         self.count, self.mean, self.var, self.peak = np.zeros((4, size))
-        self._waiting: list[np.ndarray] = []
+        self._pending: list[np.ndarray] = []
         self.is_on_trial = False
-        self._changed = np.zeros(size, bool)
+        self._has_changed_unit = np.zeros(size, bool)
         self.conversions = 0
 
     @staticmethod
     def of(count: float, mean: np.ndarray, var: np.ndarray) -> "Moments":
-        """Those of a past of which only the summary is known."""
+        """Moments for a past of which only the count, the mean and the variance are known."""
         moments = Moments(len(mean))
         if count >= 1:
             period = [np.full(len(mean), count / 8), mean, np.maximum(var, 0), np.zeros(len(mean))]
@@ -53,93 +59,102 @@ class Moments:
         return self.conversions > 0
 
     def doubt(self, is_in_doubt: bool = True) -> None:
-        """The next rows come from another environment, and the past is converted where its unit differs."""
-        self.is_on_trial = is_in_doubt and bool(self._seen)
+        """Check the next rows, which come from another environment, and convert the past where the unit differs."""
+        self.is_on_trial = is_in_doubt and bool(self._n_rows)
         self.conversions = 0
 
     def add(self, values: np.ndarray) -> bool:
-        """Take in rows, oldest first, and tell whether the summary has changed."""
-        self._waiting.append(values)
-        enough = _FEWEST_ROWS if self.is_on_trial else min(self._seen / _FRESHNESS, _LONGEST_WAIT)
-        if sum(map(len, self._waiting)) < max(enough, 1):
+        """Add `(rows, columns)` values, oldest first, and return whether the mean and variance were updated."""
+        self._pending.append(values)
+        min_rows = _MIN_TRIAL_ROWS if self.is_on_trial else min(self._n_rows / _PENDING_DIVISOR, _MAX_PENDING_ROWS)
+        if sum(map(len, self._pending)) < max(min_rows, 1):
             return False
-        rows = np.concatenate(self._waiting, dtype=float)
-        self._waiting = []
+        rows = np.concatenate(self._pending, dtype=float)
+        self._pending = []
         if self.is_on_trial and not self.has_new_unit:
-            changes, typical = self._changes(rows)
-            if len(rows) < _TRIAL_ROWS and typical < _PLAINLY_OTHER:
-                self._waiting = [rows]
+            changes, typical = self._magnitude_changes(rows)
+            if len(rows) < _TRIAL_ROWS and typical < _OBVIOUS_UNIT_CHANGE:
+                self._pending = [rows]
                 return False
-            self._changed = np.abs(changes) > (0 if typical > _OTHER_UNIT else _PLAINLY_OTHER)
-            self.is_on_trial = bool(self._changed.any())
+            self._has_changed_unit = np.abs(changes) > (0 if typical > _UNIT_CHANGE else _OBVIOUS_UNIT_CHANGE)
+            self.is_on_trial = bool(self._has_changed_unit.any())
         if self.is_on_trial:
-            self.periods[..., self._changed] = self._in_unit_of(rows)[..., self._changed]
+            self.periods[..., self._has_changed_unit] = self._in_unit_of(rows)[..., self._has_changed_unit]
             self.conversions += 1
-            self.is_on_trial = self.conversions < _CONVERSIONS
+            self.is_on_trial = self.conversions < _MAX_CONVERSIONS
             self._summarise()
             return True
-        self._seen, self._length = self._seen + len(rows), self._length or max(len(rows) // 8, 1)
+        self._n_rows += len(rows)
+        self._period_rows = self._period_rows or max(len(rows) // 8, 1)
         while len(rows):
-            if not len(self.periods) or self._filled >= self._length:
+            if not len(self.periods) or self._filled >= self._period_rows:
                 self._open_period()
-            part, rows = np.split(rows, [self._length - self._filled])
-            new = [np.full(part.shape[1], len(part)), part.mean(0), part.var(0), np.abs(part).max(0)]
-            self.periods[-1], self._filled = _pooled(np.array([self.periods[-1], new])), self._filled + len(part)
+            part, rows = np.split(rows, [self._period_rows - self._filled])
+            part_moments = [np.full(part.shape[1], len(part)), part.mean(0), part.var(0), np.abs(part).max(0)]
+            self.periods[-1] = _pooled(np.array([self.periods[-1], part_moments]))
+            self._filled += len(part)
         self._summarise()
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"periods": self.periods.copy(), "counts": [self._length, self._filled, self._seen]}
+        return {"periods": self.periods.copy(), "counts": [self._period_rows, self._filled, self._n_rows]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.periods = np.array(state["periods"], float).reshape(len(state["periods"]), 4, len(self.mean))
-        self._length, self._filled, self._seen = (max(int(count), 0) for count in state["counts"])
-        self._waiting = []
+        self._period_rows, self._filled, self._n_rows = (max(int(count), 0) for count in state["counts"])
+        self._pending = []
         if len(self.periods):
             self._summarise()
 
     def _open_period(self) -> None:
-        if len(self.periods) == _MOST_PERIODS:
-            self.periods, self._length = _pooled(np.array([self.periods[::2], self.periods[1::2]])), 2 * self._length
+        """Start a new period. If there are too many, first merge them in pairs."""
+        if len(self.periods) == _MAX_PERIODS:
+            self.periods = _pooled(np.array([self.periods[::2], self.periods[1::2]]))
+            self._period_rows *= 2
         self.periods = np.concatenate([self.periods, np.zeros((1, *self.periods.shape[1:]))])
         self._filled = 0
 
     def _summarise(self) -> None:
+        """Recompute the count, mean, variance and peak from the periods, with outlying periods discounted."""
         periods = self.periods.copy()
         counts, means, variances, peaks = periods.swapaxes(0, 1)
         spreads = (variances + np.square(means - np.median(means, 0))) * (counts > 0)
-        ordinary, self.peak = (np.sort(own, 0)[-min(3, len(own))] for own in (spreads, peaks))
-        is_wild = (spreads > _TRUSTED * ordinary) & (ordinary > 0)
+        third_largest = -min(3, len(periods))
+        ordinary = np.sort(spreads, 0)[third_largest]
+        self.peak = np.sort(peaks, 0)[third_largest]
+        is_outlier = (spreads > _OUTLIER_RATIO * ordinary) & (ordinary > 0)
         self.count = counts.sum(0)
-        counts *= np.square(np.divide(_TRUSTED * ordinary, spreads, np.ones_like(spreads), where=is_wild))
+        counts *= np.square(np.divide(_OUTLIER_RATIO * ordinary, spreads, np.ones_like(spreads), where=is_outlier))
         _, self.mean, self.var, largest = _pooled(periods)
-        # Only a number that is 0 or else its largest has this variance. A rare one would drown all the others.
+        # Only a flag, which is 0 or its largest value, has this variance. Standardised, a rare flag would dwarf the
+        # other columns, so its variance gets a floor.
         is_flag = np.isclose(self.var, np.abs(self.mean) * (largest - np.abs(self.mean)), atol=0)
-        self.var = np.maximum(self.var, is_flag * np.square((largest - np.abs(self.mean)) / _HIGHEST_FLAG))
+        self.var = np.maximum(self.var, is_flag * np.square((largest - np.abs(self.mean)) / _MAX_FLAG_SCORE))
 
     def _in_unit_of(self, rows: np.ndarray) -> np.ndarray:
-        """The periods, shifted and stretched so that the last ones look like these rows, as they did to the policy."""
-        (counts, means, variances, peaks), (_, mean, var, _) = self.periods.swapaxes(0, 1), _pooled(self.periods[-2:])
+        """The periods, shifted and scaled so that the last two match `rows`, which then look the same to the policy."""
+        counts, means, variances, peaks = self.periods.swapaxes(0, 1)
+        _, mean, var, _ = _pooled(self.periods[-2:])
         ratio = np.sqrt(np.divide(rows.var(0), var, np.ones_like(var), where=(var > 0) & (rows.var(0) > 0)))
         shift = rows.mean(0) - ratio * mean
         return np.stack([counts, ratio * means + shift, ratio**2 * variances, ratio * peaks + np.abs(shift)], 1)
 
-    def _changes(self, rows: np.ndarray) -> tuple[np.ndarray, float]:
-        """The logarithm of each column's change in size, and how large a typical one is.
+    def _magnitude_changes(self, rows: np.ndarray) -> tuple[np.ndarray, float]:
+        """The logarithm of each column's change in magnitude, and the absolute value of their median.
 
         A trained policy's values may differ from those of its whole past, but seldom from its last period's too.
         """
         sizes = [np.sqrt(var + mean**2) for mean, var in ((self.mean, self.var), _pooled(self.periods[-2:])[1:3])]
-        new = np.sqrt(np.square(rows).mean(0))
+        new_size = np.sqrt(np.square(rows).mean(0))
         small = np.minimum(*sizes)
         large = np.maximum(*sizes)
-        is_known = (new > 0) & (small > 0)
-        change = np.log(np.divide(new, new.clip(small, large), np.ones_like(new), where=is_known))
+        is_known = (new_size > 0) & (small > 0)
+        change = np.log(np.divide(new_size, new_size.clip(small, large), np.ones_like(new_size), where=is_known))
         return change, abs(float(np.median(change[is_known]))) if is_known.any() else 0.0
 
 
 def _pooled(periods: np.ndarray) -> np.ndarray:
-    """Those along the first axis as one."""
+    """Merge the periods along the first axis into one."""
     counts, means, variances, peaks = np.moveaxis(periods, -2, 0)
     count = counts.sum(0)
     shares = np.divide(counts, count, np.zeros_like(counts), where=count > 0)

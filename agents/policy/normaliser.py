@@ -1,4 +1,4 @@
-"""The statistics of observations, inside the policy so that no way of saving it can forget them."""
+"""Observation normalisation. It lives inside the policy, so that every way of saving the policy includes it."""
 
 import math
 from collections.abc import Callable, Collection
@@ -16,13 +16,13 @@ from curvrl.agents.policy.spaces import fits_cnn
 
 CLIP = 10.0
 EXTRACTORS = ("features_extractor", "pi_features_extractor", "vf_features_extractor")
-_ROUNDING = 2e-7  # of a float32
+_ROUNDING = 2e-7  # the relative rounding error of a float32
 
 
 class Normaliser(nn.Module):
-    """Standardises and clips all that is not for a CNN, with one vector of statistics.
+    """Standardises and clips every part of the observation that is not for a CNN, with one vector of statistics.
 
-    A number that has never changed becomes 0, whatever it reads later: the policy cannot have learned what it means.
+    A feature that has never varied becomes 0, whatever its later value: the policy cannot have learned what it means.
     """
 
     mean: Tensor
@@ -32,13 +32,14 @@ class Normaliser(nn.Module):
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
-        # A small image is measured too: it is often a grid of codes, which SB3 would shrink to nearly nothing.
+        # A small image is standardised too: it is often a grid of codes, which SB3 would shrink to nearly nothing.
         self.sizes = {key: spaces.flatdim(part) for key, part in keyed(space) if not fits_cnn(part)}
         self.moments = Moments(size := sum(self.sizes.values()))
         for name, value in statistics(np.zeros(size), np.ones(size), 0).items():
             self.register_buffer(name, value)
 
     def gain(self) -> Tensor:
+        """1 / std for each feature, or 0 for one that is constant."""
         return torch.where(self.var > (_ROUNDING * self.mean).square(), self.var.rsqrt(), 0)
 
     def forward(self, observations: Any) -> Any:
@@ -47,16 +48,16 @@ class Normaliser(nn.Module):
         for key, mean, gain in zip(self.sizes, self.mean.split(sizes), self.gain().split(sizes), strict=True):
             part = parts[key]
             clip = self.clip.to(parts[key])
-            parts[key] = (
-                ((part.reshape(-1, len(mean)) - mean.to(part)) * gain.to(part)).clamp(-clip, clip).view_as(part)
-            )
+            standardised = (part.reshape(-1, len(mean)) - mean.to(part)) * gain.to(part)
+            parts[key] = standardised.clamp(-clip, clip).view_as(part)
         return parts if isinstance(observations, dict) else parts[None]
 
     def update(self, vectors: np.ndarray) -> None:
+        """Add `(batch, features)` observations to the statistics, unless an infinite count has frozen them."""
         if self.count.isinf():
             return
-        if self.count and not self._is_of_moments():
-            self.remember(None)  # they were loaded from elsewhere
+        if self.count and not self._matches_moments():
+            self.remember(None)  # the statistics were loaded from elsewhere
             self.moments.doubt()
         if self.moments.add(vectors):
             self.mean.copy_(torch.from_numpy(self.moments.mean))
@@ -64,8 +65,8 @@ class Normaliser(nn.Module):
             self.count.fill_(self.moments.count.max())
 
     def remember(self, past: dict[str, Any] | None) -> None:
-        """Take the moments that the present statistics sum up, or with None make do with that summary."""
-        mean, var = (own.numpy(force=True).copy() for own in (self.mean, self.var))
+        """Restore the moments behind the current statistics from `past`. With None, start from the statistics alone."""
+        mean, var = (statistic.numpy(force=True).copy() for statistic in (self.mean, self.var))
         self.moments = Moments.of(0 if past or self.count.isinf() else float(self.count), mean, var)
         if past:
             self.moments.load_state_dict(past)
@@ -73,30 +74,33 @@ class Normaliser(nn.Module):
         self.moments.var = var
 
     def past(self) -> dict[str, Any] | None:
-        return self.moments.state_dict() if self._is_of_moments() else None
+        """The state of the moments, or None if the current statistics did not come from them."""
+        return self.moments.state_dict() if self._matches_moments() else None
 
-    def _is_of_moments(self) -> bool:
+    def _matches_moments(self) -> bool:
         return all(
             np.array_equal(getattr(self, name).numpy(force=True), getattr(self.moments, name))
             for name in ("mean", "var")
         )
 
     def pass_through(self) -> dict[str, Tensor]:
-        """The state that leaves observations as they are, for good."""
+        """A state dict that leaves observations unchanged and is never updated."""
         return statistics(np.zeros(len(self.mean)), np.ones(len(self.mean)), math.inf, math.inf)
 
 
 def statistics(mean: np.ndarray, var: np.ndarray, count: float, clip: float = CLIP) -> dict[str, Tensor]:
+    """A normaliser's state dict with these values."""
     values = {"mean": mean, "var": var, "count": count, "clip": clip}
     return {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
 
 
 def in_policy(state: dict[str, Any]) -> dict[str, Any]:
-    """A normaliser's state under the names that it has in its policy's."""
+    """A normaliser's state dict, under the keys that it has in its policy's state dict."""
     return {f"{extractor}.normaliser.{name}": value for extractor in EXTRACTORS for name, value in state.items()}
 
 
 def keyed(space: spaces.Space) -> Any:
+    """The `(key, space)` pairs of a Dict space, or `(None, space)` alone for any other."""
     return space.items() if isinstance(space, spaces.Dict) else [(None, space)]
 
 
@@ -112,7 +116,7 @@ def attach(policy: ActorCriticPolicy) -> None:
 
 
 def normalising(kind: Callable[..., nn.Module], space: spaces.Space, **arguments: Any) -> nn.Module:
-    """How SB3 rebuilds the extractor from a file of `policy.save`, which holds this name."""
+    """Make an extractor with a normaliser. Files of `policy.save` name this function, for SB3 to rebuild it."""
     return _put_before(kind(space, **arguments), Normaliser(space))
 
 
@@ -132,7 +136,7 @@ def _put_before(extractor: nn.Module, normaliser: Normaliser) -> nn.Module:
 
 
 def _admit_plain_weights(policy: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """A whole policy that was trained without statistics, such as PPO's, must go on seeing what it saw."""
+    """A load hook that turns normalisation off for a whole policy that was trained without it, such as PPO's."""
     unused = in_policy(policy.features_extractor.normaliser.pass_through())
     if {name for name in policy.state_dict() if prefix + name not in state} == unused.keys():
         state.update({prefix + name: value for name, value in unused.items()})

@@ -1,4 +1,4 @@
-"""A policy that is nothing but layers on the encoded observation, which compiled loops and NumPy can run."""
+"""Plain policies: those that are only an MLP on the encoded observation, which compiled kernels and NumPy can run."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from curvrl.dense.mlp import MLP
 from curvrl.envs.pool.actor import ACTIVATIONS
 
 STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor)
-_ACTING = ("forward", "get_distribution", "extract_features", "_get_action_dist_from_latent", "evaluate_actions")
+_ACTOR_CALLS = ("forward", "get_distribution", "extract_features", "_get_action_dist_from_latent", "evaluate_actions")
 _DISTRIBUTIONS = (
     *(StateNoise, MixedDistribution, distributions.DiagGaussianDistribution, distributions.CategoricalDistribution),
     *(distributions.MultiCategoricalDistribution, distributions.BernoulliDistribution),
@@ -27,7 +27,7 @@ _DISTRIBUTIONS = (
 
 @dataclass(frozen=True)
 class Plain:
-    """Its layers as two MLPs. `value` is None where the policy computes its values in another way."""
+    """A plain policy's layers as two MLPs. `value` is None where the policy computes its values in another way."""
 
     actor: MLP
     value: MLP | None
@@ -40,18 +40,17 @@ class Plain:
 
 
 def why_not_plain(network: Any) -> str | None:
+    """The reason why the policy is not plain, as a clause for a message. None if it is plain."""
     if has_images(network.observation_space):
         return "the observations have images"
     stock = next(kind for kind in (QPolicy, StructuredPolicy, ActorCriticPolicy) if isinstance(network, kind))
-    for name in _ACTING:
+    for name in _ACTOR_CALLS:
         if getattr(getattr(network, name), "__func__", None) is not getattr(stock, name):
             return f"the policy has its own {name}()"
     if type(network.action_dist) not in _DISTRIBUTIONS:
         return f"the policy's noise is a {type(network.action_dist).__name__}"
-    if type(network.pi_features_extractor) not in STOCK_EXTRACTORS or type(network.mlp_extractor) not in (
-        MlpExtractor,
-        Remembering,
-    ):
+    has_stock_body = type(network.mlp_extractor) in (MlpExtractor, Remembering)
+    if type(network.pi_features_extractor) not in STOCK_EXTRACTORS or not has_stock_body:
         return "the policy has an extractor of its own"
     for layer in _actor_layers(network):
         if not (has_numpy_form(type(layer)) or (type(layer) is nn.Linear and layer.bias is not None)):
@@ -66,7 +65,7 @@ def has_numpy_form(activation: Any) -> bool:
 
 
 def copied(layer: Any) -> tuple[Any, Any]:
-    """A layer as an `Actor` has it."""
+    """A layer in the form that `Actor` takes: `(weight.T, bias)` as arrays, or `(function, options)`."""
     if isinstance(layer, nn.Linear):
         return np.array(layer.weight.numpy(force=True).T, order="C"), layer.bias.numpy(force=True).copy()
     function, options = ACTIVATIONS[type(layer).__name__]
@@ -78,7 +77,10 @@ def _actor_layers(network: ActorCriticPolicy) -> list[nn.Module]:
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    """Other than ours. The handle of a hook leads to its module's others."""
+    """Whether the module has forward hooks other than curvrl's.
+
+    It registers `print` as a temporary hook, since a hook's handle gives access to the module's other hooks.
+    """
     with module.register_forward_hook(print) as after, module.register_forward_pre_hook(print) as before:
         hooks = [hook for handle in (before, after) for hook in (handle.hooks_dict_ref() or {}).values()]
     return any(getattr(hook, "func", hook) not in (print, normalise_input, blank_input) for hook in hooks)

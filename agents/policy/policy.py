@@ -1,4 +1,4 @@
-"""A network, with all that lies between it and the environment."""
+"""A policy network, with all the conversions between it and the environment."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -30,9 +30,15 @@ from curvrl.errors import require
 
 
 class Inputs(NamedTuple):
-    """A batch for the actor, with a row for each sample. With a memory, a row is a window, and has a column a step."""
+    """A batch for the actor, with a row for each sample. For a recurrent policy it is `(windows, time, ...)`.
 
-    observations: Any  # for a plain policy without a memory, its features
+    Attributes:
+        state: the hidden state at the start of each window.
+        starts: where in a window an episode starts.
+        is_sample: False for padding, and for other entries that are no transitions.
+    """
+
+    observations: Any  # for a plain policy that is not recurrent, the standardised features
     masks: Tensor | None = None
     state: Tensor | None = None
     starts: Tensor | None = None
@@ -43,17 +49,17 @@ class Inputs(NamedTuple):
         return row_count(self.observations)
 
     def rows(self, rows: Tensor | slice) -> "Inputs":
-        return Inputs._make(None if own is None else each(lambda part: part[rows], own) for own in self)
+        return Inputs._make(None if field is None else each(lambda part: part[rows], field) for field in self)
 
 
 @dataclass(frozen=True)
 class Policy:
-    """What it finds out about the network is cached, so make a new one if that may have been altered.
+    """Wraps SB3's policy. Facts about the network are cached, so make a new one if the network may have changed.
 
     Attributes:
-        network: SB3's policy, on flat spaces and with our normaliser inside. It gives quantities in their own units.
-        critic_only: the keys that the actor is blind to.
-        vec_normalize: the user's normaliser, around the environment.
+        network: SB3's policy, on flat spaces and with our normaliser inside. Continuous actions are in the env's units.
+        critic_only: the keys of the observation that the actor does not see.
+        vec_normalize: the user's normaliser, which wraps the environment.
     """
 
     network: ActorCriticPolicy
@@ -85,18 +91,19 @@ class Policy:
 
     @cached_property
     def compiled_layout(self) -> Layout | None:
-        """The actor's parameters, where the compiled loops can run it."""
+        """The actor's parameters, if the compiled kernels can run it."""
         if not (self.plain and self.plain.actor.compiled) or self.state_size:
             return None
         return Layout(self.network, [getattr(self.network, "log_std", None), *self.plain.actor.parameters()])  # type: ignore[list-item]
 
     @cached_property
     def normaliser(self) -> Normaliser | None:
-        own = getattr(self.network.pi_features_extractor, "normaliser", None)
-        return own if isinstance(own, Normaliser) else None
+        module = getattr(self.network.pi_features_extractor, "normaliser", None)
+        return module if isinstance(module, Normaliser) else None
 
     @cached_property
     def state_size(self) -> int:
+        """The size of the hidden state, or 0 if the policy is not recurrent."""
         return body.size if isinstance(body := self.network.mlp_extractor, Remembering) else 0
 
     @cached_property
@@ -107,15 +114,17 @@ class Policy:
 
     @cached_property
     def action_scale(self) -> Tensor | None:
-        """Half of each quantity's range, where the update has to allow for it."""
-        half = self.parts.high / 2 - self.parts.low / 2
-        last = self.network.action_net
-        if self.network.squash_output or not (self.scale_actions and type(last) is nn.Linear and (half != 1).any()):
+        """Half of each continuous action's range, or None if the update need not allow for it."""
+        half_range = self.parts.high / 2 - self.parts.low / 2
+        output_layer = self.network.action_net
+        if self.network.squash_output or not (
+            self.scale_actions and type(output_layer) is nn.Linear and (half_range != 1).any()
+        ):
             return None
-        return torch.tensor(np.where(half > 0, half, 1), device=self.network.device)
+        return torch.tensor(np.where(half_range > 0, half_range, 1), device=self.network.device)
 
     def mean_log_std(self) -> float | None:
-        """In half ranges, where the noise is the same in every state."""
+        """The mean log std, with the std in half ranges of the actions. None unless it is the same in every state."""
         log_std = getattr(self.network, "log_std", None)
         scale = self.action_scale
         if log_std is None or self.network.use_sde:
@@ -123,48 +132,48 @@ class Policy:
         return float((log_std.detach() - (0 if scale is None else scale.log())).mean())
 
     def shown(self, rows: np.ndarray, log_probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sampled rows and their log-probabilities, as the network's own `forward` gives them."""
+        """Convert sampled actions and their log-probabilities to the units of the network's own `forward`."""
         if not (isinstance(self.network, QPolicy) and self.network.squash_output):
             return rows, log_probs
-        return self.parts.unsquashed(rows), log_probs - np.log(
-            np.maximum(self.parts.high / 2 - self.parts.low / 2, 1e-30)
-        ).sum()
+        half_range = np.maximum(self.parts.high / 2 - self.parts.low / 2, 1e-30)
+        return self.parts.unsquashed(rows), log_probs - np.log(half_range).sum()
 
     # From raw observations.
 
     def seen(self, raw: Any) -> Any:
-        """As the agent is shown them now."""
+        """Raw observations after the user's VecNormalize, if any, with its current statistics."""
         return raw if self.vec_normalize is None else self.vec_normalize.normalize_obs(raw)
 
-    def flat(self, seen: Any) -> Any:
-        """One observation or a batch, in the network's space."""
-        found = {}
-        for (path, space), (key, wanted) in zip(
+    def flat(self, obs: Any) -> Any:
+        """Convert one observation or a batch to the network's observation space."""
+        parts = {}
+        for (path, space), (key, network_space) in zip(
             self.encoder.leaves, keyed(self.network.observation_space), strict=True
         ):
-            values = np.asarray(leaf(seen, path))
-            if is_image_space(wanted):
-                values = maybe_transpose(values, wanted)
-            elif space.shape != wanted.shape or (isinstance(space, CHOICES) and np.any(space.start)):
+            values = np.asarray(leaf(obs, path))
+            if is_image_space(network_space):
+                values = maybe_transpose(values, network_space)
+            elif space.shape != network_space.shape or (isinstance(space, CHOICES) and np.any(space.start)):
                 values = values - getattr(space, "start", 0)
-                values = values.reshape(values.shape[: values.ndim - len(space.shape)] + wanted.shape)
-            found[key] = values
-        return found.get(None, found)
+                values = values.reshape(values.shape[: values.ndim - len(space.shape)] + network_space.shape)
+            parts[key] = values
+        return parts.get(None, parts)
 
     def tensors(self, raw: Any) -> Any:
+        """Raw observations as the tensors that the network takes."""
         return each(lambda part: torch.as_tensor(part, device=self.network.device), self.flat(self.seen(raw)))
 
     def features(self, raw: Any) -> np.ndarray:
-        """What a plain policy's critic gets from its extractor."""
+        """The standardised `(batch, features)` that a plain policy's critic gets from its extractor."""
         return standardised(self.encoder(raw), *self.statistics())
 
     def inputs(self, raw: Any, masks: np.ndarray | None = None) -> Inputs:
-        """For an actor without a memory."""
-        seen = self.as_tensor(self.for_actor(self.features(raw))) if self.plain else self.tensors(raw)
-        return Inputs(seen, None if masks is None else torch.as_tensor(masks, device=self.network.device))
+        """The batch for an actor that is not recurrent."""
+        obs = self.as_tensor(self.for_actor(self.features(raw))) if self.plain else self.tensors(raw)
+        return Inputs(obs, None if masks is None else torch.as_tensor(masks, device=self.network.device))
 
     def as_tensor(self, values: np.ndarray) -> Tensor:
-        """In the network's type, and on its device."""
+        """An array as a tensor of the network's dtype, on its device."""
         return torch.as_tensor(values).to(next(self.network.action_net.parameters()))
 
     def for_actor(self, features: Any) -> Any:
@@ -175,43 +184,50 @@ class Policy:
         return features * (self.as_tensor(is_shown) if isinstance(features, Tensor) else is_shown)
 
     def statistics(self) -> Any:
-        """The mean, gain and clip of the encoded observation, whoever keeps them."""
-        if (outer := self.vec_normalize) is None or not outer.norm_obs:
-            own = self.normaliser
-            found = (own.mean, own.gain(), own.clip) if own else map(torch.tensor, (0, 1, np.inf))
-            return tuple(part.numpy(force=True).astype(np.float32) for part in found)
+        """The encoded observation's mean, gain (1 / std) and clip, from the VecNormalize or else the normaliser."""
+        if (wrapper := self.vec_normalize) is None or not wrapper.norm_obs:
+            normaliser = self.normaliser
+            tensors = (
+                (normaliser.mean, normaliser.gain(), normaliser.clip)
+                if normaliser
+                else map(torch.tensor, (0, 1, np.inf))
+            )
+            return tuple(part.numpy(force=True).astype(np.float32) for part in tensors)
         columns = []
         for (path, _), size in zip(self.encoder.leaves, self.encoder.sizes, strict=True):
-            kept = outer.obs_rms.get(path[0]) if isinstance(outer.obs_rms, dict) else outer.obs_rms
-            values = (kept.mean, (kept.var + outer.epsilon) ** -0.5, outer.clip_obs) if kept else (0, 1, np.inf)
-            columns.append([np.resize(own, size) for own in values])
+            rms = wrapper.obs_rms.get(path[0]) if isinstance(wrapper.obs_rms, dict) else wrapper.obs_rms
+            values = (rms.mean, (rms.var + wrapper.epsilon) ** -0.5, wrapper.clip_obs) if rms else (0, 1, np.inf)
+            columns.append([np.resize(value, size) for value in values])
         return tuple(np.hstack(columns, dtype=np.float32))
 
     def observe(self, raw: Any) -> None:
-        """Let the statistics take in a batch."""
-        if (own := self.normaliser) is None:
+        """Update the observation statistics with a batch of raw observations."""
+        if (normaliser := self.normaliser) is None:
             return
         if self.plain:
-            return own.update(self.encoder(raw))
+            return normaliser.update(self.encoder(raw))
         flat = self.flat(raw)
         columns = []
         for key, space in keyed(self.network.observation_space):
-            if key in own.sizes:  # SB3 divides images before they reach the normaliser
+            if key in normaliser.sizes:  # SB3 divides images before they reach the normaliser
                 unit = 255 if self.network.normalize_images and is_image_space(space) else 1
                 columns.append(Encoder(space)(flat if key is None else flat[key]) / unit)
-        own.update(np.hstack(columns))
+        normaliser.update(np.hstack(columns))
 
     def restate(self, earlier: Any) -> None:
-        """Rewrite a plain actor's first weights, so that it acts as it did under `earlier` statistics."""
+        """Rewrite a plain actor's input weights, so that it acts as it did under the `earlier` statistics."""
         assert self.plain is not None
-        (mean, gain, _), (old_mean, old_gain, _) = self.statistics(), earlier
+        mean, gain, _ = self.statistics()
+        old_mean, old_gain, _ = earlier
         if not gain.ndim:  # nothing is normalised
             return
         old_gain = self.for_actor(old_gain)
         gain = self.for_actor(gain)
         ratio = self.as_tensor(np.divide(old_gain, gain, np.ones_like(gain), where=gain > 0))
         shift = self.as_tensor((mean - old_mean) * old_gain)
-        layers: Any = self.plain.actor[0], *([self.network.mlp_extractor.of_features] if self.state_size else [])
+        layers: list[Any] = [self.plain.actor[0]]
+        if self.state_size:
+            layers.append(self.network.mlp_extractor.of_features)
         for layer in layers:
             if layer.weight.requires_grad:
                 layer.bias.data += layer.weight.data[:, : len(gain)] @ shift
@@ -220,7 +236,7 @@ class Policy:
     # The networks.
 
     def remembering(self, state: Any, starts: Tensor | None = None) -> AbstractContextManager[list[Any]]:
-        """A context in which the network goes on from `state`. Its list ends with the next one."""
+        """A context in which the network starts from this hidden state. It yields a list that ends with the next."""
         if not isinstance(body := self.network.mlp_extractor, Remembering):
             return nullcontext([state])
         return body.going_on_from(torch.as_tensor(state, device=self.network.device), starts)
@@ -233,11 +249,11 @@ class Policy:
         return self.plain
 
     def actor_outputs(self, features: Tensor) -> Tensor:
-        """A plain actor's last layer, for the features that the critic sees."""
+        """The output of a plain actor's last layer, given the features that the critic sees."""
         return self.require_plain().actor(self.for_actor(features))
 
     def outputs(self, inputs: Inputs) -> Tensors:
-        """The parameters of the action's distribution, by plain torch."""
+        """The parameters of the action distribution, computed by torch and not by the compiled kernels."""
         observations, masks, state, starts, is_sample = inputs
         if self.plain and not self.state_size:
             log_std = getattr(self.network, "log_std", None)
@@ -247,18 +263,17 @@ class Policy:
             return masked(self.head.outputs(self._distribution(observations)), masks)
         with self.remembering(state, starts):
             outputs = self.head.outputs(self._distribution(each(lambda part: part.flatten(0, 1), observations)))
-        kept = tuple(own[is_sample.flatten()] if own.ndim > 1 else own for own in outputs)
-        return masked(kept, None if masks is None else masks[is_sample])
+        sample_outputs = tuple(output[is_sample.flatten()] if output.ndim > 1 else output for output in outputs)
+        return masked(sample_outputs, None if masks is None else masks[is_sample])
 
     @torch.no_grad()
     def values(self, raw: Any, states: np.ndarray) -> np.ndarray:
+        """The critic's `(batch,)` values of raw observations with their hidden states."""
         if self.plain and self.plain.value:
             return self.plain.value(self.as_tensor(self.critic_inputs(raw, states))).numpy(force=True)[:, 0]
         has_own_forward = type(self.network).forward not in (ActorCriticPolicy.forward, QPolicy.forward)
-        with (
-            self.remembering(states),
-            torch.random.fork_rng([], enabled=has_own_forward),
-        ):  # SB3 asks that, which samples
+        # SB3 gets values from `forward`, which also samples actions, so a custom one runs on a forked random state.
+        with self.remembering(states), torch.random.fork_rng([], enabled=has_own_forward):
             inputs = self.tensors(raw)
             values = self.network(inputs)[1] if has_own_forward else self.network.predict_values(inputs)
         return values.numpy(force=True).ravel()
@@ -267,28 +282,29 @@ class Policy:
         return np.hstack([self.features(raw), states]) if self.state_size else self.features(raw)
 
     def copy_actor(self) -> Actor:
+        """A NumPy copy of a plain actor, for the workers."""
         assert self.plain is not None
         network = self.network
-        (mean, gain, clip) = self.statistics()
+        mean, gain, clip = self.statistics()
         log_std = getattr(network, "log_std", None)
         body = network.mlp_extractor
         noise = np.zeros(0) if log_std is None else log_std.numpy(force=True).copy()
         layers = [copied(layer) for layer in self.plain.actor]
-        cell = [copied(own) for own in (body.of_features, body.of_state)] if self.state_size else []
+        cell = [copied(layer) for layer in (body.of_features, body.of_state)] if self.state_size else []
         statistics = mean, self.for_actor(gain), clip
         return Actor(self.encoder, statistics, layers, self.parts, None if network.squash_output else noise, cell)
 
     def _distribution(self, observations: Any) -> Any:
-        noise = self.network.action_dist
-        if not isinstance(noise, StateDependentNoiseDistribution):
+        action_dist = self.network.action_dist
+        if not isinstance(action_dist, StateDependentNoiseDistribution):
             return self.network.get_distribution(observations)
-        # SB3 hides from the graph that this std depends on the features, but the KL feels it all the same.
-        before = noise.learn_features
-        noise.learn_features = True
+        # SB3 detaches the features that this std depends on, but the KL still changes with them.
+        learned_features = action_dist.learn_features
+        action_dist.learn_features = True
         try:
             return self.network.get_distribution(observations)
         finally:
-            noise.learn_features = before
+            action_dist.learn_features = learned_features
 
 
 def row_count(observations: Any) -> int:

@@ -1,4 +1,4 @@
-"""Actions for a caller's own observations."""
+"""`predict` for policies with nested spaces, action masks or a hidden state."""
 
 from typing import Any
 
@@ -22,6 +22,7 @@ def predict(
     deterministic: bool = False,
     action_masks: np.ndarray | None = None,
 ) -> tuple[Any, Any]:
+    """As SB3's `predict`: the actions for one observation or a batch, and the next hidden state."""
     network = policy.network
     parts = policy.parts
     has_info = isinstance(observation, tuple) and isinstance(observation[-1], dict)
@@ -29,10 +30,11 @@ def predict(
         not has_info or isinstance(policy.observation_space, spaces.Tuple),
         "You have passed a tuple to predict. It takes an observation, not Gymnasium's (observation, info).",
     )
-    flat = policy.flat(_completed(policy, observation) if policy.critic_only else observation)
+    flat = policy.flat(_with_critic_keys(policy, observation) if policy.critic_only else observation)
     is_batch = network.is_vectorized_observation(flat)
     count = row_count(flat) if is_batch else 1
-    with policy.remembering(_memory(policy, state, episode_start, count) if policy.state_size else None) as states:
+    hidden_state = _hidden_state(policy, state, episode_start, count) if policy.state_size else None
+    with policy.remembering(hidden_state) as states:
         if action_masks is None:
             rows, state = type(network).predict(network, flat, state, episode_start, deterministic)
         else:
@@ -47,22 +49,25 @@ def predict(
     return actions.squeeze(0) if isinstance(actions, np.ndarray) else row(actions, 0), state
 
 
-def _memory(policy: Policy, state: Any, episode_start: Any, count: int) -> np.ndarray:
-    kept = np.zeros((count, policy.state_size), np.float32) if state is None else np.asarray(state[0], np.float32)
-    require(kept.shape == (count, policy.state_size), "state must be what predict last gave, for as many observations.")
-    return kept if episode_start is None else kept * ~np.reshape(episode_start, (-1, 1)).astype(bool)
+def _hidden_state(policy: Policy, state: Any, episode_start: Any, count: int) -> np.ndarray:
+    """The `(count, state_size)` hidden state to start from, which is zero where an episode starts."""
+    hidden = np.zeros((count, policy.state_size), np.float32) if state is None else np.asarray(state[0], np.float32)
+    require(
+        hidden.shape == (count, policy.state_size), "state must be what predict last gave, for as many observations."
+    )
+    return hidden if episode_start is None else hidden * ~np.reshape(episode_start, (-1, 1)).astype(bool)
 
 
-def _completed(policy: Policy, observation: Any) -> Any:
-    """With stand-ins for the critic's keys, which the caller need not have."""
-    found = list(zip(policy.encoder.leaves, policy.is_hidden, strict=True))
-    path, space = next(own for own, is_hidden in found if not is_hidden)
+def _with_critic_keys(policy: Policy, observation: Any) -> Any:
+    """The observation with placeholders for the critic-only keys, which the caller need not have."""
+    flagged_leaves = list(zip(policy.encoder.leaves, policy.is_hidden, strict=True))
+    path, space = next(path_and_space for path_and_space, is_hidden in flagged_leaves if not is_hidden)
     shape = np.shape(leaf(observation, path))
-    leading = shape[: len(shape) - len(space.shape)]
+    batch_shape = shape[: len(shape) - len(space.shape)]
     parts = (
-        np.full((*leading, *space.shape), getattr(space, "start", 0), space.dtype)
+        np.full((*batch_shape, *space.shape), getattr(space, "start", 0), space.dtype)
         if is_hidden
         else leaf(observation, path)
-        for (path, space), is_hidden in found
+        for (path, space), is_hidden in flagged_leaves
     )
     return nested(policy.observation_space, parts)

@@ -23,7 +23,7 @@ from curvrl.errors import require
 
 @dataclass(frozen=True)
 class CriticShape:
-    """`count` Q networks, each with a head for the dynamics and the novelty loss if those are on, and `other_heads`."""
+    """The critic's architecture: `count` Q networks, with optional dynamics and novelty heads and `other_heads`."""
 
     layers: Sequence[int]
     activation: type[nn.Module]
@@ -34,7 +34,7 @@ class CriticShape:
 
 
 class QPolicy(ActorCriticPolicy):
-    """Continuous actions have a noise that depends on the state, and go through tanh.
+    """An actor with Q networks. Continuous actions have a state-dependent std, and are squashed by tanh.
 
     Once the critic `is_fitted`, a state's value is Q at the deterministic action, in the reward's units.
     """
@@ -50,20 +50,20 @@ class QPolicy(ActorCriticPolicy):
         return isinstance(self.action_space, spaces.Box)
 
     def forward(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """Here and in `evaluate_actions`, actions are in the environment's units."""
+        """As SB3's `forward`. Here and in `evaluate_actions`, actions are in the environment's units."""
         actions, _, log_probs = super().forward(obs, deterministic)
         if self.squash_output:
-            middle, half = self._range(actions)
-            actions = middle + half * actions
-            log_probs = log_probs - half.log().sum()
+            middle, half_range = self._range(actions)
+            actions = middle + half_range * actions
+            log_probs = log_probs - half_range.log().sum()
         return actions, self.predict_values(obs), log_probs
 
     def evaluate_actions(self, obs: PyTorchObs, actions: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         if not self.squash_output:
             return self.predict_values(obs), *super().evaluate_actions(obs, actions)[1:]
-        middle, half = (own.flatten() for own in self._range(actions))
-        log_probs = self.get_distribution(obs).log_prob((actions.flatten(1) - middle) / half)
-        return self.predict_values(obs), log_probs - half.log().sum(), None
+        middle, half_range = (values.flatten() for values in self._range(actions))
+        log_probs = self.get_distribution(obs).log_prob((actions.flatten(1) - middle) / half_range)
+        return self.predict_values(obs), log_probs - half_range.log().sum(), None
 
     def predict_values(self, obs: PyTorchObs) -> Tensor:
         if not self.is_fitted:
@@ -76,27 +76,30 @@ class QPolicy(ActorCriticPolicy):
 
     @torch.no_grad()
     def set_noise(self, log_std: float) -> None:
-        """The same in every state."""
+        """Set the log std to this value in every state."""
         count = self.action_net.out_features // 2
         self.action_net.weight[count:] = 0
         self.action_net.bias[count:] = LOG_STD_REACH * math.atanh((log_std - LOG_STD_MIDDLE) / LOG_STD_REACH)
 
     def _range(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        low, high = (like.new_tensor(own) for own in (self.action_space.low, self.action_space.high))  # type: ignore[attr-defined]
+        """The middle and half the width of each action's range, with the dtype and device of `like`."""
+        low, high = (like.new_tensor(bound) for bound in (self.action_space.low, self.action_space.high))  # type: ignore[attr-defined]
         return high / 2 + low / 2, (high / 2 - low / 2).clamp_min(1e-30)
 
     def _build(self, lr_schedule: Schedule) -> None:
         super()._build(lr_schedule)
-        means = self.action_net
+        mean_layer = self.action_net
         count = self.action_net.out_features
         if self.squash_output:
             require(
                 abs(self.log_std_init - LOG_STD_MIDDLE) < LOG_STD_REACH,
                 f"With the pathwise gradient, log_std_init must be within {LOG_STD_REACH} of {LOG_STD_MIDDLE}.",
             )
-            self.action_net: Any = nn.Linear(means.in_features, 2 * count)
-            self.action_net.weight.data[:count], self.action_net.bias.data[:count] = means.weight.data, means.bias.data
-            self.action_dist, self.log_std = StateNoise(count), None  # type: ignore[assignment]
+            self.action_net: Any = nn.Linear(mean_layer.in_features, 2 * count)
+            self.action_net.weight.data[:count] = mean_layer.weight.data
+            self.action_net.bias.data[:count] = mean_layer.bias.data
+            self.action_dist = StateNoise(count)
+            self.log_std = None  # type: ignore[assignment]
             self.set_noise(self.log_std_init)
         self._build_critic(count)
         self.optimizer = self.optimizer_class(self.critic.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]

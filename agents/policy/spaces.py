@@ -1,4 +1,4 @@
-"""The spaces that the agents take, the flat ones that SB3's networks get in their place, and spaces as plain values."""
+"""Checks of the environment's spaces, the flat spaces that SB3's networks get instead, and their serialisation."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from torch import nn
 from curvrl.envs.pool.spaces import CHOICES, ActionParts, Path, leaves, option_counts
 from curvrl.errors import UserError, require
 
-_SIMPLE = spaces.Box | spaces.MultiBinary | CHOICES
+_NUMERIC_SPACES = spaces.Box | spaces.MultiBinary | CHOICES
 _SMALLEST_CNN_SIDE = 36  # pixels that the kernels of SB3's network need
-_ARGUMENTS = {
+_SPACE_ARGUMENTS = {
     "Box": ("low", "high"),
     "Discrete": ("n", "start"),
     "MultiDiscrete": ("nvec", "start"),
@@ -26,26 +26,27 @@ def check_spaces(observations: spaces.Space, actions: spaces.Space) -> None:
         require(leaves(space), f"The {kind} space is empty.")
         for path, part in leaves(space):
             where = f"The {kind} space" + (f"'s key {name_of(path)!r}" if path else "")
-            if not isinstance(part, _SIMPLE):
-                raise UserError(f"{where} is a {type(part).__name__}, which is no numbers. {_remedy(kind, space)}")
+            if not isinstance(part, _NUMERIC_SPACES):
+                raise UserError(f"{where} is a {type(part).__name__}, which is not numeric. {_remedy(kind, space)}")
             is_bounded = kind == "observation" or not isinstance(part, spaces.Box) or part.is_bounded()
             require(is_bounded, f"{where} is {part}, but continuous actions need finite bounds.")
 
 
 def require_same_spaces(saved: Any, present: Any, bounds_too: bool = True) -> None:
-    """Both have an `observation_space` and an `action_space`, which must agree in all but a float's precision."""
+    """Require the `observation_space` and `action_space` of both objects to agree, up to float precision."""
     for kind in ("observation", "action"):
-        old, new = (dict(leaves(getattr(own, f"{kind}_space"))) for own in (saved, present))
+        old, new = (dict(leaves(getattr(holder, f"{kind}_space"))) for holder in (saved, present))
         require(
             list(old) == list(new), f"The policy's {kind}s have {_keys(old)}, but this environment's have {_keys(new)}."
         )
         for path in old:
-            was = channels_first(old[path])
-            now = channels_first(new[path])
-            if not _is_same(was, now, bounds_too):
+            old_space = channels_first(old[path])
+            new_space = channels_first(new[path])
+            if not _is_same(old_space, new_space, bounds_too):
                 where = f"{kind} {name_of(path)!r} is" if path else f"{kind}s are"
                 raise UserError(
-                    f"The policy's {where} {_outline(was)}, but this environment's space is {_outline(now)}."
+                    f"The policy's {where} {_outline(old_space)}, "
+                    f"but this environment's space is {_outline(new_space)}."
                 )
 
 
@@ -63,18 +64,18 @@ def has_images(observations: spaces.Space) -> bool:
 
 
 def channels_first(space: Any) -> Any:
-    is_turned = is_image_space(space) and not is_image_space_channels_first(space)
-    return VecTransposeImage.transpose_space(space) if is_turned else space
+    is_channels_last = is_image_space(space) and not is_image_space_channels_first(space)
+    return VecTransposeImage.transpose_space(space) if is_channels_last else space
 
 
 def network_observations(space: spaces.Space, is_stock: bool) -> spaces.Space:
-    """One `Dict` at most, with keys that torch takes, and choices that count from 0.
+    """The network's observation space: at most one `Dict`, with keys that torch accepts, and discrete values from 0.
 
-    SB3's own extractor would give any image in a `Dict` to a CNN, so for that one the small ones are plain numbers.
+    SB3's extractor would give any image in a `Dict` to a CNN, so if `is_stock`, small images become plain Boxes.
     """
     parts = {}
-    taken = nn.ModuleDict()
-    for place, (path, part) in enumerate(leaves(space)):
+    reserved = nn.ModuleDict()
+    for index, (path, part) in enumerate(leaves(space)):
         if isinstance(part, CHOICES):
             counts = option_counts(part)
             part = spaces.Discrete(counts[0]) if isinstance(part, spaces.Discrete) else spaces.MultiDiscrete(counts)
@@ -83,17 +84,17 @@ def network_observations(space: spaces.Space, is_stock: bool) -> spaces.Space:
         if not path:
             return channels_first(part)
         name = name_of(path)
-        is_taken = not name or "." in name or hasattr(taken, name) or name in parts
-        parts[f"{name.replace('.', '_')}#{place}" if is_taken else name] = channels_first(part)
+        is_taken = not name or "." in name or hasattr(reserved, name) or name in parts
+        parts[f"{name.replace('.', '_')}#{index}" if is_taken else name] = channels_first(part)
     return spaces.Dict(list(parts.items()))
 
 
 def network_actions(parts: ActionParts) -> spaces.Space:
-    """A space whose actions are `parts`' rows."""
+    """The network's action space, whose actions are the flat rows that `parts` describes."""
     space = parts.space
     if parts.is_mixed:
-        rest = [*parts.counts, *[2] * parts.n_binary]
-        return spaces.Box(*np.array([[*parts.low, *[0] * len(rest)], [*parts.high, *rest]], np.float32))
+        counts = [*parts.counts, *[2] * parts.n_binary]
+        return spaces.Box(*np.array([[*parts.low, *[0] * len(counts)], [*parts.high, *counts]], np.float32))
     if isinstance(space, spaces.Box) and space.shape and np.issubdtype(space.dtype, np.floating):
         return space
     if parts.n_continuous:
@@ -104,12 +105,13 @@ def network_actions(parts: ActionParts) -> spaces.Space:
 
 
 def encode_space(space: Any) -> dict[str, Any]:
+    """A space as plain values and arrays, which `decode_space` turns back into it."""
     if isinstance(space, spaces.Dict):
         return {"Dict": {key: encode_space(part) for key, part in space.items()}}
     if isinstance(space, spaces.Tuple):
         return {"Tuple": [encode_space(part) for part in space]}
-    kind = next(kind for kind in _ARGUMENTS if isinstance(space, getattr(spaces, kind)))
-    values = {name: getattr(space, name) for name in _ARGUMENTS[kind]}
+    kind = next(kind for kind in _SPACE_ARGUMENTS if isinstance(space, getattr(spaces, kind)))
+    values = {name: getattr(space, name) for name in _SPACE_ARGUMENTS[kind]}
     is_usual = kind == "MultiBinary" or (kind == "Discrete" and space.dtype == np.int64)
     return {kind: values if is_usual else values | {"dtype": str(space.dtype)}}
 
@@ -120,11 +122,13 @@ def decode_space(encoded: dict[str, Any]) -> spaces.Space:
         return spaces.Dict([(key, decode_space(part)) for key, part in values.items()])
     if kind == "Tuple":
         return spaces.Tuple(map(decode_space, values))
-    return getattr(spaces, kind)(**{name: values[name] for name in (*_ARGUMENTS[kind], "dtype") if name in values})
+    return getattr(spaces, kind)(
+        **{name: values[name] for name in (*_SPACE_ARGUMENTS[kind], "dtype") if name in values}
+    )
 
 
 def _is_same(old: Any, new: Any, bounds_too: bool) -> bool:
-    kind = next((kind for kind in _ARGUMENTS if isinstance(old, getattr(spaces, kind))), "")
+    kind = next((kind for kind in _SPACE_ARGUMENTS if isinstance(old, getattr(spaces, kind))), "")
     if (
         not isinstance(new, getattr(spaces, kind))
         or old.shape != new.shape
@@ -134,8 +138,8 @@ def _is_same(old: Any, new: Any, bounds_too: bool) -> bool:
     if kind == "Box" and not bounds_too:
         return True
     with np.errstate(over="ignore"):
-        pairs = [[np.float32(getattr(own, name)).ravel() for own in (old, new)] for name in _ARGUMENTS[kind]]
-    return all(np.allclose(one, other, rtol=1e-6, atol=0) for one, other in pairs)
+        pairs = [[np.float32(getattr(space, name)).ravel() for space in (old, new)] for name in _SPACE_ARGUMENTS[kind]]
+    return all(np.allclose(old_values, new_values, rtol=1e-6, atol=0) for old_values, new_values in pairs)
 
 
 def _keys(parts: dict[Path, Any]) -> str:
@@ -147,9 +151,10 @@ def _outline(space: spaces.Space) -> str:
 
 
 def _remedy(kind: str, space: spaces.Space) -> str:
+    """Advice for a space that is not numeric."""
     if kind == "action" or not isinstance(space, spaces.Dict):
         return f"Write a wrapper that turns the {kind} into numbers."
     if {"image", "mission"} <= space.keys():
         return "For MiniGrid, use the wrapper minigrid.wrappers:ImgObsWrapper."
-    usable = [key for key, part in space.items() if all(isinstance(own, _SIMPLE) for _, own in leaves(part))]
+    usable = [key for key, part in space.items() if all(isinstance(leaf, _NUMERIC_SPACES) for _, leaf in leaves(part))]
     return f"Keep {usable} with the wrapper gymnasium.wrappers:FilterObservation."

@@ -1,4 +1,4 @@
-"""What SB3's policy lacks: a head for actions of several kinds, and a body with a memory."""
+"""What SB3's policy lacks: a head for mixed actions, and a recurrent body."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,47 +17,48 @@ from curvrl.envs.pool.spaces import ActionParts
 
 
 class Product(Head):
-    """Independent parts, whose log-probabilities, KLs and Fisher matrices add.
+    """A product of independent continuous, discrete and binary heads: log-probabilities, KLs and Fisher matrices add.
 
-    The outputs are the parts' side by side, and then the log std if there are quantities.
+    The first output is the heads' outputs, concatenated. The log std follows if there are continuous actions.
     """
 
     def __init__(self, parts: ActionParts) -> None:
         heads = Gaussian(squashed=False), Categorical(parts.counts), Bernoulli()
         self._heads = [head for head, size in zip(heads, self._sizes(parts), strict=True) if size]
-        self._outputs = [size for size in self._sizes(parts) if size]
-        self._actions = [size for size in (parts.n_continuous, len(parts.counts), parts.n_binary) if size]
+        self._output_sizes = [size for size in self._sizes(parts) if size]
+        self._action_sizes = [size for size in (parts.n_continuous, len(parts.counts), parts.n_binary) if size]
 
     def outputs(self, distribution: Distribution) -> Tensors:
         assert isinstance(distribution, MixedDistribution)
         return distribution.outputs
 
     def choose(self, outputs: Tensors, deterministic: bool) -> Tensor:
-        return torch.cat([head.choose(own, deterministic).to(outputs[0]) for head, own in self._each(outputs)], -1)
+        return torch.cat([head.choose(part, deterministic).to(outputs[0]) for head, part in self._split(outputs)], -1)
 
     def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
-        parts = zip(self._each(outputs), actions.split(self._actions, -1), strict=True)
-        return _added([head.log_prob(own, taken) for (head, own), taken in parts])
+        parts = zip(self._split(outputs), actions.split(self._action_sizes, -1), strict=True)
+        return _added([head.log_prob(part, action) for (head, part), action in parts])
 
     def entropy(self, outputs: Tensors) -> Tensor:
-        return _added([head.entropy(own) for head, own in self._each(outputs)])
+        return _added([head.entropy(part) for head, part in self._split(outputs)])
 
     def kl(self, old: Tensors, new: Tensors) -> Tensor:
-        pairs = zip(self._each(old), self._each(new), strict=True)
-        return _added([head.kl(before, after) for (head, before), (_, after) in pairs])
+        pairs = zip(self._split(old), self._split(new), strict=True)
+        return _added([head.kl(old_part, new_part) for (head, old_part), (_, new_part) in pairs])
 
     def fisher(self, outputs: Tensors) -> OutputHessian:
-        blocks = [head.fisher(own) for head, own in self._each(outputs)]
+        blocks = [head.fisher(part) for head, part in self._split(outputs)]
 
         def multiply(changes: Tensors) -> Tensors:
-            products = [block(own) for block, (_, own) in zip(blocks, self._each(changes), strict=True)]
-            return torch.cat([own[0] for own in products], -1), *products[0][1:]
+            products = [block(part) for block, (_, part) in zip(blocks, self._split(changes), strict=True)]
+            return torch.cat([product[0] for product in products], -1), *products[0][1:]
 
         return multiply
 
-    def _each(self, outputs: Tensors) -> Iterator[tuple[Head, Tensors]]:
-        first, *others = outputs[0].split(self._outputs, -1)
-        return zip(self._heads, [(first, *outputs[1:]), *((own,) for own in others)], strict=True)
+    def _split(self, outputs: Tensors) -> Iterator[tuple[Head, Tensors]]:
+        """Pair each head with its part of the outputs."""
+        first, *others = outputs[0].split(self._output_sizes, -1)
+        return zip(self._heads, [(first, *outputs[1:]), *((part,) for part in others)], strict=True)
 
     @staticmethod
     def _sizes(parts: ActionParts) -> tuple[int, int, int]:
@@ -69,7 +70,7 @@ def _added(terms: list[Tensor]) -> Tensor:
 
 
 class MixedDistribution(Distribution):
-    """A `Product` as SB3's policy uses a distribution."""
+    """Adapts a `Product` to the distribution interface of SB3's policy."""
 
     outputs: Tensors
 
@@ -107,54 +108,66 @@ class MixedDistribution(Distribution):
 
 
 class Remembering(MlpExtractor):
-    """The actor's layers see the features and a GRU's state after them. The critic's see the state before them.
+    """A recurrent body: a GRU in front of SB3's actor and critic layers.
 
-    SB3's methods have no place for a state, so `going_on_from` sets it. Without that, each row starts an episode.
+    The actor's layers get the features and the hidden state after them. The critic's get the state before them.
+    SB3's methods have no argument for a state, so `going_on_from` sets it. Without that, each row starts an episode.
     """
 
     def __init__(self, features: int, size: int, *arguments: Any) -> None:
         super().__init__(features + size, *arguments)
-        self.size, self.of_features, self.of_state = size, nn.Linear(features, 3 * size), nn.Linear(size, 3 * size)
-        self._given: list[Any] = []
+        self.size = size
+        self.of_features = nn.Linear(features, 3 * size)
+        self.of_state = nn.Linear(size, 3 * size)
+        self._context: list[Any] = []
 
     @contextmanager
     def going_on_from(self, state: Tensor, starts: Tensor | None = None) -> Iterator[list[Any]]:
-        """Rows are then the steps of one window after another. The list ends with the state that the actor leaves."""
-        self._given = given = [state, starts]
+        """A context in which the GRU starts from `state`. It yields a list that ends with the actor's last state.
+
+        With `starts`, `(windows, time)`, the rows of a batch are the steps of one window after another.
+        """
+        self._context = context = [state, starts]
         try:
-            yield given
+            yield context
         finally:
-            self._given = []
+            self._context = []
 
     def forward_actor(self, features: Tensor) -> Tensor:
-        state, starts = self._start(features)
+        state, starts = self._initial_state(features)
         states = []
         sizes = [2 * self.size, self.size]
         inputs = self.of_features(features)
-        for step, seen in enumerate([inputs] if starts is None else inputs.view(*starts.shape, -1).unbind(1)):
+        step_inputs = [inputs] if starts is None else inputs.view(*starts.shape, -1).unbind(1)
+        for step, step_input in enumerate(step_inputs):
             state = state if starts is None else state * ~starts[:, step, None]
-            (gates, new), (more, recalled) = seen.split(sizes, -1), self.of_state(state).split(sizes, -1)
-            forget, keep = (gates + more).sigmoid().chunk(2, -1)
-            states.append(state := torch.addcmul(new, forget, recalled).tanh().lerp(state, keep))
-        self._given += [state] * bool(self._given)
+            input_gates, input_candidate = step_input.split(sizes, -1)
+            state_gates, state_candidate = self.of_state(state).split(sizes, -1)
+            reset_gate, update_gate = (input_gates + state_gates).sigmoid().chunk(2, -1)
+            candidate = torch.addcmul(input_candidate, reset_gate, state_candidate).tanh()
+            state = candidate.lerp(state, update_gate)
+            states.append(state)
+        if self._context:
+            self._context.append(state)
         return self.policy_net(torch.cat([features, torch.stack(states, 1).flatten(0, 1)], 1))
 
     def forward_critic(self, features: Tensor) -> Tensor:
-        return self.value_net(torch.cat([features, self._start(features)[0]], 1))
+        return self.value_net(torch.cat([features, self._initial_state(features)[0]], 1))
 
-    def _start(self, features: Tensor) -> Any:
-        return self._given[:2] or (features.new_zeros(features.shape[0], self.size), None)
+    def _initial_state(self, features: Tensor) -> Any:
+        """The context's hidden state and episode starts, or zeros and None outside `going_on_from`."""
+        return self._context[:2] or (features.new_zeros(features.shape[0], self.size), None)
 
 
 class StructuredPolicy(ActorCriticPolicy):
-    """SB3's, with a head for `mixed` actions, or a memory of `lstm_hidden_size` numbers, or both."""
+    """SB3's policy, with a head for `mixed` actions, or a GRU of `lstm_hidden_size` units, or both."""
 
     def __init__(self, *arguments: Any, mixed: ActionParts | None = None, lstm_hidden_size: int = 0, **options: Any):
-        self._own: dict[str, Any] = {"mixed": mixed, "lstm_hidden_size": lstm_hidden_size}
+        self._extra_arguments: dict[str, Any] = {"mixed": mixed, "lstm_hidden_size": lstm_hidden_size}
         super().__init__(*arguments, **options)
 
     def _build_mlp_extractor(self) -> None:
-        if not (size := self._own["lstm_hidden_size"]):
+        if not (size := self._extra_arguments["lstm_hidden_size"]):
             return super()._build_mlp_extractor()
         self.mlp_extractor = Remembering(self.features_dim, size, self.net_arch, self.activation_fn, self.device)
 
@@ -165,8 +178,8 @@ class StructuredPolicy(ActorCriticPolicy):
             nn.init.orthogonal_(body.of_state.weight)
             nn.init.normal_(body.of_features.weight, std=self.features_dim**-0.5)
             body.of_state.bias.data[body.size : 2 * body.size] = torch.linspace(-1, 4, body.size)
-        if self._own["mixed"]:
-            self.action_dist = mixed = MixedDistribution(self._own["mixed"])
+        if self._extra_arguments["mixed"]:
+            self.action_dist = mixed = MixedDistribution(self._extra_arguments["mixed"])
             self.action_net, self.log_std = mixed.proba_distribution_net(body.latent_dim_pi, self.log_std_init)
             self.init_weights(self.action_net, gain=0.01)
             self.optimizer = self.optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
@@ -177,4 +190,4 @@ class StructuredPolicy(ActorCriticPolicy):
         return super()._get_action_dist_from_latent(latent_pi)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | self._own
+        return super()._get_constructor_parameters() | self._extra_arguments

@@ -1,4 +1,4 @@
-"""Named sets of values, which lie between the user's own and the rules."""
+"""Named sets of defaults. A preset overrides the rules, and the user's settings override the preset."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         **_SB3_CRITIC,
         "n_envs": 10,
         "n_steps": 500,
-        "target_kl": 0.0025,  # the table's rate of 0.005 is twice the KL
+        "target_kl": 0.0025,  # the rate of 0.005 in the thesis's table is twice the KL
         "gamma": 0.995,
         "gae_lambda": 0.97,
         "actor_layers": (64,),
@@ -55,7 +55,7 @@ _PROVIDER_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
         "beta2": 0.1,
         "shrinkage": "lanczos",
         "lanczos_steps": 5,
-        "lag_rule": "optimal",  # not in the table, but it is the variant of figure 5.4
+        "lag_rule": "optimal",  # not in the thesis's table, but it is the variant of figure 5.4
     },
     ("basketball", "adacurv"): {"damping": 0.1, "beta1": 0.5, "beta2": 0.5},
     **{("basketball", family): {"damping": 0.1} for family in ("cg", "shp", "kfac")},
@@ -63,6 +63,7 @@ _PROVIDER_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
 
 
 def preset(name: str | None, provider: str, use_sde: bool) -> dict[str, Any]:
+    """The settings of the named preset, with its options for this provider."""
     if name is None:
         return {}
     values = {**_PRESETS[name], "provider_options": _PROVIDER_OPTIONS.get((name, family(provider)), {})}

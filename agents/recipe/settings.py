@@ -10,9 +10,9 @@ from curvrl.common.settings import Settings
 from curvrl.errors import require
 
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu", "leakyrelu"]
-#: The settings that name a provider. Each has its options beside it.
+#: The settings that name a provider. Each has a matching `NAME_options` setting.
 PROVIDERS = ("provider", "critic_provider")
-#: What the networks are made from.
+#: The settings that the networks are built from, which an existing agent cannot change.
 BUILT_IN = (
     *("gradient", "actor_layers", "actor_activation", "critic_layers", "critic_activation", "n_critics", "critic_only"),
     *("normalize", "normalize_observations", "use_sde", "memory", "critic_provider", "critic_provider_options"),
@@ -21,7 +21,10 @@ BUILT_IN = (
 
 
 class Recipe(Settings):
-    """What is given wins over the preset, and the preset over the rules. None in a resolved one follows the run."""
+    """An agent's settings. Given values override the preset, and the preset overrides the rules.
+
+    A setting that is still None in a resolved recipe is scheduled or adapted during the run.
+    """
 
     provider: str = "adacurv-adam"
     """The actor's solver: cg, adacurv-adam, -amsgrad or -adagrad, shp, kfac, ekfac, adam, or module:Class."""
@@ -30,73 +33,73 @@ class Recipe(Settings):
     critic_provider: str | None = None
     """The provider that fits the critic. By default ekfac; with score or an optimizer_class, torch's optimizer."""
     critic_provider_options: dict[str, Any] = Field(default_factory=dict)
-    """Arguments of that provider, such as refresh_every=32."""
+    """Arguments of the critic's provider, such as refresh_every=32."""
     preset: Literal["plain", "thesis", "basketball"] | None = None
     """Other defaults: plain has no schedules, reuse or normalisation, and thesis is the thesis's table D.2."""
     gradient: Literal["score", "pathwise"] | None = None
     """pathwise goes through a Q critic, and is the default wherever it can run. score weights actions by advantages."""
     effort: PositiveFloat = 1.0
-    """Multiplies the learner's arithmetic for each sample, and so what it learns from each."""
+    """Multiplies the learner's computation per sample, and so how much it learns from each."""
     n_envs: PositiveInt = 16
-    """Copies of an environment that is given by its id."""
+    """The number of parallel environments, if the environment is given by its id."""
     n_steps: PositiveInt | None = None
-    """Steps of each copy in one update. By default, 256 over all copies, or 2048 with score."""
+    """Steps of each environment per update. By default 256 over all environments, or 2048 with score."""
     target_kl: PositiveFloat | Callable[[float], float] | None = None
-    """The bound on the joint KL of a step. By default 0.25, or 0.1 if discrete; with score, 0.01 an action."""
+    """The bound on the joint KL of a step. By default 0.25, or 0.1 if discrete; with score, 0.01 per action."""
     gamma: float | None = Field(None, ge=0, le=1)
     """The discount. By default it starts near 0.98 for continuous actions."""
     final_gamma: float | None = Field(None, ge=0, lt=1)
-    """The discount at the end. By default 0.98 to 0.997, unless gamma is given, or score has only choices."""
+    """The final discount. By default 0.98 to 0.997, unless gamma is given, or score has no continuous action."""
     adapt_horizon: bool | None = None
     """Fit the discount to the episodes' length, and raise it for a short-sighted policy. On, unless gamma is given."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
     """The weight of longer returns in the targets. By default 0.7, or 0.85 if discrete; with score, 0.92 or 0.98."""
     reused_rollouts: NonNegativeInt | None = None
-    """Earlier rollouts that score learns from again. By default 3, but 0 for choices from images."""
+    """Earlier rollouts that score learns from again. By default 3, but 0 for discrete actions from images."""
     overlap: float | None = Field(None, ge=0, lt=1)
-    """The share of a rollout played during the update before it. By default half; with score, 0 for choices."""
+    """The share of a rollout collected during the previous update. By default half; with score, 0 if discrete."""
     fisher_share: float | None = Field(None, gt=0, le=1)
     """The share of new samples, 256 at least, in the Fisher matrix. By default half; with score, all or a quarter."""
     stagger: bool = True
-    """Cut each world's first episode short by another amount, so that rollouts hold all stages of an episode."""
+    """Truncate each environment's first episode at a different step, so that rollouts cover all stages of episodes."""
     normalize: bool = True
     """Scale rewards, and by default observations, by running statistics, unless the environment does."""
     normalize_observations: bool | None = None
     """By default as normalize, except in front of a features extractor of your own."""
     scale_actions: bool = True
-    """Measure the noise, the first weights and the damping as if each action's range were -1 to 1."""
+    """Measure the noise, the initial weights and the damping as if each action's range were -1 to 1."""
     normalize_advantage: bool = True
     """Standardise each batch of advantages."""
     line_search_shrinking_factor: float = Field(0.8, gt=0, lt=1)
-    """What TRPO multiplies a refused step by."""
+    """The factor by which TRPO's line search shrinks a rejected step."""
     line_search_max_iter: PositiveInt = 10
-    """The most candidates that TRPO tries."""
+    """The most step sizes that TRPO's line search tries."""
     sub_sampling_factor: PositiveInt = 1
     """Update the actor from every n-th sample only."""
     actor_layers: tuple[PositiveInt, ...] | None = None
     """The widths of the actor's hidden layers. By default 128 128; with score 64 64, and none after a CNN."""
     memory: int = Field(0, ge=0, le=4096)
-    """The numbers that the actor carries from step to step, in a GRU. MlpLstmPolicy and its kin have 64."""
+    """The size of a recurrent actor's GRU hidden state. MlpLstmPolicy and the other Lstm policies have 64."""
     actor_activation: Activation = "relu"
-    """The actor's activation. With score, and for a choice, the default is tanh."""
+    """The actor's activation. With score, and for a discrete action, the default is tanh."""
     log_std_init: float | None = None
-    """The log of the first action noise. By default -0.25, and -2 with use_sde."""
+    """The initial log std of the action noise. By default -0.25, and -2 with use_sde."""
     adapt_noise: bool | None = None
-    """With score, narrow that noise if its cost makes it best to end an episode."""
+    """With score, reduce the initial action noise if its cost makes it best to end an episode early."""
     noise_correlation: float | None = Field(None, ge=0, lt=1)
-    """Between the action noise of one step and the next. By default nearly pink; with score, 0.5 or 0."""
+    """The correlation of the action noise between steps. By default nearly pink; with score, 0.5 or 0."""
     final_std_ratio: PositiveFloat | None = 0.2
-    """Steer the action noise to this share of its first size at the end of the run. None or use_sde leaves it free."""
+    """Steer the action std to this share of its initial value by the run's end. None or use_sde leaves it free."""
     bound_coef: NonNegativeFloat = 1.0
     """The weight of a penalty on mean actions outside their bounds."""
     ent_coef: NonNegativeFloat = 0.0
     """The weight of the policy's entropy in the objective."""
     anneal: bool = True
-    """Lower that weight, the KL bound and the noise's correlation over the run; with pathwise, also the rate."""
+    """Lower ent_coef, the KL bound and the noise's correlation over the run; with pathwise, also the learning rate."""
     use_sde: bool = False
     """State-dependent exploration."""
     sde_sample_freq: int = -1
-    """Steps between draws of that noise; -1 is once a rollout."""
+    """Steps between draws of the state-dependent noise; -1 is once per rollout."""
     critic_layers: tuple[PositiveInt, ...] | None = None
     """The critic's hidden widths. By default 128 128 128, or 256 256 past 64 inputs; with score, 64 64."""
     critic_activation: Activation | None = None
@@ -104,23 +107,23 @@ class Recipe(Settings):
     critic_weight_decay: NonNegativeFloat = 0.01
     """The critic's L2 penalty. With score the default is 0."""
     learning_rate: NonNegativeFloat | Callable[[float], float] | None = None
-    """The critic's rate. By default 3e-3; off-policy for a discrete action 2e-3, and after a CNN 1e-3."""
+    """The critic's learning rate. By default 3e-3; off-policy for a discrete action 2e-3, and after a CNN 1e-3."""
     batch_size: PositiveInt = 256
-    """The critic's minibatch."""
+    """The critic's minibatch size."""
     n_critic_updates: NonNegativeInt | None = None
-    """The critic's passes over as many samples as each rollout has. By default update_ratio decides; with score, 3."""
+    """The critic's epochs per update, each of one rollout's size. By default update_ratio decides; with score, 3."""
     n_critics: PositiveInt | None = None
-    """The Q networks, of which the targets take the lowest. By default one, and two once an episode terminates."""
+    """The number of Q networks, whose minimum the targets use. By default one, and two once an episode terminates."""
     critic_only: tuple[str, ...] = ()
     """Keys of the observation that only the critic sees. The actor and the exported file do without them."""
     cost_limit: NonNegativeFloat | None = None
     """A bound on the expected sum of info["cost"] over an episode."""
     relabelled_goals: NonNegativeInt = 4
-    """Goals reached later in the episode that stand in for each real one, where the environment has compute_reward."""
+    """Hindsight goals, reached later in the episode, for each real goal, where the environment has compute_reward."""
     replay_size: int = Field(1_000_000, ge=1000)
-    """The most observations that the pathwise gradient replays, in at most 2 GB."""
+    """The capacity of the pathwise gradient's replay buffer, in observations. It takes at most 2 GB."""
     target_entropy: float = Field(-1.0, lt=math.log(2))
-    """The entropy, for each action from -1 to 1, that the pathwise gradient steers to. With anneal, from 0."""
+    """The pathwise gradient's target entropy per action, scaled to [-1, 1]. With anneal, it starts at 0."""
     update_ratio: PositiveFloat | None = None
     """The off-policy critic's steps for each environment step. By default 1/2, decaying as 1/√steps from 2,500."""
     learning_starts: NonNegativeInt | None = None
@@ -143,16 +146,16 @@ class Recipe(Settings):
     """A step shrinks the actor's first layer by this times √target_kl. By default 0.03 after a termination, or 0."""
 
     def given(self) -> dict[str, Any]:
-        """The recipe's settings that were chosen. None is a choice only where it turns the noise's steering off."""
+        """The settings that were set explicitly. None counts only for `final_std_ratio`, which it turns off."""
         chosen = {name: getattr(self, name) for name in Recipe.model_fields if name in self.model_fields_set}
         return {name: value for name, value in chosen.items() if value is not None or name == "final_std_ratio"}
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
-        """A resolved recipe with other values, which then hold: no schedule or adaptation overrides them."""
+        """A copy of a resolved recipe with these changes, which no schedule or adaptation then overrides."""
         for name in changes.keys() & BUILT_IN:
-            kept = getattr(self, name)
+            current = getattr(self, name)
             wanted = getattr(self.parse({name: changes[name]}), name)
-            require(wanted == kept, f"An agent keeps its {name}, {kept}. For another, make a new agent.")
+            require(wanted == current, f"An agent keeps its {name}, {current}. For another, make a new agent.")
         require(changes.get("preset", self.preset) == self.preset, "An agent keeps its preset. Make a new agent.")
         implied: dict[str, Any] = {"final_gamma": None} if "gamma" in changes else {}
         if self.adapt_horizon and changes.keys() & {"gamma", "final_gamma", "gae_lambda"}:
@@ -161,17 +164,21 @@ class Recipe(Settings):
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win. Options are merged name by name, but go with a provider that is replaced by another kind."""
+    """Merge layers of settings, of which later ones win.
+
+    Options are merged name by name, but are dropped when their provider is replaced by one of another family.
+    """
     merged: dict[str, Any] = {}
     for layer in layers:
         for name in PROVIDERS:
             if merged.get(name) and family(layer.get(name, merged[name])) != family(merged[name]):
                 merged.pop(f"{name}_options", None)
         for name, value in layer.items():
-            both = isinstance(value, dict) and isinstance(merged.get(name), dict)
-            merged[name] = {**merged[name], **value} if both else value
+            are_both_dicts = isinstance(value, dict) and isinstance(merged.get(name), dict)
+            merged[name] = {**merged[name], **value} if are_both_dicts else value
     return merged
 
 
 def family(provider: object) -> str:
+    """A provider's name without its variant: "adacurv" for "adacurv-adam"."""
     return str(provider).partition("-")[0]
