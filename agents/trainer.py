@@ -25,7 +25,7 @@ from curvrl.agents.recipe.schedule import Schedule
 from curvrl.agents.recipe.scheduler import Scheduler
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs.pool.rollout import Rollout
-from curvrl.envs.worlds.batches import each
+from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import TrainingError, require
 from curvrl.providers.base import UnusableDirection
 
@@ -97,7 +97,7 @@ class Trainer:
         self.end = end
         samples = self.recipe.n_envs * (self.recipe.n_steps or 0)
         if not self.updates and self._weight_norms() != self.first_sizes:
-            self.take_over()
+            self.adopt_weights()
         self.scheduler.begin((steps, end), samples, is_whole, planned)
 
     def restart(self, env: Any, observations: Any, goal_reward: GoalRewardFunction | None) -> None:
@@ -136,7 +136,7 @@ class Trainer:
             extra_columns["infos"] = rollout.infos
         reused_rollouts = (recipe.reused_rollouts or 0) if recipe.gradient == "score" else 0
         self.buffer.add(rollout, reused_rollouts, **extra_columns)
-        self.policy.observe(each(lambda part: part[1:].reshape(-1, *part.shape[2:]), rollout.observations))
+        self.policy.observe(map_arrays(lambda part: part[1:].reshape(-1, *part.shape[2:]), rollout.observations))
 
     def observe(self, rollout: Rollout) -> dict[str, str]:
         """Store a rollout and adapt the schedule to it. Returns a sentence for each decision that it leads to."""
@@ -146,7 +146,7 @@ class Trainer:
         self.remember(rollout)
         # New statistics would change an inherited actor's actions, so compensate unless the units have changed.
         if self._rollout_statistics and self._unit_conversions() in (0, conversions):
-            policy.restate(self._rollout_statistics)
+            policy.compensate_statistics(self._rollout_statistics)
         if (limit := self.recipe.cost_limit) is not None:
             costs = self.buffer.read("costs", self.buffer.recent[-1])
             self.scheduler.limit.watch(rollout, costs, limit, self.scheduler.earlier_steps + self.scheduler.steps[1])
@@ -183,7 +183,7 @@ class Trainer:
         elif was_fresh and limit is None:
             self.diagnosis.conclude(self.recipe)
 
-    def take_over(self) -> None:
+    def adopt_weights(self) -> None:
         """Prepare to train weights that came from elsewhere, perhaps from a task in other units."""
         norms = self._weight_norms()
         changed = {name for name, norm in norms.items() if not math.isclose(norm, self.first_sizes[name])}
@@ -197,11 +197,11 @@ class Trainer:
         self.first_sizes = self._weight_norms()
         self.scheduler.noise_target = None
         self.buffer.recent = []
-        self.doubt_units()
+        self.recheck_scales()
 
-    def doubt_units(self, is_in_doubt: bool = True) -> None:
+    def recheck_scales(self, is_in_doubt: bool = True) -> None:
         """Have the running statistics check whether the next rewards and observations are in other units."""
-        self.learner.doubt_units(is_in_doubt)
+        self.learner.recheck_scales(is_in_doubt)
         if self.policy.normaliser:
             self.policy.normaliser.moments.doubt(is_in_doubt)
 

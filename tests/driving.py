@@ -8,12 +8,12 @@ import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from curvrl.agents.buffers.samplers import Runs
+from curvrl.agents.buffers.samplers import RowSequences
 from curvrl.agents.buffers.sequences import ReplaySampler
 from curvrl.agents.natural_step.fisher import linearise
 
 
-class Watching(BaseCallback):
+class RecordRewards(BaseCallback):
     """Records each step's rewards. Reading `locals` at each step makes the agent collect step by step."""
 
     def __init__(self):
@@ -42,7 +42,7 @@ class AtRolloutEnd(BaseCallback):
 
 
 #: Runs a test on both collection paths. The test calls `callback()` for the callback that selects the path.
-PATHS = pytest.mark.parametrize("callback", [lambda: None, Watching], ids=["whole rollouts", "step by step"])
+PATHS = pytest.mark.parametrize("callback", [lambda: None, RecordRewards], ids=["whole rollouts", "step by step"])
 
 
 def collect(agent, callback=None, total=1):
@@ -60,9 +60,9 @@ def linearised(policy, observations):
 
 
 def estimate(agent, age=0):
-    """Returns the current critic's values and advantages for a rollout, and its `Runs`. `age` 0 is the newest."""
+    """The critic's values and advantages for a rollout, and its `RowSequences`. `age` 0 is the newest."""
     trainer = agent.trainer
-    runs = Runs.of(trainer.buffer, trainer.buffer.recent[-1 - age])
+    runs = RowSequences.of(trainer.buffer, trainer.buffer.recent[-1 - age])
     return trainer.learner.estimate(runs, trainer.schedule()), runs
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from curvrl.agents.buffers.replay import ReplayBuffer
-from curvrl.agents.buffers.samplers import Runs, traced
+from curvrl.agents.buffers.samplers import RowSequences, discounted_backward_sum
 from curvrl.agents.buffers.sequences import lagrangian_rewards
 from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.natural_step.steps import Outcome
@@ -61,7 +61,7 @@ class Learner(ABC):
     def inherit(self, changed: Sequence[Tensor]) -> None:  # noqa: B027
         """Called when the `changed` weights have come from elsewhere, such as another agent or behaviour cloning."""
 
-    def doubt_units(self, is_in_doubt: bool) -> None:  # noqa: B027
+    def recheck_scales(self, is_in_doubt: bool) -> None:  # noqa: B027
         """Called when the next rewards may be in other units than the earlier ones."""
 
     def multiply_reward_unit(self, factor: float) -> None:  # noqa: B027
@@ -72,7 +72,7 @@ class Learner(ABC):
         rewards = self.buffer.read("rewards", rows)
         return lagrangian_rewards(self.policy, rewards, self.buffer.read("costs", rows), schedule)
 
-    def estimate(self, runs: Runs, schedule: Schedule, trace_cuts: Any = 1.0) -> Estimate:
+    def estimate(self, runs: RowSequences, schedule: Schedule, trace_cuts: Any = 1.0) -> Estimate:
         """Generalised advantage estimation, whose trace is multiplied by `trace_cuts` as it passes each step."""
         continues = runs.goes_on
         rows = np.concatenate([runs.rows.ravel(), runs.after[~continues]])
@@ -84,9 +84,9 @@ class Learner(ABC):
         rewards = self.rewards(runs.rows, schedule)
         next_cuts = np.roll(np.broadcast_to(trace_cuts, continues.shape), -1, 0)
         traces = np.float32(schedule.gamma * schedule.gae_lambda) * continues * next_cuts
-        return Estimate(rewards, values, future, traced(rewards + future - values, traces))
+        return Estimate(rewards, values, future, discounted_backward_sum(rewards + future - values, traces))
 
     def has_settled(self, schedule: Schedule) -> bool:
         """Whether the critic's values are near the returns that they imply for the newest rollout."""
-        estimate = self.estimate(Runs.of(self.buffer, self.buffer.recent[-1]), schedule)
+        estimate = self.estimate(RowSequences.of(self.buffer, self.buffer.recent[-1]), schedule)
         return bool(np.square(estimate.advantages).mean() < _SETTLED_ERROR * estimate.values.var())

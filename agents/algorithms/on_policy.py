@@ -15,7 +15,7 @@ from curvrl.agents.algorithms.base import Learner
 from curvrl.agents.algorithms.losses import value_loss
 from curvrl.agents.algorithms.return_scale import ReturnScale
 from curvrl.agents.buffers.replay import ReplayBuffer
-from curvrl.agents.buffers.samplers import Runs, actor_batch
+from curvrl.agents.buffers.samplers import RowSequences, actor_batch
 from curvrl.agents.models.optimizers import minimize
 from curvrl.agents.natural_step.fisher import linearise, parameters_behind
 from curvrl.agents.natural_step.objective import Objective, smaller_fisher
@@ -25,7 +25,7 @@ from curvrl.agents.policy.policy import Inputs, Policy
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.curvature.base import Tensors
 from curvrl.curvature.layout import Layout
-from curvrl.envs.worlds.batches import each
+from curvrl.envs.worlds.batches import map_arrays
 
 _MAX_WEIGHT = 2.0  # clipping the importance weights bounds the variance that a few unlikely actions can add
 _FITS_WHILE_WAITING = 8  # each fit of the critic propagates values back only as far as the GAE trace reaches
@@ -64,10 +64,10 @@ class OnPolicyLearner(Learner):
         buffer = self.buffer
         # If the user has set the newest rollout's advantages, earlier rollouts would lack that edit.
         used_rows = buffer.recent[-1:] if self.given else buffer.recent
-        rollouts = [Runs.of(buffer, rows) for rows in reversed(used_rows)]
+        rollouts = [RowSequences.of(buffer, rows) for rows in reversed(used_rows)]
         batches = [actor_batch(policy, buffer, runs, schedule.recipe.sub_sampling_factor) for runs in rollouts]
         inputs = Inputs._make(
-            None if column[0] is None else each(lambda *parts: torch.cat(parts), *column)
+            None if column[0] is None else map_arrays(lambda *parts: torch.cat(parts), *column)
             for column in zip(*(batch for batch, _ in batches), strict=True)
         )
         actor = linearise(policy, inputs)
@@ -118,7 +118,7 @@ class OnPolicyLearner(Learner):
         """Update the return scale, and rescale the value network if the reward's unit is new or has changed."""
         self.given = None
         size_before = self.scale.size
-        was_doubted = self.scale.sums.is_on_trial
+        was_doubted = self.scale.sums.is_checking_units
         if schedule.recipe.normalize:
             self.scale.add(super().rewards(self.buffer.recent[-1], schedule), continues, schedule.gamma)
         size = self.scale.size if schedule.recipe.normalize else 1.0
@@ -137,7 +137,7 @@ class OnPolicyLearner(Learner):
         if output_layer and any(weight is output_layer.weight for weight in changed):
             self.unit = self.unit or 1.0
 
-    def doubt_units(self, is_in_doubt: bool) -> None:
+    def recheck_scales(self, is_in_doubt: bool) -> None:
         self.scale.rewards.doubt(is_in_doubt)
         self.scale.sums.doubt(is_in_doubt)
 
@@ -154,7 +154,11 @@ class OnPolicyLearner(Learner):
         self.scale.sums.load_state_dict(state["sums"])
 
     def _advantages(
-        self, rollouts: list[Runs], samples: list[tuple[np.ndarray, ...]], ratios: np.ndarray, schedule: Schedule
+        self,
+        rollouts: list[RowSequences],
+        samples: list[tuple[np.ndarray, ...]],
+        ratios: np.ndarray,
+        schedule: Schedule,
     ) -> np.ndarray:
         """The advantages of each rollout's `samples`, newest first. Also sets the critic's targets from the newest."""
         parts = []
@@ -175,11 +179,11 @@ class OnPolicyLearner(Learner):
             start += len(parts[-1])
         return np.concatenate(parts)
 
-    def _set_targets(self, runs: Runs, values: np.ndarray, returns: np.ndarray) -> None:
+    def _set_targets(self, runs: RowSequences, values: np.ndarray, returns: np.ndarray) -> None:
         """Keep `returns` as the critic's targets, and log how well `values` predict them."""
-        returns = returns[runs.is_step]
-        self._targets = runs.rows[runs.is_step], returns
-        errors = (returns - values[runs.is_step]).astype(float)
+        returns = returns[runs.is_transition]
+        self._targets = runs.rows[runs.is_transition], returns
+        errors = (returns - values[runs.is_transition]).astype(float)
         variance = float(returns.var(dtype=float))
         self.stats = {"train/value_loss": float(np.square(errors).mean())}
         self.stats["train/explained_variance"] = 1 - float(errors.var()) / variance if variance else math.nan
@@ -208,7 +212,7 @@ class OnPolicyLearner(Learner):
                 if isinstance(shared_features, Tensor):
                     values = network.value_net(network.mlp_extractor.forward_critic(shared_features[indices]))
                 else:
-                    values = network.predict_values(each(lambda part: part[indices], obs))
+                    values = network.predict_values(map_arrays(lambda part: part[indices], obs))
             return values.flatten() / divisor
 
         return predict, parameters_behind([predict(slice(2))], network)

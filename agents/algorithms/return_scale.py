@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from curvrl.agents.buffers.samplers import traced
+from curvrl.agents.buffers.samplers import discounted_backward_sum
 from curvrl.agents.policy.moments import Moments
 
 _CLIP = 10.0
@@ -34,6 +34,6 @@ class ReturnScale:
         self.rewards.add(rewards.reshape(-1, 1))
         sums = self.clipped(rewards).astype(float)
         sums[0] += self._running_sums if self._running_sums.shape == sums[0].shape else 0
-        traced(sums[::-1], gamma * continues[-2::-1])
+        discounted_backward_sum(sums[::-1], gamma * continues[-2::-1])
         self._running_sums = gamma * continues[-1] * sums[-1]
         self.sums.add(sums.reshape(-1, 1))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from curvrl.agents.algorithms.base import Learner
-from curvrl.agents.buffers.samplers import Runs
+from curvrl.agents.buffers.samplers import RowSequences
 from curvrl.agents.recipe.constants import OffPolicyConstants
 from curvrl.agents.recipe.schedule import Schedule
 
@@ -17,8 +17,8 @@ def q_beside_returns(learner: Learner, schedule: Schedule, constants: OffPolicyC
     chain = [np.arange(start, buffer.total)[: constants.reviewed_transitions]]
     for _ in range(length):
         chain.append(buffer.after(chain[-1]))
-    runs = Runs(np.array(chain[:-1]), np.array(chain[1:]))
-    is_transition = runs.is_step[0]
+    runs = RowSequences(np.array(chain[:-1]), np.array(chain[1:]))
+    is_transition = runs.is_transition[0]
     if not is_transition.any():
         return {}
 
@@ -26,9 +26,9 @@ def q_beside_returns(learner: Learner, schedule: Schedule, constants: OffPolicyC
         return learner.policy.values(buffer.read("observations", rows), buffer.read("states", rows))
 
     # Truncated episodes are bootstrapped from Q. Leaving them out would keep mostly the ones that terminate.
-    has_terminated = (buffer.read("terminated", runs.rows) & runs.is_step).any(0)
-    bootstrap = values(chain[-1]) * gamma ** runs.is_step.sum(0) * ~has_terminated
-    returns = gamma ** np.arange(length) @ (learner.rewards(runs.rows, schedule) * runs.is_step) + bootstrap
+    has_terminated = (buffer.read("terminated", runs.rows) & runs.is_transition).any(0)
+    bootstrap = values(chain[-1]) * gamma ** runs.is_transition.sum(0) * ~has_terminated
+    returns = gamma ** np.arange(length) @ (learner.rewards(runs.rows, schedule) * runs.is_transition) + bootstrap
     return {
         "train/q": float(values(chain[0])[is_transition].mean()),
         "train/q_real": float(returns[is_transition].mean()),

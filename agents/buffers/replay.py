@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from curvrl.envs.pool.rollout import Rollout, is_cut
+from curvrl.envs.pool.rollout import Rollout, is_truncated
 from curvrl.envs.worlds.action_repeat import TERMINAL_MASK
-from curvrl.envs.worlds.batches import each, row
+from curvrl.envs.worlds.batches import map_arrays, row
 
 MOST_BYTES = 2_000_000_000
 _SEARCH_CHUNK_ROWS = 4096
@@ -48,17 +48,17 @@ class ReplayBuffer:
         if name not in self.columns:
             return None
         slots = rows % self.capacity
-        return each(lambda column: column.take(slots, 0), self.columns[name])
+        return map_arrays(lambda column: column.take(slots, 0), self.columns[name])
 
     def write(self, rows: np.ndarray, **values: Any) -> None:
         """Set the named columns at these row numbers, and create any column that is new."""
         slots = rows % self.capacity
         for name, value in values.items():
             if name not in self.columns:
-                self.columns[name] = each(lambda part: _empty_column(self.capacity, part, rows.ndim), value)
+                self.columns[name] = map_arrays(lambda part: _empty_column(self.capacity, part, rows.ndim), value)
                 if name == "masks":  # rows that came without any, such as demonstrations, allow all actions
                     self.columns[name].fill(True)
-            each(lambda column, part: column.__setitem__(slots, part), self.columns[name], value)
+            map_arrays(lambda column, part: column.__setitem__(slots, part), self.columns[name], value)
 
     def after(self, rows: np.ndarray) -> np.ndarray:
         """The rows of the next observations. A row that is no transition maps to itself."""
@@ -112,7 +112,7 @@ class ReplayBuffer:
         next_rows = rows[1:].copy()
         terminated = rollout.dones.copy()
         next_rows[ends] = terminal_rows
-        terminated[ends] = [not is_cut(info) for _, _, info in rollout.endings]
+        terminated[ends] = [not is_truncated(info) for _, _, info in rollout.endings]
         self.write(rows, observations=observations, states=states)
         gaps = np.int32((next_rows - rows[:-1]) * ~rollout.idle)
         self.write(rows[:-1], gaps=gaps, terminated=terminated, **fields)
@@ -121,9 +121,11 @@ class ReplayBuffer:
             for step, env, info in rollout.endings:
                 obs = info.get("terminal_observation")
                 if obs is None:  # the observation before the last step stands in
-                    obs = row(each(itemgetter(step), observations), env)
+                    obs = row(map_arrays(itemgetter(step), observations), env)
                 terminal_obs.append(obs)
-            stacked = each(lambda like, *parts: np.reshape(parts, (-1, *like.shape[2:])), observations, *terminal_obs)
+            stacked = map_arrays(
+                lambda like, *parts: np.reshape(parts, (-1, *like.shape[2:])), observations, *terminal_obs
+            )
             self.write(terminal_rows, observations=stacked, states=rollout.states[1:][ends])
         if rollout.masks is not None:  # an all-False mask marks an unknown one
             self.write(np.concatenate([terminal_rows, rows[-1]]), masks=False)
@@ -155,14 +157,16 @@ class ReplayBuffer:
             return False
         equal: list[bool] = []
         latest = self.read("observations", self.latest)
-        each(lambda old, new: equal.append(np.array_equal(old, new[0].astype(old.dtype))), latest, rollout.observations)
+        map_arrays(
+            lambda old, new: equal.append(np.array_equal(old, new[0].astype(old.dtype))), latest, rollout.observations
+        )
         return all(equal)
 
 
 def row_bytes(*columns: Any, axes: int = 2) -> int:
     """The bytes that one row of these columns takes. Their first `axes` axes count the rows."""
     sizes = [8]
-    each(lambda part: sizes.append(_empty_column(1, part, axes).nbytes), columns)
+    map_arrays(lambda part: sizes.append(_empty_column(1, part, axes).nbytes), columns)
     return sum(sizes)
 
 

@@ -8,14 +8,14 @@ import torch
 
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.policy.policy import Inputs, Policy
-from curvrl.envs.worlds.batches import each
+from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import TrainingError
 
 _BPTT_STEPS = 64  # the most steps of backpropagation through time, for a recurrent policy
 _MAX_DRAWS = 200
 
 
-class Runs(NamedTuple):
+class RowSequences(NamedTuple):
     """Sequences of consecutive transitions, as `(time, batch)` arrays of the buffer's row numbers.
 
     Attributes:
@@ -26,11 +26,11 @@ class Runs(NamedTuple):
     after: np.ndarray
 
     @staticmethod
-    def of(buffer: ReplayBuffer, rows: np.ndarray) -> "Runs":
-        return Runs(rows, buffer.after(rows))
+    def of(buffer: ReplayBuffer, rows: np.ndarray) -> "RowSequences":
+        return RowSequences(rows, buffer.after(rows))
 
     @property
-    def is_step(self) -> np.ndarray:
+    def is_transition(self) -> np.ndarray:
         """Whether each entry is a transition."""
         return self.after > self.rows
 
@@ -38,7 +38,7 @@ class Runs(NamedTuple):
     def goes_on(self) -> np.ndarray:
         """Whether the run's next entry is this episode's next step."""
         linked = np.zeros(self.rows.shape, bool)
-        linked[:-1] = (self.after[:-1] == self.rows[1:]) & self.is_step[1:]
+        linked[:-1] = (self.after[:-1] == self.rows[1:]) & self.is_transition[1:]
         return linked
 
 
@@ -59,7 +59,7 @@ def steps(buffer: ReplayBuffer, count: int, recency: float, rng: np.random.Gener
     )
 
 
-def windows(buffer: ReplayBuffer, count: int, length: int, recency: float, rng: np.random.Generator) -> Runs:
+def windows(buffer: ReplayBuffer, count: int, length: int, recency: float, rng: np.random.Generator) -> RowSequences:
     """Sample runs of up to `length` steps within an episode, with `count` transitions or a few more in all."""
     chains: list[np.ndarray] = []
     transitions = 0
@@ -75,18 +75,18 @@ def windows(buffer: ReplayBuffer, count: int, length: int, recency: float, rng: 
         chains.append(np.array(chain))
         transitions += int(np.count_nonzero(np.diff(chains[-1], axis=0)))
     rows = np.hstack(chains)
-    return Runs(rows[:-1], rows[1:])
+    return RowSequences(rows[:-1], rows[1:])
 
 
 def actor_batch(
-    policy: Policy, buffer: ReplayBuffer, runs: Runs, stride: int = 1
+    policy: Policy, buffer: ReplayBuffer, runs: RowSequences, stride: int = 1
 ) -> tuple[Inputs, tuple[np.ndarray, ...]]:
     """The actor's inputs for `runs`, and the time and environment indices of the samples that they give.
 
     A recurrent policy gets `(windows, time)` inputs, each window with the hidden state stored at its start.
     """
     if not policy.state_size:
-        indices = tuple(axis[::stride] for axis in runs.is_step.nonzero())
+        indices = tuple(axis[::stride] for axis in runs.is_transition.nonzero())
         rows = runs.rows[indices]
         return policy.inputs(buffer.read("observations", rows), buffer.read("masks", rows)), indices
     n_steps, n_envs = runs.rows.shape
@@ -96,17 +96,17 @@ def actor_batch(
     envs = np.broadcast_to(np.tile(np.arange(n_envs), windows_per_env)[:, None], times.shape)
     grid = np.minimum(times, n_steps - 1), envs  # the last window is padded with its last step
     rows = runs.rows[grid]
-    is_sample = runs.is_step[grid] & (times < n_steps)
+    is_sample = runs.is_transition[grid] & (times < n_steps)
     starts = ~np.roll(runs.goes_on, 1, 0)[grid]
     starts[:, 0] = False  # the stored hidden state is already zero at an episode's start
     flat_obs = policy.tensors(buffer.read("observations", rows.ravel()))
-    obs = each(lambda part: part.view(*rows.shape, *part.shape[1:]), flat_obs)
+    obs = map_arrays(lambda part: part.view(*rows.shape, *part.shape[1:]), flat_obs)
     arrays = buffer.read("masks", rows), buffer.read("states", rows[:, 0]), starts, is_sample
     tensors = (None if array is None else torch.as_tensor(array, device=policy.network.device) for array in arrays)
     return Inputs._make([obs, *tensors]), tuple(axis[is_sample] for axis in grid)
 
 
-def traced(errors: np.ndarray, traces: np.ndarray) -> np.ndarray:
+def discounted_backward_sum(errors: np.ndarray, traces: np.ndarray) -> np.ndarray:
     """Accumulate backward in time, in place: `errors[t] += traces[t] * errors[t + 1]`."""
     for step in reversed(range(len(errors) - 1)):
         errors[step] += traces[step] * errors[step + 1]

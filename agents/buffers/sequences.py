@@ -10,7 +10,7 @@ from torch import Tensor
 from curvrl.agents.buffers import samplers
 from curvrl.agents.buffers.hindsight import ACHIEVED, DESIRED, GoalRewardFunction, later_goals, unmet
 from curvrl.agents.buffers.replay import ReplayBuffer
-from curvrl.agents.buffers.samplers import Runs
+from curvrl.agents.buffers.samplers import RowSequences
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.schedule import Schedule
 
@@ -69,7 +69,7 @@ class ReplaySampler:
             mask=self._masks(rows),
             reward=reward,
             terminated=terminated,
-            is_valid=runs.is_step,
+            is_valid=runs.is_transition,
             continues=runs.goes_on & ~terminated,
         )
 
@@ -79,7 +79,7 @@ class ReplaySampler:
         rows = np.vstack([runs.rows, runs.after[-1:]])
         reward, terminated = self._outcomes(runs, self.goal_reward and self.buffer.read("observations", rows.ravel()))
         has_ended = np.cumsum(terminated, 0) > terminated  # a relabelled goal may be reached sooner
-        return reward, terminated, runs.is_step & ~has_ended
+        return reward, terminated, runs.is_transition & ~has_ended
 
     def states(self, count: int, extra_rows: np.ndarray) -> States:
         """`count` states, of which the last are those of `extra_rows` and keep their own goals."""
@@ -92,7 +92,7 @@ class ReplaySampler:
             raw_obs[DESIRED][:relabelled] = unmet(goals, raw_obs[DESIRED][:relabelled], raw_obs[ACHIEVED][:relabelled])
         return States(self.policy.as_tensor(self.policy.features(raw_obs)), self._masks(rows))
 
-    def _outcomes(self, runs: Runs, raw_obs: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _outcomes(self, runs: RowSequences, raw_obs: Any) -> tuple[np.ndarray, np.ndarray]:
         """The rewards and terminations, as `(time, batch)`. Relabels the first sequences' goals in `raw_obs`."""
         reward = self.buffer.read("rewards", runs.rows).astype(float).clip(*self.reward_bounds)
         terminated = self.buffer.read("terminated", runs.rows)
@@ -101,7 +101,7 @@ class ReplaySampler:
             achieved = raw_obs[ACHIEVED].reshape(time + 1, batch, *raw_obs[ACHIEVED].shape[1:])
             desired = raw_obs[DESIRED].reshape(time + 1, batch, *raw_obs[DESIRED].shape[1:])
             desired[:, :relabelled] = later_goals(self.buffer, runs.rows[0, :relabelled], self.rng)
-            is_relabelled = runs.is_step & (np.arange(batch) < relabelled)
+            is_relabelled = runs.is_transition & (np.arange(batch) < relabelled)
             infos = np.array([info or {} for info in self.buffer.read("infos", runs.rows[is_relabelled])])
             reward[is_relabelled], ends = self.goal_reward(
                 achieved[1:][is_relabelled], desired[1:][is_relabelled], infos

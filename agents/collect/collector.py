@@ -14,10 +14,10 @@ from curvrl.envs.pool.actor import Actor
 from curvrl.envs.pool.rollout import Plan, Recording, Rollout
 from curvrl.envs.pool.spaces import ActionParts
 from curvrl.envs.pool.vec_env import ShardedVecEnv
-from curvrl.envs.worlds.batches import each, require_finite
+from curvrl.envs.worlds.batches import map_arrays, require_finite
 
 
-class Moment(NamedTuple):
+class StepRecord(NamedTuple):
     """One raw step of all environments. A watcher may edit its rewards and infos.
 
     Attributes:
@@ -39,7 +39,7 @@ class Moment(NamedTuple):
 
 
 #: Called after each step. Returns False to stop the rollout.
-Watcher = Callable[[Moment], bool]
+Watcher = Callable[[StepRecord], bool]
 
 
 def has_masks(env: VecEnv, parts: ActionParts) -> bool:
@@ -55,7 +55,7 @@ class Collector:
     def __init__(self, env: VecEnv, observations: Any, policy: Policy) -> None:
         require_finite("observation", observations)
         self.env = env
-        self.observations = each(np.array, observations)
+        self.observations = map_arrays(np.array, observations)
         self._noise = Noise()
         self._state = np.zeros((env.num_envs, policy.state_size), np.float32)
         self._is_masked = has_masks(env, policy.parts)
@@ -125,9 +125,9 @@ class Collector:
             if self._is_masked:
                 masks = inner.action_masks() if isinstance(inner, ShardedVecEnv) else env.env_method("action_masks")
             actions = plan.actor.parts.listed(recording.act(masks))
-            next_obs, rewards, dones, infos = env.play_step(actions) if is_sharded else env.step(actions)  # type: ignore[attr-defined]
+            next_obs, rewards, dones, infos = env.collect_step(actions) if is_sharded else env.step(actions)  # type: ignore[attr-defined]
             # An environment may reuse its arrays, and some give no infos until an episode ends.
-            next_obs = each(np.array, next_obs)
+            next_obs = map_arrays(np.array, next_obs)
             rewards = np.array(rewards, np.float32)
             dones = np.array(dones, bool)
             infos = [dict(info) for info in infos] if len(infos) == len(dones) else [{} for _ in dones]
@@ -137,7 +137,7 @@ class Collector:
             obs = recording.observations[-1]
             sampled = recording.sampled[-1]
             if watcher and not watcher(
-                Moment(obs, state, sampled, recording.last_log_probs(), actions, next_obs, rewards, dones, infos)
+                StepRecord(obs, state, sampled, recording.last_log_probs(), actions, next_obs, rewards, dones, infos)
             ):
                 return None
             idle = [info.get("idle") is True for info in infos] if getattr(inner, "can_idle", False) else None
@@ -149,12 +149,12 @@ class Collector:
         endings = {ending[:2]: ending[2] for ending in rollout.endings}
         parts = ActionParts(self.env.action_space)
         for step, dones in enumerate(rollout.dones if watcher else ()):
-            obs, next_obs = (each(lambda part, at=at: part[at], rollout.observations) for at in (step, step + 1))
+            obs, next_obs = (map_arrays(lambda part, at=at: part[at], rollout.observations) for at in (step, step + 1))
             actor_data = rollout.states[step], rollout.actions[step], rollout.log_probs[step]
             infos = [endings.get((step, env), {}) for env in range(len(dones))]
             actions = parts.listed(parts.actions(rollout.actions[step]))
             if watcher and not watcher(
-                Moment(obs, *actor_data, actions, next_obs, rollout.rewards[step], dones, infos)
+                StepRecord(obs, *actor_data, actions, next_obs, rollout.rewards[step], dones, infos)
             ):
                 return None
         return self._advance_past(rollout)

@@ -73,7 +73,7 @@ def write_archive(file: IO[bytes], version: int, contents: Mapping[str, Any], ma
 
 
 @contextmanager
-def damage_named(name: object, kind: str = "a curvrl checkpoint") -> Iterator[None]:
+def report_as_damaged(name: object, kind: str = "a curvrl checkpoint") -> Iterator[None]:
     """Turn an error raised in this context into a UserError that says that the file `name` is damaged."""
     try:
         yield

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from gymnasium import spaces
 
-from curvrl.agents.files.archive import Pickled, checked_zip, damage_named, read_archive, write_archive
+from curvrl.agents.files.archive import Pickled, checked_zip, read_archive, report_as_damaged, write_archive
 from curvrl.agents.files.migrate import FORMAT, migrate
 from curvrl.agents.files.sb3_zip import read_sb3_zip
 from curvrl.agents.policy.spaces import channels_first, decode_space, encode_space, fits_cnn
@@ -68,7 +68,7 @@ def read_document(path: Any, env: Any = None) -> dict[str, Any]:
             ]
 
     path = locate(path)
-    with path.open("rb") if isinstance(path, Path) else nullcontext(path) as file, damage_named(path):
+    with path.open("rb") if isinstance(path, Path) else nullcontext(path) as file, report_as_damaged(path):
         archive = checked_zip(file)
         if "tree.npy" in archive.namelist():
             version, document = read_archive(archive)
@@ -126,7 +126,7 @@ def restore(agent_class: type[A], document: dict[str, Any], path: Any, device: A
     config = document["config"]
     state = document["agent"]
     model = document.get("model") or {}
-    with damage_named(path):
+    with report_as_damaged(path):
         raw_space, action_space = map(decode_space, state["spaces"])
         name = model.get("policy_class") or ("CnnPolicy" if fits_cnn(raw_space) else "MlpPolicy")
         agent = agent_class(policy=name, env=None, device=device, _init_setup_model=False)  # type: ignore[call-arg]
@@ -172,7 +172,7 @@ def restore(agent_class: type[A], document: dict[str, Any], path: Any, device: A
     return agent
 
 
-def for_acting(agent_class: type[A], path: Any, may_stack: bool = False) -> A:
+def load_for_inference(agent_class: type[A], path: Any, may_stack: bool = False) -> A:
     """Load an agent that acts on raw observations, without importing or running anything that the file names.
 
     With `may_stack`, the statistics of a VecNormalize beneath other wrappers stay outside the policy, for the export.

@@ -22,7 +22,7 @@ from curvrl.agents.policy.spaces import encode_space, name_of
 from curvrl.agents.sb3.algorithm import Surroundings
 from curvrl.agents.sb3.vec_normalize import as_normaliser
 from curvrl.common.files import atomic_write
-from curvrl.envs.pool.spaces import CHOICES, leaf, leaves, nested
+from curvrl.envs.pool.spaces import DISCRETE_SPACES, leaf, leaves, nested
 from curvrl.errors import TrainingError, import_extra, require
 
 _N_CHECK_OBSERVATIONS = 64  # observations on which the graph is compared with the policy
@@ -109,10 +109,10 @@ class _Graph(nn.Module):
                 part = inputs[0].new_zeros(batch_size, *raw.shape) + int(np.max(getattr(raw, "start", 0)))
             else:
                 part = next(remaining_inputs)
-            is_transposed = len(raw.shape) == 3 and raw.shape != wanted.shape and not isinstance(raw, CHOICES)
+            is_transposed = len(raw.shape) == 3 and raw.shape != wanted.shape and not isinstance(raw, DISCRETE_SPACES)
             if is_transposed or (key is not None and raw.shape != policy.encoder.leaves[len(obs)][1].shape):
                 part = part.permute(0, 3, 1, 2)  # an image with its channels last
-            if isinstance(raw, CHOICES):
+            if isinstance(raw, DISCRETE_SPACES):
                 part = (part.long() - torch.as_tensor(raw.start).long()).clamp_min(0)
             else:
                 part = part.float()

@@ -19,7 +19,7 @@ from curvrl.agents.files.documents import (
     without_training_code,
 )
 from curvrl.agents.files.replay import load_replay
-from curvrl.agents.files.transfer import shape_of, transfer_weights
+from curvrl.agents.files.transfer import architecture_of, transfer_weights
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.agents.sb3 import vec_normalize
 from curvrl.agents.sb3.algorithm import Algorithm
@@ -109,7 +109,7 @@ def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
             donor.take_statistics(donor.surroundings.outer)
         architecture = {
             name: value
-            for name, value in shape_of(donor).items()
+            for name, value in architecture_of(donor).items()
             if value is not None and name != "normalize_observations"
         }
         _adopt_architecture(agent, architecture)
@@ -136,7 +136,7 @@ def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
         BaseAlgorithm.set_parameters(agent, parameters, exact_match)
     finally:
         agent._shown_policy = shown_policy
-    agent.trainer.take_over()
+    agent.trainer.adopt_weights()
 
 
 def export(agent: Algorithm, path: Path) -> None:

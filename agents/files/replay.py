@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from curvrl.agents.buffers.replay import ReplayBuffer, row_bytes
-from curvrl.agents.files.archive import checked_zip, damage_named, read_archive, write_archive
+from curvrl.agents.files.archive import checked_zip, read_archive, report_as_damaged, write_archive
 from curvrl.agents.files.migrate import FORMAT, migrate_replay
 from curvrl.agents.trainer import Trainer
 from curvrl.common.files import atomic_write
 from curvrl.envs.pool.spaces import leaf, leaves
-from curvrl.envs.worlds.batches import each
+from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import UserError, require
 
 _FILE = re.compile(r"replay-(\d{1,15})-(\d{1,15})\.np[yz]")
@@ -42,7 +42,7 @@ def load_buffer(trainer: Trainer, path: str | Path | io.BufferedIOBase) -> None:
         path = next((candidate for candidate in candidates if candidate.is_file()), candidates[0])
     with (
         path.open("rb") if isinstance(path, Path) else nullcontext(path) as file,
-        damage_named(path, "a replay buffer that curvrl saved for these spaces"),
+        report_as_damaged(path, "a replay buffer that curvrl saved for these spaces"),
     ):
         version, contents = read_archive(checked_zip(file))  # type: ignore[arg-type]
         require(version <= FORMAT, f"{path} is in format {version}, from a newer curvrl. Upgrade curvrl to read it.")
@@ -80,7 +80,7 @@ def load_replay(trainer: Trainer, folder: Path, total: int) -> None:
     buffer.first = buffer.total = files[0][0] if files else total
     for first, end, path in files:
         try:
-            with damage_named(path, "a replay of this run"):
+            with report_as_damaged(path, "a replay of this run"):
                 columns = _read_columns(path, end - first, trainer)
                 n_loaded += _append_rows(buffer, first, min(end, total), columns)
         except UserError as error:
@@ -113,7 +113,7 @@ def _append_rows(buffer: ReplayBuffer, first: int, end: int, columns: dict[str, 
     rows = np.arange(first, end)
     buffer.extend(max(end, buffer.total), buffer.total + len(rows), row_bytes(*columns.values(), axes=1))
     fitting = slice(max(buffer.first - first, 0), len(rows))
-    buffer.write(rows[fitting], **each(lambda column: column[fitting], columns))
+    buffer.write(rows[fitting], **map_arrays(lambda column: column[fitting], columns))
     return len(rows[fitting])
 
 
@@ -139,7 +139,7 @@ def _checked_columns(columns: dict[str, Any], count: int, trainer: Trainer) -> d
     policy = trainer.policy
     infos = columns.pop("infos", None)
     arrays: list[np.ndarray] = []
-    each(arrays.append, columns)
+    map_arrays(arrays.append, columns)
     shapes = [
         (leaf(columns["observations"], path).shape[1:], space.shape) for path, space in leaves(policy.observation_space)
     ]

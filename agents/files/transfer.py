@@ -12,7 +12,7 @@ from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.errors import require
 
 #: The settings that must stay the same for an actor's weights to be usable.
-OF_THE_ACTOR = ("gradient", "actor_layers", "actor_activation", "use_sde", "normalize_observations", "memory")
+ACTOR_SETTINGS = ("gradient", "actor_layers", "actor_activation", "use_sde", "normalize_observations", "memory")
 #: A weight belongs to the critic if its name contains one of these.
 _CRITIC_NAME_PARTS = (
     "value_net",
@@ -25,7 +25,7 @@ _CRITIC_NAME_PARTS = (
 )
 
 
-def shape_of(earlier: Algorithm) -> dict[str, Any]:
+def architecture_of(earlier: Algorithm) -> dict[str, Any]:
     """Return the settings that give a new agent the networks of `earlier`. An activation without a name is None."""
     network = earlier.trainer.policy.network
     critic: Any = (
@@ -99,7 +99,7 @@ def transfer_weights(earlier: Algorithm, agent: Algorithm, needs_all: bool, keep
         if needs_all and (both_have_adam or same_provider):
             new_state["critic_optimizer"] = old_state["critic_optimizer"]
         if new.recipe.gradient == "score":
-            set_critic_activation(new.policy.network, name := shape_of(earlier)["critic_activation"])
+            set_critic_activation(new.policy.network, name := architecture_of(earlier)["critic_activation"])
             new.recipe = new.recipe.model_copy(update={"critic_activation": name})
     if not (old.updates or old.is_waiting):  # untrained weights must not count as inherited
         new_state["first_sizes"] = {name: size for name, size in old_state["first_sizes"].items() if name in names}
@@ -121,5 +121,5 @@ def transfer_weights(earlier: Algorithm, agent: Algorithm, needs_all: bool, keep
         output_layer.bias[: len(ratio)] = new_low + ratio * (output_layer.bias[: len(ratio)] - low)
         if keeps_noise and network.log_std.shape[-1] == len(ratio):
             network.log_std += ratio.log()
-    new.take_over()
+    new.adopt_weights()
     agent._last_obs = None

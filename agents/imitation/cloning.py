@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from curvrl.agents.buffers.replay import ReplayBuffer
-from curvrl.agents.buffers.samplers import Runs, actor_batch
+from curvrl.agents.buffers.samplers import RowSequences, actor_batch
 from curvrl.agents.natural_step.fisher import linearise
 from curvrl.agents.natural_step.objective import Measure, Objective
 from curvrl.agents.natural_step.steps import LineSearch
@@ -41,7 +41,7 @@ def clone(trainer: Trainer, demonstrations: ReplayBuffer, rng: np.random.Generat
     rows = np.minimum(np.arange(math.ceil(demonstrations.total / length) * length), demonstrations.total - 1).reshape(
         -1, length
     )
-    rows = rng.permutation(rows[Runs.of(demonstrations, rows).is_step.any(1)]).T
+    rows = rng.permutation(rows[RowSequences.of(demonstrations, rows).is_transition.any(1)]).T
     held_out_rows, train_rows = np.split(rows, [max(round(_HELD_OUT_SHARE * rows.shape[1]), 1)], 1)
     _set_noise(policy, _FIT_STD)
     natural_step = copy.deepcopy(trainer.natural_step)
@@ -75,7 +75,7 @@ def clone(trainer: Trainer, demonstrations: ReplayBuffer, rng: np.random.Generat
 
 def _batch(policy: Policy, demonstrations: ReplayBuffer, rows: np.ndarray) -> tuple:
     """Return the actor's inputs and the demonstrated actions for `rows`, of shape (time, sequences)."""
-    inputs, places = actor_batch(policy, demonstrations, Runs.of(demonstrations, rows))
+    inputs, places = actor_batch(policy, demonstrations, RowSequences.of(demonstrations, rows))
     return inputs, torch.as_tensor(demonstrations.read("actions", rows[places]), device=policy.network.device)
 
 

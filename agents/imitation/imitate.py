@@ -15,7 +15,7 @@ from curvrl.agents.sb3.session import Session
 from curvrl.agents.sb3.vec_normalize import OuterWrappers
 from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.pool.spaces import leaf, leaves, nested
-from curvrl.envs.worlds.batches import each, row
+from curvrl.envs.worlds.batches import map_arrays, row
 from curvrl.errors import require
 
 _DEFAULT_TEACHER_STEPS = 16_000  # labelled by a teacher, over all rounds of DAgger
@@ -28,12 +28,12 @@ def imitate(agent: Algorithm, source: Any, steps: int | None) -> None:
     trainer = agent.trainer
     rng = np.random.default_rng([trainer.entropy, trainer.updates])
     if isinstance(source, sources.Demonstrations):
-        first_steps = (None if column is None else each(lambda part: part[:steps], column) for column in source)
+        first_steps = (None if column is None else map_arrays(lambda part: part[:steps], column) for column in source)
         _clone_data(agent, sources.Demonstrations._make(first_steps), rng)
     else:
         _clone_teacher(agent, source, steps or _DEFAULT_TEACHER_STEPS, rng)
-    trainer.take_over()
-    trainer.doubt_units(False)
+    trainer.adopt_weights()
+    trainer.recheck_scales(False)
     agent._last_obs = None
 
 
@@ -43,7 +43,7 @@ def _clone_data(agent: Algorithm, data: sources.Demonstrations, rng: np.random.G
     policy = agent.trainer.policy
     count = len(data.terminations)
     dones = data.terminations | data.truncations
-    observations = each(lambda part: np.concatenate([part, part[-1:]])[:, None], data.observations)
+    observations = map_arrays(lambda part: np.concatenate([part, part[-1:]])[:, None], data.observations)
     zeros = np.zeros((count, 1), np.float32)
     states = np.zeros((count + 1, 1, policy.state_size), np.float32)
     endings: list[Any] = [(step, 0, {}) for step in dones.nonzero()[0].tolist()]
@@ -89,14 +89,14 @@ def _clone_teacher(agent: Algorithm, source: Any, steps: int, rng: np.random.Gen
         rollout = trainer.collect(math.ceil(steps / (_ROUNDS * n_envs)), None)
         assert rollout is not None
         OuterWrappers(session.worlds).update_statistics(
-            each(lambda part: part[1:], rollout.observations), rollout.rewards, rollout.dones
+            map_arrays(lambda part: part[1:], rollout.observations), rollout.rewards, rollout.dones
         )
         trainer.remember(rollout)
         labels = []
         for step, dones in enumerate(rollout.dones):
             for env_index in range(n_envs):
                 action, states[env_index] = query_teacher(
-                    row(each(lambda part, at=step: part[at], rollout.observations), env_index),
+                    row(map_arrays(lambda part, at=step: part[at], rollout.observations), env_index),
                     states[env_index],
                     bool(starts[env_index]),
                 )

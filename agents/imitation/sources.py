@@ -11,13 +11,13 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
 from curvrl.agents.files import documents
-from curvrl.agents.files.archive import Pickled, checked_zip, damage_named
+from curvrl.agents.files.archive import Pickled, checked_zip, report_as_damaged
 from curvrl.agents.files.sb3_zip import read_sb3_zip
 from curvrl.agents.policy.spaces import channels_first, name_of, require_same_spaces
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.envs.making.names import find_callable, load_module
-from curvrl.envs.pool.spaces import CHOICES, leaf, leaves, nested, option_counts
-from curvrl.envs.worlds.batches import each
+from curvrl.envs.pool.spaces import DISCRETE_SPACES, discrete_sizes, leaf, leaves, nested
+from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import UserError, import_extra, require
 
 # How far an action may lie outside its Box, as a share of the range. A controller's unclipped output lies a little
@@ -59,7 +59,7 @@ def teacher(source: Any) -> Callable[[Any, Any, bool], tuple[Any, Any]]:
         try:
             answer = source.predict(observation, **options)
         except IndexError:  # it was written for batches
-            answer = source.predict(each(lambda part: np.asarray(part)[None], observation), **options)
+            answer = source.predict(map_arrays(lambda part: np.asarray(part)[None], observation), **options)
         require(isinstance(answer, tuple) and len(answer) == 2, "predict must give (action, state), as SB3's does.")
         return answer
 
@@ -77,7 +77,7 @@ def checked_batch(name: str, values: Any, space: spaces.Space, count: int) -> An
                 slack = np.inf if name == "observations" else _ACTION_TOLERANCE * (part.high.astype(float) - part.low)
                 is_wrong = (array < part.low - slack) | (array > part.high + slack)
             else:
-                sizes = option_counts(part).reshape(part.shape) if isinstance(part, CHOICES) else 2
+                sizes = discrete_sizes(part).reshape(part.shape) if isinstance(part, DISCRETE_SPACES) else 2
                 index = array - getattr(part, "start", 0)
                 is_wrong = (index < 0) | (index >= sizes) | (index % 1 != 0)
             _refuse(label, array, is_wrong, f"is far outside the space {part}")
@@ -143,7 +143,7 @@ def _open_by_name(text: str, agent: Algorithm) -> Any:
     path = Path(text)
     if path.suffix.lower() == ".npz":
         require(path.is_file(), f"There is no file {path}.")
-        with damage_named(path, "an .npz of numbers"), path.open("rb") as file:
+        with report_as_damaged(path, "an .npz of numbers"), path.open("rb") as file:
             checked_zip(file)
             with np.lib.npyio.NpzFile(file) as arrays:
                 return dict(arrays)
@@ -161,14 +161,14 @@ def _open_by_name(text: str, agent: Algorithm) -> Any:
         )
         return minari.load_dataset(text)
     path = documents.locate(path)
-    source = _load_off_policy(path) or documents.for_acting(type(agent), path)
+    source = _load_off_policy(path) or documents.load_for_inference(type(agent), path)
     require_same_spaces(source, agent)
     return source
 
 
 def _load_off_policy(path: Path) -> BasePolicy | None:
     """Rebuild the policy in a zip of SAC, TD3, DQN or the like, without pickle. Return None for any other model."""
-    with damage_named(path, "a saved model"), path.open("rb") as file:
+    with report_as_damaged(path, "a saved model"), path.open("rb") as file:
         archive = checked_zip(file)
         if "data" not in archive.namelist() or "gae_lambda" in (data := read_sb3_zip(archive)):
             return None
@@ -194,5 +194,7 @@ def _from_minari(dataset: Any) -> dict[str, Any]:
     require(episodes, "The Minari data set has no episodes.")
     columns = {name: [getattr(episode, name) for episode in episodes] for name in Demonstrations._fields}
     # Minari also stores each episode's last observation, which has no action.
-    columns["observations"] = [each(lambda part: part[:-1], observations) for observations in columns["observations"]]
-    return {name: each(lambda *parts: np.concatenate(parts), *column) for name, column in columns.items()}
+    columns["observations"] = [
+        map_arrays(lambda part: part[:-1], observations) for observations in columns["observations"]
+    ]
+    return {name: map_arrays(lambda *parts: np.concatenate(parts), *column) for name, column in columns.items()}

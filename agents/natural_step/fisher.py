@@ -123,7 +123,7 @@ class _DenseFisher(SplittableCurvature):
         return _DenseFisher(self._policy, self._layout, self._inputs, params.detach())
 
     def of(self, rows: Tensor | None) -> Curvature:
-        return self if rows is None else self._of_samples(rows)
+        return self if rows is None else self._subset(rows)
 
     def factors(self, samples: int, generator: torch.Generator) -> Factors:
         return GaussNewton(_batch(self._policy, self._layout, self._inputs), self.params).factors(samples, generator)
@@ -141,7 +141,7 @@ class _DenseFisher(SplittableCurvature):
         log_std = [params[: self._n_log_std]] if self._n_log_std else []
         return masked((torch.from_numpy(network_output), *log_std), self._inputs.masks)
 
-    def _of_samples(self, indices: Tensor) -> Curvature:
+    def _subset(self, indices: Tensor) -> Curvature:
         return _DenseFisher(self._policy, self._layout, self._inputs.rows(indices), self.params)
 
     @cached_property

@@ -20,7 +20,7 @@ from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.predicting import predict
 from curvrl.agents.policy.q_policy import CriticShape, QPolicy
 from curvrl.agents.policy.spaces import fits_cnn, has_images, name_of, network_actions, network_observations
-from curvrl.agents.policy.structured import Remembering, StructuredPolicy
+from curvrl.agents.policy.structured import RecurrentBody, StructuredPolicy
 from curvrl.agents.recipe.rules import Task
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs.pool.spaces import ActionParts, leaves
@@ -114,9 +114,15 @@ class Blueprint:
         free_logits = parts.n_logits - len(parts.counts) + parts.n_binary
         score_only = "rollout_buffer_class" if has_own_buffer else None
         n_inputs = sum(spaces.flatdim(part) for _, part in leaves(self.observations) if isinstance(part, spaces.Box))
-        why_no_q = next((name for name, applies in unsupported_by_q.items() if applies), None)
+        why_not_off_policy = next((name for name, applies in unsupported_by_q.items() if applies), None)
         return Task(
-            parts.n_continuous, free_logits, self.extractor is NatureCNN, has_goals, why_no_q, score_only, n_inputs
+            parts.n_continuous,
+            free_logits,
+            self.extractor is NatureCNN,
+            has_goals,
+            why_not_off_policy,
+            score_only,
+            n_inputs,
         )
 
     def overrides(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -255,7 +261,7 @@ def _finish(policy: Policy, recipe: Recipe) -> None:
 
 def set_critic_activation(network: Any, name: str | None) -> None:
     """Set the critic's activation, or with None use the actor's. SB3 has one argument for both networks."""
-    if type(networks := network.mlp_extractor) not in (MlpExtractor, Remembering):
+    if type(networks := network.mlp_extractor) not in (MlpExtractor, RecurrentBody):
         return
     actor_activation = getattr(network.activation_fn, "of_actor", network.activation_fn)
     critic_activation = ACTIVATIONS[name] if name else actor_activation

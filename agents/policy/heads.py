@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from curvrl.curvature.base import OutputHessian, Tensors
-from curvrl.envs.pool.actor import LOG_STD_MIDDLE, LOG_STD_REACH
+from curvrl.envs.pool.actor import LOG_STD_HALF_RANGE, LOG_STD_MIDDLE
 from curvrl.errors import UserError
 
 _MASKED_LOGIT = -1e8  # a masked logit, whose probability is 0. With -inf, 0 times its log would be NaN.
@@ -103,7 +103,7 @@ class SquashedGaussian(Head):
     def parts(outputs: Tensors) -> Tensors:
         """The mean, and the log std after its soft bound."""
         mean, unbounded = outputs[0].chunk(2, -1)
-        return mean, LOG_STD_MIDDLE + LOG_STD_REACH * (unbounded / LOG_STD_REACH).tanh()
+        return mean, LOG_STD_MIDDLE + LOG_STD_HALF_RANGE * (unbounded / LOG_STD_HALF_RANGE).tanh()
 
     def outputs(self, distribution: sb3.Distribution) -> Tensors:
         assert isinstance(distribution, StateNoise)
@@ -120,7 +120,7 @@ class SquashedGaussian(Head):
 
     def fisher(self, outputs: Tensors) -> OutputHessian:
         log_std = self.parts(outputs)[1].detach()
-        bound_derivative = 1 - ((log_std - LOG_STD_MIDDLE) / LOG_STD_REACH).square()
+        bound_derivative = 1 - ((log_std - LOG_STD_MIDDLE) / LOG_STD_HALF_RANGE).square()
         diagonal = torch.cat([(-2 * log_std).exp(), 2 * bound_derivative.square()], -1) / len(log_std)
         return lambda changes: (changes[0] * diagonal,)
 

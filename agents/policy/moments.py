@@ -28,7 +28,7 @@ class Moments:
     Attributes:
         periods: `(periods, 4, columns)`: the count, the mean, the variance and the largest magnitude.
         peak: the largest magnitude that more than two periods have reached.
-        is_on_trial: whether new rows are being checked for a change of unit.
+        is_checking_units: whether new rows are being checked for a change of unit.
         conversions: how often the past has been converted to a new unit since `doubt` was called.
     """
 
@@ -39,7 +39,7 @@ class Moments:
         self._n_rows = 0
         self.count, self.mean, self.var, self.peak = np.zeros((4, size))
         self._pending: list[np.ndarray] = []
-        self.is_on_trial = False
+        self.is_checking_units = False
         self._has_changed_unit = np.zeros(size, bool)
         self.conversions = 0
 
@@ -60,28 +60,30 @@ class Moments:
 
     def doubt(self, is_in_doubt: bool = True) -> None:
         """Check the next rows, which come from another environment, and convert the past where the unit differs."""
-        self.is_on_trial = is_in_doubt and bool(self._n_rows)
+        self.is_checking_units = is_in_doubt and bool(self._n_rows)
         self.conversions = 0
 
     def add(self, values: np.ndarray) -> bool:
         """Add `(rows, columns)` values, oldest first, and return whether the mean and variance were updated."""
         self._pending.append(values)
-        min_rows = _MIN_TRIAL_ROWS if self.is_on_trial else min(self._n_rows / _PENDING_DIVISOR, _MAX_PENDING_ROWS)
+        min_rows = (
+            _MIN_TRIAL_ROWS if self.is_checking_units else min(self._n_rows / _PENDING_DIVISOR, _MAX_PENDING_ROWS)
+        )
         if sum(map(len, self._pending)) < max(min_rows, 1):
             return False
         rows = np.concatenate(self._pending, dtype=float)
         self._pending = []
-        if self.is_on_trial and not self.has_new_unit:
+        if self.is_checking_units and not self.has_new_unit:
             changes, typical = self._magnitude_changes(rows)
             if len(rows) < _TRIAL_ROWS and typical < _OBVIOUS_UNIT_CHANGE:
                 self._pending = [rows]
                 return False
             self._has_changed_unit = np.abs(changes) > (0 if typical > _UNIT_CHANGE else _OBVIOUS_UNIT_CHANGE)
-            self.is_on_trial = bool(self._has_changed_unit.any())
-        if self.is_on_trial:
+            self.is_checking_units = bool(self._has_changed_unit.any())
+        if self.is_checking_units:
             self.periods[..., self._has_changed_unit] = self._in_unit_of(rows)[..., self._has_changed_unit]
             self.conversions += 1
-            self.is_on_trial = self.conversions < _MAX_CONVERSIONS
+            self.is_checking_units = self.conversions < _MAX_CONVERSIONS
             self._summarise()
             return True
         self._n_rows += len(rows)

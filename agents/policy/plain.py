@@ -13,7 +13,7 @@ from curvrl.agents.policy.heads import StateNoise
 from curvrl.agents.policy.normaliser import blank_input, normalise_input
 from curvrl.agents.policy.q_policy import QPolicy
 from curvrl.agents.policy.spaces import has_images
-from curvrl.agents.policy.structured import MixedDistribution, Remembering, StructuredPolicy
+from curvrl.agents.policy.structured import MixedDistribution, RecurrentBody, StructuredPolicy
 from curvrl.dense.mlp import MLP
 from curvrl.envs.pool.actor import ACTIVATIONS
 
@@ -49,7 +49,7 @@ def why_not_plain(network: Any) -> str | None:
             return f"the policy has its own {name}()"
     if type(network.action_dist) not in _DISTRIBUTIONS:
         return f"the policy's noise is a {type(network.action_dist).__name__}"
-    has_stock_body = type(network.mlp_extractor) in (MlpExtractor, Remembering)
+    has_stock_body = type(network.mlp_extractor) in (MlpExtractor, RecurrentBody)
     if type(network.pi_features_extractor) not in STOCK_EXTRACTORS or not has_stock_body:
         return "the policy has an extractor of its own"
     for layer in _actor_layers(network):

@@ -19,13 +19,13 @@ from curvrl.agents.policy.normaliser import Normaliser, keyed
 from curvrl.agents.policy.plain import Plain, copied, why_not_plain
 from curvrl.agents.policy.q_policy import QPolicy
 from curvrl.agents.policy.spaces import name_of
-from curvrl.agents.policy.structured import Remembering
+from curvrl.agents.policy.structured import RecurrentBody
 from curvrl.curvature.base import Tensors
 from curvrl.curvature.layout import Layout
 from curvrl.dense.mlp import eager
 from curvrl.envs.pool.actor import Actor
-from curvrl.envs.pool.spaces import CHOICES, ActionParts, Encoder, leaf, standardised
-from curvrl.envs.worlds.batches import each
+from curvrl.envs.pool.spaces import DISCRETE_SPACES, ActionParts, Encoder, leaf, standardised
+from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import require
 
 
@@ -49,7 +49,7 @@ class Inputs(NamedTuple):
         return row_count(self.observations)
 
     def rows(self, rows: Tensor | slice) -> "Inputs":
-        return Inputs._make(None if field is None else each(lambda part: part[rows], field) for field in self)
+        return Inputs._make(None if field is None else map_arrays(lambda part: part[rows], field) for field in self)
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Policy:
     @cached_property
     def state_size(self) -> int:
         """The size of the hidden state, or 0 if the policy is not recurrent."""
-        return body.size if isinstance(body := self.network.mlp_extractor, Remembering) else 0
+        return body.size if isinstance(body := self.network.mlp_extractor, RecurrentBody) else 0
 
     @cached_property
     def is_hidden(self) -> list[bool]:
@@ -153,7 +153,7 @@ class Policy:
             values = np.asarray(leaf(obs, path))
             if is_image_space(network_space):
                 values = maybe_transpose(values, network_space)
-            elif space.shape != network_space.shape or (isinstance(space, CHOICES) and np.any(space.start)):
+            elif space.shape != network_space.shape or (isinstance(space, DISCRETE_SPACES) and np.any(space.start)):
                 values = values - getattr(space, "start", 0)
                 values = values.reshape(values.shape[: values.ndim - len(space.shape)] + network_space.shape)
             parts[key] = values
@@ -161,7 +161,7 @@ class Policy:
 
     def tensors(self, raw: Any) -> Any:
         """Raw observations as the tensors that the network takes."""
-        return each(lambda part: torch.as_tensor(part, device=self.network.device), self.flat(self.seen(raw)))
+        return map_arrays(lambda part: torch.as_tensor(part, device=self.network.device), self.flat(self.seen(raw)))
 
     def features(self, raw: Any) -> np.ndarray:
         """The standardised `(batch, features)` that a plain policy's critic gets from its extractor."""
@@ -214,7 +214,7 @@ class Policy:
                 columns.append(Encoder(space)(flat if key is None else flat[key]) / unit)
         normaliser.update(np.hstack(columns))
 
-    def restate(self, earlier: Any) -> None:
+    def compensate_statistics(self, earlier: Any) -> None:
         """Rewrite a plain actor's input weights, so that it acts as it did under the `earlier` statistics."""
         assert self.plain is not None
         mean, gain, _ = self.statistics()
@@ -237,7 +237,7 @@ class Policy:
 
     def remembering(self, state: Any, starts: Tensor | None = None) -> AbstractContextManager[list[Any]]:
         """A context in which the network starts from this hidden state. It yields a list that ends with the next."""
-        if not isinstance(body := self.network.mlp_extractor, Remembering):
+        if not isinstance(body := self.network.mlp_extractor, RecurrentBody):
             return nullcontext([state])
         return body.going_on_from(torch.as_tensor(state, device=self.network.device), starts)
 
@@ -262,7 +262,7 @@ class Policy:
         if is_sample is None:
             return masked(self.head.outputs(self._distribution(observations)), masks)
         with self.remembering(state, starts):
-            outputs = self.head.outputs(self._distribution(each(lambda part: part.flatten(0, 1), observations)))
+            outputs = self.head.outputs(self._distribution(map_arrays(lambda part: part.flatten(0, 1), observations)))
         sample_outputs = tuple(output[is_sample.flatten()] if output.ndim > 1 else output for output in outputs)
         return masked(sample_outputs, None if masks is None else masks[is_sample])
 

@@ -17,7 +17,7 @@ from curvrl.agents.models.critic import ContinuousQNetwork, Critic, DiscreteQNet
 from curvrl.agents.models.dynamics import DynamicsTarget
 from curvrl.agents.policy.heads import StateNoise
 from curvrl.agents.recipe.constants import OFF_POLICY
-from curvrl.envs.pool.actor import LOG_STD_MIDDLE, LOG_STD_REACH
+from curvrl.envs.pool.actor import LOG_STD_HALF_RANGE, LOG_STD_MIDDLE
 from curvrl.errors import require
 
 
@@ -79,7 +79,7 @@ class QPolicy(ActorCriticPolicy):
         """Set the log std to this value in every state."""
         count = self.action_net.out_features // 2
         self.action_net.weight[count:] = 0
-        self.action_net.bias[count:] = LOG_STD_REACH * math.atanh((log_std - LOG_STD_MIDDLE) / LOG_STD_REACH)
+        self.action_net.bias[count:] = LOG_STD_HALF_RANGE * math.atanh((log_std - LOG_STD_MIDDLE) / LOG_STD_HALF_RANGE)
 
     def _range(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """The middle and half the width of each action's range, with the dtype and device of `like`."""
@@ -92,8 +92,8 @@ class QPolicy(ActorCriticPolicy):
         count = self.action_net.out_features
         if self.squash_output:
             require(
-                abs(self.log_std_init - LOG_STD_MIDDLE) < LOG_STD_REACH,
-                f"With the pathwise gradient, log_std_init must be within {LOG_STD_REACH} of {LOG_STD_MIDDLE}.",
+                abs(self.log_std_init - LOG_STD_MIDDLE) < LOG_STD_HALF_RANGE,
+                f"With the pathwise gradient, log_std_init must be within {LOG_STD_HALF_RANGE} of {LOG_STD_MIDDLE}.",
             )
             self.action_net: Any = nn.Linear(mean_layer.in_features, 2 * count)
             self.action_net.weight.data[:count] = mean_layer.weight.data

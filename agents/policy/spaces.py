@@ -8,10 +8,10 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 from stable_baselines3.common.vec_env import VecTransposeImage
 from torch import nn
 
-from curvrl.envs.pool.spaces import CHOICES, ActionParts, Path, leaves, option_counts
+from curvrl.envs.pool.spaces import DISCRETE_SPACES, ActionParts, Path, discrete_sizes, leaves
 from curvrl.errors import UserError, require
 
-_NUMERIC_SPACES = spaces.Box | spaces.MultiBinary | CHOICES
+_NUMERIC_SPACES = spaces.Box | spaces.MultiBinary | DISCRETE_SPACES
 _SMALLEST_CNN_SIDE = 36  # pixels that the kernels of SB3's network need
 _SPACE_ARGUMENTS = {
     "Box": ("low", "high"),
@@ -76,8 +76,8 @@ def network_observations(space: spaces.Space, is_stock: bool) -> spaces.Space:
     parts = {}
     reserved = nn.ModuleDict()
     for index, (path, part) in enumerate(leaves(space)):
-        if isinstance(part, CHOICES):
-            counts = option_counts(part)
+        if isinstance(part, DISCRETE_SPACES):
+            counts = discrete_sizes(part)
             part = spaces.Discrete(counts[0]) if isinstance(part, spaces.Discrete) else spaces.MultiDiscrete(counts)
         elif not part.shape or (path and is_stock and is_image_space(part) and not fits_cnn(part)):
             part = spaces.Box(-np.inf, np.inf, part.shape or (1,))

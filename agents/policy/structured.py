@@ -107,7 +107,7 @@ class MixedDistribution(Distribution):
         return actions, self.log_prob(actions)
 
 
-class Remembering(MlpExtractor):
+class RecurrentBody(MlpExtractor):
     """A recurrent body: a GRU in front of SB3's actor and critic layers.
 
     The actor's layers get the features and the hidden state after them. The critic's get the state before them.
@@ -169,11 +169,11 @@ class StructuredPolicy(ActorCriticPolicy):
     def _build_mlp_extractor(self) -> None:
         if not (size := self._extra_arguments["lstm_hidden_size"]):
             return super()._build_mlp_extractor()
-        self.mlp_extractor = Remembering(self.features_dim, size, self.net_arch, self.activation_fn, self.device)
+        self.mlp_extractor = RecurrentBody(self.features_dim, size, self.net_arch, self.activation_fn, self.device)
 
     def _build(self, lr_schedule: Schedule) -> None:
         super()._build(lr_schedule)
-        if isinstance(body := self.mlp_extractor, Remembering):
+        if isinstance(body := self.mlp_extractor, RecurrentBody):
             # Each unit starts with a time scale of its own (Tallec and Ollivier, Can Recurrent Networks Warp Time?).
             nn.init.orthogonal_(body.of_state.weight)
             nn.init.normal_(body.of_features.weight, std=self.features_dim**-0.5)

@@ -32,7 +32,7 @@ def costs_of(rollout: Rollout) -> np.ndarray:
 
 
 @dataclass
-class Limit:
+class LagrangeMultiplier:
     """A proportional-integral controller on the multiplier's logarithm, so that no unit of reward or cost matters.
 
     Attributes:

@@ -51,14 +51,14 @@ class Task:
     Attributes:
         n_continuous: the number of continuous actions.
         free_logits: one less than the number of values, summed over the discrete and binary actions.
-        why_no_q: what a Q critic cannot do here. score_only: an argument that only the on-policy learner has.
+        why_not_off_policy: what a Q critic cannot do here. score_only: an argument that only the on-policy learner has.
     """
 
     n_continuous: int
     free_logits: int
     after_cnn: bool = False
     has_goals: bool = False
-    why_no_q: str | None = None
+    why_not_off_policy: str | None = None
     score_only: str | None = None
     continuous_inputs: int = 0
 
@@ -68,7 +68,7 @@ def asking_for(gradient: str, settings: Mapping[str, Any]) -> list[str]:
     return [name for name, idle in ONLY_FOR[gradient].items() if settings.get(name) not in (None, *idle)]
 
 
-def require_own(gradient: str, settings: Mapping[str, Any], remedy: str) -> None:
+def require_settings_of(gradient: str, settings: Mapping[str, Any], remedy: str) -> None:
     """Refuse what the gradient would ignore. A preset has values for both."""
     other = "score" if gradient == "pathwise" else "pathwise"
     lacking = [name for name in asking_for(other, settings) if name != "preset"]
@@ -93,27 +93,28 @@ def shared_gradient(values: Mapping[str, Sequence[Any]]) -> dict[str, str]:
 
 def choose_gradient(given: Mapping[str, Any], task: Task) -> tuple[str, str | None]:
     """The gradient, and a sentence if a setting has made it another than the task alone would."""
-    usual = "score" if task.why_no_q else "pathwise"
+    usual = "score" if task.why_not_off_policy else "pathwise"
     of_score = asking_for("score", given)
     of_q = asking_for("pathwise", given)
     if gradient := given.get("gradient"):
         advice = 'Use gradient="score" (--gradient score).'
         require(
-            gradient == "score" or not task.why_no_q, f"The pathwise gradient cannot take {task.why_no_q}. {advice}"
+            gradient == "score" or not task.why_not_off_policy,
+            f"The pathwise gradient cannot take {task.why_not_off_policy}. {advice}",
         )
-        require_own(gradient, given, "Leave that out, or take {other}.")
+        require_settings_of(gradient, given, "Leave that out, or take {other}.")
         return gradient, None
     of_score += filter(None, [task.score_only])
     require(
-        not (of_q and task.why_no_q),
-        f"Only the pathwise gradient has {', '.join(of_q)}, and it cannot take {task.why_no_q}.",
+        not (of_q and task.why_not_off_policy),
+        f"Only the pathwise gradient has {', '.join(of_q)}, and it cannot take {task.why_not_off_policy}.",
     )
     require(
         not (of_q and of_score), f"No gradient has both {', '.join(of_q)} and {', '.join(of_score)}. Name the gradient."
     )
     gradient = "pathwise" if of_q else "score" if of_score else usual
-    if task.has_goals and task.why_no_q:
-        return gradient, f"No goals are relabelled, since the pathwise gradient cannot take {task.why_no_q}."
+    if task.has_goals and task.why_not_off_policy:
+        return gradient, f"No goals are relabelled, since the pathwise gradient cannot take {task.why_not_off_policy}."
     reason = f"The gradient is {gradient}, not {usual}, since you give {', '.join(of_q or of_score)}."
     return gradient, None if gradient == usual else reason
 
@@ -123,7 +124,7 @@ def explained(recipe: Recipe, task: Task) -> str:
     if recipe.gradient == "pathwise":
         return "The gradient is pathwise, which is the default wherever it can run."
     return "The gradient is score" + (
-        f", since the pathwise one cannot take {task.why_no_q}." if task.why_no_q else "."
+        f", since the pathwise one cannot take {task.why_not_off_policy}." if task.why_not_off_policy else "."
     )
 
 

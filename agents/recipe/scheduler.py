@@ -9,10 +9,10 @@ import numpy as np
 from curvrl.agents.recipe import adapting, rules
 from curvrl.agents.recipe.adapting import LONG, Horizon
 from curvrl.agents.recipe.constants import SCHEDULE
-from curvrl.agents.recipe.limit import Limit
+from curvrl.agents.recipe.limit import LagrangeMultiplier
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.envs.pool.rollout import Rollout, is_cut
+from curvrl.envs.pool.rollout import Rollout, is_truncated
 from curvrl.envs.pool.spaces import ActionParts
 from curvrl.errors import require
 
@@ -50,11 +50,14 @@ class Scheduler:
     rewards_differ: bool = False
     is_inherited: bool = False
     horizon: Horizon = field(default_factory=Horizon)
-    limit: Limit = field(default_factory=Limit)
+    limit: LagrangeMultiplier = field(default_factory=LagrangeMultiplier)
 
     @staticmethod
     def parse(values: dict[str, Any]) -> "Scheduler":
-        parts: dict[str, Any] = {"horizon": Horizon(**values["horizon"]), "limit": Limit(**values["limit"])}
+        parts: dict[str, Any] = {
+            "horizon": Horizon(**values["horizon"]),
+            "limit": LagrangeMultiplier(**values["limit"]),
+        }
         return Scheduler(**values | parts)
 
     def begin(self, steps: tuple[int, int], samples: int, is_whole: bool, planned: int | None) -> None:
@@ -113,7 +116,7 @@ class Scheduler:
     ) -> dict[str, str]:
         """See the newest rollout, and give a sentence for each decision that it leads to."""
         decisions = {}
-        terminations = [(step, env) for step, env, info in rollout.endings if not is_cut(info)]
+        terminations = [(step, env) for step, env, info in rollout.endings if not is_truncated(info)]
         if terminations and not self.has_terminated and recipe.gradient == "pathwise" and not recipe.n_critics:
             decisions["critics"] = "An episode has terminated, so the targets now take the lower of two Q networks."
         self.has_terminated |= bool(terminations)

@@ -190,7 +190,9 @@ class Algorithm(OnPolicyAlgorithm):
         recipe = trainer.recipe
         provider = given.get("provider", trainer.natural_step.provider)
         differing = {name: value for name, value in changes.items() if value != getattr(recipe, name, None)}
-        rules.require_own(str(recipe.gradient), differing, 'For that, make a new agent with gradient="{other}".')
+        rules.require_settings_of(
+            str(recipe.gradient), differing, 'For that, make a new agent with gradient="{other}".'
+        )
         if "n_steps" in changes and "n_envs" not in changes and self.n_envs < recipe.n_envs:
             changes |= arguments.split_samples(changes["n_steps"], recipe.n_envs, min(recipe.n_steps or 1, 128))
         require(self._makes_worlds or changes.get("n_envs", self.n_envs) == self.n_envs, "n_envs is the environment's.")
@@ -299,7 +301,7 @@ class Algorithm(OnPolicyAlgorithm):
         """Return the VecEnv. For an id it is one environment, whose `set_attr` and `env_method` reach the batch too."""
         if self.env is None and self.source is not None:
             self.set_env(OwnEnv(self.source))
-            self.trainer.doubt_units(False)
+            self.trainer.recheck_scales(False)
         return self.env
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
@@ -318,7 +320,7 @@ class Algorithm(OnPolicyAlgorithm):
             f"The model has {self.n_envs} environments. For {wrapped.num_envs}, use load(path, env)."
         )  # as in SB3
         if wrapped is not self.env:
-            self.trainer.doubt_units()
+            self.trainer.recheck_scales()
         self._attach_env(wrapped)
         if force_reset or self.env is not wrapped:
             self._last_obs = None

@@ -10,12 +10,12 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 
 from curvrl.agents.algorithms.on_policy import OnPolicyLearner
-from curvrl.agents.buffers.samplers import Runs
+from curvrl.agents.buffers.samplers import RowSequences
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.q_policy import QPolicy
 from curvrl.agents.trainer import Trainer
 from curvrl.envs.pool.rollout import Rollout
-from curvrl.envs.worlds.batches import each
+from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import require
 
 _COLUMNS = ("observations", "actions", "rewards", "advantages", "returns")
@@ -72,14 +72,16 @@ class BufferView:
         self._trainer = trainer
         self._dones = rollout.dones
         self._scale_before = scale_before
-        estimate = trainer.learner.estimate(Runs.of(replay_buffer, replay_buffer.recent[-1]), schedule)
+        estimate = trainer.learner.estimate(RowSequences.of(replay_buffer, replay_buffer.recent[-1]), schedule)
         self._bootstraps = estimate.future * rollout.dones
         last_values = policy.values(rollout.last_observations, rollout.last_state)
         self.last_values = torch.as_tensor(last_values[:, None], device=policy.network.device)
-        observations = policy.flat(policy.seen(each(lambda part: np.concatenate(part[:-1]), rollout.observations)))
+        observations = policy.flat(
+            policy.seen(map_arrays(lambda part: np.concatenate(part[:-1]), rollout.observations))
+        )
         actions, log_probs = policy.shown(rollout.actions, rollout.log_probs)
         columns = {
-            "observations": each(
+            "observations": map_arrays(
                 lambda part, like: part.reshape(like.shape).astype(like.dtype), observations, buffer.observations
             ),
             "actions": actions.astype(buffer.actions.dtype),
@@ -98,7 +100,7 @@ class BufferView:
             return
         for step in range(len(rollout.rewards)):
             *arrays, values, step_log_probs = (
-                each(lambda part, at=step: part[at], column) for column in list(columns.values())[:6]
+                map_arrays(lambda part, at=step: part[at], column) for column in list(columns.values())[:6]
             )
             buffer.add(*arrays, torch.as_tensor(values), torch.as_tensor(step_log_probs))  # type: ignore[call-arg]
         buffer.compute_returns_and_advantage(self.last_values, rollout.dones[-1])
@@ -113,7 +115,7 @@ class BufferView:
         policy = trainer.policy
         replay_buffer = trainer.buffer
         rows = trainer.buffer.recent[-1]
-        current = {name: each(self._time_first, getattr(buffer, name), original[name]) for name in _COLUMNS}
+        current = {name: map_arrays(self._time_first, getattr(buffer, name), original[name]) for name in _COLUMNS}
         edited = {name for name in _COLUMNS[:3] if not _is_same(current[name], original[name])}
         if "observations" in edited:
             stored = replay_buffer.read("observations", rows)
@@ -176,13 +178,13 @@ def take_samples(buffer: RolloutBuffer, trainer: Trainer) -> None:
         "A buffer's own samples suit only the score gradient, without masks or a recurrent policy.",
     )
     assert isinstance(learner, OnPolicyLearner)
-    samples = each(lambda part: part.numpy(force=True)[None], tuple(next(buffer.get(None))))
+    samples = map_arrays(lambda part: part.numpy(force=True)[None], tuple(next(buffer.get(None))))
     observations, actions, _, log_probs, advantages, returns = samples
-    template = each(
+    template = map_arrays(
         lambda part: np.zeros((*returns.shape, *part.shape[1:]), part.dtype),
-        each(lambda sample: np.asarray(sample)[None], policy.observation_space.sample()),
+        map_arrays(lambda sample: np.asarray(sample)[None], policy.observation_space.sample()),
     )
-    raw = each(lambda part: np.concatenate([part, part]), _raw_observations(policy, observations, template))
+    raw = map_arrays(lambda part: np.concatenate([part, part]), _raw_observations(policy, observations, template))
     all_false = np.zeros(returns.shape, bool)
     replay_buffer.add(
         Rollout(
@@ -200,7 +202,7 @@ def _raw_observations(policy: Policy, observations: Any, like: Any) -> Any:
         policy.network.observation_space == policy.observation_space,
         "Observations of this space cannot be edited in the buffer.",
     )
-    observations = each(lambda part, template: part.reshape(template.shape), observations, like)
+    observations = map_arrays(lambda part, template: part.reshape(template.shape), observations, like)
     return observations if policy.vec_normalize is None else policy.vec_normalize.unnormalize_obs(observations)
 
 

@@ -11,9 +11,9 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from curvrl.agents.collect.collector import Moment
+from curvrl.agents.collect.collector import StepRecord
 from curvrl.agents.policy.policy import Policy
-from curvrl.envs.worlds.batches import each
+from curvrl.envs.worlds.batches import map_arrays
 
 # These callbacks depend only on the step count, so they can be called after the rollout. The last is rl-zoo3's.
 _STEP_COUNT_CALLBACKS = (
@@ -61,7 +61,7 @@ def may_edit(callback: BaseCallback) -> bool:
     )
 
 
-def step_locals(policy: Policy, moment: Moment) -> dict[str, Any]:
+def step_locals(policy: Policy, moment: StepRecord) -> dict[str, Any]:
     """Return one step as the local variables of SB3's `collect_rollouts`, which callbacks read from `locals`."""
     vec_normalize = policy.vec_normalize
     device = policy.network.device
@@ -80,7 +80,7 @@ def step_locals(policy: Policy, moment: Moment) -> dict[str, Any]:
         "values": torch.as_tensor(policy.values(moment.observations, moment.state)[:, None], device=device),
         "log_probs": torch.as_tensor(log_probs, dtype=torch.float32, device=device),
         "clipped_actions": moment.taken,
-        "new_obs": each(np.copy, policy.seen(moment.following)),
+        "new_obs": map_arrays(np.copy, policy.seen(moment.following)),
         "rewards": moment.rewards.copy() if vec_normalize is None else vec_normalize.normalize_reward(moment.rewards),
         "dones": moment.dones.copy(),
         "infos": infos,
@@ -133,7 +133,8 @@ class CallbackDriver:
             return self.count(1)
         for env_index, queue in enumerate(self._queues):
             env_locals = {
-                name: each(lambda part, at=env_index: part[at : at + 1], value) for name, value in batch_locals.items()
+                name: map_arrays(lambda part, at=env_index: part[at : at + 1], value)
+                for name, value in batch_locals.items()
             }
             env_locals |= shared_locals
             callback.update_locals(env_locals)
@@ -164,7 +165,7 @@ class CallbackDriver:
             if is_mid_episode and (is_last or sum(map(len, queues)) > self._max_queued):
                 truncation_info = {
                     "TimeLimit.truncated": True,
-                    "terminal_observation": each(lambda part: part[0], env_locals["new_obs"]),
+                    "terminal_observation": map_arrays(lambda part: part[0], env_locals["new_obs"]),
                 }
                 env_locals |= {"dones": np.ones(1, bool), "infos": [env_locals["infos"][0] | truncation_info]}
             self._shown_timesteps = self._agent.num_timesteps = self._shown_timesteps + 1

@@ -15,7 +15,7 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from curvrl.agents.buffers.hindsight import GoalRewardFunction
-from curvrl.agents.collect.collector import Moment
+from curvrl.agents.collect.collector import StepRecord
 from curvrl.agents.diagnosis import clipped_share
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe import rules
@@ -25,7 +25,7 @@ from curvrl.agents.sb3.callbacks import CallbackDriver, may_edit, step_locals, s
 from curvrl.agents.sb3.own_env import OwnEnv, env_method_caller
 from curvrl.agents.sb3.vec_normalize import OuterWrappers
 from curvrl.envs.pool.vec_env import ShardedVecEnv
-from curvrl.envs.worlds.batches import each
+from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import require
 
 _SMALL_POLICY = 100_000  # parameters, below which a second thread costs more than it gives
@@ -161,7 +161,7 @@ class Session:
         if rollout and not reader:
             wrappers.monitor_all(rollout)
             wrappers.update_statistics(
-                each(lambda part: part[1:], rollout.observations), rollout.rewards, rollout.dones
+                map_arrays(lambda part: part[1:], rollout.observations), rollout.rewards, rollout.dones
             )
             logs.record_episodes(agent, (info for _, _, info in rollout.endings))
         if not (rollout and (reader or self._callback_and_driver[1].count(steps))):
@@ -188,7 +188,7 @@ class Session:
         callback.on_rollout_end()
         return True
 
-    def _on_step(self, moment: Moment) -> bool:
+    def _on_step(self, moment: StepRecord) -> bool:
         """Report one step to the wrappers and callbacks, and apply their edits to its rewards. Return False to stop."""
         agent = self._agent
         wrappers = self._wrappers
@@ -201,7 +201,7 @@ class Session:
             wrappers.normaliser.old_obs = moment.following
             wrappers.normaliser.old_reward = moment.rewards.copy()
             if len(self._moments) == self._steps:
-                wrappers.update_statistics(*each(lambda *steps: np.array(steps), *self._moments))
+                wrappers.update_statistics(*map_arrays(lambda *steps: np.array(steps), *self._moments))
         batch_locals = step_locals(policy, moment)
         agent._last_obs = policy.seen(moment.observations)
         original_rewards = batch_locals["rewards"].copy()

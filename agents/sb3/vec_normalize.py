@@ -8,12 +8,12 @@ from gymnasium import spaces
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, VecNormalize, unwrap_vec_normalize
 
-from curvrl.agents.buffers.samplers import traced
+from curvrl.agents.buffers.samplers import discounted_backward_sum
 from curvrl.agents.policy import normaliser
 from curvrl.agents.policy.normaliser import Normaliser, keyed
 from curvrl.agents.policy.policy import Policy
 from curvrl.envs.pool.rollout import STAGGERED, Rollout
-from curvrl.envs.worlds.batches import each
+from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import require
 
 #: Wrappers that may lie around a VecNormalize without making its statistics unusable for the policy.
@@ -63,15 +63,15 @@ class OuterWrappers:
         """Update the VecNormalize from a rollout. Every array has the leading shape (n_steps, n_envs)."""
         if (wrapper := self.normaliser) is None:
             return
-        wrapper.old_obs = each(lambda part: part[-1], next_obs)
+        wrapper.old_obs = map_arrays(lambda part: part[-1], next_obs)
         wrapper.old_reward = rewards[-1]
         if wrapper.training:
             returns = rewards.astype(float)
             returns[0] += wrapper.gamma * wrapper.returns
-            traced(returns[::-1], wrapper.gamma * ~dones[-2::-1])
+            discounted_backward_sum(returns[::-1], wrapper.gamma * ~dones[-2::-1])
             wrapper.returns = returns[-1] * ~dones[-1]
             wrapper.ret_rms.update(returns.ravel())
-        self.observe(each(np.concatenate, next_obs))
+        self.observe(map_arrays(np.concatenate, next_obs))
 
     def observe(self, batch: Any) -> None:
         """Update the VecNormalize's observation statistics from a batch of raw observations, if it is training."""

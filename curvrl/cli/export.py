@@ -25,10 +25,10 @@ def run(arguments: Sequence[str]) -> int:
     require(request.out.suffix.lower() == ".onnx", "The name after --out must end in .onnx.")
 
     from curvrl.agents import TRPO
-    from curvrl.agents.files.documents import for_acting
+    from curvrl.agents.files.documents import load_for_inference
     from curvrl.envs.worlds.actions import action_map
 
-    agent = for_acting(TRPO, request.path, may_stack=True)
+    agent = load_for_inference(TRPO, request.path, may_stack=True)
     if request.env and agent.source:
         with closing(agent.source.with_typed({"env": request.env}).one()) as env:
             agent.surroundings.actions = action_map(env)

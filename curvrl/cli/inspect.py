@@ -31,13 +31,13 @@ def run(arguments: Sequence[str]) -> int:
     )
 
     from curvrl.envs.robots.files.reading import read_robot
-    from curvrl.envs.robots.inspection import inspect_robot, photograph
+    from curvrl.envs.robots.inspection import inspect_robot, render_robot
 
     robot = read_robot(request.file)
     if picture:
         import imageio.v3 as imageio
 
-        data = imageio.imwrite("<bytes>", photograph(robot), extension=picture.suffix.lower())
+        data = imageio.imwrite("<bytes>", render_robot(robot), extension=picture.suffix.lower())
         picture.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(picture) as file:
             file.write(data)

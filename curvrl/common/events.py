@@ -14,7 +14,7 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.util.tensor_util import make_ndarray, make_tensor_proto
 
 from curvrl.common.files import PARTIAL_SUFFIX, atomic_write
-from curvrl.common.records import record, sound_records
+from curvrl.common.records import intact_records, record
 
 EVENT_FILES = "*tfevents*"
 OWN_EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d{6})\.curvrl")
@@ -101,7 +101,7 @@ def read_events(path: Path, tags: Collection[str], notes: list[str]) -> list[Any
     last_end = 0
     gaps = 0
     stated_size = 0
-    for start, end, payload in sound_records(data):
+    for start, end, payload in intact_records(data):
         if start > last_end:
             gaps += 1
         if start == 0 and (stated := _STATED_SIZE.search(payload)):
@@ -139,7 +139,7 @@ def discard_after(folder: Path, step: int) -> None:
         data = path.read_bytes()
         bytes_to_keep = 0
         first_payload = b""
-        for start, end, payload in sound_records(data):
+        for start, end, payload in intact_records(data):
             event = Event.FromString(payload)
             if event.HasField("summary") and event.step > step:
                 bytes_to_keep = start

@@ -19,7 +19,7 @@ def record(payload: bytes) -> bytes:
     return _header(len(payload)) + payload + _checksum(payload)
 
 
-def sound_records(data: bytes) -> Iterator[tuple[int, int, bytes]]:
+def intact_records(data: bytes) -> Iterator[tuple[int, int, bytes]]:
     """Yield the start, end and payload of each record with valid checksums. Damage shows as a gap between records."""
     start = 0
     while start + _HEADER_SIZE <= len(data):

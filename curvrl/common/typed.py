@@ -27,7 +27,7 @@ def keep(*fact: Any) -> None:
         _UNSAVED.add(path)
 
 
-def is_kept(*fact: Any) -> bool:
+def was_typed(*fact: Any) -> bool:
     """Return whether `keep` has recorded `fact`."""
     path = _path(fact)
     with suppress(OSError):

@@ -57,7 +57,7 @@ class SplittableCurvature(Curvature):
     """A curvature that is a mean over samples, and can be restricted to a subset of them."""
 
     @abstractmethod
-    def _of_samples(self, indices: Tensor) -> Curvature:
+    def _subset(self, indices: Tensor) -> Curvature:
         """The curvature of only the samples at `indices`."""
 
     @cached_property
@@ -69,7 +69,7 @@ class SplittableCurvature(Curvature):
         if count < 2:
             return [self]
         order = torch.randperm(self.n_samples, generator=self._generator).to(self.params.device)
-        return [self._of_samples(indices) for indices in order.tensor_split(count)]
+        return [self._subset(indices) for indices in order.tensor_split(count)]
 
     def _random_indices(self, count: int, generator: torch.Generator) -> Tensor:
         return torch.randperm(self.n_samples, generator=generator)[:count].to(self.params.device)

@@ -75,7 +75,7 @@ class GaussNewton(SplittableCurvature):
             probe_count = samples // batch.n_samples
             return traced_factors(batch.layout, forward, probe_count, _ROWS_PER_SAMPLE * samples, generator)
 
-    def _of_samples(self, indices: Tensor) -> Curvature:
+    def _subset(self, indices: Tensor) -> Curvature:
         assert self._batch.select is not None
         return GaussNewton(replace(self._batch.select(indices), exact=self._batch.exact), self.params)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from curvrl.agents.agent import TRPO, Agent
-from curvrl.agents.files.documents import for_acting
+from curvrl.agents.files.documents import load_for_inference
 from curvrl.envs.source import Source
 
 __all__ = ["load_policy"]
@@ -41,5 +41,5 @@ def load_policy(path: str | Path) -> TrainedPolicy:
 
 def open_model(path: Path) -> tuple[Agent, Source | None]:
     """Load an agent that takes raw observations, and the source of its environment if the file names one."""
-    agent = for_acting(TRPO, path)
+    agent = load_for_inference(TRPO, path)
     return agent, agent.source

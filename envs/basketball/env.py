@@ -125,7 +125,7 @@ class BasketballEnv(gym.Env):
         return self._finish(ball, velocity, reward, bool(shot.scored), shot.miss)
 
     def render(self) -> np.ndarray | None:
-        return self.court.client.photograph(*self._camera(), (480, 368)) if self.render_mode == "rgb_array" else None
+        return self.court.client.render_robot(*self._camera(), (480, 368)) if self.render_mode == "rgb_array" else None
 
     def close(self) -> None:
         self.court.client.close()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from curvrl.common.outline import Outline
-from curvrl.common.typed import is_kept, keep
+from curvrl.common.typed import keep, was_typed
 from curvrl.envs.making.entries import Entry, as_text, entries, flag, pinned, remember
 from curvrl.envs.making.origins import Code
 from curvrl.envs.making.vetting import is_class_or_id, is_maker, is_plain_option
@@ -101,7 +101,7 @@ def _recorded_code(entry: Entry, values: Mapping[str, Any], file: File) -> Code 
             f"This run's {entry.where} is no longer in {at_origin.folder}, and no other is known to be it.\n{remedy}"
         )
     changed = f"{at_origin.files['']}, or a file that it imports, has changed since the run was trained"
-    if not is_kept("edit", origin, at_origin.digest):
+    if not was_typed("edit", origin, at_origin.digest):
         require(file.starts_anew, f"{changed}.\n{remedy}")
         warnings.warn(f"{changed}. The new run takes it as it is now.", stacklevel=2)
     return at_origin
@@ -134,7 +134,7 @@ def _admit_options(entry: Entry, names: list[Any], of_a_function: bool, values: 
     """Raise a UserError for an option that could run code or write files, unless the user has typed it before."""
     for name in names:
         is_plain = (not of_a_function or name in _PLAYBACK_OPTIONS) and is_plain_option(entry, name)
-        if not is_plain and not is_kept(*entry.option_fact(name)):
+        if not is_plain and not was_typed(*entry.option_fact(name)):
             pair = shlex.join(
                 [f"--{entry.setting.replace('_', '-')}-options", f"{name}={as_text(entry.options[name])}"]
             )
@@ -146,4 +146,4 @@ def _admit_options(entry: Entry, names: list[Any], of_a_function: bool, values: 
 
 def _was_typed(entry: Entry, code: Code | None) -> bool:
     """Whether the user has typed this name, for this code, before."""
-    return any(is_kept(*fact) for fact in entry.facts(code))
+    return any(was_typed(*fact) for fact in entry.facts(code))

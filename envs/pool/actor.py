@@ -9,9 +9,9 @@ import numpy as np
 
 from curvrl.envs.pool.spaces import ActionParts, Encoder, standardised
 
-# A state-dependent log std is squashed to within LOG_STD_REACH of LOG_STD_MIDDLE.
+# A state-dependent log std is squashed to within LOG_STD_HALF_RANGE of LOG_STD_MIDDLE.
 LOG_STD_MIDDLE = -1.5
-LOG_STD_REACH = 3.5
+LOG_STD_HALF_RANGE = 3.5
 
 
 def _elu(x: np.ndarray, alpha: float) -> np.ndarray:
@@ -51,7 +51,7 @@ ACTIVATIONS: dict[str, tuple[Callable[..., np.ndarray], tuple[str, ...]]] = {
 
 def log_std_of(unbounded: np.ndarray) -> np.ndarray:
     """Squash a network's raw output into the allowed range of the log std."""
-    return LOG_STD_MIDDLE + LOG_STD_REACH * np.tanh(unbounded / LOG_STD_REACH)
+    return LOG_STD_MIDDLE + LOG_STD_HALF_RANGE * np.tanh(unbounded / LOG_STD_HALF_RANGE)
 
 
 @dataclass(frozen=True)

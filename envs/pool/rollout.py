@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from curvrl.envs.worlds.base import Info
-from curvrl.envs.worlds.batches import each, join
+from curvrl.envs.worlds.batches import join, map_arrays
 
 #: Info key that marks an episode that was cut short to stagger the environments. Such episodes are not logged.
 STAGGERED = "curvrl.staggered"
@@ -43,7 +43,7 @@ class Rollout(NamedTuple):
 
     @property
     def last_observations(self) -> Any:
-        return each(lambda part: part[-1], self.observations)
+        return map_arrays(lambda part: part[-1], self.observations)
 
     @property
     def last_state(self) -> np.ndarray:
@@ -52,7 +52,7 @@ class Rollout(NamedTuple):
 
     def followed_by(self, later: "Rollout") -> "Rollout":
         """Concatenate in time. `later` starts at this rollout's last observation."""
-        observations_and_states = each(lambda old, new: np.concatenate([old, new[1:]]), self[:2], later[:2])
+        observations_and_states = map_arrays(lambda old, new: np.concatenate([old, new[1:]]), self[:2], later[:2])
         columns = (None if old is None else join([old, new]) for old, new in zip(self[2:-1], later[2:-1], strict=True))
         endings = self.endings + [(len(self.rewards) + step, env, info) for step, env, info in later.endings]
         return Rollout._make([*observations_and_states, *columns, endings])
@@ -126,7 +126,7 @@ class Recording:
             self._infos[step, env] = dict(info) if noted is None else {key: info[key] for key in noted if key in info}
 
     def rollout(self) -> Rollout:
-        observations = each(lambda *steps: np.array(steps), *self.observations)
+        observations = map_arrays(lambda *steps: np.array(steps), *self.observations)
         sampled = np.array(self.sampled)
         log_probs = self._plan.actor.log_probs(np.array(self._outputs), sampled, self._plan.noise).astype(np.float32)
         return Rollout(
@@ -143,6 +143,6 @@ class Recording:
         )
 
 
-def is_cut(info: Info) -> bool:
+def is_truncated(info: Info) -> bool:
     """Whether the episode was truncated and its last observation is known, so that its value can be bootstrapped."""
     return bool(info.get("TimeLimit.truncated")) and info.get("terminal_observation") is not None

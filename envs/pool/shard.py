@@ -14,7 +14,7 @@ from curvrl.envs.pool.rollout import STAGGERED, Plan, Recording, Rollout
 from curvrl.envs.pool.spaces import ActionParts, flat_mask
 from curvrl.envs.worlds.action_repeat import TERMINAL_MASK, repeated_step
 from curvrl.envs.worlds.base import Info, Step, Worlds
-from curvrl.envs.worlds.batches import column, each, may_hold_true, number, require_finite, row, set_rows, stack
+from curvrl.envs.worlds.batches import column, map_arrays, may_hold_true, number, require_finite, row, set_rows, stack
 from curvrl.envs.worlds.chains import fold
 from curvrl.envs.worlds.gym_worlds import GymWorlds
 from curvrl.envs.worlds.isolation import Scope
@@ -173,7 +173,7 @@ class Shard:
         with self._scope:
             results = self._worlds._call(indices, name, arguments, keywords)
         if name == "reset" and self._observations is not None:
-            self._observations = each(np.copy, self._observations)
+            self._observations = map_arrays(np.copy, self._observations)
             for index, (observation, _) in zip(indices, results, strict=True):
                 self._returns[index] = 0
                 self._lengths[index] = 0

@@ -10,7 +10,7 @@ from curvrl.envs.worlds.batches import row
 from curvrl.errors import require
 
 Path = tuple[str | int, ...]
-CHOICES = spaces.Discrete | spaces.MultiDiscrete
+DISCRETE_SPACES = spaces.Discrete | spaces.MultiDiscrete
 
 
 def leaves(space: spaces.Space) -> list[tuple[Path, Any]]:
@@ -35,7 +35,7 @@ def nested(space: spaces.Space, parts: Any) -> Any:
     return tuple(nested(part, parts) for part in space) if isinstance(space, spaces.Tuple) else next(parts)
 
 
-def option_counts(space: Any) -> np.ndarray:
+def discrete_sizes(space: Any) -> np.ndarray:
     """The number of values of each discrete component of a `Discrete` or `MultiDiscrete` space."""
     return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
 
@@ -62,9 +62,9 @@ class Encoder:
 
     @staticmethod
     def _encode(values: Any, space: Any, size: int) -> np.ndarray:
-        if not isinstance(space, CHOICES):
+        if not isinstance(space, DISCRETE_SPACES):
             return np.array(values, np.float32).reshape(-1, size)
-        counts = option_counts(space)
+        counts = discrete_sizes(space)
         chosen = np.reshape(values, (-1, len(counts))).astype(int) - np.ravel(space.start)
         if not ((chosen >= 0) & (chosen < counts)).all():
             require(False, f"An observation does not fit its space {space}. Correct the space, or the values.")
@@ -100,7 +100,9 @@ class ActionParts:
         widened = list(zip(boxes, margins, strict=True))
         self.low = np.array([bound - margin for box, margin in widened for bound in box.low.flat], np.float32)
         self.high = np.array([bound + margin for box, margin in widened for bound in box.high.flat], np.float32)
-        self.counts = [int(count) for part in leaf_spaces if isinstance(part, CHOICES) for count in option_counts(part)]
+        self.counts = [
+            int(count) for part in leaf_spaces if isinstance(part, DISCRETE_SPACES) for count in discrete_sizes(part)
+        ]
         self.n_continuous = len(self.low)
         self.n_logits = sum(self.counts)
         self.n_binary = sum(math.prod(part.shape) for part in leaf_spaces if isinstance(part, spaces.MultiBinary))
@@ -112,7 +114,7 @@ class ActionParts:
         for part in leaf_spaces:
             if isinstance(part, spaces.Box):
                 kind = "continuous"
-            elif isinstance(part, CHOICES):
+            elif isinstance(part, DISCRETE_SPACES):
                 kind = "discrete"
             else:
                 kind = "binary"
@@ -168,7 +170,7 @@ class ActionParts:
     @staticmethod
     def _part(values: np.ndarray, space: Any) -> np.ndarray:
         values = values.reshape(-1, *space.shape)
-        if isinstance(space, CHOICES):
+        if isinstance(space, DISCRETE_SPACES):
             return (values.astype(int) + space.start).astype(space.dtype)
         if isinstance(space, spaces.Box):
             values = values if space.dtype.kind == "f" else np.rint(values)

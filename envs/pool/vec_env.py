@@ -122,7 +122,7 @@ class ShardedVecEnv(VecEnv):
         self.is_ahead = ahead is not None
         return rollout
 
-    def play_step(self, actions: np.ndarray) -> VecEnvStepReturn:
+    def collect_step(self, actions: np.ndarray) -> VecEnvStepReturn:
         """Take one step of a rollout whose actions are computed in this process. It is not an interruption."""
         for shard, part in zip(self._shards, self._slices, strict=True):
             shard.send("step", actions[part], True)

@@ -107,7 +107,7 @@ class Client:
         time.sleep(max(self._shown_at + seconds - time.monotonic(), 0))
         self._shown_at = time.monotonic()
 
-    def photograph(self, eye: Sequence[float], target: Sequence[float], size: tuple[int, int]) -> np.ndarray:
+    def render_robot(self, eye: Sequence[float], target: Sequence[float], size: tuple[int, int]) -> np.ndarray:
         """Render an RGB image of shape (height, width, 3) in software. `size` is (width, height)."""
         width, height = size
         pixels = pybullet.getCameraImage(

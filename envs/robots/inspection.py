@@ -64,7 +64,7 @@ def inspect_robot(robot: Description) -> dict[str, Any]:
     }
 
 
-def photograph(robot: Description) -> np.ndarray:
+def render_robot(robot: Description) -> np.ndarray:
     """Render the robot in its starting pose on a floor."""
     require(not robot.faults, summary(robot, robot.faults))
     seconds, substeps = timing(robot, None, None)
@@ -79,7 +79,7 @@ def photograph(robot: Description) -> np.ndarray:
         middle = (positions.min(axis=0) + positions.max(axis=0)) / 2
         size = np.linalg.norm(np.ptp(positions, axis=0))
         eye = middle + min(1.4 * size + 0.3 + 2 * max(sizes, default=0), 20) * np.array([0.65, -0.65, 0.4])
-        return engine.photograph(0, (eye.tolist(), middle.tolist()), _PICTURE)
+        return engine.render_robot(0, (eye.tolist(), middle.tolist()), _PICTURE)
 
 
 def _engine(robot: Description) -> str:

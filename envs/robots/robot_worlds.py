@@ -159,7 +159,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
         return step._replace(infos=self._last_infos(ended)) if ended else step
 
     def render(self, index: int) -> np.ndarray | None:
-        return None if self.render_mode == "human" else self._engine.photograph(index, self.camera(index))
+        return None if self.render_mode == "human" else self._engine.render_robot(index, self.camera(index))
 
     def close(self) -> None:
         self._engine.close()

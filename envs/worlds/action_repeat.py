@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from curvrl.envs.worlds.base import Info, Step, Worlds
-from curvrl.envs.worlds.batches import column, each, number, row, set_rows, stack
+from curvrl.envs.worlds.batches import column, map_arrays, number, row, set_rows, stack
 
 #: Info key for the action mask of a truncated episode's last observation.
 TERMINAL_MASK = "terminal_action_mask"
@@ -44,7 +44,7 @@ def repeated_step(worlds: Worlds, actions: Any, repeat: int, steps_left: np.ndar
     infos: dict[int, Info] = {}
     last_observations = {}
     for count in range(1, repeat + 1):
-        step = Step(*worlds.step(each(np.copy, actions)))
+        step = Step(*worlds.step(map_arrays(np.copy, actions)))
         observations = stack(worlds.observation_space, step.observations, worlds.count)
         rewards += np.where(is_over, 0, column(step.rewards, shape, float, "reward"))
         for index, info in step.infos.items():

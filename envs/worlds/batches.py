@@ -45,26 +45,26 @@ def number(value: Any, name: str) -> float:
     return float(value if isinstance(value, float | int) else column([value], (1,), float, name)[0])
 
 
-def each(function: Callable[..., Any], *batches: Any) -> Any:
+def map_arrays(function: Callable[..., Any], *batches: Any) -> Any:
     """Apply `function` to the matching arrays of the batches."""
     first = batches[0]
     if isinstance(first, dict):
-        return {key: each(function, *(batch[key] for batch in batches)) for key in first}
+        return {key: map_arrays(function, *(batch[key] for batch in batches)) for key in first}
     if isinstance(first, tuple):
-        return tuple(each(function, *parts) for parts in zip(*batches, strict=True))
+        return tuple(map_arrays(function, *parts) for parts in zip(*batches, strict=True))
     return function(*batches)
 
 
 def join(batches: Any, axis: int = 0) -> Any:
     """Concatenate batches along `axis`."""
-    return each(lambda *parts: np.concatenate(parts, axis), *batches)
+    return map_arrays(lambda *parts: np.concatenate(parts, axis), *batches)
 
 
 def row(batch: Any, index: int) -> Any:
     """A copy of one environment's entry of a batch."""
     if isinstance(batch, np.ndarray):
         return batch[index].copy() if batch.ndim > 1 else batch[index]
-    return each(lambda array: row(array, index), batch)
+    return map_arrays(lambda array: row(array, index), batch)
 
 
 def set_rows(batch: Any, indices: Iterable[int], rows: Any) -> None:
@@ -73,7 +73,7 @@ def set_rows(batch: Any, indices: Iterable[int], rows: Any) -> None:
         for place, index in enumerate(indices):
             batch[index] = rows[place]
     else:
-        each(lambda array, new: set_rows(array, indices, new), batch, rows)
+        map_arrays(lambda array, new: set_rows(array, indices, new), batch, rows)
 
 
 def may_hold_true(flags: Any, count: int) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from driving import AtRolloutEnd, Watching
+from driving import AtRolloutEnd, RecordRewards
 from gymnasium import spaces
 from launch import read_checkpoint
 from stable_baselines3.common.vec_env import VecNormalize
@@ -20,7 +20,7 @@ from curvrl.agents.files.documents import write_checkpoint
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs import make_vec_env
 from curvrl.envs.pool.spaces import leaf, leaves
-from curvrl.envs.worlds.batches import each, stack
+from curvrl.envs.worlds.batches import map_arrays, stack
 from curvrl.runs.policy import load_policy
 
 pytestmark = pytest.mark.filterwarnings("ignore:A zip holds no replay", "ignore:The cost limit")
@@ -191,11 +191,11 @@ def test_the_exported_file_gives_the_same_actions_as_predict(row, tmp_path):
 @EACH_ROW
 def test_callbacks_that_only_read_change_no_weight(row):
     def read(callback):
-        first_obs = each(lambda part: part[:1], callback.locals["new_obs"])
+        first_obs = map_arrays(lambda part: part[:1], callback.locals["new_obs"])
         callback.model.predict(first_obs, action_masks=MASKS if callback.model.surroundings.is_masked else None)
         return callback.locals["rollout_buffer"].returns.sum()
 
-    watching = Watching()
+    watching = RecordRewards()
     watched = train_new(row, [watching, AtRolloutEnd(read)])
     agent = trained(row)
     assert_same_weights(watched, agent)

@@ -104,15 +104,15 @@ def test_windows_stay_in_their_episodes_and_only_a_time_limit_is_bootstrapped(en
     for _ in range(4):  # enough for the ring buffer to wrap around
         collect(agent, callback())
     runs = samplers.windows(buffer, 500, 3, 2, np.random.default_rng(0))
-    ages, next_ages = (buffer.read("observations", rows)[..., 0][runs.is_step] for rows in runs)
+    ages, next_ages = (buffer.read("observations", rows)[..., 0][runs.is_transition] for rows in runs)
     assert buffer.first > 0 and set(ages) == {0, 1, 2, 3} and (next_ages == ages + 1).all()
-    assert (buffer.read("terminated", runs.rows)[runs.is_step] == ((ages == 3) & (ending == "terminated"))).all()
+    assert (buffer.read("terminated", runs.rows)[runs.is_transition] == ((ages == 3) & (ending == "terminated"))).all()
 
 
 def test_windows_are_no_longer_than_most_episodes():
     agent = TRPO("MlpPolicy", make_vec_env(Echo, 8, workers=1), n_steps=8, **SMALL).learn(64)
     runs = samplers.windows(agent.trainer.buffer, 500, 24, 2, np.random.default_rng(0))
-    assert runs.is_step.all() and 500 <= runs.rows.size < 700
+    assert runs.is_transition.all() and 500 <= runs.rows.size < 700
 
 
 def test_q_is_the_discounted_sum_up_to_a_termination():

@@ -5,7 +5,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from driving import AtRolloutEnd, Watching
+from driving import AtRolloutEnd, RecordRewards
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecMonitor
 from toy_envs import Clock
@@ -65,7 +65,7 @@ def test_a_callback_added_later_sees_the_steps_that_were_collected_ahead():
         "MlpPolicy", make_vec_env(Odometer, 2, workers=1), gradient="score", n_steps=STEPS, planned_steps=999
     ).learn(1)
     agent.learn(
-        1, [watching := Watching(), recorder := AtRolloutEnd(first_env_observations)], reset_num_timesteps=False
+        1, [watching := RecordRewards(), recorder := AtRolloutEnd(first_env_observations)], reset_num_timesteps=False
     )
     assert recorder.results[0].tolist() == list(range(STEPS, 2 * STEPS)) and len(watching.rewards) == STEPS
 

@@ -130,9 +130,9 @@ def test_reset_steps_are_not_learned_from_and_truncation_bootstraps_from_the_las
     agent = TRPO("MlpPolicy", env, gradient="score", n_steps=10, gamma=0.9, gae_lambda=0, normalize=False)
     collect(agent, callback())
     estimates, runs = estimate(agent)
-    obs = torch.tensor(agent.trainer.buffer.read("observations", runs.rows[runs.is_step]))
+    obs = torch.tensor(agent.trainer.buffer.read("observations", runs.rows[runs.is_transition]))
     assert set(obs.flatten().tolist()) == {0, 1, 2, 3}
-    returns = torch.tensor((estimates.advantages + estimates.values)[runs.is_step])
+    returns = torch.tensor((estimates.advantages + estimates.values)[runs.is_transition])
     assert_close(returns, 1 + 0.9 * agent.policy.predict_values(obs + 1).flatten())
 
 

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from driving import AtRolloutEnd, Watching
+from driving import AtRolloutEnd, RecordRewards
 from launch import weights
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
@@ -40,9 +40,9 @@ def test_envs_built_from_an_id_appear_as_one_env_and_follow_set_attr():
     assert counting.results == [(512, 512, 4), (1024, 1024, 4)]
 
     assert agent.get_env().env_method("get_episode_rewards") == [[4] * 256]
-    assert copy.deepcopy(agent).learn(512, Watching(), reset_num_timesteps=False).num_timesteps == 1536
+    assert copy.deepcopy(agent).learn(512, RecordRewards(), reset_num_timesteps=False).num_timesteps == 1536
 
-    watching = Watching()
+    watching = RecordRewards()
     agent.learn(512, watching, reset_num_timesteps=False)
     assert np.shape(watching.rewards) == (512, 1)
     agent.get_env().set_attr("ending", "never")

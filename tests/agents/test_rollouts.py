@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import toy_envs
-from driving import PATHS, AtRolloutEnd, Watching, collect
+from driving import PATHS, AtRolloutEnd, RecordRewards, collect
 from scipy.stats import norm
 from stable_baselines3 import A2C
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
@@ -102,7 +102,7 @@ def test_no_callback_is_skipped(tmp_path):
         agent = TRPO("MlpPolicy", env, gradient="score", n_steps=8).learn(48, callback)
         return callback, agent.collection.is_whole
 
-    watching, is_whole = train(Watching())
+    watching, is_whole = train(RecordRewards())
     assert len(watching.rewards) == 24 and not is_whole
     assert train(CheckpointCallback(10, tmp_path, "at"))[1]
     saved = {path.name: TRPO.load(path) for path in tmp_path.iterdir()}
@@ -191,7 +191,7 @@ def test_the_agent_reports_once_which_collection_path_it_uses_and_why(capsys):
 
     assert "the fast path" in report() == report(OverridesValues)
     assert "step by step, since the policy has its own _get_action_dist" in report(OverridesDistribution)
-    assert "step by step, since the callback Watching" in report(callback=Watching())
+    assert "step by step, since the callback Watching" in report(callback=RecordRewards())
     assert "step by step, since the policy's noise" in report(use_sde=True)
     assert "through your DummyVecEnv" in report(env=toy_envs.Clock())
 

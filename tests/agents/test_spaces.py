@@ -14,7 +14,7 @@ from toy_envs import Anything, Order, Recall
 from toy_providers import NAMES
 
 from curvrl.agents import TRPO
-from curvrl.agents.buffers.samplers import Runs, actor_batch
+from curvrl.agents.buffers.samplers import RowSequences, actor_batch
 from curvrl.agents.natural_step.fisher import linearise
 from curvrl.envs import make_vec_env
 from curvrl.envs.pool.spaces import leaf, leaves, nested
@@ -70,7 +70,7 @@ def test_the_fisher_matrix_is_the_dense_hessian_of_the_kl(memory):
     trainer = agent.trainer
     torch.nn.init.normal_(network.action_net.weight)
     buffer = collect(agent)
-    runs = Runs.of(trainer.buffer, trainer.buffer.recent[-1])
+    runs = RowSequences.of(trainer.buffer, trainer.buffer.recent[-1])
     actor = linearise(trainer.policy, actor_batch(trainer.policy, trainer.buffer, runs)[0])
     if memory:
         head_outputs = by_torchs_gru(network, buffer)

@@ -15,7 +15,7 @@ from toy_envs import Cards, Clock, Echo, Point
 
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
-from curvrl.envs.worlds.batches import each
+from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import TrainingError
 from curvrl.runs.policy import load_policy
 from curvrl.runs.run.config_file import read_settings
@@ -39,7 +39,7 @@ def test_the_onnx_export_gives_the_same_actions_as_predict(kind, tmp_path):
     nn.init.normal_(agent.policy.action_net.weight)  # far enough from its start to be clipped
     agent.export(tmp_path / "policy.onnx")
     space.seed(1)
-    raw_obs = each(lambda *rows: np.stack(rows), *(space.sample() for _ in range(7)))
+    raw_obs = map_arrays(lambda *rows: np.stack(rows), *(space.sample() for _ in range(7)))
     inputs = dict(raw_obs) if isinstance(raw_obs, dict) else {"observation": raw_obs}
     masks = {"action_masks": np.tile([[True, False, True, False]], (7, 2))} if "masked" in kind else {}
     agent_obs = env.normalize_obs(raw_obs) if isinstance(env, VecNormalize) else raw_obs

@@ -9,7 +9,7 @@ from typing import Any
 
 from curvrl.agents.recipe.settings import PROVIDERS, merge
 from curvrl.common.exact import spelled
-from curvrl.common.typed import is_kept, keep
+from curvrl.common.typed import keep, was_typed
 from curvrl.envs.making.admission import File, admit
 from curvrl.envs.making.entries import entries
 from curvrl.envs.source import is_same_name
@@ -54,7 +54,7 @@ def new_settings(
         code |= admitted(merge(values, typed), {**flags, **typed}, file).get("code", {})
     values = {name: value for name, value in values.items() if name != "code"} | ({"code": code} if code else {})
     if "imitate" in flags:
-        keep_start(values)
+        trust_teacher(values)
     _require_trusted_teacher(values)
     return values
 
@@ -92,7 +92,7 @@ def admitted(values: Mapping[str, Any], typed: Mapping[str, Any], file: File) ->
     return {name: value for name, value in values.items() if name != "code"} | ({"code": code} if code else {})
 
 
-def keep_start(values: Mapping[str, Any]) -> None:
+def trust_teacher(values: Mapping[str, Any]) -> None:
     """Record that the user typed the --imitate teacher, so that a file may name it later."""
     if teacher := values.get("imitate"):
         keep("imitate", str(Path(str(teacher)).absolute()))
@@ -102,7 +102,7 @@ def _require_trusted_teacher(values: Mapping[str, Any]) -> None:
     """Refuse a teacher module that the user never typed. It is code, whereas weights and demonstrations are data."""
     teacher = str(values.get("imitate") or "")
     require(
-        ":" not in teacher or Path(teacher).is_file() or is_kept("imitate", str(Path(teacher).absolute())),
+        ":" not in teacher or Path(teacher).is_file() or was_typed("imitate", str(Path(teacher).absolute())),
         f"A file names the teacher {teacher!r:.200}, which is code.\n"
         f"If you trust it, give it to a new run yourself: --config FILE --imitate {teacher}",
     )

@@ -93,7 +93,7 @@ def _resumed_agent(config: TrainConfig, checkpoint: dict[str, Any], folder: Path
         agent_class, device = _agent_class_and_device(config, env)
         document = checkpoint | {"config": config.plain()}
         agent = load_document(agent_class, document, folder / LATEST, env, device, {"planned_steps": config.steps})
-        agent.trainer.doubt_units(False)  # it is the same environment
+        agent.trainer.recheck_scales(False)  # it is the same environment
         yield agent
 
 
@@ -158,11 +158,11 @@ def _config_edits(folder: Path, written: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_checkpoint(path: Path, env: str | None = None) -> dict[str, Any]:
-    from curvrl.agents.files.archive import damage_named
+    from curvrl.agents.files.archive import report_as_damaged
     from curvrl.agents.files.documents import read_document
 
     document = read_document(path, env)
-    with damage_named(path):
+    with report_as_damaged(path):
         return document | {
             "steps": int(document["steps"]),
             "seconds": float(document["seconds"]),

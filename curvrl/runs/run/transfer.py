@@ -1,15 +1,15 @@
 """Starting a run from the weights and statistics of an earlier one."""
 
 from curvrl.agents.agent import Agent
-from curvrl.agents.files.transfer import OF_THE_ACTOR, shape_of
-from curvrl.agents.recipe.rules import require_own
+from curvrl.agents.files.transfer import ACTOR_SETTINGS, architecture_of
+from curvrl.agents.recipe.rules import require_settings_of
 from curvrl.errors import require
 from curvrl.runs.run.config import TrainConfig
 
 
 def shaped_like(earlier: Agent, config: TrainConfig) -> TrainConfig:
     """Return `config` with the network shapes of `earlier`. A critic that is given another shape starts afresh."""
-    inherited = shape_of(earlier)
+    inherited = architecture_of(earlier)
     given = config.given()
     require(
         inherited["actor_activation"] and inherited["critic_activation"],
@@ -21,8 +21,8 @@ def shaped_like(earlier: Agent, config: TrainConfig) -> TrainConfig:
         f"{config.init_from} was trained with --action-repeat {repeat}. Give that flag, with this value or another.",
     )
     remedy = "A run keeps the gradient of --init-from. To change to {other}, take --imitate in its place."
-    require_own(inherited["gradient"], given, remedy)
-    for name in OF_THE_ACTOR:
+    require_settings_of(inherited["gradient"], given, remedy)
+    for name in ACTOR_SETTINGS:
         wanted = given.get(name, inherited[name])
         saved = inherited[name]
         require(wanted == saved, f"{name} is {wanted}, but the weights of {config.init_from} need {saved}.")

@@ -77,7 +77,7 @@ def plan(fixed: Mapping[str, Any], grid: Mapping[str, Sequence[Any]], out: Path)
             not exact.differing(existing.settings, job.settings), f"Two different runs would both be named {folder}."
         )
     groups = {job.folder.parent: _group_settings(job.settings) for job in jobs.values()}
-    group_gradients = {folder: held_gradient(folder) for folder in groups}
+    group_gradients = {folder: gradient_of_folder(folder) for folder in groups}
     for folder, settings in groups.items():
         _require_same_settings(folder, settings, group_gradients[folder])
     env_gradients = {folder.parent: gradient for folder, gradient in group_gradients.items() if gradient}
@@ -100,7 +100,7 @@ def with_values(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[
     return merge(settings, *overrides)
 
 
-def held_gradient(folder: Path) -> dict[str, str]:
+def gradient_of_folder(folder: Path) -> dict[str, str]:
     """Return the `gradient` setting of the runs already in `folder`, or {} if there are none.
 
     Further runs must share it, even if the default has changed since.

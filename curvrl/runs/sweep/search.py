@@ -18,7 +18,7 @@ from curvrl.common import exact
 from curvrl.common.files import atomic_write
 from curvrl.errors import UserError, import_extra, require
 from curvrl.runs.compare.curves import RETURN_TAG, read_curve
-from curvrl.runs.sweep.grid import Job, Runner, held_gradient, job_settings, with_values
+from curvrl.runs.sweep.grid import Job, Runner, gradient_of_folder, job_settings, with_values
 from curvrl.runs.sweep.space import SEARCHED, Space, distributions, values_of
 
 RECORD = "search.json"
@@ -90,7 +90,7 @@ class Search:
         }
         self._start = start
         if not start.get("gradient"):
-            self._start = {**start, **(held_gradient(out / TRIALS) or shared_gradient(extremes))}
+            self._start = {**start, **(gradient_of_folder(out / TRIALS) or shared_gradient(extremes))}
         self._distributions = distributions(record.space)
         self._lock = threading.Lock()
         self._reports: dict[int, dict[int, float]] = {}

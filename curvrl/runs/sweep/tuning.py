@@ -15,7 +15,7 @@ from curvrl.runs.policy import open_model
 from curvrl.runs.run.config import PLACEMENT
 from curvrl.runs.run.config_file import read_settings, write_settings
 from curvrl.runs.run.folder import CONFIG, LATEST, require_empty
-from curvrl.runs.sweep.grid import Job, Runner, held_gradient, require_same, with_gradient, with_values
+from curvrl.runs.sweep.grid import Job, Runner, gradient_of_folder, require_same, with_gradient, with_values
 from curvrl.runs.sweep.search import RECORD, TRIALS, Record, Search
 from curvrl.runs.sweep.space import SEARCHED, Space, around
 
@@ -29,7 +29,7 @@ def open_record(
     experiment = {name: value for name, value in start.items() if name not in PLACEMENT}
     if (out / RECORD).exists():
         record = Record.read(out)
-        existing_gradient = held_gradient(out / TRIALS)
+        existing_gradient = gradient_of_folder(out / TRIALS)
         before = {
             **_comparable_settings(record.start | existing_gradient),
             "--space": None if record.is_default_space else record.space,
@@ -81,7 +81,7 @@ def conclude(record: Record, jobs: Mapping[int, Sequence[Job]], out: Path) -> li
     rows = score_rows(record.start["env"], record.start["steps"], scores, "0" if "0" in scores else None)
     rows.sort(key=lambda row: -row.final_return)
     winner = int(rows[0].method)
-    best = with_values(record.start, record.changes(winner)) | held_gradient(jobs[winner][0].folder.parent)
+    best = with_values(record.start, record.changes(winner)) | gradient_of_folder(jobs[winner][0].folder.parent)
     write_settings(out / BEST, entries.pinned(best))
     return rows
 

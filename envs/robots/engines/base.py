@@ -83,7 +83,7 @@ class Engine(ABC):
         """Add to a free base's linear velocity."""
 
     @abstractmethod
-    def photograph(self, env_index: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
+    def render_robot(self, env_index: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
         """Render one environment as an RGB image. `view` is the camera's position and its target."""
 
     @abstractmethod

@@ -158,8 +158,8 @@ class BulletEngine(Engine):
         pybullet.resetBaseVelocity(self.body, velocity + linear, angular, self.clients[env_index])
         self._stale_envs.add(env_index)
 
-    def photograph(self, env_index: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
-        return self._connections[env_index].photograph(*view, size)
+    def render_robot(self, env_index: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
+        return self._connections[env_index].render_robot(*view, size)
 
     def show(self, view: View) -> None:
         self._connections[0].show(*view, self._scene.seconds)

@@ -187,8 +187,8 @@ class MujocoEngine(Engine):
         self._qvel[env_index, self._base_dof : self._base_dof + 3] += velocity
         self._is_stale = True
 
-    def photograph(self, env_index: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
-        return self._posed_renderer(env_index).photograph(*view, size)
+    def render_robot(self, env_index: int, view: View, size: tuple[int, int] = PICTURE) -> np.ndarray:
+        return self._posed_renderer(env_index).render_robot(*view, size)
 
     def show(self, view: View) -> None:
         self._posed_renderer(0).show(*view, self._scene.seconds)
