@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from curvrl.dense.product import LANES, compiled, multiply
+from curvrl.dense.product import LANES, compiled, inlined, multiply
 
 TANH, RELU, LINEAR = range(3)
 #: The columns of a plan. INPUTS and OUTPUTS are the layer's sizes. FLAT, PACKED and BACK are its offsets in the three
@@ -89,7 +89,7 @@ def _tanh(x: Any) -> Any:
     return _F(2) * numerator * denominator / (numerator * numerator + denominator * denominator)
 
 
-@compiled
+@inlined
 def _norm_statistics(layer: Any, activations: Any) -> Any:
     """Each row's mean, and the gain that gives it unit variance.
 
@@ -114,7 +114,7 @@ def _norm_statistics(layer: Any, activations: Any) -> Any:
     return means, gains
 
 
-@compiled
+@inlined
 def _activate(layer: Any, activations: Any) -> None:
     """Apply the layer's LayerNorm, if any, and its activation in place.
 
@@ -145,7 +145,7 @@ def _activate(layer: Any, activations: Any) -> None:
                 )
 
 
-@compiled
+@inlined
 def _apply_activation_jacobian(layer: Any, activations: Any, work: Any) -> None:
     """Multiply the gradients or tangents in `work` by the activation's derivative."""
     size = np.uint64(layer[OUTPUTS])
@@ -160,7 +160,7 @@ def _apply_activation_jacobian(layer: Any, activations: Any, work: Any) -> None:
                 work[row, target + j] *= _F(1) if activations[row, target + j] > 0 else _F(0)
 
 
-@compiled
+@inlined
 def _apply_norm_jacobian(layer: Any, activations: Any, work: Any) -> None:
     """Multiply `work` by LayerNorm's Jacobian. It is symmetric, so this serves both `J v` and `Jᵀu`."""
     size = np.uint64(layer[OUTPUTS])
@@ -196,7 +196,7 @@ def _copy_columns(source: Any, source_column: int, target: Any, target_column: i
             target[row, np.uint64(target_column) + j] = source[row, np.uint64(source_column) + j]
 
 
-@compiled
+@inlined
 def _forward(plan: Any, packed: Any, activations: Any) -> None:
     for layer in plan:
         weights = _weights(layer, packed)
@@ -205,7 +205,7 @@ def _forward(plan: Any, packed: Any, activations: Any) -> None:
             _activate(layer, activations)
 
 
-@compiled
+@inlined
 def _backward(plan: Any, back: Any, activations: Any, work: Any, gradient: Any, to_inputs: bool) -> None:
     """Backpropagate the output gradients in `work`, and add to the weights' `gradient` unless that is empty."""
     for depth in range(len(plan) - 1, -1, -1):

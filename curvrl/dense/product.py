@@ -19,6 +19,9 @@ _MAX_VECTORS = 4 if binding.get_host_cpu_features().get("avx512f") else 1  # as 
 _FEW_VECTORS = min(_MAX_VECTORS, 2)
 
 compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz", "arcp"})
+#: For a helper whose sums the compiler may reorder. Called as a function, it would exist in two versions that round
+#: differently: one for the process that compiles it, and one for those that load it from the cache.
+inlined = numba.njit(inline="always")
 
 
 def _tile(vectors: int) -> Any:

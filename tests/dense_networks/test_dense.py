@@ -1,6 +1,9 @@
 """The compiled passes, against torch's autograd."""
 
 import itertools
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -130,3 +133,23 @@ def test_two_sided_product_matches_torch_for_any_shape(shape):
     right = torch.randn(shape[1], shape[1])
     two_sided_product(left, matrix, right, out := torch.empty(shape))
     assert_close(out, left @ matrix @ right, rtol=1e-4, atol=1e-3)
+
+
+PASSES = """
+import torch
+from torch import nn
+from curvrl.dense.mlp import MLP
+
+torch.manual_seed(0)
+model = MLP(nn.Linear(5, 128), nn.LayerNorm(128, elementwise_affine=False), nn.ReLU(), nn.Linear(128, 3))
+outputs = model(torch.randn(64, 5))
+outputs.square().sum().backward()
+print(outputs.tolist(), model[0].weight.grad.tolist())
+"""
+
+
+def test_the_process_that_compiles_the_kernels_rounds_as_later_ones_do(tmp_path):
+    variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    compiling = subprocess.check_output([sys.executable, "-c", PASSES], env=variables)
+    cached = subprocess.check_output([sys.executable, "-c", PASSES], env=variables)
+    assert compiling == cached
