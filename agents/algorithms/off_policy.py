@@ -240,10 +240,7 @@ class OffPolicyLearner(Learner):
             self.critic.activate(schedule.n_critics, noise, generator)
             self.target_critic.load_state_dict(self.critic.state_dict())
         if isinstance(self.critic_optimizer, ProviderOptimizer):
-            added = self.weight_decay.value(schedule.recipe.adaptive_weight_decay, len(self.buffer))
-            weight_decay = schedule.recipe.critic_weight_decay + added
-            self.critic_optimizer.param_groups[0]["weight_decay"] = weight_decay
-            self.stats["train/critic_weight_decay"] = weight_decay
+            self._adapt_to_noise(schedule)
         self.buffer.outdated = self._outdated_rows(schedule)
         sampler = ReplaySampler(self.buffer, self.policy, schedule, rng, self.goal_reward)
         if self._normalises(schedule):
@@ -260,6 +257,14 @@ class OffPolicyLearner(Learner):
             "train/value_scale": float(self._network.value_units.scale),
         }
         return sampler
+
+    def _adapt_to_noise(self, schedule: Schedule) -> None:
+        """Where the targets are mostly noise, decay the critic's weights more, and average over more minibatches."""
+        added = self.weight_decay.value(schedule.recipe.adaptive_weight_decay, len(self.buffer))
+        group = self.critic_optimizer.param_groups[0]
+        group["weight_decay"] = schedule.recipe.critic_weight_decay + added
+        group["lr"] = schedule.learning_rate / (1 + added)
+        self.stats["train/critic_weight_decay"] = group["weight_decay"]
 
     def _outdated_rows(self, schedule: Schedule) -> int:
         """Once most steps are rewarded, those from before any reward may contradict them, and teach little else."""

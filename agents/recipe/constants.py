@@ -74,7 +74,7 @@ class OffPolicyConstants:
     """A Q network that joins a trained one starts as its copy, plus noise of this share of each layer's weights."""
 
     large_observation: int = 64
-    """With more continuous observations than this, the default critic is wider."""
+    """With more continuous observations than this, the default critic is wider and has no dynamics loss."""
 
     novelty_features: int = 16
     novelty_frequency: float = 1.5
@@ -103,7 +103,7 @@ class OffPolicyConstants:
     """The weight of one set of targets in the running variances behind `adaptive_weight_decay`."""
     noise_decay_transitions: int = 30_000
     """In a larger replay buffer, that weight decay falls as 1/transitions."""
-    largest_weight_decay: float = 10.0
+    largest_weight_decay: float = 30.0
 
     cloning_weight: float = 20.0
     """The first strength of the behaviour-cloning regulariser, as a multiple of the critic's gradient."""

@@ -181,6 +181,7 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
         defaults["actor_activation"] = "tanh"  # saturating logits would kill a state's last ReLU
     if task.continuous_inputs > OFF_POLICY.large_observation:
         defaults["critic_layers"] = (256, 256)
+        defaults["dynamics_coef"] = 0.0  # predicting so many numbers takes the capacity that Q needs
     return defaults
 
 

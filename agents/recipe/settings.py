@@ -139,7 +139,7 @@ class Recipe(Settings):
     novelty_coef: NonNegativeFloat | None = None
     """The weight of the bonus for seldom-seen states. By default 0.1; for a discrete action 0.03."""
     dynamics_coef: NonNegativeFloat = 0.3
-    """The weight of the Q networks' auxiliary loss, on predicting the observation's change and the reward."""
+    """The weight of the critic's loss on predicting the next observation and the reward. It is 0 past 64 inputs."""
     adaptive_weight_decay: NonNegativeFloat = 0.1
     """A critic_provider's weight decay grows by this times the squared TD error over the variance of Q."""
     actor_input_decay: float | None = Field(None, ge=0, lt=1)

@@ -44,7 +44,7 @@ class EKFAC(Adam):
     samples: int = 256
     refresh_every: int = 64
     decay: float = 0.8
-    dense_width: int = 400
+    dense_width: int = 300
 
     def __post_init__(self) -> None:
         super().__post_init__()
