@@ -1,4 +1,4 @@
-"""The off-policy critic's targets and losses."""
+"""The critics' targets and losses."""
 
 import torch
 from torch import Tensor

@@ -57,7 +57,7 @@ class Recipe(Settings):
     reused_rollouts: NonNegativeInt | None = None
     """Earlier rollouts that score learns from again. By default 3, but 0 for discrete actions from images."""
     overlap: float | None = Field(None, ge=0, lt=1)
-    """The share of a rollout collected during the previous update. By default half; with score, 0 if discrete."""
+    """The share of a rollout collected during the previous update. By default half; with score, 0 if all discrete."""
     fisher_share: float | None = Field(None, gt=0, le=1)
     """The share of new samples, 256 at least, in the Fisher matrix. By default half; with score, all or a quarter."""
     stagger: bool = True

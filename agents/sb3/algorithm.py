@@ -262,7 +262,8 @@ class Algorithm(OnPolicyAlgorithm):
             recipe = recipe.model_copy(update={"provider_options": {}})
         require(
             recipe.n_envs * (recipe.n_steps or 0) > recipe.sub_sampling_factor or not recipe.normalize_advantage,
-            "Normalising advantages needs at least 2 samples in an update. Raise n_steps.",
+            "An update needs at least 2 samples. Raise n_steps, which is the length of a rollout. "
+            "For SAC's n-step returns, set gae_lambda instead.",
         )
         if self._chooses_device and not has_images(self.observation_space):
             self.device = torch.device("cpu")

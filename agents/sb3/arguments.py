@@ -88,6 +88,8 @@ def to_settings(arguments: Mapping[str, Any], n_envs: int) -> dict[str, Any]:
     for name in PROVIDERS:
         if settings.get(name) is not None:
             settings[name] = provider_name(settings[name])
+    if settings.get("replay_buffer_kwargs") is None:  # SB3's default
+        settings.pop("replay_buffer_kwargs", None)
     if "buffer_size" in settings:
         settings["replay_size"] = settings.pop("buffer_size")
     if (buffer_class := settings.pop("replay_buffer_class", None)) is not None:

@@ -120,7 +120,7 @@ class Effort(Clock):
 
 
 @pytest.mark.parametrize(
-    ("options", "settings", "is_cut"),
+    ("options", "settings", "is_narrowed"),
     [
         ({}, {"adapt_noise": True}, True),
         ({"price": 0.2}, {"adapt_noise": True}, False),
@@ -129,7 +129,7 @@ class Effort(Clock):
     ],
 )
 def test_noise_that_makes_early_termination_best_is_reduced_to_cost_half_of_the_reward(
-    options, settings, is_truncated, capsys
+    options, settings, is_narrowed, capsys
 ):
     agent = TRPO(
         "MlpPolicy",
@@ -140,8 +140,8 @@ def test_noise_that_makes_early_termination_best_is_reduced_to_cost_half_of_the_
         **settings,
     )
     agent.learn(1)
-    assert ("its log std falls" in capsys.readouterr().out) == is_truncated
-    expected = math.log(0.5 / (0.5 * 8)) / 2 if is_truncated else agent.log_std_init
+    assert ("its log std falls" in capsys.readouterr().out) == is_narrowed
+    expected = math.log(0.5 / (0.5 * 8)) / 2 if is_narrowed else agent.log_std_init
     assert agent.trainer.scheduler.noise_target == pytest.approx(expected + math.log(0.2), abs=0.03)
 
 

@@ -64,7 +64,15 @@ def test_sacs_arguments_are_honoured(n_envs, arguments, ratio):
         "optimize_memory_usage": False,
     }
     agent = TRPO(
-        "MlpPolicy", env, learning_starts=100, tau=0.01, buffer_size=5000, **sac_arguments, **arguments, **SMALL
+        "MlpPolicy",
+        env,
+        learning_starts=100,
+        tau=0.01,
+        buffer_size=5000,
+        replay_buffer_kwargs=None,
+        **sac_arguments,
+        **arguments,
+        **SMALL,
     )
     assert agent.learn(256).policy.optimizer.provider.state_dict()["step"] == pytest.approx(256 * ratio, rel=0.05)
 
