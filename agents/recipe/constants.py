@@ -103,7 +103,7 @@ class OffPolicyConstants:
     """The weight of one set of targets in the running variances behind `adaptive_weight_decay`."""
     noise_decay_transitions: int = 30_000
     """In a larger replay buffer, that weight decay falls as 1/transitions."""
-    largest_weight_decay: float = 30.0
+    largest_weight_decay: float = 100.0
 
     cloning_weight: float = 20.0
     """The first strength of the behaviour-cloning regulariser, as a multiple of the critic's gradient."""

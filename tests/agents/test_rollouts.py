@@ -191,7 +191,7 @@ def test_the_agent_reports_once_which_collection_path_it_uses_and_why(capsys):
 
     assert "the fast path" in report() == report(OverridesValues)
     assert "step by step, since the policy has its own _get_action_dist" in report(OverridesDistribution)
-    assert "step by step, since the callback Watching" in report(callback=RecordRewards())
+    assert "step by step, since the callback RecordRewards" in report(callback=RecordRewards())
     assert "step by step, since the policy's noise" in report(use_sde=True)
     assert "through your DummyVecEnv" in report(env=toy_envs.Clock())
 
