@@ -25,7 +25,7 @@ def eager() -> Iterator[None]:
 
 
 class MLP(nn.Sequential):
-    """An `nn.Sequential` that is two to three times as fast on a CPU, for layers that the kernels support.
+    """An `nn.Sequential` that runs in the compiled kernels on a CPU, if they know its layers.
 
     Those are float32 linear layers with tanh or ReLU between them, after an optional LayerNorm without weights.
     Other layers, devices and types run in torch.
