@@ -42,6 +42,7 @@ class Trainer:
         steps: the sample counts before and after the current rollout.
         end: the sample count at which the current `learn` call ends.
         is_waiting: whether an inherited actor is frozen until its critic is accurate enough to follow.
+        has_new_env: whether the next rollout is of another environment than the weights were trained in.
         first_sizes: each weight matrix's initial squared norm, which shows whether the user has changed it since.
     """
 
@@ -67,6 +68,7 @@ class Trainer:
         self.updates = 0
         self.entropy = int(np.random.randint(2**31))
         self.is_waiting = False
+        self.has_new_env = False
         self.first_sizes = self._weight_norms()
         self._failures_in_a_row = 0
         self._rollout_statistics: Any = None  # an inherited actor's observation statistics at the rollout's start
@@ -142,10 +144,10 @@ class Trainer:
         """Store a rollout and adapt the schedule to it. Returns a sentence for each decision that it leads to."""
         policy = self.policy
         schedule = self.schedule()
-        conversions = self._unit_conversions()
+        if self.has_new_env:
+            self._meet_new_env()
         self.remember(rollout)
-        # New statistics would change an inherited actor's actions, so compensate unless the units have changed.
-        if self._rollout_statistics and self._unit_conversions() in (0, conversions):
+        if self._rollout_statistics:  # new statistics would change an inherited actor's actions
             policy.compensate_statistics(self._rollout_statistics)
         if (limit := self.recipe.cost_limit) is not None:
             costs = self.buffer.read("costs", self.buffer.recent[-1])
@@ -184,7 +186,7 @@ class Trainer:
             self.diagnosis.conclude(self.recipe)
 
     def adopt_weights(self) -> None:
-        """Prepare to train weights that came from elsewhere, perhaps from a task in other units."""
+        """Prepare to train weights that came from elsewhere, perhaps from another task."""
         norms = self._weight_norms()
         changed = {name for name, norm in norms.items() if not math.isclose(norm, self.first_sizes[name])}
         normaliser = self.policy.normaliser
@@ -197,13 +199,7 @@ class Trainer:
         self.first_sizes = self._weight_norms()
         self.scheduler.noise_target = None
         self.buffer.recent = []
-        self.recheck_scales()
-
-    def recheck_scales(self, is_in_doubt: bool = True) -> None:
-        """Have the running statistics check whether the next rewards and observations are in other units."""
-        self.learner.recheck_scales(is_in_doubt)
-        if self.policy.normaliser:
-            self.policy.normaliser.moments.doubt(is_in_doubt)
+        self.has_new_env = True
 
     def state_dict(self) -> dict[str, Any]:
         network = self.policy.network
@@ -285,10 +281,11 @@ class Trainer:
         warnings.warn(f"Update {self.updates} was skipped: {failure}.", RuntimeWarning, stacklevel=5)
         return Outcome(cuts=self.recipe.line_search_max_iter, refusal=str(failure))
 
-    def _unit_conversions(self) -> int:
-        """How often the observation statistics have been converted to new units."""
-        normaliser = self.policy.normaliser
-        return normaliser.moments.conversions if normaliser else 0
+    def _meet_new_env(self) -> None:
+        self.has_new_env = False
+        self.learner.forget_reward_scale()
+        if self.policy.normaliser:
+            self.policy.normaliser.check_units(refuses=self.is_waiting)
 
     def _weight_norms(self) -> dict[str, float]:
         """The squared norm of each weight matrix, by name."""

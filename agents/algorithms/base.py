@@ -61,8 +61,8 @@ class Learner(ABC):
     def inherit(self, changed: Sequence[Tensor]) -> None:  # noqa: B027
         """Called when the `changed` weights have come from elsewhere, such as another agent or behaviour cloning."""
 
-    def recheck_scales(self, is_in_doubt: bool) -> None:  # noqa: B027
-        """Called when the next rewards may be in other units than the earlier ones."""
+    def forget_reward_scale(self) -> None:  # noqa: B027
+        """Called before the first rollout of a new environment, whose rewards may be of another size."""
 
     def multiply_reward_unit(self, factor: float) -> None:  # noqa: B027
         """Called when rewards become `factor` times as large, since a VecNormalize no longer divides them."""

@@ -29,6 +29,7 @@ from curvrl.envs.worlds.batches import map_arrays
 
 _MAX_WEIGHT = 2.0  # clipping the importance weights bounds the variance that a few unlikely actions can add
 _FITS_WHILE_WAITING = 8  # each fit of the critic propagates values back only as far as the GAE trace reaches
+_SCALE_SLACK = 4.0  # the factor by which a first rollout may underestimate the return scale
 
 
 class OnPolicyLearner(Learner):
@@ -46,6 +47,7 @@ class OnPolicyLearner(Learner):
         self.scale = ReturnScale()
         self.unit: float | None = None
         self.given: tuple[np.ndarray, np.ndarray] | None = None
+        self._earlier_size = 0.0  # the return scale of the last environment, until the new one's is known
 
     def update(self, schedule: Schedule, rng: np.random.Generator) -> Outcome:
         outcome = Outcome()
@@ -117,14 +119,13 @@ class OnPolicyLearner(Learner):
     def observe(self, continues: np.ndarray, schedule: Schedule) -> None:
         """Update the return scale, and rescale the value network if the reward's unit is new or has changed."""
         self.given = None
-        size_before = self.scale.size
-        was_doubted = self.scale.sums.is_checking_units
         if schedule.recipe.normalize:
             self.scale.add(super().rewards(self.buffer.recent[-1], schedule), continues, schedule.gamma)
         size = self.scale.size if schedule.recipe.normalize else 1.0
         factor = size if self.unit is None else self.unit
-        if was_doubted and size_before and self.scale.sums.has_new_unit:
-            factor *= size / size_before
+        if size and self._earlier_size:  # values that dwarf the new returns would take long to unlearn
+            factor *= min(_SCALE_SLACK * size / self._earlier_size, 1)
+            self._earlier_size = 0.0
         if factor:
             self._multiply_values(factor)
             self.unit = 1.0
@@ -137,9 +138,9 @@ class OnPolicyLearner(Learner):
         if output_layer and any(weight is output_layer.weight for weight in changed):
             self.unit = self.unit or 1.0
 
-    def recheck_scales(self, is_in_doubt: bool) -> None:
-        self.scale.rewards.doubt(is_in_doubt)
-        self.scale.sums.doubt(is_in_doubt)
+    def forget_reward_scale(self) -> None:
+        self._earlier_size = self.scale.size
+        self.scale = ReturnScale()
 
     def multiply_reward_unit(self, factor: float) -> None:
         self.unit = self.unit and self.unit * factor

@@ -33,7 +33,7 @@ def imitate(agent: Algorithm, source: Any, steps: int | None) -> None:
     else:
         _clone_teacher(agent, source, steps or _DEFAULT_TEACHER_STEPS, rng)
     trainer.adopt_weights()
-    trainer.recheck_scales(False)
+    trainer.has_new_env = False
     agent._last_obs = None
 
 

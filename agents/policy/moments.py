@@ -1,4 +1,4 @@
-"""Running means and variances that are robust to outliers and changes of unit, and have no bias toward zero."""
+"""Running means and variances that are robust to outliers, and have no bias toward zero."""
 
 import math
 from typing import Any
@@ -10,13 +10,7 @@ _OUTLIER_RATIO = 25.0  # a period is discounted if its variance is more than thi
 # New rows wait until they are 1 / _PENDING_DIVISOR of the earlier rows, or until there are _MAX_PENDING_ROWS.
 _PENDING_DIVISOR = 50
 _MAX_PENDING_ROWS = 2048
-_TRIAL_ROWS = 1000  # needed to detect a change of unit
-_MIN_TRIAL_ROWS = 200  # needed to detect an obvious one
 _MAX_FLAG_SCORE = 5.0  # the most standard deviations that a rarely set flag is standardised to
-_MAX_CONVERSIONS = 4  # the first rows came from a policy with wrong statistics, so each conversion corrects the last
-# The logarithms of the changes in magnitude that suggest another unit, and that make it obvious.
-_UNIT_CHANGE = math.log(6)
-_OBVIOUS_UNIT_CHANGE = math.log(50)
 
 
 class Moments:
@@ -28,8 +22,6 @@ class Moments:
     Attributes:
         periods: `(periods, 4, columns)`: the count, the mean, the variance and the largest magnitude.
         peak: the largest magnitude that more than two periods have reached.
-        is_checking_units: whether new rows are being checked for a change of unit.
-        conversions: how often the past has been converted to a new unit since `doubt` was called.
     """
 
     def __init__(self, size: int) -> None:
@@ -39,9 +31,6 @@ class Moments:
         self._n_rows = 0
         self.count, self.mean, self.var, self.peak = np.zeros((4, size))
         self._pending: list[np.ndarray] = []
-        self.is_checking_units = False
-        self._has_changed_unit = np.zeros(size, bool)
-        self.conversions = 0
 
     @staticmethod
     def of(count: float, mean: np.ndarray, var: np.ndarray) -> "Moments":
@@ -54,38 +43,14 @@ class Moments:
             )
         return moments
 
-    @property
-    def has_new_unit(self) -> bool:
-        return self.conversions > 0
-
-    def doubt(self, is_in_doubt: bool = True) -> None:
-        """Check the next rows, which come from another environment, and convert the past where the unit differs."""
-        self.is_checking_units = is_in_doubt and bool(self._n_rows)
-        self.conversions = 0
-
     def add(self, values: np.ndarray) -> bool:
         """Add `(rows, columns)` values, oldest first, and return whether the mean and variance were updated."""
         self._pending.append(values)
-        min_rows = (
-            _MIN_TRIAL_ROWS if self.is_checking_units else min(self._n_rows / _PENDING_DIVISOR, _MAX_PENDING_ROWS)
-        )
+        min_rows = min(self._n_rows / _PENDING_DIVISOR, _MAX_PENDING_ROWS)
         if sum(map(len, self._pending)) < max(min_rows, 1):
             return False
         rows = np.concatenate(self._pending, dtype=float)
         self._pending = []
-        if self.is_checking_units and not self.has_new_unit:
-            changes, typical = self._magnitude_changes(rows)
-            if len(rows) < _TRIAL_ROWS and typical < _OBVIOUS_UNIT_CHANGE:
-                self._pending = [rows]
-                return False
-            self._has_changed_unit = np.abs(changes) > (0 if typical > _UNIT_CHANGE else _OBVIOUS_UNIT_CHANGE)
-            self.is_checking_units = bool(self._has_changed_unit.any())
-        if self.is_checking_units:
-            self.periods[..., self._has_changed_unit] = self._in_unit_of(rows)[..., self._has_changed_unit]
-            self.conversions += 1
-            self.is_checking_units = self.conversions < _MAX_CONVERSIONS
-            self._summarise()
-            return True
         self._n_rows += len(rows)
         self._period_rows = self._period_rows or max(len(rows) // 8, 1)
         while len(rows):
@@ -132,27 +97,6 @@ class Moments:
         # other columns, so its variance gets a floor.
         is_flag = np.isclose(self.var, np.abs(self.mean) * (largest - np.abs(self.mean)), atol=0)
         self.var = np.maximum(self.var, is_flag * np.square((largest - np.abs(self.mean)) / _MAX_FLAG_SCORE))
-
-    def _in_unit_of(self, rows: np.ndarray) -> np.ndarray:
-        """The periods, shifted and scaled so that the last two match `rows`, which then look the same to the policy."""
-        counts, means, variances, peaks = self.periods.swapaxes(0, 1)
-        _, mean, var, _ = _pooled(self.periods[-2:])
-        ratio = np.sqrt(np.divide(rows.var(0), var, np.ones_like(var), where=(var > 0) & (rows.var(0) > 0)))
-        shift = rows.mean(0) - ratio * mean
-        return np.stack([counts, ratio * means + shift, ratio**2 * variances, ratio * peaks + np.abs(shift)], 1)
-
-    def _magnitude_changes(self, rows: np.ndarray) -> tuple[np.ndarray, float]:
-        """The logarithm of each column's change in magnitude, and the absolute value of their median.
-
-        A trained policy's values may differ from those of its whole past, but seldom from its last period's too.
-        """
-        sizes = [np.sqrt(var + mean**2) for mean, var in ((self.mean, self.var), _pooled(self.periods[-2:])[1:3])]
-        new_size = np.sqrt(np.square(rows).mean(0))
-        small = np.minimum(*sizes)
-        large = np.maximum(*sizes)
-        is_known = (new_size > 0) & (small > 0)
-        change = np.log(np.divide(new_size, new_size.clip(small, large), np.ones_like(new_size), where=is_known))
-        return change, abs(float(np.median(change[is_known]))) if is_known.any() else 0.0
 
 
 def _pooled(periods: np.ndarray) -> np.ndarray:

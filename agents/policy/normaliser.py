@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from curvrl.agents.policy.moments import Moments
 from curvrl.agents.policy.spaces import fits_cnn
+from curvrl.agents.policy.units import UnitCheck
 
 CLIP = 10.0
 EXTRACTORS = ("features_extractor", "pi_features_extractor", "vf_features_extractor")
@@ -29,6 +30,7 @@ class Normaliser(nn.Module):
     var: Tensor
     count: Tensor
     clip: Tensor
+    _unit_check: UnitCheck | None = None
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
@@ -56,13 +58,18 @@ class Normaliser(nn.Module):
         """Add `(batch, features)` observations to the statistics, unless an infinite count has frozen them."""
         if self.count.isinf():
             return
-        if self.count and not self._matches_moments():
-            self.remember(None)  # the statistics were loaded from elsewhere
-            self.moments.doubt()
+        self._adopt_loaded_statistics()
+        if self._unit_check and not self._unit_check.is_done:
+            self._unit_check.add(vectors)
         if self.moments.add(vectors):
             self.mean.copy_(torch.from_numpy(self.moments.mean))
             self.var.copy_(torch.from_numpy(self.moments.var))
             self.count.fill_(self.moments.count.max())
+
+    def check_units(self, refuses: bool) -> None:
+        """Compare the next observations, which are of a new environment, with the statistics so far."""
+        self._adopt_loaded_statistics()
+        self._unit_check = UnitCheck(self.moments, refuses) if len(self.moments.periods) else None
 
     def remember(self, past: dict[str, Any] | None) -> None:
         """Restore the moments behind the current statistics from `past`. With None, start from the statistics alone."""
@@ -76,6 +83,10 @@ class Normaliser(nn.Module):
     def past(self) -> dict[str, Any] | None:
         """The state of the moments, or None if the current statistics did not come from them."""
         return self.moments.state_dict() if self._matches_moments() else None
+
+    def _adopt_loaded_statistics(self) -> None:
+        if self.count and not self._matches_moments():
+            self.remember(None)
 
     def _matches_moments(self) -> bool:
         return all(

@@ -302,7 +302,7 @@ class Algorithm(OnPolicyAlgorithm):
         """Return the VecEnv. For an id it is one environment, whose `set_attr` and `env_method` reach the batch too."""
         if self.env is None and self.source is not None:
             self.set_env(OwnEnv(self.source))
-            self.trainer.recheck_scales(False)
+            self.trainer.has_new_env = False
         return self.env
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
@@ -321,7 +321,7 @@ class Algorithm(OnPolicyAlgorithm):
             f"The model has {self.n_envs} environments. For {wrapped.num_envs}, use load(path, env)."
         )  # as in SB3
         if wrapped is not self.env:
-            self.trainer.recheck_scales()
+            self.trainer.has_new_env = True
         self._attach_env(wrapped)
         if force_reset or self.env is not wrapped:
             self._last_obs = None

@@ -67,12 +67,24 @@ def test_units_initial_zeros_and_outliers_do_not_change_the_return(gradient, opt
 
 
 @BOTH_LEARNERS
-@pytest.mark.parametrize("options", [{"paid": 1e3, "seen": 1e-3}, {"paid": 1e-3, "seen": 1e3}], ids=str)
-def test_weights_from_other_scales_do_as_well_as_fresh_ones(gradient, options):
+@pytest.mark.parametrize("options", [{"paid": 1e3}, {"paid": 1e-3}], ids=str)
+def test_weights_from_other_reward_scales_do_as_well_as_fresh_ones(gradient, options):
     fresh = agent_for(gradient, **options)
     tuned = agent_for(gradient, **options)
     transfer_weights(baseline(gradient), tuned, needs_all=False)
     assert mean_return(tuned.learn(2000), **options) > max(mean_return(fresh.learn(2000), **options) - 0.1, 6.5)
+
+
+@BOTH_LEARNERS
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+def test_observations_in_other_units_are_refused_for_inherited_weights_and_named_after_a_load(gradient, unit, tmp_path):
+    tuned = agent_for(gradient, seen=unit)
+    transfer_weights(baseline(gradient), tuned, needs_all=False)
+    with pytest.raises(ValueError, match=r"times as large .*TransformObservation"):
+        tuned.learn(5000)
+    baseline(gradient).save(tmp_path / "model")
+    with pytest.warns(UserWarning, match="times as large"):
+        TRPO.load(tmp_path / "model", tuned.env).learn(1024)
 
 
 def test_transferred_weights_give_actions_rescaled_to_the_new_bounds():

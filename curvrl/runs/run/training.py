@@ -93,7 +93,7 @@ def _resumed_agent(config: TrainConfig, checkpoint: dict[str, Any], folder: Path
         agent_class, device = _agent_class_and_device(config, env)
         document = checkpoint | {"config": config.plain()}
         agent = load_document(agent_class, document, folder / LATEST, env, device, {"planned_steps": config.steps})
-        agent.trainer.recheck_scales(False)  # it is the same environment
+        agent.trainer.has_new_env = False
         yield agent
 
 
