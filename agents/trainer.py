@@ -12,10 +12,10 @@ from torch import nn
 from curvrl.agents.algorithms.base import Learner
 from curvrl.agents.algorithms.off_policy import OffPolicyLearner
 from curvrl.agents.algorithms.on_policy import OnPolicyLearner
-from curvrl.agents.buffers.hindsight import GoalRewardFunction
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.collect.collector import Collector, Watcher
 from curvrl.agents.diagnosis import Diagnosis
+from curvrl.agents.goals.relabeller import Relabeller
 from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.natural_step.steps import Outcome
 from curvrl.agents.policy.policy import Policy
@@ -102,30 +102,25 @@ class Trainer:
             self.adopt_weights()
         self.scheduler.begin((steps, end), samples, is_whole, planned)
 
-    def restart(self, env: Any, observations: Any, goal_reward: GoalRewardFunction | None) -> None:
+    def restart(self, env: Any, observations: Any, relabeller: Relabeller | None) -> None:
         """Start collecting from environments that have just been reset."""
         self.collector = Collector(env, observations, self.policy)
         self.buffer.recent = []
         self.scheduler.horizon.forget()
         self.scheduler.limit.forget()
         if isinstance(self.learner, OffPolicyLearner):
-            self.learner.goal_reward = goal_reward
+            self.learner.relabeller = relabeller
 
     def collect(self, steps: int, watcher: Watcher | None) -> Rollout | None:
         """Collect `steps` steps from each environment. Returns None if the watcher stops the rollout."""
         assert self.collector is not None
         self.steps = self.steps[1], self.steps[1] + steps * self.collector.env.num_envs
-        info_keys: tuple[str, ...] | None = ()
-        if getattr(self.learner, "goal_reward", None):
-            info_keys = None  # keeps all keys
-        elif self.recipe.cost_limit is not None:
-            info_keys = ("cost",)
         self._stop_training_mode()
         is_inherited_mlp = self.scheduler.is_inherited and self.policy.plain
         self._rollout_statistics = self.policy.statistics() if is_inherited_mlp else None
         is_last = self.steps[1] >= self.scheduler.steps[1]
         return self.collector.collect(
-            self.policy, self.schedule(), steps, info_keys, self._rng_for("noise"), is_last, watcher
+            self.policy, self.schedule(), steps, self._info_keys(), self._rng_for("noise"), is_last, watcher
         )
 
     def remember(self, rollout: Rollout) -> None:
@@ -134,8 +129,8 @@ class Trainer:
         extra_columns = dict[str, Any]()
         if recipe.cost_limit is not None:
             extra_columns["costs"] = costs_of(rollout)
-        if getattr(self.learner, "goal_reward", None):
-            extra_columns["infos"] = rollout.infos
+        if self._relabeller and (infos := self._relabeller.infos_to_store(rollout)) is not None:
+            extra_columns["infos"] = infos
         reused_rollouts = (recipe.reused_rollouts or 0) if recipe.gradient == "score" else 0
         self.buffer.add(rollout, reused_rollouts, **extra_columns)
         self.policy.observe(map_arrays(lambda part: part[1:].reshape(-1, *part.shape[2:]), rollout.observations))
@@ -241,6 +236,15 @@ class Trainer:
         learner = copy.copy(self.learner)
         learner.policy = dataclasses.replace(self.policy)
         return vars(self) | {"collector": None, "learner": learner}
+
+    @property
+    def _relabeller(self) -> Relabeller | None:
+        return self.learner.relabeller if isinstance(self.learner, OffPolicyLearner) else None
+
+    def _info_keys(self) -> tuple[str, ...] | None:
+        """The keys of each step's `info` that a rollout must keep. None stands for all."""
+        keys = self._relabeller.info_keys if self._relabeller else ()
+        return keys if keys is None or self.recipe.cost_limit is None else (*keys, "cost")
 
     def _make_learner(self, policy: Policy) -> Learner:
         if self.recipe.gradient == "score":

@@ -8,8 +8,8 @@ import pytest
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
+from curvrl.agents.algorithms.replay_sampler import ReplaySampler
 from curvrl.agents.buffers.samplers import RowSequences
-from curvrl.agents.buffers.sequences import ReplaySampler
 from curvrl.agents.natural_step.fisher import linearise
 
 
@@ -70,4 +70,6 @@ def sampler(agent):
     """Returns a seeded sampler of the agent's replay buffer, like the one that the off-policy learner uses."""
     trainer = agent.trainer
     rng = np.random.default_rng(0)
-    return ReplaySampler(trainer.buffer, trainer.policy, trainer.schedule(), rng, trainer.learner.goal_reward)
+    if relabeller := trainer.learner.relabeller:
+        relabeller.check(trainer.buffer, rng)
+    return ReplaySampler(trainer.buffer, trainer.policy, trainer.schedule(), rng, relabeller)

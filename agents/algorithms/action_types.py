@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from curvrl.agents.buffers.sequences import Sequences
+from curvrl.agents.algorithms.replay_sampler import Sequences
 from curvrl.agents.models.critic import CriticOutputs
 from curvrl.agents.natural_step.objective import Measure
 from curvrl.agents.policy.heads import SquashedGaussian

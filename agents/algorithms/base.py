@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from curvrl.agents.algorithms.replay_sampler import lagrangian_rewards
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.buffers.samplers import RowSequences, discounted_backward_sum
-from curvrl.agents.buffers.sequences import lagrangian_rewards
 from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.natural_step.steps import Outcome
 from curvrl.agents.policy.policy import Policy

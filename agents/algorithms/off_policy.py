@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from curvrl.agents.algorithms.action_types import ContinuousActions, DiscreteActions
 from curvrl.agents.algorithms.base import Learner
 from curvrl.agents.algorithms.losses import dynamics_loss, lambda_returns, novelty_loss, value_loss, weighted_sum
+from curvrl.agents.algorithms.replay_sampler import ReplaySampler, Sequences
 from curvrl.agents.algorithms.review import q_beside_returns
 from curvrl.agents.algorithms.value_scale import ValueScale
 from curvrl.agents.algorithms.weight_decay import AdaptiveWeightDecay
-from curvrl.agents.buffers.hindsight import GoalRewardFunction
 from curvrl.agents.buffers.replay import ReplayBuffer
-from curvrl.agents.buffers.sequences import ReplaySampler, Sequences
 from curvrl.agents.exploration.novelty import novelty_bonus
 from curvrl.agents.extensions.behavior_cloning import CloningRegulariser, regularised
+from curvrl.agents.goals.relabeller import Relabeller
 from curvrl.agents.models.critic import Critic, CriticOutputs
 from curvrl.agents.models.optimizers import ProviderOptimizer, minimize
 from curvrl.agents.natural_step.fisher import linearise
@@ -65,7 +65,7 @@ class OffPolicyLearner(Learner):
 
     Attributes:
         auxiliary_heads: the name and size of each further output that a subclass wants from the Q networks.
-        goal_reward: the environment's goal reward function, if goals are relabelled.
+        relabeller: None unless goals are relabelled.
     """
 
     auxiliary_heads: ClassVar[Mapping[str, int]] = {}
@@ -91,7 +91,7 @@ class OffPolicyLearner(Learner):
         self.value_scale = ValueScale(self.constants)
         self.weight_decay = AdaptiveWeightDecay(self.constants)
         self.cloning = CloningRegulariser(self.constants)
-        self.goal_reward: GoalRewardFunction | None = None
+        self.relabeller: Relabeller | None = None
         self._reviewed_at = 0
 
     def update(self, schedule: Schedule, rng: np.random.Generator) -> Outcome:
@@ -242,7 +242,10 @@ class OffPolicyLearner(Learner):
         if isinstance(self.critic_optimizer, ProviderOptimizer):
             self._adapt_to_noise(schedule)
         self.buffer.outdated = self._outdated_rows(schedule)
-        sampler = ReplaySampler(self.buffer, self.policy, schedule, rng, self.goal_reward)
+        if self.relabeller:
+            self.relabeller.check(self.buffer, rng)
+            self.stats["train/relabels_goals"] = float(self.relabeller.is_on)
+        sampler = ReplaySampler(self.buffer, self.policy, schedule, rng, self.relabeller)
         if self._normalises(schedule):
             self.value_scale.update(sampler)
             self._network.value_units.offset.fill_(self.value_scale.offset(schedule.gamma))
@@ -268,7 +271,7 @@ class OffPolicyLearner(Learner):
 
     def _outdated_rows(self, schedule: Schedule) -> int:
         """Once most steps are rewarded, those from before any reward may contradict them, and teach little else."""
-        if not (schedule.recipe.forget_unrewarded and self.buffer.recent) or self.goal_reward:
+        if not (schedule.recipe.forget_unrewarded and self.buffer.recent) or self.relabeller:
             return 0
         newest = self.buffer.recent[-1]
         if np.mean(self.buffer.read("rewards", newest) != 0) <= 0.5:

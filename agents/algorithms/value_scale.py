@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from curvrl.agents.algorithms.replay_sampler import ReplaySampler, lagrangian_rewards
 from curvrl.agents.buffers.replay import ReplayBuffer
-from curvrl.agents.buffers.sequences import ReplaySampler, lagrangian_rewards
 from curvrl.agents.recipe.constants import OffPolicyConstants
 
 

@@ -1,5 +1,6 @@
 """A ring buffer of raw transitions. Nothing in it depends on a discount, a statistic or a network."""
 
+import pickle
 from operator import itemgetter
 from typing import Any
 
@@ -11,6 +12,7 @@ from curvrl.envs.worlds.batches import map_arrays, row
 
 MOST_BYTES = 2_000_000_000
 _SEARCH_CHUNK_ROWS = 4096
+_DICT_BYTES = 300  # of a small dict and its values, beyond their data
 
 
 class ReplayBuffer:
@@ -148,6 +150,8 @@ class ReplayBuffer:
         self.write(new_rows, gaps=np.zeros(len(new_rows), np.int32))
         if "masks" in self.columns:
             self.write(new_rows, masks=True)
+        if "infos" in self.columns:
+            self.write(new_rows, infos=None)
         self.total = total
         self.first = max(self.first, total - self.capacity)
 
@@ -166,8 +170,13 @@ class ReplayBuffer:
 def row_bytes(*columns: Any, axes: int = 2) -> int:
     """The bytes that one row of these columns takes. Their first `axes` axes count the rows."""
     sizes = [8]
-    map_arrays(lambda part: sizes.append(_empty_column(1, part, axes).nbytes), columns)
+    map_arrays(lambda part: sizes.append(_empty_column(1, part, axes).nbytes + _object_bytes(part)), columns)
     return sum(sizes)
+
+
+def _object_bytes(column: np.ndarray) -> int:
+    """Roughly the bytes behind each entry of a column of dicts, judged by the first."""
+    return _DICT_BYTES + len(pickle.dumps(column.flat[0])) if column.dtype == object and column.size else 0
 
 
 def _empty_column(length: int, like: np.ndarray, axes: int) -> np.ndarray:

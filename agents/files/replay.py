@@ -12,6 +12,7 @@ import numpy as np
 from curvrl.agents.buffers.replay import ReplayBuffer, row_bytes
 from curvrl.agents.files.archive import checked_zip, read_archive, report_as_damaged, write_archive
 from curvrl.agents.files.migrate import FORMAT, migrate_replay
+from curvrl.agents.goals.methods import info_paths
 from curvrl.agents.trainer import Trainer
 from curvrl.common.files import atomic_write
 from curvrl.envs.pool.spaces import leaf, leaves
@@ -163,25 +164,29 @@ def _replay_files(folder: Path) -> list[tuple[int, int, Path]]:
 
 
 def _pack_infos(infos: np.ndarray) -> dict[str, Any]:
-    """Pack the numbers and strings in the infos as arrays: for each key and shape, its rows and their values."""
+    """Pack the numbers and strings in the infos as arrays: for each entry and shape, its rows and their values."""
     groups: dict[Any, tuple[list[int], list[np.ndarray]]] = {}
     for row, info in enumerate(infos):
-        for key, value in (info or {}).items():
-            if isinstance(value, str | int | float | list | tuple | np.ndarray | np.generic) and isinstance(key, str):
-                try:
-                    array = np.asarray(value)
-                except ValueError:  # a ragged list
-                    continue
-                if not array.dtype.hasobject:
-                    rows, values = groups.setdefault((key, array.shape, array.dtype.kind), ([], []))
-                    rows.append(row)
-                    values.append(array)
-    return {"parts": [(key, np.array(rows), np.array(values)) for (key, *_), (rows, values) in groups.items()]}
+        for path in info_paths(info or {}):
+            try:
+                array = np.asarray(leaf(info, path))
+            except ValueError:  # a ragged list
+                continue
+            if not array.dtype.hasobject and all(isinstance(key, str) for key in path):
+                rows, values = groups.setdefault((path, array.shape, array.dtype.kind), ([], []))
+                rows.append(row)
+                values.append(array)
+    parts = [(list(path), np.array(rows), np.array(values)) for (path, *_), (rows, values) in groups.items()]
+    return {"parts": parts}
 
 
 def _unpack_infos(packed: dict[str, Any], count: int) -> np.ndarray:
     infos = np.array([{} for _ in range(count)])
-    for key, rows, values in packed["parts"]:
+    for path, rows, values in packed["parts"]:
+        *outer_keys, last_key = [path] if isinstance(path, str) else path  # format 3 has no nested entries
         for row, value in zip(rows.tolist(), values, strict=True):
-            infos[row][key] = value
+            entries = infos[row]
+            for key in outer_keys:
+                entries = entries.setdefault(key, {})
+            entries[last_key] = value
     return infos

@@ -16,9 +16,9 @@ from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from curvrl.agents.algorithms.off_policy import OffPolicyLearner
-from curvrl.agents.buffers.hindsight import has_goal_keys
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.collect.collector import has_masks
+from curvrl.agents.goals.sampling import has_goal_keys
 from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.natural_step.steps import FullStep
 from curvrl.agents.policy import normaliser

@@ -14,7 +14,6 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from curvrl.agents.buffers.hindsight import GoalRewardFunction
 from curvrl.agents.collect.collector import StepRecord
 from curvrl.agents.diagnosis import clipped_share
 from curvrl.agents.policy.policy import Policy
@@ -22,7 +21,8 @@ from curvrl.agents.recipe import rules
 from curvrl.agents.sb3 import buffer, logs
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.callbacks import CallbackDriver, may_edit, step_locals, step_reader, walk_callbacks
-from curvrl.agents.sb3.own_env import OwnEnv, env_method_caller
+from curvrl.agents.sb3.goals import relabeller_for
+from curvrl.agents.sb3.own_env import OwnEnv
 from curvrl.agents.sb3.vec_normalize import OuterWrappers
 from curvrl.envs.pool.vec_env import ShardedVecEnv
 from curvrl.envs.worlds.batches import map_arrays
@@ -89,17 +89,13 @@ class Session:
                 agent._last_obs = self.worlds.reset()  # type: ignore[assignment]
                 agent._last_episode_starts = np.ones(self.worlds.num_envs, bool)
             vec_normalize = self._wrappers.normaliser
-            goal_reward = None
-            if agent.surroundings.has_goals and trainer.recipe.relabelled_goals:
-                goal_reward = GoalRewardFunction(
-                    env_method_caller(agent.env),
-                    agent.env.has_attr("compute_terminated"),
-                    agent.surroundings.action_repeat,
-                )
+            relabeller = None
+            if agent.surroundings.has_goals and trainer.recipe.relabelled_goals and trainer.buffer.size:
+                relabeller = relabeller_for(agent.env, agent.surroundings.action_repeat)
             trainer.restart(
                 self._wrappers.inner,
                 vec_normalize.get_original_obs() if vec_normalize else agent._last_obs,
-                goal_reward,
+                relabeller,
             )
         # Resize the buffer in place, since a callback may already hold it.
         agent.rollout_buffer.buffer_size = trainer.recipe.n_steps or 0

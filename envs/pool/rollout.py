@@ -53,7 +53,8 @@ class Rollout(NamedTuple):
     def followed_by(self, later: "Rollout") -> "Rollout":
         """Concatenate in time. `later` starts at this rollout's last observation."""
         observations_and_states = map_arrays(lambda old, new: np.concatenate([old, new[1:]]), self[:2], later[:2])
-        columns = (None if old is None else join([old, new]) for old, new in zip(self[2:-1], later[2:-1], strict=True))
+        pairs = zip(self[2:-1], later[2:-1], strict=True)
+        columns = (None if old is None or new is None else join([old, new]) for old, new in pairs)
         endings = self.endings + [(len(self.rewards) + step, env, info) for step, env, info in later.endings]
         return Rollout._make([*observations_and_states, *columns, endings])
 

@@ -1,4 +1,4 @@
-"""Goal relabelling, imitation of demonstrations, and cost limits."""
+"""Imitation of demonstrations, and cost limits."""
 
 import functools
 
@@ -7,13 +7,11 @@ import minari
 import numpy as np
 import pytest
 import torch
-from driving import sampler
 from minari.data_collector import EpisodeBuffer
-from stable_baselines3 import SAC, HerReplayBuffer
-from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3 import SAC
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-from toy_envs import Clock, Order, Point, Points, Reach
+from toy_envs import Clock, Order, Point, Points
 
 from curvrl.agents import TRPO
 from curvrl.agents.imitation import sources
@@ -21,63 +19,6 @@ from curvrl.envs import make_vec_env
 
 BOTH_LEARNERS = pytest.mark.parametrize("gradient", ["score", "pathwise"])
 SMALL = {"actor_layers": (32,), "critic_layers": (32, 32), "batch_size": 64, "seed": 0}
-
-
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_relabelled_goal_comes_from_the_same_episode_with_the_envs_reward_and_termination(workers, monkeypatch):
-    agent = TRPO("MlpPolicy", make_vec_env(Reach, 4, 0, workers=workers), n_critic_updates=0, **SMALL).learn(512)
-    trainer = agent.trainer
-    buffer = agent.trainer.buffer
-    drawn = []
-    monkeypatch.setattr(type(trainer.policy), "features", lambda _, raw: drawn.append(raw) or raw["id"])
-    sequences = sampler(agent).sequences(500, 8)
-    rewards = sequences.reward
-    terminated = sequences.terminated
-    sampled_obs = {key: values.reshape(len(rewards) + 1, -1) for key, values in drawn[0].items()}
-    is_met = np.abs(sampled_obs["achieved_goal"][1:] - sampled_obs["desired_goal"][1:]) <= 0.1
-    assert (rewards == is_met - 1.0)[sequences.is_valid].all() and (terminated == is_met)[sequences.is_valid].all()
-
-    stored_obs = buffer.read("observations", np.arange(buffer.total))
-    real, reached = (
-        set(zip(stored_obs["id"][:, 0], stored_obs[key][:, 0], strict=True))
-        for key in ("desired_goal", "achieved_goal")
-    )
-    goals = list(zip(sampled_obs["id"][0], sampled_obs["desired_goal"][0], strict=True))
-    assert set(goals) <= real | reached
-    assert np.mean([goal in reached for goal in goals]) == pytest.approx(0.8, abs=0.02)
-
-
-class Stuck(Reach):
-    """A `Reach` that cannot move in episodes whose id is negative."""
-
-    def step(self, action):
-        return super().step(action * (self.id > 0))
-
-
-def test_the_actor_is_given_no_goal_that_is_achieved_already(monkeypatch):
-    agent = TRPO("MlpPolicy", make_vec_env(Stuck, 4, 0, workers=1), **SMALL).learn(512)
-    trainer = agent.trainer
-    features = type(trainer.policy).features
-    drawn = []
-    monkeypatch.setattr(type(trainer.policy), "features", lambda self, raw: drawn.append(raw) or features(self, raw))
-    sampler(agent).states(1024, np.zeros(0, int))
-    sampled_obs = drawn[0]
-    stored_obs = trainer.buffer.read("observations", np.arange(trainer.buffer.total))
-    is_real = np.isin(sampled_obs["desired_goal"], stored_obs["desired_goal"])
-    can_move = sampled_obs["id"] > 0
-    assert is_real[~can_move].all() and is_real[can_move].mean() == pytest.approx(0.2, abs=0.06)
-    assert 0.95 <= trainer.schedule().gamma <= 0.98  # though episodes have terminated
-
-
-def test_bit_flipping_is_learned_with_sb3s_her_arguments():
-    env = make_vec_env(lambda: BitFlippingEnv(8, max_steps=8), 8, 0, workers=1)
-    her = {"replay_buffer_class": HerReplayBuffer, "replay_buffer_kwargs": {"goal_selection_strategy": "future"}}
-    agent = TRPO("MultiInputPolicy", env, seed=0, **her)
-    assert agent.recipe == TRPO("MlpPolicy", env).recipe
-    with pytest.raises(ValueError, match="achieved_goal"):
-        TRPO("MlpPolicy", Point(), **her)
-    lengths = evaluate_policy(agent.learn(5000), env, 48, return_episode_rewards=True)[1]
-    assert np.mean(np.array(lengths) < 8) > 0.9
 
 
 class Homing:

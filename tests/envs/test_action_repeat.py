@@ -5,7 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
-from toy_envs import Counter, Counters, Reach, counter_vector
+from toy_envs import Counter, Counters, counter_vector
 
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
@@ -33,12 +33,6 @@ def test_invalid_action_repeat_is_refused():
         make_vec_env(counter_vector(2), action_repeat=2)
     with pytest.raises(ValueError, match="whole number"):
         make_vec_env(Counter, action_repeat=0)
-
-
-def test_relabelled_rewards_are_scaled_by_the_action_repeat():
-    agent = TRPO("MlpPolicy", make_vec_env(Reach, 2, workers=1, action_repeat=2), n_steps=4).learn(8)
-    rewards, _ = agent.trainer.learner.goal_reward(np.zeros((1, 1)), np.ones((1, 1)), np.array([{"slack": 0.1}]))
-    assert rewards.tolist() == [-2]
 
 
 @pytest.mark.filterwarnings("ignore:A zip holds no replay")

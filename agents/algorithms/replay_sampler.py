@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from curvrl.agents.buffers import samplers
-from curvrl.agents.buffers.hindsight import ACHIEVED, DESIRED, GoalRewardFunction, later_goals, unmet
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.buffers.samplers import RowSequences
+from curvrl.agents.goals.relabeller import Relabeller
+from curvrl.agents.goals.sampling import ACHIEVED, DESIRED, is_unmet, select, stored_goals
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.schedule import Schedule
+from curvrl.envs.worlds.batches import map_arrays
 
 
 class Sequences(NamedTuple):
@@ -46,7 +48,7 @@ class ReplaySampler:
     """Samples batches from the replay buffer, standardised with the policy's current statistics.
 
     Attributes:
-        goal_reward: the environment's goal reward function, if goals are relabelled.
+        relabeller: None unless goals are relabelled.
         reward_bounds: stored rewards are clipped to these.
     """
 
@@ -54,7 +56,7 @@ class ReplaySampler:
     policy: Policy
     schedule: Schedule
     rng: np.random.Generator
-    goal_reward: GoalRewardFunction | None = None
+    relabeller: Relabeller | None = None
     reward_bounds: tuple[float, float] = (-np.inf, np.inf)
 
     def sequences(self, count: int, length: int) -> Sequences:
@@ -76,8 +78,7 @@ class ReplaySampler:
     def rewards(self, count: int, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The `reward`, `terminated` and `is_valid` of such sequences, without the cost of their observations."""
         runs = samplers.windows(self.buffer, count, length, self.schedule.recipe.replay_recency, self.rng)
-        rows = np.vstack([runs.rows, runs.after[-1:]])
-        reward, terminated = self._outcomes(runs, self.goal_reward and self.buffer.read("observations", rows.ravel()))
+        reward, terminated = self._outcomes(runs, None)
         has_ended = np.cumsum(terminated, 0) > terminated  # a relabelled goal may be reached sooner
         return reward, terminated, runs.is_transition & ~has_ended
 
@@ -87,32 +88,42 @@ class ReplaySampler:
         relabelled = self._relabelled_count(len(rows))
         rows = np.concatenate([rows, extra_rows])
         raw_obs = self.buffer.read("observations", rows)
-        if relabelled:
-            goals = later_goals(self.buffer, rows[:relabelled], self.rng)
-            raw_obs[DESIRED][:relabelled] = unmet(goals, raw_obs[DESIRED][:relabelled], raw_obs[ACHIEVED][:relabelled])
+        if self.relabeller and relabelled:
+            goals = self.relabeller.draw_goals(self.buffer, rows[:relabelled], self.rng)
+            real, achieved = (
+                stored_goals(self.buffer, key, rows[:relabelled], self.relabeller.stacks) for key in (DESIRED, ACHIEVED)
+            )
+            # While an object is seldom touched most goals are met already, and would teach the actor to keep away.
+            unmet = is_unmet(goals, real, achieved).nonzero()[0]
+            self._show_goals(raw_obs, unmet, select(goals, unmet))
         return States(self.policy.as_tensor(self.policy.features(raw_obs)), self._masks(rows))
 
     def _outcomes(self, runs: RowSequences, raw_obs: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The rewards and terminations, as `(time, batch)`. Relabels the first sequences' goals in `raw_obs`."""
+        """The rewards and terminations, as `(time, batch)`. Relabels some sequences, also in any `raw_obs`."""
         reward = self.buffer.read("rewards", runs.rows).astype(float).clip(*self.reward_bounds)
         terminated = self.buffer.read("terminated", runs.rows)
         time, batch = runs.rows.shape
-        if self.goal_reward and (relabelled := self._relabelled_count(batch)):
-            achieved = raw_obs[ACHIEVED].reshape(time + 1, batch, *raw_obs[ACHIEVED].shape[1:])
-            desired = raw_obs[DESIRED].reshape(time + 1, batch, *raw_obs[DESIRED].shape[1:])
-            desired[:, :relabelled] = later_goals(self.buffer, runs.rows[0, :relabelled], self.rng)
-            is_relabelled = runs.is_transition & (np.arange(batch) < relabelled)
-            infos = np.array([info or {} for info in self.buffer.read("infos", runs.rows[is_relabelled])])
-            reward[is_relabelled], ends = self.goal_reward(
-                achieved[1:][is_relabelled], desired[1:][is_relabelled], infos
-            )
-            if ends is not None:
-                terminated[is_relabelled] = ends
+        if self.relabeller and (count := self._relabelled_count(batch)):
+            sequences = self.relabeller.can_relabel(self.buffer, runs.rows[0, :count]).nonzero()[0]
+            goals = self.relabeller.draw_goals(self.buffer, runs.rows[0, sequences], self.rng)
+            times, indices = runs.is_transition[:, sequences].nonzero()
+            steps = times, sequences[indices]
+            outcomes = self.relabeller.relabel(self.buffer, runs.rows[steps], select(goals, indices), reward[steps])
+            if outcomes:
+                reward[steps], terminated[steps] = outcomes
+                if raw_obs:
+                    self._show_goals(raw_obs, batch * np.arange(time + 1)[:, None] + sequences, goals)
         costs = self.buffer.read("costs", runs.rows)
         return lagrangian_rewards(self.policy, reward, costs, self.schedule), terminated
 
+    def _show_goals(self, raw_obs: Any, indices: np.ndarray, goals: Any) -> None:
+        """Make `goals` the desired goals of these rows of `raw_obs`. They are broadcast along any first axis."""
+        assert self.relabeller is not None
+        stacked_goals = map_arrays(self.relabeller.stacks.repeated, goals)
+        map_arrays(lambda column, part: column.__setitem__(indices, part), raw_obs[DESIRED], stacked_goals)
+
     def _relabelled_count(self, count: int) -> int:
-        goals_per_real = self.schedule.recipe.relabelled_goals if self.goal_reward else 0
+        goals_per_real = self.schedule.recipe.relabelled_goals if self.relabeller and self.relabeller.is_on else 0
         return count * goals_per_real // (goals_per_real + 1)
 
     def _masks(self, rows: np.ndarray) -> Tensor | None:
