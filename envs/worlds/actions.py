@@ -16,7 +16,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from curvrl.envs.worlds.action_repeat import ActionRepeat
 from curvrl.envs.worlds.action_steps import Steps, fit_steps
 from curvrl.envs.worlds.chains import fold, is_sb3
-from curvrl.envs.worlds.probing import Trial, trying
+from curvrl.envs.worlds.wrapper_copy import Trial, trying
 
 _STEPPING = ("step", "step_async")
 

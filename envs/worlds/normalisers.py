@@ -11,7 +11,7 @@ from gymnasium.wrappers import vector
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from curvrl.envs.worlds.chains import fold
-from curvrl.envs.worlds.probing import trying
+from curvrl.envs.worlds.wrapper_copy import trying
 
 _NORMALISERS: dict[str, tuple[Any, str]] = {
     "observations": ((wrappers.NormalizeObservation, vector.NormalizeObservation), "obs_rms"),
