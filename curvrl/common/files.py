@@ -1,5 +1,6 @@
 """Reading users' text files, choosing safe file names, and writing files atomically."""
 
+import codecs
 import errno
 import itertools
 import os
@@ -10,17 +11,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import charset_normalizer
-
 from curvrl.errors import UserError, require
 
 PARTIAL_SUFFIX = ".partial"
 _RETRY_DELAYS = [0.01 * 2**attempt for attempt in range(9)]  # five seconds in all
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 class NotText(UserError):
-    """A file's bytes fit none of the encodings."""
+    """A file's bytes are not valid in its encoding."""
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -31,19 +36,23 @@ def read_encoded(path: Path, max_bytes: int, encoding: str | None = None) -> tup
     """Return a file's text and the name of the encoding in which it was read."""
     require(path.is_file(), f"There is no file {path}.")
     require(path.stat().st_size <= max_bytes, f"{path} is larger than the limit of {max_bytes / 1e6:,.0f} MB.")
-    # charset_normalizer scores how much a sample looks like prose, which tables do not. The sample is therefore
-    # reduced to one byte, so that any encoding that decodes the whole file is accepted.
-    text = charset_normalizer.from_path(
-        path,
-        cp_isolation=[encoding] if encoding else _ENCODINGS,
-        steps=1,
-        chunk_size=1,
-        threshold=99,
-        preemptive_behaviour=False,
-    ).best()
-    if text is None:
-        raise NotText(f"{path} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}.")
-    return str(text), text.encoding.replace("_", "-")
+    return decode(path.read_bytes(), path, encoding)
+
+
+def decode(data: bytes, path: Path, encoding: str | None = None) -> tuple[str, str]:
+    """Return the text of the file `path`, whose bytes are `data`, and the name of its encoding.
+
+    A byte-order mark decides the encoding. Without one it is `encoding` if given, else UTF-8, else Windows-1252.
+
+    Raises:
+        LookupError: if `encoding` is not the name of a text encoding.
+    """
+    names = [codecs.lookup(encoding).name] if encoding else ["utf-8", "cp1252"]
+    names = next(([name] for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), names)
+    for name in names:
+        with suppress(UnicodeError):
+            return data.decode(name).removeprefix("\ufeff"), name
+    raise NotText(f"{path} is not text in {' or '.join(names)}.")
 
 
 @contextmanager

@@ -42,7 +42,7 @@ class Complete(TaskSettings):
     bounds: tuple[_Text, ...] | None = None
     """LOW HIGH, between which predictions stay; none leaves a side open. By default, ratings stay in their range."""
     encoding: str | None = None
-    """The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
+    """The encoding of files without a byte-order mark. By default UTF-8, or Windows-1252 if that fails."""
     layout: Literal["wide", "long"] | None = None
     """wide is a matrix, and long has one cell per line. By default it is detected, as are the next four."""
     header: bool | None = None

@@ -1,6 +1,5 @@
 """Read a delimited text file into a rectangular array of strings, keeping line numbers for error messages."""
 
-import codecs
 import csv
 import itertools
 import re
@@ -101,7 +100,7 @@ class Sheet:
 
 
 def read_sheet(path: Path, encoding: str | None = None, missing: Sequence[str] = ()) -> Sheet:
-    """Read a table, detecting its encoding and separator, and dropping titles, a row of units and footnotes."""
+    """Read a table, detecting its separator, and dropping titles, a row of units and footnotes."""
     text, encoding = _decode(path, encoding)
     codes = Codes(missing)
     try:
@@ -151,7 +150,7 @@ def _decode(path: Path, encoding: str | None) -> tuple[str, str]:
     """Return the file's text and the name of its encoding."""
     advice = "Save it as CSV in UTF-8, or give --encoding with a name such as cp1250, shift-jis or utf-16-le."
     try:
-        text, name = read_encoded(path, MAX_BYTES, encoding and codecs.lookup(encoding).name.removesuffix("-sig"))
+        text, name = read_encoded(path, MAX_BYTES, encoding)
     except LookupError:
         raise UserError(f"{encoding!r} is not an encoding of {path}. {advice}") from None
     except NotText as error:

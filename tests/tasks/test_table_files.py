@@ -328,3 +328,27 @@ def test_numbers_with_a_unit_are_refused_unless_they_are_kept(table, tmp_path):
     with pytest.raises(UserError, match="--keep"):
         table("rain,mass,sun\n1.5,2 kg,\n2.5,3 kg,7\n,4 kg,8.5\n")
     assert WideTable(sheet.read_sheet(tmp_path / "in.csv"), None, None, None, ["Mass"]).matrix.shape == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("label", "saved_as", "given"),
+    [
+        ("Tromsø São Paulo", "cp1252", None),
+        ("🙂", "utf-8", None),
+        ("🙂", "utf-32", None),
+        ("Łódź", "cp1250", "windows-1250"),
+        ("Łódź", "utf-16-be", "utf-16-be"),
+        ("Łódź", "utf-8-sig", "cp1250"),
+    ],
+)
+def test_the_encoding_is_a_byte_order_marks_else_the_given_one_else_utf8_else_cp1252(tmp_path, label, saved_as, given):
+    (tmp_path / "in.csv").write_bytes(WIDE.replace("Zürich", label).encode(saved_as))
+    assert sheet.read_sheet(tmp_path / "in.csv", given).cells[:2, 0].tolist() == ["city", label]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"), [("utf-8", "not text in utf-8"), ("utf-9", "not an encoding"), ("hex", "not an encoding")]
+)
+def test_a_wrong_encoding_is_refused(table, given, message):
+    with pytest.raises(UserError, match=message):
+        table(WIDE.encode("cp1252"), encoding=given)
