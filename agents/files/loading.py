@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ from curvrl.agents.sb3 import vec_normalize
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.own_env import OwnEnv
 from curvrl.envs.source import admit_provider
+from curvrl.envs.worlds.actions import action_map
 from curvrl.errors import require, require_choice
 from curvrl.providers.registry import BUILT_IN
 
@@ -149,6 +151,8 @@ def export(agent: Algorithm, path: Path) -> None:
         "unknown" not in (surroundings.actions or {}),
         "This run does not say what its wrappers do to actions. Give its environment: --env, or TRPO.load(path, env).",
     )
+    if "unchecked" in (surroundings.actions or {}):
+        surroundings = dataclasses.replace(surroundings, actions=_checked_action_map(agent))
     if agent.env is not None:
         robot = surroundings.robot and agent.env.get_attr("metadata", 0)[0]["curvrl_robot"]
         surroundings = dataclasses.replace(surroundings, outer=vec_normalize.statistics_of(agent.env), robot=robot)
@@ -171,6 +175,16 @@ def export(agent: Algorithm, path: Path) -> None:
         ]
         run_metadata |= {"env": _without_module(source.env), "wrappers": wrappers, "frame_stack": source.frame_stack}
     export(dataclasses.replace(policy, vec_normalize=None), surroundings, path, run_metadata)
+
+
+def _checked_action_map(agent: Algorithm) -> dict[str, Any] | None:
+    """The action map with custom `step` methods checked too, if the agent has its environment or can make it."""
+    if agent.env is not None:
+        return action_map(agent.env, may_call_step=True)
+    if agent.source is not None:
+        with closing(agent.source.one()) as env:
+            return action_map(env, may_call_step=True)
+    return agent.surroundings.actions
 
 
 def _without_module(text: str) -> str:

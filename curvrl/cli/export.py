@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from curvrl.cli.parser import Parser
 from curvrl.common.settings import Settings
@@ -15,7 +16,9 @@ class _Request(Settings):
     out: Path
     """The file to write, whose name ends in .onnx."""
     env: str | None = None
-    """The run's environment. Only a run of version 0.2 with wrappers needs it, to show what they do to actions."""
+    """The environment, to check afresh what its wrappers do to actions. An error says when this is needed."""
+    wrappers: tuple[str | dict[str, dict[str, Any]], ...] | None = None
+    """Wrappers for that check, in place of the run's own."""
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -26,12 +29,35 @@ def run(arguments: Sequence[str]) -> int:
 
     from curvrl.agents import TRPO
     from curvrl.agents.files.documents import load_for_inference
-    from curvrl.envs.worlds.actions import action_map
 
     agent = load_for_inference(TRPO, request.path, may_stack=True)
-    if request.env and agent.source:
-        with closing(agent.source.with_typed({"env": request.env}).one()) as env:
-            agent.surroundings.actions = action_map(env)
+    if overrides := request.model_dump(include={"env", "wrappers"}, exclude_none=True):
+        require(agent.source or request.env, f"{request.path} does not name its environment. Give it with --env.")
+        agent.surroundings.actions = _action_map(agent, overrides)
     agent.export(request.out)
     print(f"Wrote {request.out}, in which onnxruntime gives the policy's own actions.")
     return 0
+
+
+def _action_map(agent: Any, overrides: dict[str, Any]) -> dict[str, Any] | None:
+    """What the wrappers do to actions, in the environment that the flags `overrides` describe."""
+    from curvrl.envs.source import Source
+    from curvrl.envs.worlds.actions import action_map
+    from curvrl.envs.worlds.chains import fold
+
+    if agent.source:
+        with closing(agent.source.with_typed(overrides).one()) as env:
+            return action_map(env, may_call_step=True)
+    saved = agent.surroundings.actions or {}
+    if not saved or "steps" in saved:  # the zip has recorded all that the export needs
+        return agent.surroundings.actions
+    advice = "Name the environment with its wrappers, or call TRPO.load(path, env).export(out) in Python."
+    with closing(Source.parse(overrides).one()) as env:
+        require(
+            env.action_space == agent.action_space,
+            f"The policy's actions are {agent.action_space}, but this environment's are {env.action_space}. {advice}",
+        )
+        layers: set[str] = fold(env, lambda layer, beneath: {type(layer).__name__}.union(*beneath))
+        if wrapper := saved.get("unchecked"):
+            require(wrapper in layers, f"The policy was trained under {wrapper}, which is missing here. {advice}")
+        return action_map(env, may_call_step=True)

@@ -11,7 +11,7 @@ from gymnasium.wrappers import vector
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from curvrl.envs.worlds.chains import fold
-from curvrl.envs.worlds.wrapper_copy import trying
+from curvrl.envs.worlds.wrapper_copy import copied
 
 _NORMALISERS: dict[str, tuple[Any, str]] = {
     "observations": ((wrappers.NormalizeObservation, vector.NormalizeObservation), "obs_rms"),
@@ -68,14 +68,14 @@ def _bypass(wanted: set[str], layer: Any, beneath: list[set[str]]) -> set[str]:
 
 
 def _stop_clipping(layer: Any, name: str, method: str) -> None:
-    """Replace the wrapper's `method` by a pass-through, if probing shows that it is a clip."""
+    """Replace the wrapper's `method` by a pass-through, if a copy of it behaves as a clip."""
     if name == "rewards":
         shape: Any = (layer.num_envs,) if method == "rewards" else ()
     elif (shape := layer.env.observation_space.shape) is None:
         return
     try:
-        with trying(layer) as trial:
-            clipped = _clipped_shape(getattr(trial.wrapper, method), shape)
+        with copied(layer) as wrapper_copy:
+            clipped = _clipped_shape(getattr(wrapper_copy.wrapper, method), shape)
     except Exception:  # it needs more than a value, so it is no clip
         return
     if clipped is None:

@@ -1,7 +1,6 @@
-"""A copy of one wrapper, which can be tried out while the environment stays as it is."""
+"""A copy of one wrapper around a stub of its environment, which can be called while the real ones stay as they are."""
 
 import copy
-import inspect
 import io
 import itertools
 import pickle
@@ -9,7 +8,8 @@ import random
 import types
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import cloudpickle
@@ -17,134 +17,109 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_SPACES = ("action_space", "observation_space", "single_action_space", "single_observation_space")
+from curvrl.envs.worlds.chains import is_sb3
+
+_CONSTANT_ATTRIBUTES = (
+    *("action_space", "observation_space", "single_action_space", "single_observation_space"),
+    *("num_envs", "metadata", "render_mode", "spec"),
+)
 
 
-class Trial:
-    """
+class WrapperCopy:
+    """A deep copy of a wrapper, in which a `_StubEnv` replaces each reference to an environment.
+
     Attributes:
-        wrapper: the copy. Beneath it is a stand-in, which has the environment's spaces and none of its state.
-        actions: those that the stand-in was stepped with.
+        wrapper: the copy. An attribute that cannot be copied, such as a file or a socket, fails when it is used.
+        received: the actions that the stubs were stepped with.
     """
 
     def __init__(self, layer: Any) -> None:
-        self.actions: list[Any] = []
+        self.received: list[Any] = []
         self._layer = layer
-        self._kept: list[Any] = []
-        self._generators: list[tuple[Any, Any]] = []
-        kind = type(layer)
-        for generator in (random, np.random, *_named_generators(kind)):
-            self._watch(generator)
-        if hasattr(kind, "__del__"):
-            kind = type(kind.__name__, (kind,), {"__del__": lambda _: None})
-        self.wrapper: Any = object.__new__(kind)
-        self.wrapper.__dict__.update({name: self._copy(value) for name, value in vars(layer).items()})
+        self._replacements: list[Any] = []
+        wrapper_class = type(layer)
+        if hasattr(wrapper_class, "__del__"):
+            wrapper_class = type(wrapper_class.__name__, (wrapper_class,), {"__del__": lambda _: None})
+        self.wrapper: Any = object.__new__(wrapper_class)
+        vars(self.wrapper).update({name: self._copy(value) for name, value in vars(layer).items()})
 
-    def has_drawn(self) -> bool:
-        """Whether the copy has used a random generator."""
-        return any(pickle.dumps(_state(generator)) != pickle.dumps(state) for generator, state in self._generators)
-
-    def _restore(self) -> None:
-        for generator, state in self._generators:
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = state
-            else:
-                (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
-
-    def _watch(self, generator: Any) -> Any:
-        self._generators.append((generator, _state(generator)))
-        return generator
+    def random_state(self) -> bytes:
+        """The state of the global random generators, and of those among the copy's attributes."""
+        generator_classes = (np.random.Generator, np.random.RandomState, random.Random)
+        generators = [value for value in vars(self.wrapper).values() if isinstance(value, generator_classes)]
+        return pickle.dumps((random.getstate(), np.random.get_state(), generators))
 
     def _copy(self, value: Any) -> Any:
-        """Unlike `deepcopy`, pickling also copies what a lambda has enclosed."""
+        """Copy by pickling, which unlike `deepcopy` reaches an environment in a lambda's closure."""
         file = io.BytesIO()
-        pickler = type("Pickler", (cloudpickle.Pickler,), {"persistent_id": lambda _, part: self._keep(part)})
-        unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda _, index: self._kept[index]})
+        pickler = type("Pickler", (cloudpickle.Pickler,), {"persistent_id": lambda _, part: self._replace(part)})
+        unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": lambda _, i: self._replacements[i]})
         try:
             pickler(file).dump(value)
             return unpickler(io.BytesIO(file.getvalue())).load()
         except Exception:
-            return _Absent()
+            return object()
 
-    def _keep(self, value: Any) -> int | None:
-        """The place of what takes the value's place in the copy, or None to copy it."""
-        is_part = isinstance(self._layer, VectorWrapper) and value is vars(self._layer).get("wrapper", self)
+    def _replace(self, value: Any) -> int | None:
+        """The index of the value's replacement in `_replacements`, or None if it is to be copied."""
+        if isinstance(self._layer, VectorWrapper) and value is vars(self._layer).get("wrapper", self):
+            return None  # the single-environment wrapper that a vector wrapper applies to each row
         if isinstance(value, type | types.ModuleType):
-            kept: Any = value
+            replacement: Any = value
         elif value is self._layer:
-            kept = self.wrapper
-        elif isinstance(value, gym.Env | VectorEnv) and not is_part:
-            kept = _StandIn(value, self)
-        elif isinstance(value, _GENERATORS):
-            kept = self._watch(copy.deepcopy(value))
-        elif hasattr(type(value), "__del__"):  # the end of a copy would close what the original holds
-            kept = _Absent()
+            replacement = self.wrapper
+        elif isinstance(value, gym.Env | VectorEnv) or is_sb3(value, "VecEnv"):
+            replacement = _StubEnv(value, self.received)
+        elif hasattr(type(value), "__del__"):  # a copy's finaliser would close what the original holds
+            replacement = object()
         else:
             return None
-        self._kept.append(kept)
-        return len(self._kept) - 1
+        self._replacements.append(replacement)
+        return len(self._replacements) - 1
 
 
 @contextmanager
-def trying(layer: Any) -> Iterator[Trial]:
-    trial = Trial(layer)
+def copied(layer: Any) -> Iterator[WrapperCopy]:
+    """Yield a copy of the wrapper `layer`. Warnings are silenced, and the global random generators are restored."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
-            yield trial
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            yield WrapperCopy(layer)
     finally:
-        trial._restore()
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
-class _Absent:
-    """In the place of what cannot be copied. Any use of it fails."""
+class _StubEnv:
+    """Has an environment's spaces and none of its state. It records actions, and returns random observations."""
 
-
-class _StandIn:
-    def __init__(self, env: Any, trial: Trial) -> None:
+    def __init__(self, env: Any, received: list[Any]) -> None:
         self._env = env
-        self._trial = trial
+        self._received = received
 
     def __getattr__(self, name: str) -> Any:
         if name in ("env", "unwrapped"):
-            value: Any = _StandIn(getattr(self._env, name), self._trial)
-        elif name == "np_random":
-            value = self._trial._watch(np.random.default_rng(0))
-        elif name in (*_SPACES, "num_envs", "metadata"):
-            value = self._trial._copy(getattr(self._env, name))
+            value = _StubEnv(getattr(self._env, name), self._received)
+        elif name in _CONSTANT_ATTRIBUTES:
+            value = copy.deepcopy(getattr(self._env, name))
         else:  # not an AttributeError, which `getattr` with a default would hide
             raise LookupError(f"{name} may change as the environment runs.")
         setattr(self, name, value)
         return value
 
     def reset(self, **_: Any) -> tuple[Any, dict[str, Any]]:
-        return self._observation(), {}
+        return next(self._observations), {}
 
     def step(self, action: Any) -> tuple[Any, ...]:
-        self._trial.actions.append(copy.deepcopy(action))
+        self.step_async(action)
         shape = (self.num_envs,) if isinstance(self._env, VectorEnv) else ()
-        return self._observation(), np.zeros(shape), np.zeros(shape, bool), np.zeros(shape, bool), {}
+        return next(self._observations), np.zeros(shape), np.zeros(shape, bool), np.zeros(shape, bool), {}
 
-    def _observation(self) -> Any:
-        if "_seen" not in vars(self):
-            space = copy.deepcopy(self._env.observation_space)
-            space.seed(0)
-            self._seen = itertools.cycle([space.sample() for _ in range(3)])
-        return next(self._seen)
+    def step_async(self, action: Any) -> None:
+        self._received.append(copy.deepcopy(action))
 
-
-def _named_generators(kind: type) -> list[Any]:
-    """The generators that a class or its methods name, and that its copy therefore shares."""
-    values = [value for parent in kind.__mro__ for value in vars(parent).values()]
-    for method in [value for value in values if inspect.isfunction(value)]:
-        values += [method.__globals__.get(name) for name in method.__code__.co_names]
-        with suppress(ValueError):  # an empty cell
-            values += [cell.cell_contents for cell in method.__closure__ or ()]
-    return [value for value in values if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)]
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
+    @cached_property
+    def _observations(self) -> Iterator[Any]:
+        self.observation_space.seed(0)
+        return itertools.cycle([self.observation_space.sample() for _ in range(3)])
