@@ -32,8 +32,12 @@ def check_spaces(observations: spaces.Space, actions: spaces.Space) -> None:
             require(is_bounded, f"{where} is {part}, but continuous actions need finite bounds.")
 
 
-def require_same_spaces(saved: Any, present: Any, bounds_too: bool = True) -> None:
-    """Require the `observation_space` and `action_space` of both objects to agree, up to float precision."""
+def require_same_spaces(saved: Any, present: Any, bounds_too: bool = True, has_normaliser_space: bool = False) -> None:
+    """Require the `observation_space` and `action_space` of both objects to agree, up to float precision.
+
+    With `has_normaliser_space`, the saved observation space is a bypassed `NormalizeObservation`'s. It hides the bounds
+    and the dtype of the raw observations, so any `Box` of its shape agrees with it.
+    """
     for kind in ("observation", "action"):
         old, new = (dict(leaves(getattr(holder, f"{kind}_space"))) for holder in (saved, present))
         require(
@@ -42,6 +46,9 @@ def require_same_spaces(saved: Any, present: Any, bounds_too: bool = True) -> No
         for path in old:
             old_space = channels_first(old[path])
             new_space = channels_first(new[path])
+            are_boxes = isinstance(old_space, spaces.Box) and isinstance(new_space, spaces.Box)
+            if kind == "observation" and has_normaliser_space and are_boxes and old_space.shape == new_space.shape:
+                continue
             if not _is_same(old_space, new_space, bounds_too):
                 where = f"{kind} {name_of(path)!r} is" if path else f"{kind}s are"
                 raise UserError(

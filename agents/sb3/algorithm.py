@@ -76,6 +76,7 @@ class Surroundings:
 
     Attributes:
         raw_space: the observation space before SB3 puts an image's channels first.
+        has_normaliser_space: whether that is the space of a bypassed `NormalizeObservation`, with its bounds.
         outer: the statistics of a VecNormalize.
         actions: what wrappers do to actions.
         robot: how to drive the robot.
@@ -88,6 +89,7 @@ class Surroundings:
     outer: dict[str, Any] | None = None
     actions: dict[str, Any] | None = None
     robot: dict[str, Any] | None = None
+    has_normaliser_space: bool = False
 
 
 class Algorithm(OnPolicyAlgorithm):
@@ -309,7 +311,7 @@ class Algorithm(OnPolicyAlgorithm):
         """Set the environment as in SB3. It accepts every kind of `env` that the constructor does."""
         wrapped = vectorised(env, self.surroundings.action_repeat)
         recipe = self.trainer.recipe
-        require_same_spaces(self, wrapped)
+        require_same_spaces(self, wrapped, has_normaliser_space=self.surroundings.has_normaliser_space)
         if self._makes_worlds and not OwnEnv.behind(wrapped):  # keep the number of samples per update
             rollout_shape = {"n_envs": wrapped.num_envs, "n_steps": math.ceil(self.n_steps / wrapped.num_envs)}
             self.trainer.recipe = recipe.changed(rollout_shape)
@@ -363,11 +365,12 @@ class Algorithm(OnPolicyAlgorithm):
     def bypass_normalisers(self, env: VecEnv) -> None:
         """Turn off Gymnasium's normalising wrappers where the agent does the same normalisation."""
         policy_normaliser = self.trainer.policy.normaliser
-        bypass_normalisers(
+        bypassed = bypass_normalisers(
             env,
             policy_normaliser is not None and bool(policy_normaliser.count.isfinite()),
             self.trainer.recipe.normalize,
         )
+        self.surroundings.has_normaliser_space |= "observations" in bypassed
 
     def take_statistics(self, saved: dict[str, Any]) -> None:
         """Move a VecNormalize's `saved` statistics into the policy, which then takes raw observations."""

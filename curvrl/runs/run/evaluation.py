@@ -112,7 +112,7 @@ def _play(agent: Agent, env: Any) -> Iterator[dict[int, dict[str, Any]]]:
 
     The first item, for the reset, is empty.
     """
-    require_same_spaces(agent, env)
+    require_same_spaces(agent, env, has_normaliser_space=agent.surroundings.has_normaliser_space)
     agent.bypass_normalisers(env)
     observations = env.reset()
     is_masked = has_masks(env, agent.trainer.policy.parts)
