@@ -27,6 +27,7 @@ from curvrl.errors import TrainingError, import_extra, require
 
 _N_CHECK_OBSERVATIONS = 64  # observations on which the graph is compared with the policy
 _TOLERANCE = 1e-4  # of an action's range
+_TRACED_OPSET = 18  # the lowest that torch's exporter writes without a conversion
 
 
 def export(policy: Policy, surroundings: Surroundings, path: Path, run: dict[str, Any]) -> None:
@@ -34,8 +35,17 @@ def export(policy: Policy, surroundings: Surroundings, path: Path, run: dict[str
     _, onnx, runtime = (import_extra(name, "onnx") for name in ("onnxscript", "onnx", "onnxruntime"))
     wrappers = surroundings.actions or {}
     require(
+        "unchecked" not in wrappers,
+        f"The wrapper {wrappers.get('unchecked')} has a custom step, and the export needs the environment to check "
+        "whether it changes actions. Give the wrapped environment: --env and --wrappers, or TRPO.load(path, env).",
+    )
+    require(
         "refused" not in wrappers,
-        f"The wrapper {wrappers.get('refused')} changes actions in a way that cannot be put in the graph.",
+        f"The wrapper {wrappers.get('refused')} cannot be exported: it is not a fixed scale, shift and clip of each "
+        "action, or a table of discrete actions, that is the same in all environments and needs none of their state.\n"
+        "Put such a change in an ActionWrapper that does nothing else, and any other in the environment. "
+        "If the wrapper leaves actions alone, set changes_actions = False in its class. "
+        "Then export with --env and --wrappers, or with TRPO.load(path, env).",
     )
     graph = _Graph(policy, surroundings).eval()
     observations, inputs = _example_inputs(policy, surroundings)
@@ -45,6 +55,7 @@ def export(policy: Policy, surroundings: Surroundings, path: Path, run: dict[str
             tuple(torch.as_tensor(part[:2]) for part in inputs.values()),
             dynamic_shapes=(tuple({0: torch.export.Dim("batch")} for _ in inputs),),
             dynamo=True,
+            opset_version=_TRACED_OPSET,
             verbose=False,
         )
     assert program is not None
@@ -55,6 +66,7 @@ def export(policy: Policy, surroundings: Surroundings, path: Path, run: dict[str
     model = _rename_and_strip(
         onnx, program.model_proto, [*inputs, *(f"next_{name}" if name in inputs else name for name in outputs)]
     )
+    _lower_versions(onnx, model)
     metadata = {
         "observation_space": encode_space(_visible_space(surroundings.raw_space, iter(policy.is_hidden))),
         "action_space": encode_space(space),
@@ -256,6 +268,22 @@ def _rename_and_strip(onnx: Any, model: Any, names: list[str]) -> Any:
     for proto in (model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         del proto.metadata_props[:]  # stack traces, with their paths
     return model
+
+
+def _lower_versions(onnx: Any, model: Any) -> None:
+    """Declare the lowest opset in which no operator of the graph differs, and its IR version, for older runtimes."""
+    opset = next(opset for opset in model.opset_import if opset.domain == "")
+    operators = {node.op_type for node in _nodes(model.graph) if node.domain == ""}
+    opset.version = max(onnx.defs.get_schema(operator, opset.version).since_version for operator in operators)
+    model.ir_version = onnx.helper.find_min_ir_version_for([opset])
+
+
+def _nodes(graph: Any) -> Iterator[Any]:
+    """The nodes of a graph, with those inside its branches and loops."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _nodes(attribute.g)
 
 
 def _visible_space(space: Any, is_hidden: Iterator[bool]) -> Any:

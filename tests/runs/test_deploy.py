@@ -3,20 +3,22 @@
 import json
 import sys
 
+import gymnasium as gym
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 from launch import weights
 from stable_baselines3 import PPO
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 from toy_envs import Cards, Clock, Echo, Point
 
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
 from curvrl.envs.worlds.batches import map_arrays
-from curvrl.errors import TrainingError
+from curvrl.errors import TrainingError, UserError
 from curvrl.runs.policy import load_policy
 from curvrl.runs.run.config_file import read_settings
 
@@ -49,6 +51,10 @@ def test_the_onnx_export_gives_the_same_actions_as_predict(kind, tmp_path):
         actions, agent.predict(agent_obs, deterministic=True, **masks)[0], atol=1e-5, strict=True
     )
     assert type(env.action_space).__name__ in json.loads(session.get_modelmeta().custom_metadata_map["action_space"])
+    model = onnx.load(tmp_path / "policy.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    assert model.ir_version <= 8  # onnxruntime 1.17 reads up to 9
+    assert max(opset.version for opset in model.opset_import) <= 18  # and up to 20
 
 
 def test_a_graph_that_is_wrong_is_not_written(tmp_path, monkeypatch):
@@ -56,6 +62,83 @@ def test_a_graph_that_is_wrong_is_not_written(tmp_path, monkeypatch):
     with pytest.raises(TrainingError, match="not written"):
         TRPO("MlpPolicy", Point(), actor_layers=()).export(tmp_path / "policy.onnx")
     assert not list(tmp_path.iterdir())
+
+
+class Offset(gym.Wrapper):
+    """Adds 15 to actions in its `step`."""
+
+    action_space = gym.spaces.Box(-5, 5, (2,))
+
+    def step(self, action):
+        return self.env.step(action + 15)
+
+
+def wide_point():
+    return Point(10, 20)
+
+
+def offset_point():
+    return Offset(wide_point())
+
+
+def narrow_point():
+    return Point(-5, 5)
+
+
+def test_a_custom_step_is_exported_from_a_run_and_a_zip_needs_its_environment(curvrl, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
+    curvrl(f"train --env mine:offset_point --steps 16 {TINY} --out run")
+    curvrl("export run --out policy.onnx")
+    actions = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": PROBE})[0]
+    np.testing.assert_allclose(actions, 15 + load_policy("run").predict(PROBE, deterministic=True)[0], atol=1e-5)
+    assert onnx.load("policy.onnx").opset_import[0].version <= 16  # this graph has no newer operator
+
+    TRPO("MlpPolicy", offset_point(), gradient="score").save("model.zip")
+    message = curvrl("export model.zip --out other.onnx", status=2)
+    assert "Offset" in message and "--env" in message
+    assert "Offset" in curvrl("export model.zip --env mine:narrow_point --out other.onnx", status=2)
+    assert "actions are" in curvrl("export model.zip --env toy_envs:Point --out other.onnx", status=2)
+    assert not (tmp_path / "other.onnx").exists()
+    curvrl("export model.zip --env mine:wide_point --wrappers mine:Offset --out other.onnx")
+    actions = onnxruntime.InferenceSession("other.onnx").run(None, {"observation": PROBE})[0]
+    np.testing.assert_allclose(actions, 15 + load_policy("model.zip").predict(PROBE, deterministic=True)[0], atol=1e-5)
+
+
+def counted_point():
+    """A `Point` whose observations are integers."""
+    space = gym.spaces.Box(-900, 900, (2,), np.int64)
+    return gym.wrappers.TransformObservation(Point(), lambda obs: np.int64(100 * obs), space)
+
+
+@pytest.mark.parametrize(
+    "bare, normalised",
+    [
+        ("Point", lambda: gym.wrappers.vector.NormalizeObservation(gym.vector.SyncVectorEnv([Point] * 2))),
+        ("Point", lambda: DummyVecEnv([lambda: gym.wrappers.NormalizeObservation(Point())] * 2)),
+        ("counted_point", lambda: DummyVecEnv([lambda: gym.wrappers.NormalizeObservation(counted_point())])),
+    ],
+)
+def test_a_model_trained_under_a_normaliser_scores_the_same_without_it(curvrl, monkeypatch, bare, normalised):
+    def make_normalised():
+        return gym.wrappers.NormalizeObservation(make_bare())
+
+    make_bare = globals()[bare]
+    monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
+    monkeypatch.setitem(globals(), "make_normalised", make_normalised)
+    agent = TRPO("MlpPolicy", normalised(), gradient="score", n_steps=16, seed=0).learn(64)
+    nn.init.normal_(agent.policy.action_net.weight)
+    agent.save("model.zip")
+    scores = [curvrl(f"evaluate model.zip --env mine:{name} --json") for name in (bare, "make_normalised")]
+    assert json.loads(scores[0])["mean_return"] == json.loads(scores[1])["mean_return"]
+    TRPO.load("model.zip", make_vec_env(make_bare, 2, workers=1)).learn(32)
+    assert "(3,)" in curvrl("evaluate model.zip --env Pendulum-v1", status=2)
+
+
+def test_a_model_trained_under_a_frozen_normaliser_is_refused_without_it():
+    env = gym.wrappers.NormalizeObservation(Point())
+    env.update_running_mean = False
+    with pytest.raises(UserError, match="this environment's space is"):
+        TRPO("MlpPolicy", env, gradient="score").set_env(Point())
 
 
 def test_a_run_starts_from_anothers_weights_and_statistics(curvrl, tmp_path):
