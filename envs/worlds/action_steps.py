@@ -66,7 +66,8 @@ def _affine_steps(transform: Transform, actions: np.ndarray) -> Steps | None:
     scale = np.zeros(actions.shape[1:])
     shift = np.zeros(actions.shape[1:])
     for component in np.ndindex(scale.shape):
-        scale[component], shift[component] = _line(inputs[0, :, *component], outputs[0, :, *component])
+        column: Any = (0, slice(None), *component)
+        scale[component], shift[component] = _line(inputs[column], outputs[column])
     low = np.array(outputs[0].min(axis=0))
     high = np.array(outputs[0].max(axis=0))
     errors = np.abs(outputs - np.clip(inputs * scale + shift, low, high))
