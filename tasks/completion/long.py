@@ -1,5 +1,6 @@
 """The long layout: one row label, column label and value on each line. The dense matrix is never built."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from curvrl.tasks.completion.asked import find_labels, find_lookalikes, read_ask
 from curvrl.tasks.completion.fit import Completion
 from curvrl.tasks.completion.numbers import Decimal
 from curvrl.tasks.completion.roles import find_roles, has_long_header
-from curvrl.tasks.completion.sheet import Sheet
+from curvrl.tasks.completion.sheet import Sheet, is_total
 from curvrl.tasks.completion.values import number_format
 
 
@@ -32,6 +33,11 @@ class LongTable:
     ) -> None:
         cells = sheet.cells
         require(cells.shape[1] >= 3, f"{sheet.path} needs three columns to be long: row, column and value.")
+        total_notes = []
+        if is_total(cells[-1, 0]) and cells[-1, 0] not in cells[:-1, 0]:
+            total_notes = [f"{sheet.place(len(cells) - 1)} is a total, and is left out."]
+            cells = cells[:-1]
+            sheet = dataclasses.replace(sheet, cells=cells, lines=sheet.lines[:-1])
         *key_columns, value_column = roles = find_roles(sheet, columns)
         if header is None:
             header = has_long_header(sheet, roles)
@@ -53,7 +59,7 @@ class LongTable:
             )
         self.description = f"a long table with {_describe(sheet, header_rows, roles)}"
         lookalikes = filter(None, map(find_lookalikes, self.labels))
-        self.notes = [
+        self.notes = total_notes + [
             f"{label[:40]!r} and {lookalike[:40]!r} are taken for different labels." for label, lookalike in lookalikes
         ]
 

@@ -146,6 +146,11 @@ def read_sheet(path: Path, encoding: str | None = None, missing: Sequence[str] =
     return Sheet(path, np.array(table, object), np.array(lines), separator, codes, notes)
 
 
+def is_total(label: str) -> bool:
+    """Whether a label is one that spreadsheets give to a row of totals."""
+    return label.strip(" :").lower() in ("total", "totals", "grand total", "sum")
+
+
 def _decode(path: Path, encoding: str | None) -> tuple[str, str]:
     """Return the file's text and the name of its encoding."""
     advice = "Save it as CSV in UTF-8, or give --encoding with a name such as cp1250, shift-jis or utf-16-le."

@@ -11,10 +11,9 @@ from curvrl.tasks.completion.names import count_label_columns, has_header, numbe
 from curvrl.tasks.completion.numbers import Decimal
 from curvrl.tasks.completion.quantities import are_codes, counts_lines, is_text
 from curvrl.tasks.completion.roles import find_column
-from curvrl.tasks.completion.sheet import Sheet
+from curvrl.tasks.completion.sheet import Sheet, is_total
 from curvrl.tasks.completion.values import number_format, suspected_code
 
-_TOTAL_NAMES = ("total", "totals", "grand total", "sum")
 _SAMPLE_CELLS = 200  # cells examined in each column
 
 
@@ -40,7 +39,7 @@ class WideTable:
         leading_labels = 1 if labels else 0
         if labels is None:
             leading_labels = count_label_columns(sheet, header_rows, used_columns)
-        has_total_row = leading_labels > 0 and cells[-1, used_columns[0]].strip(" :").lower() in _TOTAL_NAMES
+        has_total_row = leading_labels > 0 and is_total(cells[-1, used_columns[0]])
         data_end = len(cells) - 1 if has_total_row else len(cells)
 
         def is_label(column: int) -> bool:

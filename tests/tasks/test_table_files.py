@@ -352,3 +352,14 @@ def test_the_encoding_is_a_byte_order_marks_else_the_given_one_else_utf8_else_cp
 def test_a_wrong_encoding_is_refused(table, given, message):
     with pytest.raises(UserError, match=message):
         table(WIDE.encode("cp1252"), encoding=given)
+
+
+@pytest.mark.parametrize("line", ["Total,90,17", "Grand total:,,17"])
+def test_a_long_tables_total_is_not_an_observation(table, line):
+    long = table(f"{LONG}{line}\n")
+    assert long.matrix.toarray().tolist() == [[1.5, 2], [3, 4.5], [5, 1]]
+    assert "line 8 is a total" in long.notes[0]
+
+
+def test_a_label_that_recurs_is_no_total(read):
+    assert read(LONG.replace("\n3,", "\nTotal,")).tolist() == [[1.5, 2], [3, 4.5], [5, 1]]
