@@ -1,32 +1,19 @@
-"""The final policy's return after runs longer than the suite's, with only the environment and the steps given.
+"""The commit since which the defaults of each part of curvrl hold.
 
-    python benchmarks/defaults.py [--envs ID...] [--seeds S...] [--score]
-
-`--score` adds `--gradient score`. Install mujoco and box2d.
+Every result row stores one of these values as `defaults`. A row with any other value is stale: no table shows it, and
+its benchmark measures it again. After a change that can move a part's figures, put that change's commit here. The
+values are only compared as text, so git's history is not needed.
 """
 
-import tyro
-from agent_runs import SEEDS
-from evidence import show_returns, sweep
-from record import ROBOTS, recorded
-
-STEPS = {
-    **dict.fromkeys(("HalfCheetah-v5", "Ant-v5", "Walker2d-v5", "Hopper-v5", "BipedalWalker-v3"), 1_000_000),
-    **dict.fromkeys(ROBOTS[1::2], 1_000_000),
-    "Humanoid-v5": 300_000,
-    "Swimmer-v5": 500_000,
-}
-
-
-def measure(env, seeds, **settings):
-    return sweep("defaults", " ".join(["curvrl", *settings.values()]), env, STEPS[env], seeds, **settings)
-
-
-def main(envs: tuple[str, ...] = tuple(STEPS), seeds: tuple[int, ...] = SEEDS, score: bool = False):
-    for env in envs:
-        measure(env, seeds, **({"gradient": "score"} if score else {}))
-    show_returns(recorded("defaults"))
-
-
-if __name__ == "__main__":
-    tyro.cli(main)
+#: Both learners, with their providers, presets and collection of steps.
+AGENTS = "da68dfa"
+#: `NaturalGradient`, `SHPScheduler` and their providers.
+OPTIMIZER = "1f80e92"
+#: The simulation behind `RobotWorlds`.
+ROBOTS = "67da8fc"
+#: Matrix completion, the climate forecast and the small studies.
+TASKS = "79a0f25"
+#: `curvrl compare`, and the reading of event files.
+COMPARE = "32d4b1d"
+#: For other libraries and fixed policies, which no change to curvrl affects.
+PEER = "peer"

@@ -1,45 +1,86 @@
-"""The benchmarks' training runs, which are kept in runs/benchmarks/ and resumed where they stopped."""
+"""Training runs of `curvrl train`, and tables and plots of their curves."""
 
-from record import RUNS
+import csv
+import shutil
+import statistics
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
 
+from benchmarks.common.bench import Bench
+from benchmarks.common.command import run_curvrl
+from benchmarks.common.results import Row, show
+from curvrl.common.events import SECONDS_TAG, EventWriter
 from curvrl.common.files import file_name
 from curvrl.common.settings import flat_settings
 from curvrl.runs.compare.curves import read_curve
-from curvrl.runs.run import training
-from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.config_file import write_settings
 from curvrl.runs.run.folder import CONFIG, Status
 
-#: Settings are tuned on seeds below 30, and reported on these.
-SEEDS = (100, 101, 102)
-FIVE_SEEDS = (*SEEDS, 103, 104)
+RETURN_TAG = "rollout/ep_rew_mean"
+_TINY_SETTINGS = {"n_envs": 2, "n_steps": 128, "eval_episodes": 1}
 
 
-def run_folder(study, **settings):
-    return RUNS / study / file_name("_".join(f"{value}" for value in flat_settings(settings).values()))
+def train(bench: Bench, study: str, steps: int, **settings: Any) -> Path:
+    """Train on one core, and return the run's folder. A run of this study with the same settings is resumed.
 
-
-def train(folder, steps, **settings):
+    Where a schedule depends on the run's length, `study` must tell runs of different lengths apart.
+    """
+    name = file_name("_".join(str(value) for value in flat_settings(settings).values()))
+    folder = bench.run_path(study, name)
     if (folder / CONFIG).exists():
-        return training.resume(folder, {"steps": steps})
-    return training.start(TrainConfig.parse({"eval_episodes": 20, **settings, "steps": steps}), folder)
+        run_curvrl(bench, ["train", "--resume", folder, "--steps", steps])
+        return folder
+    with tempfile.TemporaryDirectory() as temporary:
+        config = Path(temporary, "settings.yaml")
+        write_settings(config, {"workers": 1, "eval_episodes": 20, **settings, **bench.size({}, _TINY_SETTINGS)})
+        run_curvrl(bench, ["train", "--config", config, "--steps", steps, "--out", folder])
+    return folder
 
 
-def thinned_curve(folder, tag="rollout/ep_rew_mean", points=50):
-    """Rows of steps, seconds and value, which end with the last."""
-    curve = read_curve(folder, tag)
-    rows = list(zip(curve.steps.astype(int).tolist(), curve.seconds.round(1), curve.values.round(2), strict=True))
-    return rows[:: -max(len(rows) // points, 1)][::-1]
-
-
-def summary(study, steps, tag="rollout/ep_rew_mean", eval_episodes=20, **settings):
-    folder = run_folder(study, **settings, steps=steps)
-    train(folder, steps, eval_episodes=eval_episodes, **settings)
-    return finished_summary(folder, tag)
-
-
-def finished_summary(folder, tag="rollout/ep_rew_mean"):
+def summary(folder: Path, tag: str = RETURN_TAG) -> Row:
+    """A finished run's last evaluation, its seconds of training, and the curve of `tag`."""
     status = Status.read(folder)
-    if not status.finished:
-        raise KeyboardInterrupt
     scores = {name: round(value, 3) for name, value in status.evaluation.items()}
     return {**scores, "seconds": round(status.seconds, 1), "curve": thinned_curve(folder, tag)}
+
+
+def thinned_curve(folder: Path, tag: str = RETURN_TAG, points: int = 50) -> list[tuple[int, float, float]]:
+    """About `points` triples of steps, seconds and value, of which the last is the curve's last."""
+    curve = read_curve(folder, tag)
+    triples = list(zip(curve.steps.astype(int).tolist(), curve.seconds.round(1), curve.values.round(2), strict=True))
+    stride = max(len(triples) // points, 1)
+    return triples[::-stride][::-1]
+
+
+def compare(bench: Bench, rows: Sequence[Row], *flags: str, figure: str | None = None) -> list[dict[str, str]]:
+    """The table of `curvrl compare` on the rows' curves. With `figure`, its plot against steps is kept by that name."""
+    with tempfile.TemporaryDirectory() as temporary:
+        runs = Path(temporary, "runs")
+        report = Path(temporary, "report")
+        for row in rows:
+            with closing(EventWriter(runs / row["env"] / row["method"] / f"seed{row['seed']}")) as events:
+                for step, seconds, value in row["curve"]:
+                    events.add(step, {RETURN_TAG: value, SECONDS_TAG: seconds})
+        run_curvrl(bench, ["compare", runs, "--out", report, *flags])
+        if figure:
+            shutil.copy(report / "steps.png", bench.figure_path(figure))
+        with (report / "table.csv").open(encoding="utf-8-sig") as table:
+            return list(csv.DictReader(table))
+
+
+def show_returns(rows: Sequence[Row]) -> None:
+    """Print the last training return and the deterministic return of each method in each environment."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["env"], row["method"]].append(row)
+    lines = []
+    for (env, method), runs in sorted(groups.items()):
+        training_return = statistics.fmean(run["curve"][-1][2] for run in runs)
+        returns = [run["mean_return"] for run in runs]
+        each_seed = ", ".join(f"{value:.0f}" for value in returns)
+        lines.append([env, method, training_return, statistics.fmean(returns), each_seed])
+    show(["environment", "method", "training return", "deterministic return", "each seed"], lines)

@@ -1,16 +1,16 @@
-"""The default off-policy learner without each of its parts (install mujoco).
-
-    python benchmarks/ablation.py [--parts NAME...]
+"""The default off-policy learner without each of its parts.
 
 A part is measured on the tasks that it can affect. The rows are kept with the suite's, whose default rows they share.
+Install mujoco.
 """
 
 from pathlib import Path
 from typing import NamedTuple
 
-import tyro
-from record import show
-from suite import HERE, SEEDS, mean, measure
+from benchmarks.common.bench import ROOT, SEEDS, Bench
+from benchmarks.common.results import show
+from benchmarks.learning.suite import DEFAULT_METHOD, mean, measure
+from curvrl.errors import require_choice
 
 #: Tasks, each with its action repeat.
 HARD_CONTROL = tuple((task, 2) for task in ("CheetahRun", "FingerTurnHard", "HopperStand", "AcrobotSwingup"))
@@ -43,20 +43,18 @@ ABLATIONS = {
 }
 
 
-def main(parts: tuple[str, ...] = tuple(ABLATIONS), checkout: Path = HERE.parent, jobs: int = 2):
-    lines = []
+def main(bench: Bench, parts: tuple[str, ...] = tuple(ABLATIONS), checkout: Path = ROOT, jobs: int = 2) -> None:
     for part in parts:
+        require_choice("part", part, ABLATIONS)
+    lines = []
+    for part in bench.few(parts):
         ablation = ABLATIONS[part]
-        runs = [(task, repeat, seed) for seed in ablation.seeds for task, repeat in ablation.tasks]
-        default = measure("curvrl", "", runs, checkout, jobs)
-        ablated = measure(part, ablation.flags, runs, checkout, jobs)
-        for task, _ in ablation.tasks:
-            figures = [
-                mean(rows, field, task=task) for field in ("mean_return", "cpu_seconds") for rows in (default, ablated)
-            ]
-            lines.append([part, task, *(f"{figure:,.0f}" for figure in figures)])
+        tasks = bench.few(ablation.tasks)
+        runs = [(task, repeat, seed) for seed in bench.few(ablation.seeds) for task, repeat in tasks]
+        default = measure(bench, DEFAULT_METHOD, "", runs, checkout, jobs)
+        ablated = measure(bench, part, ablation.flags, runs, checkout, jobs)
+        for task, _ in tasks:
+            returns = [mean(rows, task=task) for rows in (default, ablated)]
+            seconds = [mean(rows, "cpu_seconds", task=task) for rows in (default, ablated)]
+            lines.append([part, task, *(f"{figure:,.0f}" for figure in returns + seconds)])
     show(["part", "task", "default", "ablated", "default's CPU s", "ablated CPU s"], lines)
-
-
-if __name__ == "__main__":
-    tyro.cli(main)

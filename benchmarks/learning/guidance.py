@@ -1,147 +1,182 @@
-"""Goals, demonstrations and a limit on cost, with the defaults (install mujoco and panda-gym).
+"""Goals, demonstrations and a limit on cost, with the defaults.
 
-python benchmarks/guidance.py [--parts reach bits push clone rare limit] [--seeds S...]
+The parts `reach` and `push` need panda-gym, and `limit` needs mujoco.
 """
 
 import time
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-import torch
-import tyro
-from agent_runs import SEEDS
-from examples import example
-from record import once, recorded, show
 from stable_baselines3.common import env_util
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 
+from benchmarks.common.bench import SEEDS, Bench
+from benchmarks.common.examples import example
+from benchmarks.common.results import Row, show_rows
+from benchmarks.defaults import AGENTS
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
+from curvrl.errors import require_choice
 
+EnvMaker = Callable[[], gym.Env]
 EPISODES = 100
 TEST_SEED = 10_000
+COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
 class SpeedLimit(gym.Wrapper):
-    def step(self, action):
+    """A step costs 1 if the robot goes faster than 3 m/s."""
+
+    def step(self, action: np.ndarray) -> tuple[Any, ...]:
         *rest, info = self.env.step(action)
         return *rest, info | {"cost": float(info["x_velocity"] > 3)}
 
 
 class Upright(gym.Wrapper):
-    """Pendulum with half its torque, from hanging, which pays only while it stands still at the top."""
+    """Pendulum with half its torque, which starts hanging and pays only while it stands still at the top."""
 
-    def __init__(self, env):
+    def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.action_space = gym.spaces.Box(-1, 1, (1,))
 
-    def reset(self, seed=None, options=None):
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Row]:
         self.env.reset(seed=seed)
         self.unwrapped.state = np.array([np.pi, 0]) + self.np_random.uniform(-0.2, 0.2, 2)
         return self.step(np.zeros(1))[0], {}
 
-    def step(self, action):
-        seen, _, *rest = self.env.step(np.clip(action, -1, 1))
-        return seen, float(seen[0] > 0.99 and abs(seen[2]) < 0.5), *rest
+    def step(self, action: np.ndarray) -> tuple[Any, ...]:
+        observation, _, *rest = self.env.step(np.clip(action, -1, 1))
+        cos, _, speed = observation
+        return observation, float(cos > 0.99 and abs(speed) < 0.5), *rest
 
 
-def play(policy, world, episodes, seed=TEST_SEED):
-    """The columns of so many episodes, and each one's return, cost and success."""
-    steps = []
-    totals = []
-    with closing(world()) as env:
+class Episodes(NamedTuple):
+    """The transitions of some episodes, as `imitate` takes them, and the means over those episodes."""
+
+    transitions: dict[str, np.ndarray]
+    mean_return: float
+    mean_cost: float
+    success_rate: float
+
+
+def play(predict: Callable[[Any], Any], make_env: EnvMaker, episodes: int, seed: int = TEST_SEED) -> Episodes:
+    transitions = []
+    total_reward = 0.0
+    total_cost = 0.0
+    successes = 0.0
+    with closing(make_env()) as env:
         for episode in range(episodes):
-            seen = env.reset(seed=seed + episode)[0]
-            total = np.zeros(3)
-            is_over = False
-            while not is_over:
-                action = policy(seen)[0]
-                following, reward, *ends, info = env.step(action)
-                steps.append((seen, action, reward, *ends))
-                total += reward, info.get("cost", 0), 0
-                seen = following
-                is_over = any(ends)
-                total[2] = info.get("is_success", 0)
-            totals.append(total)
-    names = ("observations", "actions", "rewards", "terminations", "truncations")
-    return dict(zip(names, map(np.array, zip(*steps, strict=True)), strict=True)), np.mean(totals, 0).round(2)
+            observation, _ = env.reset(seed=seed + episode)
+            done = False
+            while not done:
+                action, _ = predict(observation)
+                next_observation, reward, terminated, truncated, info = env.step(action)
+                transitions.append((observation, action, reward, terminated, truncated))
+                total_reward += float(reward)
+                total_cost += info.get("cost", 0)
+                observation = next_observation
+                done = terminated or truncated
+            successes += float(info.get("is_success", 0))
+    columns = dict(zip(COLUMNS, map(np.array, zip(*transitions, strict=True)), strict=True))
+    return Episodes(columns, *(round(total / episodes, 2) for total in (total_reward, total_cost, successes)))
 
 
-def tested(model, world, episodes=EPISODES):
-    return play(partial(model.predict, deterministic=True), world, episodes)[1]
+def evaluate(bench: Bench, model: TRPO, make_env: EnvMaker, episodes: int) -> Episodes:
+    return play(partial(model.predict, deterministic=True), make_env, bench.size(episodes, 1))
 
 
-def with_goals(world, steps, seed, workers=1):
-    with closing(make_vec_env(world, 16, seed, workers=workers)) as env:
+def training_env(bench: Bench, make_env: EnvMaker, seed: int) -> closing:
+    return closing(make_vec_env(make_env, bench.size(16, 2), seed, workers=1))
+
+
+def with_goals(make_env: EnvMaker, steps: int, bench: Bench, seed: int) -> Row:
+    with training_env(bench, make_env, seed) as env:
         started = time.perf_counter()
-        model = TRPO("MultiInputPolicy", env, seed=seed).learn(steps)
-    return {"seconds": round(time.perf_counter() - started), "success": tested(model, world)[2]}
+        model = TRPO("MultiInputPolicy", env, seed=seed).learn(bench.steps(steps))
+    seconds = round(time.perf_counter() - started)
+    return {"seconds": seconds, "success": evaluate(bench, model, make_env, EPISODES).success_rate}
 
 
-def clone(seed):
-    teacher = example("Swing", "goals.md")[0]().predict
-    world = partial(gym.make, "Pendulum-v1")
-    shown = play(teacher, world, 20, 100 * seed)[0]
-    row = {"teacher": play(teacher, world, EPISODES)[1][0]}
+def clone(bench: Bench, seed: int) -> Row:
+    """Clone a controller of Pendulum, and fine-tune the clone with each learner, testing it as it goes."""
+    teacher = example("Swing", "goals.md").cls().predict
+    make_env = partial(gym.make, "Pendulum-v1")
+    episodes = bench.size(EPISODES, 1)
+    steps = bench.steps(20_000)
+    demonstrations = play(teacher, make_env, bench.size(20, 1), 100 * seed).transitions
+    row = {"teacher": play(teacher, make_env, episodes).mean_return}
 
-    def score(model):
-        """From the teacher's starts, in one batch, since it is asked after every 1,024 steps."""
-        with closing(env_util.make_vec_env(world, EPISODES, TEST_SEED)) as env:
-            return round(evaluate_policy(model, env, EPISODES)[0], 2)
+    def mean_return(model: TRPO) -> float:
+        """From the teacher's starts. The episodes run as one batch, since there are many such tests."""
+        with closing(env_util.make_vec_env(make_env, episodes, TEST_SEED)) as env:
+            return round(evaluate_policy(model, env, episodes)[0], 2)
 
-    for gradient in ("pathwise", "score"):
-        with closing(make_vec_env(world, 16, seed, workers=1)) as env:
-            model = TRPO("MlpPolicy", env, gradient=gradient, planned_steps=20_000, seed=seed).imitate(shown)
-            along = [score(model)]
-            while model.num_timesteps < 20_000:
-                along.append(score(model.learn(1024, reset_num_timesteps=False)))
-        row |= {f"{gradient} clone": along[0], f"{gradient} worst": min(along[1:]), f"{gradient} last": along[-1]}
+    for gradient in bench.few(("pathwise", "score")):
+        with training_env(bench, make_env, seed) as env:
+            model = TRPO("MlpPolicy", env, gradient=gradient, planned_steps=steps, seed=seed).imitate(demonstrations)
+            row[f"{gradient} clone"] = mean_return(model)
+            returns = []
+            while model.num_timesteps < steps:
+                model.learn(bench.steps(1024), reset_num_timesteps=False)
+                returns.append(mean_return(model))
+        row[f"{gradient} worst"] = min(returns)
+        row[f"{gradient} last"] = returns[-1]
     return row
 
 
-def rare(seed):
-    def world():
+def rare(bench: Bench, seed: int) -> Row:
+    """Learn a sparse reward without demonstrations, and with them."""
+
+    def make_env() -> gym.Env:
         return Upright(gym.make("Pendulum-v1"))
 
-    teacher = example("Swing", "goals.md")[0]().predict
-    shown, (teachers, *_) = play(lambda seen: (teacher(seen)[0].clip(-1, 1),), world, 10, 100 * seed)
-    row = {"teacher": teachers}
-    for name in ("alone", "shown"):
-        with closing(make_vec_env(world, 16, seed, workers=1)) as env:
+    controller = example("Swing", "goals.md").cls()
+
+    def teacher(observation: np.ndarray) -> tuple[np.ndarray, None]:
+        return controller.predict(observation)[0].clip(-1, 1), None
+
+    demonstrations = play(teacher, make_env, bench.size(10, 1), 100 * seed)
+    row = {"teacher": demonstrations.mean_return}
+    for name in bench.few(("alone", "shown")):
+        with training_env(bench, make_env, seed) as env:
             model = TRPO("MlpPolicy", env, seed=seed)
-            row[name] = tested((model.imitate(shown) if name == "shown" else model).learn(30_000), world, 20)[0]
+            if name == "shown":
+                model.imitate(demonstrations.transitions)
+            model.learn(bench.steps(30_000))
+        row[name] = evaluate(bench, model, make_env, 20).mean_return
     return row
 
 
-def limit(seed):
-    def world():
-        return SpeedLimit(gym.make("HalfCheetah-v5"))
+def limit(bench: Bench, seed: int) -> Row:
+    """HalfCheetah, which may exceed a speed in 25 steps of an episode."""
 
-    with closing(make_vec_env(world, 16, seed, workers=1)) as env:
-        mean_return, cost, _ = tested(TRPO("MlpPolicy", env, cost_limit=25, seed=seed).learn(1_000_000), world, 20)
-    return {"mean_return": mean_return, "cost": cost}
+    def make_env() -> gym.Env:
+        return SpeedLimit(gym.make("HalfCheetah-v5", max_episode_steps=bench.size(1000, 50)))
+
+    with training_env(bench, make_env, seed) as env:
+        model = TRPO("MlpPolicy", env, cost_limit=25, seed=seed).learn(bench.steps(1_000_000))
+    episodes = evaluate(bench, model, make_env, 20)
+    return {"mean_return": episodes.mean_return, "cost": episodes.mean_cost}
 
 
 PARTS = {
-    "reach": partial(with_goals, partial(gym.make, "panda_gym:PandaReach-v3"), 10_000),
     "bits": partial(with_goals, partial(BitFlippingEnv, 15), 100_000),
+    "clone": clone,
+    "rare": rare,
+    "limit": limit,
+    "reach": partial(with_goals, partial(gym.make, "panda_gym:PandaReach-v3"), 10_000),
     "push": partial(with_goals, partial(gym.make, "panda_gym:PandaPush-v3"), 500_000),
-    **{part.__name__: part for part in (clone, rare, limit)},
 }
 
 
-def main(parts: tuple[str, ...] = tuple(PARTS), seeds: tuple[int, ...] = SEEDS):
-    torch.set_num_threads(1)
+def main(bench: Bench, parts: tuple[str, ...] = tuple(PARTS), seeds: tuple[int, ...] = SEEDS) -> None:
     for part in parts:
-        for seed in seeds:
-            once("guidance", lambda part, seed: PARTS[part](seed), part=part, seed=seed)
-        rows = recorded("guidance", part=part)
-        names = [name for name in rows[0] if name not in ("part", "processor", "cores")]
-        show([part, *names], [["", *map(row.get, names)] for row in rows])
-
-
-if __name__ == "__main__":
-    tyro.cli(main)
+        require_choice("part", part, PARTS)
+    for part in bench.few(parts, 4):  # the last two run the code of the first
+        results = bench.results("guidance", AGENTS, part=part)
+        show_rows([results.once(partial(PARTS[part], bench), seed=seed) for seed in bench.few(seeds)])

@@ -1,91 +1,62 @@
-"""The default agent beside sb3-contrib's TRPO, after a million steps.
+"""The default agent beside sb3-contrib's TRPO on PyBullet's robots, after a million steps."""
 
-    python benchmarks/locomotion.py [--envs ID...] [--seeds S...] [--peer-seeds S...] [--alone ID...]
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
 
-Every run has one core. The robots of `--alone` are timed again with all the cores, which needs an idle machine.
-"""
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize
 
-import numpy as np
-import tyro
-from agent_runs import FIVE_SEEDS, SEEDS, summary
-from evidence import compare, show_returns, sweep
-from peer import peer_summary
-from record import ROBOTS, once, recorded, show
-from stable_baselines3.common.vec_env import SubprocVecEnv
+from benchmarks.common.bench import BULLET_ROBOTS, SEEDS, Bench
+from benchmarks.common.peers import make_peer, reference_env
+from benchmarks.common.results import Row, show
+from benchmarks.common.training import compare, show_returns, summary, thinned_curve, train
+from benchmarks.defaults import AGENTS, PEER
 
 STEPS = 1_000_000
-OURS = "curvrl"
-PEER = "sb3-contrib TRPO"
+EPISODES = 20
+ZOO_ENVS = 2
 
 
-def measure_peer(method, **run):
-    return peer_summary(**run)
+def train_ours(bench: Bench, env: str, steps: int, seed: int) -> Row:
+    return summary(train(bench, "locomotion", steps, env=env, seed=seed))
 
 
-def measure_alone(method, **run):
-    return summary("alone", **run) if method == OURS else peer_summary(**run, vec_env_cls=SubprocVecEnv)
+def train_peer(bench: Bench, env: str, steps: int, seed: int) -> Row:
+    with tempfile.TemporaryDirectory() as logs:
+        started = time.monotonic()
+        with closing(reference_env(env, ZOO_ENVS, seed)) as training_env:
+            model = make_peer(bench, "trpo", training_env, seed, tensorboard_log=logs).learn(steps)
+            seconds = time.monotonic() - started
+        curve = thinned_curve(Path(model.logger.dir))
+    with closing(VecNormalize(reference_env(env, 1, seed + 10_000), training=False, norm_reward=False)) as test_env:
+        test_env.obs_rms = model.env.obs_rms
+        mean, std = evaluate_policy(model, test_env, bench.size(EPISODES, 1))
+    return {"mean_return": round(mean, 1), "std_return": round(std, 1), "seconds": round(seconds, 1), "curve": curve}
 
 
-def timed_alike(rows):
-    """The runs whose seconds compare: those on the processor that the peer had for that robot."""
-    peers = {(row["env"], row["processor"]) for row in rows if row["method"] == PEER}
-    return [row for row in rows if (row["env"], row["processor"]) in peers]
+def catching_up(bench: Bench, our_rows: Sequence[Row], peer_rows: Sequence[Row]) -> list[object]:
+    """The training return that the peer ends with, and the steps until our mean training return first reaches it."""
+    final_return = statistics.fmean(row["curve"][-1][2] for row in peer_rows)
+    (comparison,) = compare(bench, our_rows, f"--threshold={final_return}")
+    return [final_return, comparison["steps_to_threshold"] or "not reached"]
 
 
-def reaching(rows, threshold, unit, figures):
-    """The steps or seconds until our mean training return first reaches `threshold`, or NaN."""
-    (ours,) = (row for row in compare(rows, figures, f"--threshold={threshold}") if row["method"] == OURS)
-    return float(ours[f"{unit}_to_threshold"] or "nan")
-
-
-def share(seconds, peer):
-    """Our seconds, and what part they are of the peer's quickest whole run."""
-    if np.isnan(seconds):
-        return ["not reached", ""]
-    return [f"{seconds:.0f}", f"1/{min(row['seconds'] for row in peer) / seconds:.1f}"]
-
-
-def share_alone(env, steps):
-    ours, peer = (recorded("alone", env=env, method=method) for method in (OURS, PEER))
-    if not (ours and peer):
-        return ["", ""]
-    peer += recorded("locomotion", env=env, method=PEER)  # it may be quicker on one core
-    return share(np.median([np.interp(steps, *np.transpose(row["curve"])[:2]) for row in ours]), peer)
-
-
-def catching_up(env):
-    """Our time to the training return that the peer ends with, as a share of the peer's whole run."""
-    rows = recorded("locomotion", env=env)
-    peer = recorded("locomotion", env=env, method=PEER)
-    final = np.mean([row["curve"][-1][2] for row in peer])
-    figures = {"seconds": "walker-seconds.png"} if env == "Walker2DBulletEnv-v0" else {}
-    steps = reaching(rows, final, "steps", {})
-    seconds = reaching(timed_alike(rows), final, "seconds", figures)
-    return [env, final, f"{steps:.0f}", *share(seconds, peer), *share_alone(env, steps)]
-
-
-def main(
-    envs: tuple[str, ...] = ROBOTS,
-    seeds: tuple[int, ...] = FIVE_SEEDS,
-    peer_seeds: tuple[int, ...] = SEEDS,
-    alone: tuple[str, ...] = ("AntBulletEnv-v0",),
-):
-    for env in envs:
-        for seed in peer_seeds:
-            once("locomotion", measure_peer, method=PEER, env=env, steps=STEPS, seed=seed)
-        sweep("locomotion", OURS, env, STEPS, seeds)
-        if env in alone:
-            for method, seed in [(PEER, SEEDS[0]), *((OURS, seed) for seed in SEEDS)]:
-                once("alone", measure_alone, method=method, env=env, steps=STEPS, seed=seed)
-
-    rows = recorded("locomotion")
-    compare(rows, {"steps": "locomotion-steps.png"}, "--baseline", PEER)
-    compare(timed_alike(rows), {"seconds": "locomotion-seconds.png"}, "--baseline", PEER)
-    both = [env for env in ROBOTS if {row["method"] for row in rows if row["env"] == env} == {OURS, PEER}]
-    header = ["robot", "the peer's final training return", "our steps", "seconds", "share", "seconds alone", "share"]
-    show(header, [catching_up(env) for env in both])
+def main(bench: Bench, envs: tuple[str, ...] = BULLET_ROBOTS, seeds: tuple[int, ...] = SEEDS, jobs: int = 2) -> None:
+    our_results = bench.results("locomotion", AGENTS, method="curvrl")
+    peer_results = bench.results("locomotion", PEER, method="sb3-contrib TRPO")
+    rows = []
+    lines = []
+    for env in bench.few(envs):
+        keys = [{"env": env, "steps": bench.steps(STEPS), "seed": seed} for seed in bench.few(seeds)]
+        peer_rows = [peer_results.once(partial(train_peer, bench), **key) for key in keys]
+        our_runs = [partial(our_results.once, partial(train_ours, bench), **key) for key in keys]
+        our_rows = bench.side_by_side(our_runs, jobs)
+        rows += our_rows + peer_rows
+        lines.append([env, *catching_up(bench, our_rows, peer_rows)])
     show_returns(rows)
-
-
-if __name__ == "__main__":
-    tyro.cli(main)
+    show(["robot", "the peer's final training return", "our steps to it"], lines)

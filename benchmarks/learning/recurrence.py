@@ -1,33 +1,56 @@
-"""Tasks that need a memory, beside frame stacking and sb3-contrib's RecurrentPPO (install popgym).
+"""Recurrent policies beside frame stacking, sb3-contrib's RecurrentPPO and a rule for the shop of docs/spaces.md.
 
-python benchmarks/memory.py [--parts returns peer shop speed]
+Install popgym. Run the part `speed` on an idle machine.
 """
 
 import itertools
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
+from typing import Any, Literal, NamedTuple, get_args
 
 import gymnasium as gym
 import numpy as np
 import torch
-import tyro
-from agent_runs import SEEDS
-from examples import example
 from gymnasium.wrappers import FlattenObservation, FrameStackObservation, TransformObservation
-from measuring import median_seconds
-from record import once, recorded, show
 from sb3_contrib import RecurrentPPO
 from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_masked
 from stable_baselines3.common import env_util
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
+from benchmarks.common.bench import SEEDS, Bench
+from benchmarks.common.examples import example
+from benchmarks.common.measuring import median_seconds
+from benchmarks.common.results import Row, show_rows
+from benchmarks.defaults import AGENTS, PEER
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
 
+Part = Literal["returns", "peer", "shop", "speed"]
 EPISODES = 100
 FRAMES = 4
+SHOP_DAYS = 100
+TEST_SEED = 10_000
+#: rl-zoo3's settings of RecurrentPPO for the first two tasks. Those for CartPole serve the other discrete tasks too.
+ZOO_DISCRETE = {
+    "n_envs": 8,
+    "n_steps": 32,
+    "batch_size": 256,
+    "gae_lambda": 0.8,
+    "gamma": 0.98,
+    "n_epochs": 20,
+    "learning_rate": lambda remaining: 1e-3 * remaining,
+    "clip_range": lambda remaining: 0.2 * remaining,
+}
+ZOO_PENDULUM = {
+    "n_envs": 4,
+    "n_steps": 1024,
+    "gamma": 0.9,
+    "learning_rate": 1e-3,
+    "use_sde": True,
+    "sde_sample_freq": 4,
+}
 
 
 class Cue(gym.Env):
@@ -36,152 +59,146 @@ class Cue(gym.Env):
     observation_space = gym.spaces.Box(-1, 1, (2,))
     action_space = gym.spaces.Discrete(2)
 
-    def reset(self, seed=None, options=None):
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Row]:
         super().reset(seed=seed)
         self.cue = self.np_random.integers(2)
         self.age = 0
         return np.float32([2 * self.cue - 1, 0]), {}
 
-    def step(self, action):
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Row]:
         self.age += 1
-        is_over = self.age > 20
-        return np.float32([0, self.age == 20]), float(is_over and action == self.cue), is_over, False, {}
+        terminated = self.age > 20
+        return np.float32([0, self.age == 20]), float(terminated and action == self.cue), terminated, False, {}
 
 
-def showing(name, kept):
-    env = gym.make(name)
-    space = gym.spaces.Box(env.observation_space.low[kept], env.observation_space.high[kept])
-    return TransformObservation(env, lambda seen: seen[kept], space)
+def partly_observed(env_id: str, features: list[int]) -> gym.Env:
+    env = gym.make(env_id)
+    space = gym.spaces.Box(env.observation_space.low[features], env.observation_space.high[features])
+    return TransformObservation(env, lambda observation: observation[features], space)
 
 
-#: rl-zoo3's settings for the first two tasks. Its settings for CartPole also serve the other choices.
-FOR_CHOICES = {"n_envs": 8, "n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20}
-FOR_CHOICES |= {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
-FOR_PENDULUM = {"n_envs": 4, "n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3, "use_sde": True}
-FOR_PENDULUM |= {"sde_sample_freq": 4}
-POPGYM = ("RepeatFirstEasy", "RepeatPreviousEasy", "CountRecallEasy")
-TASKS = {
-    "CartPole, no velocities": (partial(showing, "CartPole-v1", [0, 2]), 100_000),
-    "Pendulum, no velocity": (partial(showing, "Pendulum-v1", [0, 1]), 100_000),
+def stack_frames(env: gym.Env) -> gym.Env:
+    return FrameStackObservation(FlattenObservation(env), FRAMES, padding_type="zero")
+
+
+#: The function that makes each task, and its steps of training.
+SMALL_TASKS = {
+    "CartPole, no velocities": (partial(partly_observed, "CartPole-v1", [0, 2]), 100_000),
+    "Pendulum, no velocity": (partial(partly_observed, "Pendulum-v1", [0, 1]), 100_000),
     "a cue 20 steps back": (Cue, 200_000),
-    **{name: (partial(gym.make, f"popgym:popgym-{name}-v0"), 200_000) for name in POPGYM},
 }
+POPGYM = ("RepeatFirstEasy", "RepeatPreviousEasy", "CountRecallEasy")
+TASKS = SMALL_TASKS | {name: (partial(gym.make, f"popgym:popgym-{name}-v0"), 200_000) for name in POPGYM}
 
 
-def make(method, task, seed, workers=1):
-    world = TASKS[task][0]
-    if method == "RecurrentPPO":
-        settings = dict(FOR_PENDULUM if "Pendulum" in task else FOR_CHOICES)
-        # Its LSTM fails on a MultiDiscrete observation, which it would flatten in this same way.
-        env = env_util.make_vec_env(world, settings.pop("n_envs"), seed, wrapper_class=FlattenObservation)
-        env = VecNormalize(env, norm_obs=task not in POPGYM, gamma=settings["gamma"])
-        network = {"ortho_init": False, "activation_fn": torch.nn.ReLU, "lstm_hidden_size": 64, "net_arch": [64]}
-        return RecurrentPPO("MlpLstmPolicy", env, policy_kwargs=network, seed=seed, **settings)
-    if method == "frames":
-        wrap = {
-            "wrapper_class": lambda env: FrameStackObservation(FlattenObservation(env), FRAMES, padding_type="zero")
-        }
-        return TRPO("MlpPolicy", make_vec_env(world, 16, seed, workers=workers, **wrap), seed=seed)
-    return TRPO("MlpLstmPolicy", make_vec_env(world, 16, seed, workers=workers), seed=seed)
+def make_recurrent_ppo(bench: Bench, task: str, seed: int) -> RecurrentPPO:
+    settings = (ZOO_PENDULUM if "Pendulum" in task else ZOO_DISCRETE) | bench.size({}, {"n_epochs": 1})
+    # Its LSTM fails on a MultiDiscrete observation, which it would flatten in this same way.
+    env = env_util.make_vec_env(TASKS[task][0], settings.pop("n_envs"), seed, wrapper_class=FlattenObservation)
+    env = VecNormalize(env, norm_obs=task not in POPGYM, gamma=settings["gamma"])
+    network = {"ortho_init": False, "activation_fn": torch.nn.ReLU, "lstm_hidden_size": 64, "net_arch": [64]}
+    return RecurrentPPO("MlpLstmPolicy", env, policy_kwargs=network, seed=seed, **settings)
 
 
-def train(method, task, seed):
+def make_ours(bench: Bench, method: str, task: str, seed: int, workers: int | None = 1) -> TRPO:
+    """`method` is "memory" for a recurrent policy, or "frames" for stacked frames."""
+    wrapper = stack_frames if method == "frames" else None
+    env = make_vec_env(TASKS[task][0], 16, seed, workers=workers, wrapper_class=wrapper)
+    policy = "MlpPolicy" if method == "frames" else "MlpLstmPolicy"
+    return TRPO(policy, env, seed=seed, **bench.size({}, {"n_steps": 16}))
+
+
+def train(bench: Bench, method: str, task: str, seed: int) -> Row:
     started = time.process_time()
-    model = make(method, task, seed)
-    model.learn(TASKS[task][1])
+    model = make_recurrent_ppo(bench, task, seed) if method == "RecurrentPPO" else make_ours(bench, method, task, seed)
+    model.learn(bench.steps(TASKS[task][1]))
     seconds = time.process_time() - started
     with closing(model.get_env()) as env:
         env.training = False  # of a VecNormalize
-        env.seed(seed + 10_000)
-        return {"mean_return": round(evaluate_policy(model, env, EPISODES)[0], 3), "cpu_seconds": round(seconds)}
+        env.seed(seed + TEST_SEED)
+        mean_return, _ = evaluate_policy(model, env, bench.size(EPISODES, 1))
+    return {"mean_return": round(mean_return, 3), "cpu_seconds": round(seconds)}
 
 
-def returns():
-    for seed, task, method in itertools.product(SEEDS, TASKS, ("memory", "frames")):
-        once("memory", train, method=method, task=task, seed=seed)
+def returns(bench: Bench) -> list[Row]:
+    results = bench.results("recurrence", AGENTS)
+    cases = itertools.product(bench.few(TASKS), ("memory", "frames"), bench.few(SEEDS))
+    return [results.once(partial(train, bench), method=method, task=task, seed=seed) for task, method, seed in cases]
 
 
-def peer():
-    for task in POPGYM:
-        once("memory", train, method="RecurrentPPO", task=task, seed=SEEDS[0])
+def peer(bench: Bench) -> list[Row]:
+    """RecurrentPPO on POPGym. For the other tasks, rl-zoo3 has published its returns."""
+    results = bench.results("recurrence", PEER)
+    tasks = bench.size(POPGYM, ["CartPole, no velocities"])
+    return [results.once(partial(train, bench), method="RecurrentPPO", task=task, seed=SEEDS[0]) for task in tasks]
 
 
-def base_stock_profit(kind, rule, episodes, first_seed):
-    """Whenever stock and orders come to `low` or less, they are topped up to `high` from the one supplier."""
-    shop = kind()
-    profit = 0
-    (supplier, low, high) = rule
-    for seed in range(first_seed, first_seed + episodes):
-        shop.reset(seed=seed)
-        for _ in range(100):
-            held = shop.shelf + shop.coming.sum()
-            orders = held <= low and shop.action_masks()[supplier]
-            action = {"supplier": supplier if orders else 0, "quantity": [min(high - held, 30)]}
-            profit += shop.step(action)[1]
-    return profit / episodes
+class BaseStock(NamedTuple):
+    """Whenever stock and orders come to `low` or less, this rule tops them up to `high` from one supplier."""
+
+    supplier: int
+    low: int
+    high: int
+
+    def mean_profit(self, shop: Any, episodes: int, first_seed: int = 0) -> float:
+        profit = 0.0
+        for seed in range(first_seed, first_seed + episodes):
+            shop.reset(seed=seed)
+            for _ in range(SHOP_DAYS):
+                stock = shop.shelf + shop.coming.sum()
+                should_order = stock <= self.low and shop.action_masks()[self.supplier]
+                action = {"supplier": self.supplier if should_order else 0, "quantity": [min(self.high - stock, 30)]}
+                profit += shop.step(action)[1]
+        return profit / episodes
 
 
-def shop():
-    kind, _, steps = example("Shop", "spaces.md")
-
-    def by_rule(**_):
-        rules = [(supplier, low, high) for supplier in (1, 2) for high in range(8, 62, 2) for low in range(0, high, 2)]
-        for episodes, kept in ((10, 40), (200, 1)):
-            rules = sorted(rules, key=lambda rule: -base_stock_profit(kind, rule, episodes, 0))[:kept]
-        return {"mean_return": round(base_stock_profit(kind, rules[0], 1000, 10_000), 1), "rule": rules[0]}
-
-    def learned(seed, **_):
-        with closing(make_vec_env(kind, 16, seed, workers=1, env_kwargs={"max_episode_steps": 100})) as env:
-            model = TRPO("MlpLstmPolicy", env, critic_only=["season"], seed=seed).learn(steps)
-            return {"mean_return": round(evaluate_masked(model, env, 1000)[0], 1)}
-
-    once("memory", by_rule, method="base stock", task="shop")
-    for seed in SEEDS:
-        once("memory", learned, method="memory", task="shop", seed=seed)
-
-
-def _rates(models, steps):
-    learn = {name: partial(model.learn, steps[name], reset_num_timesteps=False) for name, model in models.items()}
-    rates = {name: round(steps[name] / seconds) for name, seconds in median_seconds(learn, 3).items()}
-    for model in models.values():
-        model.get_env().close()
-    return rates
-
-
-def speed():
-    """On an idle machine."""
-
-    def beside_peer(task):
-        steps = {"memory": 40_960, "RecurrentPPO": 4096}
-        return _rates({method: make(method, task, 0, workers=None) for method in steps}, steps)
-
-    def beside_twin(task):
-        def model(wrap):
-            env = make_vec_env(lambda: wrap(example("Shop", "spaces.md")[0]()), 16, 0, env_kwargs=limit)
-            return TRPO("MlpPolicy", env, seed=0)
-
-        limit = {"max_episode_steps": 100}
-        models = {"nested": lambda env: env, "flat": FlattenObservation}
-        return _rates({name: model(wrap) for name, wrap in models.items()}, dict.fromkeys(models, 40_960))
-
-    for task in list(TASKS)[:3]:
-        print(once("memory-speed", beside_peer, task=task))
-    print(once("memory-speed", beside_twin, task="shop"))
-
-
-def main(parts: tuple[str, ...] = ("returns", "peer", "shop", "speed")):
-    torch.set_num_threads(1)
-    for part in (returns, peer, shop, speed):
-        if part.__name__ in parts:
-            part()
-    groups = {}
-    for row in recorded("memory"):
-        groups.setdefault((row["task"], row["method"]), []).append(row["mean_return"])
-    show(
-        ["task", "method", "mean return", "each seed"],
-        [[*key, np.mean(returns), str(returns)] for key, returns in groups.items()],
+def best_base_stock(bench: Bench) -> Row:
+    """Rank all rules on a few episodes, and the best 40 on many. The winner is tested on new ones."""
+    env = example("Shop", "spaces.md").cls()
+    rules = bench.few(
+        BaseStock(supplier, low, high) for supplier in (1, 2) for high in range(8, 62, 2) for low in range(0, high, 2)
     )
+    finalists = sorted(rules, key=lambda rule: -rule.mean_profit(env, bench.size(10, 1)))[:40]
+    best = max(finalists, key=lambda rule: rule.mean_profit(env, bench.size(200, 1)))
+    return {"mean_return": round(best.mean_profit(env, bench.size(1000, 1), TEST_SEED), 1), "rule": best}
 
 
-if __name__ == "__main__":
-    tyro.cli(main)
+def train_shop(bench: Bench, seed: int) -> Row:
+    shop_class, _, steps = example("Shop", "spaces.md")
+    with closing(make_vec_env(shop_class, 16, seed, workers=1, env_kwargs={"max_episode_steps": SHOP_DAYS})) as env:
+        model = TRPO("MlpLstmPolicy", env, critic_only=["season"], seed=seed, **bench.size({}, {"n_steps": 16}))
+        model.learn(bench.steps(steps))
+        return {"mean_return": round(evaluate_masked(model, env, bench.size(1000, 1))[0], 1)}
+
+
+def shop(bench: Bench) -> list[Row]:
+    rule = bench.results("recurrence", PEER, method="base stock", task="shop").once(partial(best_base_stock, bench))
+    results = bench.results("recurrence", AGENTS, method="memory", task="shop")
+    return [rule, *(results.once(partial(train_shop, bench), seed=seed) for seed in bench.few(SEEDS))]
+
+
+def steps_per_second(bench: Bench, task: str) -> Row:
+    models = {
+        "memory": make_ours(bench, "memory", task, 0, workers=bench.size(None, 1)),
+        "RecurrentPPO": make_recurrent_ppo(bench, task, 0),
+    }
+    steps = {"memory": bench.steps(40_960), "RecurrentPPO": bench.steps(4096)}
+    learners = {name: partial(model.learn, steps[name], reset_num_timesteps=False) for name, model in models.items()}
+    with ExitStack() as stack:
+        for model in models.values():
+            stack.enter_context(closing(model.get_env()))
+        seconds = median_seconds(learners, bench.size(3, 1))
+    return {name: round(steps[name] / seconds[name]) for name in models}
+
+
+def speed(bench: Bench) -> list[Row]:
+    results = bench.results("recurrence-speed", AGENTS)
+    return [results.once(partial(steps_per_second, bench), task=task) for task in bench.few(SMALL_TASKS)]
+
+
+PARTS = {"returns": returns, "peer": peer, "shop": shop, "speed": speed}
+
+
+def main(bench: Bench, parts: tuple[Part, ...] = get_args(Part)) -> None:
+    for part in parts:
+        show_rows(PARTS[part](bench))

@@ -1,0 +1,1 @@
+"""The measurements behind the figures in the docs. Run `python -m benchmarks` to list them."""

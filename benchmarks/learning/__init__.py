@@ -1,0 +1,1 @@
+"""The returns that the agents reach."""

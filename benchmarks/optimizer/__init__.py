@@ -1,0 +1,1 @@
+"""NaturalGradient and SHPScheduler."""

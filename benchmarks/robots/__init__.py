@@ -1,0 +1,1 @@
+"""The robots of docs/robots.md and docs/basketball.md."""

@@ -1,0 +1,1 @@
+"""Matrix completion and the small studies."""
