@@ -39,7 +39,7 @@ def print_benchmarks() -> None:
         print(f"\n{subject}")
         for name, path in benchmarks:
             docstring = ast.get_docstring(ast.parse(path.read_text("utf-8")))
-            print(f"  {name:<16}{docstring.splitlines()[0]}")
+            print(f"  {name:<18}{docstring.splitlines()[0]}")
 
 
 def run(name: str, arguments: Sequence[str]) -> None:
@@ -57,10 +57,8 @@ def run(name: str, arguments: Sequence[str]) -> None:
 
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as temporary:
-        if shared.out or shared.tiny:
-            bench = Bench.in_folder(shared.out or Path(temporary), shared.tiny)
-        else:
-            bench = Bench()
+        writes_to_repository = not shared.out and not shared.tiny
+        bench = Bench() if writes_to_repository else Bench.in_folder(shared.out or Path(temporary), shared.tiny)
         program = f"python -m benchmarks {name}"
         tyro.cli(partial(module.main, bench), args=options, prog=program, description=module.__doc__)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.__main__ import find_benchmarks
 from curvrl.agents.agent import Agent
 from curvrl.cli import main
 from curvrl.cli.parser import Parser
@@ -81,5 +82,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_benchmark_named_is_there():
-    named = {name for path in PAGES.values() for name in re.findall(r"benchmarks/\w+\.py", path.read_text("utf-8"))}
-    assert [name for name in named if not (ROOT / name).exists()] == []
+    text = "\n".join(path.read_text("utf-8") for page, path in PAGES.items() if page != "CHANGELOG.md")
+    assert set(re.findall(r"python -m benchmarks ([a-z][\w-]*)", text)) == set(find_benchmarks())
+    assert [file for file in re.findall(r"benchmarks/[\w/]+\.py", text) if not (ROOT / file).exists()] == []

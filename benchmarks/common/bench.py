@@ -1,5 +1,7 @@
 """What the runner gives a benchmark: its size, and the folders for what it writes."""
 
+import importlib.util
+import itertools
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
@@ -16,6 +18,20 @@ ROOT = Path(__file__).resolve().parents[2]
 SEEDS = (100, 101, 102)
 BULLET_ROBOTS = ("HopperBulletEnv-v0", "Walker2DBulletEnv-v0", "HalfCheetahBulletEnv-v0", "AntBulletEnv-v0")
 _TINY_STEPS = 256
+#: The name to install, where it is not the module's.
+_PACKAGES = {"asdl": "asdfghjkl", "Box2D": "box2d", "sbx": "sbx-rl"}
+
+
+def skip(part: str, remedy: str) -> None:
+    print(f"Skipped {part}: {remedy}.")
+
+
+def can_run(part: str, *modules: str) -> bool:
+    """Whether the modules that a part needs are installed. If not, it prints that the part is skipped."""
+    missing = [module for module in modules if importlib.util.find_spec(module) is None]
+    if missing:
+        skip(part, f"install {' and '.join(_PACKAGES.get(module, module) for module in missing)}")
+    return not missing
 
 
 @dataclass(frozen=True)
@@ -43,7 +59,7 @@ class Bench:
 
     def few(self, cases: Iterable[T], count: int = 1) -> list[T]:
         """All the cases, or the first `count` at the tiny size."""
-        return list(cases)[: self.size(None, count)]
+        return list(itertools.islice(cases, self.size(None, count)))
 
     def results(self, name: str, defaults: str, **labels: Any) -> Results:
         """The rows of `<name>.jsonl` that have these labels. `defaults` is a value from `benchmarks.defaults`."""

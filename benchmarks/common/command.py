@@ -16,6 +16,7 @@ import psutil
 
 from benchmarks.common.bench import ROOT, Bench
 from curvrl import cli
+from curvrl.errors import UserError
 
 
 class Outcome(NamedTuple):
@@ -33,7 +34,7 @@ def run_curvrl(bench: Bench, arguments: Sequence[object], checkout: Path = ROOT,
     words = [str(argument) for argument in arguments]
     outcome = _run_here(words) if bench.tiny else _run_in_new_process(words, checkout, one_thread)
     if outcome.status:
-        raise RuntimeError(f"curvrl {' '.join(words)} ended with status {outcome.status}.")
+        raise UserError(f"curvrl {' '.join(words)} ended with status {outcome.status}.")
     return outcome
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
-from sb3_contrib import TRPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
@@ -22,11 +21,8 @@ _ZOO_SETTINGS = {
     "n_critic_updates": 20,
     "learning_rate": 1e-3,
 }
-_ALGORITHMS = {
-    "trpo": (TRPO, _ZOO_SETTINGS),
-    "ppo": (PPO, {}),
-    "our import": (agents.TRPO, {"gradient": "score"}),
-}
+#: The modules that the peers need.
+PEER_MODULES = ("sb3_contrib", "pybullet_envs_gymnasium")
 
 
 def reference_env(env_id: str, n_envs: int, seed: int, vec_env_cls: Callable[..., VecEnv] = DummyVecEnv) -> VecEnv:
@@ -36,6 +32,13 @@ def reference_env(env_id: str, n_envs: int, seed: int, vec_env_cls: Callable[...
 
 def make_peer(bench: Bench, algorithm: str, env: VecEnv, seed: int, **options: Any) -> Any:
     """A model on `env` in a VecNormalize, with as many samples in an update as our on-policy learner has."""
-    model_class, settings = _ALGORITHMS[algorithm]
+    import sb3_contrib
+
+    algorithms = {
+        "trpo": (sb3_contrib.TRPO, _ZOO_SETTINGS),
+        "ppo": (PPO, {}),
+        "our import": (agents.TRPO, {"gradient": "score"}),
+    }
+    model_class, settings = algorithms[algorithm]
     n_steps = bench.size(2048, 128) // env.num_envs
     return model_class("MlpPolicy", VecNormalize(env), n_steps=n_steps, seed=seed, device="cpu", **settings, **options)

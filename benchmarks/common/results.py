@@ -63,6 +63,8 @@ def show(header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
 
 def show_rows(rows: Sequence[Row]) -> None:
     """Print rows as a table, with a column for each field but those of their provenance."""
+    if not rows:
+        return
     names = list(dict.fromkeys(name for row in rows for name in row if name not in PROVENANCE))
     show(names, [[row.get(name) for name in names] for row in rows])
 

@@ -21,6 +21,8 @@ from curvrl.runs.run.config_file import write_settings
 from curvrl.runs.run.folder import CONFIG, Status
 
 RETURN_TAG = "rollout/ep_rew_mean"
+SUCCESS_TAG = "rollout/success_rate"
+_STEPS_BETWEEN_CHECKS = 20_480
 _TINY_SETTINGS = {"n_envs": 2, "n_steps": 128, "eval_episodes": 1}
 
 
@@ -39,6 +41,20 @@ def train(bench: Bench, study: str, steps: int, **settings: Any) -> Path:
         write_settings(config, {"workers": 1, "eval_episodes": 20, **settings, **bench.size({}, _TINY_SETTINGS)})
         run_curvrl(bench, ["train", "--config", config, "--steps", steps, "--out", folder])
     return folder
+
+
+def steps_to_success(bench: Bench, study: str, rate: float, most_steps: int, **settings: Any) -> int | None:
+    """The steps until the training episodes' success rate is `rate`, or None if `most_steps` are too few.
+
+    The run is extended piece by piece, so its settings must have no schedule.
+    """
+    stride = bench.steps(_STEPS_BETWEEN_CHECKS)
+    for steps in bench.few(range(stride, most_steps + 1, stride), 2):
+        curve = read_curve(train(bench, study, steps, eval_episodes=0, **settings), SUCCESS_TAG)
+        successful_steps = curve.steps[curve.values >= rate]
+        if len(successful_steps):
+            return int(successful_steps[0])
+    return None
 
 
 def summary(folder: Path, tag: str = RETURN_TAG) -> Row:

@@ -1,7 +1,6 @@
 """The default off-policy learner without each of its parts.
 
 A part is measured on the tasks that it can affect. The rows are kept with the suite's, whose default rows they share.
-Install mujoco.
 """
 
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 from benchmarks.common.bench import ROOT, SEEDS, Bench
 from benchmarks.common.results import show
-from benchmarks.learning.suite import DEFAULT_METHOD, mean, measure
+from benchmarks.learning.suite import DEFAULT_METHOD, is_available, mean, measure
 from curvrl.errors import require_choice
 
 #: Tasks, each with its action repeat.
@@ -49,7 +48,7 @@ def main(bench: Bench, parts: tuple[str, ...] = tuple(ABLATIONS), checkout: Path
     lines = []
     for part in bench.few(parts):
         ablation = ABLATIONS[part]
-        tasks = bench.few(ablation.tasks)
+        tasks = bench.few((task, repeat) for task, repeat in ablation.tasks if is_available(task))
         runs = [(task, repeat, seed) for seed in bench.few(ablation.seeds) for task, repeat in tasks]
         default = measure(bench, DEFAULT_METHOD, "", runs, checkout, jobs)
         ablated = measure(bench, part, ablation.flags, runs, checkout, jobs)

@@ -15,7 +15,7 @@ from stable_baselines3.common import env_util
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks.common.bench import SEEDS, Bench
+from benchmarks.common.bench import SEEDS, Bench, can_run
 from benchmarks.common.examples import example
 from benchmarks.common.results import Row, show_rows
 from benchmarks.defaults import AGENTS
@@ -172,11 +172,14 @@ PARTS = {
     "reach": partial(with_goals, partial(gym.make, "panda_gym:PandaReach-v3"), 10_000),
     "push": partial(with_goals, partial(gym.make, "panda_gym:PandaPush-v3"), 500_000),
 }
+MODULES = {"limit": ["mujoco"], "reach": ["panda_gym"], "push": ["panda_gym"]}
 
 
 def main(bench: Bench, parts: tuple[str, ...] = tuple(PARTS), seeds: tuple[int, ...] = SEEDS) -> None:
     for part in parts:
         require_choice("part", part, PARTS)
-    for part in bench.few(parts, 4):  # the last two run the code of the first
+    for part in parts:
+        if not can_run(part, *MODULES.get(part, [])):
+            continue
         results = bench.results("guidance", AGENTS, part=part)
         show_rows([results.once(partial(PARTS[part], bench), seed=seed) for seed in bench.few(seeds)])

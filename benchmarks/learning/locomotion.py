@@ -11,8 +11,8 @@ from pathlib import Path
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks.common.bench import BULLET_ROBOTS, SEEDS, Bench
-from benchmarks.common.peers import make_peer, reference_env
+from benchmarks.common.bench import BULLET_ROBOTS, SEEDS, Bench, can_run
+from benchmarks.common.peers import PEER_MODULES, make_peer, reference_env
 from benchmarks.common.results import Row, show
 from benchmarks.common.training import compare, show_returns, summary, thinned_curve, train
 from benchmarks.defaults import AGENTS, PEER
@@ -47,6 +47,8 @@ def catching_up(bench: Bench, our_rows: Sequence[Row], peer_rows: Sequence[Row])
 
 
 def main(bench: Bench, envs: tuple[str, ...] = BULLET_ROBOTS, seeds: tuple[int, ...] = SEEDS, jobs: int = 2) -> None:
+    if not can_run("the comparison", *PEER_MODULES):
+        return
     our_results = bench.results("locomotion", AGENTS, method="curvrl")
     peer_results = bench.results("locomotion", PEER, method="sb3-contrib TRPO")
     rows = []

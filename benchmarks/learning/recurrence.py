@@ -13,13 +13,11 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.wrappers import FlattenObservation, FrameStackObservation, TransformObservation
-from sb3_contrib import RecurrentPPO
-from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_masked
 from stable_baselines3.common import env_util
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks.common.bench import SEEDS, Bench
+from benchmarks.common.bench import SEEDS, Bench, can_run
 from benchmarks.common.examples import example
 from benchmarks.common.measuring import median_seconds
 from benchmarks.common.results import Row, show_rows
@@ -91,7 +89,9 @@ POPGYM = ("RepeatFirstEasy", "RepeatPreviousEasy", "CountRecallEasy")
 TASKS = SMALL_TASKS | {name: (partial(gym.make, f"popgym:popgym-{name}-v0"), 200_000) for name in POPGYM}
 
 
-def make_recurrent_ppo(bench: Bench, task: str, seed: int) -> RecurrentPPO:
+def make_recurrent_ppo(bench: Bench, task: str, seed: int) -> Any:
+    from sb3_contrib import RecurrentPPO
+
     settings = (ZOO_PENDULUM if "Pendulum" in task else ZOO_DISCRETE) | bench.size({}, {"n_epochs": 1})
     # Its LSTM fails on a MultiDiscrete observation, which it would flatten in this same way.
     env = env_util.make_vec_env(TASKS[task][0], settings.pop("n_envs"), seed, wrapper_class=FlattenObservation)
@@ -122,14 +122,17 @@ def train(bench: Bench, method: str, task: str, seed: int) -> Row:
 
 def returns(bench: Bench) -> list[Row]:
     results = bench.results("recurrence", AGENTS)
-    cases = itertools.product(bench.few(TASKS), ("memory", "frames"), bench.few(SEEDS))
+    tasks = TASKS if can_run("POPGym's tasks", "popgym") else SMALL_TASKS
+    cases = itertools.product(bench.few(tasks), ("memory", "frames"), bench.few(SEEDS))
     return [results.once(partial(train, bench), method=method, task=task, seed=seed) for task, method, seed in cases]
 
 
 def peer(bench: Bench) -> list[Row]:
     """RecurrentPPO on POPGym. For the other tasks, rl-zoo3 has published its returns."""
     results = bench.results("recurrence", PEER)
-    tasks = bench.size(POPGYM, ["CartPole, no velocities"])
+    if not can_run("RecurrentPPO on POPGym", "popgym"):
+        return []
+    tasks = bench.few(POPGYM)
     return [results.once(partial(train, bench), method="RecurrentPPO", task=task, seed=SEEDS[0]) for task in tasks]
 
 
@@ -164,6 +167,8 @@ def best_base_stock(bench: Bench) -> Row:
 
 
 def train_shop(bench: Bench, seed: int) -> Row:
+    from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_masked
+
     shop_class, _, steps = example("Shop", "spaces.md")
     with closing(make_vec_env(shop_class, 16, seed, workers=1, env_kwargs={"max_episode_steps": SHOP_DAYS})) as env:
         model = TRPO("MlpLstmPolicy", env, critic_only=["season"], seed=seed, **bench.size({}, {"n_steps": 16}))
@@ -201,4 +206,5 @@ PARTS = {"returns": returns, "peer": peer, "shop": shop, "speed": speed}
 
 def main(bench: Bench, parts: tuple[Part, ...] = get_args(Part)) -> None:
     for part in parts:
-        show_rows(PARTS[part](bench))
+        if part == "returns" or can_run(part, "sb3_contrib"):
+            show_rows(PARTS[part](bench))

@@ -2,7 +2,7 @@
 
 The score is the mean, over the tasks, of the return as a share of the way from a random policy's to the reference,
 clipped to 0..1. Each control task also runs with an action repeat of 2, for as many steps of the simulator. The
-held-out tasks are no part of the score, and nothing may be tuned on them. Install mujoco and box2d.
+held-out tasks are no part of the score, and nothing may be tuned on them.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.common.bench import ROOT, SEEDS, Bench
+from benchmarks.common.bench import ROOT, SEEDS, Bench, can_run
 from benchmarks.common.command import run_curvrl
 from benchmarks.common.results import Row, commit_of, show
 from benchmarks.defaults import AGENTS, PEER
@@ -61,6 +61,17 @@ OTHER = {"Swimmer-v5": 500_000}
 
 def is_control(task: str) -> bool:
     return task in CONTROL or task in HELD_OUT
+
+
+def is_available(task: str) -> bool:
+    """Whether the task's simulator is installed. If not, it prints that the task is skipped."""
+    if is_control(task):
+        return can_run(task, "envpool")
+    if task.endswith("-v5"):
+        return can_run(task, "mujoco")
+    if task in ("LunarLander-v3", "BipedalWalker-v3"):
+        return can_run(task, "Box2D")
+    return True
 
 
 def environment(task: str) -> tuple[str, dict[str, str]]:
@@ -185,6 +196,6 @@ def main(
     if steps is None:
         for task in tasks:
             require_choice("task", task, STEPS | OTHER)
-    repeats = {task: (1, 2) if is_control(task) else (1,) for task in bench.few(tasks)}
+    repeats = {task: (1, 2) if is_control(task) else (1,) for task in bench.few(filter(is_available, tasks))}
     runs = [(task, repeat, seed) for seed in bench.few(seeds) for task in repeats for repeat in repeats[task]]
     report(bench, measure(bench, method, flags, runs, checkout, jobs, steps))

@@ -1,49 +1,64 @@
-"""Fashion-MNIST: AdaCurv beside Adam, `kfac` and the K-FAC of the ASDL package, on the same network and batches.
+"""Fashion-MNIST: AdaCurv beside Adam, `kfac` and the K-FAC of the ASDL package.
 
-    python benchmarks/fashion.py [--parts time small author search] [--epochs E] [--data-dir DIR]
-
-`small` trains the network of `curvrl task classify`. `author` trains that of the thesis's code with the rate and betas
-that the thesis states, and `search` with the others that the code tries. Both take hours. `time` measures a step on the
-two networks. Seconds are those of one core.
+The part `small` trains the network of `curvrl task classify`. `author` trains that of the thesis's code with the rate
+and betas that the thesis states, and `search` with the others that the code tries. Both take hours. `time` measures a
+step on the two networks. Seconds are those of one core.
 """
 
 import itertools
 import time
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Literal, NamedTuple
 from unittest import mock
 
-import asdl
 import torch
-import tyro
-from record import once, show
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from benchmarks.common.bench import Bench, can_run
+from benchmarks.common.results import Row, show
+from benchmarks.defaults import OPTIMIZER
+from benchmarks.optimizer._images import load_images
 from curvrl.tasks.classify import Classify, accuracy, make_network, make_trainer, shuffled_batches
-from curvrl.tasks.datasets import load_dataset
+from curvrl.tasks.datasets import Dataset
 
+Part = Literal["time", "small", "author", "search"]
+#: A function that takes a step on images and labels, and one that ends an epoch.
+Trainer = tuple[Callable[[Tensor, Tensor], object], Callable[[], object]]
 BATCH_SIZE = 250
-UNSHRUNK = {"shrinkage": "off", "damping": 1e-4}
-NETWORKS = ("small", "author")
+NO_SHRINKAGE = {"shrinkage": "off", "damping": 1e-4}
 
 
-def adacurv(lr, beta):
-    return "adacurv-adam", lr, UNSHRUNK | {"beta1": beta, "beta2": beta}
+class Case(NamedTuple):
+    optimizer: str
+    lr: float
+    options: Row
 
 
-RIVALS = [("asdl", 1e-3, {}), ("kfac", 1e-2, {}), ("adam", 1e-3, {})]
+def adacurv(lr: float, beta: float) -> Case:
+    return Case("adacurv-adam", lr, NO_SHRINKAGE | {"beta1": beta, "beta2": beta})
+
+
+BASELINES = [Case("asdl", 1e-3, {}), Case("kfac", 1e-2, {}), Case("adam", 1e-3, {})]
 CASES = {
-    "small": [*RIVALS, ("adacurv-adam", 1e-3, {})],
-    "author": [adacurv(1e-3, 0.1), *RIVALS],
-    "search": [("adam", 1e-2, {}), ("adam", 5e-3, {}), adacurv(1e-3, 0.9), adacurv(5e-4, 0.1), adacurv(5e-4, 0.9)],
+    "small": [*BASELINES, Case("adacurv-adam", 1e-3, {})],
+    "author": [adacurv(1e-3, 0.1), *BASELINES],
+    "search": [
+        Case("adam", 1e-2, {}),
+        Case("adam", 5e-3, {}),
+        adacurv(1e-3, 0.9),
+        adacurv(5e-4, 0.1),
+        adacurv(5e-4, 0.9),
+    ],
 }
-# The steps left untimed and then timed: for the two K-FACs, one whole period between refreshes.
-TIMED = [("adacurv-adam", UNSHRUNK, 1, 3), ("asdl", {}, 1, 10), ("kfac", {}, 33, 40), ("adam", {}, 1, 10)]
+#: The steps of warm-up and the timed steps. The two K-FACs are timed over one whole period between refreshes.
+TIMED_STEPS = {"adacurv-adam": (1, 3), "asdl": (1, 10), "kfac": (33, 40), "adam": (1, 10)}
 
 
-def build(network):
+def build(network: str) -> nn.Module:
     torch.manual_seed(0)
     if network == "small":
         return make_network("fashion-mnist", 28)
@@ -54,95 +69,120 @@ def build(network):
     )
 
 
-def trainer(model, optimizer, lr, options):
-    """A function that takes a step, and one that ends an epoch."""
-    if optimizer == "asdl":
-        return asdl_trainer(model, lr)
-    return make_trainer(Classify(optimizer=optimizer, lr=lr, provider_options=options), model, 60_000 // BATCH_SIZE)
+def is_available(optimizer: str) -> bool:
+    return optimizer != "asdl" or can_run("ASDL's K-FAC", "asdl")
 
 
-def asdl_trainer(model, lr):
-    """Averaged factors that are renewed every 10 steps, with the same normalised step and decay as AdaCurv."""
+def trainer(model: nn.Module, data: Dataset, case: Case) -> Trainer:
+    if case.optimizer == "asdl":
+        return asdl_trainer(model, case.lr)
+    settings = Classify(optimizer=case.optimizer, lr=case.lr, provider_options=case.options)
+    return make_trainer(settings, model, len(data.train_labels) // BATCH_SIZE)
+
+
+def asdl_trainer(model: nn.Module, lr: float) -> Trainer:
+    """Averaged factors that are refreshed every 10 steps, with the same normalised step and decay as AdaCurv."""
+    import asdl
+
     config = asdl.PreconditioningConfig(
         data_size=BATCH_SIZE, damping=1e-3, ema_decay=0.1, preconditioner_upd_interval=10
     )
     maker = asdl.KfacGradientMaker(model, config)
     parameters = list(model.parameters())
-    plain = []
-    rates = [lr]
+    gradients: list[Tensor] = []
+    epoch = 1
     precondition = maker.precondition
 
-    def keep_plain_gradient():
-        plain[:] = [parameter.grad.clone() for parameter in parameters]
+    def keep_gradients_and_precondition() -> None:
+        gradients[:] = [parameter.grad.clone() for parameter in parameters]
         precondition()
 
-    def step(images, labels):
+    def step(images: Tensor, labels: Tensor) -> None:
         model.zero_grad()
         maker.setup_loss_call(cross_entropy, maker.setup_model_call(model, images), labels)
         maker.forward_and_backward()
         with torch.no_grad():
-            decrement = sum(
-                (parameter.grad * gradient).sum() for parameter, gradient in zip(parameters, plain, strict=True)
-            )
+            pairs = zip(parameters, gradients, strict=True)
+            decrement = sum((parameter.grad * gradient).sum() for parameter, gradient in pairs)
+            step_length = (lr / epoch**0.5 / decrement).sqrt()
             for parameter in parameters:
-                parameter -= (rates[-1] / decrement).sqrt() * parameter.grad
+                parameter -= step_length * parameter.grad
 
-    maker.precondition = keep_plain_gradient
-    return step, lambda: rates.append(lr / (len(rates) + 1) ** 0.5)
+    def end_epoch() -> None:
+        nonlocal epoch
+        epoch += 1
+
+    maker.precondition = keep_gradients_and_precondition
+    return step, end_epoch
 
 
-def batches(data):
-    return ((data.train_images[rows], data.train_labels[rows]) for rows in shuffled_batches(60_000, BATCH_SIZE))
+def batches(data: Dataset) -> Iterator[tuple[Tensor, Tensor]]:
+    for indices in shuffled_batches(len(data.train_labels), BATCH_SIZE):
+        yield data.train_images[indices], data.train_labels[indices]
 
 
-def train(data, network, optimizer, lr, options, epochs):
+def train(data: Dataset, network: str, optimizer: str, lr: float, options: Row, epochs: int) -> Row:
     started = time.process_time()
     model = build(network)
+    step, end_epoch = trainer(model, data, Case(optimizer, lr, options))
     accuracies = []
-    step, end_epoch = trainer(model, optimizer, lr, options)
-    for _ in range(epochs):
+    for epoch in range(1, epochs + 1):
         for batch in batches(data):
             step(*batch)
         end_epoch()
         accuracies.append(accuracy(model, data))
-        print(f"{optimizer}, epoch {len(accuracies)}: {accuracies[-1]:.2%}", flush=True)
+        print(f"{optimizer}, epoch {epoch}: {accuracies[-1]:.2%}", flush=True)
     return {"accuracies": accuracies, "seconds": round(time.process_time() - started, 1)}
 
 
-def step_milliseconds(data, network):
-    times = {}
-    for optimizer, options, untimed, timed in TIMED:
-        step = trainer(build(network), optimizer, 1e-3, options)[0]
-        stream = batches(data)
-        for count in (untimed, timed):
-            started = time.process_time()
-            for batch in itertools.islice(stream, count):
-                step(*batch)
-        times[optimizer] = round(1000 * (time.process_time() - started) / timed, 1)
-    return {"milliseconds": times}
+def time_steps(data: Dataset, network: str, optimizer: str) -> Row:
+    warm_up_steps, timed_steps = TIMED_STEPS[optimizer]
+    options = NO_SHRINKAGE if optimizer == "adacurv-adam" else {}
+    step, _ = trainer(build(network), data, Case(optimizer, 1e-3, options))
+    stream = batches(data)
+    for batch in itertools.islice(stream, warm_up_steps):
+        step(*batch)
+    started = time.process_time()
+    for batch in itertools.islice(stream, timed_steps):
+        step(*batch)
+    return {"milliseconds": round(1000 * (time.process_time() - started) / timed_steps, 1)}
 
 
-@mock.patch("torch.cuda.nvtx.range", nullcontext)  # ASDL marks its work for a profiler that CPU builds lack
-def run(parts, epochs, data):
-    if "time" in parts:
-        times = {name: once("fashion-steps", partial(step_milliseconds, data), network=name) for name in NETWORKS}
-        rows = [[name, *row["milliseconds"].values()] for name, row in times.items()]
-        show(["milliseconds a step", *(case[0] for case in TIMED)], rows)
-    for part in [part for part in parts if part != "time"]:
-        network = "small" if part == "small" else "author"
-        rows = []
-        for name, lr, options in CASES[part]:
-            key = {"network": network, "optimizer": name, "lr": lr, "options": options, "epochs": epochs}
-            row = once("fashion", partial(train, data), **key)
-            scores = [f"{100 * score:.2f}" for score in (row["accuracies"][-1], max(row["accuracies"]))]
-            rows.append([name, lr, options.get("beta1", ""), *scores, row["seconds"]])
-        show([network, "rate", "betas", f"accuracy after {epochs} epochs", "best epoch's", "seconds"], rows)
+def show_step_times(bench: Bench, data: Dataset) -> None:
+    row = partial(bench.results("fashion-steps", OPTIMIZER).once, partial(time_steps, data))
+    optimizers = list(filter(is_available, TIMED_STEPS))
+    lines = [
+        [network, *(row(network=network, optimizer=optimizer)["milliseconds"] for optimizer in optimizers)]
+        for network in bench.few(("small", "author"))
+    ]
+    show(["milliseconds a step", *optimizers], lines)
 
 
-def main(parts: tuple[str, ...] = ("time", "small"), epochs: int = 10, data_dir: Path | None = None):
-    torch.set_num_threads(1)
-    run(parts, epochs, load_dataset("fashion-mnist", data_dir))
+def show_accuracies(bench: Bench, data: Dataset, part: str, epochs: int) -> None:
+    results = bench.results("fashion", OPTIMIZER)
+    network = "small" if part == "small" else "author"
+    lines = []
+    for case in CASES[part]:
+        if is_available(case.optimizer):
+            row = results.once(partial(train, data), network=network, **case._asdict(), epochs=epochs)
+            percentages = [f"{100 * score:.2f}" for score in (row["accuracies"][-1], max(row["accuracies"]))]
+            lines.append([case.optimizer, case.lr, case.options.get("beta1"), *percentages, row["seconds"]])
+    show([network, "rate", "betas", f"accuracy after {epochs} epochs", "best epoch's", "seconds"], lines)
 
 
-if __name__ == "__main__":
-    tyro.cli(main)
+@contextmanager
+def no_profiler_range(name: str) -> Iterator[None]:
+    """Stands in for `nvtx.range`, by which ASDL marks its work for a profiler that CPU builds of torch lack."""
+    yield
+
+
+def main(
+    bench: Bench, parts: tuple[Part, ...] = ("time", "small"), epochs: int = 10, data_dir: Path | None = None
+) -> None:
+    data = load_images(bench, "fashion-mnist", data_dir)
+    with mock.patch("torch.cuda.nvtx.range", no_profiler_range):
+        for part in parts:
+            if part == "time":
+                show_step_times(bench, data)
+            else:
+                show_accuracies(bench, data, part, bench.size(epochs, 1))

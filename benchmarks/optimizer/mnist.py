@@ -1,23 +1,27 @@
 """The thesis's tables 5.1 and 5.2 and figure 5.3: MNIST after 10 epochs.
 
-    python benchmarks/mnist.py [--tables seeds 5.1 5.2] [--batches B...] [--data-dir DIR]
-
-`seeds` is the default optimizers at batch 500 on three seeds. Seconds are those of the processor.
+The table `seeds` is of the default optimizers at batch 500, on three seeds. Seconds are CPU time.
 """
 
+import statistics
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Literal, get_args
 
-import numpy as np
-import tyro
-from record import FIGURES, once, recorded, show
-
+from benchmarks.common.bench import Bench
+from benchmarks.common.results import Row, show
+from benchmarks.defaults import OPTIMIZER
 from curvrl.common.plots import panels
 from curvrl.tasks.classify import Classify, classify
 
+Table = Literal["seeds", "5.1", "5.2"]
+#: Gives the row of an optimizer, a variant, a batch size, a learning rate and a seed.
+RowOf = Callable[..., Row]
 FORMS = ("adacurv-adam", "adacurv-amsgrad", "adacurv-adagrad")
+#: The provider's options in each variant.
 VARIANTS = {
     "": {},
     "damping 0.01": {"damping": 0.01},
@@ -26,7 +30,8 @@ VARIANTS = {
     "approximate": {"shrinkage": "off", "damping": 1e-4},
 }
 ADAM_RATES = (3e-3, 1e-2, 3e-2)
-COLUMNS = {
+#: Each table's pairs of an optimizer and a variant.
+METHODS = {
     "seeds": [("adacurv-amsgrad", ""), ("adacurv-adam", ""), ("cg", "damping 0.01")],
     "5.1": [
         *((form, "optimal") for form in FORMS),
@@ -36,7 +41,9 @@ COLUMNS = {
 }
 
 
-def train(data_dir, optimizer, variant, batch_size, seed, lr):
+def train(
+    bench: Bench, data_dir: Path | None, optimizer: str, variant: str, batch_size: int, lr: float | None, seed: int
+) -> Row:
     settings = Classify(
         data_dir=data_dir,
         optimizer=optimizer,
@@ -44,54 +51,64 @@ def train(data_dir, optimizer, variant, batch_size, seed, lr):
         batch_size=batch_size,
         seed=seed,
         lr=lr,
+        **bench.size({}, {"dataset": "digits", "epochs": 1}),
     )
     started = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         report = classify(settings, Path(folder), lambda *_: None)
-    return {"accuracies": [row[2] for row in report.rows], "seconds": round(time.process_time() - started, 1)}
+    accuracies = [test_accuracy for _, _, test_accuracy, _ in report.rows]
+    return {"accuracies": accuracies, "seconds": round(time.process_time() - started, 1)}
 
 
-def cell(rows, best=False):
-    if not rows:
-        return ""
-    accuracy = np.mean([max(row["accuracies"]) if best else row["accuracies"][-1] for row in rows])
-    return f"{100 * accuracy:.2f} ({np.mean([row['seconds'] for row in rows]):.0f} s)"
+def cell(rows: Sequence[Row], best_epoch: bool = False) -> str:
+    accuracy = statistics.fmean(max(row["accuracies"]) if best_epoch else row["accuracies"][-1] for row in rows)
+    return f"{100 * accuracy:.2f} ({statistics.fmean(row['seconds'] for row in rows):.0f} s)"
 
 
-def plot_curves():
-    batches = sorted({row["batch_size"] for row in recorded("mnist", variant="optimal")})
-    with panels(FIGURES / "mnist.png", 1, len(batches), (3.6, 3.2)) as axes:
-        for panel, batch_size in zip(axes, batches, strict=True):
-            for optimizer, variant in COLUMNS["5.1"][:5]:
-                for row in recorded("mnist", optimizer=optimizer, variant=variant, batch_size=batch_size, seed=0)[:1]:
-                    panel.plot(range(1, 11), row["accuracies"], label=optimizer)
+def tuned_adam_cell(bench: Bench, row: RowOf, batch_size: int) -> str:
+    runs = [row(optimizer="adam", variant="", batch_size=batch_size, lr=lr) for lr in bench.few(ADAM_RATES)]
+    best = max(runs, key=lambda run: run["accuracies"][-1])
+    return f"{cell([best])} at {best['lr']}"
+
+
+def show_table(bench: Bench, row: RowOf, table: str, batch_sizes: Sequence[int], seeds: Sequence[int]) -> None:
+    lines = []
+    for optimizer, variant in bench.few(METHODS[table]):
+        line = [f"{optimizer} {variant}"]
+        for batch_size in batch_sizes:
+            if variant == "optimal, shrunk" and batch_size == 1000:  # not in the thesis
+                line.append("")
+                continue
+            runs = [row(optimizer=optimizer, variant=variant, batch_size=batch_size, seed=seed) for seed in seeds]
+            line.append(cell(runs, best_epoch=table == "5.2"))  # as the thesis reports it
+        lines.append(line)
+    if table == "5.1":
+        lines.append(["adam at its best rate", *(tuned_adam_cell(bench, row, size) for size in batch_sizes)])
+    show([table, *(f"batch {size}" for size in batch_sizes)], lines)
+
+
+def plot_curves(bench: Bench, row: RowOf, batch_sizes: Sequence[int]) -> None:
+    with panels(bench.figure_path("mnist.png"), 1, len(batch_sizes), (3.6, 3.2)) as axes:
+        for panel, batch_size in zip(axes, batch_sizes, strict=True):
+            for optimizer, variant in bench.few(METHODS["5.1"][:5]):
+                accuracies = row(optimizer=optimizer, variant=variant, batch_size=batch_size)["accuracies"]
+                panel.plot(range(1, len(accuracies) + 1), accuracies, label=optimizer)
             panel.set(title=f"batch {batch_size}", xlabel="epoch", ylabel="test accuracy", ylim=(0.93, 0.985))
         axes[0].legend()
 
 
 def main(
-    tables: tuple[str, ...] = tuple(COLUMNS),
+    bench: Bench,
+    tables: tuple[Table, ...] = get_args(Table),
     batches: tuple[int, ...] = (125, 250, 500, 1000),
     data_dir: Path | None = None,
-):
+) -> None:
+    row = partial(bench.results("mnist", OPTIMIZER).once, partial(train, bench, data_dir), lr=None, seed=0)
+    batch_sizes = bench.size(batches, (500,))
     for table in tables:
-        seeds, sizes = ((0, 1, 2), (500,)) if table == "seeds" else ((0,), batches)
-
-        def runs(optimizer, variant, batch_size, lr=None, seeds=seeds):
-            if variant == "optimal, shrunk" and batch_size == 1000:  # not in the thesis
-                return []
-            key = {"optimizer": optimizer, "variant": variant, "batch_size": batch_size, "lr": lr}
-            return [once("mnist", partial(train, data_dir), **key, seed=seed) for seed in seeds]
-
-        best = table == "5.2"  # as the thesis reports it
-        rows = [[" ".join(column), *(cell(runs(*column, size), best) for size in sizes)] for column in COLUMNS[table]]
-        if table == "5.1":
-            tuned = (max(f"{cell(runs('adam', '', size, lr))} at {lr}" for lr in ADAM_RATES) for size in sizes)
-            rows.append(["adam at its best rate", *tuned])
-        show([table, *(f"batch {size}" for size in sizes)], rows)
+        if table == "seeds":
+            show_table(bench, row, table, [500], bench.few((0, 1, 2)))
+        else:
+            show_table(bench, row, table, batch_sizes, [0])
     if "5.1" in tables:
-        plot_curves()
-
-
-if __name__ == "__main__":
-    tyro.cli(main)
+        plot_curves(bench, row, batch_sizes)

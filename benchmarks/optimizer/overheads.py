@@ -1,22 +1,25 @@
-"""What AdaCurv and SHP cost over their baselines. Run it on an idle machine.
-
-python benchmarks/overheads.py [--parts optimizer agent scheduler memory]
-"""
+"""What AdaCurv and SHP cost over their baselines. Run it on an idle machine."""
 
 import itertools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Literal, get_args
 
 import torch
-import tyro
-from measuring import added_megabytes, in_new_process, median_seconds
-from record import once
-from stable_baselines3.common.vec_env import VecNormalize
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from benchmarks.common.bench import BULLET_ROBOTS, Bench
+from benchmarks.common.measuring import added_megabytes, median_seconds
+from benchmarks.common.results import Row, show_rows
+from benchmarks.defaults import AGENTS, OPTIMIZER
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
 from curvrl.optim import NaturalGradient, SHPScheduler
 
+Part = Literal["optimizer", "agent", "scheduler", "memory"]
+#: A provider and its options.
 VARIANTS = {
     "cg": ("cg", {"warm_start": 0.5}),  # as AdaCurv's, so that both make the same number of products
     "approximate": ("adacurv-adam", {}),
@@ -25,93 +28,99 @@ VARIANTS = {
 }
 
 
-def make_problem(batch_size, hidden=100):
+def make_problem(bench: Bench, batch_size: int, hidden: int) -> tuple[nn.Module, Iterator[tuple[Tensor, Tensor]]]:
     """A 784-hidden-10 network, and endless batches that a fixed linear teacher has labelled."""
     torch.manual_seed(0)
-    images = torch.randn(12_000, 784)
-    labels = (images @ torch.randn(784, 10) + 20 * torch.randn(12_000, 10)).argmax(1)
+    samples = bench.size(12_000, 60)
+    images = torch.randn(samples, 784)
+    labels = (images @ torch.randn(784, 10) + 20 * torch.randn(samples, 10)).argmax(1)
     network = nn.Sequential(nn.Linear(784, hidden), nn.ReLU(), nn.Linear(hidden, 10))
     return network, itertools.cycle(zip(images.split(batch_size), labels.split(batch_size), strict=True))
 
 
-def natural_step(provider, options, hidden=100):
-    network, batches = make_problem(500, hidden)
+def make_natural_step(bench: Bench, provider: str, options: Row, hidden: int) -> Callable[[], None]:
+    network, batches = make_problem(bench, 500, hidden)
     optimizer = NaturalGradient(network, provider, provider_options=options)
 
-    def step():
+    def step() -> None:
         images, labels = next(batches)
-        optimizer.step(lambda: (cross_entropy(logits := network(images), labels), logits))
+
+        def closure() -> tuple[Tensor, Tensor]:
+            logits = network(images)
+            return cross_entropy(logits, labels), logits
+
+        optimizer.step(closure)
 
     return step
 
 
-def relative(seconds, baseline):
-    return {
-        "seconds": seconds[baseline],
-        **{name: round(duration / seconds[baseline], 3) for name, duration in seconds.items()},
-    }
+def relative(seconds: dict[str, float], baseline: str) -> Row:
+    """The baseline's seconds, and each time as a multiple of them."""
+    multiples = {name: round(duration / seconds[baseline], 3) for name, duration in seconds.items()}
+    return {"seconds": seconds[baseline], **multiples}
 
 
-def optimizer():
-    return relative(median_seconds({name: natural_step(*variant) for name, variant in VARIANTS.items()}, 100), "cg")
+def time_optimizer(bench: Bench) -> Row:
+    steps = {name: make_natural_step(bench, *variant, bench.size(100, 2)) for name, variant in VARIANTS.items()}
+    return relative(median_seconds(steps, bench.size(100, 1)), "cg")
 
 
-def agent():
-    """Rollouts and updates on Hopper."""
+def time_agent(bench: Bench) -> Row:
+    """Rollouts and updates of the on-policy learner on Hopper."""
+    learners = {}
+    with ExitStack() as stack:
+        for name, (provider, options) in bench.few(VARIANTS.items()):
+            env = make_vec_env(BULLET_ROBOTS[0], bench.size(16, 1), 0, workers=bench.size(None, 1))
+            stack.enter_context(closing(env))
+            settings = {"provider": provider, "provider_options": options, "n_steps": 128}
+            model = TRPO("MlpPolicy", env, gradient="score", seed=0, **settings)
+            learners[name] = partial(model.learn, bench.size(4 * 2048, 1), reset_num_timesteps=False)
+        return relative(median_seconds(learners, bench.size(7, 1)), "cg")
 
-    def learner(provider, options):
-        env = VecNormalize(make_vec_env("HopperBulletEnv-v0", 16, 0))
-        model = TRPO("MlpPolicy", env, gradient="score", provider=provider, provider_options=options, seed=0)
-        return lambda: model.learn(4 * 2048, reset_num_timesteps=False)
 
-    return relative(median_seconds({name: learner(*variant) for name, variant in VARIANTS.items()}, 7), "cg")
-
-
-def scheduler():
+def time_scheduler(bench: Bench) -> Row:
     """The slides' batch of 60 and window of 240, over a window and its rest."""
+    window = bench.size(240, 8)
 
-    def trainer(**options):
-        network, batches = make_problem(60)
+    def make_training(**options: int) -> Callable[[], None]:
+        network, batches = make_problem(bench, 60, bench.size(100, 2))
         sgd = torch.optim.SGD(network.parameters(), 0.01)
-        shp = SHPScheduler(sgd, **options) if options else None
+        scheduler = SHPScheduler(sgd, window, **options) if options else None
 
-        def train():
-            for images, labels in itertools.islice(batches, 7 * 240):
+        def train() -> None:
+            for images, labels in itertools.islice(batches, 7 * window):
                 sgd.zero_grad()
                 cross_entropy(network(images), labels).backward()
                 sgd.step()
-                if shp:
-                    shp.step()
+                if scheduler:
+                    scheduler.step()
 
-        train()  # the rate settles
+        train()  # the learning rate settles
         return train
 
-    trainers = {"sgd": trainer(), "shp": trainer(window=240), "shp, no rest": trainer(rest=0)}
-    return relative(median_seconds(trainers, 5), "sgd")
+    trainings = {"sgd": make_training(), "shp": make_training(rest=6 * window), "shp, no rest": make_training(rest=0)}
+    return relative(median_seconds(trainings, bench.size(5, 1)), "sgd")
 
 
-def _step_megabytes(provider, hidden):
-    natural_step(provider, {}, 2)()  # loads what the first step loads
-    step = natural_step(provider, {}, hidden)
+def step_megabytes(bench: Bench, provider: str, hidden: int) -> float:
+    make_natural_step(bench, provider, {}, 2)()  # loads what the first step loads
+    step = make_natural_step(bench, provider, {}, hidden)
     return added_megabytes(lambda: [step() for _ in range(3)])
 
 
-def memory():
-    return {
-        f"{provider}, {795 * hidden + 10} parameters": in_new_process(_step_megabytes, provider, hidden)[0]
-        for provider in ("adacurv-adam", "shp")
-        for hidden in (126, 400, 1258)
-    }
+def measure_memory(bench: Bench) -> Row:
+    row = {}
+    for provider in bench.few(("adacurv-adam", "shp")):
+        for hidden in bench.size((126, 400, 1258), (2,)):
+            parameters = (784 + 1) * hidden + (hidden + 1) * 10
+            row[f"{provider}, {parameters} parameters"] = bench.in_new_process(step_megabytes, bench, provider, hidden)
+    return row
 
 
-PARTS = {part.__name__: part for part in (optimizer, agent, scheduler, memory)}
+PARTS = {"optimizer": time_optimizer, "agent": time_agent, "scheduler": time_scheduler, "memory": measure_memory}
 
 
-def main(parts: tuple[str, ...] = tuple(PARTS)):
-    torch.set_num_threads(1)
-    for name in parts:
-        print(once("overheads", lambda part: PARTS[part](), part=name))
-
-
-if __name__ == "__main__":
-    tyro.cli(main)
+def main(bench: Bench, parts: tuple[Part, ...] = get_args(Part)) -> None:
+    for part in parts:
+        results = bench.results("overheads", AGENTS if part == "agent" else OPTIMIZER, part=part)
+        show_rows([results.once(partial(PARTS[part], bench))])

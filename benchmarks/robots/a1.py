@@ -1,30 +1,35 @@
-"""The quadruped of docs/robots.md: trained with and without `randomise`, and tried on robots that it never saw.
-
-    python benchmarks/a1.py [--seeds S...] [--film]
+"""The quadruped of docs/robots.md, trained with and without `randomise`, and tested on robots that it never saw.
 
 Training runs in one process on one thread, so its CPU seconds bound the time on an idle machine. Each test plays the
-policy's most likely actions for 10 seconds, at commands spread evenly from 0 to 1 m/s, with the example's pushes and
-noise. An episode follows its command if it stays upright, and its speed over the last second is within 0.2 m/s of it.
+deterministic policy for 10 seconds, at commands spread evenly from 0 to 1 m/s, with the example's pushes and noise.
+An episode follows its command if it stays upright, and its speed over the last second is within 0.2 m/s of it.
 """
 
+import itertools
 import time
+from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-import tyro
-from examples import example
 from PIL import Image, ImageDraw
-from record import FIGURES, RUNS, once, show
 
+from benchmarks.common.bench import SEEDS, Bench, can_run
+from benchmarks.common.examples import example
+from benchmarks.common.results import Row, show, show_rows
+from benchmarks.defaults import AGENTS
+from benchmarks.robots._animation import save_gif
 from curvrl.agents import TRPO
-from curvrl.envs import make_vec_env
+from curvrl.envs import Step, make_vec_env
 
-Dog, _, STEPS = example("Dog")
+Dog, _, STEPS = example("Dog", "robots.md")
 EPISODES = 40
 TEST_SEED = 10**6
-LAST_SECOND = 50
-TESTS = {
+STEPS_PER_SECOND = 50
+#: The robot's options in each test.
+CONDITIONS = {
     "the file's robot": {"randomise": {}},
     "20% more mass": {"randomise": {"mass": 1.2}},
     "two steps of delay": {"randomise": {"delay": 2}},
@@ -33,84 +38,89 @@ TESTS = {
 }
 
 
-def saved(seed, randomise):
-    return RUNS / "a1" / f"seed{seed}-{'randomised' if randomise else 'plain'}.zip"
-
-
-def train(seed, randomise, steps):
+def train(bench: Bench, path: Path, seed: int, randomise: bool) -> float:
+    """Train and save a policy, and return the CPU seconds."""
     started = time.process_time()
-    with closing(make_vec_env(Dog, 16, seed, workers=1, env_kwargs={} if randomise else {"randomise": {}})) as env:
-        model = TRPO("MlpPolicy", env, seed=seed).learn(steps)
+    options = {} if randomise else {"randomise": {}}
+    with closing(make_vec_env(Dog, bench.size(16, 2), seed, workers=1, env_kwargs=options)) as env:
+        model = TRPO("MlpPolicy", env, seed=seed).learn(bench.steps(STEPS))
     seconds = time.process_time() - started
-    saved(seed, randomise).parent.mkdir(parents=True, exist_ok=True)
-    model.save(saved(seed, randomise))
-    return {"cpu_seconds": round(seconds)}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    model.save(path)
+    return seconds
 
 
-def play(model, dogs, commands):
-    """Yields each step."""
-    for world in range(dogs.count):
-        dogs.reset(world, TEST_SEED + world)
+def model_path(bench: Bench, seed: int, randomise: bool) -> Path:
+    return bench.run_path("a1", f"seed{seed}-{'randomised' if randomise else 'plain'}.zip")
+
+
+def play(model: TRPO, dogs: Any, commands: np.ndarray) -> Iterator[Step]:
+    for index in range(dogs.count):
+        dogs.reset(index, TEST_SEED + index)
     dogs.command[:] = commands
-    seen = dogs.observe()
+    observations = dogs.observe()
     while True:
-        step = dogs.step(model.predict(seen.astype(np.float32), deterministic=True)[0])
-        seen = step.observations
+        step = dogs.step(model.predict(observations.astype(np.float32), deterministic=True)[0])
+        observations = step.observations
         yield step
 
 
-def test(seed, randomise, condition):
-    upright = np.ones(EPISODES, bool)
+def evaluate(bench: Bench, model: TRPO, condition: str) -> Row:
+    """The shares of the episodes that stay upright, and that follow their command."""
+    commands = np.linspace(0, 1, bench.size(EPISODES, 1))
+    is_upright = np.ones(len(commands), bool)
     speeds = []
-    commands = np.linspace(0, 1, EPISODES)
-    with closing(Dog(EPISODES, **TESTS[condition])) as dogs:
-        for step in play(TRPO.load(saved(seed, randomise)), dogs, commands):
-            upright &= ~step.terminated
+    with closing(Dog(len(commands), **CONDITIONS[condition])) as dogs:
+        for step in itertools.islice(play(model, dogs, commands), bench.size(10 * STEPS_PER_SECOND, 2)):
+            is_upright &= ~step.terminated
             speeds.append(dogs.local_velocity()[:, 0])
-            if step.truncated.all():
-                break
-    errors = np.abs(np.mean(speeds[-LAST_SECOND:], axis=0) - commands)
-    return {"episodes": EPISODES, "upright": int(upright.sum()), "follows": int((upright & (errors < 0.2)).sum())}
+    errors = np.abs(np.mean(speeds[-STEPS_PER_SECOND:], axis=0) - commands)
+    return {"upright": float(is_upright.mean()), "follows": float((is_upright & (errors < 0.2)).mean())}
 
 
-def make_film(seed):
-    class Filmed(Dog):
-        def camera(self, world):
-            x, y, _ = self.position()[world]
+def measure(bench: Bench, seed: int, randomise: bool) -> Row:
+    path = model_path(bench, seed, randomise)
+    seconds = train(bench, path, seed, randomise)
+    model = TRPO.load(path)
+    tests = {condition: evaluate(bench, model, condition) for condition in bench.few(CONDITIONS)}
+    return {"cpu_seconds": round(seconds), "tests": tests}
+
+
+def make_film(bench: Bench, seed: int) -> None:
+    class FollowedDog(Dog):
+        def camera(self, index: int) -> tuple[tuple[float, ...], ...]:
+            x, y, _ = self.position()[index]
             return (x + 0.45, y - 0.95, 0.5), (x, y, 0.2)
 
+    path = model_path(bench, seed, randomise=True)
+    if not path.exists():
+        train(bench, path, seed, randomise=True)
     frames = []
-    commands = np.repeat([0.2, 0.6, 1.0], 120)
-    with closing(Filmed(1, randomise={}, pushes={})) as dog:
-        for index, _ in zip(range(len(commands)), play(TRPO.load(saved(seed, True)), dog, commands[0]), strict=False):
-            dog.command[:] = commands[index]
+    commands = np.repeat([0.2, 0.6, 1.0], bench.size(120, 1))
+    with closing(FollowedDog(1, randomise={}, pushes={})) as dog:
+        steps = play(TRPO.load(path), dog, commands[:1])
+        for index, command in enumerate(commands):
+            next(steps)
+            dog.command[:] = command
             if index % 3 == 0:
-                frames.append(Image.fromarray(dog.render(0)))
-                text = f"asked {commands[index]:.1f} m/s, going {dog.pace[0]:.1f}"
-                ImageDraw.Draw(frames[-1]).text((8, 4), text, "black", font_size=15)
-    palette = frames[-1].quantize(32)
-    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
-    first.save(FIGURES / "a1.gif", save_all=True, append_images=rest, duration=60, loop=0)
+                frame = Image.fromarray(dog.render(0))
+                caption = f"asked {command:.1f} m/s, going {dog.pace[0]:.1f}"
+                ImageDraw.Draw(frame).text((8, 4), caption, "black", font_size=15)
+                frames.append(frame)
+    save_gif(bench.figure_path("a1.gif"), frames, frames[-1].quantize(32), milliseconds=60)
 
 
-def main(seeds: tuple[int, ...] = (100, 101, 102), film: bool = False):
-    torch.set_num_threads(1)
-    rows = []
-    for randomise in (True, False):
-        seconds = [
-            once("a1-training", train, seed=seed, randomise=randomise, steps=STEPS)["cpu_seconds"] for seed in seeds
-        ]
-        print(f"CPU seconds {'with' if randomise else 'without'} randomise: {seconds}")
-        for measure in ("upright", "follows"):
-            rows.append([f"{'with' if randomise else 'without'} randomise", measure])
-            for condition in TESTS:
-                tests = [once("a1", test, seed=seed, randomise=randomise, condition=condition) for seed in seeds]
-                share = sum(result[measure] for result in tests) / sum(result["episodes"] for result in tests)
-                rows[-1].append(f"{share:.0%}")
-    show(["trained", "", *TESTS], rows)
+def main(bench: Bench, seeds: tuple[int, ...] = SEEDS, film: bool = False) -> None:
+    if not can_run("the quadruped", "mujoco"):
+        return
+    row = partial(bench.results("a1", AGENTS).once, partial(measure, bench))
+    lines = []
+    for randomise in bench.few((True, False)):
+        runs = [row(seed=seed, randomise=randomise) for seed in bench.few(seeds)]
+        show_rows([{name: run[name] for name in ("randomise", "seed", "cpu_seconds")} for run in runs])
+        for outcome in ("upright", "follows"):
+            shares = [np.mean([run["tests"][name][outcome] for run in runs]) for name in bench.few(CONDITIONS)]
+            lines.append([randomise, outcome, *(f"{share:.0%}" for share in shares)])
+    show(["randomise", "", *bench.few(CONDITIONS)], lines)
     if film:
-        make_film(seeds[0])
-
-
-if __name__ == "__main__":
-    tyro.cli(main)
+        make_film(bench, seeds[0])

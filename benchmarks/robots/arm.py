@@ -1,34 +1,33 @@
 """The arm of docs/robots.md: how often it reaches its target, and how fast it collects in either form.
 
-    python benchmarks/arm.py [--seeds S...] [--workers N]
-
-Collection is timed in CPU seconds of this process and its workers, over whole rollouts of random actions in 16 worlds.
-The two forms take turns, and must give the same samples.
+Collection is timed in CPU seconds of this process and its workers, over whole rollouts of random actions in 16
+environments. The two forms take turns, and must give the same samples.
 """
 
 import json
 import statistics
-import subprocess
-import sys
 import tempfile
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import psutil
 import pybullet as p
 import pybullet_data
-import tyro
-from examples import example, play_at_random
-from record import once, show
+from pybullet_utils.bullet_client import BulletClient
 
+from benchmarks.common.bench import SEEDS, Bench
+from benchmarks.common.command import run_curvrl
+from benchmarks.common.examples import example
+from benchmarks.common.results import Row, show, show_rows
+from benchmarks.defaults import AGENTS, ROBOTS
+from benchmarks.robots._rollouts import play_actions
 from curvrl.envs import make_vec_env
 
-Arm, SOURCE, STEPS = example("Arm")
-WORLDS = 16
-ROLLOUT = 512
-REPEATS = 9
+Arm, SOURCE, STEPS = example("Arm", "robots.md")
 EPISODES = 200
 JOINTS = range(7)
 
@@ -39,82 +38,92 @@ class OrdinaryArm(gym.Env):
     observation_space = gym.spaces.Box(-np.inf, np.inf, (10,), np.float32)
     action_space = gym.spaces.Box(-1, 1, (7,), np.float32)
 
-    def __init__(self):
-        p.connect(p.DIRECT)
-        p.setGravity(0, 0, -9.8)
-        p.setPhysicsEngineParameter(fixedTimeStep=0.05, numSolverIterations=10, deterministicOverlappingPairs=1)
+    def __init__(self) -> None:
+        self.client = BulletClient(p.DIRECT)
+        self.client.setGravity(0, 0, -9.8)
+        self.client.setPhysicsEngineParameter(
+            fixedTimeStep=0.05, numSolverIterations=10, deterministicOverlappingPairs=1
+        )
         file = f"{pybullet_data.getDataPath()}/kuka_iiwa/model.urdf"
-        self.arm = p.loadURDF(file, useFixedBase=True, flags=p.URDF_USE_INERTIA_FROM_FILE)
-        p.changeDynamics(self.arm, -1, linearDamping=0, angularDamping=0)
-        self.limits = np.transpose([p.getJointInfo(self.arm, joint)[8:10] for joint in JOINTS])
-        self.torques = [p.getJointInfo(self.arm, joint)[10] for joint in JOINTS]
+        self.arm = self.client.loadURDF(file, useFixedBase=True, flags=p.URDF_USE_INERTIA_FROM_FILE)
+        self.client.changeDynamics(self.arm, -1, linearDamping=0, angularDamping=0)
+        self.limits = np.transpose([self.client.getJointInfo(self.arm, joint)[8:10] for joint in JOINTS])
+        self.torques = [self.client.getJointInfo(self.arm, joint)[10] for joint in JOINTS]
 
-    def reset(self, *, seed=None, options=None):
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Row]:
         super().reset(seed=seed)
         angles = np.array((0, 0.4, 0, -1.5, 0, 0.8, 0)) + self.np_random.uniform(-0.1, 0.1, 7)
         for joint, angle in zip(JOINTS, angles, strict=True):
-            p.resetJointState(self.arm, joint, angle, 0)
+            self.client.resetJointState(self.arm, joint, angle, 0)
         self.target = self.np_random.uniform((0.35, -0.3, 0.3), (0.65, 0.3, 0.7))
         return self.observe(), {}
 
-    def step(self, action):
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Row]:
         speeds = np.clip(action, *((self.limits - self.angles) / 0.05).clip(-1, 1))  # it brakes before its stops
-        p.setJointMotorControlArray(self.arm, JOINTS, p.VELOCITY_CONTROL, targetVelocities=speeds, forces=self.torques)
-        p.stepSimulation()
-        before = self.distance
+        self.client.setJointMotorControlArray(
+            self.arm, JOINTS, p.VELOCITY_CONTROL, targetVelocities=speeds, forces=self.torques
+        )
+        self.client.stepSimulation()
+        previous_distance = self.distance
         observation = self.observe()
         reached = bool(self.distance < 0.05)
-        return observation, 10 * (before - self.distance) + reached, reached, False, {"is_success": reached}
+        reward = 10 * (previous_distance - self.distance) + (1 if reached else 0)
+        return observation, reward, reached, False, {"is_success": reached}
 
-    def observe(self):
-        offset = self.target - p.getLinkState(self.arm, 6, computeForwardKinematics=True)[4]
+    def observe(self) -> np.ndarray:
+        offset = self.target - self.client.getLinkState(self.arm, 6, computeForwardKinematics=True)[4]
         self.distance = np.linalg.norm(offset)
-        self.angles = [state[0] for state in p.getJointStates(self.arm, JOINTS)]
+        self.angles = [state[0] for state in self.client.getJointStates(self.arm, JOINTS)]
         return np.concatenate([self.angles, offset], dtype=np.float32)
 
+    def close(self) -> None:
+        self.client.disconnect()
 
-def cpu_seconds():
+
+def cpu_seconds() -> float:
+    """The user and system time of this process and its workers."""
     process = psutil.Process()
     return sum(sum(member.cpu_times()[:2]) for member in [process, *process.children()])
 
 
-def collection(workers):
+def time_collection(bench: Bench, workers: int) -> Row:
+    """The median microseconds of a step in each form."""
+    n_envs = bench.size(16, 1)
+    n_steps = bench.size(512, 8)
     random = np.random.default_rng(0)
-    times = {"batched": [], "ordinary": []}
+    times: dict[str, list[float]] = {"batched": [], "ordinary": []}
+    make_env = partial(make_vec_env, n_envs=n_envs, seed=0, workers=workers)
     with (
-        closing(make_vec_env(Arm, WORLDS, 0, workers=workers)) as batched,
-        closing(make_vec_env(OrdinaryArm, WORLDS, 0, workers=workers, env_kwargs={"max_episode_steps": 40})) as single,
+        closing(make_env(Arm)) as batched,
+        closing(make_env(OrdinaryArm, env_kwargs={"max_episode_steps": 40})) as ordinary,
     ):
-        np.testing.assert_array_equal(batched.reset(), single.reset())
-        for _ in range(REPEATS):
-            noise = random.normal(0, 0.6, (ROLLOUT, WORLDS, 7)).astype(np.float32)
+        np.testing.assert_array_equal(batched.reset(), ordinary.reset())
+        for _ in range(bench.size(9, 1)):
+            actions = random.normal(0, 0.6, (n_steps, n_envs, len(JOINTS))).astype(np.float32)
             rewards = []
-            for env, step_times in zip((batched, single), times.values(), strict=True):
+            for form, env in (("batched", batched), ("ordinary", ordinary)):
                 started = cpu_seconds()
-                rewards.append(play_at_random(env, noise).rewards)
-                step_times.append(1e6 * (cpu_seconds() - started) / (ROLLOUT * WORLDS))
+                rewards.append(play_actions(env, actions).rewards)
+                times[form].append(1e6 * (cpu_seconds() - started) / (n_steps * n_envs))
             np.testing.assert_allclose(*rewards, atol=1e-5)
     return {form: round(statistics.median(step_times), 1) for form, step_times in times.items()}
 
 
-def success(seed, steps):
-    def curvrl(arguments):
-        command = [sys.executable, "-m", "curvrl", *arguments.split()]
-        return subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout
-
+def success_rate(bench: Bench, seed: int, steps: int) -> Row:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "arm.py").write_text(SOURCE)
-        curvrl(f"train --env ./arm.py:Arm --steps {steps} --seed {seed} --out run")
-        return {"success_rate": json.loads(curvrl(f"evaluate run --episodes {EPISODES} --json"))["success_rate"]}
+        source = Path(folder, "arm.py")
+        source.write_text(SOURCE, "utf-8")
+        run = Path(folder, "run")
+        tiny_flags = bench.size([], ["--n-envs", 1, "--workers", 1, "--eval-episodes", 0])
+        run_curvrl(
+            bench, ["train", "--env", f"{source}:Arm", "--steps", steps, "--seed", seed, "--out", run, *tiny_flags]
+        )
+        evaluation = run_curvrl(bench, ["evaluate", run, "--episodes", bench.size(EPISODES, 1), "--json"])
+    return {"success_rate": json.loads(evaluation.output)["success_rate"]}
 
 
-def main(seeds: tuple[int, ...] = (100, 101, 102), workers: int = 1):
-    row = once("arm", collection, workers=workers)
-    speed_up = f"{row['ordinary'] / row['batched']:.2f}x"
-    show(["batched, µs a step", "ordinary", "speed-up"], [[str(row["batched"]), str(row["ordinary"]), speed_up]])
-    rates = [once("arm", success, seed=seed, steps=STEPS)["success_rate"] for seed in seeds]
-    show(["seed", "success"], [[seed, f"{rate:.1%}"] for seed, rate in zip(seeds, rates, strict=True)])
-
-
-if __name__ == "__main__":
-    tyro.cli(main)
+def main(bench: Bench, seeds: tuple[int, ...] = SEEDS, workers: int = 1) -> None:
+    times = bench.results("arm", ROBOTS).once(partial(time_collection, bench), workers=workers)
+    show(["batched, µs a step", "ordinary"], [[times["batched"], times["ordinary"]]])
+    row = partial(bench.results("arm", AGENTS).once, partial(success_rate, bench), steps=bench.steps(STEPS))
+    show_rows([row(seed=seed) for seed in bench.few(seeds)])

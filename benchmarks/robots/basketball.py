@@ -1,143 +1,142 @@
-"""Basketball: the default agent's baskets, each provider's steps to 50%, and the thesis's figure 5.6.
+"""Basketball: the default agent's baskets, each provider's steps to 50%, and the thesis's figure 5.6."""
 
-python benchmarks/basketball.py [--parts defaults early providers batches pictures] [--seeds S...]
-"""
-
+import math
+import statistics
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 import gymnasium as gym
 import numpy as np
-import tyro
-from agent_runs import SEEDS, run_folder, summary, train
 from PIL import Image
-from record import FIGURES, once, show
 from scipy.stats import gaussian_kde
-from sklearn.decomposition import PCA
 
+from benchmarks.common.bench import SEEDS, Bench
+from benchmarks.common.results import Row, show
+from benchmarks.common.training import SUCCESS_TAG, steps_to_success, summary, train
+from benchmarks.defaults import AGENTS
+from benchmarks.robots._animation import save_gif
 from curvrl.common.plots import COLOURS, panels
-from curvrl.runs.compare.curves import read_curve
 from curvrl.runs.policy import load_policy
 
+Part = Literal["defaults", "providers", "batches", "pictures"]
 ENV = "curvrl/Basketball-v0"
-TAG = "rollout/success_rate"
 DAMPINGS = (0.01, 0.1, 1.0, 10.0)
-_STRIDE = 20_480
-_MOST_STEPS = 409_600
-measure = partial(summary, "basketball", tag=TAG, eval_episodes=200, env=ENV)
+STEPS = 200_000
+N_ENVS = 16
+JOINTS = 12
 
 
-def defaults(seeds):
-    runs = [once("basketball", measure, steps=1_000_000, seed=seed) for seed in seeds]
-    show(["seed", "baskets", "seconds"], [[run["seed"], run["success_rate"], run["seconds"]] for run in runs])
+def run(bench: Bench, steps: int, **settings: Any) -> Path:
+    return train(bench, f"basketball-{steps}", steps, env=ENV, eval_episodes=200, **settings)
 
 
-def early(seeds):
-    """The preset has no schedule, so a short run compares with the start of a long one."""
-    rows = []
-    for seed in seeds:
-        short, long = (once("basketball", measure, steps=steps, seed=seed) for steps in (200_000, 1_000_000))
-        steps, _, rates = np.transpose(long["curve"])
-        rows.append([seed, short["success_rate"], short["curve"][-1][2], np.interp(200_000, steps, rates)])
-    show(["seed", "baskets after 200,000 steps", "in training", "the long run's then"], rows)
+def measure(bench: Bench, steps: int, **settings: Any) -> Row:
+    return summary(run(bench, steps, **settings), SUCCESS_TAG)
 
 
-def steps_to_half(provider, damping, seed):
+def defaults(bench: Bench, seeds: Sequence[int]) -> None:
+    results = bench.results("basketball", AGENTS)
+    rows = [results.once(partial(measure, bench), steps=bench.steps(STEPS), seed=seed) for seed in seeds]
+    lines = [[row["seed"], row["success_rate"], row["mean_return"], row["seconds"]] for row in rows]
+    show(["seed", "baskets", "return", "seconds"], lines)
+
+
+def steps_to_half(bench: Bench, provider: str, damping: float, seed: int) -> Row:
     settings = {"env": ENV, "provider": provider, "provider_options": {"damping": damping}, "seed": seed}
-    folder = run_folder("basketball-half", **settings)
-    for steps in range(_STRIDE, _MOST_STEPS + 1, _STRIDE):
-        if not train(folder, steps, eval_episodes=0, **settings).finished:
-            raise KeyboardInterrupt
-        curve = read_curve(folder, TAG)
-        if curve.values.max() >= 0.5:
-            return {"steps": int(curve.steps[np.argmax(curve.values >= 0.5)])}
-    return {"steps": None}
+    return {"steps": steps_to_success(bench, "basketball-half", 0.5, 409_600, **settings)}
 
 
-def providers(seeds):
+def providers(bench: Bench, seeds: Sequence[int]) -> None:
     """Every provider gets the same search for its damping, on seed 0."""
+    results = bench.results("basketball-half", AGENTS)
 
-    def steps(provider, damping, seed):
-        row = once("basketball-half", steps_to_half, provider=provider, damping=damping, seed=seed)
-        return row["steps"] or np.inf
+    def steps(provider: str, damping: float, seed: int) -> float:
+        row = results.once(partial(steps_to_half, bench), provider=provider, damping=damping, seed=seed)
+        return row["steps"] or math.inf
 
-    rows = []
-    for provider in ("cg", "adacurv-adam", "shp"):
-        tried = [steps(provider, damping, 0) for damping in DAMPINGS]
-        best = DAMPINGS[np.argmin(tried)]
-        counts = [steps(provider, best, seed) for seed in seeds]
-        rows.append([provider, str(tried), best, np.mean(counts), str(counts)])
-    show(["provider", f"seed 0 at {DAMPINGS}", "damping", "steps to 50%", "each seed"], rows)
+    lines = []
+    for provider in bench.few(("cg", "adacurv-adam", "shp")):
+        trials = {damping: steps(provider, damping, 0) for damping in bench.few(DAMPINGS)}
+        best_damping = min(trials, key=trials.get)
+        each_seed = [steps(provider, best_damping, seed) for seed in bench.size(seeds, [0])]
+        lines.append([provider, trials, best_damping, statistics.fmean(each_seed), ", ".join(map(str, each_seed))])
+    show(["provider", "seed 0 at each damping", "damping", "steps to 50%", "each seed"], lines)
 
 
-def batches(seeds):
-    rows = []
-    with panels(FIGURES / "basketball-batches.png", 1, 2) as axes:
-        for panel, (n_steps, total) in zip(axes, ((128, 163_840), (512, 327_680)), strict=True):
-            for provider in ("adacurv-adam", "cg"):
-                key = {"steps": total, "provider": provider, "n_steps": n_steps, "seed": seeds[0]}
-                steps, _, rates = np.array(once("basketball-batches", measure, **key)["curve"]).T
+def batches(bench: Bench, seeds: Sequence[int]) -> None:
+    results = bench.results("basketball-batches", AGENTS)
+    cases = bench.few(((128, 163_840), (512, 327_680)))
+    lines = []
+    with panels(bench.figure_path("basketball-batches.png"), 1, len(cases)) as axes:
+        for panel, (n_steps, total_steps) in zip(axes, cases, strict=True):
+            for provider in bench.few(("adacurv-adam", "cg")):
+                key = {"steps": bench.steps(total_steps), "provider": provider, "n_steps": n_steps, "seed": seeds[0]}
+                steps, _, rates = np.transpose(results.once(partial(measure, bench), **key)["curve"])
                 panel.plot(steps / 1000, rates, label=provider)
-                rows.append([16 * n_steps, provider, min(steps[rates >= 0.5], default=None)])
-            panel.set(
-                title=f"{16 * n_steps} steps an update", xlabel="thousand steps", ylabel="baskets", ylim=(0, 1.02)
-            )
+                lines.append([N_ENVS * n_steps, provider, min(steps[rates >= 0.5], default=None)])
+            title = f"{N_ENVS * n_steps} steps an update"
+            panel.set(title=title, xlabel="thousand steps", ylabel="baskets", ylim=(0, 1.02))
         axes[0].legend()
-    show(["steps an update", "provider", "steps to 50%"], rows)
+    show(["steps an update", "provider", "steps to 50%"], lines)
 
 
-def throw(agent, env, angle):
-    """Each observation of a throw, as it is made."""
-    observation = env.reset(options={"angle": angle})[0]
-    done = False
-    while not done:
+def throw(agent: Any, env: gym.Env, angle: float) -> Iterator[np.ndarray]:
+    """Yield each observation of a throw, as it is made."""
+    observation, _ = env.reset(options={"angle": angle})
+    terminated = False
+    while not terminated:
         yield observation
         action, _ = agent.predict(observation, deterministic=True)
-        observation, _, done, _, _ = env.step(action)
+        observation, _, terminated, _, _ = env.step(action)
 
 
-def plot_trajectories(agent):
+def plot_trajectories(bench: Bench, agent: Any) -> None:
+    """The density of the joint angles in their first two principal components."""
     with closing(gym.make(ENV)) as env:
-        paths = [np.array(list(throw(agent, env, angle)))[:, :12] for angle in np.linspace(15, -15, 100)]
-    pca = PCA(2).fit(np.concatenate(paths))
-    points = pca.transform(np.concatenate(paths))
+        angles = np.linspace(15, -15, bench.size(100, 3))
+        paths = [np.array(list(throw(agent, env, angle)))[:, :JOINTS] for angle in angles]
+    joint_angles = np.concatenate(paths)
+    centre = joint_angles.mean(0)
+    _, singular_values, components = np.linalg.svd(joint_angles - centre, full_matrices=False)
+    variance_shares = singular_values**2 / np.sum(singular_values**2)
+
+    def project(path: np.ndarray) -> np.ndarray:
+        return (path - centre) @ components[:2].T
+
+    points = project(joint_angles)
     margin = 0.15 * np.ptp(points, axis=0)
     grid = np.meshgrid(*np.linspace(points.min(0) - margin, points.max(0) + margin, 100).T)
     density = gaussian_kde(points.T)(np.reshape(grid, (2, -1))).reshape(grid[0].shape)
-    with panels(FIGURES / "basketball-pca.png", size=(6, 4)) as (panel,):
+    examples = {"on the left": paths[0], "in the middle": paths[len(paths) // 2], "on the right": paths[-1]}
+    with panels(bench.figure_path("basketball-pca.png"), size=(6, 4)) as (panel,):
         panel.contourf(*grid, density, 12, cmap="Greys")
-        for colour, name, path in zip(
-            COLOURS, ("on the left", "in the middle", "on the right"), (0, 50, 99), strict=False
-        ):
-            panel.plot(*pca.transform(paths[path]).T, ".-", color=colour, label=f"hoop {name}")
-        shares = pca.explained_variance_ratio_
-        panel.set(xlabel=f"first component ({shares[0]:.0%})", ylabel=f"second component ({shares[1]:.0%})")
-        panel.set_title("joint angles in 100 throws")
+        for colour, (name, path) in zip(COLOURS, examples.items(), strict=False):
+            panel.plot(*project(path).T, ".-", color=colour, label=f"hoop {name}")
+        panel.set_xlabel(f"first component ({variance_shares[0]:.0%})")
+        panel.set_ylabel(f"second component ({variance_shares[1]:.0%})")
+        panel.set_title(f"joint angles in {len(paths)} throws")
         panel.legend()
 
 
-def film(agent):
+def make_film(bench: Bench, agent: Any) -> None:
     with closing(gym.make(ENV, render_mode="rgb_array")) as env:
-        frames = [Image.fromarray(env.render()) for angle in (-13, 13) for _ in throw(agent, env, angle)]
-    palette = frames[len(frames) // 4].quantize(128)
-    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
-    first.save(FIGURES / "basketball.gif", save_all=True, append_images=rest, duration=40, loop=0)
+        renders = (Image.fromarray(env.render()) for angle in (-13, 13) for _ in throw(agent, env, angle))
+        frames = bench.few(renders, 2)
+    save_gif(bench.figure_path("basketball.gif"), frames, frames[len(frames) // 4].quantize(128), milliseconds=40)
 
 
-def pictures(seeds):
-    measure(steps=1_000_000, seed=seeds[0])
-    agent = load_policy(run_folder("basketball", env=ENV, seed=seeds[0], steps=1_000_000))
-    plot_trajectories(agent)
-    film(agent)
+def pictures(bench: Bench, seeds: Sequence[int]) -> None:
+    agent = load_policy(run(bench, bench.steps(STEPS), seed=seeds[0]))
+    plot_trajectories(bench, agent)
+    make_film(bench, agent)
 
 
-PARTS = {part.__name__: part for part in (defaults, early, providers, batches, pictures)}
+PARTS = {"defaults": defaults, "providers": providers, "batches": batches, "pictures": pictures}
 
 
-def main(parts: tuple[str, ...] = tuple(PARTS), seeds: tuple[int, ...] = SEEDS):
+def main(bench: Bench, parts: tuple[Part, ...] = get_args(Part), seeds: tuple[int, ...] = SEEDS) -> None:
     for part in parts:
-        PARTS[part](seeds)
-
-
-if __name__ == "__main__":
-    tyro.cli(main)
+        PARTS[part](bench, bench.few(seeds))

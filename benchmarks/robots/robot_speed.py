@@ -1,26 +1,28 @@
-"""CPU time of a robot's step in MuJoCo, against Gymnasium's environment of that file.
+"""The CPU time of a robot's step in MuJoCo, beside Gymnasium's environment of the same file.
 
-    python benchmarks/robot_speed.py [--repeats N]
-
-Each side has 16 worlds in a process of its own, and takes the same random actions, resets included. The two take turns,
-and the ratio is the median over the turns. Ours play whole rollouts, as in training. Gymnasium's have no wrapper.
+Each side has 16 environments in a separate process, and takes the same random actions, resets included. The two take
+turns, and the ratio is the median over the turns. Ours play whole rollouts, as in training. Gymnasium's have no
+wrapper.
 """
 
 import statistics
-import subprocess
-import sys
 import time
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from examples import play_at_random
 
+from benchmarks.common.bench import Bench, can_run
+from benchmarks.common.results import Row, show
+from benchmarks.defaults import ROBOTS
+from benchmarks.robots._rollouts import play_actions
 from curvrl.envs import RobotWorlds, make_vec_env
 
+#: A function that plays actions of shape (steps, envs, action size), and the action space.
+Player = tuple[Callable[[np.ndarray], object], gym.Space]
 ASSETS = Path(gym.__file__).parent / "envs" / "mujoco" / "assets"
-WORLDS = 16
 STEPS = 32
 
 
@@ -30,19 +32,20 @@ class Hopper(RobotWorlds):
     model = ASSETS / "hopper.xml"
     substeps = 4
 
-    def start(self, world, random):
+    def start(self, index: int, random: np.random.Generator) -> None:
         batch = self.mujoco_batch()
         for state in (batch.qpos, batch.qvel):
-            state[world] += random.uniform(-5e-3, 5e-3, state.shape[1])
+            state[index] += random.uniform(-5e-3, 5e-3, state.shape[1])
 
-    def observe(self):
+    def observe(self) -> np.ndarray:
         batch = self.mujoco_batch()
         return np.hstack([batch.qpos[:, 1:], batch.qvel.clip(-10, 10)])
 
-    def reward(self, actions):
-        return self.velocity()[:, 0] + ~self.terminated() - 1e-3 * (actions**2).sum(axis=1)
+    def reward(self, actions: np.ndarray) -> np.ndarray:
+        alive_bonus = np.where(self.terminated(), 0, 1)
+        return self.velocity()[:, 0] + alive_bonus - 1e-3 * (actions**2).sum(axis=1)
 
-    def terminated(self):
+    def terminated(self) -> np.ndarray:
         _, height, pitch = self.mujoco_batch().qpos[:, :3].T
         return (height < 0.7) | (np.abs(pitch) > 0.2)
 
@@ -53,81 +56,78 @@ class Ant(RobotWorlds):
     model = ASSETS / "ant.xml"
     substeps = 5
 
-    def start(self, world, random):
+    def start(self, index: int, random: np.random.Generator) -> None:
         batch = self.mujoco_batch()
-        batch.qpos[world] += random.uniform(-0.1, 0.1, 15)
-        batch.qvel[world] = random.normal(0, 0.1, 14)
+        batch.qpos[index] += random.uniform(-0.1, 0.1, 15)
+        batch.qvel[index] = random.normal(0, 0.1, 14)
 
-    def observe(self):
+    def observe(self) -> np.ndarray:
         return np.hstack([self.position()[:, 2:], self.orientation(), self.angles, self.velocity(), self.speeds])
 
-    def reward(self, actions):
-        return self.velocity()[:, 0] + ~self.terminated() - 0.5 * (actions**2).sum(axis=1)
+    def reward(self, actions: np.ndarray) -> np.ndarray:
+        alive_bonus = np.where(self.terminated(), 0, 1)
+        return self.velocity()[:, 0] + alive_bonus - 0.5 * (actions**2).sum(axis=1)
 
-    def terminated(self):
+    def terminated(self) -> np.ndarray:
         return np.abs(self.position()[:, 2] - 0.6) > 0.4
 
 
-def ours(name):
-    env = make_vec_env({"Hopper-v5": Hopper, "Ant-v5": Ant}[name], WORLDS, 0, workers=1)
+ROBOT_CLASSES = {"Hopper-v5": Hopper, "Ant-v5": Ant}
+
+
+@cache
+def our_player(robot: str, n_envs: int) -> Player:
+    env = make_vec_env(ROBOT_CLASSES[robot], n_envs, 0, workers=1)
     env.reset()
-    return partial(play_at_random, env), env.action_space
+    return partial(play_actions, env), env.action_space
 
 
-def gymnasiums(name):
-    options = {"include_cfrc_ext_in_observation": False, "contact_cost_weight": 0} if name == "Ant-v5" else {}
-    envs = [gym.make(name, **options).unwrapped for _ in range(WORLDS)]
+@cache
+def gymnasium_player(robot: str, n_envs: int) -> Player:
+    options = {"include_cfrc_ext_in_observation": False, "contact_cost_weight": 0} if robot == "Ant-v5" else {}
+    envs = [gym.make(robot, **options).unwrapped for _ in range(n_envs)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
 
-    def play(actions):
-        for step in actions:
-            for env, action in zip(envs, step, strict=True):
-                if env.step(action)[2]:
+    def play(actions: np.ndarray) -> None:
+        for step_actions in actions:
+            for env, action in zip(envs, step_actions, strict=True):
+                _, _, terminated, _, _ = env.step(action)
+                if terminated:
                     env.reset()
 
     return play, envs[0].action_space
 
 
-def serve(side, name):
-    """Answer each line with the microseconds of a step."""
-    play, space = {"ours": ours, "gymnasium": gymnasiums}[side](name)
-    random = np.random.default_rng(0)
-    for _ in sys.stdin:
-        actions = random.uniform(-1, 1, (STEPS, WORLDS, *space.shape)).astype(np.float32)
-        started = time.thread_time()
-        play(actions)
-        print(1e6 * (time.thread_time() - started) / (STEPS * WORLDS), flush=True)
+def step_microseconds(make_player: Callable[[str, int], Player], robot: str, n_envs: int, turn: int) -> float:
+    """Time one turn. The players are cached, so a process keeps its environments between turns."""
+    play, space = make_player(robot, n_envs)
+    actions = np.random.default_rng(turn).uniform(-1, 1, (STEPS, n_envs, *space.shape)).astype(np.float32)
+    started = time.thread_time()
+    play(actions)
+    return 1e6 * (time.thread_time() - started) / (STEPS * n_envs)
 
 
-def measure(robot, repeats, **_):
-    def start(side):
-        command = [sys.executable, __file__, "serve", side, robot]
-        return subprocess.Popen(command, stdin=-1, stdout=-1, text=True, bufsize=1)
-
-    def turn(process):
-        process.stdin.write("\n")
-        return float(process.stdout.readline())
-
-    with start("ours") as first, start("gymnasium") as second:
-        turns = [(turn(first), turn(second)) for _ in range(repeats + 1)][1:]
-    mine, theirs = (round(statistics.median(times), 1) for times in zip(*turns, strict=True))
-    return {"ours": mine, "theirs": theirs, "ratio": round(statistics.median(one / two for one, two in turns), 3)}
-
-
-def main(repeats: int = 60):
-    from record import once, show
-
-    timed = partial(measure, repeats=repeats)
-    rows = [once("robot-speed", timed, robot=robot, against="Gymnasium") for robot in ("Hopper-v5", "Ant-v5")]
-    columns = ("robot", "ours", "against", "theirs", "ratio")
-    show(["", "µs a step", "against", "µs a step", "ratio"], [[row[name] for name in columns] for row in rows])
+def measure(bench: Bench, turns: int, robot: str) -> Row:
+    n_envs = bench.size(16, 1)
+    ours = []
+    theirs = []
+    with bench.processes() as our_process, bench.processes() as their_process:
+        for turn in range(turns + 1):
+            ours.append(our_process.submit(step_microseconds, our_player, robot, n_envs, turn).result())
+            theirs.append(their_process.submit(step_microseconds, gymnasium_player, robot, n_envs, turn).result())
+    del ours[0], theirs[0]  # the first turn warms up
+    return {
+        "ours": round(statistics.median(ours), 1),
+        "theirs": round(statistics.median(theirs), 1),
+        "ratio": round(float(np.median(np.divide(ours, theirs))), 3),
+    }
 
 
-if __name__ == "__main__":
-    if sys.argv[1:2] == ["serve"]:
-        serve(*sys.argv[2:])
-    else:
-        import tyro
-
-        tyro.cli(main)
+def main(bench: Bench, turns: int = 60) -> None:
+    if not can_run("the robots", "mujoco"):
+        return
+    results = bench.results("robot-speed", ROBOTS, against="Gymnasium")
+    rows = [results.once(partial(measure, bench, bench.size(turns, 1)), robot=robot) for robot in ROBOT_CLASSES]
+    lines = [[row["robot"], row["ours"], row["theirs"], row["ratio"]] for row in rows]
+    show(["robot", "our µs a step", "Gymnasium's", "ratio"], lines)

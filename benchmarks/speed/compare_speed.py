@@ -1,47 +1,42 @@
-"""The CPU time of `curvrl compare` on 100 and 1,000 runs of five methods, with all that training leaves in a folder.
+"""The CPU time of `curvrl compare` on 100 and 1,000 runs of five methods, with as many tags as training logs."""
 
-python benchmarks/compare_speed.py
-"""
-
-import resource
-import subprocess
-import sys
 import tempfile
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from record import once, show
 
+from benchmarks.common.bench import Bench
+from benchmarks.common.command import run_curvrl
+from benchmarks.common.results import Row, show_rows
+from benchmarks.common.training import RETURN_TAG
+from benchmarks.defaults import COMPARE
 from curvrl.common.events import SECONDS_TAG, EventWriter
 from curvrl.runs.run.config import TrainConfig
 from curvrl.runs.run.config_file import write_settings
 
-POINTS = 1000
+OTHER_METRICS = {f"train/other_metric_{number}": 0.5 for number in range(14)}
 
 
-def measure(runs, points):
-    others = {f"train/other_metric_{number}": 0.5 for number in range(14)}
+def write_run(folder: Path, seed: int, points: int) -> None:
+    with closing(EventWriter(folder)) as events:
+        for update, value in enumerate(np.random.default_rng(seed).normal(1, 5, points).cumsum(), 1):
+            # No two runs share their steps, which is the costly case.
+            events.add(2048 * update + seed, {RETURN_TAG: value, SECONDS_TAG: update / 5, **OTHER_METRICS})
+    config = TrainConfig.parse({"env": "Hopper-v5", "seed": seed, "target_kl": (1 + seed % 5) / 100})
+    write_settings(folder / "config.yaml", config.model_dump(mode="json"))
+
+
+def measure(bench: Bench, runs: int, points: int) -> Row:
     with tempfile.TemporaryDirectory() as temporary:
-        for run in range(runs):
-            folder = Path(temporary, "logs", str(run))
-            with closing(EventWriter(folder)) as events:
-                for step, value in enumerate(np.random.default_rng(run).normal(1, 5, points).cumsum(), 1):
-                    # No two runs share their steps, which is the costly case.
-                    events.add(2048 * step + run, {"rollout/ep_rew_mean": value, SECONDS_TAG: step / 5, **others})
-            config = TrainConfig.parse({"env": "Hopper-v5", "seed": run, "target_kl": (1 + run % 5) / 100})
-            write_settings(folder / "config.yaml", config.model_dump(mode="json"))
-        command = [sys.executable, "-m", "curvrl", "compare", "logs", "--out", "out"]
-        before = _cpu_seconds()
-        subprocess.run(command, cwd=temporary, check=True, stdout=subprocess.DEVNULL)
-        return {"cpu_seconds": round(_cpu_seconds() - before, 1)}
+        logs = Path(temporary, "logs")
+        for seed in range(runs):
+            write_run(logs / str(seed), seed, points)
+        outcome = run_curvrl(bench, ["compare", logs, "--out", Path(temporary, "report")])
+    return {"cpu_seconds": round(outcome.cpu_seconds, 1)}
 
 
-def _cpu_seconds():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-if __name__ == "__main__":
-    few, many = (once("compare", measure, runs=runs, points=POINTS)["cpu_seconds"] for runs in (100, 1000))
-    show(["100 runs", "1,000 runs", "ratio"], [[few, many, many / few]])
+def main(bench: Bench) -> None:
+    row = partial(bench.results("compare", COMPARE).once, partial(measure, bench), points=bench.size(1000, 5))
+    show_rows([row(runs=runs) for runs in bench.size((100, 1000), (2,))])

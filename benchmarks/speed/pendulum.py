@@ -1,34 +1,20 @@
-"""The time in which Pendulum is learned, by the method of sbx_peer.py. Run it on an idle machine.
+"""The time until 20 episodes of Pendulum score -200, with the defaults."""
 
-python benchmarks/pendulum.py
-"""
+from functools import partial
 
-import time
-
-import torch
-from agent_runs import SEEDS
-from record import once, show
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
-
+from benchmarks.common.bench import SEEDS, Bench
+from benchmarks.common.results import Row, show_rows
+from benchmarks.defaults import AGENTS
+from benchmarks.speed._pendulum import time_to_solve
 from curvrl.agents import TRPO
 
 
-def pendulum(seed):
-    """Until 20 episodes score -200."""
-    model = TRPO("MlpPolicy", "Pendulum-v1", seed=seed)
-    test = make_vec_env("Pendulum-v1", 20)
-    seconds = 0
-    while model.num_timesteps < 20_000 and (test.seed(0) and evaluate_policy(model, test, 20)[0] < -200):
-        started = time.perf_counter()
-        model.learn(400, reset_num_timesteps=False)
-        seconds += time.perf_counter() - started
-    model.get_env().close()
-    return {"steps": model.num_timesteps, "seconds": round(seconds, 1)}
+def measure(bench: Bench, seed: int) -> Row:
+    # Compilation is not timed, as it is not for SBX.
+    TRPO("MlpPolicy", "Pendulum-v1").learn(bench.steps(2000)).get_env().close()
+    return time_to_solve(bench, TRPO("MlpPolicy", "Pendulum-v1", seed=seed))
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    TRPO("MlpPolicy", "Pendulum-v1").learn(2000).get_env().close()  # as SBX is spared its compilation
-    rows = [once("pendulum", pendulum, seed=seed) for seed in SEEDS]
-    show(["seed", "steps", "seconds"], [[row["seed"], row["steps"], row["seconds"]] for row in rows])
+def main(bench: Bench, seeds: tuple[int, ...] = SEEDS) -> None:
+    results = bench.results("pendulum", AGENTS)
+    show_rows([results.once(partial(measure, bench), seed=seed) for seed in bench.few(seeds)])

@@ -1,147 +1,164 @@
-"""Matrix completion with default settings: exact recovery, MovieLens, the climate matrix, scale and the limits.
-
-python benchmarks/completion.py --ratings ratings.csv [--climate-dir DIR] [--only PART...]
-"""
+"""Matrix completion with default settings: exact recovery, MovieLens, the climate matrix and the limits on size."""
 
 import resource
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import tyro
-from measuring import added_megabytes, in_new_process
-from record import once
 
-from curvrl.errors import UserError
+from benchmarks.common.bench import Bench, skip
+from benchmarks.common.measuring import added_megabytes
+from benchmarks.common.results import Row, show_rows
+from benchmarks.defaults import TASKS
+from curvrl.errors import UserError, require_choice
 from curvrl.tasks import complete
 from curvrl.tasks.climate import BACK_TEST_YEAR, Climate, estimate, known_before, straight_lines
 from curvrl.tasks.climate_data import TEMPERATURE, YEARS, Seasons, load_climate
 from curvrl.tasks.completion.command import MAX_PARAMETERS, Complete, complete_file
 from curvrl.tasks.completion.sheet import MAX_CELLS, MAX_FILLED
 
+RANK = 5
 
-def rmse(errors):
+
+def rmse(errors: np.ndarray) -> float:
     return float(np.sqrt(np.mean(errors**2)))
 
 
-def noiseless():
+def noiseless(bench: Bench) -> Row:
     random = np.random.default_rng(0)
-    truth = random.normal(size=(200, 5)) @ random.normal(size=(5, 150))
+    truth = random.normal(size=(bench.size(200, 20), RANK)) @ random.normal(size=(RANK, bench.size(150, 20)))
     hidden = random.random(truth.shape) >= 0.3
     filled = complete(np.where(hidden, np.nan, truth)).filled()
     return {"relative_error": rmse((filled - truth)[hidden]) / rmse(truth[hidden])}
 
 
-def alternating_least_squares(matrix, rank, ridge):
-    """Each side in turn gets the exact ridge solution for its factors and its offset."""
+def alternating_least_squares(matrix: np.ndarray, ridge: float) -> np.ndarray:
+    """Rows and columns in turn get the exact ridge solution for their offset and their factors."""
     is_observed = ~np.isnan(matrix)
     values = np.nan_to_num(matrix)
-    fixed_side = np.random.default_rng(0).normal(size=(matrix.shape[1], rank + 1))
+    fixed_side = np.random.default_rng(0).normal(size=(matrix.shape[1], RANK + 1))
     for _ in range(200):
         design = np.c_[np.ones(len(fixed_side)), fixed_side[:, 1:]]
-        normal = np.einsum("ij,jk,jl->ikl", is_observed, design, design, optimize=True) + ridge * np.eye(rank + 1)
-        solved_side = np.linalg.solve(normal, (is_observed * (values - fixed_side[:, 0]) @ design)[..., None])[..., 0]
-        estimate = solved_side[:, :1] + fixed_side[:, 0] + solved_side[:, 1:] @ fixed_side[:, 1:].T
+        normal = np.einsum("ij,jk,jl->ikl", is_observed, design, design, optimize=True) + ridge * np.eye(RANK + 1)
+        right_side = is_observed * (values - fixed_side[:, 0]) @ design
+        solved_side = np.linalg.solve(normal, right_side[..., None])[..., 0]
+        prediction = solved_side[:, :1] + fixed_side[:, 0] + solved_side[:, 1:] @ fixed_side[:, 1:].T
         is_observed = is_observed.T
         values = values.T
         fixed_side = solved_side
-    return estimate.T
+    return prediction.T
 
 
-def climate(data_dir):
+def climate(data_dir: Path | None) -> Row:
     matrix = load_climate(data_dir)["RCP 4.5"]
     matrix = Seasons.of(matrix).remove(matrix)
     hidden = ~np.isnan(matrix) & (np.random.default_rng(0).random(matrix.shape) < 0.1)
     known = np.where(hidden, np.nan, matrix)
-    als = {ridge: rmse((alternating_least_squares(known, 5, ridge) - matrix)[hidden]) for ridge in (0.3, 1, 3, 10)}
-    ours = rmse((complete(known, holdout=0).filled() - matrix)[hidden])
-    return {"rmse": ours, "als_rmse": min(als.values()), "mean_rmse": rmse(matrix[hidden])}
+    als_rmse = min(rmse((alternating_least_squares(known, ridge) - matrix)[hidden]) for ridge in (0.3, 1, 3, 10))
+    our_rmse = rmse((complete(known, holdout=0).filled() - matrix)[hidden])
+    return {"rmse": our_rmse, "als_rmse": als_rmse, "mean_rmse": rmse(matrix[hidden])}
 
 
-def earlier_back_test(data_dir):
-    """Temperature from 1990 to 2004: a check on the method that leaves the back-test's own years out."""
+def earlier_back_test(data_dir: Path | None) -> Row:
+    """Temperature from 1990 to 2004: a check on the method that leaves out the years of the back-test."""
     matrix = load_climate(data_dir)["RCP 4.5"]
     past = known_before(matrix, 1990)
     months = (YEARS >= 1990) & (YEARS < BACK_TEST_YEAR)
-    guesses = {"rmse": estimate(past, Climate()), "line_rmse": straight_lines(past)}
-    return {name: rmse((guess - matrix)[TEMPERATURE, months]) for name, guess in guesses.items()}
+    forecasts = {"rmse": estimate(past, Climate()), "line_rmse": straight_lines(past)}
+    return {name: rmse((forecast - matrix)[TEMPERATURE, months]) for name, forecast in forecasts.items()}
 
 
-def _complete_file(path, layout=None):
+def cost_of_file(path: Path, layout: str | None = None) -> Row:
+    """The summary of completing a file, or the reason for refusing it, with the time and memory that it took."""
     complete(np.eye(8), 1)  # loads what the first fit loads
-    with tempfile.TemporaryDirectory() as folder:
-        settings = Complete(file=path, out=Path(folder, "out.csv"), layout=layout)
-        result = {}
+    row = {}
 
-        def run():
+    def run() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            settings = Complete(file=path, out=Path(folder, "out.csv"), layout=layout)
             try:
-                result.update(complete_file(settings, Path(folder), lambda *_: None).summary)
+                row.update(complete_file(settings, Path(folder), lambda *_: None).summary)
             except UserError as error:
-                result["refused"] = str(error).replace(str(path), "FILE")
+                row["refused"] = str(error).replace(str(path), "FILE")
 
-        started = time.process_time()
-        megabytes = added_megabytes(run)
+    started = time.process_time()
+    megabytes = added_megabytes(run)
     peak = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
-    return {**result, "cpu_seconds": round(time.process_time() - started, 1), "megabytes": megabytes, "peak": peak}
+    return {**row, "cpu_seconds": round(time.process_time() - started, 1), "megabytes": megabytes, "peak": peak}
 
 
-def wide(share):
-    """`share` of the limits on all cells and on filled ones. Each value has its own text, which costs the most."""
+def wide(bench: Bench, share: float) -> Row:
+    """A file at `share` of the limits on all cells and on filled ones. No value repeats, which costs the most."""
     random = np.random.default_rng(0)
-    width = 5000
-    columns = random.normal(size=(5, width))
-    filled = width * MAX_FILLED // MAX_CELLS
+    width = bench.size(5000, 30)
+    height = bench.size(round(share * MAX_CELLS / width), 30)
+    filled_in_row = width * MAX_FILLED // MAX_CELLS
+    column_factors = random.normal(size=(RANK, width))
     with tempfile.TemporaryDirectory() as folder:
-        with Path(folder, "wide.csv").open("w") as file:
-            for _ in range(round(share * MAX_CELLS / width)):
-                row = np.full(width, "", object)
-                seen = random.choice(width, filled, replace=False)
-                row[seen] = (random.normal(size=5) @ columns[:, seen] + random.normal(size=filled)).tolist()
-                print(",".join(map(str, row)), file=file)
-        return in_new_process(_complete_file, Path(folder, "wide.csv"))[0]
+        path = Path(folder, "wide.csv")
+        with path.open("w") as file:
+            for _ in range(height):
+                cells = np.full(width, "", object)
+                columns = random.choice(width, filled_in_row, replace=False)
+                signal = random.normal(size=RANK) @ column_factors[:, columns]
+                cells[columns] = (signal + random.normal(size=filled_in_row)).tolist()
+                print(",".join(map(str, cells)), file=file)
+        return bench.in_new_process(cost_of_file, path)
 
 
-def long():
-    """At the limits on filled cells and on parameters, with two lines to a row."""
-    random = np.random.default_rng(0)
-    lines = np.arange(MAX_FILLED // 3 - 1)
-    users = lines % (MAX_PARAMETERS // 6 - 1001)
-    items = lines % 1001
-    table = pd.DataFrame({"user": users, "item": items, "value": items % 3 + random.normal(size=len(lines))})
+def long(bench: Bench) -> Row:
+    """A file at the limits on filled cells and on parameters, with two lines for each user."""
+    item_count = bench.size(1001, 11)
+    user_count = bench.size(MAX_PARAMETERS // (RANK + 1) - item_count, 30)
+    lines = np.arange(bench.size(MAX_FILLED // 3 - 1, 120))
+    items = lines % item_count
+    values = items % 3 + np.random.default_rng(0).normal(size=len(lines))
     with tempfile.TemporaryDirectory() as folder:
-        table.to_csv(Path(folder, "long.csv"), index=False)
-        return in_new_process(_complete_file, Path(folder, "long.csv"), "long")[0]
+        path = Path(folder, "long.csv")
+        pd.DataFrame({"user": lines % user_count, "item": items, "value": values}).to_csv(path, index=False)
+        return bench.in_new_process(cost_of_file, path, "long")
 
 
-def movielens(ratings, copies):
-    """Each copy has users and films of its own."""
+def ten_movielens(bench: Bench, ratings: Path) -> Row:
+    """Ten copies of the ratings, each with different users and films."""
     table = pd.read_csv(ratings)
-    parts = [
-        table.assign(userId=table.userId + 1000 * copy, movieId=table.movieId + 200_000 * copy)
-        for copy in range(copies)
+    copies = [
+        table.assign(userId=table.userId + 1000 * copy, movieId=table.movieId + 200_000 * copy) for copy in range(10)
     ]
     with tempfile.TemporaryDirectory() as folder:
-        pd.concat(parts).to_csv(Path(folder, "ratings.csv"), index=False)
-        return in_new_process(_complete_file, Path(folder, "ratings.csv") if copies > 1 else ratings)[0]
+        path = Path(folder, "ratings.csv")
+        pd.concat(copies).to_csv(path, index=False)
+        return bench.in_new_process(cost_of_file, path)
 
 
-def main(ratings: Path, climate_dir: Path | None = None, only: tuple[str, ...] = ()):
-    parts = {
-        "noiseless": noiseless,
-        "climate": lambda: climate(climate_dir),
-        "movielens": lambda: movielens(ratings, 1),
-        "ten movielens": lambda: movielens(ratings, 10),
-        "earlier back-test": lambda: earlier_back_test(climate_dir),
-        "a tenth of the limits": lambda: wide(0.1),
-        "wide at the limits": lambda: wide(1),
-        "past the limits": lambda: wide(1.001),
-        "long at the limits": long,
+def main(
+    bench: Bench, ratings: Path | None = None, climate_dir: Path | None = None, parts: tuple[str, ...] = ()
+) -> None:
+    """Measure each part, and print its row.
+
+    Args:
+        ratings: MovieLens-small's ratings.csv. Without it, the parts on MovieLens are skipped.
+        climate_dir: The folder of the climate arrays. Without it, they are downloaded.
+        parts: The names of the parts to run. By default, all.
+    """
+    measures = {
+        "noiseless": partial(noiseless, bench),
+        "a tenth of the limits": partial(wide, bench, 0.1),
+        "long at the limits": partial(long, bench),
+        "climate": partial(climate, climate_dir),
+        "earlier back-test": partial(earlier_back_test, climate_dir),
+        "movielens": partial(bench.in_new_process, cost_of_file, ratings),
+        "ten movielens": partial(ten_movielens, bench, ratings),
+        "wide at the limits": partial(wide, bench, 1),
+        "past the limits": partial(wide, bench, 1.001),
     }
-    for name in only or parts:
-        print(once("completion", lambda part: parts[part](), part=name))
-
-
-if __name__ == "__main__":
-    tyro.cli(main)
+    for part in parts:
+        require_choice("part", part, measures)
+    for part in parts or bench.few(measures, 3):  # the first three need no data set
+        if "movielens" in part and ratings is None:
+            skip(part, "give --ratings")
+        else:
+            show_rows([bench.results("completion", TASKS, part=part).once(measures[part])])
