@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import stable_baselines3
+import toy_runs
 
 from benchmarks import defaults
 from benchmarks.__main__ import find_benchmarks, main
@@ -39,6 +40,8 @@ def test_every_benchmark_runs_at_the_tiny_size(name, tmp_path, monkeypatch, capf
     monkeypatch.chdir(tmp_path)
     if name == "sbx-speed":  # SBX has SB3's interface, so SB3 stands in for it
         monkeypatch.setitem(sys.modules, "sbx", stable_baselines3)
+    if name == "tuning":  # each real trial would start an interpreter
+        monkeypatch.setattr("curvrl.cli.jobs.run_here", toy_runs.run)
     assert main([name, "--tiny", "--out", "out", *OPTIONS.get(name, [])]) == 0, capfd.readouterr().err
     printed = capfd.readouterr().out
     rows = read_rows(tmp_path / "out" / "results")

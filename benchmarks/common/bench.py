@@ -36,7 +36,7 @@ def can_run(part: str, *modules: str) -> bool:
 
 @dataclass(frozen=True)
 class Bench:
-    """A tiny bench runs the same code as a full one, on a few steps of a few cases, and starts no interpreter."""
+    """A tiny bench runs a full one's code on a few steps of a few cases, and mostly in this process."""
 
     tiny: bool = False
     results_folder: Path = ROOT / "benchmarks" / "results"
