@@ -37,7 +37,7 @@ def measure(bench: Bench, env: str, steps: int, trials: int) -> Row:
 def main(bench: Bench) -> None:
     if not can_run("the search", "optuna"):
         return
-    key = {"env": "Pendulum-v1", "steps": bench.steps(50_000), "trials": bench.size(8, 2)}
+    key = {"env": "Pendulum-v1", "steps": bench.size(50_000, 250), "trials": bench.size(8, 2)}
     row = bench.results("tuning", AGENTS).once(partial(measure, bench), **key)
     returns = row["returns"]
     lines = [[trial, statistics.fmean(returns[trial]), ", ".join(map(str, returns[trial]))] for trial in returns]
