@@ -46,7 +46,7 @@ class Diagnosis:
     def examine(self, rollout: Rollout, policy: Policy, env: VecEnv) -> None:
         """Run the pending checks on a rollout."""
         if self._first_step is None:
-            self._time_limit = _time_limit(env)
+            self._time_limit = time_limit_of(env)
             if policy.vec_normalize is None and unwrap_vec_normalize(env):  # it keeps the raw observations' space
                 self._pending_checks.discard("outside")
         time_limit = self._time_limit
@@ -131,7 +131,7 @@ class Diagnosis:
                 warnings.warn(message, stacklevel=5)
 
 
-def _time_limit(env: VecEnv) -> int | None:
+def time_limit_of(env: VecEnv) -> int | None:
     if hasattr(env.unwrapped, "time_limit"):
         return env.unwrapped.time_limit
     return getattr(env.get_attr("spec", 0)[0], "max_episode_steps", None) if env.has_attr("spec") else None

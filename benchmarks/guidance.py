@@ -82,7 +82,7 @@ def with_goals(world, steps, seed, workers=1):
 
 
 def clone(seed):
-    teacher = example("Swing", "goals.md")[0]().predict
+    teacher = example("Swing", "logged-data.md")[0]().predict
     world = partial(gym.make, "Pendulum-v1")
     shown = play(teacher, world, 20, 100 * seed)[0]
     row = {"teacher": play(teacher, world, EPISODES)[1][0]}
@@ -106,7 +106,7 @@ def rare(seed):
     def world():
         return Upright(gym.make("Pendulum-v1"))
 
-    teacher = example("Swing", "goals.md")[0]().predict
+    teacher = example("Swing", "logged-data.md")[0]().predict
     shown, (teachers, *_) = play(lambda seen: (teacher(seen)[0].clip(-1, 1),), world, 10, 100 * seed)
     row = {"teacher": teachers}
     for name in ("alone", "shown"):

@@ -43,7 +43,7 @@ Watcher = Callable[[StepRecord], bool]
 
 
 def has_masks(env: VecEnv, parts: ActionParts) -> bool:
-    return bool(parts.n_logits) and env.has_attr("action_masks")
+    return bool(parts.mask_sizes) and env.has_attr("action_masks")
 
 
 class Collector:

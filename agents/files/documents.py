@@ -49,10 +49,11 @@ class MissingFile(UserError, FileNotFoundError):
     """A UserError that is also a FileNotFoundError, which is what code written for SB3 catches."""
 
 
-def read_document(path: Any, env: Any = None) -> dict[str, Any]:
+def read_document(path: Any, env: Any = None, for_weights: bool = False) -> dict[str, Any]:
     """Read a file and migrate it to the current format, without running any code that it names.
 
-    Only a checkpoint of format 1 needs its environment, because it lacks the spaces.
+    Only a checkpoint of format 1 needs its environment, because it lacks the spaces. `for_weights` says that the
+    caller does not need the saved policy class.
     """
 
     def spaces_of(config: dict[str, Any]) -> list[Any]:
@@ -80,7 +81,7 @@ def read_document(path: Any, env: Any = None) -> dict[str, Any]:
                 f"{path} is a zip of SB3's, which holds pickles, and not the checkpoint that its name says.",
             )
             version = None
-            document = read_sb3_zip(archive)
+            document = read_sb3_zip(archive, for_weights)
             file_format = document.get("_format_version", 1)
         require(
             file_format <= FORMAT, f"{path} is in format {file_format}, from a newer curvrl. Upgrade curvrl to read it."

@@ -123,9 +123,11 @@ class _Graph(nn.Module):
         if masks is None:
             flat_actions = distribution.mode().reshape(batch_size, -1).float()
         else:
-            masks = torch.cat(
-                [masks.new_ones(batch_size, parts.n_continuous), masks, masks.new_ones(batch_size, parts.n_binary)], 1
-            )
+            if parts.counts:  # the layout is that of `ActionParts.masks`
+                blocks = [masks, masks.new_ones(batch_size, parts.n_binary)]
+            else:
+                blocks = [masks[:, 1::2], masks[:, ::2]]
+            masks = torch.cat([masks.new_ones(batch_size, parts.n_continuous), *blocks], 1)
             flat_actions = policy.head.choose(masked(policy.head.outputs(distribution), masks), True).float()
         if self.network.squash_output:
             flat_actions = flat_actions.new_tensor(
@@ -201,7 +203,7 @@ def _example_inputs(policy: Policy, surroundings: Surroundings) -> tuple[Any, di
         if not is_hidden:
             inputs[name_of(path) or "observation"] = parts[-1]
     if surroundings.is_masked:
-        scores = [rng.random((_N_CHECK_OBSERVATIONS, size)) for size in policy.parts.counts]
+        scores = [rng.random((_N_CHECK_OBSERVATIONS, size)) for size in policy.parts.mask_sizes]
         inputs[_unused_name("action_masks", inputs)] = np.hstack(
             [score >= score.max(1, keepdims=True) / 2 for score in scores]
         )

@@ -84,7 +84,7 @@ def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
     """Load weights from a file, or from a dict in the form of SB3's `get_parameters`."""
     if not isinstance(given, dict):
         path = locate(given)
-        document = without_training_code(read_document(path))
+        document = without_training_code(read_document(path, for_weights=True))
         # The weights need no unpickling: where the file has a pickled class, the agent's own class is used.
         model = document.get("model") or {}
         if document.get("model"):

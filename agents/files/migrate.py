@@ -92,7 +92,6 @@ def _from_sb3_layout(data: dict[str, Any]) -> dict[str, Any]:
     from curvrl.agents.files.archive import Pickled
     from curvrl.agents.policy.spaces import encode_space
 
-    require("gae_lambda" in data, "This is no on-policy model. curvrl opens its own, and PPO's, A2C's and TRPO's.")
     parameters = data["parameters"]
     saved_state = vars(data.get("_state", Pickled))
     is_format_2 = data.get("_format_version") == 2

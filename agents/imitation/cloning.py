@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import warnings
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.buffers.samplers import RowSequences, actor_batch
+from curvrl.agents.imitation.checks import is_legal
 from curvrl.agents.natural_step.fisher import linearise
 from curvrl.agents.natural_step.objective import Measure, Objective
 from curvrl.agents.natural_step.steps import LineSearch
@@ -36,6 +38,7 @@ _MIN_STD = 0.15
 def clone(trainer: Trainer, demonstrations: ReplayBuffer, rng: np.random.Generator) -> float:
     """Fit the actor to the demonstrations, and return the mean log-likelihood on the held-out steps."""
     policy = trainer.policy
+    _unmask_illegal_actions(policy, demonstrations)
     schedule = dataclasses.replace(trainer.schedule(), ent_coef=0.0)
     length = min(2 * _SEQUENCE_LENGTH if policy.state_size else _SEQUENCE_LENGTH, max(demonstrations.total // 20, 1))
     rows = np.minimum(np.arange(math.ceil(demonstrations.total / length) * length), demonstrations.total - 1).reshape(
@@ -71,6 +74,23 @@ def clone(trainer: Trainer, demonstrations: ReplayBuffer, rng: np.random.Generat
         errors = _action_errors(policy, policy.outputs(held_out_inputs), held_out_actions)
     _set_noise(policy, max(float(errors.square().mean().sqrt()), _MIN_STD) if errors.numel() else _MIN_STD)
     return best_score
+
+
+def _unmask_illegal_actions(policy: Policy, demonstrations: ReplayBuffer) -> None:
+    """Drop the masks that forbid their step's action, whose log-likelihood would drown out all the others."""
+    if "masks" not in demonstrations.columns:
+        return
+    rows = np.arange(demonstrations.first, demonstrations.total)
+    rows = rows[demonstrations.after(rows) > rows]
+    masks = demonstrations.read("masks", rows)[:, policy.parts.mask_columns]
+    illegal_rows = rows[~is_legal(policy.parts, masks, demonstrations.read("actions", rows))]
+    if len(illegal_rows):
+        warnings.warn(
+            "The teacher chose actions that the environment's masks forbid, which say nothing about the best legal "
+            "one. Let its predict take action_masks.",
+            stacklevel=2,
+        )
+        demonstrations.write(illegal_rows, masks=True)
 
 
 def _batch(policy: Policy, demonstrations: ReplayBuffer, rows: np.ndarray) -> tuple:

@@ -1,20 +1,20 @@
 """An agent's `imitate`: clones a source's actions, after which the actor is frozen until its critic has caught up."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import CallbackList
 
 from curvrl.agents.buffers.replay import ReplayBuffer
-from curvrl.agents.imitation import sources
+from curvrl.agents.imitation import sources, teachers
 from curvrl.agents.imitation.cloning import clone
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.session import Session
 from curvrl.agents.sb3.vec_normalize import OuterWrappers
 from curvrl.envs.pool.rollout import Rollout
-from curvrl.envs.pool.spaces import leaf, leaves, nested
 from curvrl.envs.worlds.batches import map_arrays, row
 from curvrl.errors import require
 
@@ -28,8 +28,7 @@ def imitate(agent: Algorithm, source: Any, steps: int | None) -> None:
     trainer = agent.trainer
     rng = np.random.default_rng([trainer.entropy, trainer.updates])
     if isinstance(source, sources.Demonstrations):
-        first_steps = (None if column is None else map_arrays(lambda part: part[:steps], column) for column in source)
-        _clone_data(agent, sources.Demonstrations._make(first_steps), rng)
+        _clone_data(agent, source.first(steps), rng)
     else:
         _clone_teacher(agent, source, steps or _DEFAULT_TEACHER_STEPS, rng)
     trainer.adopt_weights()
@@ -41,44 +40,51 @@ def _clone_data(agent: Algorithm, data: sources.Demonstrations, rng: np.random.G
     """Clone recorded demonstrations. If they have rewards, also add them to the off-policy learner's replay buffer."""
     trainer = agent.trainer
     policy = agent.trainer.policy
-    count = len(data.terminations)
-    dones = data.terminations | data.truncations
-    observations = map_arrays(lambda part: np.concatenate([part, part[-1:]])[:, None], data.observations)
-    zeros = np.zeros((count, 1), np.float32)
-    states = np.zeros((count + 1, 1, policy.state_size), np.float32)
-    endings: list[Any] = [(step, 0, {}) for step in dones.nonzero()[0].tolist()]
-    rollout = Rollout(
-        observations,
-        states,
-        _action_rows(policy, data.actions)[:, None],
-        zeros,
-        zeros,
-        dones[:, None],
-        zeros > 0,
-        None,
-        None,
-        endings,
-    )
-    demonstrations = ReplayBuffer(2 * count + 1)
+    rollout = _as_rollout(policy, data)
+    demonstrations = ReplayBuffer(2 * len(data.terminations) + 1)
     demonstrations.add(rollout, 0)
     policy.observe(data.observations)
     OuterWrappers(agent.env).observe(data.observations)
     clone(trainer, demonstrations, rng)
-    if data.rewards is not None and trainer.buffer.size:
-        is_unknown = data.truncations | (np.arange(count) == count - 1)  # the next observation is missing
-        trainer.buffer.add(
-            rollout._replace(
-                rewards=data.rewards.astype(np.float32)[:, None], idle=(is_unknown & ~data.terminations)[:, None]
-            ),
-            0,
-        )
+    if data.rewards is None or not trainer.buffer.size:
+        return
+    costs = {}
+    if trainer.recipe.cost_limit is not None:
+        if data.costs is None:  # the critic would take these steps to be free
+            warnings.warn("The data has no costs, so it is cloned but kept out of the replay buffer.", stacklevel=4)
+            return
+        costs["costs"] = data.costs[:, None]
+    trainer.buffer.add(rollout._replace(rewards=data.rewards[:, None], idle=~data.has_outcome[:, None]), 0, **costs)
+
+
+def _as_rollout(policy: Policy, data: sources.Demonstrations) -> Rollout:
+    """The steps as one environment's rollout, without rewards."""
+    count = len(data.terminations)
+    dones = data.terminations | data.truncations
+    endings = [
+        (step, 0, {"terminal_observation": row(data.next_observations, step), "TimeLimit.truncated": is_truncated})
+        for step, is_truncated in zip(dones.nonzero()[0].tolist(), data.truncations[dones], strict=True)
+    ]
+    zeros = np.zeros((count, 1), np.float32)
+    return Rollout(
+        observations=map_arrays(lambda part: np.concatenate([part, part[-1:]])[:, None], data.observations),
+        states=np.zeros((count + 1, 1, policy.state_size), np.float32),
+        actions=_action_rows(policy, data.actions)[:, None],
+        log_probs=zeros,
+        rewards=zeros,
+        dones=dones[:, None],
+        idle=zeros > 0,
+        masks=None if data.action_masks is None else policy.parts.masks(data.action_masks, count)[:, None],
+        infos=None,
+        endings=endings,
+    )
 
 
 def _clone_teacher(agent: Algorithm, source: Any, steps: int, rng: np.random.Generator) -> None:
     """Clone a teacher by having it label the states that our policy visits (Ross et al., DAgger)."""
     require(agent.get_env() is not None, "To ask a teacher, the agent needs an environment.")
     trainer = agent.trainer
-    query_teacher = sources.teacher(source)
+    query_teacher = teachers.teacher(source)
     session = Session(agent, CallbackList([]), False)
     assert trainer.collector is not None
     n_envs = session.worlds.num_envs
@@ -93,18 +99,18 @@ def _clone_teacher(agent: Algorithm, source: Any, steps: int, rng: np.random.Gen
         )
         trainer.remember(rollout)
         labels = []
+        masks = None if rollout.masks is None else rollout.masks[..., trainer.policy.parts.mask_columns]
         for step, dones in enumerate(rollout.dones):
             for env_index in range(n_envs):
                 action, states[env_index] = query_teacher(
                     row(map_arrays(lambda part, at=step: part[at], rollout.observations), env_index),
                     states[env_index],
                     bool(starts[env_index]),
+                    None if masks is None else masks[step, env_index],
                 )
                 labels.append(action)
-            starts = dones
-        space = trainer.policy.action_space
-        columns = iter([np.array([leaf(label, path) for label in labels]) for path, _ in leaves(space)])
-        actions = sources.checked_batch("actions", nested(space, columns), space, len(labels))
+            starts = dones | rollout.idle[step]
+        actions = teachers.checked_labels(labels, trainer.policy.action_space)
         demonstrations.add(
             rollout._replace(actions=_action_rows(trainer.policy, actions).reshape(rollout.actions.shape)), 0
         )
@@ -112,8 +118,7 @@ def _clone_teacher(agent: Algorithm, source: Any, steps: int, rng: np.random.Gen
 
 
 def _action_rows(policy: Policy, actions: Any) -> np.ndarray:
-    """Convert the environment's actions to the clipped, flat form that buffers store, of shape (batch, size)."""
+    """Convert the environment's actions to the flat form that buffers store, of shape (batch, size)."""
     parts = policy.parts
     rows = parts.rows(actions)
-    rows[:, : parts.n_continuous] = rows[:, : parts.n_continuous].clip(parts.low, parts.high)
     return parts.squashed(rows) if policy.network.squash_output else rows

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from stable_baselines3.common import distributions as sb3
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, pad
 
 from curvrl.curvature.base import OutputHessian, Tensors
 from curvrl.envs.pool.actor import LOG_STD_HALF_RANGE, LOG_STD_MIDDLE
@@ -195,8 +195,15 @@ class Bernoulli(Head):
 
 
 def masked(outputs: Tensors, masks: Tensor | None) -> Tensors:
-    """The outputs of the distribution that is restricted to the discrete actions that `masks` allow."""
-    return outputs if masks is None else (outputs[0].masked_fill(~masks, 2 * _MASKED_LOGIT), *outputs[1:])
+    """The outputs of the distribution that is restricted to what `masks`, from `ActionParts.masks`, allow."""
+    if masks is None:
+        return outputs
+    n_outputs = outputs[0].shape[-1]
+    logits = outputs[0].masked_fill(~masks[..., :n_outputs], 2 * _MASKED_LOGIT)
+    if n_binary := masks.shape[-1] - n_outputs:
+        must_be_one = pad(~masks[..., n_outputs:], (n_outputs - n_binary, 0))
+        logits = logits.masked_fill(must_be_one, -2 * _MASKED_LOGIT)
+    return logits, *outputs[1:]
 
 
 def head_for(distribution: sb3.Distribution) -> Head:

@@ -80,7 +80,7 @@ class Actor:
             state: the hidden states, (envs, hidden).
             noise: (envs, parts.outputs). A normal draw for each continuous action, a Gumbel draw for each logit of a
                 discrete action, and a logistic draw for each binary action.
-            masks: (envs, parts.outputs), False for illegal actions; or None.
+            masks: from `ActionParts.masks`, or None.
 
         Returns:
             The network's outputs, the sampled actions as rows (envs, parts.size), the same actions in the
@@ -95,7 +95,9 @@ class Actor:
             values = np.concatenate([values, state[:, None]], 2)
         for first, second in self.layers:  # (activation, arguments) or (weight, bias)
             values = first(values, *second) if callable(first) else values @ first + second
-        outputs = values[:, 0] if masks is None else np.where(masks, values[:, 0], -np.inf)
+        outputs = values[:, 0] if masks is None else np.where(masks[:, : parts.outputs], values[:, 0], -np.inf)
+        if masks is not None and masks.shape[1] > parts.outputs:  # binary actions that may not be 0
+            outputs[:, -parts.n_binary :][~masks[:, parts.outputs :]] = np.inf
         n_continuous = parts.n_continuous
         if self.log_std is None:
             std = np.exp(log_std_of(outputs[:, n_continuous:]))

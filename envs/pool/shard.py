@@ -188,7 +188,7 @@ class Shard:
     def _play(self, plan: Plan, state: np.ndarray) -> Rollout:
         worlds = self._worlds
         recording = Recording(plan, self._observations, state)
-        is_masked = plan.actor.parts.n_logits and hasattr(worlds, "action_masks")
+        is_masked = plan.actor.parts.mask_sizes and hasattr(worlds, "action_masks")
         with self._scope, worlds._unwatched():
             for _ in range(len(plan.noise)):
                 idle = None if worlds._idle is None else worlds._idle.copy()
@@ -291,16 +291,16 @@ class Shard:
         raw_masks = worlds.action_masks()
         if not isinstance(space, gym.spaces.Discrete):  # a mask may come as one list for each part
             raw_masks = [flat_mask(mask) for mask in raw_masks]
-        n_entries = 2 * space.n if isinstance(space, gym.spaces.MultiBinary) else self._n_logits
-        require(np.any(n_entries), f"The environment has action_masks(), but its actions are not discrete: {space}.")
-        masks = column(raw_masks, (worlds.count, int(np.sum(n_entries))), bool, "action mask")
+        n_entries = self._n_mask_entries
+        require(n_entries, f"The environment has action_masks(), but its actions are not discrete: {space}.")
+        masks = column(raw_masks, (worlds.count, n_entries), bool, "action mask")
         if worlds._idle is not None:
             masks[worlds._idle] = True  # an environment whose episode has ended may allow no action
         return masks
 
     @cached_property
-    def _n_logits(self) -> int:
-        return ActionParts(self._worlds.action_space).n_logits
+    def _n_mask_entries(self) -> int:
+        return sum(ActionParts(self._worlds.action_space).mask_sizes)
 
     def _checked_batch(self, observations: Any, count: int) -> Any:
         """Stack observations into a batch, and raise if one has the wrong shape or is not finite."""

@@ -90,6 +90,9 @@ class ActionParts:
         low, high: the bounds of the continuous actions. Integer boxes are rounded, so theirs are widened by 0.5.
         counts: the number of values of each discrete action.
         places: each leaf of the space, with its slice of a row.
+        mask_sizes: the number of entries that an environment's mask has for each action that it covers. It covers the
+            discrete actions, or if there are none the binary ones, with an entry for 0 and one for 1.
+        mask_columns: for each entry of an environment's mask, its column in the result of `masks`.
     """
 
     def __init__(self, space: spaces.Space) -> None:
@@ -109,6 +112,10 @@ class ActionParts:
         self.size = self.n_continuous + len(self.counts) + self.n_binary
         self.outputs = self.n_continuous + self.n_logits + self.n_binary
         self.logits = slice(self.n_continuous, self.n_continuous + self.n_logits)
+        self.mask_sizes = self.counts or [2] * self.n_binary
+        self.mask_columns = np.arange(self.n_continuous, self.n_continuous + (self.n_logits or self.n_binary))
+        if not self.counts:
+            self.mask_columns = np.column_stack([self.mask_columns + self.n_binary, self.mask_columns]).ravel()
         starts = {"continuous": 0, "discrete": self.n_continuous, "binary": self.n_continuous + len(self.counts)}
         self.places = []
         for part in leaf_spaces:
@@ -154,16 +161,20 @@ class ActionParts:
         return (rows - (self.high / 2 + self.low / 2)) / np.maximum(self.high / 2 - self.low / 2, 1e-30)
 
     def masks(self, given: Any, count: int) -> np.ndarray:
-        """Validate the user's action masks and widen them to (count, outputs). Other outputs get True."""
-        require(self.n_logits, f"Action masks need choices among the actions, but the space is {self.space}.")
+        """Validate the user's action masks and widen them to (count, outputs). Other outputs get True.
+
+        A binary action's column says whether it may be 1. Further columns at the end say whether each may be 0.
+        """
+        require(self.mask_sizes, f"Action masks need choices among the actions, but the space is {self.space}.")
         legal = np.asarray(given, bool)
+        n_entries = len(self.mask_columns)
         require(
-            legal.size == count * self.n_logits,
-            f"action_masks must have {self.n_logits} entries for each observation, but has {legal.size / count:g}.",
+            legal.size == count * n_entries,
+            f"action_masks must have {n_entries} entries for each observation, but has {legal.size / count:g}.",
         )
-        masks = np.ones((count, self.outputs), bool)
-        masks[:, self.logits] = legal = legal.reshape(count, -1)
-        starts = np.cumsum(self.counts) - self.counts
+        masks = np.ones((count, self.outputs + (0 if self.counts else self.n_binary)), bool)
+        masks[:, self.mask_columns] = legal = legal.reshape(count, -1)
+        starts = np.cumsum(self.mask_sizes) - self.mask_sizes
         require(np.logical_or.reduceat(legal, starts, 1).all(), "action_masks allows no action at all.")
         return masks
 

@@ -5,8 +5,9 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from driving import collect
+from driving import RecordRewards, collect
 from gymnasium import spaces
+from sb3_contrib.common.maskable.distributions import MaskableBernoulliDistribution
 from stable_baselines3.common.evaluation import evaluate_policy
 from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence
 from torch.testing import assert_close
@@ -141,6 +142,78 @@ def test_a_nested_observation_trains_the_same_weights_as_its_flattened_form(grad
 def test_text_and_graphs_are_refused_by_their_key(part):
     with pytest.raises(ValueError, match="mission"):
         TRPO("MlpPolicy", Anything(spaces.Dict({"outer": spaces.Dict({"mission": part})}), VECTOR))
+
+
+class Switches(gym.Env):
+    """Each switch pays if it is on. The masks force one of the first two on, and the other off."""
+
+    observation_space = VECTOR
+
+    def __init__(self, with_dial=False):
+        switches = spaces.MultiBinary(3)
+        self.action_space = spaces.Tuple([switches, VECTOR]) if with_dial else switches
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.allowed = np.vstack([self.np_random.permutation(np.eye(2, dtype=bool)), [True, True]])
+        return np.float32(self.np_random.uniform(-1, 1, 2)), {}
+
+    def action_masks(self):
+        return self.allowed.ravel()
+
+    def step(self, action):
+        switches = action[0] if isinstance(action, tuple) else action
+        assert self.allowed[range(3), switches.astype(int)].all(), "an illegal action"
+        return self.reset()[0], float(switches.sum()), True, False, {}
+
+
+class OwnActivation(torch.nn.Tanh):
+    """Has no NumPy form, so that torch collects."""
+
+    def forward(self, values):
+        return values.tanh()
+
+
+@pytest.mark.parametrize(
+    ("with_dial", "settings", "callback"),
+    [
+        (False, {}, None),
+        (False, {"provider": "ekfac", "ent_coef": 0.01}, RecordRewards),
+        (False, {"policy_kwargs": {"activation_fn": OwnActivation}}, None),
+        (True, {"memory": 2}, None),
+    ],
+)
+def test_masked_binary_actions_are_legal_and_the_free_one_is_learned(with_dial, settings, callback):
+    env = make_vec_env(lambda: Switches(with_dial), 8, 0, workers=1)
+    agent = TRPO("MlpPolicy", env, target_kl=0.05, **SMALL, **settings).learn(1536, callback and callback())
+    masks = np.tile([[0, 1, 1, 0, 1, 1], [1, 0, 0, 1, 1, 1]], (100, 1))
+    actions = agent.predict(np.zeros((200, 2), np.float32), action_masks=masks)[0]
+    switches = np.array([action[0] for action in actions]) if with_dial else actions
+    assert (switches[:, :2] == masks[:, [1, 3]]).all() and switches[:, 2].mean() > 0.75
+
+
+def test_masked_binary_actions_have_maskable_ppos_distribution_and_export_with_their_masks(tmp_path):
+    agent = TRPO("MlpPolicy", make_vec_env(Switches, 2, 0, workers=1), **SMALL)
+    torch.nn.init.normal_(agent.policy.action_net.weight)
+    collect(agent)
+    policy = agent.trainer.policy
+    buffer = agent.trainer.buffer
+    rows = buffer.recent[-1].ravel()
+    obs = buffer.read("observations", rows)
+    actions = torch.tensor(buffer.read("actions", rows))
+    masks = np.stack([actions == 0, actions == 1], 2) | [[False], [False], [True]]
+    logits = policy.outputs(policy.inputs(obs))[0]
+    expected = MaskableBernoulliDistribution(3).proba_distribution(torch.stack([0 * logits, logits], 2))
+    expected.apply_masking(masks)
+    outputs = policy.outputs(policy.inputs(obs, buffer.read("masks", rows)))
+    assert_close(policy.head.log_prob(outputs, actions), expected.log_prob(actions))
+    assert_close(torch.tensor(buffer.read("log_probs", rows)), expected.log_prob(actions), atol=1e-5, rtol=0)
+    assert_close(policy.head.entropy(outputs), expected.entropy())
+
+    agent.export(tmp_path / "policy.onnx")
+    inputs = {"observation": obs, "action_masks": masks.reshape(-1, 6)}
+    exported = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, inputs)[0]
+    np.testing.assert_array_equal(exported, expected.mode())
 
 
 def test_mixed_discrete_and_continuous_actions_reach_the_optimum():

@@ -25,7 +25,7 @@ class _Run(Source):
     reset_noise: bool = False
     """With --init-from, start the action noise at log_std_init, and not as narrow as it had become."""
     imitate: str | None = None
-    """First clone an .npz of demonstrations, a Minari data set, a saved model, or module:NAME with SB3's predict."""
+    """First clone a file of logged steps, a Minari data set, a saved model, or module:NAME with SB3's predict."""
     keep_every: NonNegativeInt = 0
     """Steps between checkpoints that are kept. With 0, only the latest and the best are."""
     eval_every: NonNegativeInt = 0

@@ -56,7 +56,17 @@ def new_settings(
     if "imitate" in flags:
         trust_teacher(values)
     _require_trusted_teacher(values)
+    _require_typed_pickle(str(values.get("imitate") or ""))
     return values
+
+
+def _require_typed_pickle(source: str) -> None:
+    """Refuse logged steps in a pickle that only a file names."""
+    path = Path(source)
+    require(
+        path.suffix.lower() not in (".pkl", ".pickle") or was_typed("imitate", str(path.absolute())),
+        f"A file names the pickle {source!r:.200}. If you trust it, give it yourself with --imitate.",
+    )
 
 
 def resumed_settings(saved: Mapping[str, Any], changes: Mapping[str, Any], folder: Path) -> dict[str, Any]:
