@@ -133,7 +133,8 @@ class Trainer:
             extra_columns["infos"] = infos
         reused_rollouts = (recipe.reused_rollouts or 0) if recipe.gradient == "score" else 0
         self.buffer.add(rollout, reused_rollouts, **extra_columns)
-        self.policy.observe(map_arrays(lambda part: part[1:].reshape(-1, *part.shape[2:]), rollout.observations))
+        observations = map_arrays(lambda part: part[1:].reshape(-1, *part.shape[2:]), rollout.observations)
+        self.policy.observe(self._relabeller.as_replayed(observations) if self._relabeller else observations)
 
     def observe(self, rollout: Rollout) -> dict[str, str]:
         """Store a rollout and adapt the schedule to it. Returns a sentence for each decision that it leads to."""

@@ -36,7 +36,7 @@ class RewardFit(NamedTuple):
             slope = usual_slope
         extras = rewards - slope * goal_rewards
         extras_vary = np.ptp(extras) > _ROUNDING * np.abs(rewards).max()
-        return RewardFit(slope, slope**2 * goal_rewards.var(), extras if extras_vary else None)
+        return RewardFit(slope, slope**2 * float(goal_rewards.var()), extras if extras_vary else None)
 
     def extras_depend_on(self, suspects: np.ndarray, controls: np.ndarray) -> bool:
         """Whether the columns of `suspects` explain much of the extras that the columns of `controls` do not."""
@@ -44,7 +44,7 @@ class RewardFit(NamedTuple):
             return False
         unexplained = _unexplained_variance(self.extras, controls)
         gain = unexplained - _unexplained_variance(self.extras, np.hstack([controls, suspects]))
-        return gain > _MOST_EXPLAINED * max(unexplained, self.goal_variance, _ROUNDING * self.extras.var())
+        return gain > _MOST_EXPLAINED * max(unexplained, self.goal_variance, _ROUNDING * float(self.extras.var()))
 
 
 def _median_slope(x: np.ndarray, y: np.ndarray, default: float) -> float:

@@ -71,6 +71,21 @@ class Relabeller:
         assert rollout.infos is not None
         return np.array([[self.entries.keep(info) for info in infos] for infos in rollout.infos])
 
+    def as_replayed(self, observations: dict[str, Any]) -> dict[str, Any]:
+        """A batch in which every other goal is the achieved one. Its statistics cover the relabelled goals too.
+
+        Under the statistics of the real goals alone, a goal that never changes would be hidden from the networks.
+        """
+        if not self.is_on:
+            return observations
+
+        def mixed(desired: np.ndarray, achieved: np.ndarray) -> np.ndarray:
+            goals = desired.copy()
+            goals[1::2] = achieved[1::2]
+            return goals
+
+        return observations | {DESIRED: map_arrays(mixed, observations[DESIRED], observations[ACHIEVED])}
+
     def can_relabel(self, buffer: ReplayBuffer, rows: np.ndarray) -> np.ndarray:
         """Whether each row has the entries of `info` that the methods require. Logged data may lack them."""
         if not (self.entries and self.entries.required):
@@ -159,6 +174,8 @@ class Relabeller:
             map_arrays(lambda part: self.stacks.newest(part[steps + 1, envs]), rollout.observations[key])
             for key in (ACHIEVED, DESIRED)
         )
+        if map_arrays(np.shape, achieved) != map_arrays(np.shape, desired):
+            raise GoalMethodError("the achieved and the desired goal have different shapes")
         real = Arguments(achieved, desired, rollout.infos[steps, envs])
         probes = Arguments._make(join([real, real._replace(desired=achieved)]))
         try:

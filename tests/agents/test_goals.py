@@ -301,6 +301,26 @@ def test_a_termination_for_another_reason_than_the_goal_is_kept():
     assert terminated[has_fallen].mean() > 0.95  # a step that both fell and met its real goal is ambiguous
 
 
+def test_the_networks_see_relabelled_goals_though_the_real_goal_never_changes():
+    class Fixed(Plane):
+        def observe(self):
+            return super().observe() | {"desired_goal": np.float32([0.5, 0.5])}
+
+    desired_goals = sampler(filled(Fixed)).sequences(500, 4).obs[..., 2:4]  # the keys are in alphabetical order
+    assert 0.5 < desired_goals.std() < 2
+
+
+def test_goals_of_different_shapes_are_not_relabelled():
+    class Line(Plane):
+        observation_space = spaces.Dict(achieved_goal=spaces.Box(-1, 1, (2,)), desired_goal=spaces.Box(-1, 1, (1,)))
+
+        def observe(self):
+            return {"achieved_goal": self.position, "desired_goal": self.goal[:1]}
+
+    with pytest.warns(UserWarning, match="different shapes"):
+        assert not filled(Line, 256).trainer.learner.relabeller.is_on
+
+
 def test_goals_may_be_dicts():
     part = spaces.Dict(x=spaces.Box(-1, 1, (1,)), y=spaces.Box(-1, 1, (1,)))
 
