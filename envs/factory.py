@@ -1,7 +1,6 @@
 """Builds a Stable-Baselines3 VecEnv from an environment id, a factory or a vector environment."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,10 +11,8 @@ from gymnasium.vector import VectorEnv
 
 from curvrl.common.processes import usable_cores
 from curvrl.envs.making.makers import find_source
-from curvrl.envs.pool.shard import Shard
 from curvrl.envs.worlds.base import Worlds, world_seeds
-from curvrl.envs.worlds.clients import CopiedName
-from curvrl.errors import UserError, require, require_choice
+from curvrl.errors import require, require_choice
 
 if TYPE_CHECKING:
     from curvrl.envs.pool.vec_env import ShardedVecEnv
@@ -42,7 +39,8 @@ def make_vec_env(
         n_envs: the number of environments. A vector environment keeps its size, unless its function takes `num_envs`.
         seed: gives every environment its own random stream, shared with no other seed.
         workers: the processes to spread the environments over, by default one for each core. With 1, the
-            environments run in this process. Results do not depend on it.
+            environments run in this process. Results do not depend on it. Environments that use PyBullet's default
+            client get a process each, whatever it is.
         env_kwargs: arguments for each environment. `max_episode_steps` is always accepted.
         wrapper_class, wrapper_kwargs: wrap each environment. Episode statistics are taken beneath the wrapper.
         monitor_kwargs: `info_keywords` names entries of an episode's last info to copy into `info["episode"]`.
@@ -50,7 +48,7 @@ def make_vec_env(
         action_repeat: holds each action for this many steps, beneath `wrapper_class`. Rewards and `info["cost"]` are
             summed. Everything above then counts decisions, but `max_episode_steps` counts the simulator's steps.
     """
-    from curvrl.envs.pool.workers import LocalShard, WorkerShard, start_workers
+    from curvrl.envs.pool.placement import Pool
 
     require(n_envs >= 1, f"n_envs must be at least 1, but is {n_envs}.")
     require(workers is None or workers >= 1, f"workers must be at least 1, but is {workers}.")
@@ -72,34 +70,11 @@ def make_vec_env(
     elif source.options.get("render_mode") == "human":
         workers = workers or 1
     workers = min(workers or usable_cores(), n_envs)
-    seeds = iter(world_seeds(seed, n_envs))
-    shard_sizes = [len(range(worker, n_envs, workers)) for worker in range(workers)]
-    seeds_per_shard = [list(itertools.islice(seeds, size)) for size in shard_sizes]
-    shard_factories = [
-        partial(
-            Shard,
-            partial(source, len(shard_seeds), shard_seeds),
-            shard_seeds[0],
-            source.limit,
-            tuple(info_keywords),
-            tuple(info_keys),
-            action_repeat,
-        )
-        for shard_seeds in seeds_per_shard
-    ]
-    try:
-        shards: Sequence[LocalShard | WorkerShard] = (
-            [LocalShard(shard_factories[0])] if workers == 1 else start_workers(shard_factories)
-        )
-    except CopiedName as error:  # a fresh worker routes PyBullet's calls before the environment imports them
-        try:
-            shards = start_workers(shard_factories)
-        except UserError:
-            raise error from None
+    pool = Pool(source, world_seeds(seed, n_envs), workers, info_keywords, info_keys)
 
     from curvrl.envs.pool.vec_env import ShardedVecEnv  # late: torch loads while the workers start, and not in them
 
-    env = ShardedVecEnv(shards, action_repeat)
+    env = ShardedVecEnv(pool, action_repeat)
     env.seed(seed)
     return env
 
@@ -113,9 +88,26 @@ def as_vec_env(env: Any) -> Any:
     return converted
 
 
-def make_env(env_id: str | Callable[..., Any], action_repeat: int = 1, /, **options: Any) -> gym.Env:
+def make_env(
+    env_id: str | Callable[..., Any],
+    action_repeat: int = 1,
+    wrapper: Callable[[gym.Env], gym.Env] | None = None,
+    /,
+    **options: Any,
+) -> gym.Env:
     """One isolated, unmonitored environment, which draws `rgb_array` frames if it can and no mode is named."""
-    env = dataclasses.replace(find_source(env_id, options), action_repeat=action_repeat).single()
+    from curvrl.envs.pool.masks import with_mask_method
+    from curvrl.envs.pool.placement import Pool, must_leave_process
+    from curvrl.envs.pool.remote_env import RemoteEnv
+
+    source = dataclasses.replace(
+        find_source(env_id, options), action_repeat=action_repeat, wrapper=wrapper, is_single=True
+    )
+    env = (
+        RemoteEnv(Pool(source, world_seeds(None, 1), 1, must_leave=True))
+        if must_leave_process(source)
+        else source.single()
+    )
     if "render_mode" not in options and env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):
         env.unwrapped.render_mode = "rgb_array"
-    return env
+    return with_mask_method(env)

@@ -79,8 +79,7 @@ class Source(Settings):
     def one(self) -> gym.Env:
         """A single environment, with its wrappers."""
         name, wrapper = self._parts()
-        env = make_env(name, self.action_repeat, **self.env_options)
-        return env if wrapper is None else wrapper(env)
+        return make_env(name, self.action_repeat, wrapper, **self.env_options)
 
     def _parts(self) -> tuple[str, Callable[[gym.Env], gym.Env] | None]:
         """The environment's name, resolved to the files that `code` records, and the function that wraps it."""

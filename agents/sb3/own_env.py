@@ -14,11 +14,13 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from curvrl.agents.policy.spaces import channels_first, check_spaces
 from curvrl.envs.factory import as_vec_env
+from curvrl.envs.pool.masks import with_mask_method
 from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.pool.spaces import flat_mask, leaves
 from curvrl.envs.source import Source
 from curvrl.envs.worlds.action_repeat import TERMINAL_MASK
 from curvrl.envs.worlds.batches import number, row, stack
+from curvrl.envs.worlds.costs import with_cost_in_info
 
 
 class OneEnv(DummyVecEnv):
@@ -125,7 +127,7 @@ class Conforming(gym.Wrapper):
         return self._checked(observation), info
 
     def step(self, action: Any) -> Any:
-        observation, reward, *rest = self.env.step(action)
+        observation, reward, *rest = with_cost_in_info(self.env.step(action))
         return self._checked(observation), number(reward, "reward"), *rest
 
     def _checked(self, observation: Any) -> Any:
@@ -144,7 +146,7 @@ class TerminalMask(gym.Wrapper):
 
 def monitored(env: gym.Env) -> gym.Env:
     """Wrap `env` in a Monitor, and in `TerminalMask` if it has action masks, unless it is wrapped so already."""
-    env = env if is_wrapped(env, Monitor) else Monitor(Conforming(env))
+    env = with_mask_method(env) if is_wrapped(env, Monitor) else Monitor(with_mask_method(Conforming(env)))
     return TerminalMask(env) if env.has_wrapper_attr("action_masks") and not is_wrapped(env, TerminalMask) else env
 
 

@@ -3,9 +3,8 @@
 import dataclasses
 import importlib.util
 import inspect
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeGuard
@@ -16,13 +15,15 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from curvrl.envs.making.names import callables, find_callable, load_module
+from curvrl.envs.making.wrappers import keeping_mask
 from curvrl.envs.robots.walkers import ROBOTS
 from curvrl.envs.worlds.action_repeat import ActionRepeat
 from curvrl.envs.worlds.base import Worlds
+from curvrl.envs.worlds.client_guard import ClientGuard
+from curvrl.envs.worlds.costs import accepting_costs, wrapped
 from curvrl.envs.worlds.episodes import with_time_limit
-from curvrl.envs.worlds.gym_worlds import GymWorlds, Isolated, WorldView, wrapped
+from curvrl.envs.worlds.gym_worlds import GymWorlds, Isolated, SingleEnv, WorldView, close_envs
 from curvrl.envs.worlds.isolation import Scope
-from curvrl.envs.worlds.routing import routing
 from curvrl.envs.worlds.vector import VectorWorlds
 from curvrl.errors import UserError, require, require_keywords, unknown_name
 
@@ -37,7 +38,9 @@ class Source:
         kind: what `create` is: "worlds" for a subclass of `Worlds`, "vector" for a function of `num_envs`, and
             "other" for anything else, whose kind shows only in what it returns.
         limit, render_mode: options that `create` does not take, and that are applied to what it returns.
-        is_gymnasiums: whether it makes one of Gymnasium's own environments, which needs no scope.
+        is_known: whether it makes one of Gymnasium's environments or ours.
+        is_ready_made: whether `create` returns a batch that the user has made, which stays in this process.
+        is_single: whether to make one Gymnasium environment, even of a batch.
     """
 
     name: str
@@ -47,37 +50,59 @@ class Source:
     limit: int | None = None
     render_mode: str | None = None
     wrapper: Callable[[gym.Env], gym.Env] | None = None
-    is_gymnasiums: bool = False
+    is_known: bool = False
+    is_ready_made: bool = False
+    is_single: bool = False
     action_repeat: int = 1
 
-    def __call__(self, count: int, seeds: Sequence[int | None] = ()) -> Worlds:
-        """Make `count` environments, unless `create` returns a batch that fixes its own size."""
-        seeds = seeds or [None] * count
-        if self.kind != "other" and self.wrapper is None:
-            with self._scope(seeds[0]) as scope:
-                created = self._make(count, seeds[0])
+    @property
+    def runs_user_code(self) -> bool:
+        return self.wrapper is not None or not self.is_known
+
+    def __call__(self, seeds: Sequence[int | None], guard: ClientGuard) -> Worlds:
+        """Make an environment for each seed, unless `create` returns a batch that fixes its own size.
+
+        Call this inside `guard.starting()`.
+        """
+        if self.kind != "other" and self.wrapper is None and not self.is_single:
+            scope = Scope(seeds[0], self.runs_user_code)
+            with scope:
+                created = self._make(len(seeds), seeds[0])
                 if self._stays_a_batch(created):
                     created._scope = scope
                     return created
                 created.close()
         envs: list[Isolated] = []
         with ExitStack() as on_failure:
+            on_failure.callback(close_envs, envs, guard)
             for seed in seeds:
-                with self._scope(seed) as scope:
-                    created = self._make(1, seed)
-                    if self._stays_a_batch(created) and self.kind == "other":
-                        created._scope = scope
-                        created._is_whole = True
-                        return created
-                    envs.append(Isolated(self._wrap(created), scope))
-                on_failure.callback(envs[-1].close)
+                copy = self._make_copy(seed)
+                if isinstance(copy, Worlds):
+                    on_failure.pop_all()
+                    return copy
+                envs.append(copy)
+                guard.has_copies = len(seeds) > 1
+                guard.check()
             on_failure.pop_all()
-        return GymWorlds(envs)
+        return GymWorlds(envs, guard)
 
     def single(self) -> gym.Env:
-        """Make one isolated environment, with its wrappers."""
-        with self._scope(None) as scope:
-            return Isolated(self._wrap(self._make(1, None)), scope)
+        """Make one isolated environment in this process, with its wrappers."""
+        scope = Scope(None, self.runs_user_code)
+        guard = ClientGuard("unchecked" if self.is_ready_made else "unknown")
+        with guard.starting(), scope:
+            return SingleEnv(self._wrap(self._make(1, None)), scope, guard)
+
+    def _make_copy(self, seed: int | None) -> Isolated | Worlds:
+        """Make one environment, or the batch that `create` turns out to return."""
+        scope = Scope(seed, self.runs_user_code)
+        with scope:
+            created = self._make(1, seed)
+            if self._stays_a_batch(created) and self.kind == "other":
+                created._scope = scope
+                created._is_whole = True
+                return created
+            return Isolated(self._wrap(created), scope)
 
     def _stays_a_batch(self, created: gym.Env | Worlds) -> TypeGuard[Worlds]:
         """Whether `created` is a batch that can be used as it is, without wrapping single environments.
@@ -85,26 +110,7 @@ class Source:
         A vector environment cannot repeat actions as a batch: the discarded steps would spoil its episode counts.
         """
         can_repeat = self.action_repeat == 1 or not isinstance(created, VectorWorlds)
-        return isinstance(created, Worlds) and self.wrapper is None and can_repeat
-
-    def _callables(self) -> list[Any]:
-        """The functions and classes that making an environment may run."""
-        parts = [self.create, self.wrapper, *self.options.values()]
-        for part in parts:  # the list grows during the loop
-            if isinstance(part, partial):
-                parts += [part.func, *part.args]
-            elif isinstance(part, EnvSpec):
-                parts.append(part.entry_point)
-        return [part for part in parts if callable(part) and not isinstance(part, partial)]
-
-    @contextmanager
-    def _scope(self, seed: int | None) -> Iterator[Scope]:
-        scope = Scope(seed, is_needed=self.wrapper is not None or not self.is_gymnasiums)
-        with scope:
-            if scope.is_needed and "pybullet" in sys.modules:
-                scope.clients.begin()
-                scope.read(*self._callables())
-            yield scope
+        return isinstance(created, Worlds) and self.wrapper is None and can_repeat and not self.is_single
 
     def _make(self, count: int, seed: int | None) -> gym.Env | Worlds:
         create = partial(self.create, count) if self.kind == "worlds" else self.create
@@ -146,10 +152,12 @@ class Source:
                 "Make them in a function of num_envs.",
             )
             created = WorldView(created)
-        env = created if self.limit is None else with_time_limit(created, self.limit)
+        env = accepting_costs(created)
+        if self.limit is not None:
+            env = with_time_limit(env, self.limit)
         if self.action_repeat > 1:
             env = ActionRepeat(env, self.action_repeat)
-        return env if self.wrapper is None else wrapped(env, self.wrapper)
+        return env if self.wrapper is None else wrapped(keeping_mask(env), self.wrapper)
 
 
 def find_source(env: Any, options: dict[str, Any]) -> Source:
@@ -161,7 +169,7 @@ def find_source(env: Any, options: dict[str, Any]) -> Source:
     )
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
     if isinstance(env, Worlds | VectorEnv):
-        return _from_function(name, lambda: env, options, "other")
+        return dataclasses.replace(_from_function(name, lambda: env, options, "other"), is_ready_made=True)
     require(
         isinstance(env, str) or callable(env),
         f"An environment is given by its id, or by a function or class that makes it, not as {env!r:.80}.",
@@ -170,7 +178,8 @@ def find_source(env: Any, options: dict[str, Any]) -> Source:
         from curvrl.envs.robots.locomotion import LocomotionWorlds
 
         options = _with_render_mode(LocomotionWorlds, options)
-        return _from_function(name, partial(LocomotionWorlds, ROBOTS[env]), options, "worlds")
+        robots = _from_function(name, partial(LocomotionWorlds, ROBOTS[env]), options, "worlds")
+        return dataclasses.replace(robots, is_known=True)
     target = _look_up(env) if isinstance(env, str) else env
     if isinstance(target, EnvSpec):
         return _from_spec(target, options)
@@ -213,8 +222,7 @@ def _from_spec(spec: EnvSpec, options: dict[str, Any]) -> Source:
     entry = spec.entry_point or spec.vector_entry_point
     require(entry is not None, f"The environment {spec.id!r} was registered without an entry point.")
     try:  # workers never run the user's script, so a class defined there is pickled by value
-        with nullcontext() if _is_gymnasiums(entry) else routing():
-            creator: Any = load_env_creator(entry) if isinstance(entry, str) else entry
+        creator: Any = load_env_creator(entry) if isinstance(entry, str) else entry
     except (ImportError, AttributeError, gym.error.DependencyNotInstalled) as error:
         raise UserError(f"Cannot load the environment {spec.id!r}: {error}") from error
     if spec.entry_point is None or (inspect.isclass(creator) and issubclass(creator, Worlds)):
@@ -224,12 +232,8 @@ def _from_spec(spec: EnvSpec, options: dict[str, Any]) -> Source:
     # The shard checks shapes and the order of calls itself.
     bare = dataclasses.replace(spec, entry_point=creator, disable_env_checker=True, order_enforce=False)
     drawable = options if "render_mode" in spec.kwargs else _with_render_mode(creator, options, spec.kwargs)
-    is_gymnasiums = _is_gymnasiums(entry) and not spec.additional_wrappers
-    return Source(spec.id, partial(_make, bare, options), "other", drawable, is_gymnasiums=is_gymnasiums)
-
-
-def _is_gymnasiums(entry: Any) -> bool:
-    return isinstance(entry, str) and entry.startswith("gymnasium.")
+    is_known = isinstance(entry, str) and entry.startswith(("gymnasium.", "curvrl.")) and not spec.additional_wrappers
+    return Source(spec.id, partial(_make, bare, options), "other", drawable, is_known=is_known)
 
 
 def _make(spec: EnvSpec, user_options: dict[str, Any], /, **options: Any) -> gym.Env:
@@ -278,10 +282,7 @@ def _look_up(text: str) -> Any:
     has_reference = importlib.util.find_spec(_REFERENCE_PACKAGE) is not None
     if not where and name not in gym.registry and has_reference:
         load_module(_REFERENCE_PACKAGE, f"the environment {text!r}")
-    module = None
-    if where:
-        with routing():  # so that what it imports from PyBullet is routed
-            module = load_module(where, f"the environment {text!r}")
+    module = load_module(where, f"the environment {text!r}") if where else None
     if target := gym.registry.get(name) or (module and find_callable(module, name)):
         return target
     error = unknown_name("environment", name, [*(callables(module) if module else ()), *ROBOTS, *gym.registry])

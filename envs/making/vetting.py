@@ -14,7 +14,6 @@ from curvrl.envs.making.entries import Entry
 from curvrl.envs.making.names import find_callable, load_module
 from curvrl.envs.making.origins import Code
 from curvrl.envs.worlds.base import Worlds
-from curvrl.envs.worlds.routing import routing
 
 _BASES = {
     "env": [full_name(kind) for kind in (gym.Env, VectorEnv, Worlds)],
@@ -39,8 +38,7 @@ def is_class_or_id(entry: Entry, code: Code | None) -> bool:
     may_be_id = entry.setting == "env" and not any(outline.meanings(module, entry.name))
     if "__main__" in module or not (is_class or (may_be_id and (is_loaded or _registers(outline, module)))):
         return False
-    with routing():  # as when it is imported to make worlds
-        loaded = load_module(code.enter() if code else entry.where, repr(entry.text))
+    loaded = load_module(code.enter() if code else entry.where, repr(entry.text))
     found = find_callable(loaded, entry.name)
     return (entry.setting == "env" and (entry.name in gym.registry or not found)) or outline.derives(found, bases)
 

@@ -1,4 +1,4 @@
-"""Wrappers given by name in the settings, and frame stacking."""
+"""Wrappers given by name in the settings, frame stacking, and keeping an observation's action mask."""
 
 import inspect
 from collections import deque
@@ -11,9 +11,8 @@ import numpy as np
 from gymnasium import spaces
 
 from curvrl.envs.making.names import callables, find_callable, load_module
-from curvrl.envs.worlds.base import Info, Start
+from curvrl.envs.worlds.base import MASK_KEY, Info, Start
 from curvrl.envs.worlds.batches import row, stack
-from curvrl.envs.worlds.routing import routing
 from curvrl.errors import UserError, require, require_keywords, unknown_name
 
 _Wrapper = tuple[str, Callable[..., gym.Env], dict[str, Any]]
@@ -50,9 +49,8 @@ def _find(entry: Any) -> _Wrapper:
         f"A wrapper is written module:Class, or {{module:Class: {{argument: value}}}}, not {entry!r:.80}.",
     )
     where, _, attribute = name.rpartition(":")
-    with routing():  # the environment may be in the same file, which is imported only once
-        module = load_module(where, f"the wrapper {name!r}")
-        arguments = dict(arguments or {})
+    module = load_module(where, f"the wrapper {name!r}")
+    arguments = dict(arguments or {})
     wrapper = find_callable(module, attribute)
     if wrapper is None:
         raise unknown_name(f"wrapper in {where}", attribute, callables(module))
@@ -74,6 +72,24 @@ def _apply(wrappers: list[_Wrapper], env: gym.Env) -> gym.Env:
             raise UserError(f"The wrapper {name} does not fit this environment: {error!r:.300}") from error
         require(isinstance(env, gym.Env), f"The wrapper {name} must return a gymnasium.Env, not {env!r:.80}.")
     return env
+
+
+class MaskInInfo(gym.Wrapper):
+    """Copies the observation's action mask into the info, where it survives wrappers that change the observation."""
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> Start:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return observation, {**(info or {}), MASK_KEY: observation[MASK_KEY]}
+
+    def step(self, action: Any) -> Any:
+        observation, *rest, info = self.env.step(action)
+        return observation, *rest, {**(info or {}), MASK_KEY: observation[MASK_KEY]}
+
+
+def keeping_mask(env: gym.Env) -> gym.Env:
+    """Wrap `env` in `MaskInInfo` if its observation has an action mask."""
+    has_mask = isinstance(env.observation_space, spaces.Dict) and MASK_KEY in env.observation_space.spaces
+    return MaskInInfo(env) if has_mask else env
 
 
 class FrameStack(gym.Wrapper):

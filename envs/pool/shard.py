@@ -1,21 +1,24 @@
 """One process's share of a vector environment: episodes, automatic resets and whole rollouts."""
 
+import inspect
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
+from curvrl.envs.pool.masks import KeyedMasks, may_have_keyed_masks
 from curvrl.envs.pool.rollout import STAGGERED, Plan, Recording, Rollout
 from curvrl.envs.pool.spaces import ActionParts, flat_mask
 from curvrl.envs.worlds.action_repeat import TERMINAL_MASK, repeated_step
-from curvrl.envs.worlds.base import Info, Step, Worlds
+from curvrl.envs.worlds.base import Info, Start, Step, Worlds
 from curvrl.envs.worlds.batches import column, map_arrays, may_hold_true, number, require_finite, row, set_rows, stack
 from curvrl.envs.worlds.chains import fold
+from curvrl.envs.worlds.client_guard import ClientGuard
 from curvrl.envs.worlds.gym_worlds import GymWorlds
 from curvrl.envs.worlds.isolation import Scope
 from curvrl.errors import require
@@ -30,7 +33,6 @@ class Description(NamedTuple):
     observation_space: gym.Space
     action_space: gym.Space
     time_limit: int | None
-    has_masks: bool
     can_idle: bool
     is_whole: bool  # a batch that fixes its own size, so there can be no second shard
 
@@ -39,6 +41,7 @@ class Shard:
     """Steps one process's environments, resets those that end and records their episodes.
 
     Args:
+        guard: watches the PyBullet connections that the environments open.
         limit: the time limit, for batched environments. Single environments get a wrapper instead.
         action_repeat: simulator steps per action, for batched environments. Single environments get a wrapper instead.
         info_keywords: copied from an episode's last info into its record.
@@ -48,17 +51,24 @@ class Shard:
     def __init__(
         self,
         make_worlds: Callable[[], Worlds],
+        guard: ClientGuard,
         seed: int | None = None,
         limit: int | None = None,
         info_keywords: Sequence[str] = (),
         info_keys: Sequence[str] = (),
         action_repeat: int = 1,
     ) -> None:
-        self._worlds = worlds = make_worlds()
+        with guard.starting():
+            self._worlds = worlds = make_worlds()
+        self._guard = guard
+        self._has_started = False
         self._scope = worlds._scope or Scope(seed, stream=1)
         self._scope.is_needed = not worlds._is_known()
         for name in ("count", "observation_space", "action_space"):
             require(hasattr(worlds, name), f"{type(worlds).__name__} must set {name} in its __init__.")
+        self._keyed_masks: KeyedMasks | None = None
+        if not hasattr(worlds, "action_masks") and may_have_keyed_masks(worlds.action_space):
+            self._keyed_masks = KeyedMasks(worlds.observation_space, worlds.action_space, worlds.count)
         self._limit = None if isinstance(worlds, GymWorlds) else limit
         self._repeat = 1 if isinstance(worlds, GymWorlds) else action_repeat
         self._info_keywords = info_keywords
@@ -80,21 +90,25 @@ class Shard:
         worlds = self._worlds
         limit = min(filter(None, (worlds._time_limit(), self._limit)), default=None)
         limit = limit and math.ceil(limit / self._repeat)
-        has_masks = hasattr(worlds, "action_masks")
         can_idle = worlds._idle is not None
         is_whole = worlds._is_whole
-        return Description(worlds.count, *self.spaces(), limit, has_masks, can_idle, is_whole)
+        return Description(worlds.count, *self.spaces(), limit, can_idle, is_whole)
+
+    def has_masks(self) -> bool:
+        return hasattr(self._worlds, "action_masks") if self._keyed_masks is None else self._keyed_masks.exist
 
     def reset(self, seeds: Sequence[int | None], options: Sequence[Info]) -> tuple[Any, list[Info]]:
         if seeds[0] is not None:
             self._scope.seed(seeds[0])
-        with self._scope:
+        with self._guarded(), self._scope:
             starts = self._worlds.reset_all(seeds, options)
+        self._has_started = True
         self._returns[:] = 0
         self._lengths[:] = 0
         self._info_sums = [{} for _ in starts]
         self._stagger_lengths = {}
         self._observations = self._checked_batch([observation for observation, _ in starts], len(starts))
+        self._note_resets(dict(enumerate(starts)))
         return self._observations, [info for _, info in starts]
 
     def step(self, actions: np.ndarray, is_played: bool = False) -> Stepped:
@@ -107,7 +121,7 @@ class Shard:
             self._stagger_lengths = {}
         if isinstance(space := self._worlds.action_space, gym.spaces.Dict | gym.spaces.Tuple):
             actions = stack(space, list(actions), len(actions), "action")
-        with self._scope, self._worlds._unwatched() if is_played else nullcontext():
+        with self._guard.running(), self._scope, self._worlds._unwatched() if is_played else nullcontext():
             return self._step(actions)
 
     def observations(self) -> Any:
@@ -156,12 +170,15 @@ class Shard:
     def fold(self, function: Callable[..., Any]) -> Any:
         return fold(self._worlds, function)
 
-    def has(self, name: str) -> bool:
+    def has(self, indices: list[int], name: str) -> list[bool]:
         try:
-            self.ask([0], "_get", name)
+            self.ask(indices, "_get", name)
         except AttributeError:
-            return False
-        return True
+            return [False] * len(indices)
+        return [True] * len(indices)
+
+    def has_method(self, indices: list[int], name: str) -> list[bool]:
+        return [inspect.isroutine(value) for value in self.ask(indices, "_get", name)]
 
     def set(self, indices: list[int], name: str, value: Any) -> list[None]:
         with self._scope:
@@ -170,8 +187,11 @@ class Shard:
         return [None] * len(indices)
 
     def call(self, indices: list[int], name: str, arguments: Sequence[Any], keywords: Info) -> list[Any]:
-        with self._scope:
+        if name == "action_masks" and self._keyed_masks is not None:
+            return list(self._masks()[indices])
+        with self._guarded(), self._scope:
             results = self._worlds._call(indices, name, arguments, keywords)
+        self._has_started |= name == "reset"
         if name == "reset" and self._observations is not None:
             self._observations = map_arrays(np.copy, self._observations)
             for index, (observation, _) in zip(indices, results, strict=True):
@@ -179,17 +199,21 @@ class Shard:
                 self._lengths[index] = 0
                 self._info_sums[index] = {}
                 set_rows(self._observations, [index], self._checked_batch([observation], 1))
+            self._note_resets(dict(zip(indices, results, strict=True)))
         return results
 
     def close(self) -> None:
         with self._scope:
             self._worlds.close()
 
+    def _guarded(self) -> AbstractContextManager[None]:
+        return self._guard.running() if self._has_started else self._guard.starting()
+
     def _play(self, plan: Plan, state: np.ndarray) -> Rollout:
         worlds = self._worlds
         recording = Recording(plan, self._observations, state)
-        is_masked = plan.actor.parts.n_logits and hasattr(worlds, "action_masks")
-        with self._scope, worlds._unwatched():
+        is_masked = plan.actor.parts.n_logits and self.has_masks()
+        with self._guard.running(), self._scope, worlds._unwatched():
             for _ in range(len(plan.noise)):
                 idle = None if worlds._idle is None else worlds._idle.copy()
                 actions = recording.act(self._masks() if is_masked else None)
@@ -216,6 +240,8 @@ class Shard:
         if not math.isfinite(sum(rewards.tolist())):
             require_finite("reward", rewards)
         self._observations = observations
+        if self._keyed_masks is not None:
+            self._keyed_masks.note_step(observations, infos)
         if may_hold_true(terminated, count) or may_hold_true(truncated, count):
             terminated = column(terminated, shape, bool, "terminated")
             dones = terminated | column(truncated, shape, bool, "truncated")
@@ -245,11 +271,12 @@ class Shard:
                 "TimeLimit.truncated": not terminated[index],
             }
             infos[index] = infos[index] | final_info if index in infos else final_info
-        if hasattr(worlds, "action_masks") and (truncated := [index for index in ended if not terminated[index]]):
-            for index, mask in worlds._terminal_masks(truncated).items():
+        if self.has_masks() and (truncated := [index for index in ended if not terminated[index]]):
+            for index, mask in self._terminal_masks(truncated).items():
                 infos[index][TERMINAL_MASK] = flat_mask(infos[index].get(TERMINAL_MASK, mask))
         starts = worlds.reset_ended(ended)
         set_rows(observations, starts, self._checked_batch([start[0] for start in starts.values()], len(starts)))
+        self._note_resets(starts)
         for index, (_, info) in starts.items():
             if dones[index]:
                 reset_infos[index] = info
@@ -284,11 +311,26 @@ class Shard:
                     entry[0] += number(value, f"info[{key!r}]")
                     entry[1] += 1
 
+    def _note_resets(self, starts: dict[int, Start]) -> None:
+        if self._keyed_masks is not None:
+            for index, (_, info) in starts.items():
+                self._keyed_masks.note_reset(index, self._observations, info)
+
+    def _terminal_masks(self, indices: list[int]) -> dict[int, Any]:
+        if self._keyed_masks is None:
+            return self._worlds._terminal_masks(indices)
+        return {index: self._keyed_masks.get(index) for index in indices if self._keyed_masks.has(index)}
+
     def _masks(self) -> np.ndarray:
         """The validated action masks, (envs, mask entries)."""
         worlds: Any = self._worlds
         space = worlds.action_space
-        raw_masks = worlds.action_masks()
+        if self._keyed_masks is None:
+            raw_masks = worlds.action_masks()
+        else:
+            idle = np.zeros(worlds.count, bool) if worlds._idle is None else worlds._idle
+            any_action = np.ones(self._n_logits, bool)
+            raw_masks = [any_action if is_idle else self._keyed_masks.get(index) for index, is_idle in enumerate(idle)]
         if not isinstance(space, gym.spaces.Discrete):  # a mask may come as one list for each part
             raw_masks = [flat_mask(mask) for mask in raw_masks]
         n_entries = 2 * space.n if isinstance(space, gym.spaces.MultiBinary) else self._n_logits

@@ -9,13 +9,11 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from curvrl.envs.pool.placement import Pool
 from curvrl.envs.pool.rollout import Plan, Rollout
-from curvrl.envs.pool.workers import LocalShard, WorkerShard, close_all
 from curvrl.envs.worlds.base import world_seeds
 from curvrl.envs.worlds.batches import join
 from curvrl.errors import require
-
-_Shard = LocalShard | WorkerShard
 
 
 class ShardedVecEnv(VecEnv):
@@ -29,30 +27,20 @@ class ShardedVecEnv(VecEnv):
         interruptions: the number of resets and steps that were made outside rollouts.
     """
 
-    def __init__(self, shards: Sequence[_Shard], action_repeat: int = 1) -> None:
+    def __init__(self, pool: Pool, action_repeat: int = 1) -> None:
         self.action_repeat = action_repeat
-        self._shards = list(shards)
+        self._pool = pool
         self.is_ahead = False
         self.interruptions = 0
         self._needs_stagger = False
-        self._close = weakref.finalize(self, close_all, self._shards)
+        self._close = weakref.finalize(self, pool.close)
         try:
-            descriptions = self._receive()
-            first = descriptions[0]
-            if first.is_whole:
-                close_all(self._shards[1:])
-                del self._shards[1:], descriptions[1:]
-            ends = list(itertools.accumulate(description.count for description in descriptions))
-            self._slices = [
-                slice(end - description.count, end) for end, description in zip(ends, descriptions, strict=True)
-            ]
-            self._places = [
-                (shard, index) for shard, description in enumerate(descriptions) for index in range(description.count)
-            ]
+            pool.wait_until_made()
+            first = pool.description
             self.time_limit: int | None = first.time_limit
             self.can_idle: bool = first.can_idle
-            self._has_masks: bool = first.has_masks
-            super().__init__(ends[-1], first.observation_space, first.action_space)
+            self._has_masks = any(pool.ask_shards("has_masks"))
+            super().__init__(pool.slices[-1].stop, first.observation_space, first.action_space)
             self.metadata = dict(self.get_attr("metadata", 0)[0])
         except BaseException:
             self.close()
@@ -69,10 +57,9 @@ class ShardedVecEnv(VecEnv):
     def reset(self) -> VecEnvObs:
         self._interrupt()
         self._needs_stagger = True
-        for shard, part in zip(self._shards, self._slices, strict=True):
-            shard.send("reset", self._seeds[part], self._options[part])
-        observations, infos = zip(*self._receive(), strict=True)
+        observations, infos = zip(*self._pool.reset(self._seeds, self._options), strict=True)
         self.reset_infos = list(itertools.chain(*infos))
+        self._has_masks = self._has_masks or any(self._pool.ask_shards("has_masks"))  # a reset's info may have one
         self._reset_seeds()
         self._reset_options()
         return join(observations)
@@ -80,13 +67,12 @@ class ShardedVecEnv(VecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         require(len(actions) == self.num_envs, f"Expected {self.num_envs} actions, got {len(actions)}.")
         self._interrupt()
-        for shard, part in zip(self._shards, self._slices, strict=True):
-            shard.send("step", actions[part])
+        self._pool.send("step", lambda envs: [actions[envs]])
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, dones, step_infos, reset_infos = zip(*self._receive(), strict=True)
+        observations, rewards, dones, step_infos, reset_infos = zip(*self._pool.receive(), strict=True)
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
-        for part, after_step, after_reset in zip(self._slices, step_infos, reset_infos, strict=True):
+        for part, after_step, after_reset in zip(self._pool.slices, step_infos, reset_infos, strict=True):
             for index, info in after_step.items():
                 infos[part.start + index].update(info)
             for index, info in after_reset.items():
@@ -100,9 +86,8 @@ class ShardedVecEnv(VecEnv):
         """
         if self._needs_stagger and self.time_limit is not None:
             lengths = [env * self.time_limit // self.num_envs for env in range(self.num_envs)]
-            for shard, part in zip(self._shards, self._slices, strict=True):
-                shard.send("stagger", lengths[part])
-            self._receive()
+            self._pool.send("stagger", lambda envs: [lengths[envs]])
+            self._pool.receive()
         self._needs_stagger = False
 
     def play(
@@ -116,29 +101,25 @@ class ShardedVecEnv(VecEnv):
         goes_on = self.is_ahead and head is not None
         self.is_ahead = False
         plans = [plan for plan in (None if goes_on else head, rest) if plan]
-        for shard, part in zip(self._shards, self._slices, strict=True):
-            shard.send("rollout", state[part], [plan.of(part) for plan in plans], goes_on, ahead and ahead.of(part))
-        rollout = Rollout.side_by_side(self._receive())
+        self._pool.send(
+            "rollout", lambda envs: [state[envs], [plan.of(envs) for plan in plans], goes_on, ahead and ahead.of(envs)]
+        )
+        rollout = Rollout.side_by_side(self._pool.receive())
         self.is_ahead = ahead is not None
         return rollout
 
     def collect_step(self, actions: np.ndarray) -> VecEnvStepReturn:
         """Take one step of a rollout whose actions are computed in this process. It is not an interruption."""
-        for shard, part in zip(self._shards, self._slices, strict=True):
-            shard.send("step", actions[part], True)
+        self._pool.send("step", lambda envs: [actions[envs], True])
         return self.step_wait()
 
     def observations(self) -> Any:
-        for shard in self._shards:
-            shard.send("observations")
-        return join(self._receive())
+        return join(self._pool.ask_shards("observations"))
 
     def action_masks(self) -> np.ndarray:
         """The legal actions, as a row of booleans for each environment."""
-        require(self._has_masks, "The environment has no action_masks().")
-        for shard in self._shards:
-            shard.send("masks")
-        return np.concatenate(self._receive())
+        require(self._has_masks, "The environment has no action masks.")
+        return np.concatenate(self._pool.ask_shards("masks"))
 
     def close(self) -> None:
         self._close()
@@ -149,8 +130,7 @@ class ShardedVecEnv(VecEnv):
     def has_attr(self, attr_name: str) -> bool:
         if attr_name == "action_masks":
             return self._has_masks
-        self._shards[0].send("has", attr_name)
-        return self._shards[0].receive()
+        return self._ask_envs(0, "has", attr_name)[0]
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         return self._ask_envs(indices, "ask", "_get", attr_name)
@@ -173,18 +153,7 @@ class ShardedVecEnv(VecEnv):
         self.interruptions += 1
 
     def _fold_beneath(self, function: Callable[..., Any]) -> list[Any]:
-        for shard in self._shards:
-            shard.send("fold", function)
-        return self._receive()
+        return self._pool.ask_shards("fold", function)
 
     def _ask_envs(self, indices: VecEnvIndices, method: str, *arguments: Any) -> list[Any]:
-        """Call a `Shard` method for the given environments, and return their answers in the order of `indices`."""
-        places = [self._places[env] for env in self._get_indices(indices)]
-        indices_by_shard = {shard: [index for owner, index in places if owner == shard] for shard in dict(places)}
-        for shard, local_indices in indices_by_shard.items():
-            self._shards[shard].send(method, local_indices, *arguments)
-        answers = {shard: iter(self._shards[shard].receive()) for shard in indices_by_shard}
-        return [next(answers[shard]) for shard, _ in places]
-
-    def _receive(self) -> list[Any]:
-        return [shard.receive() for shard in self._shards]
+        return self._pool.ask_envs(list(self._get_indices(indices)), method, *arguments)

@@ -1,6 +1,7 @@
 """Runs a shard in this process or in a worker process, behind one send/receive interface."""
 
 import contextlib
+import errno
 import os
 import pickle
 import select
@@ -12,6 +13,7 @@ import traceback
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -21,7 +23,6 @@ from curvrl.common.processes import exit_with_parent, start_module
 from curvrl.envs.making.names import adopt_registry, portable_registry
 from curvrl.envs.pool.shard import Shard
 from curvrl.envs.worlds import isolation
-from curvrl.envs.worlds.routing import routing
 from curvrl.errors import TrainingError, UserError
 
 SILENCE_SECONDS = 60.0
@@ -31,17 +32,24 @@ _ALL_PIPES_BYTES = 2**21
 _ENV_METHODS = ("reset", "step", "rollout", "masks")
 
 
+class CannotSend(UserError):
+    """An environment's factory cannot be pickled."""
+
+
 class LocalShard:
-    """A shard in this process. A request runs when its answer is received."""
+    """A shard in this process. It is made, and a request runs, when the answer is received."""
 
     def __init__(self, make_shard: Callable[[], Shard]) -> None:
-        self._shard = make_shard()
+        self._make_shard = make_shard
+        self._shard: Shard | None = None
         self._request: tuple[str, tuple[Any, ...]] = ("describe", ())
 
     def send(self, method: str, *arguments: Any) -> None:
         self._request = (method, arguments)
 
     def receive(self) -> Any:
+        if self._shard is None:
+            self._shard = self._make_shard()
         method, arguments = self._request
         try:
             answer = getattr(self._shard, method)(*arguments)
@@ -53,7 +61,8 @@ class LocalShard:
         return answer
 
     def close(self) -> None:
-        self._shard.close()
+        if self._shard is not None:
+            self._shard.close()
 
 
 class WorkerShard:
@@ -111,9 +120,9 @@ class WorkerShard:
         try:
             pickle.dump(message, self._requests)  # as bytes, so that a failed unpickling cannot corrupt the stream
             self._requests.flush()
-        except BrokenPipeError:
-            raise self._death_error() from None
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, OSError) and error.errno in (errno.EPIPE, errno.EINVAL):  # EINVAL on Windows
+                raise self._death_error() from None
             self._process.kill()  # half a message cannot be taken back
             raise
         self.owes_answer = True
@@ -150,15 +159,40 @@ class WorkerShard:
         )
 
 
-def start_workers(makers: Sequence[Callable[[], Shard]]) -> list[WorkerShard]:
+def start_workers(makers: Sequence[Callable[[], Any]]) -> list[WorkerShard]:
     try:
         registry = portable_registry()
         pickled = [cloudpickle.dumps(maker) for maker in makers]
-    except (TypeError, pickle.PicklingError) as error:
-        raise UserError(f"The environment cannot be sent to a worker ({error}). Use one worker.") from error
+    except Exception as error:  # pickling runs the objects' own code, which may raise anything
+        raise CannotSend(f"The environment cannot be sent to a worker ({error}). Use one worker.") from error
     # The first message is compressed to fit the pipe's buffer, so that writing it does not wait for the worker.
     greetings = [zlib.compress(cloudpickle.dumps((registry, maker)), 1) for maker in pickled]
     return [WorkerShard(greeting, max(_ALL_PIPES_BYTES // len(makers), 2**16)) for greeting in greetings]
+
+
+class _Result:
+    """Stands in for a shard in a worker that only calls a function."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._result = function()
+
+    def describe(self) -> Any:
+        return self._result
+
+    def play_ahead(self) -> None:
+        return None
+
+    def close(self) -> None:
+        return None
+
+
+def call_in_worker(function: Callable[[], Any]) -> Any:
+    """Call `function` in a fresh worker, and return its result."""
+    workers = start_workers([partial(_Result, function)])
+    try:
+        return workers[0].receive()
+    finally:
+        close_all(workers)
 
 
 def close_all(shards: Sequence[LocalShard | WorkerShard]) -> None:
@@ -217,16 +251,14 @@ def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what an environment prints must not mix with the answers
     shard = None
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(OSError):  # the parent has hung up
         while requests.peek(1):
             request = pickle.load(requests)
             try:
                 if shard is None:
                     registry, maker = pickle.loads(zlib.decompress(request))
                     adopt_registry(registry)
-                    with routing():  # so that the functions that the environment imports from PyBullet are routed
-                        make_shard = pickle.loads(maker)
-                    shard = make_shard()
+                    shard = pickle.loads(maker)()
                     method = "describe"
                     arguments = ()
                 else:
@@ -238,7 +270,7 @@ def _serve() -> None:
             answers.flush()
             if shard is not None:
                 shard.play_ahead()
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(OSError):
         answers.close()
     if shard is not None:
         shard.close()

@@ -6,11 +6,9 @@ import subprocess
 import sys
 import threading
 import time
-import types
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -31,11 +29,7 @@ def quiet() -> Iterator[None]:
 
 
 with quiet():
-    import pybullet as _module
-
-# Our calls all pass a client id, so they skip the wrappers that give each environment a default client.
-pybullet: Any = types.ModuleType("pybullet")
-vars(pybullet).update(vars(_module) | clients.originals)
+    import pybullet
 
 
 def check_render_mode(render_mode: str | None) -> None:
@@ -67,7 +61,7 @@ def _checked_display() -> Iterator[None]:
 
 
 class Client:
-    """One PyBullet simulation. Pass `id` to every call: PyBullet otherwise uses the first client.
+    """One PyBullet simulation. Pass `id` to every call: it is never the default client, so a call without it fails.
 
     A process can have one window, which goes to the first client that asks for it.
     """
@@ -77,14 +71,18 @@ class Client:
     def __init__(self, window: bool = False) -> None:
         self.has_window = window and not Client._window_is_taken
         self._shown_at = 0.0
-        if not self.has_window:
-            self.id: int = pybullet.connect(pybullet.DIRECT)
-            return
+        with clients.default_reserved():
+            self.id: int = self._open_window() if self.has_window else pybullet.connect(pybullet.DIRECT)
+        clients.robot_clients.add(self.id)
+
+    @staticmethod
+    def _open_window() -> int:
         with _checked_display(), quiet():
-            self.id = pybullet.connect(pybullet.GUI)
+            client = pybullet.connect(pybullet.GUI)
             for feature in (pybullet.COV_ENABLE_GUI, pybullet.COV_ENABLE_RENDERING):  # drawing slows down loading
-                pybullet.configureDebugVisualizer(feature, 0, physicsClientId=self.id)
+                pybullet.configureDebugVisualizer(feature, 0, physicsClientId=client)
         Client._window_is_taken = True
+        return client
 
     def close(self) -> None:
         # PyBullet reuses ids, so a second disconnect could close another environment's client.
@@ -92,6 +90,7 @@ class Client:
             with quiet() if self.has_window else nullcontext(), suppress(pybullet.error):  # the user may have closed it
                 pybullet.disconnect(self.id)
             Client._window_is_taken &= not self.has_window
+            clients.robot_clients.discard(self.id)
             self.id = -1
             self.has_window = False
 

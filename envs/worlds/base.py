@@ -14,6 +14,8 @@ from curvrl.errors import require
 
 Info = dict[str, Any]
 Start = tuple[Any, Info]
+#: The key of an action mask in a Dict observation or in an info.
+MASK_KEY = "action_mask"
 
 
 class Step(NamedTuple):

@@ -1,153 +1,96 @@
-"""A default PyBullet client for each world.
+"""What PyBullet's public functions show of this process's connections.
 
-A PyBullet call that names no client goes to client 0, so worlds written that way would all move one robot.
+A PyBullet call that names no client goes to the default client, whose id is 0, and a new connection gets the lowest
+free id. So while 0 is free, such a call raises an error and can reach nobody's simulation.
 """
 
+import importlib
 import sys
-import types
-import weakref
-from collections.abc import Iterable
-from typing import Any
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
-from curvrl.envs.worlds.reach import Reached, names_client
-from curvrl.errors import UserError, require
+from curvrl.errors import UserError
 
-NO_CLIENT = -1
-_MOST_CLIENTS = 1024  # PyBullet's own limit
-_ARITHMETIC = (
-    *("Quaternion", "computeViewMatrix", "computeProjectionMatrix", "multiplyTransforms", "invertTransform"),
-    *("rotateVector", "getAPIVersion", "isNumpyEnabled"),
-)
+DEFAULT_CLIENT = 0
+_MAX_CLIENTS = 1024  # PyBullet's limit
+
+#: The connections of curvrl's robots, whose calls all pass the id.
+robot_clients: set[int] = set()
 
 
-class CopiedName(UserError):
-    """A call that cannot be routed would reach another's simulation."""
-
-    def __str__(self) -> str:
-        return (
-            f"The environment would share another's PyBullet simulation, because it has its own name for {self.args[0]}"
-            f", as `from pybullet import` gives. Write pybullet.{self.args[0]}, or pass physicsClientId by name."
-        )
+class SharedClient(UserError):
+    """An environment may use the default client, in a process where that is not its alone."""
 
 
-class Clients:
-    """The connections that one world has opened.
-
-    Attributes:
-        copied: the functions that its code took from PyBullet before they could be routed. They reach only client 0.
-    """
-
-    def __init__(self) -> None:
-        self.opened: set[int] = set()
-        self.default = NO_CLIENT
-        self.uses_default = self.names_zero = False
-        self.is_batch = False  # of robots, among which a call has to choose
-        self.copied: set[str] = set()
-        self._earlier: set[int] = set()
-        self._has_unseen = self._zero_is_taken = self._zero_was_free = False
-
-    def add(self, client: int) -> None:
-        self.opened.add(client)
-        users[client] = self
-        if self.default == NO_CLIENT:
-            self.default = client
-
-    def remove(self, client: int) -> None:
-        self.opened.discard(client)
-        if users.get(client) is self:
-            del users[client]
-        if self.default == client:
-            self.default = NO_CLIENT
-
-    def borrow(self) -> bool:
-        """Let one world, and no second, use a connection that it did not open."""
-        require(not self.is_batch, "Each PyBullet call of a batch of robots must pass its world's physicsClientId.")
-        if self._has_unseen and self._zero_is_taken:
-            raise CopiedName("connect")
-        if _has_zero():
-            require(
-                users.setdefault(0, self) is self,
-                "Several worlds would share one PyBullet simulation, because the environment uses a connection "
-                "that it did not open. Call pybullet.connect in its __init__ or reset.",
-            )
-            self.default = 0
-        return self.default == 0
-
-    def read(self, reached: Iterable[Reached]) -> None:
-        """Learn from what the world's code refers to. Call this inside its scope."""
-        self.copied |= {value.__name__ for value, is_bare, _ in reached if is_bare and needs_client(value)}
-        self._watch()
-        if "connect" in self.copied and self._zero_is_taken and (unseen := _connected() - self._earlier - self.opened):
-            if self.copied != {"connect"}:  # it has connected before we knew to watch
-                for client in unseen:
-                    originals["disconnect"](client)
-            self._check_copied("connect")
-
-    def begin(self) -> None:
-        """Call this inside the scope, before the world is made."""
-        self._earlier = _connected()
-
-    def enter(self) -> None:
-        self._zero_was_free = not _has_zero()
-        self._zero_is_taken = not self._zero_was_free and users.get(0) is not self
-        self._watch()
-
-    def leave(self) -> None:
-        if self.copied and self._zero_was_free and _has_zero():
-            self.add(0)  # opened out of our sight
-
-    def close(self) -> None:
-        # Whoever names a client may still disconnect it, by which time its id could be another world's.
-        uses_default = self.uses_default or self.copied - {"connect"}
-        if uses_default and self.default in self.opened and originals["isConnected"](self.default):
-            originals["disconnect"](self.default)
-        for client in [*self.opened, self.default]:
-            self.remove(client)
-        self.copied = set()
-
-    def _watch(self) -> None:
-        if self.copied and self._zero_is_taken and sys.getprofile() is not _watch:
-            if sys.getprofile() is not None:  # a profiler has the place, so we cannot wait to see which are called
-                raise CopiedName(max(self.copied))
-            sys.setprofile(_watch)
-
-    def _check_copied(self, name: str) -> None:
-        """Called before a copied function runs, while client 0 is not this world's."""
-        if name == "connect" and self.copied == {"connect"}:
-            self._has_unseen = True
-        elif name == "connect" or self.opened:
-            raise CopiedName(name)
-        else:
-            self.borrow()
+class NotConnected(UserError):
+    """An environment has called a client that is not connected."""
 
 
-active: Clients | None = None
-originals: dict[str, Any] = {}
-users: "weakref.WeakValueDictionary[int, Clients]" = weakref.WeakValueDictionary()
+def is_default_taken() -> bool:
+    pybullet = sys.modules.get("pybullet")
+    return pybullet is not None and bool(pybullet.isConnected(DEFAULT_CLIENT))
 
 
-def needs_client(function: Any) -> bool:
-    is_pybullets = type(function) is types.BuiltinFunctionType and function.__module__ == "pybullet"
-    return is_pybullets and not any(part in function.__name__ for part in _ARITHMETIC)
+def open_clients() -> set[int]:
+    """The ids of all connections but those of curvrl's robots."""
+    pybullet = sys.modules.get("pybullet")
+    return set() if pybullet is None else set(filter(pybullet.isConnected, range(_MAX_CLIENTS))) - robot_clients
 
 
-def stop_watching() -> None:
-    if sys.getprofile() is _watch:
-        sys.setprofile(None)
+def explain_missing_connection(error: BaseException) -> None:
+    """If `error` is PyBullet's "Not connected", raise a `NotConnected` that gives the remedies."""
+    pybullet = sys.modules.get("pybullet")
+    if pybullet is not None and isinstance(error, pybullet.error) and "Not connected" in str(error):
+        raise NotConnected(
+            "A PyBullet call of the environment went to a client that is not connected. Call pybullet.connect in the "
+            "environment's __init__ or reset, not in your script, and pass its physicsClientId in every call. In a "
+            "RobotWorlds, that is self.clients[index]."
+        ) from error
 
 
-def _watch(frame: types.FrameType, event: str, function: Any) -> None:
-    """Python tells a profiler of each call of a C function, and drops the call if the profiler raises."""
-    if event != "c_call" or active is None or not active._zero_is_taken or function.__name__ not in active.copied:
+@contextmanager
+def default_reserved() -> Iterator[None]:
+    """Hold the default client if it is free, so that connections that are opened meanwhile leave it free."""
+    if is_default_taken():
+        yield
         return
-    is_ours = frame.f_globals.get("__name__", "").startswith("curvrl.")
-    if needs_client(function) and not is_ours and not names_client(frame.f_code, frame.f_lasti):
-        active._check_copied(function.__name__)
+    pybullet = importlib.import_module("pybullet")
+    pybullet.connect(pybullet.DIRECT)
+    try:
+        yield
+    finally:
+        if is_default_taken():
+            pybullet.disconnect(DEFAULT_CLIENT)
 
 
-def _connected() -> set[int]:
-    return set(filter(originals["isConnected"], range(_MOST_CLIENTS))) if originals else set()
+@contextmanager
+def default_forbidden() -> Iterator[None]:
+    """As `default_reserved`, and raise `SharedClient` if the reserved client is sent any command meanwhile."""
+    if is_default_taken():
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder, default_reserved():
+        idle_log = Path(folder, "idle")
+        log = Path(folder, "log")
+        with _logging_commands(idle_log):
+            pass
+        try:
+            with _logging_commands(log):
+                yield
+        finally:  # also after an error, which the misdirected command may have caused
+            if not is_default_taken() or log.stat().st_size != idle_log.stat().st_size:
+                raise SharedClient("The environment makes PyBullet calls without a physicsClientId. Pass it in all.")
 
 
-def _has_zero() -> bool:
-    return bool(originals and originals["isConnected"](0))
+@contextmanager
+def _logging_commands(path: Path) -> Iterator[None]:
+    """Have the default client write each command that it gets to a file."""
+    pybullet = sys.modules["pybullet"]
+    logger = pybullet.startStateLogging(pybullet.STATE_LOGGING_ALL_COMMANDS, str(path))
+    try:
+        yield
+    finally:
+        if is_default_taken():
+            pybullet.stopStateLogging(logger)

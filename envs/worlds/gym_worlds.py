@@ -1,11 +1,9 @@
 """Adapters between Gymnasium environments and `Worlds`, in both directions."""
 
-import gc
 import inspect
 import operator
-import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -16,21 +14,20 @@ from curvrl.envs.worlds.action_repeat import ActionRepeat
 from curvrl.envs.worlds.base import Info, Start, Step, Worlds
 from curvrl.envs.worlds.batches import row, stack
 from curvrl.envs.worlds.chains import fold
-from curvrl.envs.worlds.episodes import Tally, layers, tally, time_limit
-from curvrl.envs.worlds.isolation import WATCHED_STEPS, Scope, entered, is_known
-from curvrl.errors import UserError, require
+from curvrl.envs.worlds.client_guard import ClientGuard
+from curvrl.envs.worlds.clients import NotConnected
+from curvrl.envs.worlds.episodes import layers, tally, time_limit
+from curvrl.envs.worlds.isolation import Scope, is_known
+from curvrl.errors import UserError
 
 
 class Isolated(gym.Wrapper):
-    """Runs an environment in its own `Scope`, which a seeded reset also seeds. Construct it inside that scope."""
+    """Runs an environment in its own `Scope`, which a seeded reset also seeds."""
 
     def __init__(self, env: gym.Env, scope: Scope) -> None:
         super().__init__(env)
         self.scope = scope
-        self._steps = 0
-        scope.is_needed = not all(_uses_no_globals(layer) for layer in layers(env))
-        if scope.is_needed:
-            scope.read(*(part for layer in layers(env) for part in _code_objects(layer)))
+        scope.is_needed = _runs_user_code(env)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> Start:
         if seed is not None:
@@ -41,9 +38,6 @@ class Isolated(gym.Wrapper):
         return start[0], start[1] or {}
 
     def step(self, action: Any) -> Any:
-        self._steps += 1
-        if self._steps == WATCHED_STEPS:
-            self.scope.settle()
         return self.run(self.env.step, action)
 
     def render(self) -> Any:
@@ -53,12 +47,8 @@ class Isolated(gym.Wrapper):
             raise UserError(f"Cannot draw the environment: {error}") from error
 
     def close(self) -> None:
-        with self.scope:
-            self.env.close()
-            if self.scope.clients.uses_default and hasattr(self.env.unwrapped, "__del__"):
-                self.env = gym.Env()  # finalise it now: later, a disconnect in __del__ would hit another client
-                gc.collect()
-        self.scope.clients.close()
+        with suppress(NotConnected):  # it is disconnected already
+            self.run(self.env.close)
 
     def get_wrapper_attr(self, name: str) -> Any:
         value = self.run(self.env.get_wrapper_attr, name)
@@ -70,26 +60,43 @@ class Isolated(gym.Wrapper):
             return function(*arguments, **keywords)
 
 
+class SingleEnv(Isolated):
+    """An isolated environment outside any shard, which therefore has a `ClientGuard` of its own."""
+
+    def __init__(self, env: gym.Env, scope: Scope, guard: ClientGuard) -> None:
+        super().__init__(env, scope)
+        self._guard = guard
+        self._has_started = False
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> Start:
+        with self._guard.running() if self._has_started else self._guard.starting():
+            start = super().reset(seed=seed, options=options)
+        self._has_started = True
+        return start
+
+    def close(self) -> None:
+        super().close()
+        self._guard.release([self])
+
+
 class GymWorlds(Worlds):
     """Environments that are stepped in turn. Use them inside a `Scope`, which protects the caller's state."""
 
-    def __init__(self, envs: Sequence[Isolated]) -> None:
+    def __init__(self, envs: Sequence[Isolated], guard: ClientGuard) -> None:
         self.count = len(envs)
+        self._guard = guard
         self._envs = envs
         self.observation_space = envs[0].observation_space
         self.action_space = envs[0].action_space
         self._tallies = [tally(env) for env in envs]
         self._step_functions = [env.env.step for env in envs]
         self._needs_scope = any(env.scope.is_needed for env in envs)
-        self._steps = 0
-        self._swaps_random = False
         if envs[0].has_wrapper_attr("action_masks"):
             self._mask_functions = [env.env.get_wrapper_attr("action_masks") for env in envs]
             self.action_masks = self._masks
 
     def reset(self, index: int, seed: int | None = None, options: Info | None = None) -> Start:
         start = self._envs[index].reset(seed=seed, options=options)
-        self._swaps_random |= self._envs[index].scope.may_draw
         if episode_tally := self._tallies[index]:
             episode_tally.finished = None
         return start
@@ -105,9 +112,6 @@ class GymWorlds(Worlds):
             actions = [row(actions, index) for index in range(self.count)]
         if self._needs_scope:
             results = self._call_in_scopes(self._envs, self._step_functions, actions)
-            self._steps += 1
-            if self._steps == WATCHED_STEPS:
-                self._settle()
         else:
             results = list(map(operator.call, self._step_functions, actions))
         try:
@@ -127,8 +131,7 @@ class GymWorlds(Worlds):
         self._tallies = []
         self._mask_functions = []
         self._step_functions = []
-        for env in self._envs:
-            env.close()
+        close_envs(self._envs, self._guard)
 
     def _masks(self) -> list[Any]:
         if self._needs_scope:
@@ -138,29 +141,15 @@ class GymWorlds(Worlds):
     def _terminal_masks(self, indices: list[int]) -> dict[int, Any]:
         return {index: self._envs[index].run(self._mask_functions[index]) for index in indices}
 
-    def _settle(self) -> None:
-        """Turn off the scopes that have proved unnecessary, and the shard's scope if all of them have."""
-        for env in self._envs:
-            env.scope.settle()
-        self._needs_scope = entered[-1].is_needed = any(env.scope.is_needed for env in self._envs)
-
     def _call_in_scopes(
         self, envs: Sequence[Isolated], calls: Sequence[Callable[..., Any]], *arguments: Any
     ) -> list[Any]:
         """Run each call in its environment's scope, with that environment's row of the arguments."""
-        # Swapping the state of `random` costs as much as a CartPole step. So environments that neither refer to it nor
-        # draw from it in their first steps share the shard's state, until that state is seen to change.
-        self._swaps_random |= entered[-1].may_draw
-        with_random = self._swaps_random or self._steps < WATCHED_STEPS
-        shard_state = random.getstate() if with_random and not self._swaps_random else None
         results = []
         for env, call, *env_arguments in zip(envs, calls, *arguments, strict=True):
-            env.scope.enter(with_random)
+            env.scope.enter()
             results.append(call(*env_arguments))
-            env.scope.leave(with_random)
-        if shard_state is not None:
-            random.setstate(shard_state)
-            self._swaps_random = any(env.scope.may_draw for env in envs)
+            env.scope.leave()
         return results
 
     def _is_known(self) -> bool:
@@ -206,9 +195,8 @@ class GymWorlds(Worlds):
         for index in indices:
             env = self._envs[index]
             env.run(env.env.set_wrapper_attr, name, value)
-            env.run(env.scope.read, value)  # it may be code
+            env.scope.is_needed = _runs_user_code(env.env)  # the value may be a function
             self._needs_scope |= env.scope.is_needed
-            self._swaps_random |= env.scope.may_draw
         self._step_functions = [env.env.step for env in self._envs]
 
     def _call(self, indices: list[int], name: str, arguments: Sequence[Any], keywords: Info) -> list[Any]:
@@ -267,22 +255,19 @@ class WorldView(gym.Env):
         return [fold(self.worlds, function)]
 
 
-def wrapped(env: gym.Env, wrapper: Callable[[gym.Env], gym.Env]) -> gym.Env:
-    """Apply `wrapper`. As in Stable-Baselines3, episode statistics are taken beneath it."""
-    result = wrapper(Tally(env))
-    require(isinstance(result, gym.Env), f"A wrapper must return a gymnasium.Env, not {result!r:.80}.")
-    return result
+def close_envs(envs: Sequence[Isolated], guard: ClientGuard) -> None:
+    for env in envs:
+        env.close()
+    guard.release(envs)
 
 
-def _code_objects(layer: gym.Env) -> list[Any]:
-    """The objects whose code a layer runs: the layer and, if its class is known, the callables that it holds."""
-    if isinstance(layer, WorldView):
-        return [layer.worlds]
-    return [layer, *(value for value in vars(layer).values() if callable(value))] if is_known(layer) else [layer]
-
-
-def _uses_no_globals(layer: gym.Env) -> bool:
-    return all(part._is_known() if isinstance(part, Worlds) else is_known(part) for part in _code_objects(layer))
+def _runs_user_code(env: gym.Env) -> bool:
+    """Whether any layer, or a function that one holds, is neither Gymnasium's nor ours."""
+    *_, core = layers(env)
+    if isinstance(core, WorldView) and not core.worlds._is_known():
+        return True
+    functions = [value for layer in layers(env) for value in vars(layer).values() if callable(value)]
+    return not all(map(is_known, [*layers(env), *functions]))
 
 
 def _is_never_drawn(env: gym.Env) -> bool:

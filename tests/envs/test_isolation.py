@@ -1,6 +1,7 @@
-import pickle
+import os
 import random
 import sys
+import threading
 from contextlib import closing
 from random import random as draw
 
@@ -12,57 +13,80 @@ import pytest
 from pybullet import DIRECT, connect, stepSimulation
 from pybullet_utils.bullet_client import BulletClient
 
-from curvrl.envs import make_vec_env
+from curvrl.envs import RobotWorlds, make_vec_env
 from curvrl.envs.factory import make_env
+from curvrl.envs.pool import placement
+from curvrl.envs.worlds import clients
+from curvrl.envs.worlds.normalisers import bypass_normalisers
 from curvrl.errors import UserError
 
 
 class Drop(gym.Env):
-    """A ball falls for a second, and the reward is its change in height. `style` is how it calls PyBullet."""
+    """A ball falls for a second, and the reward is its change in height.
+
+    `connects` is where it connects: "init", "reset" (the first), "every reset" or "nowhere". With `has_id`
+    its calls name the client, except that of the function `forgets`.
+    """
 
     observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+    gravity = -9.8
 
-    def __init__(self, style="module"):
-        self.style = style
-        self.bullet = p
-        if style == "client":
-            self.unused = BulletClient(DIRECT)
-            self.bullet = BulletClient(DIRECT)
-        elif style == "imported":
-            connect(DIRECT)
-        elif style != "outside" and style != "reset" and not p.isConnected():
-            self.client = p.connect(p.DIRECT)
+    def __init__(self, connects="init", has_id=False, forgets=None):
+        self.connects = connects
+        self.has_id = has_id
+        self.forgets = forgets
+        self.process = os.getpid()
+        self.client = connect(DIRECT) if connects == "init" else None
+
+    def call(self, name, *arguments, **keywords):
+        client = {"physicsClientId": self.client} if self.has_id and name != self.forgets else {}
+        return getattr(p, name)(*arguments, **keywords, **client)
 
     def reset(self, *, seed=None, options=None):
-        if self.style == "reset":
-            if p.isConnected():
-                p.disconnect()
-            p.connect(p.DIRECT)
-        self.bullet.resetSimulation()
-        self.bullet.setGravity(0, 0, -9.8)
-        self.bullet.setTimeStep(0.025)
-        self.ball = self.bullet.createMultiBody(1, self.bullet.createCollisionShape(p.GEOM_SPHERE))
-        self.bullet.changeDynamics(self.ball, -1, linearDamping=0)
+        if self.connects == "every reset" and self.client is not None:
+            self.call("disconnect")
+        if self.connects == "every reset" or (self.connects == "reset" and self.client is None):
+            self.client = connect(DIRECT)
+        self.call("resetSimulation")
+        self.call("setGravity", 0, 0, self.gravity)
+        self.call("setTimeStep", 0.025)
+        self.ball = self.call("createMultiBody", 1, self.call("createCollisionShape", p.GEOM_SPHERE))
+        self.call("changeDynamics", self.ball, -1, linearDamping=0)
         self.steps = 0
         self.height = 0.0
-        return np.zeros(1, np.float32), {}
+        return np.float32([self.call("getNumBodies")]), {}
 
     def step(self, action):
-        simulate = {
-            "imported": lambda: stepSimulation(),
-            "position": lambda: p.stepSimulation(self.client),
-            "zero by position": lambda: p.stepSimulation(0),
-            "copied": lambda: stepSimulation(),
-            "zero": lambda: p.stepSimulation(physicsClientId=0),
-        }
-        simulate.get(self.style, self.bullet.stepSimulation)()
+        self.call("stepSimulation")
         self.steps += 1
+        if self.steps == 30:
+            self.call("performCollisionDetection")
         before = self.height
-        self.height = self.bullet.getBasePositionAndOrientation(self.ball)[0][2]
+        self.height = self.call("getBasePositionAndOrientation", self.ball)[0][2]
         return np.zeros(1, np.float32), self.height - before, self.steps == 40, False, {}
 
     def close(self):
-        self.bullet.disconnect()
+        if self.client is not None:
+            self.call("disconnect")
+
+    def count_bodies(self):
+        return self.call("getNumBodies")
+
+
+class ClientDrop(Drop):
+    """Has a `BulletClient`, as panda-gym does, and leaves it to disconnect itself."""
+
+    def __init__(self):
+        super().__init__("nowhere")
+        self.bullet = BulletClient(DIRECT)
+
+    def call(self, name, *arguments, **keywords):
+        return getattr(self.bullet, name)(*arguments, **keywords)
+
+
+def unpicklable(make):
+    lock = threading.Lock()
+    return lambda: lock and make()
 
 
 class Dice(gym.Env):
@@ -89,63 +113,147 @@ def returns(env):
     return [info["episode"]["r"] for info in infos if "episode" in info]
 
 
+def processes(env):
+    return set(env.get_attr("process"))
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_connection():
+    assert not p.isConnected()
+    before = clients.open_clients()
+    yield
+    assert clients.open_clients() <= before
+
+
 @pytest.fixture
 def callers_client():
     """The caller has a simulation in the default client, which must come through untouched."""
-    is_ours = not p.isConnected()
-    assert not is_ours or p.connect(p.DIRECT) == 0
-    bodies = p.getNumBodies() if not is_ours else p.createMultiBody(1) + 1
-    yield
-    assert p.getNumBodies() == bodies
-    if is_ours:
-        assert p.getBasePositionAndOrientation(0)[0] == (0, 0, 0)
-        p.disconnect()
-
-
-@pytest.mark.parametrize("style", ["module", "imported", "reset", "client", "position", "zero", "zero by position"])
-def test_each_env_has_its_own_pybullet_client(style, callers_client):
-    with closing(make_vec_env(Drop, 4, workers=1, env_kwargs={"style": style})) as env:
-        assert returns(env) == pytest.approx([FALL] * 8)
-
-
-def test_a_single_environment_is_isolated_too(callers_client):
-    with make_env(Drop) as first, make_env(Drop) as second:
-        first.reset(), second.reset()
-        rewards = [(first.step(0)[1], second.step(0)[1]) for _ in range(40)]
-    assert np.sum(rewards, axis=0) == pytest.approx([FALL, FALL])
-    assert p.stepSimulation is stepSimulation and sys.getprofile() is None
-
-
-@pytest.mark.parametrize("style", ["copied", "imported"])
-def test_from_imported_function_is_refused_before_it_reaches_another_simulation(style, callers_client):
+    assert p.connect(p.DIRECT) == 0
     p.setGravity(0, 0, -1)
-    refusal = pytest.raises(UserError, match=r"own name for (stepSimulation|connect)")
-    with refusal, make_env(Drop, style=style) as env:
-        env.reset(), env.step(0)
+    p.createMultiBody(1)
+    yield
+    assert p.getNumBodies() == 1 and p.getBasePositionAndOrientation(0)[0] == (0, 0, 0)
+    p.disconnect()
 
 
-def test_from_imported_function_works_with_an_explicit_client_id(callers_client):
-    class Named(Drop):
+@pytest.mark.parametrize("connects, workers", [("init", 1), ("every reset", 2)])
+def test_each_copy_that_uses_the_default_client_has_a_process(connects, workers):
+    with closing(make_vec_env(Drop, workers + 1, workers=workers, env_kwargs={"connects": connects})) as env:
+        assert returns(env) == pytest.approx([FALL] * 2 * env.num_envs)
+        assert len(processes(env) - {os.getpid()}) == env.num_envs
+    assert p.stepSimulation is stepSimulation
+
+
+def test_copies_that_move_at_their_first_reset_keep_what_was_done_to_them():
+    options = {"env_kwargs": {"connects": "reset"}, "wrapper_class": gym.wrappers.NormalizeReward}
+    with closing(make_vec_env(Drop, 2, workers=1, **options)) as env:
+        env.set_attr("gravity", -4.9, indices=1)
+        bypass_normalisers(env)
+        env.reset()
+        assert sum(env.step(np.zeros((2, 1)))[1] for _ in range(40)) == pytest.approx([FALL, FALL / 2])
+
+
+@pytest.mark.parametrize("make", [ClientDrop, lambda: Drop("init", True), lambda: Drop("reset", True)])
+def test_copies_that_pass_the_id_share_this_process_and_need_no_pickling(make):
+    with closing(make_vec_env(unpicklable(make), 3, workers=1)) as env:
+        assert returns(env) == pytest.approx([FALL] * 6)
+        assert processes(env) == {os.getpid()} and not p.isConnected()
+
+
+def test_the_reference_tasks_share_a_process(monkeypatch):
+    monkeypatch.delattr(placement, "start_workers")
+    with closing(make_vec_env("ReacherBulletEnv-v0", 2, workers=1)) as env:
+        env.reset()
+
+
+@pytest.mark.parametrize("forgets", ["setGravity", "changeDynamics", "getNumBodies", "stepSimulation"])
+def test_one_call_without_the_id_needs_a_process_for_each_copy(forgets):
+    with pytest.raises(UserError, match=r"each copy needs a process of its own.*can be pickled"):
+        make_vec_env(unpicklable(lambda: Drop("init", True, forgets)), 2, workers=1)
+
+
+def test_a_call_without_the_id_that_the_trial_misses_is_refused():
+    options = {"has_id": True, "forgets": "performCollisionDetection"}
+    with closing(make_vec_env(Drop, 2, workers=1, env_kwargs=options)) as env:
+        with pytest.raises(UserError, match="pass its physicsClientId in every call"):
+            returns(env)
+
+
+def test_a_connection_after_the_first_reset_is_refused():
+    class Tardy(Dice):
         def step(self, action):
-            stepSimulation(physicsClientId=self.client)
-            return self.observation_space.sample(), p.getBasePositionAndOrientation(self.ball)[0][2], True, False, {}
+            if action:
+                connect(DIRECT)
+            return super().step(action)
 
-    with closing(make_vec_env(Named, 2, workers=1)) as env:
-        assert returns(env) == pytest.approx([-9.8 * 0.025**2] * 160)
+    with closing(make_vec_env(Tardy, 2, workers=1)) as env:
+        env.reset()
+        with pytest.raises(UserError, match="after its first reset"):
+            env.step(np.array([1, 0]))
+    p.disconnect()
 
 
-def test_from_imports_are_routed_in_a_file_loaded_by_name(tmp_path, monkeypatch, callers_client):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    (tmp_path / "starred.py").write_text(
-        "import gymnasium as gym\nfrom pybullet import *\n"
-        "class Counted(gym.Env):\n"
-        "    observation_space = action_space = gym.spaces.Discrete(9)\n"
-        "    def __init__(self): connect(DIRECT)\n"
-        "    def reset(self, seed, options): return createMultiBody(1), {'step': stepSimulation}\n"
-    )
-    with make_env(f"{tmp_path}/starred.py:Counted") as first, make_env(f"{tmp_path}/starred.py:Counted") as second:
-        assert [env.reset()[0] for env in (first, second, first)] == [0, 0, 1]
-        assert pickle.loads(pickle.dumps(first.reset()[1]["step"])) is stepSimulation
+def test_one_copy_has_the_default_client_here_and_frees_it():
+    class Untidy(Drop):
+        def close(self):
+            pass
+
+    with closing(make_vec_env(Untidy)) as env:
+        assert returns(env) == pytest.approx([FALL] * 2) and processes(env) == {os.getpid()}
+
+
+def test_an_env_keeps_off_a_client_that_was_connected_after_it_was_made():
+    with closing(make_vec_env(Drop, env_kwargs={"connects": "reset"})) as env:
+        p.connect(p.DIRECT)
+        assert returns(env) == pytest.approx([FALL] * 2) and p.getNumBodies() == 0
+    p.disconnect()
+
+
+def test_a_single_env_keeps_off_the_callers_client(callers_client):
+    with make_env(Drop) as env:
+        env.unwrapped.gravity = -4.9
+        env.reset()
+        assert sum(env.step(np.zeros(1))[1] for _ in range(40)) == pytest.approx(FALL / 2)
+        assert env.get_wrapper_attr("count_bodies")() == 1 and not env.has_wrapper_attr("action_masks")
+
+
+def test_the_callers_client_moves_no_env_that_has_nothing_to_do_with_pybullet(callers_client):
+    class Plain(gym.Env):  # pickled by value, so a worker need not import this file
+        observation_space = action_space = gym.spaces.Discrete(2)
+
+        def __init__(self):
+            self.process = os.getpid()
+
+    with closing(make_vec_env(Plain, 2, workers=1)) as env:
+        assert processes(env) == {os.getpid()}
+    with pytest.raises(UserError, match="Disconnect it first"):
+        make_vec_env(unpicklable(Drop), 2, workers=1)
+
+
+def test_the_scripts_connection_serves_only_one_env():
+    p.connect(p.DIRECT)
+    with closing(make_vec_env(Drop, env_kwargs={"connects": "nowhere"})) as env:
+        assert returns(env) == pytest.approx([FALL] * 2)
+        with closing(make_vec_env(Drop, env_kwargs={"connects": "nowhere"})) as second:
+            with pytest.raises(UserError, match="would share one PyBullet simulation"):
+                second.reset()
+    p.disconnect()
+
+
+def test_a_robots_call_without_the_id_is_refused():
+    class Careless(RobotWorlds):
+        model = "cartpole.urdf"
+        fixed_base = True
+        strength = 5
+
+        def observe(self):
+            return self.angles + p.getBasePositionAndOrientation(self.body)[0][0]
+
+        def reward(self, actions):
+            return self.speeds[:, 0]
+
+    with pytest.raises(UserError, match=r"self.clients\[index\]"):
+        make_vec_env(Careless, 2, workers=1).reset()
 
 
 class Pole(gym.Env):
@@ -170,45 +278,13 @@ class Pole(gym.Env):
         return np.array([p.getNumBodies(), *position, *orientation, p.getJointState(body, 0)[0]]), {}
 
 
-@pytest.mark.parametrize(
-    "pose, motor",
-    [
-        ((1, 2, 3.0), (p.POSITION_CONTROL, 1.0)),
-        ((1, 2, 3, 0, 0.6, 0, 0.8), (p.POSITION_CONTROL, 1.0, 9000.0, 0.02)),
-        (((1, 2, 3),), (p.VELOCITY_CONTROL, 1.0, 5.0)),
-        ((), (p.VELOCITY_CONTROL, 1.0, 900.0, 0.5)),
-        ((), (p.TORQUE_CONTROL, 500.0)),
-        ((), (p.POSITION_CONTROL, 1.0, 0.3, 9000.0, 0.02, 0.5)),
-    ],
-)
-def test_obsolete_pybullet_calls_reach_each_env(pose, motor):
-    with closing(make_vec_env(Pole, 3, workers=1, env_kwargs={"pose": pose, "motor": motor})) as env:
+def test_obsolete_pybullet_calls_reach_each_env():
+    options = {"pose": (1, 2, 3, 0, 0.6, 0, 0.8), "motor": (p.POSITION_CONTROL, 1.0, 9000.0, 0.02)}
+    with closing(make_vec_env(Pole, 2, workers=1, env_kwargs=options)) as env:
         observations = env.reset()
-    assert observations[0, 0] == 1 and observations[0, -1] > 0 and (observations == observations[0]).all()
-    if not p.isConnected():  # otherwise an earlier test still holds the default client
-        np.testing.assert_array_equal(observations[0], Pole(pose, motor).reset()[0])
-        p.disconnect()
-
-
-def test_pybullet_is_not_patched_for_gymnasiums_environments(monkeypatch):
-    connect_functions = []
-    monkeypatch.setattr(gym.Env, "reset", lambda *_, **__: connect_functions.append(p.connect))
-    with closing(make_vec_env("CartPole-v1")) as env:
-        env.reset()
-    assert connect_functions == [connect]
-
-
-def test_an_outside_connection_serves_only_one_env():
-    client = p.connect(p.DIRECT)
-    if client == 0:  # otherwise an earlier test still holds the default client
-        with closing(make_vec_env(Drop, 1, env_kwargs={"style": "outside"})) as env:
-            assert returns(env) == pytest.approx([FALL] * 2)
-        env = make_vec_env(Drop, 2, workers=1, env_kwargs={"style": "outside"})
-        with pytest.raises(UserError, match="would share one PyBullet simulation"):
-            env.reset()
-        env.close()
-        assert p.isConnected()
-    p.disconnect(client)
+    assert observations[0, 0] == 1 and observations[0, -1] > 0
+    np.testing.assert_array_equal(observations, [Pole(**options).reset()[0]] * 2)
+    p.disconnect()
 
 
 def play(seed, count=3, workers=1):
@@ -257,20 +333,12 @@ def late_draws(draws, count):
         return np.array([env.step(np.zeros(count, int))[0] for _ in range(154)])[150:]
 
 
-@pytest.mark.parametrize("draws", [lambda: random.random(), draw, lambda: np.random.rand()])
+@pytest.mark.parametrize(
+    "draws", [lambda: random.random(), draw, lambda: np.random.rand(), lambda: sys.modules["ran" + "dom"].random()]
+)
 def test_an_env_that_draws_only_late_has_its_own_stream_too(draws):
     np.testing.assert_array_equal(late_draws(draws, 3)[:, :2], late_draws(draws, 2))
     assert len(np.unique(late_draws(draws, 3))) == 12
-
-
-def test_hidden_late_draws_are_reproducible_and_isolated_once_detected():
-    def hidden():
-        return sys.modules["ran" + "dom"].uniform(0, 1)
-
-    first = late_draws(hidden, 3)
-    np.testing.assert_array_equal(late_draws(hidden, 3), first)
-    np.testing.assert_array_equal(late_draws(hidden, 2)[1:], first[1:, :2])
-    assert len(np.unique(first)) == 12
 
 
 def test_an_env_that_seeds_random_itself_gets_that_seeds_numbers():
@@ -291,13 +359,12 @@ def test_an_env_that_seeds_random_itself_gets_that_seeds_numbers():
     assert observations == [alone.step(action)[0] for action in actions]
 
 
-def test_isolation_is_turned_off_while_an_env_uses_no_global_generator(monkeypatch):
-    with closing(make_vec_env(Late, 2, 0, workers=1, env_kwargs={"draws": lambda: np.sqrt(0.25)})) as env:
-        env.reset()
-        for _ in range(150):
-            env.step(np.zeros(2, int))
-        with monkeypatch.context() as patch:
-            patch.delattr(np.random, "set_bit_generator")
-            assert env.step(np.zeros(2, int))[0].tolist() == [0.5, 0.5]
-        env.set_attr("draws", lambda: np.random.rand())
-        np.testing.assert_array_equal(env.step(np.zeros(2, int))[0], late_draws(np.random.rand, 2)[0])
+def test_a_function_that_is_set_on_gymnasiums_wrapper_gets_its_own_stream():
+    def rewards(count):
+        options = {"wrapper_class": gym.wrappers.ClipReward, "wrapper_kwargs": {"max_reward": 1}}
+        with closing(make_vec_env("CartPole-v1", count, 0, workers=1, **options)) as env:
+            env.reset()
+            env.set_attr("func", lambda _: draw())
+            return [env.step(np.zeros(count, int))[1][0] for _ in range(3)]
+
+    assert rewards(1) == rewards(2)

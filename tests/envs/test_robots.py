@@ -130,7 +130,7 @@ from curvrl.envs.robots import bullet
 from curvrl.envs.factory import make_env
 for name in ("HopperBulletEnv-v0", "curvrl/Basketball-v0"):
     with make_env(name, render_mode="human") as shown, make_env(name, render_mode="rgb_array") as hidden:
-        assert pybullet.getConnectionInfo(0)["connectionMethod"] == pybullet.GUI
+        assert pybullet.getConnectionInfo(1)["connectionMethod"] == pybullet.GUI
         np.testing.assert_array_equal(shown.reset(seed=0)[0], hidden.reset(seed=0)[0])
         action = np.full(shown.action_space.shape, 0.1, np.float32)
         np.testing.assert_array_equal(shown.step(action)[0], hidden.step(action)[0])

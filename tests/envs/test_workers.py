@@ -1,7 +1,9 @@
+import errno
 import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -66,6 +68,16 @@ def test_an_env_exception_becomes_a_training_error_that_keeps_its_type():
     with pytest.raises(TimeoutError, match="The environment raised TimeoutError") as caught:
         env.step(np.zeros((1, 1)))
     assert isinstance(caught.value, TrainingError)
+
+
+def test_writing_to_a_dead_worker_says_so_on_windows_too(monkeypatch):
+    process = mock.Mock(pid=7)
+    process.wait.return_value = 3
+    process.stdin.flush.side_effect = OSError(errno.EINVAL, "Invalid argument")
+    monkeypatch.setattr(workers, "start_module", lambda *_, **__: process)
+    monkeypatch.setattr(workers, "sys", mock.Mock(platform="win32"))
+    with pytest.raises(TrainingError, match="died with status 3"):
+        workers.WorkerShard(b"", 0)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")

@@ -45,9 +45,8 @@ class BulletEngine(Engine):
         inertias = scene.motors.steadying(scene.seconds / scene.motors.updates) + armatures
         self._inertias = {name: inertia for name, inertia in zip(movable, inertias.tolist(), strict=True) if inertia}
         self._rotors = {name: rotor for rotor, name in enumerate(self._inertias)}
-        if clients.active is not None:
-            clients.active.is_batch = True
-        self._connections = [Client(scene.window) for _ in range(scene.count)]
+        with clients.default_reserved():  # once for all connections: reserving takes as long as connecting
+            self._connections = [Client(scene.window) for _ in range(scene.count)]
         self.clients = [connection.id for connection in self._connections]
         self.has_window = self._connections[0].has_window
 
