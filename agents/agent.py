@@ -18,7 +18,7 @@ from curvrl.agents.algorithms.off_policy import OffPolicyLearner
 from curvrl.agents.files import documents, loading, replay
 from curvrl.agents.files.migrate import FORMAT, migrate
 from curvrl.agents.natural_step.steps import FullStep, LineSearch
-from curvrl.agents.policy.predicting import predict
+from curvrl.agents.policy.predicting import masks_in, predict
 from curvrl.agents.sb3 import logs
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.buffer import take_samples
@@ -180,6 +180,8 @@ class Agent(Algorithm):
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
         """Return actions for one observation or a batch, in the environment's units and allowed by any masks."""
+        if self.surroundings.mask_is_observed and action_masks is None:
+            action_masks = masks_in(self.trainer.policy, observation)
         if self.surroundings.is_masked and action_masks is None:
             message = (
                 "This policy was trained with masks, and without them may take illegal actions. Pass action_masks."

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from curvrl.agents.collect.torch_actor import TorchActor
 from curvrl.agents.exploration.noise import Noise
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.envs.pool.actor import Actor
+from curvrl.envs.pool.masks import MaskMethod, VecEnvMasks, mask_size, observes_mask
 from curvrl.envs.pool.rollout import Plan, Recording, Rollout
 from curvrl.envs.pool.spaces import ActionParts
 from curvrl.envs.pool.vec_env import ShardedVecEnv
@@ -46,6 +47,17 @@ def has_masks(env: VecEnv, parts: ActionParts) -> bool:
     return bool(parts.n_logits) and env.has_attr("action_masks")
 
 
+def has_observed_masks(env: VecEnv) -> bool:
+    """Whether the masks are the observation's `action_mask`. A method `action_masks()` goes before it."""
+    if not observes_mask(env.observation_space, env.action_space):
+        return False
+    inner = env.unwrapped
+    if isinstance(inner, ShardedVecEnv):
+        return not inner.has_mask_method()
+    has_our_method = isinstance(inner, DummyVecEnv) and inner.env_is_wrapped(MaskMethod)[0]
+    return has_our_method or not env.has_attr("action_masks")
+
+
 class Collector:
     """Collects rollouts from one vector environment.
 
@@ -58,7 +70,11 @@ class Collector:
         self.observations = map_arrays(np.array, observations)
         self._noise = Noise()
         self._state = np.zeros((env.num_envs, policy.state_size), np.float32)
-        self._is_masked = has_masks(env, policy.parts)
+        self.is_masked = has_masks(env, policy.parts)
+        self._keyed_masks = None
+        if mask_size(env.action_space) and not self.is_masked and not isinstance(env.unwrapped, ShardedVecEnv):
+            self._keyed_masks = VecEnvMasks(env, observations)
+            self.is_masked = self._keyed_masks.exist
         self._next_head: Plan | None = None
         self._interruptions = getattr(env, "interruptions", 0)
 
@@ -120,10 +136,8 @@ class Collector:
         inner = env.unwrapped
         is_sharded = isinstance(env, ShardedVecEnv)
         for _ in range(len(plan.noise)):
-            masks = None
             state = recording.state
-            if self._is_masked:
-                masks = inner.action_masks() if isinstance(inner, ShardedVecEnv) else env.env_method("action_masks")
+            masks = self._masks() if self.is_masked else None
             actions = plan.actor.parts.listed(recording.act(masks))
             next_obs, rewards, dones, infos = env.collect_step(actions) if is_sharded else env.step(actions)  # type: ignore[attr-defined]
             # An environment may reuse its arrays, and some give no infos until an episode ends.
@@ -134,6 +148,8 @@ class Collector:
             require_finite("reward", rewards)
             terminal_obs = [infos[index].get("terminal_observation", 0) for index in dones.nonzero()[0]]
             require_finite("observation", [next_obs, *terminal_obs])
+            if self._keyed_masks is not None:
+                self._keyed_masks.note_step(next_obs, dones, infos)
             obs = recording.observations[-1]
             sampled = recording.sampled[-1]
             if watcher and not watcher(
@@ -143,6 +159,12 @@ class Collector:
             idle = [info.get("idle") is True for info in infos] if getattr(inner, "can_idle", False) else None
             recording.add(next_obs, rewards, dones, dict(enumerate(infos)), idle)
         return self._advance_past(recording.rollout())
+
+    def _masks(self) -> Any:
+        if self._keyed_masks is not None:
+            return self._keyed_masks.current()
+        inner = self.env.unwrapped
+        return inner.action_masks() if isinstance(inner, ShardedVecEnv) else self.env.env_method("action_masks")
 
     def _replay_to_watcher(self, rollout: Rollout, watcher: Watcher | None) -> Rollout | None:
         """Show the watcher steps that the workers have already played. Only an episode's last step has its info."""

@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from curvrl.agents.policy.heads import masked
 from curvrl.agents.policy.normaliser import keyed
 from curvrl.agents.policy.policy import Policy
-from curvrl.agents.policy.predicting import predict
+from curvrl.agents.policy.predicting import masks_in, predict
 from curvrl.agents.policy.spaces import encode_space, name_of
 from curvrl.agents.sb3.algorithm import Surroundings
 from curvrl.agents.sb3.vec_normalize import as_normaliser
 from curvrl.common.files import atomic_write
 from curvrl.envs.pool.spaces import DISCRETE_SPACES, leaf, leaves, nested
+from curvrl.envs.worlds.base import MASK_KEY
 from curvrl.errors import TrainingError, import_extra, require
 
 _N_CHECK_OBSERVATIONS = 64  # observations on which the graph is compared with the policy
@@ -102,13 +103,16 @@ class _Graph(nn.Module):
         remaining_inputs = iter(inputs)
         batch_size = inputs[0].shape[0]
         obs: dict[Any, Tensor] = {}
-        for (_, raw), (key, wanted), is_hidden in zip(
+        mask_parts = []
+        for (path, raw), (key, wanted), is_hidden in zip(
             leaves(self.surroundings.raw_space), keyed(self.network.observation_space), policy.is_hidden, strict=True
         ):
             if is_hidden:  # the actor ignores this leaf, so any valid value does
                 part = inputs[0].new_zeros(batch_size, *raw.shape) + int(np.max(getattr(raw, "start", 0)))
             else:
                 part = next(remaining_inputs)
+            if path[:1] == (MASK_KEY,):
+                mask_parts.append(part.reshape(batch_size, -1).float() > 0)
             is_transposed = len(raw.shape) == 3 and raw.shape != wanted.shape and not isinstance(raw, DISCRETE_SPACES)
             if is_transposed or (key is not None and raw.shape != policy.encoder.leaves[len(obs)][1].shape):
                 part = part.permute(0, 3, 1, 2)  # an image with its channels last
@@ -117,7 +121,10 @@ class _Graph(nn.Module):
             else:
                 part = part.float()
             obs[key] = part.reshape(batch_size, *wanted.shape)
-        masks = next(remaining_inputs) if self.surroundings.is_masked else None
+        if _reads_observed_mask(policy, self.surroundings):
+            masks = torch.cat(mask_parts, 1)
+        else:
+            masks = next(remaining_inputs) if self.surroundings.is_masked else None
         with policy.remembering(next(remaining_inputs, None)) as states:
             distribution = self.network.get_distribution(self.normalised(obs.get(None, obs)))
         if masks is None:
@@ -167,6 +174,14 @@ class _Graph(nn.Module):
         return [_in_space(action.float().reshape(action.shape[0], *wrappers["space"].shape), wrappers["space"])]
 
 
+def _reads_observed_mask(policy: Policy, surroundings: Surroundings) -> bool:
+    """Whether the masks are among the observation's inputs, and so need no input of their own."""
+    hidden_paths = [
+        path for (path, _), is_hidden in zip(policy.encoder.leaves, policy.is_hidden, strict=True) if is_hidden
+    ]
+    return surroundings.mask_is_observed and not any(path[0] == MASK_KEY for path in hidden_paths)
+
+
 def _in_space(values: Tensor, space: Any, counts_from_zero: bool = False) -> Tensor:
     """Clip or round `values` for `space`. With `counts_from_zero`, a discrete space's `start` is added."""
     if not isinstance(space, spaces.Box):
@@ -186,6 +201,10 @@ def _in_space(values: Tensor, space: Any, counts_from_zero: bool = False) -> Ten
 def _example_inputs(policy: Policy, surroundings: Surroundings) -> tuple[Any, dict[str, np.ndarray]]:
     """Return random observations, and the graph's inputs for them, with a state and masks that allow some action."""
     rng = np.random.default_rng(0)
+    scores = [rng.random((_N_CHECK_OBSERVATIONS, size)) for size in policy.parts.counts]
+    masks_by_action = [score >= score.max(1, keepdims=True) / 2 for score in scores]
+    masks = np.hstack(masks_by_action or [np.zeros((_N_CHECK_OBSERVATIONS, 0), bool)])
+    reads_observed_mask = _reads_observed_mask(policy, surroundings)
     parts = []
     inputs = dict[str, np.ndarray]()
     for (path, space), is_hidden in zip(leaves(deepcopy(surroundings.raw_space)), policy.is_hidden, strict=True):
@@ -198,13 +217,13 @@ def _example_inputs(policy: Policy, surroundings: Surroundings) -> tuple[Any, di
             )
         else:
             parts.append(np.stack([space.sample() for _ in range(_N_CHECK_OBSERVATIONS)]))
+        if reads_observed_mask and path[:1] == (MASK_KEY,):
+            mask_part, masks = np.hsplit(masks, [parts[-1][0].size])
+            parts[-1] = mask_part.reshape(parts[-1].shape).astype(parts[-1].dtype)
         if not is_hidden:
             inputs[name_of(path) or "observation"] = parts[-1]
-    if surroundings.is_masked:
-        scores = [rng.random((_N_CHECK_OBSERVATIONS, size)) for size in policy.parts.counts]
-        inputs[_unused_name("action_masks", inputs)] = np.hstack(
-            [score >= score.max(1, keepdims=True) / 2 for score in scores]
-        )
+    if surroundings.is_masked and not reads_observed_mask:
+        inputs[_unused_name("action_masks", inputs)] = masks
     if policy.state_size:
         inputs[_unused_name("state", inputs)] = rng.uniform(-1, 1, (_N_CHECK_OBSERVATIONS, policy.state_size)).astype(
             np.float32
@@ -226,14 +245,11 @@ def _expected_actions(graph: _Graph, observations: Any, inputs: dict[str, np.nda
         obs = graph.normalised(
             {key: torch.as_tensor(part) for key, part in obs.items()} if isinstance(obs, dict) else torch.as_tensor(obs)
         )
-    actions = predict(
-        policy,
-        obs,
-        masks_and_state[-1:] if policy.state_size else None,
-        None,
-        True,
-        masks_and_state[0] if graph.surroundings.is_masked else None,
-    )[0]
+    if _reads_observed_mask(policy, graph.surroundings):
+        masks = masks_in(policy, observations)
+    else:
+        masks = masks_and_state[0] if graph.surroundings.is_masked else None
+    actions = predict(policy, obs, masks_and_state[-1:] if policy.state_size else None, None, True, masks)[0]
     columns = [
         torch.as_tensor(np.array([leaf(action, path) for action in actions])) for path, _ in leaves(policy.action_space)
     ]

@@ -1,5 +1,6 @@
 """`predict` for policies with nested spaces, action masks or a hidden state."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,9 @@ from gymnasium import spaces
 
 from curvrl.agents.policy.heads import masked
 from curvrl.agents.policy.policy import Policy, row_count
+from curvrl.envs.pool.masks import observed_masks
 from curvrl.envs.pool.spaces import leaf, nested
+from curvrl.envs.worlds.base import MASK_KEY
 from curvrl.envs.worlds.batches import row
 from curvrl.errors import require
 
@@ -47,6 +50,16 @@ def predict(
     if is_batch:
         return parts.listed(actions), state
     return actions.squeeze(0) if isinstance(actions, np.ndarray) else row(actions, 0), state
+
+
+def masks_in(policy: Policy, observation: Any) -> np.ndarray | None:
+    """The `action_mask` of one observation or a batch, as (batch, entries). None if the caller has left it out."""
+    if not isinstance(observation, Mapping) or MASK_KEY not in observation:
+        return None
+    # A VecNormalize subtracts a mean between 0 and 1, which leaves exactly the legal actions positive.
+    masks = observed_masks(policy.observation_space, observation) > 0
+    masks[~masks.any(1)] = True  # a vector environment asks for an action after a terminal observation, and ignores it
+    return masks
 
 
 def _hidden_state(policy: Policy, state: Any, episode_start: Any, count: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from curvrl.agents.algorithms.off_policy import OffPolicyLearner
 from curvrl.agents.buffers.hindsight import has_goal_keys
 from curvrl.agents.buffers.replay import ReplayBuffer
-from curvrl.agents.collect.collector import has_masks
+from curvrl.agents.collect.collector import has_masks, has_observed_masks
 from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.natural_step.steps import FullStep
 from curvrl.agents.policy import normaliser
@@ -76,6 +76,7 @@ class Surroundings:
 
     Attributes:
         raw_space: the observation space before SB3 puts an image's channels first.
+        mask_is_observed: whether the action masks are the observation's `action_mask`, so that nobody need pass them.
         outer: the statistics of a VecNormalize.
         actions: what wrappers do to actions.
         robot: how to drive the robot.
@@ -83,6 +84,7 @@ class Surroundings:
 
     raw_space: Any
     is_masked: bool = False
+    mask_is_observed: bool = False
     has_goals: bool = False
     action_repeat: int = 1
     outer: dict[str, Any] | None = None
@@ -350,7 +352,8 @@ class Algorithm(OnPolicyAlgorithm):
         )
         self.bypass_normalisers(env)
         surroundings.action_repeat = action_repeat_of(env)
-        surroundings.is_masked |= has_masks(env, self.trainer.policy.parts)
+        surroundings.mask_is_observed = has_observed_masks(env)
+        surroundings.is_masked |= surroundings.mask_is_observed or has_masks(env, self.trainer.policy.parts)
         metadata: dict[str, Any] = env.unwrapped.metadata
         if "curvrl_robot" in metadata:  # the VecEnv's copy of the metadata misses changes made by set_attr
             metadata = env.get_attr("metadata", 0)[0]

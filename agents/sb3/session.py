@@ -68,11 +68,6 @@ class Session:
         assert agent.env is not None
         trainer = agent.trainer
         self._own_env = OwnEnv.behind(agent.env)
-        is_plain_evaluation = any(type(member) is EvalCallback for member in walk_callbacks(callback))
-        require(
-            not (agent.surroundings.is_masked and is_plain_evaluation),
-            "SB3's EvalCallback would play illegal actions. Use sb3-contrib's MaskableEvalCallback.",
-        )
         if self._own_env:
             self._own_env.share(trainer.recipe.n_envs)
         self.worlds = self._own_env.worlds if self._own_env and self._own_env.count > 1 else agent.env
@@ -101,6 +96,13 @@ class Session:
                 vec_normalize.get_original_obs() if vec_normalize else agent._last_obs,
                 goal_reward,
             )
+        assert trainer.collector is not None
+        agent.surroundings.is_masked |= trainer.collector.is_masked  # masks in the info show only at a reset
+        needs_masks = agent.surroundings.is_masked and not agent.surroundings.mask_is_observed
+        require(
+            not (needs_masks and any(type(member) is EvalCallback for member in walk_callbacks(callback))),
+            "SB3's EvalCallback would play illegal actions. Use sb3-contrib's MaskableEvalCallback.",
+        )
         # Resize the buffer in place, since a callback may already hold it.
         agent.rollout_buffer.buffer_size = trainer.recipe.n_steps or 0
         agent.rollout_buffer.n_envs = self.worlds.num_envs

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from curvrl.envs.pool.masks import KeyedMasks, may_have_keyed_masks
+from curvrl.envs.pool.masks import KeyedMasks, mask_size
 from curvrl.envs.pool.rollout import STAGGERED, Plan, Recording, Rollout
-from curvrl.envs.pool.spaces import ActionParts, flat_mask
+from curvrl.envs.pool.spaces import flat_mask
 from curvrl.envs.worlds.action_repeat import TERMINAL_MASK, repeated_step
 from curvrl.envs.worlds.base import Info, Start, Step, Worlds
 from curvrl.envs.worlds.batches import column, map_arrays, may_hold_true, number, require_finite, row, set_rows, stack
@@ -67,7 +67,7 @@ class Shard:
         for name in ("count", "observation_space", "action_space"):
             require(hasattr(worlds, name), f"{type(worlds).__name__} must set {name} in its __init__.")
         self._keyed_masks: KeyedMasks | None = None
-        if not hasattr(worlds, "action_masks") and may_have_keyed_masks(worlds.action_space):
+        if not hasattr(worlds, "action_masks") and mask_size(worlds.action_space):
             self._keyed_masks = KeyedMasks(worlds.observation_space, worlds.action_space, worlds.count)
         self._limit = None if isinstance(worlds, GymWorlds) else limit
         self._repeat = 1 if isinstance(worlds, GymWorlds) else action_repeat
@@ -329,11 +329,11 @@ class Shard:
             raw_masks = worlds.action_masks()
         else:
             idle = np.zeros(worlds.count, bool) if worlds._idle is None else worlds._idle
-            any_action = np.ones(self._n_logits, bool)
+            any_action = np.ones(self._n_mask_entries, bool)
             raw_masks = [any_action if is_idle else self._keyed_masks.get(index) for index, is_idle in enumerate(idle)]
         if not isinstance(space, gym.spaces.Discrete):  # a mask may come as one list for each part
             raw_masks = [flat_mask(mask) for mask in raw_masks]
-        n_entries = 2 * space.n if isinstance(space, gym.spaces.MultiBinary) else self._n_logits
+        n_entries = 2 * space.n if isinstance(space, gym.spaces.MultiBinary) else self._n_mask_entries
         require(np.any(n_entries), f"The environment has action_masks(), but its actions are not discrete: {space}.")
         masks = column(raw_masks, (worlds.count, int(np.sum(n_entries))), bool, "action mask")
         if worlds._idle is not None:
@@ -341,8 +341,8 @@ class Shard:
         return masks
 
     @cached_property
-    def _n_logits(self) -> int:
-        return ActionParts(self._worlds.action_space).n_logits
+    def _n_mask_entries(self) -> int:
+        return mask_size(self._worlds.action_space)
 
     def _checked_batch(self, observations: Any, count: int) -> Any:
         """Stack observations into a batch, and raise if one has the wrong shape or is not finite."""

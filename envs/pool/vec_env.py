@@ -121,6 +121,10 @@ class ShardedVecEnv(VecEnv):
         require(self._has_masks, "The environment has no action masks.")
         return np.concatenate(self._pool.ask_shards("masks"))
 
+    def has_mask_method(self) -> bool:
+        """Whether the masks come from the environment's own `action_masks()`, and not from an `action_mask` key."""
+        return self._ask_envs(0, "has", "action_masks")[0]
+
     def close(self) -> None:
         self._close()
 

@@ -174,9 +174,9 @@ def test_one_call_without_the_id_needs_a_process_for_each_copy(forgets):
 
 def test_a_call_without_the_id_that_the_trial_misses_is_refused():
     options = {"has_id": True, "forgets": "performCollisionDetection"}
-    with closing(make_vec_env(Drop, 2, workers=1, env_kwargs=options)) as env:
-        with pytest.raises(UserError, match="pass its physicsClientId in every call"):
-            returns(env)
+    env = make_vec_env(Drop, 2, workers=1, env_kwargs=options)
+    with closing(env), pytest.raises(UserError, match="pass its physicsClientId in every call"):
+        returns(env)
 
 
 def test_a_connection_after_the_first_reset_is_refused():
@@ -234,9 +234,9 @@ def test_the_scripts_connection_serves_only_one_env():
     p.connect(p.DIRECT)
     with closing(make_vec_env(Drop, env_kwargs={"connects": "nowhere"})) as env:
         assert returns(env) == pytest.approx([FALL] * 2)
-        with closing(make_vec_env(Drop, env_kwargs={"connects": "nowhere"})) as second:
-            with pytest.raises(UserError, match="would share one PyBullet simulation"):
-                second.reset()
+        second = make_vec_env(Drop, env_kwargs={"connects": "nowhere"})
+        with closing(second), pytest.raises(UserError, match="would share one PyBullet simulation"):
+            second.reset()
     p.disconnect()
 
 
