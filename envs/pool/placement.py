@@ -57,7 +57,9 @@ class Pool:
         self._source = source
         self._seeds = seeds
         self._workers = workers
-        self._make_shard: ShardFactory = partial(_make_shard, source, tuple(info_keywords), tuple(info_keys))
+        self._make_shard: ShardFactory = partial(
+            make_shard, source, info_keywords=tuple(info_keywords), info_keys=tuple(info_keys)
+        )
         self._use: ClientUse = "unchecked" if source.is_ready_made else "unknown"
         self._shards: list[LocalShard | WorkerShard] = []
         self._is_open = False
@@ -214,7 +216,7 @@ def must_leave_process(source: Source, may_stay: bool = True) -> bool:
     if source.is_ready_made or not source.runs_user_code or not is_default_taken():
         return False
     try:
-        return call_in_worker(partial(imports_pybullet, partial(_make_shard, source, (), ())))
+        return call_in_worker(partial(imports_pybullet, partial(make_shard, source)))
     except Exception as error:
         if may_stay:  # a fault of the environment's own will show again in this process
             return False
@@ -227,9 +229,14 @@ def must_leave_process(source: Source, may_stay: bool = True) -> bool:
         ) from error
 
 
-def _make_shard(
-    source: Source, info_keywords: Sequence[str], info_keys: Sequence[str], seeds: list[int], use: ClientUse
+def make_shard(
+    source: Source,
+    seeds: Sequence[int],
+    use: ClientUse = "unknown",
+    info_keywords: Sequence[str] = (),
+    info_keys: Sequence[str] = (),
 ) -> Shard:
+    """Make a shard in this process, with an environment for each seed."""
     guard = ClientGuard(use)
     make_worlds = partial(source, seeds, guard)
     return Shard(make_worlds, guard, seeds[0], source.limit, info_keywords, info_keys, source.action_repeat)
