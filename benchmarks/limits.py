@@ -10,7 +10,7 @@ import numpy as np
 from record import ROBOTS
 
 from curvrl.common.processes import usable_cores
-from curvrl.envs.making.makers import find_source
+from curvrl.envs.making.makers import find_factory
 from curvrl.envs.pool.placement import make_shard
 from curvrl.envs.robots.bullet import pybullet
 
@@ -28,7 +28,7 @@ def physics(env):
         simulate(world)
         spent.append(time.perf_counter() - started)
 
-    with closing(make_shard(find_source(env, {}), range(WORLDS))) as shard:
+    with closing(make_shard(find_factory(env, {}), range(WORLDS))) as shard:
         shard.reset(range(WORLDS), [{}] * WORLDS)
         with mock.patch.object(pybullet, "stepSimulation", timed):
             for actions in np.random.default_rng(0).normal(0, 0.6, (STEPS, WORLDS, *shard.spaces()[1].shape)):

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from curvrl.common.processes import usable_cores
-from curvrl.envs.making.makers import find_source
+from curvrl.envs.making.makers import find_factory
 from curvrl.envs.worlds.base import Worlds, world_seeds
 from curvrl.errors import require, require_choice
 
@@ -60,17 +60,17 @@ def make_vec_env(
         require_choice("entry of monitor_kwargs", name, ("info_keywords", "allow_early_resets", "override_existing"))
     info_keywords = (monitor_kwargs or {}).get("info_keywords", ())
     require(str not in (type(info_keywords), type(info_keys)), "info_keywords and info_keys are lists of names.")
-    source = dataclasses.replace(find_source(env_id, dict(env_kwargs or {})), action_repeat=action_repeat)
+    factory = dataclasses.replace(find_factory(env_id, dict(env_kwargs or {})), action_repeat=action_repeat)
     if wrapper_class is not None:
-        source = dataclasses.replace(source, wrapper=partial(wrapper_class, **wrapper_kwargs or {}))
+        factory = dataclasses.replace(factory, wrapper=partial(wrapper_class, **wrapper_kwargs or {}))
     if isinstance(env_id, Worlds | VectorEnv):
         n_envs = 1
-    elif source.kind == "vector" and wrapper_class is None and action_repeat == 1:
+    elif factory.kind == "vector" and wrapper_class is None and action_repeat == 1:
         workers = 1
-    elif source.options.get("render_mode") == "human":
+    elif factory.options.get("render_mode") == "human":
         workers = workers or 1
     workers = min(workers or usable_cores(), n_envs)
-    pool = Pool(source, world_seeds(seed, n_envs), workers, info_keywords, info_keys)
+    pool = Pool(factory, world_seeds(seed, n_envs), workers, info_keywords, info_keys)
 
     from curvrl.envs.pool.vec_env import ShardedVecEnv  # late: torch loads while the workers start, and not in them
 
@@ -100,13 +100,13 @@ def make_env(
     from curvrl.envs.pool.placement import Pool, must_leave_process
     from curvrl.envs.pool.remote_env import RemoteEnv
 
-    source = dataclasses.replace(
-        find_source(env_id, options), action_repeat=action_repeat, wrapper=wrapper, is_single=True
+    factory = dataclasses.replace(
+        find_factory(env_id, options), action_repeat=action_repeat, wrapper=wrapper, is_single=True
     )
     env = (
-        RemoteEnv(Pool(source, world_seeds(None, 1), 1, must_leave=True))
-        if must_leave_process(source)
-        else source.single()
+        RemoteEnv(Pool(factory, world_seeds(None, 1), 1, must_leave=True))
+        if must_leave_process(factory)
+        else factory.single()
     )
     if "render_mode" not in options and env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):
         env.unwrapped.render_mode = "rgb_array"

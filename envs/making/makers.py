@@ -31,7 +31,7 @@ _REFERENCE_PACKAGE = "pybullet_envs_gymnasium"
 
 
 @dataclass(frozen=True)
-class Source:
+class EnvFactory:
     """A picklable factory of environments, which can be called in this process or in a worker.
 
     Attributes:
@@ -160,8 +160,8 @@ class Source:
         return env if self.wrapper is None else wrapped(keeping_mask(env), self.wrapper)
 
 
-def find_source(env: Any, options: dict[str, Any]) -> Source:
-    """Resolve `env` and its options to a `Source`. Raises a UserError for an unknown name or option."""
+def find_factory(env: Any, options: dict[str, Any]) -> EnvFactory:
+    """Resolve `env` and its options to a `EnvFactory`. Raises a UserError for an unknown name or option."""
     limit = options.get("max_episode_steps")
     require(
         limit is None or (isinstance(limit, int | np.integer) and (limit >= 1 or limit == -1)),
@@ -193,7 +193,7 @@ def find_source(env: Any, options: dict[str, Any]) -> Source:
     return _from_function(name, target, options, "vector" if is_vector else "other")
 
 
-def _from_function(name: str, create: Any, options: dict[str, Any], kind: Any) -> Source:
+def _from_function(name: str, create: Any, options: dict[str, Any], kind: Any) -> EnvFactory:
     options = dict(options)
     parameters = _parameters(create)
     limit = None if "max_episode_steps" in parameters else options.pop("max_episode_steps", None)
@@ -202,7 +202,7 @@ def _from_function(name: str, create: Any, options: dict[str, Any], kind: Any) -
         create = partial(_create_with_limit, create, limit)
     render_mode = None if takes_any or "render_mode" in parameters else options.pop("render_mode", None)
     require_keywords(f"option of {name}", options, create)
-    return Source(name, create, kind, options, None if limit == -1 else limit, render_mode)
+    return EnvFactory(name, create, kind, options, None if limit == -1 else limit, render_mode)
 
 
 def _create_with_limit(create: Callable[..., Any], limit: int, /, *count: int, **options: Any) -> Any:
@@ -218,7 +218,7 @@ def _create_with_limit(create: Callable[..., Any], limit: int, /, *count: int, *
         return create(*count, **options)
 
 
-def _from_spec(spec: EnvSpec, options: dict[str, Any]) -> Source:
+def _from_spec(spec: EnvSpec, options: dict[str, Any]) -> EnvFactory:
     entry = spec.entry_point or spec.vector_entry_point
     require(entry is not None, f"The environment {spec.id!r} was registered without an entry point.")
     try:  # workers never run the user's script, so a class defined there is pickled by value
@@ -227,13 +227,13 @@ def _from_spec(spec: EnvSpec, options: dict[str, Any]) -> Source:
         raise UserError(f"Cannot load the environment {spec.id!r}: {error}") from error
     if spec.entry_point is None or (inspect.isclass(creator) and issubclass(creator, Worlds)):
         limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
-        return dataclasses.replace(find_source(creator, spec.kwargs | limit | options), name=spec.id)
+        return dataclasses.replace(find_factory(creator, spec.kwargs | limit | options), name=spec.id)
     require_keywords(f"option of {spec.id}", options.keys() - {"max_episode_steps"}, creator)
     # The shard checks shapes and the order of calls itself.
     bare = dataclasses.replace(spec, entry_point=creator, disable_env_checker=True, order_enforce=False)
     drawable = options if "render_mode" in spec.kwargs else _with_render_mode(creator, options, spec.kwargs)
     is_known = isinstance(entry, str) and entry.startswith(("gymnasium.", "curvrl.")) and not spec.additional_wrappers
-    return Source(spec.id, partial(_make, bare, options), "other", drawable, is_known=is_known)
+    return EnvFactory(spec.id, partial(_make, bare, options), "other", drawable, is_known=is_known)
 
 
 def _make(spec: EnvSpec, user_options: dict[str, Any], /, **options: Any) -> gym.Env:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from curvrl.envs.making.makers import Source
+from curvrl.envs.making.makers import EnvFactory
 from curvrl.envs.pool.client_trial import ShardFactory, imports_pybullet, passes_client_ids
 from curvrl.envs.pool.shard import Description, Shard
 from curvrl.envs.pool.workers import CannotSend, LocalShard, WorkerShard, call_in_worker, close_all, start_workers
@@ -47,20 +47,20 @@ class Pool:
 
     def __init__(
         self,
-        source: Source,
+        factory: EnvFactory,
         seeds: list[int],
         workers: int,
         info_keywords: Sequence[str] = (),
         info_keys: Sequence[str] = (),
         must_leave: bool = False,
     ) -> None:
-        self._source = source
+        self._factory = factory
         self._seeds = seeds
         self._workers = workers
         self._make_shard: ShardFactory = partial(
-            make_shard, source, info_keywords=tuple(info_keywords), info_keys=tuple(info_keys)
+            make_shard, factory, info_keywords=tuple(info_keywords), info_keys=tuple(info_keys)
         )
-        self._use: ClientUse = "unchecked" if source.is_ready_made else "unknown"
+        self._use: ClientUse = "unchecked" if factory.is_ready_made else "unknown"
         self._shards: list[LocalShard | WorkerShard] = []
         self._is_open = False
         self._places: list[tuple[int, int]] = []  # for each environment: its shard, and its index there
@@ -148,10 +148,10 @@ class Pool:
         self._places = []
         seeds = iter(self._seeds)
         sizes = [len(self._seeds[worker :: self._workers]) for worker in range(self._workers)]
-        factories = [partial(self._make_shard, list(itertools.islice(seeds, size)), self._use) for size in sizes]
+        shard_factories = [partial(self._make_shard, list(itertools.islice(seeds, size)), self._use) for size in sizes]
         self._is_local = self._workers == 1 and not must_leave
         self._default_was_free = self._is_local and not is_default_taken()
-        self._shards = [LocalShard(factories[0])] if self._is_local else list(start_workers(factories))
+        self._shards = [LocalShard(shard_factories[0])] if self._is_local else list(start_workers(shard_factories))
         self._is_open = True
 
     def _finish_start(self) -> None:
@@ -171,7 +171,7 @@ class Pool:
         """Rule 1."""
         if self._workers > 1:
             return False
-        return must_leave_process(self._source, may_stay=len(self._seeds) == 1 or self._use == "passes_ids")
+        return must_leave_process(self._factory, may_stay=len(self._seeds) == 1 or self._use == "passes_ids")
 
     def _separate(self) -> None:
         """Rule 2."""
@@ -193,7 +193,7 @@ class Pool:
             ) from error
 
     def _may_borrow(self) -> bool:
-        is_one_env = len(self._seeds) == 1 and self._source.kind == "other"
+        is_one_env = len(self._seeds) == 1 and self._factory.kind == "other"
         return is_one_env and not self._is_local and is_default_taken()
 
     def _borrow(self) -> None:
@@ -208,15 +208,15 @@ class Pool:
         _borrowers.add(self)
 
 
-def must_leave_process(source: Source, may_stay: bool = True) -> bool:
+def must_leave_process(factory: EnvFactory, may_stay: bool = True) -> bool:
     """Whether the environment imports PyBullet, and this process's default client is taken.
 
     One that cannot be made in a worker, to find out, is refused unless it `may_stay`.
     """
-    if source.is_ready_made or not source.runs_user_code or not is_default_taken():
+    if factory.is_ready_made or not factory.runs_user_code or not is_default_taken():
         return False
     try:
-        return call_in_worker(partial(imports_pybullet, partial(make_shard, source)))
+        return call_in_worker(partial(imports_pybullet, partial(make_shard, factory)))
     except Exception as error:
         if may_stay:  # a fault of the environment's own will show again in this process
             return False
@@ -230,7 +230,7 @@ def must_leave_process(source: Source, may_stay: bool = True) -> bool:
 
 
 def make_shard(
-    source: Source,
+    factory: EnvFactory,
     seeds: Sequence[int],
     use: ClientUse = "unknown",
     info_keywords: Sequence[str] = (),
@@ -238,5 +238,5 @@ def make_shard(
 ) -> Shard:
     """Make a shard in this process, with an environment for each seed."""
     guard = ClientGuard(use)
-    make_worlds = partial(source, seeds, guard)
-    return Shard(make_worlds, guard, seeds[0], source.limit, info_keywords, info_keys, source.action_repeat)
+    make_worlds = partial(factory, seeds, guard)
+    return Shard(make_worlds, guard, seeds[0], factory.limit, info_keywords, info_keys, factory.action_repeat)

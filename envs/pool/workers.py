@@ -159,15 +159,15 @@ class WorkerShard:
         )
 
 
-def start_workers(makers: Sequence[Callable[[], Any]]) -> list[WorkerShard]:
+def start_workers(factories: Sequence[Callable[[], Any]]) -> list[WorkerShard]:
     try:
         registry = portable_registry()
-        pickled = [cloudpickle.dumps(maker) for maker in makers]
+        pickled = [cloudpickle.dumps(factory) for factory in factories]
     except Exception as error:  # pickling runs the objects' own code, which may raise anything
         raise CannotSend(f"The environment cannot be sent to a worker ({error}). Use one worker.") from error
     # The first message is compressed to fit the pipe's buffer, so that writing it does not wait for the worker.
-    greetings = [zlib.compress(cloudpickle.dumps((registry, maker)), 1) for maker in pickled]
-    return [WorkerShard(greeting, max(_ALL_PIPES_BYTES // len(makers), 2**16)) for greeting in greetings]
+    greetings = [zlib.compress(cloudpickle.dumps((registry, factory)), 1) for factory in pickled]
+    return [WorkerShard(greeting, max(_ALL_PIPES_BYTES // len(factories), 2**16)) for greeting in greetings]
 
 
 class _Result:
@@ -256,9 +256,9 @@ def _serve() -> None:
             request = pickle.load(requests)
             try:
                 if shard is None:
-                    registry, maker = pickle.loads(zlib.decompress(request))
+                    registry, factory = pickle.loads(zlib.decompress(request))
                     adopt_registry(registry)
-                    shard = pickle.loads(maker)()
+                    shard = pickle.loads(factory)()
                     method = "describe"
                     arguments = ()
                 else:
