@@ -24,7 +24,7 @@ class RandomActor:
 
 def play_at_random(env, noise):
     """A rollout in the workers, whose actions are the noise."""
-    return env.play(noise[0, :, :0], Plan(RandomActor(env.action_space), noise))
+    return env.collect_rollout(noise[0, :, :0], Plan(RandomActor(env.action_space), noise))
 
 
 def example(name, page="robots.md"):

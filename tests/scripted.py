@@ -19,7 +19,7 @@ class _ScriptedActor:
         return noise[..., 0]
 
 
-def play(env, choose, steps):
+def collect(env, choose, steps):
     """Returns a rollout of `steps` steps in each environment, with actions from `choose(observations, masks)`."""
     plan = Plan(_ScriptedActor(env.action_space, choose), np.zeros((steps, env.num_envs, 1)))
-    return env.play(np.zeros((env.num_envs, 0)), plan)
+    return env.collect_rollout(np.zeros((env.num_envs, 0)), plan)

@@ -119,11 +119,11 @@ class Collector:
         if policy.plain and not is_last and (count := int((recipe.overlap or 0) * steps)):
             self._next_head = plan(count)
         if policy.plain and watcher is None:
-            return self._advance_past(env.play(self._state, head, rest, self._next_head))
+            return self._advance_past(env.collect_rollout(self._state, head, rest, self._next_head))
         if head is None:
             return self._step_through(rest, watcher)
-        if env.is_ahead:
-            first = self._replay_to_watcher(env.play(self._state, head), watcher)
+        if env.has_prefetched:
+            first = self._replay_to_watcher(env.collect_rollout(self._state, head), watcher)
         else:
             first = self._step_through(head, watcher)
         second = first and self._step_through(rest, watcher)

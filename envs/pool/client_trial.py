@@ -28,7 +28,7 @@ def imports_pybullet(make_shard: ShardFactory) -> bool:
 
 
 def passes_client_ids(make_shard: ShardFactory) -> bool:
-    """Whether the environment sends nothing to the default client, and plays the same with another client as with it.
+    """Whether the environment sends nothing to the default client, and behaves the same with another client as with it.
 
     The comparison is for queries such as `getNumJoints`, which PyBullet answers without a command.
     """
@@ -37,16 +37,16 @@ def passes_client_ids(make_shard: ShardFactory) -> bool:
     try:
         with quiet():
             with closing(make_shard([0], "unchecked")) as shard:
-                expected = _play(shard)
+                expected = _random_steps(shard)
             if is_default_taken():  # the connection outlives the environment, as one that is opened on import does
                 return False
             with closing(make_shard([0], "passes_ids")) as shard:
-                return data_equivalence(_play(shard), expected, exact=True) and not is_default_taken()
+                return data_equivalence(_random_steps(shard), expected, exact=True) and not is_default_taken()
     except Exception:  # a process of its own is right for any environment, and a fault of its own will show there
         return False
 
 
-def _play(shard: Shard) -> list[Any]:
+def _random_steps(shard: Shard) -> list[Any]:
     """The observations, rewards and dones of two short episodes of random actions."""
     action_space = copy.deepcopy(shard.describe().action_space)
     action_space.seed(0)

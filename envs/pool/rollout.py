@@ -15,12 +15,12 @@ STAGGERED = "curvrl.staggered"
 class Plan(NamedTuple):
     """A request for steps: the actor, and its sampling noise of shape (steps, envs, outputs).
 
-    `noted` names the keys to keep from every step's infos. None keeps them all.
+    `info_keys` names the keys to keep from every step's infos. None keeps them all.
     """
 
     actor: Any
     noise: np.ndarray
-    noted: tuple[str, ...] | None = ()
+    info_keys: tuple[str, ...] | None = ()
 
     def of(self, envs: slice) -> "Plan":
         """The plan for a slice of the environments."""
@@ -87,7 +87,7 @@ class Recording:
         self._rewards = np.empty(shape, np.float32)
         self._dones = np.empty(shape, bool)
         self._idle = np.zeros(shape, bool)
-        self._infos = None if plan.noted == () else np.empty(shape, object)
+        self._infos = None if plan.info_keys == () else np.empty(shape, object)
 
     def act(self, legal: Any) -> Any:
         """Sample the next actions, in the environment's format. `legal` is its action masks, or None."""
@@ -110,7 +110,7 @@ class Recording:
     def add(self, observations: Any, rewards: Any, dones: np.ndarray, infos: Mapping[int, Info], idle: Any) -> None:
         """Record a step's results. `observations` is not copied. `idle` is None if no environment can idle."""
         step = len(self.sampled) - 1
-        noted = self._plan.noted
+        info_keys = self._plan.info_keys
         self.observations.append(observations)
         self._rewards[step] = rewards
         self._dones[step] = dones
@@ -123,7 +123,9 @@ class Recording:
             return
         for env in range(len(dones)):
             info = infos.get(env, {})
-            self._infos[step, env] = dict(info) if noted is None else {key: info[key] for key in noted if key in info}
+            self._infos[step, env] = (
+                dict(info) if info_keys is None else {key: info[key] for key in info_keys if key in info}
+            )
 
     def rollout(self) -> Rollout:
         observations = map_arrays(lambda *steps: np.array(steps), *self.observations)

@@ -111,17 +111,17 @@ class Shard:
         self._note_resets(dict(enumerate(starts)))
         return self._observations, [info for _, info in starts]
 
-    def step(self, actions: np.ndarray, is_played: bool = False) -> Stepped:
+    def step(self, actions: np.ndarray, in_rollout: bool = False) -> Stepped:
         """Step all environments. Returns observations, rewards, dones, infos, and the infos of the resets after it.
 
-        With `is_played`, the step is part of a rollout and behaves as in `rollout`: staggering applies, and rendering
+        With `in_rollout`, the step is part of a rollout and behaves as in `rollout`: staggering applies, and rendering
         may be off.
         """
-        if not is_played:
+        if not in_rollout:
             self._stagger_lengths = {}
         if isinstance(space := self._worlds.action_space, gym.spaces.Dict | gym.spaces.Tuple):
             actions = stack(space, list(actions), len(actions), "action")
-        with self._guard.running(), self._scope, self._worlds._unwatched() if is_played else nullcontext():
+        with self._guard.running(), self._scope, self._worlds._unwatched() if in_rollout else nullcontext():
             return self._step(actions)
 
     def observations(self) -> Any:
@@ -131,20 +131,22 @@ class Shard:
         with self._scope:
             return self._masks()
 
-    def rollout(self, state: np.ndarray, plans: Sequence[Plan], goes_on: bool, ahead: Plan | None) -> Rollout:
-        """Collect the steps of `plans`. With `goes_on`, they are appended to the steps that `play_ahead` collected.
+    def rollout(
+        self, state: np.ndarray, plans: Sequence[Plan], uses_prefetched: bool, next_head: Plan | None
+    ) -> Rollout:
+        """Collect the steps of `plans`. With `uses_prefetched`, they are appended to the steps that `prefetch` collected.
 
-        `ahead` is the plan for the next call of `play_ahead`.
+        `next_head` is the plan for the next call of `prefetch`.
         """
-        collected = self._prefetched if goes_on else None
+        collected = self._prefetched if uses_prefetched else None
         self._prefetched = None
         if isinstance(collected, Exception):
             raise collected
         for plan in plans:
-            segment = self._play(plan, collected.last_state if collected else state)
+            segment = self._collect(plan, collected.last_state if collected else state)
             collected = collected.followed_by(segment) if collected else segment
         assert collected is not None
-        self._next_plan = ahead and (ahead, collected.last_state)
+        self._next_plan = next_head and (next_head, collected.last_state)
         return collected
 
     def stagger(self, lengths: Sequence[int]) -> None:
@@ -152,13 +154,13 @@ class Shard:
         if self._worlds._can_cut():
             self._stagger_lengths = {index: length for index, length in enumerate(lengths) if length}
 
-    def play_ahead(self) -> None:
+    def prefetch(self) -> None:
         """Start the next rollout early, if `rollout` was given a plan for it. Call this after sending the answer."""
         plan = self._next_plan
         self._next_plan = None
         if plan is not None:
             try:
-                self._prefetched = self._play(*plan)
+                self._prefetched = self._collect(*plan)
             except Exception as error:  # raised by the next call of `rollout`
                 self._prefetched = error
 
@@ -209,7 +211,7 @@ class Shard:
     def _guarded(self) -> AbstractContextManager[None]:
         return self._guard.running() if self._has_started else self._guard.starting()
 
-    def _play(self, plan: Plan, state: np.ndarray) -> Rollout:
+    def _collect(self, plan: Plan, state: np.ndarray) -> Rollout:
         worlds = self._worlds
         recording = Recording(plan, self._observations, state)
         is_masked = plan.actor.parts.n_logits and self.has_masks()

@@ -23,14 +23,14 @@ class ShardedVecEnv(VecEnv):
         time_limit: the most steps of an episode; None if there is no limit or it is unknown.
         action_repeat: the number of simulator steps per `step`.
         can_idle: whether an environment may spend a step on its reset. The info of such a step is `{"idle": True}`.
-        is_ahead: whether the environments have already stepped beyond the last rollout that was returned.
+        has_prefetched: whether the environments have already stepped beyond the last rollout that was returned.
         interruptions: the number of resets and steps that were made outside rollouts.
     """
 
     def __init__(self, pool: Pool, action_repeat: int = 1) -> None:
         self.action_repeat = action_repeat
         self._pool = pool
-        self.is_ahead = False
+        self.has_prefetched = False
         self.interruptions = 0
         self._needs_stagger = False
         self._close = weakref.finalize(self, pool.close)
@@ -90,22 +90,28 @@ class ShardedVecEnv(VecEnv):
             self._pool.receive()
         self._needs_stagger = False
 
-    def play(
-        self, state: np.ndarray, head: Plan | None, rest: Plan | None = None, ahead: Plan | None = None
+    def collect_rollout(
+        self, state: np.ndarray, head: Plan | None, rest: Plan | None = None, next_head: Plan | None = None
     ) -> Rollout:
         """Collect a rollout in the shards: the steps of `head`, then those of `rest`.
 
-        The shards then start on `ahead` without waiting. Pass that plan as the next call's `head`, whose steps are then
+        The shards then start on `next_head` without waiting. Pass that plan as the next call's `head`, whose steps are then
         already collected. `state` is the actor's hidden state, (envs, hidden).
         """
-        goes_on = self.is_ahead and head is not None
-        self.is_ahead = False
-        plans = [plan for plan in (None if goes_on else head, rest) if plan]
+        uses_prefetched = self.has_prefetched and head is not None
+        self.has_prefetched = False
+        plans = [plan for plan in (None if uses_prefetched else head, rest) if plan]
         self._pool.send(
-            "rollout", lambda envs: [state[envs], [plan.of(envs) for plan in plans], goes_on, ahead and ahead.of(envs)]
+            "rollout",
+            lambda envs: [
+                state[envs],
+                [plan.of(envs) for plan in plans],
+                uses_prefetched,
+                next_head and next_head.of(envs),
+            ],
         )
         rollout = Rollout.side_by_side(self._pool.receive())
-        self.is_ahead = ahead is not None
+        self.has_prefetched = next_head is not None
         return rollout
 
     def collect_step(self, actions: np.ndarray) -> VecEnvStepReturn:
@@ -153,7 +159,7 @@ class ShardedVecEnv(VecEnv):
         return self._ask_envs(indices, "ask", "_is_wrapped", wrapper_class)
 
     def _interrupt(self) -> None:
-        self.is_ahead = False
+        self.has_prefetched = False
         self.interruptions += 1
 
     def _fold_beneath(self, function: Callable[..., Any]) -> list[Any]:

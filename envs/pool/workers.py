@@ -57,7 +57,7 @@ class LocalShard:
             if (wrapped := _as_training_error(error, method)) is error:
                 raise
             raise wrapped from error
-        self._shard.play_ahead()
+        self._shard.prefetch()
         return answer
 
     def close(self) -> None:
@@ -179,7 +179,7 @@ class _Result:
     def describe(self) -> Any:
         return self._result
 
-    def play_ahead(self) -> None:
+    def prefetch(self) -> None:
         return None
 
     def close(self) -> None:
@@ -269,7 +269,7 @@ def _serve() -> None:
             pickle.dump(message, answers)
             answers.flush()
             if shard is not None:
-                shard.play_ahead()
+                shard.prefetch()
     with contextlib.suppress(OSError):
         answers.close()
     if shard is not None:

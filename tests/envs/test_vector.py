@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import vector as wrappers
-from scripted import play
+from scripted import collect
 
 from curvrl.envs import Step, Worlds, make_vec_env
 from curvrl.envs.factory import as_vec_env, make_env
@@ -98,7 +98,7 @@ def test_native_and_envpool_transitions_match_cartpole(make, limit):
 def test_a_rollout_marks_the_idle_step_after_each_end():
     with closing(as_vec_env(native(3))) as env:
         env.reset()
-        rollout = play(env, push, 40)
+        rollout = collect(env, push, 40)
     assert env.can_idle and rollout.masks is None and rollout.dones.sum() == len(rollout.endings) >= 6
     np.testing.assert_array_equal(rollout.idle[1:], rollout.dones[:-1])
     np.testing.assert_array_equal(rollout.rewards, ~rollout.idle)
@@ -144,7 +144,7 @@ def test_custom_worlds_support_a_time_limit_and_masks(form):
     env.reset()
     assert env.time_limit == 2 and env.has_attr("action_masks") and not env.has_attr("nothing")
     assert env.action_masks().tolist() == np.stack(env.env_method("action_masks")).tolist() == [[1, 1, 0]] * 2
-    rollout = play(env, lambda _, masks: (masks * np.arange(3)).argmax(axis=1), 3)
+    rollout = collect(env, lambda _, masks: (masks * np.arange(3)).argmax(axis=1), 3)
     assert rollout.observations["count"][:, 0, 0].tolist() == [0, 1, 0, 1]
     assert rollout.masks[:, 1].tolist() == [[1, 1, 0], [1, 0, 1], [1, 1, 0]]
     info = rollout.endings[0][2]

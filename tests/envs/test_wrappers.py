@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import toy_envs
 from gymnasium import spaces
-from scripted import play
+from scripted import collect
 from stable_baselines3.common.monitor import Monitor
 
 from curvrl.envs import make_vec_env
@@ -46,7 +46,7 @@ class Lives(gym.Wrapper):
 def episodes(env, as_rollout=False):
     env.reset()
     if as_rollout:
-        ended = [info for *_, info in play(env, lambda *_: np.zeros((1, 1)), 24).endings]
+        ended = [info for *_, info in collect(env, lambda *_: np.zeros((1, 1)), 24).endings]
     else:
         steps = [env.step(np.zeros((1, 1))) for _ in range(24)]
         ended = [infos[0] for _, _, dones, infos in steps if dones[0]]
