@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from curvrl.common.processes import usable_cores
 from curvrl.envs.making.makers import find_factory
-from curvrl.envs.worlds.base import Worlds, world_seeds
+from curvrl.envs.worlds.base import Worlds, env_seeds
 from curvrl.errors import require, require_choice
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def make_vec_env(
     elif factory.options.get("render_mode") == "human":
         workers = workers or 1
     workers = min(workers or usable_cores(), n_envs)
-    pool = Pool(factory, world_seeds(seed, n_envs), workers, info_keywords, info_keys)
+    pool = Pool(factory, env_seeds(seed, n_envs), workers, info_keywords, info_keys)
 
     from curvrl.envs.pool.vec_env import ShardedVecEnv  # late: torch loads while the workers start, and not in them
 
@@ -104,7 +104,7 @@ def make_env(
         find_factory(env_id, options), action_repeat=action_repeat, wrapper=wrapper, is_single=True
     )
     env = (
-        RemoteEnv(Pool(factory, world_seeds(None, 1), 1, must_leave=True))
+        RemoteEnv(Pool(factory, env_seeds(None, 1), 1, must_leave=True))
         if must_leave_process(factory)
         else factory.single()
     )

@@ -22,7 +22,7 @@ from curvrl.envs.worlds.base import Worlds
 from curvrl.envs.worlds.client_guard import ClientGuard
 from curvrl.envs.worlds.costs import accepting_costs, wrapped
 from curvrl.envs.worlds.episodes import with_time_limit
-from curvrl.envs.worlds.gym_worlds import GymWorlds, Isolated, SingleEnv, WorldView, close_envs
+from curvrl.envs.worlds.gym_worlds import FirstEnvView, GymWorlds, Isolated, SingleEnv, close_envs
 from curvrl.envs.worlds.isolation import Scope
 from curvrl.envs.worlds.vector import VectorWorlds
 from curvrl.errors import UserError, require, require_keywords, unknown_name
@@ -151,7 +151,7 @@ class EnvFactory:
                 f"action_repeat takes one environment at a time, but {self.name} makes {created.count} at once. "
                 "Make them in a function of num_envs.",
             )
-            created = WorldView(created)
+            created = FirstEnvView(created)
         env = accepting_costs(created)
         if self.limit is not None:
             env = with_time_limit(env, self.limit)

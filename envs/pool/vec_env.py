@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 
 from curvrl.envs.pool.placement import Pool
 from curvrl.envs.pool.rollout import Plan, Rollout
-from curvrl.envs.worlds.base import world_seeds
+from curvrl.envs.worlds.base import env_seeds
 from curvrl.envs.worlds.batches import join
 from curvrl.errors import require
 
@@ -51,7 +51,7 @@ class ShardedVecEnv(VecEnv):
         self._reset_seeds()
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
-        self._seeds = list(world_seeds(seed, self.num_envs))
+        self._seeds = list(env_seeds(seed, self.num_envs))
         return self._seeds
 
     def reset(self) -> VecEnvObs:

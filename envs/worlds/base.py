@@ -72,18 +72,18 @@ class Worlds(ABC):
 
     _scope: Any = None  # the isolation `Scope` in which the batch was made
     _is_whole = False  # True for a batch that fixes its own size
-    _idle: np.ndarray | None = None  # the worlds that will spend the next step on their reset
+    _idle: np.ndarray | None = None  # the environments that will spend the next step on their reset
 
     def _is_known(self) -> bool:
         """Whether all their code is known to use no global random generator or default PyBullet client."""
         return is_known(self)
 
     def _can_cut(self) -> bool:
-        """Whether a world can be reset in the middle of an episode."""
+        """Whether an environment can be reset in the middle of an episode."""
         return self._idle is None
 
     def _terminal_masks(self, indices: list[int]) -> dict[int, Any]:
-        """The action masks of these worlds, whose episodes have been truncated and not yet reset."""
+        """The action masks of these environments, whose episodes have been truncated and not yet reset."""
         masks = self.action_masks()  # type: ignore[attr-defined]
         return {index: masks[index] for index in indices}
 
@@ -94,7 +94,7 @@ class Worlds(ABC):
     def _episode(self, index: int, counted: Info, reported: Any) -> Info | None:
         """The statistics of the episode that has just ended, or None if the true episode goes on.
 
-        `counted` is the shard's count. `reported` is the world's own `info["episode"]`, which takes precedence.
+        `counted` is the shard's count. `reported` is the environment's own `info["episode"]`, which takes precedence.
         """
         if isinstance(reported, dict) and "r" in reported and "l" in reported:
             return {**counted, **reported, "r": float(reported["r"]), "l": int(reported["l"])}
@@ -136,12 +136,12 @@ class Worlds(ABC):
     def _require_all(self, indices: list[int], name: str) -> None:
         require(
             len(set(indices)) == self.count,
-            f"The worlds of {type(self).__name__} share {name!r}, so it cannot be used for only some of them. "
-            "Leave out `indices`, or keep a row for each world in an attribute that `per_world` names.",
+            f"The environments of {type(self).__name__} share {name!r}, so it cannot be used for only some of them. "
+            "Leave out `indices`, or keep a row for each in an attribute that `per_world` names.",
         )
 
 
-def world_seeds(seed: int | None, count: int) -> list[int]:
+def env_seeds(seed: int | None, count: int) -> list[int]:
     """An independent seed for each environment. SB3's `seed + i` would share streams between nearby seeds."""
     require(seed is None or seed >= 0, f"A seed must not be negative, but is {seed}.")
     return np.random.SeedSequence(seed).generate_state(count).tolist()

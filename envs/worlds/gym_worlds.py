@@ -208,8 +208,8 @@ class GymWorlds(Worlds):
         return any(isinstance(layer, wrapper_class) for layer in layers(self._envs[index]))
 
 
-class WorldView(gym.Env):
-    """The first world of a `Worlds` as a Gymnasium environment. Any others silently take the same actions."""
+class FirstEnvView(gym.Env):
+    """The first environment of a `Worlds` as a Gymnasium environment. Any others silently take the same actions."""
 
     def __init__(self, worlds: Worlds) -> None:
         self.worlds = worlds
@@ -264,7 +264,7 @@ def close_envs(envs: Sequence[Isolated], guard: ClientGuard) -> None:
 def _runs_user_code(env: gym.Env) -> bool:
     """Whether any layer, or a function that one holds, is neither Gymnasium's nor ours."""
     *_, core = layers(env)
-    if isinstance(core, WorldView) and not core.worlds._is_known():
+    if isinstance(core, FirstEnvView) and not core.worlds._is_known():
         return True
     functions = [value for layer in layers(env) for value in vars(layer).values() if callable(value)]
     return not all(map(is_known, [*layers(env), *functions]))
@@ -274,4 +274,4 @@ def _is_never_drawn(env: gym.Env) -> bool:
     """Whether no layer can need a frame during a step, as a wrapper that shows or records frames does."""
     plain = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker, ActionRepeat)
     *wrappers, core = layers(env)
-    return all(type(wrapper) in plain for wrapper in wrappers) and is_known(core) and not isinstance(core, WorldView)
+    return all(type(wrapper) in plain for wrapper in wrappers) and is_known(core) and not isinstance(core, FirstEnvView)

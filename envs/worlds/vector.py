@@ -12,7 +12,7 @@ from curvrl.envs.worlds.base import Info, Start, Step, Worlds
 from curvrl.envs.worlds.batches import row, set_rows, stack
 from curvrl.envs.worlds.chains import fold
 from curvrl.envs.worlds.episodes import time_limit
-from curvrl.envs.worlds.vector_episodes import RAW_RETURN, count_in_worlds, is_pool, vector_tally
+from curvrl.envs.worlds.vector_episodes import RAW_RETURN, count_in_sub_envs, is_pool, vector_tally
 from curvrl.errors import UserError, require
 
 _WITH_SUB_ENVS = (SyncVectorEnv, AsyncVectorEnv)
@@ -52,7 +52,7 @@ class VectorWorlds(Worlds):
         self._ended = np.zeros(self.count, bool)
         self._starts: dict[int, Start] = {}
         self._is_monitored = self._sub_envs_have("get_episode_rewards")
-        self._sub_envs_count_returns = self._has_sub_envs and fold(self._core, count_in_worlds)
+        self._sub_envs_count_returns = self._has_sub_envs and fold(self._core, count_in_sub_envs)
         self._tally = None if self._sub_envs_count_returns else vector_tally(env, self._mode is AutoresetMode.NEXT_STEP)
         self._env_to_step: Any = self._tally if self._tally is not None and is_bare else env
         self._true_episodes: dict[int, Info] = {}  # raw statistics of current episodes, which override the shard's

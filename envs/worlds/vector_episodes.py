@@ -73,7 +73,7 @@ def is_pool(env: Any) -> bool:
     return hasattr(env, "all_env_ids")
 
 
-def count_in_worlds(layer: Any, beneath: list[bool]) -> bool:
+def count_in_sub_envs(layer: Any, beneath: list[bool]) -> bool:
     """For `fold`: whether the sub-environments report their own returns. Makes those that normalise rewards do so."""
     if isinstance(layer, gym.wrappers.NormalizeReward) and not any(beneath):
         layer.env = _RawReturn(layer.env)
