@@ -134,7 +134,7 @@ class Shard:
     def rollout(
         self, state: np.ndarray, plans: Sequence[Plan], uses_prefetched: bool, next_head: Plan | None
     ) -> Rollout:
-        """Collect the steps of `plans`. With `uses_prefetched`, they are appended to the steps that `prefetch` collected.
+        """Collect the steps of `plans`. With `uses_prefetched`, they follow those that `prefetch` collected.
 
         `next_head` is the plan for the next call of `prefetch`.
         """

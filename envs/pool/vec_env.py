@@ -95,8 +95,8 @@ class ShardedVecEnv(VecEnv):
     ) -> Rollout:
         """Collect a rollout in the shards: the steps of `head`, then those of `rest`.
 
-        The shards then start on `next_head` without waiting. Pass that plan as the next call's `head`, whose steps are then
-        already collected. `state` is the actor's hidden state, (envs, hidden).
+        The shards then start on `next_head` without waiting. Pass that plan as the next call's `head`, whose steps
+        are then already collected. `state` is the actor's hidden state, (envs, hidden).
         """
         uses_prefetched = self.has_prefetched and head is not None
         self.has_prefetched = False
