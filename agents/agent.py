@@ -180,9 +180,9 @@ class Agent(Algorithm):
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Any]:
         """Return actions for one observation or a batch, in the environment's units and allowed by any masks."""
-        if self.surroundings.mask_is_observed and action_masks is None:
+        if self.env_properties.mask_is_observed and action_masks is None:
             action_masks = masks_in(self.trainer.policy, observation)
-        if self.surroundings.is_masked and action_masks is None:
+        if self.env_properties.is_masked and action_masks is None:
             message = (
                 "This policy was trained with masks, and without them may take illegal actions. Pass action_masks."
             )

@@ -19,7 +19,7 @@ from curvrl.agents.files.migrate import FORMAT, migrate
 from curvrl.agents.files.sb3_zip import read_sb3_zip
 from curvrl.agents.policy.spaces import channels_first, decode_space, encode_space, fits_cnn
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.agents.sb3.algorithm import Algorithm, Surroundings
+from curvrl.agents.sb3.algorithm import Algorithm, EnvProperties
 from curvrl.agents.sb3.arguments import provider_name
 from curvrl.common.files import atomic_write
 from curvrl.envs.source import Source
@@ -140,17 +140,17 @@ def restore(agent_class: type[A], document: dict[str, Any], path: Any, device: A
         agent._critic_heads = model.get("critic_heads")
         recipe = Recipe.parse(values if keeps_provider else values | {"provider_options": {}})
         vars(agent).update({name: model[name] for name in _ARGUMENTS if model.get(name)}, **model.get("attributes", {}))
-        surroundings = dict(state["surroundings"])
-        if surroundings.get("actions") and "space" in surroundings["actions"]:
-            surroundings["actions"] = surroundings["actions"] | {
-                "space": decode_space(surroundings["actions"]["space"])
+        env_properties = dict(state["surroundings"])
+        if env_properties.get("actions") and "space" in env_properties["actions"]:
+            env_properties["actions"] = env_properties["actions"] | {
+                "space": decode_space(env_properties["actions"]["space"])
             }
         if isinstance(raw_space, spaces.Dict):
             agent.observation_space = spaces.Dict([(key, channels_first(part)) for key, part in raw_space.items()])
         else:
             agent.observation_space = channels_first(raw_space)
         agent.action_space = action_space
-        agent.surroundings = Surroundings(raw_space, **surroundings)
+        agent.env_properties = EnvProperties(raw_space, **env_properties)
         agent.seed = config.get("seed")
         agent._makes_worlds = model.get("makes_worlds", True)
         agent._provider = provider
@@ -189,7 +189,7 @@ def load_for_inference(agent_class: type[A], path: Any, may_stack: bool = False)
             "If you trust the file, open it in Python with TRPO.load, and evaluate or export it there."
         )
     agent = restore(agent_class, document, path, "cpu", keeps_provider=False)
-    if (statistics := agent.surroundings.outer) and not (may_stack and statistics["frames"] != 1):
+    if (statistics := agent.env_properties.outer) and not (may_stack and statistics["frames"] != 1):
         agent.take_statistics(statistics)
     return agent
 

@@ -19,7 +19,7 @@ from curvrl.agents.policy.normaliser import keyed
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.predicting import masks_in, predict
 from curvrl.agents.policy.spaces import encode_space, name_of
-from curvrl.agents.sb3.algorithm import Surroundings
+from curvrl.agents.sb3.algorithm import EnvProperties
 from curvrl.agents.sb3.vec_normalize import as_normaliser
 from curvrl.common.files import atomic_write
 from curvrl.envs.pool.spaces import DISCRETE_SPACES, leaf, leaves, nested
@@ -30,16 +30,16 @@ _N_CHECK_OBSERVATIONS = 64  # observations on which the graph is compared with t
 _TOLERANCE = 1e-4  # of an action's range
 
 
-def export(policy: Policy, surroundings: Surroundings, path: Path, run: dict[str, Any]) -> None:
+def export(policy: Policy, env_properties: EnvProperties, path: Path, run: dict[str, Any]) -> None:
     """Export `policy`, which is on the CPU. The file is written only if onnxruntime reproduces the policy's actions."""
     _, onnx, runtime = (import_extra(name, "onnx") for name in ("onnxscript", "onnx", "onnxruntime"))
-    wrappers = surroundings.actions or {}
+    wrappers = env_properties.actions or {}
     require(
         "refused" not in wrappers,
         f"The wrapper {wrappers.get('refused')} changes actions in a way that cannot be put in the graph.",
     )
-    graph = _Graph(policy, surroundings).eval()
-    observations, inputs = _example_inputs(policy, surroundings)
+    graph = _Graph(policy, env_properties).eval()
+    observations, inputs = _example_inputs(policy, env_properties)
     with _for_tracing():
         program = torch.onnx.export(
             graph,
@@ -57,11 +57,11 @@ def export(policy: Policy, surroundings: Surroundings, path: Path, run: dict[str
         onnx, program.model_proto, [*inputs, *(f"next_{name}" if name in inputs else name for name in outputs)]
     )
     metadata = {
-        "observation_space": encode_space(_visible_space(surroundings.raw_space, iter(policy.is_hidden))),
+        "observation_space": encode_space(_visible_space(env_properties.raw_space, iter(policy.is_hidden))),
         "action_space": encode_space(space),
         "run": run,
-        "action_repeat": surroundings.action_repeat,
-        "robot": surroundings.robot,
+        "action_repeat": env_properties.action_repeat,
+        "robot": env_properties.robot,
     }
     for key, value in metadata.items():
         if value is not None:
@@ -89,13 +89,13 @@ def export(policy: Policy, surroundings: Surroundings, path: Path, run: dict[str
 class _Graph(nn.Module):
     """The traced module. Its inputs are the observation leaves that the actor sees, then any masks and any state."""
 
-    def __init__(self, policy: Policy, surroundings: Surroundings) -> None:
+    def __init__(self, policy: Policy, env_properties: EnvProperties) -> None:
         super().__init__()
         self.network = policy.network
         self.policy = policy
-        self.surroundings = surroundings
-        has_outer = surroundings.outer and surroundings.outer["observations"] != {}
-        self.outer = as_normaliser(surroundings.outer, policy) if surroundings.outer and has_outer else None
+        self.env_properties = env_properties
+        has_outer = env_properties.outer and env_properties.outer["observations"] != {}
+        self.outer = as_normaliser(env_properties.outer, policy) if env_properties.outer and has_outer else None
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         policy = self.policy
@@ -105,7 +105,7 @@ class _Graph(nn.Module):
         obs: dict[Any, Tensor] = {}
         mask_parts = []
         for (path, raw), (key, wanted), is_hidden in zip(
-            leaves(self.surroundings.raw_space), keyed(self.network.observation_space), policy.is_hidden, strict=True
+            leaves(self.env_properties.raw_space), keyed(self.network.observation_space), policy.is_hidden, strict=True
         ):
             if is_hidden:  # the actor ignores this leaf, so any valid value does
                 part = inputs[0].new_zeros(batch_size, *raw.shape) + int(np.max(getattr(raw, "start", 0)))
@@ -121,10 +121,10 @@ class _Graph(nn.Module):
             else:
                 part = part.float()
             obs[key] = part.reshape(batch_size, *wanted.shape)
-        if _reads_observed_mask(policy, self.surroundings):
+        if _reads_observed_mask(policy, self.env_properties):
             masks = torch.cat(mask_parts, 1)
         else:
-            masks = next(remaining_inputs) if self.surroundings.is_masked else None
+            masks = next(remaining_inputs) if self.env_properties.is_masked else None
         with policy.remembering(next(remaining_inputs, None)) as states:
             distribution = self.network.get_distribution(self.normalised(obs.get(None, obs)))
         if masks is None:
@@ -146,20 +146,20 @@ class _Graph(nn.Module):
 
     def normalised(self, obs: Any) -> Any:
         """Apply the VecNormalize's statistics, if there are any."""
-        if self.outer is None or not self.surroundings.outer:
+        if self.outer is None or not self.env_properties.outer:
             return obs
         if isinstance(obs, dict):  # its discrete parts are not one-hot yet, so only the others are normalised
             boxes = {key: part for key, part in obs.items() if part.is_floating_point()}
             blanks = {key: torch.zeros(1, size) for key, size in self.outer.sizes.items()}
             return obs | {key: part for key, part in self.outer(blanks | boxes).items() if key in boxes}
-        frames = obs.reshape(obs.shape[0], self.surroundings.outer["frames"], -1)
+        frames = obs.reshape(obs.shape[0], self.env_properties.outer["frames"], -1)
         # A VecFrameStack fills an episode's start with zeros, which are not normalised.
         is_real = (frames != 0).any(2, keepdim=True) | (frames.shape[1] == 1)
         return (self.outer(obs).view_as(frames) * is_real).view_as(obs)
 
     def unwrapped(self, actions: list[Tensor]) -> list[Tensor]:
         """Apply the action wrappers, to get the actions of the unwrapped environment."""
-        if "steps" not in (wrappers := self.surroundings.actions or {}):
+        if "steps" not in (wrappers := self.env_properties.actions or {}):
             return actions
         (action,) = actions
         for step in wrappers["steps"]:
@@ -174,12 +174,12 @@ class _Graph(nn.Module):
         return [_in_space(action.float().reshape(action.shape[0], *wrappers["space"].shape), wrappers["space"])]
 
 
-def _reads_observed_mask(policy: Policy, surroundings: Surroundings) -> bool:
+def _reads_observed_mask(policy: Policy, env_properties: EnvProperties) -> bool:
     """Whether the masks are among the observation's inputs, and so need no input of their own."""
     hidden_paths = [
         path for (path, _), is_hidden in zip(policy.encoder.leaves, policy.is_hidden, strict=True) if is_hidden
     ]
-    return surroundings.mask_is_observed and not any(path[0] == MASK_KEY for path in hidden_paths)
+    return env_properties.mask_is_observed and not any(path[0] == MASK_KEY for path in hidden_paths)
 
 
 def _in_space(values: Tensor, space: Any, counts_from_zero: bool = False) -> Tensor:
@@ -198,16 +198,16 @@ def _in_space(values: Tensor, space: Any, counts_from_zero: bool = False) -> Ten
     return values if space.dtype.kind == "f" else values.to(torch.as_tensor(np.zeros((), space.dtype)).dtype)
 
 
-def _example_inputs(policy: Policy, surroundings: Surroundings) -> tuple[Any, dict[str, np.ndarray]]:
+def _example_inputs(policy: Policy, env_properties: EnvProperties) -> tuple[Any, dict[str, np.ndarray]]:
     """Return random observations, and the graph's inputs for them, with a state and masks that allow some action."""
     rng = np.random.default_rng(0)
     scores = [rng.random((_N_CHECK_OBSERVATIONS, size)) for size in policy.parts.counts]
     masks_by_action = [score >= score.max(1, keepdims=True) / 2 for score in scores]
     masks = np.hstack(masks_by_action or [np.zeros((_N_CHECK_OBSERVATIONS, 0), bool)])
-    reads_observed_mask = _reads_observed_mask(policy, surroundings)
+    reads_observed_mask = _reads_observed_mask(policy, env_properties)
     parts = []
     inputs = dict[str, np.ndarray]()
-    for (path, space), is_hidden in zip(leaves(deepcopy(surroundings.raw_space)), policy.is_hidden, strict=True):
+    for (path, space), is_hidden in zip(leaves(deepcopy(env_properties.raw_space)), policy.is_hidden, strict=True):
         space.seed(0)
         if isinstance(space, spaces.Box) and space.dtype.kind == "f":
             parts.append(
@@ -222,20 +222,20 @@ def _example_inputs(policy: Policy, surroundings: Surroundings) -> tuple[Any, di
             parts[-1] = mask_part.reshape(parts[-1].shape).astype(parts[-1].dtype)
         if not is_hidden:
             inputs[name_of(path) or "observation"] = parts[-1]
-    if surroundings.is_masked and not reads_observed_mask:
+    if env_properties.is_masked and not reads_observed_mask:
         inputs[_unused_name("action_masks", inputs)] = masks
     if policy.state_size:
         inputs[_unused_name("state", inputs)] = rng.uniform(-1, 1, (_N_CHECK_OBSERVATIONS, policy.state_size)).astype(
             np.float32
         )
-    return nested(surroundings.raw_space, iter(parts)), inputs
+    return nested(env_properties.raw_space, iter(parts)), inputs
 
 
 def _expected_actions(graph: _Graph, observations: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
     """Compute the reference actions with `predict`, applying the statistics and wrappers outside any graph."""
     policy = graph.policy
     masks_and_state = list(inputs.values())[graph.policy.is_hidden.count(False) :]
-    leaf_pairs = zip(leaves(graph.surroundings.raw_space), policy.encoder.leaves, strict=True)
+    leaf_pairs = zip(leaves(graph.env_properties.raw_space), policy.encoder.leaves, strict=True)
     parts = [
         leaf(observations, path).transpose(0, 3, 1, 2) if raw.shape != wanted.shape else leaf(observations, path)
         for (path, raw), (_, wanted) in leaf_pairs
@@ -245,10 +245,10 @@ def _expected_actions(graph: _Graph, observations: Any, inputs: dict[str, np.nda
         obs = graph.normalised(
             {key: torch.as_tensor(part) for key, part in obs.items()} if isinstance(obs, dict) else torch.as_tensor(obs)
         )
-    if _reads_observed_mask(policy, graph.surroundings):
+    if _reads_observed_mask(policy, graph.env_properties):
         masks = masks_in(policy, observations)
     else:
-        masks = masks_and_state[0] if graph.surroundings.is_masked else None
+        masks = masks_and_state[0] if graph.env_properties.is_masked else None
     actions = predict(policy, obs, masks_and_state[-1:] if policy.state_size else None, None, True, masks)[0]
     columns = [
         torch.as_tensor(np.array([leaf(action, path) for action in actions])) for path, _ in leaves(policy.action_space)

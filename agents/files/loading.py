@@ -102,11 +102,11 @@ def set_parameters(agent: Algorithm, given: Any, exact_match: bool) -> None:
                 "cpu",
                 keeps_provider=False,
             )
-        if donor.surroundings.outer and (wrapper := agent.get_vec_normalize_env()):
-            if donor.surroundings.outer["observations"] is not None:
-                vec_normalize.restore_statistics(donor.surroundings.outer, wrapper)
-        elif donor.surroundings.outer and donor.surroundings.outer["observations"] is not None:
-            donor.take_statistics(donor.surroundings.outer)
+        if donor.env_properties.outer and (wrapper := agent.get_vec_normalize_env()):
+            if donor.env_properties.outer["observations"] is not None:
+                vec_normalize.restore_statistics(donor.env_properties.outer, wrapper)
+        elif donor.env_properties.outer and donor.env_properties.outer["observations"] is not None:
+            donor.take_statistics(donor.env_properties.outer)
         architecture = {
             name: value
             for name, value in architecture_of(donor).items()
@@ -144,14 +144,14 @@ def export(agent: Algorithm, path: Path) -> None:
     from curvrl.agents.files.export import export
 
     policy = agent.trainer.policy
-    surroundings = agent.surroundings
+    env_properties = agent.env_properties
     require(
-        "unknown" not in (surroundings.actions or {}),
+        "unknown" not in (env_properties.actions or {}),
         "This run does not say what its wrappers do to actions. Give its environment: --env, or TRPO.load(path, env).",
     )
     if agent.env is not None:
-        robot = surroundings.robot and agent.env.get_attr("metadata", 0)[0]["curvrl_robot"]
-        surroundings = dataclasses.replace(surroundings, outer=vec_normalize.statistics_of(agent.env), robot=robot)
+        robot = env_properties.robot and agent.env.get_attr("metadata", 0)[0]["curvrl_robot"]
+        env_properties = dataclasses.replace(env_properties, outer=vec_normalize.statistics_of(agent.env), robot=robot)
     if policy.network.device.type != "cpu":  # a GPU's convolutions are not exact enough for the export's check
         policy = agent._blueprint.build(agent.trainer.recipe, policy.network.log_std_init, torch.device("cpu"))
         policy.network.load_state_dict(agent.trainer.policy.network.state_dict())
@@ -170,7 +170,7 @@ def export(agent: Algorithm, path: Path) -> None:
             _without_module(next(iter(entry)) if isinstance(entry, dict) else entry) for entry in source.wrappers
         ]
         run_metadata |= {"env": _without_module(source.env), "wrappers": wrappers, "frame_stack": source.frame_stack}
-    export(dataclasses.replace(policy, vec_normalize=None), surroundings, path, run_metadata)
+    export(dataclasses.replace(policy, vec_normalize=None), env_properties, path, run_metadata)
 
 
 def _without_module(text: str) -> str:

@@ -95,7 +95,7 @@ def _checked_demonstrations(arrays: dict[str, Any], agent: Algorithm) -> Demonst
             require(label in arrays, f"The demonstrations have no array {label!r}, but {', '.join(arrays) or 'none'}.")
         return nested(space, (arrays[label] for label in labels))
 
-    raw_space = agent.surroundings.raw_space
+    raw_space = agent.env_properties.raw_space
     policy = agent.trainer.policy
     actions = gathered("actions", policy.action_space)
     count = len(np.atleast_1d(leaf(actions, leaves(policy.action_space)[0][0])))

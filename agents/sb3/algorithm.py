@@ -63,7 +63,7 @@ _PLACEHOLDERS = (
 )
 #: The agent's attributes that are set after its constructor, and must not be saved as if they were the user's.
 _LATER_ATTRIBUTES = (
-    *("trainer", "surroundings", "observation_space", "action_space", "n_envs", "rollout_buffer", "_own_attributes"),
+    *("trainer", "env_properties", "observation_space", "action_space", "n_envs", "rollout_buffer", "_own_attributes"),
     *("source", "_run", "_saved_recipe", "_shown_policy", "_lacks_replay", "_blueprint", "_makes_worlds", "_session"),
     *("learner_class", "reward_per_step", "_critic_provider", "_critic_heads"),
 )
@@ -71,7 +71,7 @@ _SAVED_EPISODE_KEYS = ("r", "l", "t", *EPISODE_TAG_PREFIXES)  # a Monitor may ad
 
 
 @dataclasses.dataclass
-class Surroundings:
+class EnvProperties:
     """The facts about the environment that are needed to use the policy, saved for when there is no environment.
 
     Attributes:
@@ -98,7 +98,7 @@ class Algorithm(OnPolicyAlgorithm):
     policy_aliases: ClassVar = ALIASES
     step_rule: ClassVar[type[FullStep]]
     trainer: Trainer
-    surroundings: Surroundings
+    env_properties: EnvProperties
     planned_steps: int | None = None
     source: Source | None = None  # of an environment that is made when it is first needed
     learner_class: type[OffPolicyLearner] | None = None
@@ -144,7 +144,7 @@ class Algorithm(OnPolicyAlgorithm):
         require(planned is None or planned >= 1, f"planned_steps must be positive, not {planned}.")
         if env is not None:
             require(
-                self.surroundings.has_goals or not settings.get("replay_buffer_class"),
+                self.env_properties.has_goals or not settings.get("replay_buffer_class"),
                 "HerReplayBuffer needs achieved_goal and desired_goal in the observation, and compute_reward.",
             )
         self._own_attributes = {*vars(self), *_LATER_ATTRIBUTES}  # any other attribute is the user's, and is saved
@@ -255,7 +255,7 @@ class Algorithm(OnPolicyAlgorithm):
             Blueprint.of(self._policy, self.policy_kwargs, hidden_size, self.observation_space, self.action_space),
             critic_heads=self._critic_heads or learner_class.auxiliary_heads,
         )
-        task = blueprint.task(self.surroundings.has_goals, self.rollout_buffer_class is not None)
+        task = blueprint.task(self.env_properties.has_goals, self.rollout_buffer_class is not None)
         recipe = self._saved_recipe or arguments.resolve(self._given, blueprint, task, self.env)  # type: ignore[arg-type]
         if isinstance(self._provider, Provider):
             make_provider(
@@ -297,7 +297,7 @@ class Algorithm(OnPolicyAlgorithm):
         self.n_envs = wrapped.num_envs
         untransposed = wrapped.venv if type(wrapped).__name__ == "VecTransposeImage" and wrapped is not env else wrapped  # type: ignore[attr-defined]
         has_goals = has_goal_keys(self.observation_space) and wrapped.has_attr("compute_reward")
-        self.surroundings = Surroundings(untransposed.observation_space, has_goals=has_goals)
+        self.env_properties = EnvProperties(untransposed.observation_space, has_goals=has_goals)
         self._makes_worlds = OwnEnv.behind(wrapped) is not None
 
     def get_env(self) -> VecEnv | None:
@@ -309,7 +309,7 @@ class Algorithm(OnPolicyAlgorithm):
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Set the environment as in SB3. It accepts every kind of `env` that the constructor does."""
-        wrapped = vectorised(env, self.surroundings.action_repeat)
+        wrapped = vectorised(env, self.env_properties.action_repeat)
         recipe = self.trainer.recipe
         require_same_spaces(self, wrapped)
         if self._makes_worlds and not OwnEnv.behind(wrapped):  # keep the number of samples per update
@@ -332,8 +332,8 @@ class Algorithm(OnPolicyAlgorithm):
 
     def _attach_env(self, env: VecEnv) -> None:
         """Record `env`'s properties, and have observations normalised once, by the statistics used in training."""
-        surroundings = self.surroundings
-        statistics = self.surroundings.outer if self.env is None else vec_normalize.statistics_of(self.env)
+        env_properties = self.env_properties
+        statistics = self.env_properties.outer if self.env is None else vec_normalize.statistics_of(self.env)
         wrapper = self._vec_normalize_env = unwrap_vec_normalize(env)
         if statistics and wrapper and statistics["observations"] is not None and env is not self.env:
             vec_normalize.restore_statistics(statistics, wrapper)
@@ -351,15 +351,15 @@ class Algorithm(OnPolicyAlgorithm):
             self.trainer.policy, vec_normalize=vec_normalize.OuterWrappers(env).normaliser
         )
         self.bypass_normalisers(env)
-        surroundings.action_repeat = action_repeat_of(env)
-        surroundings.mask_is_observed = has_observed_masks(env)
-        surroundings.is_masked |= surroundings.mask_is_observed or has_masks(env, self.trainer.policy.parts)
+        env_properties.action_repeat = action_repeat_of(env)
+        env_properties.mask_is_observed = has_observed_masks(env)
+        env_properties.is_masked |= env_properties.mask_is_observed or has_masks(env, self.trainer.policy.parts)
         metadata: dict[str, Any] = env.unwrapped.metadata
         if "curvrl_robot" in metadata:  # the VecEnv's copy of the metadata misses changes made by set_attr
             metadata = env.get_attr("metadata", 0)[0]
-        surroundings.outer = None
-        surroundings.actions = action_map(env)
-        surroundings.robot = metadata.get("curvrl_robot")
+        env_properties.outer = None
+        env_properties.actions = action_map(env)
+        env_properties.robot = metadata.get("curvrl_robot")
         if own_env := OwnEnv.behind(env):
             own_env.seed(self.trainer.entropy)
 
@@ -389,7 +389,7 @@ class Algorithm(OnPolicyAlgorithm):
         trainer.recipe = trainer.recipe.model_copy(
             update={"normalize_observations": trainer.policy.normaliser is not None, "normalize": True}
         )
-        self.surroundings.outer = None
+        self.env_properties.outer = None
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
@@ -398,16 +398,16 @@ class Algorithm(OnPolicyAlgorithm):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the agent's weights, statistics and counters, as tensors and plain values."""
-        surroundings = dict(vars(self.surroundings))
-        if surroundings["actions"] and "space" in surroundings["actions"]:
-            surroundings["actions"] = surroundings["actions"] | {
-                "space": encode_space(surroundings["actions"]["space"])
+        env_properties = dict(vars(self.env_properties))
+        if env_properties["actions"] and "space" in env_properties["actions"]:
+            env_properties["actions"] = env_properties["actions"] | {
+                "space": encode_space(env_properties["actions"]["space"])
             }
         return self.trainer.state_dict() | {
             "steps": self.num_timesteps,
             "replayed": self.trainer.buffer.total if self.trainer.buffer.size else 0,
-            "spaces": [encode_space(surroundings.pop("raw_space")), encode_space(self.action_space)],
-            "surroundings": surroundings
+            "spaces": [encode_space(env_properties.pop("raw_space")), encode_space(self.action_space)],
+            "surroundings": env_properties
             | ({} if self.env is None else {"outer": vec_normalize.statistics_of(self.env)}),
             "episodes": [
                 {key: episode[key] for key in _SAVED_EPISODE_KEYS if key in episode}

@@ -85,11 +85,11 @@ class Session:
                 agent._last_episode_starts = np.ones(self.worlds.num_envs, bool)
             vec_normalize = self._wrappers.normaliser
             goal_reward = None
-            if agent.surroundings.has_goals and trainer.recipe.relabelled_goals:
+            if agent.env_properties.has_goals and trainer.recipe.relabelled_goals:
                 goal_reward = GoalRewardFunction(
                     env_method_caller(agent.env),
                     agent.env.has_attr("compute_terminated"),
-                    agent.surroundings.action_repeat,
+                    agent.env_properties.action_repeat,
                 )
             trainer.restart(
                 self._wrappers.inner,
@@ -97,8 +97,8 @@ class Session:
                 goal_reward,
             )
         assert trainer.collector is not None
-        agent.surroundings.is_masked |= trainer.collector.is_masked  # masks in the info show only at a reset
-        needs_masks = agent.surroundings.is_masked and not agent.surroundings.mask_is_observed
+        agent.env_properties.is_masked |= trainer.collector.is_masked  # masks in the info show only at a reset
+        needs_masks = agent.env_properties.is_masked and not agent.env_properties.mask_is_observed
         require(
             not (needs_masks and any(type(member) is EvalCallback for member in walk_callbacks(callback))),
             "SB3's EvalCallback would play illegal actions. Use sb3-contrib's MaskableEvalCallback.",

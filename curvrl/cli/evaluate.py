@@ -48,7 +48,7 @@ def run(arguments: Sequence[str]) -> int:
         from curvrl.runs.run import evaluation
 
         agent, saved = open_model(request.path)
-        source = _environment(saved, request, agent.surroundings.action_repeat)
+        source = _environment(saved, request, agent.env_properties.action_repeat)
         if video:
             evaluation.require_render_mode(source, "rgb_array")
         if request.watch:

@@ -31,7 +31,7 @@ def run(arguments: Sequence[str]) -> int:
     agent = load_for_inference(TRPO, request.path, may_stack=True)
     if request.env and agent.source:
         with closing(agent.source.with_typed({"env": request.env}).one()) as env:
-            agent.surroundings.actions = action_map(env)
+            agent.env_properties.actions = action_map(env)
     agent.export(request.out)
     print(f"Wrote {request.out}, in which onnxruntime gives the policy's own actions.")
     return 0

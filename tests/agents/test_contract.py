@@ -83,9 +83,9 @@ trained = functools.cache(train_new)
 
 def probe(agent):
     """Returns 9 fixed raw observations, and the keyword arguments that give `predict` their action masks."""
-    space = copy.deepcopy(agent.surroundings.raw_space)
+    space = copy.deepcopy(agent.env_properties.raw_space)
     space.seed(0)
-    masks = {"action_masks": np.tile(MASKS, (9, 1))} if agent.surroundings.is_masked else {}
+    masks = {"action_masks": np.tile(MASKS, (9, 1))} if agent.env_properties.is_masked else {}
     return stack(space, [space.sample() for _ in range(9)], 9), masks
 
 
@@ -173,7 +173,7 @@ def test_the_exported_file_gives_the_same_actions_as_predict(row, tmp_path):
     raw, masks = probe(agent)
     inputs = {
         "/".join(map(str, path)) or "observation": leaf(raw, path)
-        for path, _ in leaves(agent.surroundings.raw_space)
+        for path, _ in leaves(agent.env_properties.raw_space)
         if path != ("truth",)
     } | masks
     if agent.memory:
@@ -192,7 +192,7 @@ def test_the_exported_file_gives_the_same_actions_as_predict(row, tmp_path):
 def test_callbacks_that_only_read_change_no_weight(row):
     def read(callback):
         first_obs = map_arrays(lambda part: part[:1], callback.locals["new_obs"])
-        callback.model.predict(first_obs, action_masks=MASKS if callback.model.surroundings.is_masked else None)
+        callback.model.predict(first_obs, action_masks=MASKS if callback.model.env_properties.is_masked else None)
         return callback.locals["rollout_buffer"].returns.sum()
 
     watching = RecordRewards()

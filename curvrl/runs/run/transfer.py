@@ -15,7 +15,7 @@ def shaped_like(earlier: Agent, config: TrainConfig) -> TrainConfig:
         inherited["actor_activation"] and inherited["critic_activation"],
         f"{config.init_from} has layers that the command cannot build. Go on in Python, with TRPO.load.",
     )
-    repeat = earlier.surroundings.action_repeat
+    repeat = earlier.env_properties.action_repeat
     require(
         repeat == config.action_repeat or "action_repeat" in config.model_fields_set,
         f"{config.init_from} was trained with --action-repeat {repeat}. Give that flag, with this value or another.",
