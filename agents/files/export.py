@@ -121,10 +121,11 @@ class _Graph(nn.Module):
             else:
                 part = part.float()
             obs[key] = part.reshape(batch_size, *wanted.shape)
+        masks = None
         if _reads_observed_mask(policy, self.env_properties):
             masks = torch.cat(mask_parts, 1)
-        else:
-            masks = next(remaining_inputs) if self.env_properties.is_masked else None
+        elif self.env_properties.is_masked:
+            masks = next(remaining_inputs)
         with policy.remembering(next(remaining_inputs, None)) as states:
             distribution = self.network.get_distribution(self.normalised(obs.get(None, obs)))
         if masks is None:

@@ -63,6 +63,8 @@ class Pool:
         self._use: ClientUse = "unchecked" if factory.is_ready_made else "unknown"
         self._shards: list[LocalShard | WorkerShard] = []
         self._is_open = False
+        self._is_local = False
+        self._default_was_free = False  # whether the default client was free when local environments were made
         self._places: list[tuple[int, int]] = []  # for each environment: its shard, and its index there
         self._early_requests: list[Callable[[], Any]] | None = []  # None after the first reset
         self._start(must_leave or self._must_leave())
