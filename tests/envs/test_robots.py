@@ -72,7 +72,10 @@ def test_position_control_spans_the_limits_of_a_single_environment():
         ({"model": "mjcf/hopper.xml", "fixed_base": False, "strength": None, "reader": "pybullet"}, "set strength"),
         ({"observe": lambda self: self.position("link_7")}, "Nearest: lbr_iiwa_link_7"),
         ({"observe": lambda self: self.angles[0]}, "a row for each world"),
-        ({"build": lambda self, client: p.loadURDF("plane.urdf")}, "must pass its world's physicsClientId"),
+        (
+            {"build": lambda self, client: p.loadURDF("plane.urdf")},
+            "pass its physicsClientId in every call. In a RobotWorlds",
+        ),
     ],
 )
 def test_a_mistake_in_the_description_is_named(changes, message):
