@@ -229,7 +229,7 @@ def test_a_run_knows_its_own_files_from_any_folder(run_fresh, tmp_path, env):
     run_fresh("a", f"train --env {env} --wrappers {env.partition(':')[0]}:Raise {QUICK} --out run")
     expected_return = 3  # returns are reported from beneath wrappers
     assert run_fresh("b", "evaluate ../a/run") == expected_return
-    assert Source.from_file(read_settings(tmp_path / "a/run/config.yaml")).one().reward(0) == 2
+    assert Source.from_file(read_settings(tmp_path / "a/run/config.yaml")).one().get_wrapper_attr("reward")(0) == 2
     run_fresh("b", "train --resume ../a/run --steps 8")
     run_fresh("b", "train --config ../a/run/config.yaml --out again")
     assert {Status.read(tmp_path / name).evaluation["mean_return"] for name in ("a/run", "b/again")} == {
