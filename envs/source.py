@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt, field_validator
 from curvrl.common.settings import Settings
 from curvrl.envs.factory import make_env, make_vec_env
 from curvrl.envs.making.admission import File, admit
+from curvrl.envs.making.entries import remember
 from curvrl.envs.making.origins import Code
 from curvrl.envs.making.wrappers import named_wrappers
 from curvrl.errors import require
@@ -105,6 +106,15 @@ def admit_provider(values: Mapping[str, Any], path: str | Path | None = None) ->
         if values.get(setting):
             named |= {setting: str(values[setting]), f"{setting}_options": dict(values.get(f"{setting}_options", {}))}
     admit(named | {"code": Source.from_file(values).code}, {}, _file_at(path))
+
+
+def trust_env(flags: Mapping[str, Any]) -> None:
+    """Record the environment and its options that the user has just typed, so that the file opened next may name them.
+
+    A checkpoint of format 1 lacks its spaces, so its environment is made as soon as it is read.
+    """
+    if flags.get("env"):
+        remember(Source.parse({name: flags[name] for name in ("env", "env_options") if name in flags}).plain())
 
 
 def _file_at(path: str | Path | None) -> File:

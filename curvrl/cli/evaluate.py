@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from curvrl.cli.display import stdout_kept_clean
 from curvrl.cli.parser import Parser
 from curvrl.common.settings import Settings
-from curvrl.envs.source import Source
+from curvrl.envs.source import Source, trust_env
 from curvrl.errors import require
 
 
@@ -47,6 +47,7 @@ def run(arguments: Sequence[str]) -> int:
         from curvrl.runs.policy import open_model
         from curvrl.runs.run import evaluation
 
+        trust_env(given)
         agent, saved = open_model(request.path)
         source = _environment(saved, request, agent.surroundings.action_repeat)
         if video:

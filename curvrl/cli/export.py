@@ -26,8 +26,10 @@ def run(arguments: Sequence[str]) -> int:
 
     from curvrl.agents import TRPO
     from curvrl.agents.files.documents import load_for_inference
+    from curvrl.envs.source import trust_env
     from curvrl.envs.worlds.actions import action_map
 
+    trust_env({"env": request.env})
     agent = load_for_inference(TRPO, request.path, may_stack=True)
     if request.env and agent.source:
         with closing(agent.source.with_typed({"env": request.env}).one()) as env:

@@ -44,8 +44,17 @@ def machines(batch: Batch, runs: int) -> Iterator[tuple[Runner, Callable[[Sequen
 
     def run_jobs(jobs: Sequence[Job], runner: Runner, max_parallel: int) -> None:
         at_once = min(batch.jobs or cores, max_parallel)
+        shown_warnings = set[str]()
+
+        def refresh() -> None:
+            for line in [f"{job.folder} warns: {text}" for job in jobs for text in job.warnings]:
+                if line not in shown_warnings:
+                    shown_warnings.add(line)
+                    print(line, file=sys.stderr)
+            live.update(_progress_table(jobs, batch.out), refresh=True)
+
         with Live(console=wide_console(), auto_refresh=False) as live:
-            run_all(jobs, runner, at_once, lambda: live.update(_progress_table(jobs, batch.out), refresh=True))
+            run_all(jobs, runner, at_once, refresh)
         if not live.console.is_terminal:
             print()  # Live ends its last line only on a terminal
         for job in jobs:

@@ -27,6 +27,8 @@ class _Request(Batch):
     """Runs in the search. The first has the starting settings."""
     space: Path | None = None
     """A file of the settings to vary, in place of the default ones."""
+    trust_space: bool = False
+    """Let the --space file name any code and options, as flags may."""
     finalists: PositiveInt = 3
     """The best trials, which run again beside the first."""
     final_seeds: int = Field(4, ge=1, le=100)
@@ -40,7 +42,7 @@ def run(arguments: Sequence[str]) -> int:
     given = parser.read(arguments)
     request = _Request.parse({name: given.pop(name) for name in _Request.model_fields if name in given})
     start = job_settings(new_settings(request.config, given))
-    space = checked(read_settings(request.space), start) if request.space else None
+    space = checked(read_settings(request.space), start, request.trust_space) if request.space else None
     pinned = list(flat_settings(given))
     out = request.out
     given_twice = sorted((space or {}).keys() & pinned)

@@ -1,7 +1,6 @@
 """The importable names in a run's settings, and the record of which files they meant when the user typed them."""
 
 import json
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +31,7 @@ class Entry:
         """The records that mark this name as typed by the user. One survives a move of its file, the other an edit."""
         if code is None:
             return [(self.setting, self.text)]
-        place = str(code.files.get("")), [str(root) for root in code.outline.roots]
+        place = str(code.files.get("")), [str(root) for root in code.finder.roots]
         return [(self.setting, self.name, code.digest), (self.setting, self.name, place)]
 
     def option_fact(self, name: Any) -> tuple[Any, ...]:
@@ -76,7 +75,7 @@ def remember(values: Mapping[str, Any]) -> None:
         for fact in entry.facts(code_of(entry, values)) if entry.where else ():
             typed.keep(*fact)
         for name, value in entry.options.items():
-            if entry.where or isinstance(value, str | list | tuple | dict):  # nothing else can be refused
+            if any(texts_in(value)):  # nothing else can be refused
                 typed.keep(*entry.option_fact(name))
 
 
@@ -86,12 +85,13 @@ def require_unchanged(values: Mapping[str, Any]) -> None:
         require(is_same, f"{where}, or a file that it imports, has changed since the command began.")
 
 
-def flag(setting: str, values: Mapping[str, Any]) -> str:
-    """The command-line flag that gives this setting its current value."""
-    items = values[setting] if setting == "wrappers" else [values[setting]]
-    return shlex.join(
-        [f"--{setting.replace('_', '-')}", *(item if isinstance(item, str) else as_text(item) for item in items)]
-    )
+def texts_in(value: Any) -> Iterator[str]:
+    """Every string in a value, with the keys of its mappings."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from texts_in(item)
 
 
 def as_text(value: Any) -> str:

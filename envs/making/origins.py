@@ -10,16 +10,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from curvrl.common.outline import UNREADABLE, Outline, importable, is_installed, parse, with_packages
+from curvrl.envs.making.modules import UNREADABLE, ModuleFinder, importable, is_installed, parse, with_packages
 from curvrl.errors import UserError, require
 
 #: On a cluster node: maps paths on the machine that started the run to their local copies.
 STAND_INS: dict[str, Path] = {}
 
 
-def here(path: str) -> Path:
+def local_path(path: str) -> Path:
     """The local path for `path`: its copy on a cluster node, otherwise itself."""
     return STAND_INS.get(path, Path(path))
+
+
+def local_teacher(text: str) -> str:
+    """What to pass to `imitate` for the setting `text`. On a cluster node, that names the copy of the teacher."""
+    if text not in STAND_INS:
+        return text
+    if STAND_INS[text].is_file():
+        return str(STAND_INS[text])
+    where, _, name = text.rpartition(":")  # a teacher that is code stands for the folder that it is found from
+    return f"{Code(where, str(STAND_INS[text])).enter()}:{name}"
 
 
 @dataclass(frozen=True)
@@ -42,35 +52,35 @@ class Code:
 
     @cached_property
     def module(self) -> str:
-        """The module's name or the file's absolute path, as `Outline` takes it."""
+        """The module's name or the file's absolute path, as `ModuleFinder` takes it."""
         if not self.where.endswith(".py"):
             return self.where
         try:
-            return str(STAND_INS.get(self.where) or (here(self.folder) / Path(self.where).expanduser()).resolve())
+            return str(STAND_INS.get(self.where) or (local_path(self.folder) / Path(self.where).expanduser()).resolve())
         except (OSError, RuntimeError, ValueError) as error:
             raise UserError(f"{self.where!r:.200} is no path: {error}") from None
 
     @cached_property
-    def outline(self) -> Outline:
+    def finder(self) -> ModuleFinder:
         beside = [Path(self.module).parent] if self.where.endswith(".py") else []
-        return Outline((*beside, here(self.folder)))
+        return ModuleFinder((*beside, local_path(self.folder)))
 
     @cached_property
     def files(self) -> dict[str, Path]:
         """The main file under the key "", and by module name the user's files that it imports, even indirectly."""
-        main_file = self.outline.find(self.module)
+        main_file = self.finder.find(self.module)
         if main_file is None or not (self.where.endswith(".py") or self._is_user_module(self.where)):
             return {}
         files = {"": main_file}
         visited = {self.module}
         waiting = [
-            *self.outline.imports(self.module),
+            *self.finder.imports(self.module),
             *([] if self.where.endswith(".py") else with_packages(self.where)),
         ]
         for name in waiting:
-            if name not in visited and (path := self._is_user_module(name) and self.outline.find(name)):
+            if name not in visited and (path := self._is_user_module(name) and self.finder.find(name)):
                 files[name] = path
-                waiting += self.outline.imports(name)
+                waiting += self.finder.imports(name)
             visited.add(name)
         return files
 
@@ -92,7 +102,7 @@ class Code:
         is_file = self.where.endswith(".py")
         main_file = self.files[""]
         top_names = {name.partition(".")[0] for name in (*self.files, "" if is_file else self.where)} - {""}
-        places = {top: path for top in top_names if (path := self.outline.find(top))}
+        places = {top: path for top in top_names if (path := self.finder.find(top))}
         if is_file and main_file.stem.isidentifier():
             places.setdefault(main_file.stem, main_file)
         for top, path in places.items():
@@ -114,8 +124,8 @@ class Code:
         return str(main_file) if is_file else self.where
 
     def _is_user_module(self, module: str) -> bool:
-        top = self.outline.find(module.partition(".")[0])
-        return top is not None and not is_installed(top) and _root(top) in self.outline.roots
+        top = self.finder.find(module.partition(".")[0])
+        return top is not None and not is_installed(top) and _root(top) in self.finder.roots
 
 
 def _root(top: Path) -> Path:

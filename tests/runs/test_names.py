@@ -1,17 +1,24 @@
 """Which code a config or checkpoint may name, and which of the user's files a name resolves to."""
 
+import importlib
 import json
 import os
+import shlex
 import shutil
 import sys
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
+import toy_providers
+import toy_runs
 from launch import read_checkpoint, write_checkpoint
 
 from curvrl.agents import TRPO
+from curvrl.cli import main
 from curvrl.envs.making import origins
+from curvrl.envs.making.names import load_module
 from curvrl.envs.source import Source, admit_provider
 from curvrl.errors import UserError
 from curvrl.runs.run.config_file import read_settings, write_settings
@@ -21,7 +28,7 @@ from curvrl.runs.sweep.grid import job_settings
 from curvrl.runs.sweep.ray_uploads import RayUploads
 from curvrl.runs.sweep.snapshots import Snapshot
 
-FIXTURE = Path(__file__).resolve().parents[1] / "fixtures" / "format2" / "sweep"
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 QUICK = "--n-envs 1 --n-steps 4 --steps 4 --workers 1 --eval-episodes 1 --provider cg"
 TOY = """
 import gymnasium as gym
@@ -89,15 +96,25 @@ def another_machine(tmp_path, monkeypatch):
     return lambda: monkeypatch.setenv("CURVRL_STATE_DIR", str(tmp_path / "other-state"))
 
 
-def downloaded(folder, **changes):
+def downloaded(folder, version=2, **changes):
     """Create a run folder that looks like someone else's, with `changes` in its config and its checkpoint."""
-    shutil.copytree(next(FIXTURE.glob("*/*/seed0")), folder)
+    shutil.copytree(next(FIXTURES.glob(f"format{version}/sweep/*/*/seed0")), folder)
     checkpoint = read_checkpoint(folder / "latest.ckpt")
-    write_checkpoint(folder / "latest.ckpt", checkpoint | {"config": checkpoint["config"] | changes}, version=2)
+    write_checkpoint(folder / "latest.ckpt", checkpoint | {"config": checkpoint["config"] | changes}, version)
     write_settings(folder / "config.yaml", read_settings(folder / "config.yaml") | changes)
 
 
+def advised_flags(refusal):
+    """The flags that a refusal tells the user to type, split as a shell would."""
+    return shlex.split(refusal.partition("type it: ")[2].partition(" (in Python")[0])
+
+
 def write_untrusted_modules(folder):
+    (folder / "arm.py").write_text(
+        f"{LEAVE_MARKER}import gymnasium\nclass Arm(gymnasium.Env): ...\nclass Grip(gymnasium.Wrapper): ...\n"
+        "gymnasium.register('Arm-v0', Arm)"
+    )
+    shutil.copy(folder / "arm.py", folder / "gymnasium.envs.py")
     (folder / "script.py").write_text(f"{LEAVE_MARKER}import gymnasium\nfrom toy_envs import Echo\nclass Plain: ...")
     (folder / "maker.py").write_text(
         f"{LEAVE_MARKER}import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')"
@@ -117,11 +134,19 @@ UNTRUSTED_SETTINGS = [
     {"env": "./script.py:Plain"},
     {"env": "script:Echo"},
     {"env": "script:Other-v0"},
-    {"env_options": {"entry_point": "anything"}},
+    {"env": "arm:Arm"},
+    {"env": "./arm.py:Arm-v0"},
+    {"env": "gymnasium.envs.py:Arm"},
+    {"env": "gymnasium.envs.registration:make", "env_options": {"id": "CartPole-v1"}},
+    {"env": "gymnasium.wrappers:RecordVideo", "env_options": {"video_folder": "ran"}},
+    {"env_options": {"entry_point": "chore:make"}},
+    {"env_options": {"log": "../ran"}},
     {"env_options": {"parts": [{"kind": "chore:make"}]}},
     {"env_options": {"_target_": "os.makedirs"}},
     {"wrappers": ["shutil:rmtree"]},
     {"wrappers": ["./script.py:Plain"]},
+    {"wrappers": ["./arm.py:Grip"]},
+    {"wrappers": [{"stable_baselines3.common.monitor:Monitor": {"filename": "ran"}}]},
     {"wrappers": [{"gymnasium.wrappers:RecordVideo": {"video_folder": "ran"}}]},
 ]
 
@@ -142,7 +167,7 @@ def test_code_that_only_a_file_names_is_never_run(run_fresh, tmp_path, changes):
         (tmp_path / "run" / name).unlink()
     assert "type it: --" in run_fresh(".", commands[0], status=2)
     if "provider" in changes:
-        admit_provider({"env": "A-v0", "provider": "toy_providers:Counting"})
+        admit_provider({"env": "A-v0", "provider": f"{toy_providers.__name__}:Counting"})
         with pytest.raises(UserError, match="type it"):
             admit_provider({"env": "A-v0", **changes})
     else:
@@ -158,20 +183,24 @@ def test_code_that_only_a_file_names_is_never_run(run_fresh, tmp_path, changes):
     [
         {"env": "minigrid:MiniGrid-Empty-5x5-v0", "wrappers": ["minigrid.wrappers:ImgObsWrapper"]},
         {"env": "gymnasium.envs.classic_control:PendulumEnv", "wrappers": ["gymnasium.wrappers:ClipAction"]},
-        {"env": "./pack/arm.py:Arm", "env_options": {"at": "12:30", "on": "cuda:0", "model": "pack.urdf"}},
-        {"env": "pack:Arm"},
-        {"env": "pack:Long"},
+        {"env": "curvrl.envs.basketball.env:BasketballEnv", "env_options": {"distance": 2.5}},
+        {"env": "FrozenLake-v1", "env_options": {"map_name": "8x8"}},
+        {"env": "CartPole-v1", "wrappers": [{"gymnasium.wrappers:RecordEpisodeStatistics": {"stats_key": "last"}}]},
+        {"env": "toy_envs:Echo", "env_options": {"observations": "dict"}},
     ],
     ids=str,
 )
-def test_a_file_may_name_ids_and_classes(run_fresh, tmp_path, values):
-    write_toy(tmp_path)
-    (tmp_path / "pack").mkdir()
-    (tmp_path / "pack/__init__.py").write_text("from .arm import *\nLong = Arm")
-    (tmp_path / "pack/arm.py").write_text("import toy as base\nif True:\n    class Arm(base.Toy): ...")
-    source = Source.from_file(values | {"steps": 3})
-    assert "pack" not in sys.modules and "toy" not in sys.modules
-    assert source.one().reset()
+def test_a_file_may_name_ids_and_the_classes_of_gymnasium_curvrl_and_imported_modules(values):
+    for module in ("minigrid.wrappers", "toy_envs"):
+        importlib.import_module(module)
+    assert Source.from_file(values | {"steps": 3}).one().reset()
+
+
+def test_an_imported_module_does_not_vouch_for_a_namesake(tmp_path):
+    (tmp_path / "toy_providers.py").write_text("class Counting: ...")
+    code = {"toy_providers": origins.Code("toy_providers", str(tmp_path)).origin()}
+    with pytest.raises(UserError, match="type it"):
+        admit_provider({"env": "A-v0", "provider": "toy_providers:Counting", "code": code})
 
 
 @pytest.mark.parametrize("where", ["a\0.py", "~nobody9/a.py", "a" * 300 + ".py", "a" * 300, "a..b", ".a", "a:b", "/"])
@@ -204,20 +233,42 @@ def test_an_installed_function_is_known_only_with_the_options_that_were_typed(ru
     assert "--env-options" in run_fresh(".", "evaluate run", status=2)
 
 
-def test_the_users_own_config_may_name_a_function(run_fresh, tmp_path):
+@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("command", ["evaluate run", "train --resume run --steps 320"])
+def test_the_advised_flag_opens_a_run_of_an_older_format(run_fresh, tmp_path, version, command):
+    write_untrusted_modules(tmp_path)
+    downloaded(tmp_path / "run", version, env="maker:make")
+    assert advised_flags(run_fresh(".", command, status=2)) == ["--env", "maker:make"]
+    run_fresh(".", f"{command} --env maker:make")
+
+
+@pytest.mark.parametrize("command", ["train", "sweep", "tune --trials 2 --final-seeds 1"])
+def test_one_refusal_gives_every_flag_that_a_config_needs(run_fresh, tmp_path, monkeypatch, command):
+    monkeypatch.setattr("curvrl.cli.jobs.run_here", toy_runs.run)
     write_toy(tmp_path, pay=3)
-    (tmp_path / "mine.yaml").write_text("env: ./toy.py:make")
-    run_fresh(".", f"train --config mine.yaml {QUICK} --out run")
-    assert run_fresh(".", "evaluate run") == 3
+    wrappers = ["toy:Raise", {"gymnasium.wrappers:TimeLimit": {"max_episode_steps": 5}}]
+    options = {"model": "my arm.urdf", "mode": "hard", "sizes": [1, 2.5]}
+    settings = {"env": "./toy.py:make", "env_options": options, "wrappers": wrappers}
+    write_settings(tmp_path / "mine.yaml", settings)
+    command += " --config mine.yaml --n-envs 1 --n-steps 5 --steps 10 --workers 1 --eval-episodes 1"
+    flags = advised_flags(run_fresh(".", f"{command} --out first", status=2))
+    assert main([*command.split(), "--out", "first", *flags]) == 0
+    saved = read_settings(next(tmp_path.glob("first/**/config.yaml")))
+    assert {name: saved[name] for name in settings} == settings
+    # Numbers and plain words may be edited without typing them.
+    write_settings(tmp_path / "mine.yaml", settings | {"env_options": options | {"mode": "easy", "sizes": [3]}})
+    run_fresh(".", f"{command} --out second")
 
 
 def test_code_inside_a_downloaded_run_is_not_executed(run_fresh, tmp_path):
     downloaded(tmp_path / "run", env="./run/toy.py:Toy")
     write_toy(tmp_path / "run", pay=f"1\n{LEAVE_MARKER}")
-    assert "among the run's own files" in run_fresh(".", "evaluate run", status=2)
+    assert "--env ./run/toy.py:Toy" in run_fresh(".", "evaluate run", status=2)
     downloaded(tmp_path / "second", imitate="second/teacher.py:make")
     (tmp_path / "second/teacher.py").write_text(LEAVE_MARKER)
     assert "--imitate" in run_fresh(".", "train --config second/config.yaml", status=2)
+    (tmp_path / "space.yaml").write_text("imitate: ['second/teacher.py:make']")
+    assert "--trust-space" in run_fresh(".", "tune --env CartPole-v1 --space space.yaml --out out", status=2)
     assert not (tmp_path / "ran").exists()
 
 
@@ -256,13 +307,23 @@ def test_an_edit_is_noticed_and_asked_about_once(run_fresh, tmp_path):
     assert run_fresh("a", "evaluate run --env ./toy.py:Toy") == run_fresh("a", "evaluate run") == 7
 
 
-def test_a_colleague_needs_no_flag_in_the_projects_folder(run_fresh, tmp_path, another_machine):
+def test_a_colleague_types_the_environment_once(run_fresh, tmp_path, another_machine):
     write_toy(tmp_path / "a", pay=4)
     run_fresh("a", f"train --env ./toy.py:Toy {QUICK} --out runs/one")
     (tmp_path / "a").rename(tmp_path / "clone")
     another_machine()
     assert "--env ./toy.py:Toy" in run_fresh("b", "evaluate ../clone/runs/one", status=2)
-    assert run_fresh("clone", "evaluate runs/one") == 4
+    assert "--env ./toy.py:Toy" in run_fresh("clone", "evaluate runs/one", status=2)
+    assert run_fresh("clone", "evaluate runs/one --env ./toy.py:Toy") == run_fresh("clone", "evaluate runs/one") == 4
+
+
+def test_the_advice_leads_to_the_runs_own_file_and_not_a_namesake(run_fresh, tmp_path, another_machine):
+    write_toy(tmp_path / "a", pay=4)
+    write_toy(tmp_path / "b", pay=100)
+    run_fresh("a", f"train --env toy:Toy {QUICK} --out run")
+    another_machine()
+    assert f"go to {tmp_path / 'a'} and type it: --env toy:Toy" in run_fresh("b", "evaluate ../a/run", status=2)
+    assert run_fresh("a", "evaluate run --env toy:Toy") == run_fresh("b", "evaluate ../a/run") == 4
 
 
 def test_a_run_that_recorded_no_file_is_not_given_another(run_fresh, tmp_path):
@@ -287,8 +348,8 @@ OPTIONS = "env_options: {pay: {0: 1, 1: 5, [0, 1]: !!python/tuple [2], a-b: .nan
 
 def test_options_keep_their_types_through_training_and_resuming(run_fresh, tmp_path):
     write_toy(tmp_path)
-    (tmp_path / "mine.yaml").write_text(f"env: ./toy.py:Toy\n{OPTIONS}")
-    run_fresh(".", f"train --config mine.yaml {QUICK} --out run")
+    (tmp_path / "mine.yaml").write_text(OPTIONS)
+    run_fresh(".", f"train --env ./toy.py:Toy --config mine.yaml {QUICK} --out run")
     run_fresh(".", "train --resume run --steps 8")
     assert run_fresh(".", "evaluate run") == Status.read(tmp_path / "run").evaluation["mean_return"] == 15
     saved = (read_settings(tmp_path / "run/config.yaml"), read_checkpoint(tmp_path / "run/latest.ckpt")["config"])
@@ -297,20 +358,53 @@ def test_options_keep_their_types_through_training_and_resuming(run_fresh, tmp_p
     }
 
 
-def test_a_node_gets_the_runs_own_code_options_and_first_policy(run_fresh, tmp_path, monkeypatch):
+def test_a_node_gets_the_runs_own_files_and_sends_back_its_warnings(run_fresh, tmp_path):
     write_toy(tmp_path / "a", extra=2)
     (tmp_path / "a/mine.yaml").write_text(f"env: ./toy.py:make\n{OPTIONS}")
-    run_fresh("a", f"train --config mine.yaml {QUICK} --actor-layers 3 --out first")
-    given = {"n_envs": 1, "n_steps": 4, "steps": 4, "workers": 1, "init_from": "first"}
+    run_fresh("a", f"train --config mine.yaml --env ./toy.py:make {QUICK} --actor-layers 3 --out first")
+    (tmp_path / "a/prices.py").write_text("import warnings\nwarnings.warn('Prices\\nare old')\nPAY = 1")
+    np.savez("shown.npz", observations=[0, 0], actions=[1, 1])
+    given = {"n_envs": 1, "n_steps": 4, "steps": 4, "workers": 1, "init_from": "first", "imitate": "shown.npz"}
     settings = job_settings(read_settings(Path("mine.yaml")) | given)
     uploads = RayUploads.pack(settings, has_begun=False)
     # The node has other files at the same paths.
     (tmp_path / "a/toy.py").write_text("raise SystemExit('the other toy')")
     (tmp_path / "a/first/latest.ckpt").write_text("another")
+    (tmp_path / "a/shown.npz").write_text("another")
     (tmp_path / "back").mkdir()
-    for _, snapshot in cluster._run_on_node(settings, Snapshot(), uploads):
+    reports = list(cluster._run_on_node(settings, Snapshot(), uploads))
+    for _, _, snapshot in reports:
         if snapshot:
             snapshot.put(tmp_path / "back")
+    assert "Prices are old" in reports[-1][1]
     saved = read_settings(tmp_path / "back/config.yaml")
     assert Status.read(tmp_path / "back").evaluation["mean_return"] == 15 and not origins.STAND_INS
     assert (saved["actor_layers"], saved["init_from"], saved["code"]) == ([3], "first", settings["code"])
+
+
+@pytest.mark.parametrize("teacher", ["first", "model", "./sub/teacher.py:ANSWER", "pack.teacher:ANSWER"])
+def test_a_node_gets_every_kind_of_teacher(run_fresh, tmp_path, monkeypatch, teacher):
+    project = tmp_path / "a"
+    files = {
+        "first/latest.ckpt": "mine",
+        "model.zip": "mine",
+        "sub/teacher.py": "from answers import ANSWER",
+        "pack/__init__.py": "",
+        "pack/teacher.py": "from answers import ANSWER",
+        "answers.py": "ANSWER = 'mine'",
+    }
+    for name, text in files.items():
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text(text)
+    run_fresh("a", "evaluate nothing", status=2)  # enters the folder
+    uploads = RayUploads.pack({"imitate": teacher}, has_begun=False)
+    assert not RayUploads.pack({"imitate": teacher}, has_begun=True).files
+    for name in files:
+        (project / name).write_text("raise SystemExit('another')")
+    for name, path in uploads.unpack(tmp_path / "node").items():
+        monkeypatch.setitem(origins.STAND_INS, name, Path(path))
+    local = origins.local_teacher(teacher)
+    if ":" in teacher:
+        assert load_module(local.rpartition(":")[0], "the teacher").ANSWER == "mine"
+    else:
+        assert Path(local).read_text() == "mine"

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import toy_providers  # noqa: F401  (a file may name the classes of an imported module)
 from fixtures.freeze import ENVS, SWEEP, answers, observations, played
 from fixtures.freeze_models import MODELS, model_answers
 from launch import read_checkpoint
@@ -143,7 +144,8 @@ def test_a_search_with_the_off_policy_learner_goes_on(curvrl, tmp_path):
 
 def test_a_run_finds_its_own_file_after_a_move(curvrl, tmp_path):
     shutil.copytree(FIXTURES / "format3" / "project", tmp_path, dirs_exist_ok=True)
-    curvrl("train --resume run --steps 320")
+    assert "type it: --env ./swing.py:Swing" in curvrl("train --resume run --steps 320", status=2)
+    curvrl("train --resume run --steps 320 --env ./swing.py:Swing")
     assert read_checkpoint(tmp_path / "run/latest.ckpt")["steps"] == 320
 
 

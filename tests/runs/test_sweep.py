@@ -9,6 +9,7 @@ import pytest
 import toy_runs
 from launch import ENVIRONMENT, launch, wait_until, weights
 
+from curvrl.cli import main
 from curvrl.errors import UserError
 from curvrl.runs.run.config_file import read_settings
 from curvrl.runs.run.folder import Status
@@ -17,7 +18,8 @@ from curvrl.runs.sweep.cluster import resources
 from curvrl.runs.sweep.grid import Job, plan
 from curvrl.runs.sweep.snapshots import Snapshot
 
-SWEEP = "sweep --envs toy_envs:Echo-v0 --gradient score --n-envs 2 --n-steps 16 --eval-episodes 2 --workers 1 --out out"
+SMALL = "--gradient score --n-envs 2 --n-steps 16 --eval-episodes 2 --workers 1"
+SWEEP = f"sweep --envs toy_envs:Echo-v0 {SMALL} --out out"
 
 
 def test_the_plan_names_every_combination(tmp_path):
@@ -66,6 +68,22 @@ def test_a_damaged_record_of_settings_is_kept_and_its_advice_is_safe(toy_sweep, 
     path.unlink()
     assert "another gamma" in toy_sweep("--gamma 0.9", status=2)
     assert "1 skipped" in toy_sweep("--gamma 0.5")
+
+
+@pytest.mark.parametrize(
+    ("command", "runs"), [("sweep --envs A-v0 --seeds 0 1", 2), ("tune --env A-v0 --trials 2", 10)]
+)
+def test_each_warning_of_each_run_is_shown_once(tmp_path, monkeypatch, capfd, command, runs):
+    def warning_run(job, should_stop, workers):
+        job.warnings = ["Every reward is 0."]
+        toy_runs.run(job, should_stop, workers)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("curvrl.cli.jobs.run_here", warning_run)
+    assert main(f"{command} --steps 100 --out out".split()) == 0
+    folders = [path.parent.relative_to(tmp_path) for path in tmp_path.glob("out/**/config.yaml")]
+    assert len(folders) == runs
+    assert sorted(capfd.readouterr().err.splitlines()) == sorted(f"{run} warns: Every reward is 0." for run in folders)
 
 
 def test_a_run_that_ignores_sigterm_is_killed(monkeypatch, tmp_path):
@@ -128,9 +146,10 @@ def test_a_ray_cluster_that_loses_a_node_gives_the_local_results(curvrl, tmp_pat
     result = subprocess.run([*isolated, *script], env=environment, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0 and "killed a node" in result.stdout, result.stdout + result.stderr
 
-    curvrl(sweep)
     for seed in (0, 1):
-        (local,), (remote,) = (tmp_path.glob(f"{out}/*/*/seed{seed}") for out in ("out", "out-ray"))
+        local = tmp_path / f"seed{seed}"
+        curvrl(f"train --env toy_envs:Echo-v0 {SMALL} --steps 3200 --seed {seed} --out {local.name}")
+        (remote,) = tmp_path.glob(f"out-ray/*/*/seed{seed}")
         assert weights(local) == weights(remote)
         assert Status.read(local).evaluation == Status.read(remote).evaluation is not None
 

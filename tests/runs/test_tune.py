@@ -150,6 +150,14 @@ def test_a_space_or_search_record_cannot_name_a_function(curvrl, toy, tmp_path):
     assert "damaged" in curvrl(f"{TUNE} --trials 3", status=2)
 
 
+def test_a_flag_lets_the_space_name_anything(curvrl, toy, tmp_path):
+    (tmp_path / "space.yaml").write_text("env_options.model: [long.xml]")
+    command = f"{TUNE} --space space.yaml --trials 2"
+    assert curvrl(command, status=2).endswith("type it: --trust-space\n")
+    curvrl(f"{command} --trust-space")
+    assert read_settings(tmp_path / "out/trials/001/config.yaml")["env_options"] == {"model": "long.xml"}
+
+
 def test_trials_that_start_while_many_run_learn_from_the_first_to_end(tmp_path, monkeypatch):
     from optuna.samplers import RandomSampler
 

@@ -3,11 +3,12 @@
 import fcntl
 import socket
 import struct
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
-from launch import launch, wait_until
 from ray.cluster_utils import Cluster
 
 from curvrl.runs.run.folder import Status
@@ -30,9 +31,13 @@ options = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory":
 quick_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
 cluster.add_node(**options, include_dashboard=False, _system_config=quick_notice)
 worker = cluster.add_node(**options)
-sweep = launch(" ".join([*sys.argv[1:], "--ray-address", cluster.address]), ".")
-wait_until(lambda: any(0 < Status.read(run).steps < Status.read(run).total for run in runs_of(worker)), sweep)
+# The helpers in launch.py are not used, since they import torch. The test sets the time limit.
+sweep = subprocess.Popen([sys.executable, "-m", "curvrl", *sys.argv[1:], "--ray-address", cluster.address])
+while not any(0 < status.steps < status.total for status in map(Status.read, runs_of(worker))):
+    assert sweep.poll() is None, "The sweep ended before a node was killed."
+    time.sleep(0.05)
 cluster.remove_node(worker, allow_graceful=False)
-print("killed a node", sweep.communicate()[0])
+print("killed a node")
+sweep.wait()
 cluster.shutdown()
 sys.exit(sweep.returncode)

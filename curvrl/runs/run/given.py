@@ -3,6 +3,7 @@
 Flags may name any code. A file may name only the code that `admit` allows.
 """
 
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,9 +40,8 @@ def new_settings(
     A sweep's `axes` count as typed too. Each of their values is checked together with the file's options.
     """
     is_in_run_folder = path is not None and any(path.with_name(name).exists() for name in (LATEST, BEST, STATUS))
-    file = File(
-        path.parent.resolve() if path and is_in_run_folder else None, is_written=not is_in_run_folder, starts_anew=True
-    )
+    run_folder = path.parent.resolve() if path and is_in_run_folder else None
+    file = File(run_folder, starts_anew=True, is_for_sweep=axes is not None)
     values = merge(read_settings(path) if path else {}, flags)
     varied = {
         name: choices for name, choices in (axes or {}).items() if name in ("env", "wrappers", *PROVIDERS) and choices
@@ -98,11 +98,16 @@ def trust_teacher(values: Mapping[str, Any]) -> None:
         keep("imitate", str(Path(str(teacher)).absolute()))
 
 
-def _require_trusted_teacher(values: Mapping[str, Any]) -> None:
-    """Refuse a teacher module that the user never typed. It is code, whereas weights and demonstrations are data."""
+def is_teacher_allowed(values: Mapping[str, Any]) -> bool:
+    """Whether a file may name this teacher. Weights and demonstrations are data, but a module must have been typed."""
     teacher = str(values.get("imitate") or "")
+    return ":" not in teacher or Path(teacher).is_file() or was_typed("imitate", str(Path(teacher).absolute()))
+
+
+def _require_trusted_teacher(values: Mapping[str, Any]) -> None:
+    teacher = str(values.get("imitate"))
     require(
-        ":" not in teacher or Path(teacher).is_file() or was_typed("imitate", str(Path(teacher).absolute())),
+        is_teacher_allowed(values),
         f"A file names the teacher {teacher!r:.200}, which is code.\n"
-        f"If you trust it, give it to a new run yourself: --config FILE --imitate {teacher}",
+        f"If you trust it, give it to a new run yourself: --config FILE --imitate {shlex.quote(teacher)}",
     )

@@ -10,7 +10,8 @@ from curvrl import agents
 from curvrl.agents.recipe.presets import preset
 from curvrl.common.events import discard_after
 from curvrl.common.exact import differing
-from curvrl.envs.making.origins import here
+from curvrl.envs.making.origins import local_path, local_teacher
+from curvrl.envs.source import trust_env
 from curvrl.errors import TrainingError, UserError, require
 from curvrl.runs.run.config import PLACEMENT, TrainConfig
 from curvrl.runs.run.config_file import read_settings, write_settings
@@ -53,6 +54,7 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
             with _new_agent(config) as agent:
                 discard_after(folder, -1)
                 return _train(agent, config, folder, report, stopper)
+        trust_env(changes)
         try:
             checkpoint = _read_checkpoint(folder / LATEST, changes.get("env"))
         except UserError as error:
@@ -76,13 +78,13 @@ def _new_agent(config: TrainConfig) -> Iterator["Agent"]:
         from curvrl.runs.policy import open_model
         from curvrl.runs.run.transfer import shaped_like
 
-        source_agent = open_model(here(config.init_from))[0] if config.init_from else None
+        source_agent = open_model(local_path(config.init_from))[0] if config.init_from else None
         settings = (shaped_like(source_agent, config) if source_agent else config).given()
         agent_class, device = _agent_class_and_device(config, env)
         agent = agent_class("CnnPolicy", env, seed=config.seed, device=device, planned_steps=config.steps, **settings)
         if source_agent:
             transfer_weights(source_agent, agent, needs_all=False, keeps_noise=not config.reset_noise)
-        yield agent.imitate(config.imitate) if config.imitate else agent
+        yield agent.imitate(local_teacher(config.imitate)) if config.imitate else agent
 
 
 @contextmanager

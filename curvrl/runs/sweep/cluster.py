@@ -81,7 +81,7 @@ def _receive(reports: Any, job: Job, should_stop: Callable[[], bool]) -> None:
             report = next(reports, None)
             if report is None:
                 return
-            job.status, snapshot = ray.get(report)
+            job.status, job.warnings, snapshot = ray.get(report)
             if snapshot is not None:
                 snapshot.put(job.folder)
     ray.cancel(reports)
@@ -89,21 +89,22 @@ def _receive(reports: Any, job: Job, should_stop: Callable[[], bool]) -> None:
 
 def _run_on_node(
     settings: dict[str, Any], start: Snapshot, uploads: RayUploads
-) -> Iterator[tuple[Status, Snapshot | None]]:
-    """The Ray task: train in a temporary folder, yielding statuses and periodic snapshots of the changed files."""
+) -> Iterator[tuple[Status, list[str], Snapshot | None]]:
+    """The Ray task: train in a temporary folder, yielding statuses, warnings and snapshots of the changed files."""
     with tempfile.TemporaryDirectory(prefix="curvrl-") as name, tempfile.TemporaryDirectory(prefix="curvrl-") as root:
         folder = Path(name)
         sent_at = time.monotonic()
         sent_stamps = start.put(folder)
+        run_warnings: list[str] = []
         try:
-            for status in follow(settings, folder, uploads.unpack(settings, Path(root))):
+            for status in follow(settings, folder, run_warnings, uploads.unpack(Path(root))):
                 is_due = time.monotonic() - sent_at >= _SNAPSHOT_SECONDS
                 snapshot = Snapshot.take(folder, sent_stamps) if is_due else None
                 if snapshot:
                     sent_stamps = snapshot.stamps
                     sent_at = time.monotonic()
-                yield status, snapshot
+                yield status, run_warnings, snapshot
         except (TrainingError, UserError):
-            yield Status.read(folder), Snapshot.take(folder, sent_stamps)
+            yield Status.read(folder), run_warnings, Snapshot.take(folder, sent_stamps)
             raise
-        yield Status.read(folder), Snapshot.take(folder, sent_stamps)
+        yield Status.read(folder), run_warnings, Snapshot.take(folder, sent_stamps)

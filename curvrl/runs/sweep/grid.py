@@ -38,6 +38,7 @@ class Job:
     state: str = "waiting"
     status: Status = field(default_factory=Status)
     error: Exception | None = None
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def score(self) -> float | None:
@@ -47,7 +48,8 @@ class Job:
         return (self.status.evaluation or {}).get("mean_return", self.status.training_return)
 
 
-#: Runs a job and keeps its status up to date. It raises if the run fails, and stops once the callback returns True.
+#: Runs a job and keeps its status and warnings up to date.
+#: It raises if the run fails, and stops once the callback returns True.
 Runner = Callable[[Job, Callable[[], bool]], None]
 
 

@@ -3,8 +3,9 @@
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,21 +25,24 @@ _USER_ERROR_EXIT_STATUS = 2
 
 def run_here(job: Job, should_stop: Callable[[], bool], workers: int) -> None:
     """Run a job on this machine. With `workers` bound, this is a `Runner`."""
-    with closing(follow({"workers": workers, **job.settings}, job.folder)) as statuses:
+    with closing(follow({"workers": workers, **job.settings}, job.folder, job.warnings)) as statuses:
         for job.status in statuses:
             if should_stop():
                 break
 
 
 def follow(
-    settings: Mapping[str, Any], folder: Path, stand_ins: Mapping[str, str] | None = None
+    settings: Mapping[str, Any], folder: Path, run_warnings: list[str], stand_ins: Mapping[str, str] | None = None
 ) -> Generator[Status, None, None]:
     """Start or resume a run in a child process, and yield its status every half second.
 
-    Closing the generator stops the run. `stand_ins` maps paths in the settings to their copies on a Ray node.
+    Closing the generator stops the run. The list `run_warnings` is kept up to date with the run's warnings.
+    `stand_ins` maps paths in the settings to their copies on a Ray node.
     """
-    with tempfile.TemporaryFile() as output:
-        arguments = (exact.dumps(settings), exact.dumps(stand_ins or {}), str(folder))
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryDirectory(prefix="curvrl-") as scratch:
+        warnings_file = Path(scratch, "warnings.txt")
+        warnings_file.touch()
+        arguments = (exact.dumps(settings), exact.dumps(stand_ins or {}), str(warnings_file), str(folder))
         # A new session keeps the terminal's Ctrl-C from the child, which gets a single signal from this process.
         process = start_module(__name__, *arguments, stdout=output, stderr=output, start_new_session=True)
         try:
@@ -46,9 +50,11 @@ def follow(
                 try:
                     process.wait(0.5)
                 except subprocess.TimeoutExpired:
+                    run_warnings[:] = _read_warnings(warnings_file)
                     yield Status.read(folder)
         finally:
             _stop(process)
+            run_warnings[:] = _read_warnings(warnings_file)
         if process.returncode < 0:
             raise TrainingError(f"The run was ended by signal {-process.returncode}.")
         if process.returncode > 0:
@@ -72,9 +78,25 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
         process.wait()
 
 
-def _main(settings: dict[str, Any], stand_ins: dict[str, str], folder: Path) -> None:
+def _write_warnings_to(path: Path) -> None:
+    """Append each warning that this process would show to `path`, as one line."""
+
+    def write(message: Warning | str, *_: Any, **__: Any) -> None:
+        with suppress(OSError), path.open("ab") as file:  # like Python's own, it must not stop the run
+            file.write(" ".join(str(message).split()).encode(errors="replace") + b"\n")
+
+    warnings.showwarning = write
+
+
+def _read_warnings(path: Path) -> list[str]:
+    """Return the warnings in `path`, without a last one that is still being written."""
+    return [line.decode(errors="replace") for line in path.read_bytes().split(b"\n")[:-1]]
+
+
+def _main(settings: dict[str, Any], stand_ins: dict[str, str], warnings_file: Path, folder: Path) -> None:
     """The child process: start or resume the run. A failure's message is the last line of its output."""
     exit_with_parent()
+    _write_warnings_to(warnings_file)
     STAND_INS.update({name: Path(path) for name, path in stand_ins.items()})
     from curvrl.runs.run import training  # the sweep's own process needs no torch
 
@@ -96,4 +118,4 @@ def _main(settings: dict[str, Any], stand_ins: dict[str, str], folder: Path) -> 
 
 
 if __name__ == "__main__":
-    _main(exact.loads(sys.argv[1]), exact.loads(sys.argv[2]), Path(sys.argv[3]))
+    _main(exact.loads(sys.argv[1]), exact.loads(sys.argv[2]), Path(sys.argv[3]), Path(sys.argv[4]))

@@ -1,4 +1,4 @@
-"""What a run on another machine needs from this one: the user's Python files, and the policy that it starts from."""
+"""What a run on another machine needs from this one: the user's Python files, --init-from and --imitate."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,46 +15,65 @@ from curvrl.runs.run.folder import LATEST
 class RayUploads:
     """The files sent to a Ray node.
 
-    `places` maps each path in the settings to its location on this machine, and `files` holds the contents by location.
+    Attributes:
+        files: the contents of each file, by its path on this machine.
+        data_paths: for each model or file of demonstrations in the settings, its path on this machine.
+        code_paths: the same for the folders and files of the user's code.
+        digests: the hash of the user's code, by the `where` and `folder` of its `Code`.
     """
 
-    places: dict[str, str] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
+    data_paths: dict[str, str] = field(default_factory=dict)
+    code_paths: dict[str, str] = field(default_factory=dict)
+    digests: dict[tuple[str, str], str] = field(default_factory=dict)
 
     @staticmethod
     def pack(settings: Mapping[str, Any], has_begun: bool) -> "RayUploads":
-        """Collect the user's code, and the --init-from model unless the run has already begun."""
+        """Collect the user's code, and unless the run has already begun, what --init-from and --imitate name."""
         require_unchanged(settings)
         uploads = RayUploads()
-        paths = list[Path]()
         for where, origin in settings.get("code", {}).items():
-            code = Code(where, origin["folder"])
-            uploads.places[code.folder] = code.folder
-            if where.endswith(".py"):
-                uploads.places[where] = code.module
-            paths += filter(Path.is_file, code.files.values())
-        if (init_from := settings.get("init_from")) and not has_begun:
-            candidates = (Path(init_from, LATEST), Path(init_from), Path(f"{init_from}.zip"))
-            path = next(filter(Path.is_file, candidates), None)
-            require(path, f"There is no checkpoint, run folder or saved model {init_from}.")
-            paths.append(Path(path or "").resolve())
-            uploads.places[init_from] = str(paths[-1])
-        uploads.files = {str(path): path.read_bytes() for path in paths}
+            uploads._add_code(Code(where, origin["folder"]))
+        if has_begun:
+            return uploads
+        if init_from := settings.get("init_from"):
+            require(uploads._add_data(init_from), f"There is no checkpoint, run folder or saved model {init_from}.")
+        # An installed teacher or a Minari data set must be on the node already.
+        teacher = settings.get("imitate")
+        if teacher and not uploads._add_data(teacher) and (code := Code.typed(teacher.rpartition(":")[0])):
+            uploads._add_code(code)
+            uploads.code_paths[teacher] = code.folder
         return uploads
 
-    def unpack(self, settings: Mapping[str, Any], root: Path) -> dict[str, str]:
-        """Copy the files under `root`, and return a map from paths in the settings to their copies.
+    def unpack(self, root: Path) -> dict[str, str]:
+        """Copy the files under `root`, and return a map from paths in the settings to their places on this node.
 
         If this node already has the same code, that code is used in place, so that it runs beside its data.
         """
 
         def copy_of(path: str) -> Path:
-            return root.joinpath(*Path(path).parts[1:])
+            return root.joinpath(*Path(path).parts[1:]).resolve()
 
         for path, data in self.files.items():
             copy_of(path).parent.mkdir(parents=True, exist_ok=True)
             copy_of(path).write_bytes(data)
-        origins = settings.get("code", {}).items()
-        has_code = all(Code(where, origin["folder"]).digest == origin["sha256"] for where, origin in origins)
-        names = [name for name in self.places if not has_code or name == settings.get("init_from")]
-        return {name: str(copy_of(self.places[name]).resolve()) for name in names}
+        has_code = all(Code(where, folder).digest == digest for (where, folder), digest in self.digests.items())
+        copied = self.data_paths if has_code else self.data_paths | self.code_paths
+        return self.code_paths | {name: str(copy_of(path)) for name, path in copied.items()}
+
+    def _add_code(self, code: Code) -> None:
+        self.digests[code.where, code.folder] = code.digest
+        self.code_paths[code.folder] = code.folder
+        if code.where.endswith(".py"):
+            self.code_paths[code.where] = code.module
+        self.files |= {str(path): path.read_bytes() for path in code.files.values() if path.is_file()}
+
+    def _add_data(self, text: str) -> bool:
+        """Add a run's latest checkpoint, a file, or as in SB3 `text`.zip. Return whether there is one."""
+        for candidate in (Path(text, LATEST), Path(text), Path(f"{text}.zip")):
+            if candidate.is_file():
+                path = candidate.parent.resolve() / candidate.name  # a link keeps its name, whose suffix matters
+                self.data_paths[text] = str(path)
+                self.files[str(path)] = path.read_bytes()
+                return True
+        return False

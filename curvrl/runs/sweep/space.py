@@ -7,7 +7,7 @@ from curvrl.common.settings import Settings
 from curvrl.envs.making.admission import File
 from curvrl.errors import UserError, import_extra, require
 from curvrl.runs.run.config import PLACEMENT
-from curvrl.runs.run.given import NAMES, admitted
+from curvrl.runs.run.given import NAMES, admitted, is_teacher_allowed
 from curvrl.runs.sweep.grid import job_settings, with_values
 
 #: For each setting, a list of its values, or the fields of a `_Range`.
@@ -18,6 +18,7 @@ _FACTORS = {"target_kl": 5, "provider_options.damping": 5, "learning_rate": 4, "
 _FACTORS_FROM_ONE = {"gamma": 4, "gae_lambda": 3}
 SEARCHED = (*_FACTORS, *_FACTORS_FROM_ONE)
 _FIXED = ("env", "seed", "steps", "eval_episodes", "code", *PLACEMENT)
+_TRUST_FLAG = "--trust-space"
 
 
 class _Range(Settings):
@@ -42,12 +43,15 @@ def around(recipe: Mapping[str, Any]) -> Space:
     return space
 
 
-def checked(space: Mapping[str, Any], start: Mapping[str, Any]) -> Space:
-    """Validate a user's space: every listed value and both ends of every range must be valid settings."""
+def checked(space: Mapping[str, Any], start: Mapping[str, Any], is_trusted: bool = False) -> Space:
+    """Validate a user's space: every listed value and both ends of every range must be valid settings.
+
+    Unless the user has said that it `is_trusted`, it may name only the code that any file may.
+    """
     result: Space = {}
     for name, values in space.items():
         if isinstance(values, dict) and name.endswith("_options"):
-            result |= checked({f"{name}.{option}": item for option, item in values.items()}, start)
+            result |= checked({f"{name}.{option}": item for option, item in values.items()}, start, is_trusted)
             continue
         require(name.partition(".")[0] not in _FIXED, f"A search keeps its {name} fixed. Take it out of the space.")
         format_hint = (
@@ -64,7 +68,8 @@ def checked(space: Mapping[str, Any], start: Mapping[str, Any]) -> Space:
             values = bounds.model_dump()
         for value in values if isinstance(values, list) else (values["low"], values["high"]):
             settings = job_settings(with_values(start, {name: value}))
-            _admit(name, settings)
+            if name.partition(".")[0] in (*NAMES, "imitate") and not is_trusted:
+                _require_allowed(settings)
             parsed = settings.get(name, value)
             # Give the bound its setting's type, so that gamma from 0 to 1 is a float range and not two integers.
             if isinstance(values, dict) and isinstance(parsed, int | float):
@@ -74,10 +79,14 @@ def checked(space: Mapping[str, Any], start: Mapping[str, Any]) -> Space:
     return result
 
 
-def _admit(name: str, settings: Mapping[str, Any]) -> None:
-    """Check the code that a space names. A space is a file, so it may name only what a config file may."""
-    if name.partition(".")[0] in NAMES:
-        admitted(settings, {}, File(is_written=True, starts_anew=True))
+def _require_allowed(settings: Mapping[str, Any]) -> None:
+    """Refuse the code in `settings` that a file may not name."""
+    admitted(settings, {}, File(starts_anew=True, trust_flag=_TRUST_FLAG))
+    require(
+        is_teacher_allowed(settings),
+        f"A file names the teacher {settings.get('imitate')!r:.200}, which is code.\n"
+        f"If you trust it, type it: {_TRUST_FLAG}",
+    )
 
 
 def distributions(space: Space) -> dict[str, Any]:
