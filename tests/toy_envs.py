@@ -53,6 +53,19 @@ class Echo(gym.Env):
         return {"cue": self.cue, "rest": noise} if self.kind == "dict" else noise + np.float32(self.cue - 0.5)
 
 
+class Stall(gym.Wrapper):
+    """If $STALL_FILE is set, creates that file at the 100th step and then hangs."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 100 and "STALL_FILE" in os.environ:
+            Path(os.environ["STALL_FILE"]).touch()
+            time.sleep(3600)
+        return super().step(action)
+
+
 class Clock(gym.Env):
     """Gives a reward of 1 for each of 4 steps, whatever the action. The observation is the step within the episode.
 

@@ -93,7 +93,7 @@ def _judge(entry: Entry, code: Code | None, typed: Mapping[str, Any]) -> _Verdic
     refused_options = []
     for name, value in entry.options.items():
         texts = list(texts_in(value))
-        if not any(texts) or name in typed.get(f"{entry.setting}_options", {}) or was_typed(*entry.option_fact(name)):
+        if not texts or name in typed.get(f"{entry.setting}_options", {}) or was_typed(*entry.option_fact(name)):
             continue
         # A name that is refused is typed next, and may then be given words. Evaluation sets render_mode itself.
         may_be_word = is_typed or not is_name_allowed or name == "render_mode" or _takes_words(entry, code)

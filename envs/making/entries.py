@@ -75,7 +75,7 @@ def remember(values: Mapping[str, Any]) -> None:
         for fact in entry.facts(code_of(entry, values)) if entry.where else ():
             typed.keep(*fact)
         for name, value in entry.options.items():
-            if any(texts_in(value)):  # nothing else can be refused
+            if list(texts_in(value)):  # nothing else can be refused
                 typed.keep(*entry.option_fact(name))
 
 

@@ -148,6 +148,7 @@ UNTRUSTED_SETTINGS = [
     {"wrappers": ["./arm.py:Grip"]},
     {"wrappers": [{"stable_baselines3.common.monitor:Monitor": {"filename": "ran"}}]},
     {"wrappers": [{"gymnasium.wrappers:RecordVideo": {"video_folder": "ran"}}]},
+    {"wrappers": [{"gymnasium.wrappers:RecordVideo": {"video_folder": ""}}]},
 ]
 
 

@@ -140,15 +140,22 @@ def test_a_ray_cluster_that_loses_a_node_gives_the_local_results(curvrl, tmp_pat
     isolated = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
         pytest.skip("this system gives no private network namespace")
-    sweep = f"{SWEEP} --seeds 0 1 --steps 3200"
-    script = [sys.executable, str(Path(__file__).with_name("two_nodes.py")), *sweep.split(), "--out", "out-ray"]
+    flags = "--wrappers toy_envs:Stall --steps 320"
+    sweep = f"{SWEEP} {flags} --seeds 0 1 --out out-ray"
+    script = [sys.executable, str(Path(__file__).with_name("two_nodes.py")), *sweep.split()]
     environment = {**ENVIRONMENT, "RAY_USAGE_STATS_ENABLED": "0", "HOME": str(tmp_path)}
-    result = subprocess.run([*isolated, *script], env=environment, capture_output=True, text=True, timeout=400)
-    assert result.returncode == 0 and "killed a node" in result.stdout, result.stdout + result.stderr
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([*isolated, *script], cwd=tmp_path, env=environment, text=True, **pipes) as process:
+        try:
+            for seed in (0, 1):  # while the cluster starts
+                curvrl(f"train --env toy_envs:Echo-v0 {SMALL} {flags} --seed {seed} --out seed{seed}")
+            output = process.communicate(timeout=400)[0]
+        finally:
+            process.kill()
+    assert process.returncode == 0 and "killed a node" in output, output
 
     for seed in (0, 1):
         local = tmp_path / f"seed{seed}"
-        curvrl(f"train --env toy_envs:Echo-v0 {SMALL} --steps 3200 --seed {seed} --out {local.name}")
         (remote,) = tmp_path.glob(f"out-ray/*/*/seed{seed}")
         assert weights(local) == weights(remote)
         assert Status.read(local).evaluation == Status.read(remote).evaluation is not None
