@@ -151,8 +151,8 @@ def export(agent: Algorithm, path: Path) -> None:
         "unknown" not in (env_properties.actions or {}),
         "This run does not say what its wrappers do to actions. Give its environment: --env, or TRPO.load(path, env).",
     )
-    if "unchecked" in (surroundings.actions or {}):
-        surroundings = dataclasses.replace(surroundings, actions=_checked_action_map(agent))
+    if "unchecked" in (env_properties.actions or {}):
+        env_properties = dataclasses.replace(env_properties, actions=_checked_action_map(agent))
     if agent.env is not None:
         robot = env_properties.robot and agent.env.get_attr("metadata", 0)[0]["curvrl_robot"]
         env_properties = dataclasses.replace(env_properties, outer=vec_normalize.statistics_of(agent.env), robot=robot)
@@ -184,7 +184,7 @@ def _checked_action_map(agent: Algorithm) -> dict[str, Any] | None:
     if agent.source is not None:
         with closing(agent.source.one()) as env:
             return action_map(env, may_call_step=True)
-    return agent.surroundings.actions
+    return agent.env_properties.actions
 
 
 def _without_module(text: str) -> str:

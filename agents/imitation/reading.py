@@ -53,7 +53,7 @@ class _Reader:
 
     def __init__(self, agent: Algorithm) -> None:
         self._policy = agent.trainer.policy
-        self._surroundings = agent.surroundings
+        self._env_properties = agent.env_properties
         env = agent.get_env()
         self._time_limit = None if env is None else time_limit_of(env)
         self.messages: dict[str, None] = {}
@@ -96,7 +96,7 @@ class _Reader:
 
     def _both_observations(self, columns: Columns, count: int, is_episode: bool) -> tuple[Any, Any]:
         """The observations, and the next observations or None."""
-        space = self._surroundings.raw_space
+        space = self._env_properties.raw_space
         entries = columns.take(columns.name_of("observations") or "observations", space)
         if next_name := columns.name_of("next_observations"):
             return self._observations(entries, count), self._observations(columns.take(next_name, space), count)
@@ -111,7 +111,7 @@ class _Reader:
         return map_arrays(lambda part: part[:-1], observations), map_arrays(lambda part: part[1:], observations)
 
     def _observations(self, entries: list[tuple[str, Any]], count: int) -> Any:
-        space = self._surroundings.raw_space
+        space = self._env_properties.raw_space
         arrays = []
         for entry, (_, raw_part), (_, part) in zip(entries, leaves(space), self._policy.encoder.leaves, strict=True):
             array = checks.checked_observations(*entry, raw_part, count)
@@ -119,7 +119,7 @@ class _Reader:
         return nested(space, iter(arrays))
 
     def _masks(self, columns: Columns, observations: Any, actions: Any, count: int) -> np.ndarray | None:
-        if not self._surroundings.is_masked:  # a clone that learned under masks would need them to act
+        if not self._env_properties.is_masked:  # a clone that learned under masks would need them to act
             return None
         if name := columns.name_of("action_masks"):
             label, values = columns.take(name)[0]

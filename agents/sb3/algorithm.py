@@ -313,7 +313,7 @@ class Algorithm(OnPolicyAlgorithm):
         """Set the environment as in SB3. It accepts every kind of `env` that the constructor does."""
         wrapped = vectorised(env, self.env_properties.action_repeat)
         recipe = self.trainer.recipe
-        require_same_spaces(self, wrapped, has_normaliser_space=self.surroundings.has_normaliser_space)
+        require_same_spaces(self, wrapped, has_normaliser_space=self.env_properties.has_normaliser_space)
         if self._makes_worlds and not OwnEnv.behind(wrapped):  # keep the number of samples per update
             rollout_shape = {"n_envs": wrapped.num_envs, "n_steps": math.ceil(self.n_steps / wrapped.num_envs)}
             self.trainer.recipe = recipe.changed(rollout_shape)
@@ -373,7 +373,7 @@ class Algorithm(OnPolicyAlgorithm):
             policy_normaliser is not None and bool(policy_normaliser.count.isfinite()),
             self.trainer.recipe.normalize,
         )
-        self.surroundings.has_normaliser_space |= "observations" in bypassed
+        self.env_properties.has_normaliser_space |= "observations" in bypassed
 
     def take_statistics(self, saved: dict[str, Any]) -> None:
         """Move a VecNormalize's `saved` statistics into the policy, which then takes raw observations."""

@@ -20,7 +20,7 @@ from curvrl.errors import UserError, require
 
 def mask_size(action_space: gym.Space) -> int:
     """The number of entries of an action mask. 0 if the actions cannot be masked."""
-    return ActionParts(action_space).n_logits
+    return sum(ActionParts(action_space).mask_sizes)
 
 
 def observes_mask(observation_space: gym.Space, action_space: gym.Space) -> bool:
