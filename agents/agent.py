@@ -165,10 +165,24 @@ class Agent(Algorithm):
         logs.record_update(self, self.trainer, outcome)
 
     def imitate(self, source: Any, steps: int | None = None) -> Self:
-        """Clone an `.npz`, a Minari data set, or anything with SB3's `predict`, which is queried for `steps` steps."""
+        """Clone logged steps, or anything with SB3's `predict`, which is queried for `steps` steps."""
         from curvrl.agents.imitation.imitate import imitate
 
         imitate(self, source, steps)
+        return self
+
+    def add_transitions(self, source: Any) -> Self:
+        """Add logged steps, in any format that `imitate` reads, to the replay buffer. Nothing is cloned."""
+        from curvrl.agents.imitation.offline import add_transitions
+
+        add_transitions(self, source)
+        return self
+
+    def learn_offline(self, gradient_steps: int) -> Self:
+        """Learn from the replay buffer alone, for so many steps of the critic. The environment is not used."""
+        from curvrl.agents.imitation.offline import learn_offline
+
+        learn_offline(self, gradient_steps)
         return self
 
     def predict(

@@ -87,6 +87,11 @@ class Trainer:
         self.learner.load_state_dict(state)
         self.collector = None
 
+    @property
+    def has_other_weights(self) -> bool:
+        """Whether the user has replaced the initial weights, before any update."""
+        return not self.updates and self._weight_norms() != self.first_sizes
+
     def schedule(self) -> Schedule:
         """The current values of the scheduled hyperparameters."""
         # The last rollout may pass the end, where SB3's schedules would go negative.
@@ -98,7 +103,7 @@ class Trainer:
         self.steps = steps, steps
         self.end = end
         samples = self.recipe.n_envs * (self.recipe.n_steps or 0)
-        if not self.updates and self._weight_norms() != self.first_sizes:
+        if self.has_other_weights:
             self.adopt_weights()
         self.scheduler.begin((steps, end), samples, is_whole, planned)
 
@@ -157,9 +162,19 @@ class Trainer:
 
     def update(self) -> Outcome:
         """Run one update of the learner. It is skipped, with a warning, if the provider fails."""
-        schedule = self._prepare(self.schedule())
+        self.updates += 1
+        schedule = self.schedule()
+        self._stop_training_mode()
+        self._end_wait_if_settled(schedule)
+        return self.update_with(dataclasses.replace(schedule, is_waiting=self.is_waiting), self._rng_for("update"))
+
+    def update_with(self, schedule: Schedule, rng: np.random.Generator) -> Outcome:
+        """As `update`, but under any schedule, and without counting toward the run."""
+        self._stop_training_mode()
+        for group in self.policy.network.optimizer.param_groups:
+            group["lr"] = schedule.learning_rate
         try:
-            outcome = self.learner.update(schedule, self._rng_for("update"))
+            outcome = self.learner.update(schedule, rng)
             self._failures_in_a_row = 0
         except UnusableDirection as failure:
             outcome = self._skip_update(failure)
@@ -261,18 +276,12 @@ class Trainer:
             critic_optimizer=network.optimizer,
         )
 
-    def _prepare(self, schedule: Schedule) -> Schedule:
-        """Count the update, set the critic's learning rate, and decide whether an inherited actor still waits."""
-        self.updates += 1
-        self._stop_training_mode()
-        for group in self.policy.network.optimizer.param_groups:
-            group["lr"] = schedule.learning_rate
+    def _end_wait_if_settled(self, schedule: Schedule) -> None:
         if self.is_waiting:
             run_start, run_end = self.scheduler.steps
             waited = self.steps[1] - run_start
             has_settled = waited >= _MIN_WAIT_SAMPLES and self.learner.has_settled(schedule)
             self.is_waiting = not (has_settled or waited >= _MAX_WAIT_SHARE * (run_end - run_start))
-        return dataclasses.replace(schedule, is_waiting=self.is_waiting)
 
     def _stop_training_mode(self) -> None:
         """Switch to eval mode, so that dropout and BatchNorm act in the update as they did in the rollout."""

@@ -20,6 +20,7 @@ from curvrl.agents.algorithms.value_scale import ValueScale
 from curvrl.agents.algorithms.weight_decay import AdaptiveWeightDecay
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.exploration.novelty import novelty_bonus
+from curvrl.agents.extensions.behavior_bound import BehaviorBound
 from curvrl.agents.extensions.behavior_cloning import CloningRegulariser, regularised
 from curvrl.agents.goals.relabeller import Relabeller
 from curvrl.agents.models.critic import Critic, CriticOutputs
@@ -66,6 +67,7 @@ class OffPolicyLearner(Learner):
     Attributes:
         auxiliary_heads: the name and size of each further output that a subclass wants from the Q networks.
         relabeller: None unless goals are relabelled.
+        behavior_bound: None except in `learn_offline`.
     """
 
     auxiliary_heads: ClassVar[Mapping[str, int]] = {}
@@ -92,6 +94,7 @@ class OffPolicyLearner(Learner):
         self.weight_decay = AdaptiveWeightDecay(self.constants)
         self.cloning = CloningRegulariser(self.constants)
         self.relabeller: Relabeller | None = None
+        self.behavior_bound: BehaviorBound | None = None
         self._reviewed_at = 0
 
     def update(self, schedule: Schedule, rng: np.random.Generator) -> Outcome:
@@ -105,7 +108,7 @@ class OffPolicyLearner(Learner):
                 self.update_critic(trained, sampler, schedule)
             if schedule.steps >= schedule.actor_starts:
                 outcome = self.update_actor(sampler, schedule, is_logged=not steps_left)
-        if schedule.steps - self._reviewed_at >= self.constants.review_interval:
+        if not 0 <= schedule.steps - self._reviewed_at < self.constants.review_interval:
             self._reviewed_at = schedule.steps
             self.stats |= q_beside_returns(self, schedule, self.constants)
         return outcome
@@ -162,6 +165,8 @@ class OffPolicyLearner(Learner):
     def td_targets(self, sequences: Sequences, rewards: Tensor, schedule: Schedule, rng: np.random.Generator) -> Tensor:
         """The λ-return of each transition, as `(time, batch)`. `rewards` are normalised."""
         features = self.target_encoder(sequences.obs.flatten(0, 1)).unflatten(0, sequences.obs.shape[:2])
+        if self.behavior_bound:
+            sequences = sequences._replace(mask=self.behavior_bound.restrict(features, sequences.mask))
         bootstrap = self.actions.bootstrap(self.target_critic.active, self.policy, features, sequences, rng)
         next_values = bootstrap.next_values
         if schedule.novelty_coef:
@@ -196,7 +201,12 @@ class OffPolicyLearner(Learner):
         with torch.no_grad():
             features = self.encoder(states.obs)
         actor = linearise(self.policy, Inputs(self.policy.for_actor(features), states.mask))
-        measure = self.actions.actor_objective(self.critic.active, features, states.mask, actor.outputs, schedule, rng)
+        bound = self.behavior_bound
+        mask = bound.restrict(features, states.mask) if bound else states.mask
+        measure = self.actions.actor_objective(self.critic.active, features, mask, actor.outputs, schedule, rng)
+        if bound:
+            measure = bound.penalised(measure, features, actor.outputs)
+            self.stats |= {"train/behavior_kl": bound.kl, "train/behavior_multiplier": bound.multiplier}
         if len(cloned_rows):
             actions = torch.as_tensor(self.buffer.read("actions", cloned_rows)).to(features)
             cloning = partial(self.actions.cloning_objective, action=actions)

@@ -40,10 +40,10 @@ def clone(trainer: Trainer, demonstrations: ReplayBuffer, rng: np.random.Generat
     policy = trainer.policy
     _unmask_illegal_actions(policy, demonstrations)
     schedule = dataclasses.replace(trainer.schedule(), ent_coef=0.0)
-    length = min(2 * _SEQUENCE_LENGTH if policy.state_size else _SEQUENCE_LENGTH, max(demonstrations.total // 20, 1))
-    rows = np.minimum(np.arange(math.ceil(demonstrations.total / length) * length), demonstrations.total - 1).reshape(
-        -1, length
-    )
+    n_rows = len(demonstrations)
+    length = min(2 * _SEQUENCE_LENGTH if policy.state_size else _SEQUENCE_LENGTH, max(n_rows // 20, 1))
+    padded = np.minimum(np.arange(math.ceil(n_rows / length) * length), n_rows - 1)
+    rows = demonstrations.first + padded.reshape(-1, length)
     rows = rng.permutation(rows[RowSequences.of(demonstrations, rows).is_transition.any(1)]).T
     held_out_rows, train_rows = np.split(rows, [max(round(_HELD_OUT_SHARE * rows.shape[1]), 1)], 1)
     _set_noise(policy, _FIT_STD)
@@ -55,9 +55,8 @@ def clone(trainer: Trainer, demonstrations: ReplayBuffer, rng: np.random.Generat
     kl_bound = _FIRST_KL
     for _ in range(_MOST_CHECKS):
         for _ in range(_STEPS_BETWEEN_CHECKS):
-            inputs, actions = _batch(
-                policy, demonstrations, rng.permutation(train_rows, axis=1)[:, : max(_MAX_BATCH_SIZE // length, 1)]
-            )
+            sequences = rng.permutation(train_rows.shape[1])[: max(_MAX_BATCH_SIZE // length, 1)]
+            inputs, actions = _batch(policy, demonstrations, train_rows[:, sequences])
             actor = linearise(policy, inputs)
             objective = Objective(policy, actor, actor.fisher_of(None), _log_likelihood(policy, actions), schedule)
             LineSearch(kl_bound, schedule.recipe).take(natural_step.direction(objective), objective)

@@ -10,11 +10,10 @@ from stable_baselines3.common.callbacks import CallbackList
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.imitation import sources, teachers
 from curvrl.agents.imitation.cloning import clone
-from curvrl.agents.policy.policy import Policy
+from curvrl.agents.imitation.storing import action_rows, add_to_replay, as_rollout, observe
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.session import Session
 from curvrl.agents.sb3.vec_normalize import OuterWrappers
-from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.worlds.batches import map_arrays, row
 from curvrl.errors import require
 
@@ -39,45 +38,16 @@ def imitate(agent: Algorithm, source: Any, steps: int | None) -> None:
 def _clone_data(agent: Algorithm, data: sources.Demonstrations, rng: np.random.Generator) -> None:
     """Clone recorded demonstrations. If they have rewards, also add them to the off-policy learner's replay buffer."""
     trainer = agent.trainer
-    policy = agent.trainer.policy
-    rollout = _as_rollout(policy, data)
     demonstrations = ReplayBuffer(2 * len(data.terminations) + 1)
-    demonstrations.add(rollout, 0)
-    policy.observe(data.observations)
-    OuterWrappers(agent.env).observe(data.observations)
+    demonstrations.add(as_rollout(trainer.policy, data), 0)
+    observe(agent, data.observations)
     clone(trainer, demonstrations, rng)
     if data.rewards is None or not trainer.buffer.size:
         return
-    costs = {}
-    if trainer.recipe.cost_limit is not None:
-        if data.costs is None:  # the critic would take these steps to be free
-            warnings.warn("The data has no costs, so it is cloned but kept out of the replay buffer.", stacklevel=4)
-            return
-        costs["costs"] = data.costs[:, None]
-    trainer.buffer.add(rollout._replace(rewards=data.rewards[:, None], idle=~data.has_outcome[:, None]), 0, **costs)
-
-
-def _as_rollout(policy: Policy, data: sources.Demonstrations) -> Rollout:
-    """The steps as one environment's rollout, without rewards."""
-    count = len(data.terminations)
-    dones = data.terminations | data.truncations
-    endings = [
-        (step, 0, {"terminal_observation": row(data.next_observations, step), "TimeLimit.truncated": is_truncated})
-        for step, is_truncated in zip(dones.nonzero()[0].tolist(), data.truncations[dones], strict=True)
-    ]
-    zeros = np.zeros((count, 1), np.float32)
-    return Rollout(
-        observations=map_arrays(lambda part: np.concatenate([part, part[-1:]])[:, None], data.observations),
-        states=np.zeros((count + 1, 1, policy.state_size), np.float32),
-        actions=_action_rows(policy, data.actions)[:, None],
-        log_probs=zeros,
-        rewards=zeros,
-        dones=dones[:, None],
-        idle=zeros > 0,
-        masks=None if data.action_masks is None else policy.parts.masks(data.action_masks, count)[:, None],
-        infos=None,
-        endings=endings,
-    )
+    if trainer.recipe.cost_limit is not None and data.costs is None:  # the critic would take these steps to be free
+        warnings.warn("The data has no costs, so it is cloned but kept out of the replay buffer.", stacklevel=4)
+        return
+    add_to_replay(trainer, data)
 
 
 def _clone_teacher(agent: Algorithm, source: Any, steps: int, rng: np.random.Generator) -> None:
@@ -112,13 +82,6 @@ def _clone_teacher(agent: Algorithm, source: Any, steps: int, rng: np.random.Gen
             starts = dones | rollout.idle[step]
         actions = teachers.checked_labels(labels, trainer.policy.action_space)
         demonstrations.add(
-            rollout._replace(actions=_action_rows(trainer.policy, actions).reshape(rollout.actions.shape)), 0
+            rollout._replace(actions=action_rows(trainer.policy, actions).reshape(rollout.actions.shape)), 0
         )
         clone(trainer, demonstrations, rng)
-
-
-def _action_rows(policy: Policy, actions: Any) -> np.ndarray:
-    """Convert the environment's actions to the flat form that buffers store, of shape (batch, size)."""
-    parts = policy.parts
-    rows = parts.rows(actions)
-    return parts.squashed(rows) if policy.network.squash_output else rows

@@ -1,6 +1,7 @@
 """A policy network, with all the conversions between it and the environment."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ from curvrl.envs.pool.actor import Actor
 from curvrl.envs.pool.spaces import DISCRETE_SPACES, ActionParts, Encoder, leaf, standardised
 from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import require
+
+_SMALL_POLICY = 100_000  # parameters, below which a second thread costs more than it gives
 
 
 class Inputs(NamedTuple):
@@ -247,6 +250,18 @@ class Policy:
         )
         assert self.plain is not None
         return self.plain
+
+    @contextmanager
+    def best_thread_count(self) -> Iterator[None]:
+        """A context in which torch has one thread, unless the network is large enough to gain from more."""
+        threads = torch.get_num_threads()
+        n_parameters = sum(parameter.numel() for parameter in self.network.parameters())
+        if n_parameters < _SMALL_POLICY or self.compiled_layout:
+            torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
     def actor_outputs(self, features: Tensor) -> Tensor:
         """The output of a plain actor's last layer, given the features that the critic sees."""

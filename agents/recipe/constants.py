@@ -110,6 +110,15 @@ class OffPolicyConstants:
     cloning_steps: int = 20_000
     """The steps over which that regulariser fades."""
 
+    first_behavior_multiplier: float = 0.1
+    least_behavior_multiplier: float = 1e-4
+    behavior_multiplier_rate: float = 0.03
+    """Offline, the most that the logarithm of the KL's Lagrange multiplier changes in a step of the actor."""
+    least_behavior_std: float = 0.02
+    """The least noise that the behaviour policy is taken to have, in half action ranges."""
+    least_behavior_share: float = 0.1
+    """Offline, a discrete action is masked if the log has it less often than this share of the commonest one."""
+
     reviewed_transitions: int = 256
     longest_review: int = 300
     review_interval: int = 4096

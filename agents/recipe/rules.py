@@ -37,6 +37,7 @@ ONLY_FOR: dict[str, dict[str, tuple[Any, ...]]] = {
         "forget_unrewarded": (True, False),
         "novelty_coef": (0,),
         "actor_input_decay": (0,),
+        "offline_kl": (Recipe.model_fields["offline_kl"].default,),
         "adaptive_weight_decay": (0, Recipe.model_fields["adaptive_weight_decay"].default),
         "dynamics_coef": (0, Recipe.model_fields["dynamics_coef"].default),
     },
@@ -182,6 +183,7 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
     if task.continuous_inputs > OFF_POLICY.large_observation:
         defaults["critic_layers"] = (256, 256)
         defaults["dynamics_coef"] = 0.0  # predicting so many numbers takes the capacity that Q needs
+        defaults["novelty_coef"] = 0.0  # with so many every state is new, and most of all those of a fall
     return defaults
 
 

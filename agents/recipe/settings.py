@@ -144,6 +144,8 @@ class Recipe(Settings):
     """A critic_provider's weight decay grows by this times the squared TD error over the variance of Q."""
     actor_input_decay: float | None = Field(None, ge=0, lt=1)
     """A step shrinks the actor's first layer by this times √target_kl. By default 0.03 after a termination, or 0."""
+    offline_kl: PositiveFloat = 0.5
+    """In learn_offline, the bound on the mean KL from the policy that made the log, for each continuous action."""
 
     def given(self) -> dict[str, Any]:
         """The settings that were set explicitly. None counts only for `final_std_ratio`, which it turns off."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.utils import configure_logger
 
 from curvrl.agents.natural_step.steps import Outcome
 from curvrl.agents.trainer import Trainer
@@ -90,3 +91,16 @@ def dump(agent: OnPolicyAlgorithm, iteration: int) -> None:
     agent.dump_logs(iteration)
     for tag, value in train_metrics.items():
         logger.record(tag, value, excluded.get(tag))
+
+
+def start_offline(agent: OnPolicyAlgorithm) -> None:
+    """Give the agent a logger for `learn_offline`, unless the user has set one."""
+    if not agent._custom_logger:
+        agent._logger = configure_logger(agent.verbose, agent.tensorboard_log, f"{type(agent).__name__}_offline")
+
+
+def dump_offline(agent: OnPolicyAlgorithm, stats: dict[str, float], gradient_steps: int) -> None:
+    """Write the learner's metrics under `offline/`, since their steps are the critic's and not the environment's."""
+    for tag, value in stats.items():
+        agent.logger.record(tag.replace("train/", "offline/"), value)
+    agent.logger.dump(gradient_steps)

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
@@ -27,8 +26,6 @@ from curvrl.agents.sb3.vec_normalize import OuterWrappers
 from curvrl.envs.pool.vec_env import ShardedVecEnv
 from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import require
-
-_SMALL_POLICY = 100_000  # parameters, below which a second thread costs more than it gives
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,25 +105,21 @@ class Session:
         """Set up and tear down training. It `is_private` if no subclass can see the buffer before its update."""
         agent = self._agent
         trainer = self._agent.trainer
-        threads = torch.get_num_threads()
         is_fresh = not trainer.updates and not trainer.is_waiting
         if agent._lacks_replay:
             warnings.warn(
                 "A zip holds no replay, so training goes on with an empty one. Keep it with save_replay_buffer.",
                 stacklevel=4,
             )
-        n_parameters = sum(parameter.numel() for parameter in trainer.policy.network.parameters())
-        if n_parameters < _SMALL_POLICY or trainer.policy.compiled_layout:
-            torch.set_num_threads(1)
         self._is_private = is_private
         agent._lacks_replay = False
         own_env = self._own_env or SimpleNamespace()
         own_env.is_learning = True
         try:
-            yield
+            with trainer.policy.best_thread_count():
+                yield
         finally:
             self._is_private = own_env.is_learning = False
-            torch.set_num_threads(threads)
         if agent.num_timesteps >= trainer.scheduler.steps[1] and trainer.scheduler.shares[1] == 1:
             trainer.conclude(is_fresh)
 
