@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from curvrl.dense.product import LANES, compiled, inlined, multiply
+from curvrl.dense.jit import compiled, inlined
+from curvrl.dense.product import LANES, multiply
 
 TANH, RELU, LINEAR = range(3)
 #: The columns of a plan. INPUTS and OUTPUTS are the layer's sizes. FLAT, PACKED and BACK are its offsets in the three

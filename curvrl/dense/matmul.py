@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from curvrl.dense.product import compiled, multiply_unpadded
+from curvrl.dense import jit
+from curvrl.dense.product import multiply_unpadded
 
 
 def two_sided_product(left: Tensor | None, matrix: Tensor, right: Tensor | None, out: Tensor) -> None:
@@ -14,14 +15,15 @@ def two_sided_product(left: Tensor | None, matrix: Tensor, right: Tensor | None,
 
     All but `left` must be contiguous.
     """
-    if left is not None and right is not None and matrix.is_cpu and matrix.dtype == torch.float32:
+    fits_kernel = jit.IS_ENABLED and matrix.is_cpu and matrix.dtype == torch.float32
+    if fits_kernel and left is not None and right is not None:
         _two_sided_product(left.numpy(), matrix.numpy(), right.numpy(), out.numpy())
         return
     product = matrix if left is None else left @ matrix
     out.copy_(product if right is None else product @ right)
 
 
-@compiled
+@jit.compiled
 def _two_sided_product(left: Any, matrix: Any, right: Any, out: Any) -> None:
     left_product = np.empty_like(matrix)
     multiply_unpadded(left, matrix, left_product)

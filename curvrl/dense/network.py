@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from curvrl.dense import kernels
+from curvrl.dense import jit, kernels
 from curvrl.dense.product import LANES
 
 _ACTIVATIONS = {nn.Tanh: kernels.TANH, nn.ReLU: kernels.RELU}
@@ -52,11 +52,13 @@ class Dense:
 
     @staticmethod
     def recognise(modules: Sequence[nn.Module]) -> "Dense | None":
-        """The `Dense` form of `modules`, or None if the kernels do not support them.
+        """The `Dense` form of `modules`, or None if the kernels do not support them or are turned off.
 
         They must be float32 linear layers on the CPU, with tanh or ReLU between them, after an optional LayerNorm
         without weights.
         """
+        if not jit.IS_ENABLED:
+            return None
         starts = [index for index, module in enumerate(modules) if type(module) is nn.Linear]
         if not starts or starts[0] or starts[-1] != len(modules) - 1:
             return None

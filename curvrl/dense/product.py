@@ -11,17 +11,14 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from curvrl.dense.jit import cached_jit, compiled
+
 #: The rows of every matrix but the left factor are padded to a multiple of this many numbers.
 LANES = 16
 _DEPTH = 64  # rows of the right factor at a time, so that they stay in the L1 cache
 _ROWS = 6  # of one tile
 _MAX_VECTORS = 4 if binding.get_host_cpu_features().get("avx512f") else 1  # as many as the registers hold
 _FEW_VECTORS = min(_MAX_VECTORS, 2)
-
-compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz", "arcp"})
-#: For a helper whose sums the compiler may reorder. Called as a function, it would exist in two versions that round
-#: differently: one for the process that compiles it, and one for those that load it from the cache.
-inlined = numba.njit(inline="always")
 
 
 def _tile(vectors: int) -> Any:
@@ -85,7 +82,7 @@ _narrow_tile = _tile(1)
 _MATRIX = numba.float32[:, :]
 
 
-@numba.njit(numba.void(_MATRIX, _MATRIX, _MATRIX, _MATRIX), cache=True, nogil=True)
+@cached_jit(numba.void(_MATRIX, _MATRIX, _MATRIX, _MATRIX))
 def multiply(a: Any, b: Any, start: Any, out: Any) -> None:
     """`out = start + a @ b`. `start` may be `out`, or one row. Only `a` may have non-contiguous rows."""
     column = 0
