@@ -9,6 +9,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from curvrl.agents.policy.heads import masked
 from curvrl.agents.policy.policy import Policy
+from curvrl.common.devices import PrivateRandomState
 
 
 class TorchActor:
@@ -19,20 +20,14 @@ class TorchActor:
         self._policy = policy
         self._sde_sample_freq = sde_sample_freq
         self._steps = 0
-        self._rng_state = torch.Generator().manual_seed(seed).get_state()
+        self._random_state = PrivateRandomState(policy.network.device, seed)
 
     @torch.no_grad()
     def act(self, observations: Any, state: np.ndarray, noise: np.ndarray, masks: Any) -> tuple[Any, ...]:
         """As `Actor.act`, with the log-probabilities in the place of the outputs."""
         policy = self._policy
-        global_rng_state = torch.get_rng_state()
-        torch.set_rng_state(self._rng_state)
-        try:
-            with policy.remembering(state) as states:
-                sampled, log_probs = self._sample(policy.tensors(observations), noise, masks)
-        finally:
-            self._rng_state = torch.get_rng_state()
-            torch.set_rng_state(global_rng_state)
+        with self._random_state.installed(), policy.remembering(state) as states:
+            sampled, log_probs = self._sample(policy.tensors(observations), noise, masks)
         self._steps += 1
         rows = sampled.numpy(force=True).reshape(len(noise), -1).astype(np.float32)
         actions = self.parts.actions(self.parts.unsquashed(rows) if policy.network.squash_output else rows)
@@ -61,7 +56,6 @@ class TorchActor:
         ):
             return network(inputs)[::2]  # without the values
         mean, log_std = outputs = head.outputs(network.get_distribution(inputs))
-        sampled = mean + log_std.exp() * torch.as_tensor(noise).to(
-            mean
-        )  # the collector's noise may be correlated in time
+        # The collector's noise may be correlated in time.
+        sampled = mean + log_std.exp() * torch.as_tensor(noise).to(mean)
         return sampled, head.log_prob(outputs, sampled)

@@ -23,6 +23,7 @@ from curvrl.agents.policy.spaces import fits_cnn, has_images, name_of, network_a
 from curvrl.agents.policy.structured import RecurrentBody, StructuredPolicy
 from curvrl.agents.recipe.rules import Task
 from curvrl.agents.recipe.settings import Recipe
+from curvrl.common.devices import require_usable
 from curvrl.envs.pool.spaces import ActionParts, leaves
 from curvrl.errors import require, require_choice
 from curvrl.providers import Provider, make_provider
@@ -145,6 +146,7 @@ class Blueprint:
     def build(
         self, recipe: Recipe, log_std_init: float, device: torch.device, critic_provider: Provider | None = None
     ) -> Policy:
+        require_usable(device)
         parts = ActionParts(self.actions)
         policy_class = self.kind
         require(not recipe.use_sde or parts.n_continuous == parts.size, "use_sde needs continuous actions.")
@@ -178,7 +180,11 @@ class Blueprint:
         network = policy_class(*network_spaces, lr_schedule, use_sde=recipe.use_sde, **arguments)
         policy = Policy(network, self.observations, self.actions, recipe.scale_actions, recipe.critic_only)
         _finish(policy, recipe)
-        return Policy(network.to(device), self.observations, self.actions, recipe.scale_actions, recipe.critic_only)
+        network.to(device)
+        if network.use_sde:
+            _redraw_noise(network)
+            network.register_load_state_dict_post_hook(_redraw_noise)
+        return Policy(network, self.observations, self.actions, recipe.scale_actions, recipe.critic_only)
 
     def _off_policy_arguments(self, recipe: Recipe, arguments: dict[str, Any]) -> dict[str, Any]:
         layers = _actor_and_critic_layers(arguments["net_arch"])
@@ -257,6 +263,12 @@ def _finish(policy: Policy, recipe: Recipe) -> None:
     network_spaces = network.observation_space, network.action_space
     if network_spaces != (policy.observation_space, policy.action_space) or policy.state_size:
         network.predict = partial(predict, policy)
+
+
+@torch.no_grad()
+def _redraw_noise(network: Any, *_: Any) -> None:
+    """Draw gSDE's exploration matrix anew. SB3 keeps it outside the weights, so it misses a new std or device."""
+    network.reset_noise()
 
 
 def set_critic_activation(network: Any, name: str | None) -> None:
