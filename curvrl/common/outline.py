@@ -15,8 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import curvrl
+
 #: Stands for a compiled module, and for a file that is not Python.
 UNREADABLE = ast.Module([], [])
+#: The subpackages that a checkout has beside curvrl/, and where Python finds them.
+_TOP_LEVEL = {name: Path(curvrl.__path__[-1], name) for name in ("agents", "envs", "tasks")}
 _MAX_BYTES = 5_000_000
 _MOST_STEPS = 300
 _ENTRY_POINT = re.compile(r"([A-Za-z_][\w.]*):[A-Za-z_][\w.]*")
@@ -48,6 +52,8 @@ class Outline:
         found = importable(top)
         if found is None or not is_installed(found):
             found = next((child for root in self.roots if (child := _child(root, top))), found)
+        if top == "curvrl" and rest and rest[0] in _TOP_LEVEL:
+            found = (_TOP_LEVEL[rest.pop(0)] / "__init__.py").resolve()
         for part in rest:
             if found is None or not (found.is_dir() or found.stem == "__init__"):
                 return None
@@ -160,8 +166,7 @@ def _libraries() -> list[Path]:
     ours = Path(__file__).resolve().parents[1]
     pythons = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     packages = [folder for folder in (*site.getsitepackages(), site.getusersitepackages()) if "-packages" in folder]
-    links = [path for path in ours.iterdir() if path.is_symlink()]
-    return [path.resolve() for path in (*map(Path, pythons + packages), ours, *links)]
+    return [path.resolve() for path in (*map(Path, pythons + packages), ours, *_TOP_LEVEL.values())]
 
 
 def _child(folder: Path, name: str) -> Path | None:
