@@ -307,6 +307,8 @@ class Algorithm(OnPolicyAlgorithm):
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Set the environment as in SB3. It accepts every kind of `env` that the constructor does."""
+        if isinstance(env, str) and self.trainer.recipe.n_envs == 1 and (previous := OwnEnv.behind(self.env)):
+            previous.close()  # it may be a device that takes one connection
         wrapped = vectorised(env, self.surroundings.action_repeat)
         recipe = self.trainer.recipe
         require_same_spaces(self, wrapped)

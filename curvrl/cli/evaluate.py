@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +50,17 @@ def run(arguments: Sequence[str]) -> int:
 
         agent, saved = open_model(request.path)
         source = _environment(saved, request, agent.surroundings.action_repeat)
-        if video:
-            evaluation.require_render_mode(source, "rgb_array")
         if request.watch:
-            evaluation.require_render_mode(source, "human")
-        result = evaluation.evaluate(agent, source, request.episodes, request.seed)
+            evaluation.require_display()
+        # Another environment, or the same with other options, may be a real device that takes one connection.
+        is_as_trained = request.env is None and not request.env_options and request.wrappers is None
+        count = evaluation.copies_for(agent, request.episodes) if is_as_trained else 1
+        with closing(evaluation.make_eval_env(source, count, request.seed)) as env:
+            if video:
+                evaluation.require_render_mode(env, source, "rgb_array")
+            if request.watch:
+                evaluation.require_render_mode(env, source, "human")
+            result = evaluation.evaluate_in(env, agent, source, request.episodes, request.seed)
         if video:
             evaluation.record_video(agent, source, request.episodes, request.seed, video)
         if request.watch:

@@ -61,6 +61,7 @@ class Shard:
             require(hasattr(worlds, name), f"{type(worlds).__name__} must set {name} in its __init__.")
         self._limit = None if isinstance(worlds, GymWorlds) else limit
         self._repeat = 1 if isinstance(worlds, GymWorlds) else action_repeat
+        self._cut_length: int | None = None
         self._info_keywords = info_keywords
         self._info_keys = info_keys
         self._returns = np.zeros(worlds.count)
@@ -137,6 +138,9 @@ class Shard:
         """Make rollouts truncate each current episode at its given length, without logging it. 0 leaves it alone."""
         if self._worlds._can_cut():
             self._stagger_lengths = {index: length for index, length in enumerate(lengths) if length}
+
+    def cut_episodes_at(self, length: int | None) -> None:
+        self._cut_length = length
 
     def play_ahead(self) -> None:
         """Start the next rollout early, if `rollout` was given a plan for it. Call this after sending the answer."""
@@ -228,6 +232,8 @@ class Shard:
             self._lengths[index] = 0
         if self._limit is not None:
             dones |= self._lengths >= self._limit
+        if self._cut_length is not None:
+            dones |= self._lengths >= self._cut_length
         if self._info_keys:
             self._accumulate_infos(infos)
         for index, length in self._stagger_lengths.items():

@@ -66,6 +66,16 @@ class ShardedVecEnv(VecEnv):
         self._seeds = list(world_seeds(seed, self.num_envs))
         return self._seeds
 
+    def seed_each(self, seeds: Sequence[int]) -> None:
+        """Give each environment one of these seeds at the next reset."""
+        self._seeds = list(seeds)
+
+    def cut_episodes_at(self, length: int | None) -> None:
+        """Truncate every episode that reaches `length` steps, as a time limit does. None undoes that."""
+        for shard in self._shards:
+            shard.send("cut_episodes_at", length)
+        self._receive()
+
     def reset(self) -> VecEnvObs:
         self._interrupt()
         self._needs_stagger = True

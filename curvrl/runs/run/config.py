@@ -38,7 +38,7 @@ class _Run(Source):
 
 class TrainConfig(Recipe, _Run):
     n_envs: int = Field(16, ge=1, le=4096)
-    """Copies of the environment."""
+    """Copies of the environment. With 1, no command opens a second, so it may be a real device."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,11 +1,12 @@
 """Running a policy's deterministic actions: to measure its raw returns, to record a video, or in a window."""
 
+import math
 import os
 import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from curvrl.agents.collect.collector import has_masks
 from curvrl.agents.policy.predicting import predict
 from curvrl.agents.policy.spaces import require_same_spaces
 from curvrl.envs.source import Source
+from curvrl.envs.worlds.base import world_seeds
 from curvrl.envs.worlds.batches import number
 from curvrl.errors import TrainingError, require
 from curvrl.runs.run.video import write_video
@@ -27,23 +29,42 @@ _LONGEST_EPISODE = 30_000  # for environments without a time limit; Atari ends i
 
 
 def evaluate(agent: Agent, source: Source, episodes: int, seed: int) -> dict[str, float]:
-    """Play `episodes` episodes and return the mean and deviation of the returns, with any success rate and cost."""
-    with closing(_make_eval_env(source, min(episodes, _MAX_ENVS), seed)) as env:
-        # Each environment plays a fixed number of episodes: taking the first to end would favour short ones.
-        episodes_left = [len(range(env_index, episodes, env.num_envs)) for env_index in range(env.num_envs)]
-        final_infos = []
-        time_limit = env.time_limit
-        for ended in _play(agent, env):
-            for env_index, info in ended.items():
-                if episodes_left[env_index] > 0:
-                    episodes_left[env_index] -= 1
-                    final_infos.append(info)
-            if not any(episodes_left):
-                break
+    """Open the environment, evaluate the policy in it, and close it."""
+    with closing(make_eval_env(source, copies_for(agent, episodes), seed)) as env:
+        return evaluate_in(env, agent, source, episodes, seed)
+
+
+def copies_for(agent: Agent, episodes: int) -> int:
+    """How many copies of the agent's own environment to evaluate in. One that trained alone may be a real device."""
+    return 1 if agent.recipe.n_envs == 1 else min(episodes, _MAX_ENVS)
+
+
+def make_eval_env(source: Source, count: int, seed: int, **options: Any) -> Any:
+    """Build `count` environments in this process, with evaluation seeds and these further options."""
+    changes = {"workers": 1, "env_options": source.env_options | options}
+    return source.model_copy(update=changes).worlds(count, seed + _SEED_OFFSET)
+
+
+def evaluate_in(env: Any, agent: Agent, source: Source, episodes: int, seed: int) -> dict[str, float]:
+    """Play `episodes` episodes and return the mean and deviation of the returns, with any success rate and cost.
+
+    `env` is a `ShardedVecEnv` that was made from `source`. It is seeded and reset, and stays open.
+    """
+    # A single environment takes the seeds of all the copies in turn, so that it plays the episodes that they would.
+    n_seeds = min(episodes, _MAX_ENVS) if env.num_envs == 1 else env.num_envs
+    seeds = world_seeds(seed + _SEED_OFFSET, n_seeds)
+    # Each seed gets a fixed number of episodes: taking the first to end would favour short ones.
+    episodes_per_seed = [len(range(seed_index, episodes, n_seeds)) for seed_index in range(n_seeds)]
+    final_infos = []
+    with _time_limited(env):
+        for first in range(0, n_seeds, env.num_envs):
+            turn = slice(first, first + env.num_envs)
+            env.seed_each(seeds[turn])
+            final_infos += _play_episodes(agent, env, episodes_per_seed[turn])
     if (
-        any(info["episode"]["l"] * source.action_repeat >= _LONGEST_EPISODE for info in final_infos)
+        env.time_limit is None
         and "max_episode_steps" not in source.env_options
-        and time_limit * source.action_repeat < _LONGEST_EPISODE + source.action_repeat
+        and any(info["episode"]["l"] * source.action_repeat >= _LONGEST_EPISODE for info in final_infos)
     ):
         warnings.warn(
             f"Evaluation cut episodes off at {_LONGEST_EPISODE:,} steps, since {source.env} has no time limit. "
@@ -62,13 +83,14 @@ def evaluate(agent: Agent, source: Source, episodes: int, seed: int) -> dict[str
     return result
 
 
-def require_render_mode(source: Source, mode: str) -> None:
+def require_display() -> None:
+    has_display = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    require(has_display, "There is no display to open a window on. Film the policy instead, with --video FILE.")
+
+
+def require_render_mode(env: Any, source: Source, mode: str) -> None:
     """Raise a `UserError` unless the environment can render in `mode`, suggesting the other mode if it has that."""
-    if mode == "human" and sys.platform == "linux":
-        has_display = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
-        require(has_display, "There is no display to open a window on. Film the policy instead, with --video FILE.")
-    with closing(source.worlds(1, 0)) as env:
-        modes = list(env.metadata.get("render_modes") or ())
+    modes = list(env.metadata.get("render_modes") or ())
     other_mode, other_flag = {"human": ("rgb_array", "--video FILE"), "rgb_array": ("human", "--watch")}[mode]
     hint = f" Use {other_flag}." if other_mode in modes else ""
     require(mode in modes, f"{source.env} has no render mode {mode!r}, but {modes}.{hint}")
@@ -86,13 +108,13 @@ def record_video(agent: Agent, source: Source, episodes: int, seed: int, path: P
             require(isinstance(frame, np.ndarray), f"{source.env} draws no frames, so it has no video.")
             yield frame
 
-    with closing(_make_eval_env(source, 1, seed, render_mode="rgb_array")) as env:
+    with closing(make_eval_env(source, 1, seed, render_mode="rgb_array")) as env, _time_limited(env):
         write_video(path, frames(episodes), _decisions_per_second(env))
 
 
 def watch(agent: Agent, source: Source, episodes: int, seed: int) -> None:
     """Play in the environment's own window, no faster than real time."""
-    with closing(_make_eval_env(source, 1, seed, render_mode="human")) as env:
+    with closing(make_eval_env(source, 1, seed, render_mode="human")) as env, _time_limited(env):
         step_seconds = 1 / _decisions_per_second(env)
         last_frame_time = time.monotonic()
         for ended in _play(agent, env):
@@ -105,6 +127,20 @@ def watch(agent: Agent, source: Source, episodes: int, seed: int) -> None:
 
 def _decisions_per_second(env: Any) -> float:
     return (env.metadata.get("render_fps") or 30) / env.action_repeat
+
+
+def _play_episodes(agent: Agent, env: Any, counts: list[int]) -> list[dict[str, Any]]:
+    """Play as many episodes in each environment as `counts` says, and return their last infos."""
+    episodes_left = list(counts)
+    final_infos = []
+    for ended in _play(agent, env):
+        for env_index, info in ended.items():
+            if episodes_left[env_index] > 0:
+                episodes_left[env_index] -= 1
+                final_infos.append(info)
+        if not any(episodes_left):
+            break
+    return final_infos
 
 
 def _play(agent: Agent, env: Any) -> Iterator[dict[int, dict[str, Any]]]:
@@ -145,14 +181,12 @@ def _play(agent: Agent, env: Any) -> Iterator[dict[int, dict[str, Any]]]:
     )
 
 
-def _make_eval_env(source: Source, count: int, seed: int, **options: Any) -> Any:
-    """Build `count` environments with evaluation seeds, adding a time limit if they have none."""
-
-    def make(**extra_options: Any) -> Any:
-        changes = {"workers": 1, "env_options": source.env_options | options | extra_options}
-        return source.model_copy(update=changes).worlds(count, seed + _SEED_OFFSET)
-
-    if (env := make()).time_limit is not None:
-        return env
-    env.close()
-    return make(max_episode_steps=_LONGEST_EPISODE)  # a deterministic policy may walk into a wall for ever
+@contextmanager
+def _time_limited(env: Any) -> Iterator[None]:
+    """Give `env` a time limit for a while if it has none, since a deterministic policy may never end an episode."""
+    if env.has_attr("allow_early_resets"):  # without this, SB3's Monitor refuses to have an episode cut short
+        env.set_attr("allow_early_resets", True)
+    if env.time_limit is None:
+        env.cut_episodes_at(math.ceil(_LONGEST_EPISODE / env.action_repeat))
+    yield
+    env.cut_episodes_at(None)

@@ -18,7 +18,7 @@ from curvrl.agents.files.replay import save_replay
 from curvrl.common.events import SECONDS_TAG, EventWriter
 from curvrl.common.settings import flat_settings
 from curvrl.runs.run.config import TrainConfig
-from curvrl.runs.run.evaluation import evaluate
+from curvrl.runs.run.evaluation import evaluate, evaluate_in
 from curvrl.runs.run.folder import BEST, LATEST, Status
 from curvrl.runs.run.stopping import Stopper
 
@@ -55,6 +55,8 @@ class Recorder(BaseCallback, KVWriter):
         self._unlogged_info_keys = set(config.log_info)
         self._saved_transitions = agent.trainer.buffer.total if agent.num_timesteps else 0  # already in the folder
         self._saved_at = self._status_written_at = -math.inf
+        self._is_evaluation_due = False
+        self._episode_before_evaluation = self._last_episode()
         self._events = EventWriter(folder)
         agent.set_logger(Logger(None, [self]))
         if self._steps == 0:
@@ -73,8 +75,8 @@ class Recorder(BaseCallback, KVWriter):
         if keep_every and previous_step // keep_every < step // keep_every:
             self._write_checkpoint(f"step-{step}.ckpt")
         eval_every = self._config.eval_every if self._config.eval_episodes else 0
-        if eval_every and previous_step // eval_every < step // eval_every and step < self._config.steps:
-            self._save_if_best(self._evaluate())
+        if eval_every and step < self._config.steps:
+            self._evaluate_if_due(previous_step // eval_every < step // eval_every)
         elif not eval_every and self._updates % _UPDATES_BETWEEN_BESTS == 0:
             self._save_if_best()
 
@@ -117,8 +119,50 @@ class Recorder(BaseCallback, KVWriter):
     def close(self) -> None:
         self._events.close()
 
+    @property
+    def _shares_env(self) -> bool:
+        """Whether evaluation runs in the training environment. A single one may be a device that allows no second."""
+        return self._config.n_envs == 1
+
+    def _evaluate_if_due(self, has_become_due: bool) -> None:
+        """Run a periodic evaluation, and keep the policy if it is the best.
+
+        An evaluation in the training environment cuts the current episode short. So it waits until an episode has
+        ended since the last one, or training might never see the end of an episode.
+        """
+        self._is_evaluation_due |= has_become_due
+        if self._shares_env and self._last_episode() is self._episode_before_evaluation:
+            if has_become_due:
+                warnings.warn(
+                    "With one environment, each evaluation waits until a training episode has ended. "
+                    "Raise --eval-every, or shorten the episodes with --env-options max_episode_steps=N.",
+                    stacklevel=2,
+                )
+        elif self._is_evaluation_due:
+            self._is_evaluation_due = False
+            self._save_if_best(self._evaluate())
+            if self._shares_env:
+                self._restart_training_episode()
+
+    def _restart_training_episode(self) -> None:
+        """Start a new episode after an evaluation, with a seed that neither training nor evaluation has used."""
+        trainer = self._agent.trainer
+        assert trainer.collector is not None
+        env = trainer.collector.env
+        env.seed(int(np.random.SeedSequence([self._config.seed, self._steps]).generate_state(1)[0]))
+        trainer.restart(env, env.reset(), getattr(trainer.learner, "goal_reward", None))
+        self._episode_before_evaluation = self._last_episode()
+
+    def _last_episode(self) -> Any:
+        episodes = self._agent.ep_info_buffer
+        return episodes[-1] if episodes else None
+
     def _evaluate(self) -> dict[str, float]:
-        result = evaluate(self._agent, self._config, self._config.eval_episodes, self._config.seed)
+        config = self._config
+        if self._shares_env:
+            result = evaluate_in(self.training_env.unwrapped, self._agent, config, config.eval_episodes, config.seed)
+        else:
+            result = evaluate(self._agent, config, config.eval_episodes, config.seed)
         tags = {"mean_return": "eval/mean_reward", "success_rate": "eval/success_rate", "mean_cost": "eval/mean_cost"}
         values = {tag: result[name] for name, tag in tags.items() if name in result}
         self._events.add(self._steps, {**values, SECONDS_TAG: self._seconds()})

@@ -11,6 +11,7 @@ from curvrl.agents.recipe.presets import preset
 from curvrl.common.events import discard_after
 from curvrl.common.exact import differing
 from curvrl.envs.making.origins import here
+from curvrl.envs.source import is_same_name
 from curvrl.errors import TrainingError, UserError, require
 from curvrl.runs.run.config import PLACEMENT, TrainConfig
 from curvrl.runs.run.config_file import read_settings, write_settings
@@ -62,27 +63,39 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
         steps_done = checkpoint["steps"]
         if config.steps <= steps_done == status.steps and status.finished:
             return status
+        best_score = _best_score(folder)  # before the environments, as a checkpoint of format 1 opens its own
         with _resumed_agent(config, checkpoint, folder) as agent:
             discard_after(folder, steps_done or -1)
-            return _train(agent, config, folder, report, stopper, checkpoint["seconds"], _best_score(folder))
+            return _train(agent, config, folder, report, stopper, checkpoint["seconds"], best_score)
 
 
 @contextmanager
 def _new_agent(config: TrainConfig) -> Iterator["Agent"]:
     """Build the environments and a new agent, applying --init-from and --imitate. The environments close on exit."""
-    n_envs = config.given().get("n_envs") or preset(config.preset, config.provider, False).get("n_envs", config.n_envs)
-    with closing(config.worlds(n_envs, config.seed)) as env:
-        from curvrl.agents.files.transfer import transfer_weights
+    earlier = None
+    if config.init_from:  # before the environments: a checkpoint of format 1 opens its own, to read the spaces
         from curvrl.runs.policy import open_model
+
+        earlier = open_model(here(config.init_from))[0]
+    with closing(config.worlds(_env_count(config, earlier), config.seed)) as env:
+        from curvrl.agents.files.transfer import transfer_weights
         from curvrl.runs.run.transfer import shaped_like
 
-        source_agent = open_model(here(config.init_from))[0] if config.init_from else None
-        settings = (shaped_like(source_agent, config) if source_agent else config).given()
+        settings = (shaped_like(earlier, config) if earlier else config).given()
         agent_class, device = _agent_class_and_device(config, env)
         agent = agent_class("CnnPolicy", env, seed=config.seed, device=device, planned_steps=config.steps, **settings)
-        if source_agent:
-            transfer_weights(source_agent, agent, needs_all=False, keeps_noise=not config.reset_noise)
+        if earlier:
+            transfer_weights(earlier, agent, needs_all=False, keeps_noise=not config.reset_noise)
         yield agent.imitate(config.imitate) if config.imitate else agent
+
+
+def _env_count(config: TrainConfig, earlier: "Agent | None") -> int:
+    """The number of environments of a new run. One that `earlier` trained on alone may be a device, and stays alone."""
+    if count := config.given().get("n_envs"):
+        return count
+    if earlier and earlier.source and earlier.recipe.n_envs == 1 and is_same_name(earlier.source.env, config.env):
+        return 1
+    return preset(config.preset, config.provider, False).get("n_envs", config.n_envs)
 
 
 @contextmanager
