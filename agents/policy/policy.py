@@ -273,7 +273,9 @@ class Policy:
             return self.plain.value(self.as_tensor(self.critic_inputs(raw, states))).numpy(force=True)[:, 0]
         has_own_forward = type(self.network).forward not in (ActorCriticPolicy.forward, QPolicy.forward)
         # SB3 gets values from `forward`, which also samples actions, so a custom one runs on a forked random state.
-        with self.remembering(states), torch.random.fork_rng([], enabled=has_own_forward):
+        device = self.network.device
+        gpus = [] if device.type == "cpu" else [device]
+        with self.remembering(states), torch.random.fork_rng(gpus, enabled=has_own_forward, device_type=device.type):
             inputs = self.tensors(raw)
             values = self.network(inputs)[1] if has_own_forward else self.network.predict_values(inputs)
         return values.numpy(force=True).ravel()
