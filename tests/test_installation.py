@@ -41,14 +41,15 @@ TRAINING = """
 from pathlib import Path
 import curvrl.agents, curvrl.envs, curvrl.tasks
 from curvrl.cli import main
-from curvrl.common.outline import Outline, is_installed
 from curvrl.runs.policy import load_policy
+from curvrl.runs.run.given import new_settings
 
 for package in (curvrl.agents, curvrl.envs, curvrl.tasks):
-    file = Path(package.__file__).resolve()
-    assert file.parents[1] == Path("checkout").resolve()
-    assert Outline().find(package.__name__) == file and is_installed(file)
-assert not is_installed(Path("checkout/my_robot.py").resolve())
+    assert Path(package.__file__).resolve().parents[1] == Path("checkout").resolve()
+# A run records the user's own code, which curvrl's packages are not.
+assert "code" not in new_settings(None, {"env": "curvrl.envs.basketball.env:BasketballEnv"})
+Path("checkout/mine.py").write_text("from gymnasium.envs.classic_control import PendulumEnv")
+assert list(new_settings(None, {"env": "mine:PendulumEnv"})["code"]) == ["mine"]
 flags = "--n-envs 2 --workers 2 --n-steps 32 --steps 256 --learning-starts 64 --critic-provider ekfac --eval-episodes 1"
 assert main(f"train --env Pendulum-v1 {flags} --out run".split()) == 0
 assert load_policy("run")._agent.policy.is_fitted

@@ -3,10 +3,11 @@
 import signal
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
 from pydantic import PositiveInt
 from rich.live import Live
@@ -30,9 +31,18 @@ class Batch(Settings):
     config: Path | None = None
     """A file of settings for every run."""
     jobs: PositiveInt | None = None
-    """Runs at a time. By default, one for each core."""
+    """Runs at a time. By default, one for each core, or one in all with --n-envs 1."""
     ray_address: str | None = None
     """Run on the Ray cluster at this HOST:PORT."""
+
+    def limited_for(self, runs: Sequence[Mapping[str, Any]]) -> Self:
+        """A copy that starts one run at a time if runs with these settings may share a device, unless `jobs` is set."""
+        from curvrl.runs.run.training import may_need_device
+
+        if self.jobs or not may_need_device(runs):
+            return self
+        print("A single environment may be a real device, so one run trains at a time. For a simulator, give --jobs.")
+        return self.model_copy(update={"jobs": 1})
 
 
 @contextmanager

@@ -36,6 +36,7 @@ def run(arguments: Sequence[str]) -> int:
     fixed = new_settings(batch.config, given, axes | grid)
     require("env" in {*axes, *grid, *fixed}, "Name the environments with --envs.")
     jobs = plan(fixed, axes | grid, batch.out)
+    batch = batch.limited_for([job.settings for job in jobs])
 
     with machines(batch, len(jobs)) as (runner, run_jobs):
         run_jobs(jobs, runner, len(jobs))

@@ -51,6 +51,7 @@ def run(arguments: Sequence[str]) -> int:
     from curvrl.runs.sweep import tuning  # slow to import, so --help must not load it
     from curvrl.runs.sweep.search import RECORD, Search, most_at_once
 
+    request = request.limited_for([start])
     at_once = min(request.jobs or most_at_once(request.trials), request.trials)
     with machines(request, at_once) as (runner, run_jobs):
         # Open the record before taking the lock, which creates the folder, so that a mistake leaves no folder.

@@ -2,11 +2,13 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import toy_runs
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
@@ -168,6 +170,41 @@ def test_one_environment_plays_the_episodes_that_ten_copies_play(curvrl):
     in_copies = json.loads(curvrl("evaluate run --episodes 13 --json"))
     alone = json.loads(curvrl("evaluate run --episodes 13 --json --env rig:Simulator"))
     assert in_copies["std_return"] > 1 and alone == pytest.approx(in_copies)
+
+
+@pytest.fixture
+def pool_sizes(monkeypatch):
+    """Replaces the runs of a sweep by toy ones on four cores. Lists how many runs each batch allows at a time."""
+    sizes = []
+
+    def pool(size):
+        sizes.append(size)
+        return ThreadPoolExecutor(size)
+
+    monkeypatch.setattr("curvrl.cli.jobs.usable_cores", lambda: 4)
+    monkeypatch.setattr("curvrl.cli.jobs.run_here", toy_runs.run)
+    monkeypatch.setattr("curvrl.runs.sweep.grid.ThreadPoolExecutor", pool)
+    return sizes
+
+
+@pytest.mark.parametrize("command", ["sweep --seeds 0 1 2 3 --envs", "tune --trials 4 --finalists 1 --env"])
+@pytest.mark.parametrize(
+    ("flags", "at_a_time"),
+    [
+        ("rig:Rig --n-envs 1", 1),
+        ("rig:Rig --config one.yaml", 1),
+        ("rig:Rig --init-from run", 1),
+        ("rig:Simulator --n-envs 1 --jobs 3", 3),
+        ("rig:Simulator --init-from run", 4),
+    ],
+)
+def test_runs_on_one_environment_take_turns(curvrl, pool_sizes, command, flags, at_a_time):
+    Path("one.yaml").write_text("n_envs: 1")
+    if "--init-from" in flags:
+        curvrl(f"{TRAIN} --gradient score --steps 16 --out run")
+    output = curvrl(f"{command} {flags} --steps 100 --out out")
+    assert set(pool_sizes) == {at_a_time}
+    assert ("give --jobs" in output) == (at_a_time == 1)
 
 
 def test_an_agent_in_python_holds_one_connection(curvrl, connections):

@@ -1,8 +1,8 @@
 """Starting and resuming a run. Modules that need torch are imported late, while the workers start."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -69,14 +69,23 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
             return _train(agent, config, folder, report, stopper, checkpoint["seconds"], best_score)
 
 
+def may_need_device(runs: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether a run with any of these settings is given one environment, or takes that from its --init-from."""
+    if any(settings.get("n_envs") == 1 for settings in runs):
+        return True
+    inheriting = [settings for settings in runs if settings.get("init_from") and "n_envs" not in settings]
+    for path, env in {(settings["init_from"], settings["env"]) for settings in inheriting}:
+        with suppress(OSError, UserError):  # the run itself reports a file that it cannot start from
+            if _trained_alone_on(_open_agent(path), env):
+                return True
+    return False
+
+
 @contextmanager
 def _new_agent(config: TrainConfig) -> Iterator["Agent"]:
     """Build the environments and a new agent, applying --init-from and --imitate. The environments close on exit."""
-    earlier = None
-    if config.init_from:  # before the environments: a checkpoint of format 1 opens its own, to read the spaces
-        from curvrl.runs.policy import open_model
-
-        earlier = open_model(here(config.init_from))[0]
+    # Before the environments: a checkpoint of format 1 opens its own, to read the spaces.
+    earlier = _open_agent(config.init_from) if config.init_from else None
     with closing(config.worlds(_env_count(config, earlier), config.seed)) as env:
         from curvrl.agents.files.transfer import transfer_weights
         from curvrl.runs.run.transfer import shaped_like
@@ -89,13 +98,24 @@ def _new_agent(config: TrainConfig) -> Iterator["Agent"]:
         yield agent.imitate(config.imitate) if config.imitate else agent
 
 
+def _open_agent(path: str) -> "Agent":
+    from curvrl.runs.policy import open_model
+
+    return open_model(here(path))[0]
+
+
 def _env_count(config: TrainConfig, earlier: "Agent | None") -> int:
-    """The number of environments of a new run. One that `earlier` trained on alone may be a device, and stays alone."""
+    """The number of environments of a new run, which starts from the weights of `earlier` if that is given."""
     if count := config.given().get("n_envs"):
         return count
-    if earlier and earlier.source and earlier.recipe.n_envs == 1 and is_same_name(earlier.source.env, config.env):
+    if earlier and _trained_alone_on(earlier, config.env):
         return 1
     return preset(config.preset, config.provider, False).get("n_envs", config.n_envs)
+
+
+def _trained_alone_on(agent: "Agent", env: str) -> bool:
+    """Whether the agent trained on a single copy of `env`, which may therefore be a real device."""
+    return agent.source is not None and agent.recipe.n_envs == 1 and is_same_name(agent.source.env, env)
 
 
 @contextmanager
