@@ -103,13 +103,17 @@ class Trainer:
         self.scheduler.begin((steps, end), samples, is_whole, planned)
 
     def restart(self, env: Any, observations: Any, relabeller: Relabeller | None) -> None:
-        """Start collecting from environments that have just been reset."""
+        """Start collecting from environments that have just been reset, and relabel their goals with `relabeller`."""
+        self.start_episodes(env, observations)
+        if isinstance(self.learner, OffPolicyLearner):
+            self.learner.relabeller = relabeller
+
+    def start_episodes(self, env: Any, observations: Any) -> None:
+        """Drop the episodes in progress, and go on from the `observations` of a reset."""
         self.collector = Collector(env, observations, self.policy)
         self.buffer.recent = []
         self.scheduler.horizon.forget()
         self.scheduler.limit.forget()
-        if isinstance(self.learner, OffPolicyLearner):
-            self.learner.relabeller = relabeller
 
     def collect(self, steps: int, watcher: Watcher | None) -> Rollout | None:
         """Collect `steps` steps from each environment. Returns None if the watcher stops the rollout."""

@@ -75,6 +75,23 @@ class Simulator(Rig):
         return observation, self.draw, *rest
 
 
+class GoalRig(gym.ObservationWrapper):
+    """The device as a goal task. `relabelled_at` lists the device's step count at each call of `compute_reward`."""
+
+    def __init__(self):
+        super().__init__(Rig())
+        keys = ("observation", "achieved_goal", "desired_goal")
+        self.observation_space = gym.spaces.Dict(dict.fromkeys(keys, Rig.observation_space))
+        self.env.relabelled_at = []
+
+    def observation(self, observation):
+        return dict.fromkeys(self.observation_space, observation)
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        self.env.relabelled_at.append(self.env.steps)
+        return np.full(np.shape(achieved_goal)[:-1], 2.0)
+
+
 class Tenfold(gym.RewardWrapper):
     def reward(self, reward):
         return 10 * reward
@@ -116,6 +133,12 @@ def test_evaluation_leaves_only_real_and_new_transitions_in_the_replay_buffer(cu
     training_draws = observations[observations[:, 0] == 0, 1].tolist()
     evaluation_draws = np.float32(connections[0].draws[-3:]).tolist()
     assert len({*training_draws, *evaluation_draws}) == len(training_draws) + 3
+
+
+def test_goals_are_still_relabelled_after_an_evaluation(curvrl, connections):
+    flags = "--n-envs 1 --overlap 0 --learning-starts 16 --steps 64 --eval-every 32"
+    curvrl(f"train --env rig:GoalRig {TINY} {flags} --out run")
+    assert max(connections[0].relabelled_at) == 64 + 30  # the last update, after one evaluation of three episodes
 
 
 def test_frequent_evaluations_let_training_episodes_end(curvrl):

@@ -150,7 +150,7 @@ class Recorder(BaseCallback, KVWriter):
         assert trainer.collector is not None
         env = trainer.collector.env
         env.seed(int(np.random.SeedSequence([self._config.seed, self._steps]).generate_state(1)[0]))
-        trainer.restart(env, env.reset(), getattr(trainer.learner, "goal_reward", None))
+        trainer.start_episodes(env, env.reset())
         self._episode_before_evaluation = self._last_episode()
 
     def _last_episode(self) -> Any:
