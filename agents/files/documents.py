@@ -19,7 +19,7 @@ from curvrl.agents.files.migrate import FORMAT, migrate
 from curvrl.agents.files.sb3_zip import read_sb3_zip
 from curvrl.agents.policy.spaces import channels_first, decode_space, encode_space, fits_cnn
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.agents.sb3.algorithm import Algorithm, Surroundings
+from curvrl.agents.sb3.algorithm import Algorithm, EnvProperties
 from curvrl.agents.sb3.arguments import provider_name
 from curvrl.common.files import atomic_write
 from curvrl.envs.source import Source
@@ -49,10 +49,11 @@ class MissingFile(UserError, FileNotFoundError):
     """A UserError that is also a FileNotFoundError, which is what code written for SB3 catches."""
 
 
-def read_document(path: Any, env: Any = None) -> dict[str, Any]:
+def read_document(path: Any, env: Any = None, for_weights: bool = False) -> dict[str, Any]:
     """Read a file and migrate it to the current format, without running any code that it names.
 
-    Only a checkpoint of format 1 needs its environment, because it lacks the spaces.
+    Only a checkpoint of format 1 needs its environment, because it lacks the spaces. `for_weights` says that the
+    caller does not need the saved policy class.
     """
 
     def spaces_of(config: dict[str, Any]) -> list[Any]:
@@ -80,7 +81,7 @@ def read_document(path: Any, env: Any = None) -> dict[str, Any]:
                 f"{path} is a zip of SB3's, which holds pickles, and not the checkpoint that its name says.",
             )
             version = None
-            document = read_sb3_zip(archive)
+            document = read_sb3_zip(archive, for_weights)
             file_format = document.get("_format_version", 1)
         require(
             file_format <= FORMAT, f"{path} is in format {file_format}, from a newer curvrl. Upgrade curvrl to read it."
@@ -140,17 +141,17 @@ def restore(agent_class: type[A], document: dict[str, Any], path: Any, device: A
         agent._critic_heads = model.get("critic_heads")
         recipe = Recipe.parse(values if keeps_provider else values | {"provider_options": {}})
         vars(agent).update({name: model[name] for name in _ARGUMENTS if model.get(name)}, **model.get("attributes", {}))
-        surroundings = dict(state["surroundings"])
-        if surroundings.get("actions") and "space" in surroundings["actions"]:
-            surroundings["actions"] = surroundings["actions"] | {
-                "space": decode_space(surroundings["actions"]["space"])
+        env_properties = dict(state["surroundings"])
+        if env_properties.get("actions") and "space" in env_properties["actions"]:
+            env_properties["actions"] = env_properties["actions"] | {
+                "space": decode_space(env_properties["actions"]["space"])
             }
         if isinstance(raw_space, spaces.Dict):
             agent.observation_space = spaces.Dict([(key, channels_first(part)) for key, part in raw_space.items()])
         else:
             agent.observation_space = channels_first(raw_space)
         agent.action_space = action_space
-        agent.surroundings = Surroundings(raw_space, **surroundings)
+        agent.env_properties = EnvProperties(raw_space, **env_properties)
         agent.seed = config.get("seed")
         agent._makes_worlds = model.get("makes_worlds", True)
         agent._provider = provider
@@ -189,7 +190,7 @@ def load_for_inference(agent_class: type[A], path: Any, may_stack: bool = False)
             "If you trust the file, open it in Python with TRPO.load, and evaluate or export it there."
         )
     agent = restore(agent_class, document, path, "cpu", keeps_provider=False)
-    if (statistics := agent.surroundings.outer) and not (may_stack and statistics["frames"] != 1):
+    if (statistics := agent.env_properties.outer) and not (may_stack and statistics["frames"] != 1):
         agent.take_statistics(statistics)
     return agent
 

@@ -104,7 +104,7 @@ def with_goals(make_env: EnvMaker, steps: int, bench: Bench, seed: int) -> Row:
 
 def clone(bench: Bench, seed: int) -> Row:
     """Clone a controller of Pendulum, and fine-tune the clone with each learner, testing it as it goes."""
-    teacher = example("Swing", "goals.md").cls().predict
+    teacher = example("Swing", "logged-data.md").cls().predict
     make_env = partial(gym.make, "Pendulum-v1")
     episodes = bench.size(EPISODES, 1)
     steps = bench.steps(20_000)
@@ -135,7 +135,7 @@ def rare(bench: Bench, seed: int) -> Row:
     def make_env() -> gym.Env:
         return Upright(gym.make("Pendulum-v1"))
 
-    controller = example("Swing", "goals.md").cls()
+    controller = example("Swing", "logged-data.md").cls()
 
     def teacher(observation: np.ndarray) -> tuple[np.ndarray, None]:
         return controller.predict(observation)[0].clip(-1, 1), None

@@ -25,4 +25,4 @@ class RandomActor:
 def play_actions(env: Any, actions: np.ndarray) -> Any:
     """Collect one rollout with `actions`, of shape (steps, envs, action size)."""
     no_hidden_state = actions[0, :, :0]
-    return env.play(no_hidden_state, Plan(RandomActor(env.action_space), actions))
+    return env.collect_rollout(no_hidden_state, Plan(RandomActor(env.action_space), actions))

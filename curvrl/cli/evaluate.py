@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from curvrl.cli.display import stdout_kept_clean
 from curvrl.cli.parser import Parser
 from curvrl.common.settings import Settings
-from curvrl.envs.source import Source
+from curvrl.envs.source import Source, trust_env
 from curvrl.errors import require
 
 
@@ -48,8 +48,9 @@ def run(arguments: Sequence[str]) -> int:
         from curvrl.runs.policy import open_model
         from curvrl.runs.run import evaluation
 
+        trust_env(given)
         agent, saved = open_model(request.path)
-        source = _environment(saved, request, agent.surroundings.action_repeat)
+        source = _environment(saved, request, agent.env_properties.action_repeat)
         if request.watch:
             evaluation.require_display()
         # Another environment, or the same with other options, may be a real device that takes one connection.

@@ -29,11 +29,13 @@ def run(arguments: Sequence[str]) -> int:
 
     from curvrl.agents import TRPO
     from curvrl.agents.files.documents import load_for_inference
+    from curvrl.envs.source import trust_env
 
+    trust_env({"env": request.env, "wrappers": request.wrappers})
     agent = load_for_inference(TRPO, request.path, may_stack=True)
     if overrides := request.model_dump(include={"env", "wrappers"}, exclude_none=True):
         require(agent.source or request.env, f"{request.path} does not name its environment. Give it with --env.")
-        agent.surroundings.actions = _action_map(agent, overrides)
+        agent.env_properties.actions = _action_map(agent, overrides)
     agent.export(request.out)
     print(f"Wrote {request.out}, in which onnxruntime gives the policy's own actions.")
     return 0
@@ -48,9 +50,9 @@ def _action_map(agent: Any, overrides: dict[str, Any]) -> dict[str, Any] | None:
     if agent.source:
         with closing(agent.source.with_typed(overrides).one()) as env:
             return action_map(env, may_call_step=True)
-    saved = agent.surroundings.actions or {}
+    saved = agent.env_properties.actions or {}
     if not saved or "steps" in saved:  # the zip has recorded all that the export needs
-        return agent.surroundings.actions
+        return agent.env_properties.actions
     advice = "Name the environment with its wrappers, or call TRPO.load(path, env).export(out) in Python."
     with closing(Source.parse(overrides).one()) as env:
         require(

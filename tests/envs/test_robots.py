@@ -72,7 +72,10 @@ def test_position_control_spans_the_limits_of_a_single_environment():
         ({"model": "mjcf/hopper.xml", "fixed_base": False, "strength": None, "reader": "pybullet"}, "set strength"),
         ({"observe": lambda self: self.position("link_7")}, "Nearest: lbr_iiwa_link_7"),
         ({"observe": lambda self: self.angles[0]}, "a row for each world"),
-        ({"build": lambda self, client: p.loadURDF("plane.urdf")}, "must pass its world's physicsClientId"),
+        (
+            {"build": lambda self, client: p.loadURDF("plane.urdf")},
+            "pass its physicsClientId in every call. In a RobotWorlds",
+        ),
     ],
 )
 def test_a_mistake_in_the_description_is_named(changes, message):
@@ -130,7 +133,7 @@ from curvrl.envs.robots import bullet
 from curvrl.envs.factory import make_env
 for name in ("HopperBulletEnv-v0", "curvrl/Basketball-v0"):
     with make_env(name, render_mode="human") as shown, make_env(name, render_mode="rgb_array") as hidden:
-        assert pybullet.getConnectionInfo(0)["connectionMethod"] == pybullet.GUI
+        assert pybullet.getConnectionInfo(1)["connectionMethod"] == pybullet.GUI
         np.testing.assert_array_equal(shown.reset(seed=0)[0], hidden.reset(seed=0)[0])
         action = np.full(shown.action_space.shape, 0.1, np.float32)
         np.testing.assert_array_equal(shown.step(action)[0], hidden.step(action)[0])

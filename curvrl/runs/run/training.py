@@ -10,8 +10,8 @@ from curvrl import agents
 from curvrl.agents.recipe.presets import preset
 from curvrl.common.events import discard_after
 from curvrl.common.exact import differing
-from curvrl.envs.making.origins import here
-from curvrl.envs.source import is_same_name
+from curvrl.envs.making.origins import local_path, local_teacher
+from curvrl.envs.source import is_same_name, trust_env
 from curvrl.errors import TrainingError, UserError, require
 from curvrl.runs.run.config import PLACEMENT, TrainConfig
 from curvrl.runs.run.config_file import read_settings, write_settings
@@ -54,6 +54,7 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
             with _new_agent(config) as agent:
                 discard_after(folder, -1)
                 return _train(agent, config, folder, report, stopper)
+        trust_env(changes)
         try:
             checkpoint = _read_checkpoint(folder / LATEST, changes.get("env"))
         except UserError as error:
@@ -95,13 +96,13 @@ def _new_agent(config: TrainConfig) -> Iterator["Agent"]:
         agent = agent_class("CnnPolicy", env, seed=config.seed, device=device, planned_steps=config.steps, **settings)
         if earlier:
             transfer_weights(earlier, agent, needs_all=False, keeps_noise=not config.reset_noise)
-        yield agent.imitate(config.imitate) if config.imitate else agent
+        yield agent.imitate(local_teacher(config.imitate)) if config.imitate else agent
 
 
 def _open_agent(path: str) -> "Agent":
     from curvrl.runs.policy import open_model
 
-    return open_model(here(path))[0]
+    return open_model(local_path(path))[0]
 
 
 def _env_count(config: TrainConfig, earlier: "Agent | None") -> int:
