@@ -1,8 +1,8 @@
 """Starting and resuming a run. Modules that need torch are imported late, while the workers start."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from curvrl.agents.recipe.presets import preset
 from curvrl.common.events import discard_after
 from curvrl.common.exact import differing
 from curvrl.envs.making.origins import local_path, local_teacher
-from curvrl.envs.source import trust_env
+from curvrl.envs.source import is_same_name, trust_env
 from curvrl.errors import TrainingError, UserError, require
 from curvrl.runs.run.config import PLACEMENT, TrainConfig
 from curvrl.runs.run.config_file import read_settings, write_settings
@@ -64,27 +64,59 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
         steps_done = checkpoint["steps"]
         if config.steps <= steps_done == status.steps and status.finished:
             return status
+        best_score = _best_score(folder)  # before the environments, as a checkpoint of format 1 opens its own
         with _resumed_agent(config, checkpoint, folder) as agent:
             discard_after(folder, steps_done or -1)
-            return _train(agent, config, folder, report, stopper, checkpoint["seconds"], _best_score(folder))
+            return _train(agent, config, folder, report, stopper, checkpoint["seconds"], best_score)
+
+
+def may_need_device(runs: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether a run with any of these settings is given one environment, or takes that from its --init-from."""
+    if any(settings.get("n_envs") == 1 for settings in runs):
+        return True
+    inheriting = [settings for settings in runs if settings.get("init_from") and "n_envs" not in settings]
+    for path, env in {(settings["init_from"], settings["env"]) for settings in inheriting}:
+        with suppress(OSError, UserError):  # the run itself reports a file that it cannot start from
+            if _trained_alone_on(_open_agent(path), env):
+                return True
+    return False
 
 
 @contextmanager
 def _new_agent(config: TrainConfig) -> Iterator["Agent"]:
     """Build the environments and a new agent, applying --init-from and --imitate. The environments close on exit."""
-    n_envs = config.given().get("n_envs") or preset(config.preset, config.provider, False).get("n_envs", config.n_envs)
-    with closing(config.worlds(n_envs, config.seed)) as env:
+    # Before the environments: a checkpoint of format 1 opens its own, to read the spaces.
+    earlier = _open_agent(config.init_from) if config.init_from else None
+    with closing(config.worlds(_env_count(config, earlier), config.seed)) as env:
         from curvrl.agents.files.transfer import transfer_weights
-        from curvrl.runs.policy import open_model
         from curvrl.runs.run.transfer import shaped_like
 
-        source_agent = open_model(local_path(config.init_from))[0] if config.init_from else None
-        settings = (shaped_like(source_agent, config) if source_agent else config).given()
+        settings = (shaped_like(earlier, config) if earlier else config).given()
         agent_class, device = _agent_class_and_device(config, env)
         agent = agent_class("CnnPolicy", env, seed=config.seed, device=device, planned_steps=config.steps, **settings)
-        if source_agent:
-            transfer_weights(source_agent, agent, needs_all=False, keeps_noise=not config.reset_noise)
+        if earlier:
+            transfer_weights(earlier, agent, needs_all=False, keeps_noise=not config.reset_noise)
         yield agent.imitate(local_teacher(config.imitate)) if config.imitate else agent
+
+
+def _open_agent(path: str) -> "Agent":
+    from curvrl.runs.policy import open_model
+
+    return open_model(local_path(path))[0]
+
+
+def _env_count(config: TrainConfig, earlier: "Agent | None") -> int:
+    """The number of environments of a new run, which starts from the weights of `earlier` if that is given."""
+    if count := config.given().get("n_envs"):
+        return count
+    if earlier and _trained_alone_on(earlier, config.env):
+        return 1
+    return preset(config.preset, config.provider, False).get("n_envs", config.n_envs)
+
+
+def _trained_alone_on(agent: "Agent", env: str) -> bool:
+    """Whether the agent trained on a single copy of `env`, which may therefore be a real device."""
+    return agent.source is not None and agent.recipe.n_envs == 1 and is_same_name(agent.source.env, env)
 
 
 @contextmanager
