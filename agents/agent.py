@@ -113,7 +113,7 @@ class Agent(Algorithm):
             callback.on_training_start(locals(), globals())
             while self.num_timesteps < total_timesteps:
                 if not self.collect_rollouts(
-                    self._session.worlds, callback, self.rollout_buffer, self.rollout_buffer.buffer_size
+                    self._session.worlds, callback, self.rollout_buffer, self._session.n_steps
                 ):
                     break
                 iteration += 1

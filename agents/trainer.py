@@ -14,23 +14,25 @@ from curvrl.agents.algorithms.off_policy import OffPolicyLearner
 from curvrl.agents.algorithms.on_policy import OnPolicyLearner
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.collect.collector import Collector, Watcher
-from curvrl.agents.diagnosis import Diagnosis
+from curvrl.agents.diagnosis import Diagnosis, time_limit_of
+from curvrl.agents.extensions.cost_calibration import CostCalibration, probe_length
 from curvrl.agents.goals.relabeller import Relabeller
 from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.natural_step.steps import Outcome
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe import rules
+from curvrl.agents.recipe.constants import COST_LIMIT
 from curvrl.agents.recipe.limit import costs_of
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.agents.recipe.scheduler import Scheduler
 from curvrl.agents.recipe.settings import Recipe
+from curvrl.curvature.layout import Layout
 from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import TrainingError, require
 from curvrl.providers.base import UnusableDirection
 
 _MAX_FAILURES_IN_A_ROW = 5
-_COST_TOLERANCE = 1.1  # a factor on the cost limit, for the noise of a mean over a few episodes
 _MIN_WAIT_SAMPLES = 2048  # the shortest time for which an inherited actor waits for its critic
 _MAX_WAIT_SHARE = 0.25  # the longest, as a share of the run
 
@@ -43,6 +45,7 @@ class Trainer:
         end: the sample count at which the current `learn` call ends.
         is_waiting: whether an inherited actor is frozen until its critic is accurate enough to follow.
         has_new_env: whether the next rollout is of another environment than the weights were trained in.
+        calibration: None except in the last part of a run with a cost limit.
         first_sizes: each weight matrix's initial squared norm, which shows whether the user has changed it since.
     """
 
@@ -69,6 +72,7 @@ class Trainer:
         self.entropy = int(np.random.randint(2**31))
         self.is_waiting = False
         self.has_new_env = False
+        self.calibration: CostCalibration | None = None
         self.first_sizes = self._weight_norms()
         self._failures_in_a_row = 0
         self._rollout_statistics: Any = None  # an inherited actor's observation statistics at the rollout's start
@@ -92,11 +96,18 @@ class Trainer:
         """Whether the user has replaced the initial weights, before any update."""
         return not self.updates and self._weight_norms() != self.first_sizes
 
+    @property
+    def deterministic_cost(self) -> float:
+        """The estimated cost of an episode of the deterministic policy."""
+        measured = self.calibration and self.calibration.episode_cost
+        return self.scheduler.limit.deterministic_cost if measured is None else measured
+
     def schedule(self) -> Schedule:
         """The current values of the scheduled hyperparameters."""
         # The last rollout may pass the end, where SB3's schedules would go negative.
         remaining = max(1 - self.steps[1] / max(self.end, 1), 0)
-        return self.scheduler.schedule(self.recipe, self.task, self.steps, remaining)
+        schedule = self.scheduler.schedule(self.recipe, self.task, self.steps, remaining)
+        return self.calibration.adjust(schedule) if self.calibration else schedule
 
     def begin(self, steps: int, end: int, is_whole: bool, planned: int | None) -> None:
         """Start a `learn` call that goes from `steps` to `end`. It `is_whole` if it is the run's only call."""
@@ -106,6 +117,8 @@ class Trainer:
         if self.has_other_weights:
             self.adopt_weights()
         self.scheduler.begin((steps, end), samples, is_whole, planned)
+        if self.calibration and not 0 < steps < self.calibration.end == self.scheduler.steps[1]:
+            self.calibration = None
 
     def restart(self, env: Any, observations: Any, relabeller: Relabeller | None) -> None:
         """Start collecting from environments that have just been reset, and relabel their goals with `relabeller`."""
@@ -115,10 +128,18 @@ class Trainer:
 
     def start_episodes(self, env: Any, observations: Any) -> None:
         """Drop the episodes in progress, and go on from the `observations` of a reset."""
-        self.collector = Collector(env, observations, self.policy)
+        time_limit = time_limit_of(env)
+        self.collector = Collector(env, observations, self.policy, time_limit)
         self.buffer.recent = []
         self.scheduler.horizon.forget()
-        self.scheduler.limit.forget()
+        self.scheduler.limit.forget(time_limit)
+
+    def rollout_length(self, n_steps: int) -> int:
+        """The steps of each environment in the next rollout. With `episodes_per_update`, the most that it may have."""
+        if self.recipe.episodes_per_update:
+            time_limit = self.collector and time_limit_of(self.collector.env)
+            return max(self.end - self.steps[1], 1) + (time_limit or n_steps)  # the last episode may finish
+        return self.calibration.probe_steps if self._is_probing and self.calibration else n_steps
 
     def collect(self, steps: int, watcher: Watcher | None) -> Rollout | None:
         """Collect `steps` steps from each environment. Returns None if the watcher stops the rollout."""
@@ -128,9 +149,12 @@ class Trainer:
         is_inherited_mlp = self.scheduler.is_inherited and self.policy.plain
         self._rollout_statistics = self.policy.statistics() if is_inherited_mlp else None
         is_last = self.steps[1] >= self.scheduler.steps[1]
-        return self.collector.collect(
+        rollout = self.collector.collect(
             self.policy, self.schedule(), steps, self._info_keys(), self._rng_for("noise"), is_last, watcher
         )
+        if rollout:
+            self.steps = self.steps[0], self.steps[0] + rollout.dones.size
+        return rollout
 
     def remember(self, rollout: Rollout) -> None:
         """Add a rollout to the buffer and to the observation statistics."""
@@ -138,6 +162,8 @@ class Trainer:
         extra_columns = dict[str, Any]()
         if recipe.cost_limit is not None:
             extra_columns["costs"] = costs_of(rollout)
+            if recipe.gradient == "score":
+                extra_columns["is_deterministic"] = self._is_deterministic(rollout)
         if self._relabeller and (infos := self._relabeller.infos_to_store(rollout)) is not None:
             extra_columns["infos"] = infos
         reused_rollouts = (recipe.reused_rollouts or 0) if recipe.gradient == "score" else 0
@@ -154,9 +180,8 @@ class Trainer:
         self.remember(rollout)
         if self._rollout_statistics:  # new statistics would change an inherited actor's actions
             policy.compensate_statistics(self._rollout_statistics)
-        if (limit := self.recipe.cost_limit) is not None:
-            costs = self.buffer.read("costs", self.buffer.recent[-1])
-            self.scheduler.limit.watch(rollout, costs, limit, self.scheduler.earlier_steps + self.scheduler.steps[1])
+        if self.recipe.cost_limit is not None:
+            self._observe_costs(rollout, self.recipe.cost_limit)
         decisions = self.scheduler.adapt(rollout, self.recipe, self.task, policy.parts, self.steps[0])
         self.scheduler.steer(policy.mean_log_std(), schedule)
         self.learner.observe(~rollout.dones, self.schedule())
@@ -166,11 +191,18 @@ class Trainer:
 
     def update(self) -> Outcome:
         """Run one update of the learner. It is skipped, with a warning, if the provider fails."""
+        if self._is_probing:
+            return Outcome()
         self.updates += 1
         schedule = self.schedule()
         self._stop_training_mode()
         self._end_wait_if_settled(schedule)
-        return self.update_with(dataclasses.replace(schedule, is_waiting=self.is_waiting), self._rng_for("update"))
+        outcome = self.update_with(dataclasses.replace(schedule, is_waiting=self.is_waiting), self._rng_for("update"))
+        if self.calibration:
+            self.calibration.after_update(self.steps[1])
+        elif self.recipe.cost_limit is not None:
+            self.calibration = self._calibration_if_due()
+        return outcome
 
     def update_with(self, schedule: Schedule, rng: np.random.Generator) -> Outcome:
         """As `update`, but under any schedule, and without counting toward the run."""
@@ -188,17 +220,19 @@ class Trainer:
     def conclude(self, was_fresh: bool) -> None:
         """At the planned end of a run, warn if it has missed its cost limit or has not learned."""
         limit = self.recipe.cost_limit
-        episode_costs = self.scheduler.limit.episodes
-        if limit is not None and episode_costs:
-            n_episodes = max(len(episode_costs) // 4, 8)
-            cost = float(np.mean(episode_costs[-n_episodes:]))
-            if cost > _COST_TOLERANCE * limit:
-                warnings.warn(
-                    f"The cost limit of {limit:g} was not met: the last episodes cost {cost:.4g}. Train for longer.",
-                    stacklevel=6,
-                )
-        elif was_fresh and limit is None:
-            self.diagnosis.conclude(self.recipe)
+        if limit is None:
+            if was_fresh:
+                self.diagnosis.conclude(self.recipe)
+        elif self.deterministic_cost > COST_LIMIT.tolerance * limit:
+            advice = (
+                "Even the largest Lagrange multiplier did not bring it down, so check that any policy can meet it."
+                if self.scheduler.limit.is_highest
+                else "The Lagrange multiplier has not settled, so train for longer."
+            )
+            warnings.warn(
+                f"The cost limit of {limit:g} was not met: an episode costs {self.deterministic_cost:.4g}. {advice}",
+                stacklevel=6,
+            )
 
     def adopt_weights(self) -> None:
         """Prepare to train weights that came from elsewhere, perhaps from another task."""
@@ -249,6 +283,7 @@ class Trainer:
         self.is_waiting = bool(state["is_waiting"])
         self.first_sizes = self._weight_norms() | state["first_sizes"]
         self.collector = None
+        self.calibration = None
         self.buffer.recent = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -260,6 +295,43 @@ class Trainer:
     @property
     def _relabeller(self) -> Relabeller | None:
         return self.learner.relabeller if isinstance(self.learner, OffPolicyLearner) else None
+
+    @property
+    def _is_probing(self) -> bool:
+        return bool(self.calibration and self.calibration.is_searching)
+
+    def _is_deterministic(self, rollout: Rollout) -> np.ndarray:
+        """Which of the rollout's `(steps, envs)` were taken without noise. None were if the user supplied it."""
+        if self.collector and self.collector.is_deterministic.shape == rollout.dones.shape:
+            return self.collector.is_deterministic
+        return np.zeros(rollout.dones.shape, bool)
+
+    def _observe_costs(self, rollout: Rollout, limit: float) -> None:
+        multiplier = self.scheduler.limit
+        costs = self.buffer.read("costs", self.buffer.recent[-1])
+        is_measured = self._is_deterministic(rollout) & ~rollout.idle
+        multiplier.count_episodes(rollout, costs, is_measured)
+        if not self.calibration:
+            multiplier.steer(rollout, costs, is_measured, limit, self.scheduler.earlier_steps + self.scheduler.steps[1])
+        elif self.calibration.is_searching and is_measured.any():
+            episode_cost = float(costs[is_measured].mean()) * multiplier.episode_length
+            self.calibration.after_probe(episode_cost, limit, self.steps[1])
+
+    def _calibration_if_due(self) -> CostCalibration | None:
+        """Start a calibration in a run's last steps, if the limit binds and there is time for enough probes."""
+        start, end = self.scheduler.steps
+        remaining = end - self.steps[1]
+        names = self.natural_step.parameter_names
+        if remaining > COST_LIMIT.calibration_share * (end - start) or self.scheduler.limit.is_lowest or not names:
+            return None
+        n_envs = self.recipe.n_envs
+        probe_steps = probe_length(self.scheduler.limit.episode_length, n_envs)
+        direction_samples = max(COST_LIMIT.direction_share * remaining, self.steps[1] - self.steps[0])
+        if remaining - direction_samples < COST_LIMIT.least_probes * probe_steps * n_envs:
+            return None
+        network = self.policy.network
+        actor = Layout(network, [network.get_parameter(name) for name in names])
+        return CostCalibration(actor, (self.steps[1], end), probe_steps)
 
     def _info_keys(self) -> tuple[str, ...] | None:
         """The keys of each step's `info` that a rollout must keep. None stands for all."""

@@ -80,10 +80,12 @@ class OnPolicyLearner(Learner):
         if policy.network.squash_output:  # SB3 counts the derivative of its tanh, and a head does not
             behaviour_log_probs = behaviour_log_probs + np.log(1 + 1e-6 - np.square(actions.numpy(force=True))).sum(1)
         ratios = np.exp(np.minimum(log_probs.numpy(force=True) - behaviour_log_probs, math.log(_MAX_WEIGHT)))
+        if (is_deterministic := buffer.read("is_deterministic", rows)) is not None:
+            ratios[is_deterministic] = 0  # those actions are no samples of the policy
 
         estimates = self._advantages(rollouts, [indices for _, indices in batches], ratios, schedule)
         advantages = torch.as_tensor(estimates).to(log_probs) / (self.scale.size or 1)
-        weights = torch.as_tensor(ratios / ratios.mean()).to(log_probs)
+        weights = torch.as_tensor(ratios / (ratios.mean() or 1)).to(log_probs)
         if schedule.recipe.normalize_advantage and len(advantages) > 1:
             advantages = (advantages - (weights * advantages).mean()) / (advantages.std() + 1e-8)
         weighted_advantages = weights * advantages

@@ -1,5 +1,6 @@
 """Collects rollouts. A rollout is the same whether the workers play it alone or a watcher sees each step."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,12 +11,15 @@ from curvrl.agents.collect.torch_actor import TorchActor
 from curvrl.agents.exploration.noise import Noise
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.schedule import Schedule
+from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs.pool.actor import Actor
 from curvrl.envs.pool.masks import MaskMethod, VecEnvMasks, mask_size, observes_mask
 from curvrl.envs.pool.rollout import Plan, Recording, Rollout
 from curvrl.envs.pool.spaces import ActionParts
 from curvrl.envs.pool.vec_env import ShardedVecEnv
 from curvrl.envs.worlds.batches import map_arrays, require_finite
+
+_PLANNED_STEPS = 256  # whose noise is drawn at once, where an episode's length is unknown
 
 
 class StepRecord(NamedTuple):
@@ -62,13 +66,17 @@ class Collector:
     """Collects rollouts from one vector environment.
 
     A `ShardedVecEnv` plays the start of each rollout with the previous actor, so that it need not wait for the update.
+
+    Attributes:
+        is_deterministic: which of the last rollout's `(steps, envs)` were taken without noise.
     """
 
-    def __init__(self, env: VecEnv, observations: Any, policy: Policy) -> None:
+    def __init__(self, env: VecEnv, observations: Any, policy: Policy, time_limit: int | None) -> None:
         require_finite("observation", observations)
         self.env = env
         self.observations = map_arrays(np.array, observations)
-        self._noise = Noise()
+        self.is_deterministic = np.zeros((0, env.num_envs), bool)
+        self._noise = Noise(time_limit)
         self._state = np.zeros((env.num_envs, policy.state_size), np.float32)
         self.is_masked = has_masks(env, policy.parts)
         self._keyed_masks = None
@@ -90,6 +98,7 @@ class Collector:
     ) -> Rollout | None:
         """Collect `steps` steps from each environment. Returns None if the watcher stops the rollout.
 
+        With `episodes_per_update` the rollout ends with an episode instead, or after `steps` steps at the latest.
         `info_keys` are the keys to keep of each step's info, or None for all.
         """
         env = self.env
@@ -104,8 +113,12 @@ class Collector:
             noise = self._noise.draw(policy.parts, (count, env.num_envs), schedule, rng)
             return Plan(actor, noise, info_keys)
 
+        if recipe.episodes_per_update:
+            return self._collect_episodes(plan, steps, recipe, watcher)
         if not isinstance(env, ShardedVecEnv):
-            return self._step_through(plan(steps), watcher)
+            whole = plan(steps)
+            self.is_deterministic = _is_deterministic([whole])
+            return self._step_through(whole, watcher)
         if recipe.stagger and (env.time_limit or 0) > steps:
             env.stagger()
         head = self._next_head  # this rollout's first steps, planned before the last update
@@ -116,6 +129,7 @@ class Collector:
             self._interruptions = env.interruptions
             self.observations = env.observations()
         rest = plan(steps - len(head.noise) if head else steps)
+        self.is_deterministic = _is_deterministic([head, rest] if head else [rest])
         if policy.plain and not is_last and (count := int((recipe.overlap or 0) * steps)):
             self._next_head = plan(count)
         if policy.plain and watcher is None:
@@ -129,7 +143,30 @@ class Collector:
         second = first and self._step_through(rest, watcher)
         return first and second and first.followed_by(second)
 
-    def _step_through(self, plan: Plan, watcher: Watcher | None) -> Rollout | None:
+    def _collect_episodes(
+        self, plan: Callable[[int], Plan], most_steps: int, recipe: Recipe, watcher: Watcher | None
+    ) -> Rollout | None:
+        """Whole episodes of the one environment. The on-policy learner gets as many as make `n_steps` at least."""
+        least_steps = (recipe.n_steps or 0) if recipe.gradient == "score" else 0
+        parts: list[Rollout] = []
+        played: list[Plan] = []
+        steps = episodes = 0
+        while steps < most_steps:
+            next_plan = plan(min(_PLANNED_STEPS, most_steps - steps))
+            part = self._step_through(next_plan, watcher, stops_with_episode=True)
+            if part is None:
+                return None
+            parts.append(part)
+            played.append(next_plan._replace(noise=next_plan.noise[: len(part.dones)]))
+            self._noise.take_back(len(next_plan.noise) - len(part.dones))
+            steps += len(part.dones)
+            episodes += len(part.endings)
+            if part.endings and episodes >= (recipe.episodes_per_update or 1) and steps >= least_steps:
+                break
+        self.is_deterministic = _is_deterministic(played)
+        return functools.reduce(Rollout.followed_by, parts)
+
+    def _step_through(self, plan: Plan, watcher: Watcher | None, stops_with_episode: bool = False) -> Rollout | None:
         """Play a plan one step at a time from this process, and show each step to the watcher."""
         env = self.env
         recording = Recording(plan, self.observations, self._state)
@@ -158,6 +195,8 @@ class Collector:
                 return None
             idle = [info.get("idle") is True for info in infos] if getattr(inner, "can_idle", False) else None
             recording.add(next_obs, rewards, dones, dict(enumerate(infos)), idle)
+            if stops_with_episode and dones.any():
+                break
         return self._advance_past(recording.rollout())
 
     def _masks(self) -> Any:
@@ -186,3 +225,7 @@ class Collector:
         self.observations = rollout.last_observations
         self._state = rollout.last_state
         return rollout
+
+
+def _is_deterministic(plans: list[Plan]) -> np.ndarray:
+    return np.concatenate([~plan.noise.any(2) for plan in plans])

@@ -10,6 +10,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from curvrl.agents.policy.heads import masked
 from curvrl.agents.policy.policy import Policy
 from curvrl.common.devices import PrivateRandomState
+from curvrl.curvature.base import Tensors
 
 
 class TorchActor:
@@ -26,8 +27,13 @@ class TorchActor:
     def act(self, observations: Any, state: np.ndarray, noise: np.ndarray, masks: Any) -> tuple[Any, ...]:
         """As `Actor.act`, with the log-probabilities in the place of the outputs."""
         policy = self._policy
+        inputs = policy.tensors(observations)
         with self._random_state.installed(), policy.remembering(state) as states:
-            sampled, log_probs = self._sample(policy.tensors(observations), noise, masks)
+            sampled, log_probs = self._sample(inputs, noise, masks)
+        if (is_deterministic := ~noise.any(1)).any():
+            chosen = torch.as_tensor(is_deterministic, device=sampled.device)
+            with policy.remembering(state):
+                sampled[chosen] = self._mode(inputs, masks).to(sampled).view_as(sampled)[chosen]
         self._steps += 1
         rows = sampled.numpy(force=True).reshape(len(noise), -1).astype(np.float32)
         actions = self.parts.actions(self.parts.unsquashed(rows) if policy.network.squash_output else rows)
@@ -37,6 +43,17 @@ class TorchActor:
         """Return `outputs`, since `act` has already computed the log-probabilities."""
         return outputs
 
+    def _mode(self, inputs: Any, masks: Any) -> torch.Tensor:
+        network = self._policy.network
+        if masks is None:
+            return network(inputs, deterministic=True)[0]
+        return self._policy.head.choose(self._masked_outputs(inputs, masks), True)
+
+    def _masked_outputs(self, inputs: Any, masks: Any) -> Tensors:
+        network = self._policy.network
+        outputs = self._policy.head.outputs(network.get_distribution(inputs))
+        return masked(outputs, torch.as_tensor(masks, device=network.device))
+
     def _sample(self, inputs: Any, noise: np.ndarray, masks: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The sampled actions and their log-probabilities."""
         network = self._policy.network
@@ -45,9 +62,7 @@ class TorchActor:
         if network.use_sde and steps_since_draw == 0:
             network.reset_noise(len(noise))
         if masks is not None:
-            outputs = masked(
-                head.outputs(network.get_distribution(inputs)), torch.as_tensor(masks, device=network.device)
-            )
+            outputs = self._masked_outputs(inputs, masks)
             sampled = head.choose(outputs, False)
             return sampled, head.log_prob(outputs, sampled)
         if (

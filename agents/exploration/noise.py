@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from curvrl.agents.recipe.constants import COST_LIMIT
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.envs.pool.spaces import ActionParts
 
@@ -11,9 +12,14 @@ _DROWNS_ANY_LOGIT = 1e6  # times the Gumbel noise makes all legal actions equall
 
 
 class Noise:
-    """Each step's noise, taken alone, gives the policy's distribution, or with probability `epsilon` the uniform."""
+    """Each step's noise, taken alone, gives the policy's distribution, or with probability `epsilon` the uniform.
 
-    def __init__(self) -> None:
+    A noise of 0 gives the deterministic action.
+    """
+
+    def __init__(self, time_limit: int | None) -> None:
+        self._turn = time_limit or COST_LIMIT.deterministic_turn
+        self._steps = 0
         self._processes = np.zeros(0)
         self._last_discrete = np.zeros(0)
 
@@ -29,7 +35,20 @@ class Noise:
             self._repeat(noise[..., parts.n_continuous :], max(correlations), rng)
         if schedule.epsilon:
             noise[rng.random(shape) < schedule.epsilon, parts.logits] *= _DROWNS_ANY_LOGIT
+        if schedule.deterministic_every:
+            noise[self._is_deterministic(shape, schedule.deterministic_every)] = 0
+        self._steps += len(noise)
         return noise
+
+    def take_back(self, steps: int) -> None:
+        """The last `steps` that were drawn will not be played."""
+        self._steps -= steps
+
+    def _is_deterministic(self, shape: tuple[int, int], every: int) -> np.ndarray:
+        """Marks one environment in `every`. If there are fewer, they take turns."""
+        steps, n_envs = shape
+        turns = (self._steps + np.arange(steps)) // self._turn if n_envs < every else np.zeros(steps, int)
+        return (turns[:, None] + np.arange(n_envs)) % every == 0
 
     def _correlate(self, noise: np.ndarray, correlations: np.ndarray, rng: np.random.Generator) -> None:
         """Replace `noise` by a sum of autoregressive processes with these correlations, of variance 1 in all."""

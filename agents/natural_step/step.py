@@ -49,6 +49,11 @@ class NaturalStep:
         except Exception as error:  # a provider is the user's code, and may raise anything
             raise UnusableDirection(f"the provider raised {error!r}") from error
 
+    @property
+    def parameter_names(self) -> list[str]:
+        """Those of the policy's parameters that the last step trained."""
+        return self._names or []
+
     def reset(self) -> None:
         self.provider.load_state_dict(copy.deepcopy(self._fresh_state))
 

@@ -125,5 +125,41 @@ class OffPolicyConstants:
     """`train/q_real` follows `reviewed_transitions` for at most `longest_review` steps, once in this many steps."""
 
 
+@dataclass(frozen=True)
+class CostLimitConstants:
+    deterministic_every: int = 4
+    """One in so many environments takes the deterministic action, and the multiplier follows their cost."""
+    deterministic_turn: int = 256
+    """With fewer environments, they take turns of one time limit, or of this many steps if there is none."""
+
+    period_samples: int = 2048
+    least_periods: int = 100
+    """The controller's unit of time is `period_samples`, or less if the run would not have `least_periods`."""
+    integral_gain: float = 0.15
+    proportional_gain: float = 0.75
+    """What the largest excess cost adds to the multiplier's logarithm: in each period, and at once."""
+    gain_cut: float = 0.7
+    gain_growth: float = 1.05
+    least_gain: float = 0.05
+    """Both gains are cut each time the cost crosses the limit, and grow back in each period that it does not."""
+    multiplier_range: tuple[float, float] = 0.01, 1e4
+    """As multiples of the one at which the first costs would have been as large as the rewards."""
+    tolerance: float = 1.1
+    """A run warns if its final cost exceeds the limit by this factor."""
+
+    calibration_share: float = 0.2
+    """The last share of a run, in which the policy is put on the limit."""
+    direction_share: float = 0.25
+    direction_factor: float = 1.5
+    """For the first `direction_share` of those steps, learning goes on with the multiplier times this factor."""
+    search_range: tuple[float, float] = -1.0, 2.0
+    """The search covers these multiples of the change that those steps made to the actor."""
+    least_probe_samples: int = 256
+    longest_probe: int = 200
+    least_probes: int = 6
+    """A run too short for this many probes is not calibrated."""
+
+
 SCHEDULE = ScheduleConstants()
 OFF_POLICY = OffPolicyConstants()
+COST_LIMIT = CostLimitConstants()

@@ -1,21 +1,14 @@
-"""The Lagrange multiplier of the cost constraint, which rises while episodes cost more than their limit."""
+"""The Lagrange multiplier of the cost constraint, which rises while the deterministic policy costs too much."""
 
 import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from curvrl.agents.recipe.constants import COST_LIMIT
 from curvrl.envs.pool.rollout import STAGGERED, Rollout
 from curvrl.envs.worlds.batches import number, require_finite
 from curvrl.errors import require
-
-# What the largest excess cost adds to the multiplier's logarithm: in each period, and at once.
-_INTEGRAL_GAIN = 0.15
-_PROPORTIONAL_GAIN = 0.75
-_PERIOD_SAMPLES = 2048
-_MIN_PERIODS = 100  # a run that would have fewer periods gets shorter ones
-_MIN_LEVEL = math.log(0.01)
-_MAX_LEVEL = math.log(1e4)
 
 
 def costs_of(rollout: Rollout) -> np.ndarray:
@@ -36,48 +29,80 @@ class LagrangeMultiplier:
     """A proportional-integral controller on the multiplier's logarithm, so that no unit of reward or cost matters.
 
     Attributes:
-        cost, length: running means of a step's cost and of an episode's length, which show a change sooner than
-            the sums of finished episodes do.
+        cost, length: running means of a deterministic step's cost and of an episode's length, which show a change
+            sooner than the sums of finished episodes do. `length` is 0 until an episode has ended.
         unit: the multiplier at which the first costs would have been as large as the rewards.
         level: the integral term.
-        episodes: the total costs of the last 100 episodes.
+        gain: scales both terms. It falls while the cost swings about the limit (Kesten's rule).
+        excess: how far the cost was last over the limit, from -1 to 1.
+        episodes: the total costs of the last 100 episodes, exploring or not.
     """
 
     cost: float = 0.0
     length: float = 0.0
     unit: float = 0.0
     level: float = 0.0
+    gain: float = 1.0
+    excess: float = 0.0
     multiplier: float = 0.0
     episodes: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.forget()
+        self.forget(None)
 
-    def forget(self) -> None:
+    def forget(self, time_limit: int | None) -> None:
         """Drop the episodes in progress, since all environments have been reset."""
+        self._time_limit = time_limit
         self._sums = np.zeros((1, 2))  # the cost and the length of each environment's episode so far
 
     @property
-    def episode_cost(self) -> float:
-        return float(np.mean(self.episodes))
+    def episode_length(self) -> float:
+        """Until an episode has ended, the time limit stands in, or else the longest episode so far."""
+        return self.length or self._time_limit or float(self._sums[:, 1].max())
 
-    def watch(self, rollout: Rollout, costs: np.ndarray, limit: float, budget: int) -> None:
-        """Update the multiplier from a rollout's `(steps, envs)` costs. `budget` is the run's length in samples."""
-        periods = min(costs.size / min(_PERIOD_SAMPLES, budget / _MIN_PERIODS), 2)
-        cost_rate = min(periods / 2, 1) if self.unit else 1
-        self.cost += (float(costs[~rollout.idle].mean()) - self.cost) * cost_rate
+    @property
+    def deterministic_cost(self) -> float:
+        """The expected cost of an episode of the deterministic policy."""
+        return self.cost * self.episode_length
+
+    @property
+    def is_lowest(self) -> bool:
+        return not self.unit or self.level <= math.log(COST_LIMIT.multiplier_range[0])
+
+    @property
+    def is_highest(self) -> bool:
+        return self.level >= math.log(COST_LIMIT.multiplier_range[1])
+
+    def count_episodes(self, rollout: Rollout, costs: np.ndarray, is_deterministic: np.ndarray) -> None:
+        """Record the episodes that end in a rollout. `costs` and `is_deterministic` are `(steps, envs)`."""
         sums = self._sums + np.dstack([costs, ~rollout.idle]).cumsum(0)
         for step, env, info in rollout.endings:
             if STAGGERED not in info:
                 cost, length = sums[step, env].tolist()
                 self.episodes = [*self.episodes[-99:], cost]
-                self.length += (length - self.length) * (0.05 if self.length else 1)
+                if is_deterministic[step, env] or not self.length:
+                    self.length += (length - self.length) * (0.1 if self.length else 1)
             sums[step:, env] -= sums[step, env]
         self._sums = sums[-1]
+
+    def steer(self, rollout: Rollout, costs: np.ndarray, is_measured: np.ndarray, limit: float, budget: int) -> None:
+        """Update the multiplier from the steps that `is_measured` marks. `budget` is the run's length in samples."""
+        if not is_measured.any():
+            return
+        period = min(COST_LIMIT.period_samples, budget / COST_LIMIT.least_periods)
+        periods = min(COST_LIMIT.deterministic_every * np.count_nonzero(is_measured) / period, 2)
+        cost_rate = min(periods / 2, 1) if self.unit else 1
+        self.cost += (float(costs[is_measured].mean()) - self.cost) * cost_rate
         if not self.unit and costs.any() and rollout.rewards.any():
             self.unit = float(np.abs(rollout.rewards).mean() / np.abs(costs[costs != 0]).mean())
-        if self.length and (total := abs(self.cost) * self.length + limit):
-            excess = (self.cost * self.length - limit) / total
-            level_change = _INTEGRAL_GAIN * periods * excess if self.unit else 0.0
-            self.level = min(max(self.level + level_change, _MIN_LEVEL), _MAX_LEVEL)
-            self.multiplier = self.unit * math.exp(self.level + _PROPORTIONAL_GAIN * excess)
+        if not self.unit:
+            return
+        total = abs(self.deterministic_cost) + limit
+        excess = (self.deterministic_cost - limit) / total if total else 0.0
+        has_crossed = excess * self.excess < 0
+        self.gain *= COST_LIMIT.gain_cut if has_crossed else COST_LIMIT.gain_growth**periods
+        self.gain = min(max(self.gain, COST_LIMIT.least_gain), 1)
+        self.excess = excess
+        level = self.level + self.gain * COST_LIMIT.integral_gain * periods * excess
+        self.level = float(np.clip(level, *map(math.log, COST_LIMIT.multiplier_range)))
+        self.multiplier = self.unit * math.exp(self.level + self.gain * COST_LIMIT.proportional_gain * excess)

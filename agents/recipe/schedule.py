@@ -20,6 +20,7 @@ class Schedule:
         target_entropy: for each continuous action; for a discrete action, as a share of the uniform policy's.
         n_critics: the Q networks in use.
         cost_multiplier: the Lagrange multiplier of the cost limit: the reward that a unit of cost takes away.
+        deterministic_every: one in so many environments acts without noise, to measure the cost. 0 if none does.
         is_waiting: whether an inherited actor stands still until its critic has been fitted.
     """
 
@@ -42,4 +43,5 @@ class Schedule:
     n_critics: int
     actor_input_decay: float
     cost_multiplier: float
+    deterministic_every: int
     is_waiting: bool = False

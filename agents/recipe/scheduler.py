@@ -8,7 +8,7 @@ import numpy as np
 
 from curvrl.agents.recipe import adapting, rules
 from curvrl.agents.recipe.adapting import LONG, Horizon
-from curvrl.agents.recipe.constants import SCHEDULE
+from curvrl.agents.recipe.constants import COST_LIMIT, SCHEDULE
 from curvrl.agents.recipe.limit import LagrangeMultiplier
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.agents.recipe.settings import Recipe
@@ -109,6 +109,7 @@ class Scheduler:
             n_critics=recipe.n_critics or (2 if self.has_terminated else 1),
             actor_input_decay=self._actor_input_decay(recipe, task),
             cost_multiplier=0.0 if recipe.cost_limit is None else self.limit.multiplier,
+            deterministic_every=0 if recipe.cost_limit is None else COST_LIMIT.deterministic_every,
         )
 
     def adapt(

@@ -44,6 +44,8 @@ class Recipe(Settings):
     """The number of parallel environments, if the environment is given by its id."""
     n_steps: PositiveInt | None = None
     """Steps of each environment per update. By default 256 over all environments, or 2048 with score."""
+    episodes_per_update: PositiveInt | None = None
+    """With one environment, update only after so many whole episodes. It is SB3's train_freq=(n, "episode")."""
     target_kl: PositiveFloat | Callable[[float], float] | None = None
     """The bound on the joint KL of a step. By default 0.25, or 0.1 if discrete; with score, 0.01 per action."""
     gamma: float | None = Field(None, ge=0, le=1)
@@ -117,7 +119,7 @@ class Recipe(Settings):
     critic_only: tuple[str, ...] = ()
     """Keys of the observation that only the critic sees. The actor and the exported file do without them."""
     cost_limit: NonNegativeFloat | None = None
-    """A bound on the expected sum of info["cost"] over an episode."""
+    """A bound on the expected sum of info["cost"] over an episode of the deterministic policy."""
     relabelled_goals: NonNegativeInt = 4
     """Hindsight goals, reached later in the episode, for each real goal, where the environment has compute_reward."""
     replay_size: int = Field(1_000_000, ge=1000)

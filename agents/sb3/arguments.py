@@ -117,18 +117,32 @@ def _translate_other_algorithms_arguments(settings: dict[str, Any], n_envs: int)
         if isinstance(value := settings.get(name), str) and value.startswith("auto"):
             del settings[name]
     if settings.keys() & {"train_freq", "gradient_steps"}:
-        train_freq = settings.pop("train_freq", 1)
-        gradient_steps = settings.pop("gradient_steps", 1)
-        steps, unit = train_freq if isinstance(train_freq, tuple | list) else (train_freq, "step")
-        if getattr(unit, "value", unit) != "step":
-            refused["train_freq in episodes"] = "give it in steps, or set update_ratio"
-        else:
-            require(isinstance(steps, int) and steps >= 1, f"train_freq must be a positive number of steps: {steps!r}.")
-            is_count = isinstance(gradient_steps, int) and (gradient_steps >= 1 or gradient_steps == -1)
-            require(is_count, f"gradient_steps must be positive, or -1 for one a step, not {gradient_steps!r}.")
-            require(settings.get("update_ratio") is None, "update_ratio and gradient_steps say the same. Give one.")
-            settings["update_ratio"] = 1.0 if gradient_steps == -1 else gradient_steps / (steps * n_envs)
+        _translate_train_freq(settings, n_envs)
     _refuse(refused)
+
+
+def _translate_train_freq(settings: dict[str, Any], n_envs: int) -> None:
+    train_freq = settings.pop("train_freq", 1)
+    count, unit = train_freq if isinstance(train_freq, tuple | list) else (train_freq, "step")
+    unit = getattr(unit, "value", unit)
+    require(
+        isinstance(count, int) and count >= 1 and unit in ("step", "episode"),
+        f'train_freq must be a positive number of steps, or such as (1, "episode"), not {train_freq!r}.',
+    )
+    if unit == "episode":
+        settings["episodes_per_update"] = count
+        if "gradient_steps" not in settings:
+            return
+    gradient_steps = settings.pop("gradient_steps", 1)
+    is_count = isinstance(gradient_steps, int) and (gradient_steps >= 1 or gradient_steps == -1)
+    require(is_count, f"gradient_steps must be positive, or -1 for one a step, not {gradient_steps!r}.")
+    require(settings.get("update_ratio") is None, "update_ratio and gradient_steps say the same. Give one.")
+    require(
+        unit == "step" or gradient_steps == -1,
+        "With train_freq in episodes, gradient_steps can only be -1. Give update_ratio in its place: "
+        "the gradient steps of an update, over the steps of its episodes.",
+    )
+    settings["update_ratio"] = 1.0 if gradient_steps == -1 else gradient_steps / (count * n_envs)
 
 
 def _refuse(advice: Mapping[str, str]) -> None:
@@ -156,10 +170,12 @@ def resolve(given: dict[str, Any], blueprint: Blueprint, task: rules.Task, env: 
     chosen["gradient"], explanation = rules.choose_gradient(chosen, task)
     if explanation:
         print(explanation, file=sys.stderr)
+    if chosen.get("episodes_per_update") and OwnEnv.behind(env):
+        chosen.setdefault("n_envs", 1)
     if OwnEnv.behind(env) is None:
         n_envs = chosen.setdefault("n_envs", env.num_envs)
         require(n_envs == env.num_envs, f"n_envs is {n_envs}, but the environment has {env.num_envs}. Leave it out.")
-    elif "n_steps" in given and "n_envs" not in given:  # n_steps is the total, since SB3 would make one environment
+    elif "n_steps" in given and "n_envs" not in chosen:  # n_steps is the total, since SB3 would make one environment
         default_recipe = rules.resolve(chosen | {"n_steps": None}, task)
         chosen |= split_samples(
             given["n_steps"], default_recipe.n_envs, min(default_recipe.n_steps or 1, _MIN_STEPS_PER_ENV)

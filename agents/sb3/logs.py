@@ -58,8 +58,10 @@ def record_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) 
         metrics["train/std"] = float(log_std.detach().exp().mean())
     if schedule.recipe.cost_limit is not None:
         metrics |= {"train/cost_limit": schedule.recipe.cost_limit, "train/cost_multiplier": schedule.cost_multiplier}
+        metrics["rollout/deterministic_cost"] = trainer.deterministic_cost
+        metrics["train/is_calibrating"] = float(trainer.calibration is not None)
         if limit.episodes:
-            metrics["rollout/ep_cost_mean"] = limit.episode_cost
+            metrics["rollout/ep_cost_mean"] = float(np.mean(limit.episodes))
     for tag, value in (metrics | outcome.stats).items():
         logger.record(tag, value)
     logger.record("train/n_updates", trainer.updates, exclude="tensorboard")

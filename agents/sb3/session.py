@@ -96,8 +96,9 @@ class Session:
             not (needs_masks and any(type(member) is EvalCallback for member in walk_callbacks(callback))),
             "SB3's EvalCallback would play illegal actions. Use sb3-contrib's MaskableEvalCallback.",
         )
+        self.n_steps = trainer.recipe.n_steps or 0
         # Resize the buffer in place, since a callback may already hold it.
-        agent.rollout_buffer.buffer_size = trainer.recipe.n_steps or 0
+        agent.rollout_buffer.buffer_size = self.n_steps
         agent.rollout_buffer.n_envs = self.worlds.num_envs
 
     @contextmanager
@@ -133,6 +134,7 @@ class Session:
                 callback,
                 CallbackDriver(agent, callback, self.worlds.num_envs, getattr(wrappers.inner, "time_limit", None)),
             )
+        steps = trainer.rollout_length(steps)
         is_last = trainer.steps[1] + steps * self.worlds.num_envs >= trainer.end
         callback_may_edit = may_edit(callback)
         fills_buffer = not self._is_private or is_last or callback_may_edit or not buffer.is_plain(rollout_buffer)
@@ -149,13 +151,15 @@ class Session:
             trainer.policy = dataclasses.replace(trainer.policy)
         starts = agent._last_episode_starts
         rollout = trainer.collect(steps, self._on_step if reader else None)
+        if rollout and len(rollout.dones) < steps and reader and wrappers.normaliser:  # it has ended with an episode
+            wrappers.update_statistics(*map_arrays(lambda *steps: np.array(steps), *self._moments))
         if rollout and not reader:
             wrappers.monitor_all(rollout)
             wrappers.update_statistics(
                 map_arrays(lambda part: part[1:], rollout.observations), rollout.rewards, rollout.dones
             )
             logs.record_episodes(agent, (info for _, _, info in rollout.endings))
-        if not (rollout and (reader or self._callback_and_driver[1].count(steps))):
+        if not (rollout and (reader or self._callback_and_driver[1].count(len(rollout.dones)))):
             agent._last_obs = None  # the environments stopped partway through a discarded rollout, and need a reset
             return False
 
@@ -172,6 +176,9 @@ class Session:
         if self._own_env and self.worlds is not agent.env:
             self._own_env.monitor(rollout)
         if fills_buffer:
+            if rollout_buffer.buffer_size != len(rollout.dones):
+                rollout_buffer.buffer_size = len(rollout.dones)
+                rollout_buffer.reset()
             self.view = buffer.BufferView(rollout_buffer, trainer, rollout, starts, scale)  # type: ignore[arg-type]
             callback.update_locals(
                 {"values": self.view.last_values, "dones": rollout.dones[-1], "new_obs": agent._last_obs}

@@ -131,17 +131,19 @@ class Recording:
     def rollout(self) -> Rollout:
         observations = map_arrays(lambda *steps: np.array(steps), *self.observations)
         sampled = np.array(self.sampled)
-        log_probs = self._plan.actor.log_probs(np.array(self._outputs), sampled, self._plan.noise).astype(np.float32)
+        steps = len(sampled)  # fewer than planned if the rollout ends with an episode
+        noise = self._plan.noise[:steps]
+        log_probs = self._plan.actor.log_probs(np.array(self._outputs), sampled, noise).astype(np.float32)
         return Rollout(
             observations=observations,
             states=np.array(self._states),
             actions=sampled,
             log_probs=log_probs,
-            rewards=self._rewards,
-            dones=self._dones,
-            idle=self._idle,
+            rewards=self._rewards[:steps],
+            dones=self._dones[:steps],
+            idle=self._idle[:steps],
             masks=np.array(self._masks) if self._masks else None,
-            infos=self._infos,
+            infos=None if self._infos is None else self._infos[:steps],
             endings=self._endings,
         )
 
