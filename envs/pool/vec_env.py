@@ -60,9 +60,7 @@ class ShardedVecEnv(VecEnv):
 
     def cut_episodes_at(self, length: int | None) -> None:
         """Truncate every episode that reaches `length` steps, as a time limit does. None undoes that."""
-        for shard in self._shards:
-            shard.send("cut_episodes_at", length)
-        self._receive()
+        self._pool.ask_shards("cut_episodes_at", length)
 
     def reset(self) -> VecEnvObs:
         self._interrupt()

@@ -17,7 +17,7 @@ from curvrl.agents.collect.collector import has_masks
 from curvrl.agents.policy.predicting import predict
 from curvrl.agents.policy.spaces import require_same_spaces
 from curvrl.envs.source import Source
-from curvrl.envs.worlds.base import world_seeds
+from curvrl.envs.worlds.base import env_seeds
 from curvrl.envs.worlds.batches import number
 from curvrl.errors import TrainingError, require
 from curvrl.runs.run.video import write_video
@@ -52,7 +52,7 @@ def evaluate_in(env: Any, agent: Agent, source: Source, episodes: int, seed: int
     """
     # A single environment takes the seeds of all the copies in turn, so that it plays the episodes that they would.
     n_seeds = min(episodes, _MAX_ENVS) if env.num_envs == 1 else env.num_envs
-    seeds = world_seeds(seed + _SEED_OFFSET, n_seeds)
+    seeds = env_seeds(seed + _SEED_OFFSET, n_seeds)
     # Each seed gets a fixed number of episodes: taking the first to end would favour short ones.
     episodes_per_seed = [len(range(seed_index, episodes, n_seeds)) for seed_index in range(n_seeds)]
     final_infos = []
