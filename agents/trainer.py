@@ -329,6 +329,7 @@ class Trainer:
         direction_samples = max(COST_LIMIT.direction_share * remaining, self.steps[1] - self.steps[0])
         if remaining - direction_samples < COST_LIMIT.least_probes * probe_steps * n_envs:
             return None
+        self.natural_step.reset()  # a provider's momentum would carry the actor on in its old direction
         network = self.policy.network
         actor = Layout(network, [network.get_parameter(name) for name in names])
         return CostCalibration(actor, (self.steps[1], end), probe_steps)

@@ -48,7 +48,10 @@ class CostCalibration:
         if self.is_searching:
             return dataclasses.replace(schedule, recipe=recipe, deterministic_every=1)
         multiplier = COST_LIMIT.direction_factor * schedule.cost_multiplier
-        return dataclasses.replace(schedule, recipe=recipe, cost_multiplier=multiplier)
+        kl_bound = schedule.kl_bound
+        if recipe.gradient == "score" and isinstance(recipe.target_kl, float):
+            kl_bound = recipe.target_kl  # its few steps would otherwise move the actor too little
+        return dataclasses.replace(schedule, recipe=recipe, cost_multiplier=multiplier, kl_bound=kl_bound)
 
     def after_update(self, steps: int) -> None:
         """Start the search, once the updates have had their share of the steps."""
@@ -57,28 +60,31 @@ class CostCalibration:
             self._move_to(0.0)
 
     def after_probe(self, episode_cost: float, limit: float, steps: int) -> None:
-        """Move to the next position to probe. At the run's end, take the nearest one that keeps the limit."""
+        """Move to the best estimate of where the limit lies. At the run's end, err on the side that keeps it."""
         self._costs.append(episode_cost)
-        over, under = crossing(np.array(self._positions), np.array(self._costs) - limit)
-        self._positions.append((over + under) / 2)
-        self._move_to(under if steps >= self.end else self._positions[-1])
+        excesses = (np.array(self._costs) - limit) / limit if limit else np.where(np.array(self._costs) > 0, 1, -1)
+        quantile = COST_LIMIT.final_quantile if steps >= self.end else 0.5
+        self._positions.append(root_quantile(np.array(self._positions), excesses, quantile))
+        self._move_to(self._positions[-1])
 
     def _move_to(self, position: float) -> None:
         assert self._direction is not None
         self._actor.write(self._origin + position * self._direction)
 
 
-def crossing(positions: np.ndarray, excesses: np.ndarray) -> tuple[float, float]:
-    """The two neighbouring positions between which a falling function crosses 0, from noisy values of it.
+def root_quantile(positions: np.ndarray, excesses: np.ndarray, quantile: float) -> float:
+    """A quantile of the posterior over where a falling function crosses 0, from noisy values of it.
 
-    This is where their isotonic regression crosses 0. Without noise, probing the middle each time is bisection.
+    A positive value is evidence that the root lies to its right. Probing at the median each time is probabilistic
+    bisection, which recovers from a misleading value as plain bisection cannot.
     """
-    order = np.argsort(positions, kind="stable")
-    sums_before = np.concatenate([[0], np.cumsum(excesses[order])])
-    lowest, highest = COST_LIMIT.search_range
-    candidates = [lowest, *positions[order].tolist(), highest]
-    index = int(sums_before.argmax())
-    return candidates[index], candidates[index + 1]
+    order = np.argsort(positions)
+    evidence = COST_LIMIT.probe_evidence * excesses[order].clip(-2, 2)
+    log_densities = np.concatenate([[0], np.cumsum(evidence)])
+    edges = np.concatenate([[-COST_LIMIT.search_radius], positions[order], [COST_LIMIT.search_radius]])
+    masses = np.diff(edges) * np.exp(log_densities - log_densities.max())
+    cumulative = np.concatenate([[0], np.cumsum(masses)])
+    return float(np.interp(quantile * cumulative[-1], cumulative, edges))
 
 
 def probe_length(episode_length: float, n_envs: int) -> int:

@@ -142,6 +142,9 @@ class CostLimitConstants:
     gain_growth: float = 1.05
     least_gain: float = 0.05
     """Both gains are cut each time the cost crosses the limit, and grow back in each period that it does not."""
+    trend_periods: float = 6.0
+    lookahead_periods: float = 20.0
+    """The integral term rests while the cost's trend over `trend_periods` would reach the limit within this time."""
     multiplier_range: tuple[float, float] = 0.01, 1e4
     """As multiples of the one at which the first costs would have been as large as the rewards."""
     tolerance: float = 1.1
@@ -150,10 +153,13 @@ class CostLimitConstants:
     calibration_share: float = 0.2
     """The last share of a run, in which the policy is put on the limit."""
     direction_share: float = 0.25
-    direction_factor: float = 1.5
+    direction_factor: float = 2.0
     """For the first `direction_share` of those steps, learning goes on with the multiplier times this factor."""
-    search_range: tuple[float, float] = -1.0, 2.0
-    """The search covers these multiples of the change that those steps made to the actor."""
+    search_radius: float = 2.0
+    """The search covers this multiple of the change that those steps made to the actor, in both directions."""
+    probe_evidence: float = 5.0
+    """The log likelihood ratio of a probe whose cost is off by the whole limit."""
+    final_quantile: float = 0.75
     least_probe_samples: int = 256
     longest_probe: int = 200
     least_probes: int = 6

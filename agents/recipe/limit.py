@@ -31,6 +31,7 @@ class LagrangeMultiplier:
     Attributes:
         cost, length: running means of a deterministic step's cost and of an episode's length, which show a change
             sooner than the sums of finished episodes do. `length` is 0 until an episode has ended.
+        earlier_cost: a slower running mean of `cost`, which gives its trend.
         unit: the multiplier at which the first costs would have been as large as the rewards.
         level: the integral term.
         gain: scales both terms. It falls while the cost swings about the limit (Kesten's rule).
@@ -39,6 +40,7 @@ class LagrangeMultiplier:
     """
 
     cost: float = 0.0
+    earlier_cost: float = 0.0
     length: float = 0.0
     unit: float = 0.0
     level: float = 0.0
@@ -93,6 +95,7 @@ class LagrangeMultiplier:
         periods = min(COST_LIMIT.deterministic_every * np.count_nonzero(is_measured) / period, 2)
         cost_rate = min(periods / 2, 1) if self.unit else 1
         self.cost += (float(costs[is_measured].mean()) - self.cost) * cost_rate
+        self.earlier_cost += (self.cost - self.earlier_cost) * (periods / COST_LIMIT.trend_periods if self.unit else 1)
         if not self.unit and costs.any() and rollout.rewards.any():
             self.unit = float(np.abs(rollout.rewards).mean() / np.abs(costs[costs != 0]).mean())
         if not self.unit:
@@ -103,6 +106,10 @@ class LagrangeMultiplier:
         self.gain *= COST_LIMIT.gain_cut if has_crossed else COST_LIMIT.gain_growth**periods
         self.gain = min(max(self.gain, COST_LIMIT.least_gain), 1)
         self.excess = excess
-        level = self.level + self.gain * COST_LIMIT.integral_gain * periods * excess
-        self.level = float(np.clip(level, *map(math.log, COST_LIMIT.multiplier_range)))
+        # The KL bound limits the actor's speed. A multiplier that kept rising meanwhile would drive it far too low.
+        trend = (self.cost - self.earlier_cost) / COST_LIMIT.trend_periods
+        coming_cost = (self.cost + COST_LIMIT.lookahead_periods * trend) * self.episode_length
+        if (coming_cost - limit) * excess > 0:
+            level = self.level + self.gain * COST_LIMIT.integral_gain * periods * excess
+            self.level = float(np.clip(level, *map(math.log, COST_LIMIT.multiplier_range)))
         self.multiplier = self.unit * math.exp(self.level + self.gain * COST_LIMIT.proportional_gain * excess)
