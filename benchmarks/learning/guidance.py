@@ -4,10 +4,9 @@ The parts `reach` and `push` need panda-gym, and `limit` needs mujoco.
 """
 
 import time
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -15,18 +14,11 @@ from stable_baselines3.common import env_util
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks.common.bench import SEEDS, Bench, can_run
+from benchmarks.common.bench import SEEDS, Bench
+from benchmarks.common.episodes import EPISODES, TEST_SEED, EnvMaker, evaluate, play, run_parts, training_env
 from benchmarks.common.examples import example
-from benchmarks.common.results import Row, show_rows
-from benchmarks.defaults import AGENTS
+from benchmarks.common.results import Row
 from curvrl.agents import TRPO
-from curvrl.envs import make_vec_env
-from curvrl.errors import require_choice
-
-EnvMaker = Callable[[], gym.Env]
-EPISODES = 100
-TEST_SEED = 10_000
-COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
 class SpeedLimit(gym.Wrapper):
@@ -55,43 +47,24 @@ class Upright(gym.Wrapper):
         return observation, float(cos > 0.99 and abs(speed) < 0.5), *rest
 
 
-class Episodes(NamedTuple):
-    """The transitions of some episodes, as `imitate` takes them, and the means over those episodes."""
+class Offers(gym.Env):
+    """Twenty offers, each worth a uniform draw from 0 to 1. Taking one costs 1."""
 
-    transitions: dict[str, np.ndarray]
-    mean_return: float
-    mean_cost: float
-    success_rate: float
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Discrete(2)
+    COUNT = 20
 
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Row]:
+        super().reset(seed=seed)
+        self.seen = 0
+        self.offer = self.np_random.random(1, np.float32)
+        return self.offer, {}
 
-def play(predict: Callable[[Any], Any], make_env: EnvMaker, episodes: int, seed: int = TEST_SEED) -> Episodes:
-    transitions = []
-    total_reward = 0.0
-    total_cost = 0.0
-    successes = 0.0
-    with closing(make_env()) as env:
-        for episode in range(episodes):
-            observation, _ = env.reset(seed=seed + episode)
-            done = False
-            while not done:
-                action, _ = predict(observation)
-                next_observation, reward, terminated, truncated, info = env.step(action)
-                transitions.append((observation, action, reward, terminated, truncated))
-                total_reward += float(reward)
-                total_cost += info.get("cost", 0)
-                observation = next_observation
-                done = terminated or truncated
-            successes += float(info.get("is_success", 0))
-    columns = dict(zip(COLUMNS, map(np.array, zip(*transitions, strict=True)), strict=True))
-    return Episodes(columns, *(round(total / episodes, 2) for total in (total_reward, total_cost, successes)))
-
-
-def evaluate(bench: Bench, model: TRPO, make_env: EnvMaker, episodes: int) -> Episodes:
-    return play(partial(model.predict, deterministic=True), make_env, bench.size(episodes, 1))
-
-
-def training_env(bench: Bench, make_env: EnvMaker, seed: int) -> closing:
-    return closing(make_vec_env(make_env, bench.size(16, 2), seed, workers=1))
+    def step(self, action: int) -> tuple[Any, ...]:
+        reward = float(action * self.offer[0])
+        self.seen += 1
+        self.offer = self.np_random.random(1, np.float32)
+        return self.offer, reward, False, self.seen == self.COUNT, {"cost": float(action)}
 
 
 def with_goals(make_env: EnvMaker, steps: int, bench: Bench, seed: int) -> Row:
@@ -164,10 +137,27 @@ def limit(bench: Bench, seed: int) -> Row:
     return {"mean_return": episodes.mean_return, "cost": episodes.mean_cost}
 
 
+def offers(gradient: str, bench: Bench, seed: int) -> Row:
+    """For each limit, the final policy's exact cost as a share of it, and its return as a share of the optimum."""
+    values = np.linspace(0, 1, 10_001, dtype=np.float32)
+    row = {}
+    for cost_limit in bench.few((1, 2, 5)):
+        with training_env(bench, Offers, seed) as env:
+            model = TRPO("MlpPolicy", env, gradient=gradient, cost_limit=cost_limit, seed=seed)
+            model.learn(bench.steps(100_000))
+        is_taken = model.predict(values[:, None], deterministic=True)[0]
+        optimum = cost_limit - cost_limit**2 / (2 * Offers.COUNT)  # of taking just the best offers
+        row[f"cost at {cost_limit}"] = round(float(Offers.COUNT * is_taken.mean() / cost_limit), 3)
+        row[f"return at {cost_limit}"] = round(float(Offers.COUNT * (is_taken * values).mean() / optimum), 3)
+    return row
+
+
 PARTS = {
     "bits": partial(with_goals, partial(BitFlippingEnv, 15), 100_000),
     "clone": clone,
     "rare": rare,
+    "offers-on-policy": partial(offers, "score"),
+    "offers-off-policy": partial(offers, "pathwise"),
     "limit": limit,
     "reach": partial(with_goals, partial(gym.make, "panda_gym:PandaReach-v3"), 10_000),
     "push": partial(with_goals, partial(gym.make, "panda_gym:PandaPush-v3"), 500_000),
@@ -176,10 +166,4 @@ MODULES = {"limit": ["mujoco"], "reach": ["panda_gym"], "push": ["panda_gym"]}
 
 
 def main(bench: Bench, parts: tuple[str, ...] = tuple(PARTS), seeds: tuple[int, ...] = SEEDS) -> None:
-    for part in parts:
-        require_choice("part", part, PARTS)
-    for part in parts:
-        if not can_run(part, *MODULES.get(part, [])):
-            continue
-        results = bench.results("guidance", AGENTS, part=part)
-        show_rows([results.once(partial(PARTS[part], bench), seed=seed) for seed in bench.few(seeds)])
+    run_parts(bench, "guidance", PARTS, MODULES, parts, seeds)
