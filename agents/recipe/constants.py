@@ -107,6 +107,8 @@ class OffPolicyConstants:
 
     cloning_weight: float = 20.0
     """The first strength of the behaviour-cloning regulariser, as a multiple of the critic's gradient."""
+    cloning_error_weight: float = 1.0
+    """Its least coefficient, as a multiple of the critic's root mean squared TD error."""
     cloning_steps: int = 20_000
     """The steps over which that regulariser fades."""
 
