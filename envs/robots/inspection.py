@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from curvrl.envs.robots.engines.base import Scene
+from curvrl.envs.robots.engines.factory import make_engine
 from curvrl.envs.robots.files.description import Description, Joint
 from curvrl.envs.robots.motors import Control, Motors, driven_joints
-from curvrl.envs.robots.scene import make_engine, summary, timing
+from curvrl.envs.robots.scene import summary, timing
 from curvrl.errors import require
 
 _PICTURE = (640, 480)
@@ -44,8 +45,8 @@ def inspect_robot(robot: Description) -> dict[str, Any]:
         notes.append(f"Joint {joint.name!r} is held at {joint.multiplier:g} * {joint.leader} + {joint.offset:g}.")
     if passive := robot.movable.keys() - {joint.name for joint in [*driven, *robot.followers]}:
         notes.append(f"These joints have no actuator: {', '.join(sorted(passive))}.")
-    if robot.poses:
-        notes.append(f"rest_pose may name a keyframe: {', '.join(robot.poses)}.")
+    if robot.keyframes:
+        notes.append(f"rest_pose may name a keyframe: {', '.join(robot.keyframes)}.")
     if robot.only_in_mujoco:
         notes.append(f"Only MuJoCo can simulate it, since it has {', '.join(robot.only_in_mujoco)}.")
     return {

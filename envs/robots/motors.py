@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from curvrl.envs.robots.files.description import Description, Joint
+from curvrl.envs.robots.files.description import Description, Joint, Keyframe
 from curvrl.envs.robots.steadying import mobility, steadying_inertia
 from curvrl.errors import UserError, require, require_choice, unknown_name
 
@@ -84,6 +84,7 @@ class Motors:
 
     Attributes:
         start: the position of every joint that moves, at the start.
+        keyframe: the MJCF keyframe that `rest_pose` names, or None.
         updates: how many times in a step the motors are set.
         leads: whether the robot has mimic joints.
         is_native: whether MuJoCo runs the file's actuators itself.
@@ -120,7 +121,7 @@ class Motors:
         self._update_rate = self.updates / seconds
         self._lower, self._upper = self.limits.T.copy()
         self._max_speeds = np.minimum(self._speed_limits, _MAX_SPEED)
-        self._bounds = self.limits.T[:, None].copy()
+        self._stops = np.reshape([joint.stops for joint in self.joints], (-1, 2)).T[:, None].copy()
         self._min_speeds = -self._max_speeds
         self._max_torques = np.minimum(np.abs(self._torque_limits).max(axis=0), _MAX_TORQUE)
         is_within_limits = (
@@ -131,6 +132,11 @@ class Motors:
     def changed(self, **settings: Any) -> "Motors":
         """Return new motors with some settings replaced."""
         return Motors(self._robot, self._settings._replace(**settings), self._seconds, self._substeps, self._in_mujoco)
+
+    @property
+    def strength(self) -> np.ndarray:
+        """The `strength` setting of each driven joint, with the file's limits as its default."""
+        return self.scale if self.control in ("torque", "velocity") else self._max_torques
 
     def targets(self, actions: np.ndarray) -> np.ndarray:
         """Clip actions to [-1, 1], and map them to the motors' targets."""
@@ -144,6 +150,8 @@ class Motors:
         """Return the targets for one robot that has had no action yet: servos hold their current angles."""
         if self.control == "position":
             return angles
+        if self.control == "actuators" and self.keyframe is not None and self.keyframe.controls.any():
+            return self.keyframe.controls[self.control_indices]
         targets = self.targets(np.zeros(len(self.scale)))
         for index, actuator in enumerate(self.actuators if self.control == "actuators" else ()):
             gain, bias, stiffness, _ = actuator.law or (1, 0, 0, 0)
@@ -185,7 +193,8 @@ class Motors:
     def steadying(self, damping_seconds: float) -> np.ndarray:
         """Return the inertia to add to each movable joint, to keep its damping and gains stable.
 
-        `damping_seconds` is how long the engine holds the torque of the file's damping constant.
+        `damping_seconds` is how long the engine holds the torque of the file's damping constant: a physics step, or 0
+        if its integrator keeps that damping stable.
         """
         movable = self._robot.movable
         interval = self._seconds / self.updates
@@ -200,7 +209,9 @@ class Motors:
             gains[movable_index] = interval * (self.damping[index] + interval * self.stiffness[index] / 2)
         if not (damping_seconds * joint_damping + gains).any():
             return gains
-        return steadying_inertia(damping_seconds * joint_damping, gains.clip(0), mobility(self._robot, self.start))
+        steps = interval / (damping_seconds or interval)
+        inverse_mass = mobility(self._robot, self.start)
+        return steadying_inertia(damping_seconds * joint_damping, gains.clip(0), inverse_mass, steps)
 
     def describe(self) -> dict[str, Any]:
         """Return all that is needed to turn an action into commands for real motors, as JSON-compatible values."""
@@ -209,7 +220,7 @@ class Motors:
         if self.control == "pd":
             arrays |= {"stiffness": self.stiffness, "damping": self.damping, "reach": self.scale}
         if self.control != "actuators":
-            arrays["strength"] = self.scale if self.control in ("torque", "velocity") else self._max_torques
+            arrays["strength"] = self.strength
         description: dict[str, Any] = {"joints": self.names, "control": self.control, "step_seconds": self._seconds}
         description["target"] = f"offset + scale * clip(action, -1, 1) is {_TARGETS[self.control]}"
         description |= {name: np.where(np.isfinite(array), array, None).tolist() for name, array in arrays.items()}  # type: ignore[call-overload]
@@ -236,7 +247,7 @@ class Motors:
 
         A motor with a target speed would otherwise overpower the engine's joint limits.
         """
-        slowest, fastest = self._update_rate * (self._bounds - angles)
+        slowest, fastest = self._update_rate * (self._stops - angles)
         speeds = np.minimum(np.maximum(speeds, slowest), fastest)
         return np.minimum(np.maximum(speeds, self._min_speeds), self._max_speeds)
 
@@ -244,18 +255,19 @@ class Motors:
         """Set `start` and `rest_pose` from the `rest_pose` setting: None, a keyframe's name, or joint positions."""
         robot = self._robot
         start = {name: joint.start for name, joint in robot.movable.items()}
+        self.keyframe: Keyframe | None = None
         if isinstance(pose, str):
-            require_choice(f"keyframe of {robot.path.name}", pose, robot.poses)
-            start |= robot.poses[pose]
-        if pose is not None or self.control == "pd":
-            start = {name: float(np.clip(position, *robot.joints[name].limits)) for name, position in start.items()}
-        if pose is not None and not isinstance(pose, str):
-            angles = per_joint("rest_pose", pose, self.names, [start[name] for name in self.names])
+            require_choice(f"keyframe of {robot.path.name}", pose, robot.keyframes)
+            self.keyframe = robot.keyframes[pose]
+            start = self.keyframe.angles
+        elif pose is not None or self.control == "pd":
+            defaults = [np.clip(joint.start, *joint.limits) for joint in self.joints]
+            angles = per_joint("rest_pose", pose, self.names, defaults)
             for name, angle, (low, high) in zip(self.names, angles.tolist(), self.limits, strict=True):
                 problem = f"rest_pose puts joint {name!r} at {angle:g}, beyond its limits of {low:g} to {high:g}."
                 require(math.isfinite(angle) and low - 1e-3 <= angle <= high + 1e-3, problem)
                 start[name] = float(np.clip(angle, low, high))
-        self.start = robot.with_followers(start)
+        self.start = start if self.keyframe else robot.with_followers(start)
         self.rest_pose = np.array([self.start[name] for name in self.names])
 
     def _use_motors(self, settings: Control) -> None:
@@ -273,14 +285,14 @@ class Motors:
         self._require(np.isfinite(strength), f"no {'speed' if control == 'velocity' else 'torque'} limit: set strength")
         self.offset = np.zeros(len(names))
         self.scale = strength
-        if control == "velocity":
-            self._require(np.isfinite(max_torques), "no torque limit, which velocity control needs")
-        elif control != "torque":
+        if control in ("position", "pd"):
             self._torque_limits = np.array(
                 [np.maximum(self._torque_limits[0], -strength), np.minimum(self._torque_limits[1], strength)]
             )
         if control == "position":
-            self._require(np.isfinite(self.limits).all(axis=1), "no limits, which position control spans")
+            self._require(
+                np.isfinite(self.limits).all(axis=1), 'no limits, which position control spans: use control = "pd"'
+            )
             self.offset = self.limits.mean(axis=1)
             self.scale = np.ptp(self.limits, axis=1) / 2
         if control == "pd":
@@ -311,11 +323,18 @@ class Motors:
                 np.isfinite(actuator.span).all(),
                 f"Actuator {actuator.name!r} of {file} needs a ctrlrange for actions to span.",
             )
+        order = [actuator.name for actuator in robot.actuators]
+        self.control_indices = np.array([order.index(actuator.name) for actuator in self.actuators])
         spans = np.array([actuator.span for actuator in self.actuators])
         self.offset = spans.mean(axis=1)
         self.scale = np.ptp(spans, axis=1) / 2
         if not self.is_native:
             for index, actuator in enumerate(self.actuators):
+                require(
+                    actuator.is_enabled,
+                    f"{file} disables actuator {actuator.name!r}, by its group or the flag 'actuation', and PyBullet "
+                    "cannot: use the engine mujoco.",
+                )
                 is_supported = actuator.law is not None and actuator.joints == self.names[index : index + 1]
                 require(
                     is_supported,

@@ -10,7 +10,8 @@ import numpy as np
 
 from curvrl.envs.robots.bullet import check_render_mode
 from curvrl.envs.robots.domain_randomization import DomainRandomizer
-from curvrl.envs.robots.scene import make_engine, make_scene, summary
+from curvrl.envs.robots.engines.factory import make_engine
+from curvrl.envs.robots.scene import make_scene, summary
 from curvrl.envs.robots.sensors import Sensors
 from curvrl.envs.robots.settings import Settings
 from curvrl.envs.worlds.base import Info, Start, Step, Worlds
@@ -24,7 +25,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
     Arrays have a row for each world.
 
     Attributes:
-        model: a URDF or MJCF file: a path, or a name in `pybullet_data`.
+        model: a URDF, xacro or MJCF file: a path, or a name in `pybullet_data`.
         engine: `pybullet` or `mujoco`; by default the first for URDF and the second for MJCF.
         floor: adds a floor, on which a free robot starts.
         joints: the names of the driven joints; by default those with actuators, or all that turn or slide.
@@ -34,8 +35,10 @@ class RobotWorlds(Settings, Sensors, Worlds):
         rest_pose: where the joints start. As for the four above: one number, a list, or a dict by name or pattern.
         randomise: ranges of `mass`, `friction`, `strength` and `delay`, from which each episode draws.
         pushes: `every` so many seconds on average, the robot gains a velocity of up to `speed` along the floor.
-        step_seconds, substeps: by default 1/60 and 4, or as near as an MJCF file's timestep allows.
-        solver_iterations, load_flags: PyBullet's number of solver iterations, and its flags for loading the file.
+        step_seconds, substeps: by default 1/60 and 4, or as near as an MJCF file's timestep allows. If `substeps`
+            is unset, each is divided into as many physics steps as a trial of the robot shows it to need.
+        solver_iterations, load_flags: PyBullet's number of solver iterations, by default as many as that trial
+            needs, and its flags for loading the file.
         reader: with `pybullet`, PyBullet reads an MJCF file in its own way, as for the four benchmark robots.
         limits: each driven joint's lowest and highest position.
     """
@@ -67,6 +70,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
         scene = self._scene
         motors = self._scene.motors
         vars(self).update(engine=name, control=motors.control, step_seconds=scene.seconds, substeps=scene.substeps)
+        vars(self).update(solver_iterations=scene.solver_iterations)
         self.metadata = {"render_fps": round(1 / scene.seconds)} | self.metadata | {"curvrl_robot": motors.describe()}
         self.limits = motors.limits.copy()
         self.action_space = gym.spaces.Box(-1, 1, motors.scale.shape, np.float32)
@@ -148,6 +152,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
         randomizer.step(engine)
         for _ in range(motors.updates):
             engine.advance(*motors.command(targets, engine.joint_states, randomizer.strengths))
+        engine.end_step()
         if engine.has_window:
             engine.show(self.camera(0))
         self._age += 1

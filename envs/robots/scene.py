@@ -1,18 +1,21 @@
-"""From a task's settings to its scene and its engine."""
+"""From a task's settings to its scene and the choice of its engine."""
 
+import importlib.util
 import math
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from curvrl.envs.robots.engines.base import Engine, Scene
+from curvrl.envs.robots.convergence import converge, explain
+from curvrl.envs.robots.engines.base import DEFAULT_SOLVER_ITERATIONS, Scene
 from curvrl.envs.robots.engines.bullet_body import describe_mjcf
-from curvrl.envs.robots.engines.bullet_engine import BulletEngine
 from curvrl.envs.robots.files.description import Description
 from curvrl.envs.robots.files.paths import find_model
 from curvrl.envs.robots.files.reading import read_robot
 from curvrl.envs.robots.motors import Control, Motors
-from curvrl.errors import require, require_choice
+from curvrl.errors import UserError, require, require_choice
 
 _DEFAULT_STEP_SECONDS = 1 / 60
 _DEFAULT_SUBSTEPS = 4
@@ -45,19 +48,47 @@ def make_scene(task: Any, builds: bool) -> tuple[str, Scene]:
     motors = Motors(robot, control, seconds, substeps, engine == "mujoco")
     require(motors.scale.size, f"No joint of {robot.path.name} is driven.")
     require(builds or isinstance(task.floor, bool | None), f"floor must be True or False, not {task.floor!r}.")
-    window = task.render_mode == "human"
     floor = task.floor is True
-    return engine, Scene(
-        robot, motors, task.count, seconds, substeps, floor, window, task.solver_iterations, task.load_flags
+    require(
+        not floor or robot.colliding is None or any(None in pair for pair in robot.colliding),
+        f"No floor can hold {robot.path.name}, since its flags disable contacts or no geom has a contype. "
+        "Enable its contacts, or leave floor unset.",
     )
+    iterations = DEFAULT_SOLVER_ITERATIONS if task.solver_iterations is None else task.solver_iterations
+    require(isinstance(iterations, int | np.integer) and iterations >= 1, "solver_iterations must be 1, 2 or more.")
+    scene = Scene(
+        robot,
+        motors,
+        task.count,
+        seconds,
+        substeps,
+        floor,
+        window=task.render_mode == "human",
+        solver_iterations=iterations,
+        load_flags=task.load_flags,
+        varies_friction=isinstance(task.randomise, Mapping) and "friction" in task.randomise,
+    )
+    return (engine, scene) if task.reader else _converged(task, engine, scene, builds)
 
 
-def make_engine(name: str, scene: Scene, pybullet_reader: bool = False) -> Engine:
-    if name == "pybullet":
-        return BulletEngine(scene, pybullet_reader)
-    from curvrl.envs.robots.engines.mujoco_engine import MujocoEngine
+def _converged(task: Any, engine: str, scene: Scene, builds: bool) -> tuple[str, Scene]:
+    """Return the engine and the scene with which the robot passes its trial.
 
-    return MujocoEngine(scene)
+    A task's own `substeps` or `solver_iterations` are kept, and if the trial then fails, that is only a warning.
+    """
+    may_refine = task.substeps is None
+    may_change_solver = task.solver_iterations is None
+    converged, findings = converge(engine, scene, may_refine, may_change_solver)
+    may_switch = task.engine is None and not builds and may_change_solver and importlib.util.find_spec("mujoco")
+    if may_switch and any(finding.cause == "solver" for finding in findings):
+        engine = "mujoco"
+        converged, findings = converge(engine, scene, may_refine, may_change_solver)
+    if findings and may_refine and may_change_solver:
+        raise UserError(explain(converged, findings[0]))
+    for finding in findings:
+        if finding.cause != "solver" or may_change_solver:
+            warnings.warn(explain(converged, finding), stacklevel=4)
+    return engine, converged
 
 
 def timing(robot: Description, seconds: Any, substeps: Any) -> tuple[float, int]:

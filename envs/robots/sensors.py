@@ -120,9 +120,10 @@ class Sensors:
         return self._bullet("read").read(sensor, *arguments)
 
     def mujoco_batch(self) -> Any:
-        """The `mujoco.batch.Batch` of the worlds."""
-        require(hasattr(self._engine, "batch"), f'{type(self).__name__} calls MuJoCo, so it needs engine = "mujoco".')
-        return self._engine.batch  # type: ignore[attr-defined]
+        """The `mujoco.batch.Batch` of the worlds, with its sensors at the current state."""
+        is_mujoco = not isinstance(self._engine, BulletEngine)
+        require(is_mujoco, f'{type(self).__name__} calls MuJoCo, so it needs engine = "mujoco".')
+        return self._engine.shared_batch()  # type: ignore[attr-defined]
 
     def _bullet(self, name: str) -> BulletEngine:
         """Return the PyBullet engine, or raise an error that says that `name` needs it."""

@@ -1,12 +1,14 @@
 """A task's settings, and what happens when one changes after its robots are built."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from curvrl.envs.robots.convergence import converge, explain
 from curvrl.envs.robots.domain_randomization import DomainRandomizer
 from curvrl.envs.robots.engines.base import Scene
 from curvrl.errors import UserError, require
@@ -50,7 +52,7 @@ class Settings:
     pushes: Any = None
     step_seconds: Any = None
     substeps: Any = None
-    solver_iterations = 50
+    solver_iterations: int | None = None
     load_flags = 0
 
     metadata: dict[str, Any]
@@ -80,6 +82,7 @@ class Settings:
         """Apply the initial randomisation settings, and start to check assignments to all settings."""
         require(not isinstance(getattr(self, "randomize", None), Mapping), "The setting is spelt randomise.")
         self._is_built = True
+        self._tried_motors = self._scene.motors
         for name in ("randomise", "pushes"):
             self._apply_setting(name)
         for name in ("joints", *_CHANGEABLE, *_PD_SETTINGS):
@@ -121,5 +124,20 @@ class Settings:
             self._randomizer.set_pushes(value)
         else:
             motors = scene.motors.changed(**{name: value})
-            self._scene = dataclasses.replace(scene, motors=motors)
+            scene = dataclasses.replace(scene, motors=motors)
+            self._try_stronger_motors(scene)
+            self._scene = scene
             self.metadata["curvrl_robot"] = motors.describe()
+
+    def _try_stronger_motors(self, scene: Scene) -> None:
+        """Repeat the trial if the motors are stronger than those tried so far. The timestep is built in by now."""
+        motors = scene.motors
+        tried = self._tried_motors
+        if self.reader or ((motors.strength <= tried.strength).all() and (motors.scale <= tried.scale).all()):
+            return
+        findings = converge(str(self.engine), scene, may_refine=False, may_change_solver=False).findings
+        for finding in findings:
+            require(finding.cause != "strength", explain(scene, finding))
+            if finding.cause == "timestep":
+                warnings.warn(explain(scene, finding), stacklevel=4)
+        self._tried_motors = motors

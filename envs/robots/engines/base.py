@@ -9,14 +9,26 @@ import numpy as np
 
 from curvrl.envs.robots.files.description import Description
 from curvrl.envs.robots.motors import Motors
+from curvrl.errors import TrainingError
 
 View = tuple[Sequence[float], Sequence[float]]
 PICTURE = (320, 240)
+DEFAULT_SOLVER_ITERATIONS = 50
+_DIVERGED_SPEED = 1e4  # in rad/s or m/s
+_LIMIT_ERP = 0.2  # PyBullet's default: the fraction of a joint's overshoot that is corrected in a substep
 
 
 @dataclass(frozen=True)
 class Scene:
-    """Everything that an engine needs to build `count` environments. `seconds` is the length of one step."""
+    """Everything that an engine needs to build `count` environments.
+
+    Attributes:
+        seconds, substeps: the length of one step, and its number of substeps, in which the motors' laws are stated.
+        refinement: the number of physics steps in a substep.
+        prefers_direct_solver: whether PyBullet solves its constraints exactly where it can, in place of iterating.
+        varies_friction: whether the floor's friction is known to be randomised.
+        is_trial: whether `Engine.advance` takes a single physics step, so that a trial sees every one.
+    """
 
     robot: Description
     motors: Motors
@@ -25,14 +37,38 @@ class Scene:
     substeps: int
     floor: bool
     window: bool
-    solver_iterations: int
-    load_flags: int
+    solver_iterations: int = DEFAULT_SOLVER_ITERATIONS
+    load_flags: int = 0
+    refinement: int = 1
+    prefers_direct_solver: bool = False
+    varies_friction: bool = False
+    is_trial: bool = False
+
+    @property
+    def timestep(self) -> float:
+        """The length of a physics step in seconds."""
+        return self.seconds / (self.substeps * self.refinement)
+
+    @property
+    def steps_per_update(self) -> int:
+        """The number of physics steps between two updates of the motors."""
+        return self.substeps * self.refinement // self.motors.updates
+
+    @property
+    def steps_per_advance(self) -> int:
+        return 1 if self.is_trial else self.steps_per_update
+
+    @property
+    def limit_erp(self) -> float:
+        """The fraction of a joint's overshoot that is corrected in a physics step."""
+        return _LIMIT_ERP / self.refinement
 
 
 class Engine(ABC):
     """Simulates a batch of robots. Where a method takes a link's name, None means the base."""
 
     has_window = False
+    _scene: Scene
 
     @abstractmethod
     def load(self, build: Callable[[int], None]) -> None:
@@ -53,6 +89,18 @@ class Engine(ABC):
     @abstractmethod
     def advance(self, torques: np.ndarray, speeds: np.ndarray | None) -> None:
         """Simulate until the next motor update. With target `speeds`, `torques` are the motors' torque limits."""
+
+    @abstractmethod
+    def end_step(self) -> None:
+        """Called after a step's last `advance`. Raises a `TrainingError` if the simulation has diverged."""
+
+    def solver_error(self) -> float:
+        """Return the largest error in speed that the solver left in a trial's last physics step."""
+        return 0.0
+
+    @abstractmethod
+    def movable_states(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the positions and speeds of all hinges and slides, each of shape (envs, movable joints)."""
 
     @abstractmethod
     def joint_states(self) -> tuple[np.ndarray, np.ndarray]:
@@ -92,3 +140,14 @@ class Engine(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def _check_speeds(self, speeds: np.ndarray) -> None:
+        """Raise a `TrainingError` if a speed is not a number, or is beyond any robot's."""
+        if not np.abs(speeds).max(initial=0) < _DIVERGED_SPEED:
+            raise self._instability()
+
+    def _instability(self) -> TrainingError:
+        return TrainingError(
+            f"The simulation of {self._scene.robot.path.name} became unstable. "
+            "Lower its motors' strength, or give it more substeps."
+        )

@@ -17,6 +17,9 @@ _MAX_LINKS = 128
 _ROBOT_GROUP = 1 << 20  # the collision group of a robot without self-collision
 _RIGID = 1e9  # stands for an unlimited force or speed
 _MIMIC_ERP = 0.5
+_ROTOR_GEAR = 1e5  # a rotor turns this much slower than its joint, so the quadratic part of its drag is negligible
+_DIRECT_SOLVER_CFM = 1e-7  # keeps the matrix regular when two constraints act on one joint
+_MULTI_BODY = 2  # a body type of `getDynamicsInfo`
 _UPRIGHT = (0, 0, 0, 1)
 
 
@@ -40,7 +43,7 @@ def load_robot(client: int, robot: Description, file: str, flags: int, floor: in
         not unsupported, f"PyBullet cannot simulate {robot.path.name}, which has {unsupported}. Use the engine mujoco."
     )
     require(len(robot.links) <= _MAX_LINKS, f"PyBullet takes {_MAX_LINKS} links. Use the engine mujoco.")
-    self_pairs = {pair for pair in robot.colliding or () if None not in pair}
+    self_pairs = robot.self_colliding
     flags |= pybullet.URDF_USE_INERTIA_FROM_FILE
     if self_pairs:
         flags |= pybullet.URDF_USE_SELF_COLLISION
@@ -62,6 +65,7 @@ def load_robot(client: int, robot: Description, file: str, flags: int, floor: in
     _disable_motors(client, body, list(joints.values()))
     for name, index in joints.items():
         joint = robot.joints[name]
+        change_dynamics(index, jointLimitForce=_RIGID)
         if joint.friction:  # dry friction: a gear of ratio near 0 holds the joint still, up to this force
             _gear(client, (body, index), (body, index), gearRatio=1e-12, maxForce=joint.friction)
         if joint.leader is not None:
@@ -82,36 +86,66 @@ def load_robot(client: int, robot: Description, file: str, flags: int, floor: in
     return body
 
 
-def add_rotors(client: int, body: int, inertias: dict[int, float]) -> int:
-    """Emulate armature, which PyBullet lacks, by gearing each joint in `inertias` to a rotor of an invisible body.
+def add_rotor(client: int, body: int, joint: int, inertia: float, timestep: float) -> int:
+    """Emulate a joint's armature, which PyBullet lacks, by gearing the joint to an invisible rotor. Return its id.
 
-    Returns the id of that body.
+    PyBullet holds a joint's damping torque for a whole `stepSimulation`, but computes a body's drag in each physics
+    step. So the damping becomes the rotor's drag, if the rotor is heavy enough for that to be stable.
     """
-    count = len(inertias)
-    rotors = pybullet.createMultiBody(
-        linkMasses=[1] * count,
-        linkCollisionShapeIndices=[-1] * count,
-        linkVisualShapeIndices=[-1] * count,
-        linkPositions=[(0, 0, 0)] * count,
-        linkOrientations=[_UPRIGHT] * count,
-        linkInertialFramePositions=[(0, 0, 0)] * count,
-        linkInertialFrameOrientations=[_UPRIGHT] * count,
-        linkParentIndices=[0] * count,
-        linkJointTypes=[pybullet.JOINT_REVOLUTE] * count,
-        linkJointAxis=[(0, 0, 1)] * count,
+    rotor = pybullet.createMultiBody(
+        linkMasses=[1],
+        linkCollisionShapeIndices=[-1],
+        linkVisualShapeIndices=[-1],
+        linkPositions=[(0, 0, 0)],
+        linkOrientations=[_UPRIGHT],
+        linkInertialFramePositions=[(0, 0, 0)],
+        linkInertialFrameOrientations=[_UPRIGHT],
+        linkParentIndices=[0],
+        linkJointTypes=[pybullet.JOINT_REVOLUTE],
+        linkJointAxis=[(0, 0, 1)],
         physicsClientId=client,
     )
-    change_dynamics = functools.partial(pybullet.changeDynamics, rotors, physicsClientId=client)
-    change_dynamics(BASE, linearDamping=0, angularDamping=0, maxJointVelocity=_RIGID)
-    _disable_motors(client, rotors, list(range(count)))
-    for rotor, (joint, inertia) in enumerate(inertias.items()):
-        # Damping moves to the rotor, where it is stable even if the solver has too few iterations to satisfy the gear.
-        change_dynamics(
-            rotor, localInertiaDiagonal=[inertia] * 3, jointDamping=pybullet.getJointInfo(body, joint, client)[6]
-        )
+    damping = pybullet.getJointInfo(body, joint, client)[6]
+    drag = damping / inertia if damping * timestep <= 2 * inertia else 0
+    if drag:
         pybullet.changeDynamics(body, joint, jointDamping=0, physicsClientId=client)
-        _gear(client, (body, joint), (rotors, rotor), gearRatio=-1, maxForce=_RIGID)
-    return rotors
+    change_dynamics = functools.partial(pybullet.changeDynamics, rotor, physicsClientId=client)
+    change_dynamics(BASE, linearDamping=0, angularDamping=drag)
+    change_dynamics(0, localInertiaDiagonal=[inertia * _ROTOR_GEAR**2] * 3)
+    _disable_motors(client, rotor, [0])
+    _gear(client, (body, joint), (rotor, 0), gearRatio=-_ROTOR_GEAR, maxForce=_RIGID)
+    return rotor
+
+
+def set_rotor_speed(client: int, rotor: int, joint_speed: float) -> None:
+    pybullet.resetJointState(rotor, 0, 0, joint_speed / _ROTOR_GEAR, client)
+
+
+def suits_direct_solver(client: int, robot: Description, flags: int) -> bool:
+    """Return whether PyBullet's direct solver is right for all bodies in a client.
+
+    It builds a wrong matrix for a constraint between two links of one body, as for a mimic joint or a self-collision,
+    and for bodies in maximal coordinates. It leaves out rolling and spinning friction, and soft contacts.
+    """
+    if robot.followers or robot.self_colliding or flags & pybullet.URDF_USE_SELF_COLLISION:
+        return False
+    for index in range(pybullet.getNumBodies(client)):
+        body = pybullet.getBodyUniqueId(index, client)
+        for link in range(BASE, pybullet.getNumJoints(body, client)):
+            rolling, spinning, _, stiffness, kind = pybullet.getDynamicsInfo(body, link, client)[6:11]
+            if rolling or spinning or stiffness > 0 or kind != _MULTI_BODY:
+                return False
+    return True
+
+
+def use_direct_solver(client: int) -> None:
+    """Solve the constraints by Dantzig's pivoting method. PyBullet still iterates in a step where that fails."""
+    with quiet():
+        pybullet.setPhysicsEngineParameter(
+            constraintSolverType=pybullet.CONSTRAINT_SOLVER_LCP_DANTZIG,
+            globalCFM=_DIRECT_SOLVER_CFM,
+            physicsClientId=client,
+        )
 
 
 def load_mjcf(client: int, path: Path, flags: int) -> int:

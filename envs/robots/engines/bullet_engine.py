@@ -1,5 +1,6 @@
 """A batch of robots in PyBullet, with a client for each environment."""
 
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +11,17 @@ from curvrl.envs.robots.bullet import Client, pybullet
 from curvrl.envs.robots.engines.base import PICTURE, Engine, Scene, View
 from curvrl.envs.robots.engines.bullet_body import (
     BASE,
-    add_rotors,
+    add_rotor,
     load_floor,
     load_mjcf,
     load_robot,
     names,
+    set_rotor_speed,
+    suits_direct_solver,
+    use_direct_solver,
 )
 from curvrl.envs.robots.engines.bullet_file import Writer
+from curvrl.envs.robots.files.frames import to_rpy
 from curvrl.envs.robots.files.paths import DATA
 from curvrl.envs.worlds import clients
 from curvrl.errors import unknown_name
@@ -26,6 +31,7 @@ _ZERO = (0, 0, 0)
 _UPRIGHT = (0, 0, 0, 1)
 _PENETRATION_TOLERANCE = 1e-3  # in metres: a robot that is deeper in the ground is lifted
 _MAX_LIFTS = 20
+_CONTACT_ERP = 0.08  # PyBullet's default: the fraction of a penetration that is corrected in a substep
 _FAR = 1e3
 
 
@@ -37,14 +43,17 @@ class BulletEngine(Engine):
         self._pybullet_reader = pybullet_reader
         self._readings: dict[tuple[Sensor, tuple[Any, ...]], np.ndarray] = {}
         self._stale_envs: set[int] = set()
-        self._substeps = scene.substeps // scene.motors.updates
+        self._physics_steps = scene.steps_per_advance
+        self._solver_reports: Sequence[dict[str, Any]] = ()
+        self._rotors: dict[str, int] = {}
+        self._is_placed = scene.motors.keyframe is not None and scene.motors.keyframe.origin is not None
+        self._min_clearance = 0.0
         self._floor: int | None = None
         self._mass_and_friction: list[tuple[float, float | None]] = [(1.0, None)] * scene.count
         movable = scene.robot.movable
         armatures = [joint.armature for joint in movable.values()]
-        inertias = scene.motors.steadying(scene.seconds / scene.motors.updates) + armatures
+        inertias = scene.motors.steadying(scene.timestep) + armatures
         self._inertias = {name: inertia for name, inertia in zip(movable, inertias.tolist(), strict=True) if inertia}
-        self._rotors = {name: rotor for rotor, name in enumerate(self._inertias)}
         if clients.active is not None:
             clients.active.is_batch = True
         self._connections = [Client(scene.window) for _ in range(scene.count)]
@@ -69,7 +78,8 @@ class BulletEngine(Engine):
         self._stale_envs.add(env_index)  # the task may have moved anything
         if self._grounds:
             position = pybullet.getBasePositionAndOrientation(self.body, self.clients[env_index])[0]
-            self._settle(self.clients[env_index], may_lower=self._scene.floor and position == self._standing_position)
+            may_lower = self._scene.floor and not self._is_placed and position == self._standing_position
+            self._settle(self.clients[env_index], may_lower)
 
     def vary(self, env_index: int, mass: float, friction: float | None, strength: float) -> None:
         last_mass, last_friction = self._mass_and_friction[env_index]
@@ -95,15 +105,33 @@ class BulletEngine(Engine):
                 set_motors(body, joints, pybullet.TORQUE_CONTROL, forces=forces, physicsClientId=client)
         else:
             # PyBullet allows a motor the impulse of a whole step in each substep.
-            max_forces = (torques / self._substeps).tolist()
+            max_forces = (torques / self._physics_steps).tolist()
             mode = pybullet.VELOCITY_CONTROL
             forces_by_env = max_forces if torques.ndim > 1 else [max_forces] * len(speeds)
             for client, targets, forces in zip(self.clients, speeds.tolist(), forces_by_env, strict=True):
                 set_motors(body, joints, mode, targetVelocities=targets, forces=forces, physicsClientId=client)
         for client in self.clients:
-            simulate(client)
+            self._solver_reports = simulate(client)
         self._readings.clear()
         self._stale_envs.clear()
+
+    def end_step(self) -> None:
+        if self._pybullet_reader:  # PyBullet's own cap on speeds applies
+            return
+        self._check_speeds(self.joint_states()[1])
+        if self._scene.robot.is_free:
+            self._check_speeds(np.array([pybullet.getBaseVelocity(self.body, client) for client in self.clients]))
+
+    def solver_error(self) -> float:
+        return math.sqrt(max((report["remainingResidual"] for report in self._solver_reports), default=0))
+
+    def movable_states(self) -> tuple[np.ndarray, np.ndarray]:
+        states = [
+            [state[:2] for state in pybullet.getJointStates(self.body, self._movable, client) or ()]
+            for client in self.clients
+        ]
+        angles, speeds = np.reshape(states, (len(self.clients), -1, 2)).transpose(2, 0, 1)
+        return angles, speeds
 
     def read(self, sensor: Sensor, *arguments: Any) -> np.ndarray:
         """Return `sensor(client, *arguments)` for every environment, one row each, cached until the state changes."""
@@ -141,9 +169,7 @@ class BulletEngine(Engine):
     def set_joints(self, env_index: int, angles: dict[str, float]) -> None:
         client = self.clients[env_index]
         for name, angle in angles.items():
-            pybullet.resetJointState(self.body, self._joints[name], angle, 0, client)
-            if name in self._rotors:
-                pybullet.resetJointState(self._rotor_body, self._rotors[name], 0, 0, client)
+            self._set_joint(client, name, angle, 0)
         self._stale_envs.add(env_index)
 
     def place(self, env_index: int, position: Any, orientation: Any) -> None:
@@ -175,16 +201,22 @@ class BulletEngine(Engine):
         client = self.clients[env_index]
         pybullet.setGravity(*robot.gravity, client)
         pybullet.setPhysicsEngineParameter(
-            fixedTimeStep=scene.seconds / scene.motors.updates,
+            fixedTimeStep=scene.timestep if scene.is_trial else scene.seconds / scene.motors.updates,
             numSolverIterations=scene.solver_iterations,
-            numSubSteps=self._substeps if self._substeps > 1 else 0,
+            numSubSteps=self._physics_steps if self._physics_steps > 1 else 0,
+            reportSolverAnalytics=int(scene.is_trial),
             deterministicOverlappingPairs=1,
             physicsClientId=client,
         )
-        if not self._pybullet_reader:  # by default, a joint that has gone far beyond its limit is not brought back
-            pybullet.setPhysicsEngineParameter(useSplitImpulse=0, physicsClientId=client)
+        if not self._pybullet_reader:
+            pybullet.setPhysicsEngineParameter(
+                useSplitImpulse=0,  # otherwise a joint that has gone far beyond its limit is not brought back
+                erp=scene.limit_erp,
+                contactERP=_CONTACT_ERP / scene.refinement,
+                physicsClientId=client,
+            )
         pybullet.setAdditionalSearchPath(str(DATA), client)
-        if scene.floor or robot.floor_height is not None:
+        if scene.floor or robot.has_floor:
             self._floor = load_floor(client, robot.floor_height or 0)
         build(client)
         if self._pybullet_reader:
@@ -193,14 +225,39 @@ class BulletEngine(Engine):
             self.body = load_robot(client, robot, file, scene.load_flags, self._floor)
         if env_index == 0:
             self._read_layout(client)
-        for name, angle in scene.motors.start.items():
-            if angle:
-                pybullet.resetJointState(self.body, self._joints[name], angle, 0, client)
-        if inertias := {self._joints[name]: inertia for name, inertia in self._inertias.items()}:
-            self._rotor_body = add_rotors(client, self.body, inertias)
-        self._settle(client, may_lower=scene.floor)
+        if scene.prefers_direct_solver and suits_direct_solver(client, robot, scene.load_flags):
+            use_direct_solver(client)
+        for name, inertia in self._inertias.items():
+            self._rotors[name] = add_rotor(client, self.body, self._joints[name], inertia, scene.timestep)
+        self._set_initial_state(env_index)
         self._standing_position = pybullet.getBasePositionAndOrientation(self.body, client)[0]
         return pybullet.saveState(client)
+
+    def _set_initial_state(self, env_index: int) -> None:
+        """Put the robot in its rest pose, or in the state of its keyframe."""
+        scene = self._scene
+        client = self.clients[env_index]
+        keyframe = scene.motors.keyframe
+        for name, angle in scene.motors.start.items():
+            speed = keyframe.speeds[name] if keyframe else 0
+            if angle or speed:
+                self._set_joint(client, name, angle, speed)
+        if keyframe and keyframe.origin is not None:
+            self.place(env_index, keyframe.origin[:3, 3], pybullet.getQuaternionFromEuler(to_rpy(keyframe.origin)))
+            # A keyframe may rest its feet a little inside a soft floor.
+            self._min_clearance = min([0, *(self._clearance(client, ground, 0) for ground in self._grounds)])
+        else:
+            self._settle(client, may_lower=scene.floor)
+        if keyframe and keyframe.velocity.any():
+            linear, angular = keyframe.velocity.reshape(2, 3)
+            centre = pybullet.getBasePositionAndOrientation(self.body, client)[0]
+            arm = np.subtract(centre, self._pose(client, BASE)[:3])
+            pybullet.resetBaseVelocity(self.body, linear + np.cross(angular, arm), angular, client)
+
+    def _set_joint(self, client: int, name: str, angle: float, speed: float) -> None:
+        pybullet.resetJointState(self.body, self._joints[name], angle, speed, client)
+        if name in self._rotors:
+            set_rotor_speed(client, self._rotors[name], speed)
 
     def _read_layout(self, client: int) -> None:
         """Read from the first environment what all share: indices, nominal dynamics and the ground bodies."""
@@ -208,6 +265,7 @@ class BulletEngine(Engine):
         self._links, self._joints = names(client, self.body)
         self._links[None] = self._links[scene.robot.base]
         self.driven = [self._joints[name] for name in scene.motors.names]
+        self._movable = [self._joints[name] for name in scene.robot.movable]
         infos = {link: pybullet.getDynamicsInfo(self.body, link, client) for link in self._links.values()}
         self._nominal = {link: info[:3] for link, info in infos.items()}
         self._inertial_frame = infos[BASE][3:5]
@@ -227,7 +285,7 @@ class BulletEngine(Engine):
         if self._grounds and may_lower:
             self._lift(client, -self._clearance(client, self._grounds[0], _FAR))
         for _ in range(_MAX_LIFTS if self._grounds else 0):  # only a plane reports the full depth in one query
-            depth = -min(self._clearance(client, ground, 0) for ground in self._grounds)
+            depth = self._min_clearance - min(self._clearance(client, ground, 0) for ground in self._grounds)
             if depth < _PENETRATION_TOLERANCE:
                 break
             self._lift(client, depth)

@@ -86,14 +86,14 @@ class Writer:
 
 
 def _joint(joint: Joint) -> Element:
-    is_limited = any(map(math.isfinite, joint.limits))
+    is_limited = any(map(math.isfinite, joint.stops))
     kind = {"fixed": "fixed", "slide": "prismatic", "hinge": "revolute" if is_limited else "continuous"}[joint.kind]
     element = Element("joint", name=joint.name, type=kind)
     SubElement(element, "parent", link=joint.parent)
     SubElement(element, "child", link=joint.child)
     _origin(element, joint.origin)
     if joint.kind != "fixed":
-        lower, upper = np.clip(joint.limits, -_FAR, _FAR) if is_limited else (0, -1)
+        lower, upper = np.clip(joint.stops, -_FAR, _FAR) if is_limited else (0, -1)
         effort, speed = (limit if math.isfinite(limit) else 0 for limit in (joint.torques[1], joint.speed))
         _add(element, "axis", xyz=joint.axis)
         _add(element, "limit", lower=lower, upper=upper, effort=effort, velocity=speed)

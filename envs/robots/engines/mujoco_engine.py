@@ -6,19 +6,21 @@ from typing import Any
 import numpy as np
 
 from curvrl.envs.robots.engines.base import PICTURE, Engine, Scene, View
-from curvrl.envs.robots.engines.mujoco_model import ADDED_PREFIX, build_model
+from curvrl.envs.robots.engines.mujoco_floor import FloorFriction, Footing, robot_bodies
+from curvrl.envs.robots.engines.mujoco_model import build_model, hardened_weights
 from curvrl.envs.robots.engines.rendering import Renderer
 from curvrl.envs.robots.files.frames import from_quaternions
-from curvrl.envs.robots.files.mjcf_parts import find_floor, mujoco, solid_geoms
+from curvrl.envs.robots.files.mjcf_parts import ADDED_PREFIX, mujoco
 from curvrl.envs.robots.steadying import mobility
 from curvrl.errors import TrainingError, import_extra, require, unknown_name
 
 _NONE = int(mujoco.mjtStage.mjSTAGE_NONE)
 _VELOCITIES = int(mujoco.mjtStage.mjSTAGE_VEL)
+_ACCELERATIONS = int(mujoco.mjtStage.mjSTAGE_ACC)
 _UNSTABLE = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{name}")) for name in ("QPOS", "QVEL", "QACC")]
+_STRENGTHS = ("actuator_gainprm", "actuator_biasprm", "actuator_forcerange", "jnt_actfrcrange", "tendon_actfrcrange")
 _XYZW = [1, 2, 3, 0]
 _WXYZ = [3, 0, 1, 2]
-_FAR = 1e3
 _MARGIN = 2  # a safety factor on the change of speed that a motor can cause in one update
 
 
@@ -28,6 +30,8 @@ class MujocoEngine(Engine):
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self._is_stale = True
+        self._is_shared = False
+        self._physics_steps = scene.steps_per_advance
         self._renderer: Renderer | None = None
 
     def load(self, build: Callable[[int], None]) -> None:
@@ -35,8 +39,7 @@ class MujocoEngine(Engine):
         robot = self._scene.robot
         motors = self._scene.motors
         self._model = model = build_model(scene)
-        self._data = mujoco.MjData(model)
-        self.batch = batch = import_extra("mujoco.batch", "mujoco").Batch(model, scene.count, 1, persistent=True)
+        self._batch = batch = import_extra("mujoco.batch", "mujoco").Batch(model, scene.count, 1, persistent=True)
         self._qpos = batch.bind("qpos")
         self._qvel = batch.bind("qvel")
         self._ctrl = batch.bind("ctrl")
@@ -51,26 +54,24 @@ class MujocoEngine(Engine):
         self._dofs = {name: int(model.joint(name).dofadr[0]) for name in robot.movable}
         self._angle_columns = np.array([self._qpos_indices[name] for name in motors.names], int)
         self._speed_columns = np.array([self._dofs[name] for name in motors.names], int)
-        self._is_robot_body = np.array([name in robot.links and name != "world" for name in bodies])
+        self._robot_bodies = robot_bodies(model, robot)
         if robot.is_free:
             self._base_qpos = model.jnt_qposadr[model.body_jntadr[base]]
             self._base_dof = model.body_dofadr[base]
             self._pose_columns = self._base_qpos + np.array([0, 1, 2, 4, 5, 6, 3])
-        if motors.is_native:
-            order = [actuator.name for actuator in robot.actuators]
-            self._controls = np.array([order.index(actuator.name) for actuator in motors.actuators])
         if motors.is_limited:  # the pacers (see `mujoco_model._add_pacers`) are the last joints and tendons
             self._pacer_speeds = self._qvel[:, -len(motors.names) :]
             self._pacer_frictions = batch.expand("tendon_frictionloss")[:, -len(motors.names) :]
+        self._hardened = list(hardened_weights(model, scene))
         self._varied: list[tuple[float, float | None, float]] = [(1.0, None, 1.0)] * scene.count
         self._sensors: dict[tuple[str, ...], tuple[np.ndarray, np.ndarray]] = {}
-        self._initial_qpos = model.qpos0.copy()
+        self._keyframe = -1 if motors.keyframe is None else motors.keyframe.index
+        self._initial_qpos = (model.qpos0 if motors.keyframe is None else model.key_qpos[self._keyframe]).copy()
         self._initial_qpos[[self._qpos_indices[name] for name in motors.start]] = list(motors.start.values())
-        self._floor = None
-        if scene.floor and robot.is_free:
-            self._floor = find_floor(model)[0]
-            self._solid_geoms = np.flatnonzero(solid_geoms(model) & self._is_robot_body[model.geom_bodyid]).tolist()
-            self._initial_qpos[self._base_qpos + 2] -= self._clearance(self._initial_qpos)
+        data = mujoco.MjData(model)
+        standing = robot.free_roots if scene.floor else []
+        self._footings = [Footing(model, data, self._bodies[root], self._initial_qpos) for root in standing]
+        self._floor_friction = FloorFriction(model, robot)
         if motors.is_limited:
             mobilities = np.diag(mobility(robot, motors.start))
             driven = [list(robot.movable).index(name) for name in motors.names]
@@ -82,43 +83,43 @@ class MujocoEngine(Engine):
             self.has_window = self._get_renderer().has_window
 
     def restart(self, env_index: int) -> None:
-        self.batch.reset([env_index], stage=_NONE)
+        self._batch.reset([env_index], self._keyframe, _NONE)
         self._qpos[env_index] = self._initial_qpos
         self._forces[env_index] = 0
         self._is_stale = True
 
     def stand(self, env_index: int) -> None:
         self._is_stale = True  # the task may have moved anything
-        if self._floor is not None:
-            qpos = self._qpos[env_index]
-            position = slice(self._base_qpos, self._base_qpos + 3)
-            clearance = self._clearance(qpos)
-            if clearance < 0 or (qpos[position] == self._initial_qpos[position]).all():
-                qpos[self._base_qpos + 2] -= clearance
+        for footing in self._footings:
+            footing.stand(self._qpos[env_index])
+        if self._is_shared:
+            self._batch.forward([env_index])
 
     def vary(self, env_index: int, mass: float, friction: float | None, strength: float) -> None:
         model = self._model
-        expand = self.batch.expand
+        expand = self._batch.expand
         last_mass, last_friction, last_strength = self._varied[env_index]
         self._varied[env_index] = (mass, friction, strength)
         if friction != last_friction:
-            for name, columns in (("geom_friction", 1), ("pair_friction", 2)):
-                if (nominal := getattr(model, name)).size:
-                    expand(name)[env_index, :, :columns] = nominal[:, :columns] if friction is None else friction
+            self._floor_friction.set(self._batch, env_index, friction)
         if strength != last_strength and self._scene.motors.is_native:
             is_linear = model.actuator_gaintype <= int(mujoco.mjtGain.mjGAIN_AFFINE)
+            is_linear &= model.actuator_biastype <= int(mujoco.mjtBias.mjBIAS_AFFINE)
             require(is_linear.all(), "Only the strength of motors and servos can be randomised.")
-            for name in ("actuator_gainprm", "actuator_biasprm", "actuator_forcerange", "jnt_actfrcrange"):
-                expand(name)[env_index] = strength * getattr(model, name)
+            for name in _STRENGTHS:
+                if getattr(model, name).size:
+                    expand(name)[env_index] = strength * getattr(model, name)
         if mass != last_mass:
             for name in ("body_mass", "body_inertia"):
-                expand(name)[env_index, self._is_robot_body] = mass * getattr(model, name)[self._is_robot_body]
-            self.batch.set_const([env_index])
+                expand(name)[env_index, self._robot_bodies] = mass * getattr(model, name)[self._robot_bodies]
+            self._batch.set_const([env_index])
+            for name in self._hardened:
+                expand(name)[env_index] = getattr(model, name)
 
     def advance(self, torques: np.ndarray, speeds: np.ndarray | None) -> None:
         scene = self._scene
         if scene.motors.is_native:
-            self._ctrl[:, self._controls] = torques
+            self._ctrl[:, scene.motors.control_indices] = torques
         elif speeds is None:
             self._applied[:, self._speed_columns] = torques
         else:
@@ -129,13 +130,29 @@ class MujocoEngine(Engine):
             self._pacer_frictions[:] = torques * is_near
             self._applied[:, self._speed_columns] = np.copysign(torques, gaps) * ~is_near
         try:
-            self.batch.step(nstep=scene.substeps // scene.motors.updates)
+            self._batch.step(nstep=self._physics_steps)
         except RuntimeError as error:
             raise TrainingError(f"MuJoCo failed on {scene.robot.path.name}: {error}") from error
-        if self.batch.warning.any() and self.batch.warning.reshape(scene.count, -1, 2)[:, _UNSTABLE, 1].any():
-            raise TrainingError(f"The simulation of {scene.robot.path.name} became unstable. Give it more substeps.")
-        self._forces[:] = self._sensordata
         self._is_stale = True
+
+    def end_step(self) -> None:
+        warnings = self._batch.warning  # MuJoCo resets a diverged simulation, and counts that here
+        if warnings.any() and warnings.reshape(self._scene.count, -1, 2)[:, _UNSTABLE, 1].any():
+            raise self._instability()
+        self._check_speeds(self._qvel)
+        self._forces[:] = self._sensordata
+        if self._is_shared:
+            self._refresh()
+
+    def shared_batch(self) -> Any:
+        """Return the batch for the task to read. From now on, its sensors are brought up to date after every change."""
+        if self._is_stale or not self._is_shared:
+            self._is_shared = True
+            self._refresh()
+        return self._batch
+
+    def movable_states(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._qpos.take(list(self._qpos_indices.values()), 1), self._qvel.take(list(self._dofs.values()), 1)
 
     def joint_states(self) -> tuple[np.ndarray, np.ndarray]:
         return self._qpos.take(self._angle_columns, 1), self._qvel.take(self._speed_columns, 1)
@@ -211,22 +228,15 @@ class MujocoEngine(Engine):
     def _fresh(self, name: str) -> np.ndarray:
         """Return a derived array such as `xpos`, recomputed if stale: a step leaves it as before the last substep."""
         if self._is_stale:
-            self.batch.forward(stage=_VELOCITIES)
-            self._is_stale = False
+            self._refresh()
         return self._derived[name]
+
+    def _refresh(self) -> None:
+        """Recompute poses and velocities, and if the task has the batch, also forces and the sensors that read them."""
+        self._batch.forward(stage=_ACCELERATIONS if self._is_shared else _VELOCITIES)
+        self._is_stale = False
 
     def _body_id(self, name: str | None) -> int:
         if name is not None and name not in self._bodies:
             raise unknown_name("link", name, self._bodies)
         return self._base if name is None else self._bodies[name]
-
-    def _clearance(self, qpos: np.ndarray) -> float:
-        """Return the signed distance from the robot to the floor in the pose `qpos`."""
-        model = self._model
-        data = self._data
-        data.qpos = qpos
-        mujoco.mj_kinematics(model, data)
-        return min(
-            (mujoco.mj_geomDistance(model, data, self._floor, geom, _FAR, None) for geom in self._solid_geoms),
-            default=0,
-        )

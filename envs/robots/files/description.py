@@ -50,7 +50,7 @@ class Joint:
     """A joint between two links.
 
     For a slide joint, `torques` are forces. A joint with a `leader` mimics it: it is held at `multiplier * leader +
-    offset`.
+    offset`. Without `has_stops`, its `limits` are only the range that position control spans.
     """
 
     name: str
@@ -69,6 +69,12 @@ class Joint:
     leader: str | None = None
     multiplier: float = 1.0
     offset: float = 0.0
+    has_stops: bool = True
+
+    @property
+    def stops(self) -> tuple[float, float]:
+        """The positions that the joint cannot pass."""
+        return self.limits if self.has_stops else UNLIMITED
 
 
 @dataclass
@@ -79,12 +85,36 @@ class Actuator:
         span: the lowest and highest control value.
         joints: the joints that it moves, where the file names them.
         law: a, b, c, d, where its torque on one joint is `a * control + b - c * angle - d * speed`.
+        index: the id of its actuator in MuJoCo. One actuator may have several controls.
+        is_enabled: false if the file disables it, so that it gives no force.
     """
 
     name: str
     span: tuple[float, float]
     joints: list[str]
     law: tuple[float, float, float, float] | None
+    index: int
+    is_enabled: bool
+
+
+@dataclass
+class Keyframe:
+    """A keyframe of an MJCF file, as far as it concerns the robot.
+
+    Attributes:
+        index: its id in MuJoCo.
+        angles, speeds: those of the movable joints.
+        controls: a value for each of the robot's `actuators`.
+        origin: the frame of a free base, or None if the keyframe leaves the base where the file has it.
+        velocity: a free base's linear and angular velocity along the global axes.
+    """
+
+    index: int
+    angles: dict[str, float]
+    speeds: dict[str, float]
+    controls: np.ndarray
+    origin: np.ndarray | None = None
+    velocity: np.ndarray = field(default_factory=lambda: np.zeros(6))
 
 
 @dataclass
@@ -95,6 +125,8 @@ class Description:
         links, joints: depth first, from the root.
         base: the link that sensors read when they are given no name.
         origin: the root's frame at the start.
+        other_free_roots: the roots of an MJCF robot's other kinematic trees that have a free joint.
+        floor_height, has_floor: the height of an MJCF file's horizontal plane, and whether the robot collides with it.
         colliding: the pairs of links that collide, with None for the floor. If None, links hit only the floor.
         faults, doubts, notes: messages. Faults prevent simulation, doubts become warnings, and notes only inform.
         only_in_mujoco: the parts of an MJCF file that PyBullet lacks.
@@ -107,11 +139,13 @@ class Description:
     base: str
     is_free: bool
     origin: np.ndarray = field(default_factory=frame)
+    other_free_roots: list[str] = field(default_factory=list)
     gravity: tuple[float, ...] = (0, 0, -9.8)
     timestep: float | None = None
     floor_height: float | None = None
+    has_floor: bool = False
     actuators: list[Actuator] = field(default_factory=list)
-    poses: dict[str, dict[str, float]] = field(default_factory=dict)
+    keyframes: dict[str, Keyframe] = field(default_factory=dict)
     colliding: set[frozenset[str | None]] | None = None
     faults: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
@@ -122,6 +156,11 @@ class Description:
     @property
     def root(self) -> Link:
         return next(iter(self.links.values()))
+
+    @property
+    def free_roots(self) -> list[str]:
+        """The links that have a free joint."""
+        return [self.root.name, *self.other_free_roots] if self.is_free else self.other_free_roots
 
     @property
     def mass(self) -> float:
@@ -135,6 +174,11 @@ class Description:
     def followers(self) -> list[Joint]:
         """The mimic joints."""
         return [joint for joint in self.joints.values() if joint.leader is not None]
+
+    @property
+    def self_colliding(self) -> set[frozenset[str | None]]:
+        """The pairs of links that an MJCF file lets collide with each other."""
+        return {pair for pair in self.colliding or () if None not in pair}
 
     def below(self, link: str, only_welded: bool = False) -> Iterator[tuple[Link, np.ndarray]]:
         """Yield a link and its descendants, each with its transform relative to `link` at joint positions of 0.

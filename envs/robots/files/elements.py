@@ -10,9 +10,10 @@ from xml.parsers import expat
 
 import numpy as np
 
-from curvrl.envs.robots.files.frames import frame, from_rpy
-from curvrl.errors import UserError
+from curvrl.envs.robots.files.frames import frame, from_quaternions, from_rpy
+from curvrl.errors import UserError, require
 
+XACRO_HINT = "Macros are expanded only in a file whose name ends in .xacro. Rename it if you trust it: they run code."
 _OPTENV = re.compile(r"\$\(optenv (\w+) ?([^)]*)\)")  # xacro leaves these in
 _STRAY_PUNCTUATION = re.compile(r",$|(?<=\d)\.$")  # as in "0.07, 0, 1" and "1.57.", which PyBullet takes
 
@@ -55,7 +56,7 @@ def numbers(owner: Element, tag: str, attribute: str, default: Sequence[float] |
     if len(values) != count or not are_valid:
         actual = f"no {attribute}" if text is None else f'{attribute}="{text}"'
         expected = "a number" if count == 1 else f"{count} numbers"
-        hint = " Expand it with xacro first." if "$" in (text or "") else ""
+        hint = f" {XACRO_HINT}" if "$" in (text or "") else ""
         raise UserError(f"The <{tag.split('/')[-1]}> of {where} has {actual}, but needs {expected}.{hint}")
     return values
 
@@ -71,5 +72,10 @@ def number(owner: Element, tag: str, attribute: str, default: float | None, wher
 
 def origin(owner: Element, where: str) -> np.ndarray:
     """Read an element's <origin> as a 4 by 4 transform."""
-    position, angles = (numbers(owner, "origin", name, (0, 0, 0), where) for name in ("xyz", "rpy"))
-    return frame(position, from_rpy(*angles))
+    position = numbers(owner, "origin", "xyz", (0, 0, 0), where)
+    if owner.find("origin[@quat_xyzw]") is None:
+        return frame(position, from_rpy(*numbers(owner, "origin", "rpy", (0, 0, 0), where)))
+    require(owner.find("origin[@rpy]") is None, f"The <origin> of {where} has both rpy and quat_xyzw. Delete one.")
+    quaternion = np.array([numbers(owner, "origin", "quat_xyzw", 4, where)])
+    require(quaternion.any(), f"The <origin> of {where} has a quat_xyzw of length 0.")
+    return frame(position, from_quaternions(quaternion / np.linalg.norm(quaternion))[0])

@@ -39,8 +39,7 @@ def settle_masses(robot: Description) -> None:
     A rigid part is a link together with the links that are welded to it. Only their sum affects the dynamics.
     """
     joint_by_child = {joint.child: joint for joint in robot.movable.values()}
-    heads = [robot.root.name, *joint_by_child] if robot.is_free else list(joint_by_child)
-    for name in heads:
+    for name in [*robot.free_roots, *joint_by_child]:
         head = robot.links[name]
         part = list(robot.below(name, only_welded=True))
         flawed = [link.name for link, _ in part if _flaw(link)]

@@ -1,16 +1,18 @@
 """Describing the robot that MuJoCo compiles from an MJCF file."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from curvrl.envs.robots.files.description import UNLIMITED, Description, Joint, Link
+from curvrl.envs.robots.files.description import UNLIMITED, Description, Joint, Keyframe, Link
 from curvrl.envs.robots.files.frames import about, frame
 from curvrl.envs.robots.files.inertia import settle_masses
+from curvrl.envs.robots.files.mjcf_contacts import colliding_bodies, find_floor
 from curvrl.envs.robots.files.mjcf_parts import (
-    colliding_bodies,
-    find_floor,
+    actuated_bodies,
+    is_disabled,
     lacking_in_pybullet,
     mujoco,
     name_of,
@@ -18,6 +20,7 @@ from curvrl.envs.robots.files.mjcf_parts import (
     read_actuators,
     shapes,
 )
+from curvrl.envs.robots.files.xacro_macros import expanded
 from curvrl.errors import UserError, require
 
 _TYPES = mujoco.mjtJoint
@@ -25,6 +28,7 @@ _TYPES = mujoco.mjtJoint
 
 def read_mjcf(text: str, path: Path, fixed_base: bool) -> Description:
     """Compile an MJCF file with MuJoCo, and describe its robot."""
+    text = expanded(text, path)
     try:
         name = str(path) if path.suffix == ".xml" else f"{path}.xml"  # MuJoCo picks its parser by the suffix
         spec = mujoco.MjSpec.from_file(name, include={name: text.encode()} if name != str(path) else None)
@@ -34,50 +38,73 @@ def read_mjcf(text: str, path: Path, fixed_base: bool) -> Description:
         hint = ' For PyBullet\'s own dialect, set reader = "pybullet".' if "coordinate" in str(error) else ""
         raise UserError(f"MuJoCo cannot read {path}: {' '.join(str(error).split())}.{hint}") from None
     require(model.njnt, f"{path.name} has no joint.")
-    base = _base(model)
-    bodies = [body for body in range(model.nbody) if model.body_rootid[body] == base]
-    is_free = model.body_jntnum[base] > 0 and model.jnt_type[model.body_jntadr[base]] == _TYPES.mjJNT_FREE
+    roots = _robot_roots(model)
+    base = roots[0]
+    bodies = np.flatnonzero(np.isin(model.body_rootid, roots)).tolist()
+    is_free = _is_free(model, base)
     require(not (fixed_base and is_free), f"fixed_base is for URDF files. In {path.name}, delete the free joint.")
-    robot = Description(path, {}, {}, name_of(model, "body", base), bool(is_free), spec=spec)
-    robot.gravity = (0, 0, 0) if _is_disabled(model, "GRAVITY") else tuple(model.opt.gravity.tolist())
+    robot = Description(path, {}, {}, name_of(model, "body", base), is_free, spec=spec)
+    robot.gravity = (0, 0, 0) if is_disabled(model, "GRAVITY") else tuple(model.opt.gravity.tolist())
     robot.timestep = model.opt.timestep
+    robot.other_free_roots = [name_of(model, "body", root) for root in roots[1:] if _is_free(model, root)]
     if is_free:
         robot.origin = placed(model.body_pos[base], model.body_quat[base])
-    else:
+        robot.links[robot.base] = Link(robot.base)  # the root comes first
+    if not all(_is_free(model, root) for root in roots):
         robot.links["world"] = Link("world")
     for body in bodies:
         _add_body(robot, model, body)
 
-    floor, robot.floor_height = find_floor(model)
+    floor, robot.floor_height = find_floor(model, bodies)
+    robot.has_floor = floor is not None
     robot.colliding = colliding_bodies(model, bodies, floor, robot)
     robot.actuators = read_actuators(model, robot)
-    mimics = _add_mimics(robot, model)
+    mimics = [] if is_disabled(model, "EQUALITY") else _add_mimics(robot, model)
     robot.only_in_mujoco += lacking_in_pybullet(model, bodies, floor, mimics)
-    qpos_indices = {name_of(model, "joint", index): model.jnt_qposadr[index] for index in range(model.njnt)}
-    for key in range(model.nkey):
-        robot.poses[name_of(model, "key", key)] = {
-            joint_name: float(model.key_qpos[key, qpos_indices[joint_name]]) for joint_name in robot.movable
-        }
+    robot.keyframes = {name_of(model, "key", key): _keyframe(model, key, base, robot) for key in range(model.nkey)}
     settle_masses(robot)
     if outside := [
-        joint.name for joint in robot.movable.values() if not joint.limits[0] <= joint.start <= joint.limits[1]
+        joint.name for joint in robot.movable.values() if not joint.stops[0] <= joint.start <= joint.stops[1]
     ]:
         robot.notes.append(f"Without a rest_pose, these joints start beyond their limits: {', '.join(outside)}.")
     return robot
 
 
-def _is_disabled(model: Any, feature: str) -> bool:
-    return bool(model.opt.disableflags & getattr(mujoco.mjtDisableBit, f"mjDSBL_{feature}"))
+def _is_free(model: Any, body: int) -> bool:
+    return bool(model.body_jntnum[body] and model.jnt_type[model.body_jntadr[body]] == _TYPES.mjJNT_FREE)
 
 
-def _base(model: Any) -> int:
-    """Return the robot's root body: that of the tree with the most actuated joints, then with the most joints.
+def _robot_roots(model: Any) -> list[int]:
+    """Return the root bodies of the robot's kinematic trees. The other trees are scenery.
 
-    The other trees are scenery.
+    The robot is the trees that have actuators, or if none has, those with hinges or slides. The first root is its base:
+    that of the tree with the most actuators, then with the most joints.
     """
-    roots = model.body_rootid[model.jnt_bodyid]
-    actuated = model.actuator_trnid[model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT, 0]
-    return int(max(roots, key=lambda root: ((roots[actuated] == root).sum(), (roots == root).sum())))
+    joints = Counter(model.body_rootid[model.jnt_bodyid].tolist())
+    actuators: Counter[int] = Counter()
+    for index in range(model.nactuator):
+        actuators.update(set(model.body_rootid[actuated_bodies(model, index)].tolist()) & joints.keys())
+    is_scalar = np.isin(model.jnt_type, (int(_TYPES.mjJNT_HINGE), int(_TYPES.mjJNT_SLIDE)))
+    roots = set(actuators) or set(model.body_rootid[model.jnt_bodyid[is_scalar]].tolist()) or {min(joints)}
+    return sorted(roots, key=lambda root: (-actuators[root], -joints[root], root))
+
+
+def _keyframe(model: Any, key: int, base: int, robot: Description) -> Keyframe:
+    qpos = model.key_qpos[key]
+    qvel = model.key_qvel[key]
+    joints = {name: index for index in range(model.njnt) if (name := name_of(model, "joint", index)) in robot.joints}
+    angles = {name: float(qpos[model.jnt_qposadr[index]]) for name, index in joints.items()}
+    speeds = {name: float(qvel[model.jnt_dofadr[index]]) for name, index in joints.items()}
+    keyframe = Keyframe(key, angles, speeds, model.key_ctrl[key].copy())
+    if robot.is_free:
+        start = model.jnt_qposadr[model.body_jntadr[base]]
+        pose = qpos[start : start + 7]
+        origin = placed(pose[:3], pose[3:])
+        linear, local_angular = qvel[model.body_dofadr[base] :][:6].reshape(2, 3)
+        keyframe.velocity = np.concatenate([linear, origin[:3, :3] @ local_angular])
+        if not np.allclose(pose, model.qpos0[start : start + 7]):
+            keyframe.origin = origin
+    return keyframe
 
 
 def _add_body(robot: Description, model: Any, body: int) -> None:
@@ -104,7 +131,7 @@ def _add_body(robot: Description, model: Any, body: int) -> None:
         joint.child = parent = name if index == joint_indices[-1] and not pivot.any() else f"{name} at {joint.name}"
         robot.joints[joint.name] = joint
         robot.links[parent] = Link(parent)
-    if parent != name and robot.links:
+    if parent != name and not _is_free(model, body):
         robot.joints[f"weld of {name}"] = Joint(f"weld of {name}", "fixed", parent, name, origin)
     centre = placed(model.body_ipos[body], model.body_iquat[body])
     inertia = np.diag(model.body_inertia[body])
@@ -122,10 +149,11 @@ def _joint(model: Any, index: int, parent: str) -> Joint:
         axis=model.jnt_axis[index].copy(),
         limits=tuple(model.jnt_range[index].tolist()) if model.jnt_limited[index] else UNLIMITED,
         torques=tuple(model.jnt_actfrcrange[index].tolist()) if model.jnt_actfrclimited[index] else UNLIMITED,
-        damping=float(model.dof_damping[dof]),
-        friction=float(model.dof_frictionloss[dof]),
+        damping=0.0 if is_disabled(model, "DAMPER") else float(model.dof_damping[dof]),
+        friction=0.0 if is_disabled(model, "FRICTIONLOSS") else float(model.dof_frictionloss[dof]),
         armature=float(model.dof_armature[dof]),
         start=float(model.qpos0[model.jnt_qposadr[index]]),
+        has_stops=not is_disabled(model, "LIMIT"),
     )
 
 

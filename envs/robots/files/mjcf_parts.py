@@ -1,6 +1,5 @@
-"""The shapes, contacts and actuators of a compiled MuJoCo model."""
+"""The shapes and actuators of a compiled MuJoCo model."""
 
-import itertools
 import math
 from typing import Any
 
@@ -11,7 +10,12 @@ from curvrl.envs.robots.files.frames import frame, from_quaternions
 from curvrl.errors import import_extra
 
 mujoco: Any = import_extra("mujoco", "mujoco")
+ADDED_PREFIX = "curvrl "  # starts the name of every element that is not in the robot's file
+_CONSTRAINTS = ("CONTACT", "EQUALITY", "FRICTIONLOSS", "LIMIT")
+_JOINT_TRANSMISSIONS = (int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT))
+_ACTUATOR_GROUPS = 31  # only groups below this can be disabled
 _GEOMS = mujoco.mjtGeom
+_NEGLIGIBLE_MARGIN = 0.01
 _SHOWN_GROUPS = 3  # as in MuJoCo's viewer
 
 
@@ -25,19 +29,19 @@ def placed(position: np.ndarray, quaternion: np.ndarray) -> np.ndarray:
     return frame(position, from_quaternions(quaternion[None, [1, 2, 3, 0]])[0])
 
 
+def is_disabled(model: Any, feature: str) -> bool:
+    """Return whether the model's flags disable a feature, such as "LIMIT". "CONSTRAINT" disables four at once."""
+    bits = int(getattr(mujoco.mjtDisableBit, f"mjDSBL_{feature}"))
+    if feature in _CONSTRAINTS:
+        bits |= int(mujoco.mjtDisableBit.mjDSBL_CONSTRAINT)
+    return bool(model.opt.disableflags & bits)
+
+
 def solid_geoms(model: Any) -> np.ndarray:
     """Return a mask of the geoms that can collide."""
-    solid = (model.geom_contype | model.geom_conaffinity) > 0
+    solid = (model.geom_contype | model.geom_conaffinity) != 0
     solid[model.pair_geom1] = solid[model.pair_geom2] = True
-    return solid
-
-
-def find_floor(model: Any) -> tuple[int, float] | tuple[None, None]:
-    """Return the geom id and the height of the first horizontal plane, or two Nones."""
-    data = mujoco.MjData(model)
-    mujoco.mj_kinematics(model, data)
-    planes = np.flatnonzero((model.geom_type == _GEOMS.mjGEOM_PLANE) & (data.geom_xmat[:, 8] > 0.9999))
-    return (int(planes[0]), float(data.geom_xpos[planes[0], 2])) if planes.size else (None, None)
+    return solid & (not is_disabled(model, "CONTACT"))
 
 
 def shapes(model: Any, body: int) -> tuple[list[Shape], list[Shape]]:
@@ -88,63 +92,20 @@ def _shape(model: Any, geom: int) -> Shape | None:
     return shape
 
 
-def colliding_bodies(
-    model: Any, bodies: list[int], floor: int | None, robot: Description
-) -> set[frozenset[str | None]]:
-    """Return the pairs of links that MuJoCo lets collide, with None for the floor.
-
-    Also sets each link's friction in `robot` to the one that it has on the floor.
-    """
-    if model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CONTACT:
-        return set()
-    names = {body: name_of(model, "body", body) for body in bodies}
-    contype = model.body_contype
-    conaffinity = model.body_conaffinity
-    weld = model.body_weldid
-    parent_weld = weld[model.body_parentid[weld]]
-    pairs: set[frozenset[str | None]] = set()
-    for first, second in itertools.combinations(bodies, 2):
-        are_adjacent = weld[first] == weld[second] or (weld[first] and weld[first] == parent_weld[second])
-        is_excluded = (first << 16) + second in model.exclude_signature
-        masks_match = contype[first] & conaffinity[second] or contype[second] & conaffinity[first]
-        if masks_match and not (are_adjacent or is_excluded):
-            pairs.add(frozenset([names[first], names[second]]))
-    floor_contype = 1 if floor is None else model.geom_contype[floor]
-    floor_conaffinity = 1 if floor is None else model.geom_conaffinity[floor]
-    floor_friction = 0 if floor is None else model.geom_friction[floor, 0]
-    floor_priority = 0 if floor is None else model.geom_priority[floor]
-    for geom in np.flatnonzero(np.isin(model.geom_bodyid, bodies)):
-        if floor_contype & model.geom_conaffinity[geom] or floor_conaffinity & model.geom_contype[geom]:
-            link = robot.links[names[model.geom_bodyid[geom]]]
-            geom_friction = model.geom_friction[geom, 0]
-            priority_gap = model.geom_priority[geom] - floor_priority
-            if priority_gap > 0:
-                contact_friction = geom_friction
-            elif priority_gap < 0:
-                contact_friction = floor_friction
-            else:
-                contact_friction = max(geom_friction, floor_friction)
-            link.contact["lateral_friction"] = max(float(contact_friction), link.contact.get("lateral_friction", 0))
-            pairs.add(frozenset([link.name, None]))
-    for pair, geoms in enumerate(zip(model.pair_geom1, model.pair_geom2, strict=True)):
-        pairs.add(frozenset(names.get(model.geom_bodyid[geom]) for geom in geoms))
-        for body in model.geom_bodyid[list(geoms)] if floor in geoms else ():
-            if body in names:
-                robot.links[names[body]].contact["lateral_friction"] = float(model.pair_friction[pair, 0])
-    return pairs
-
-
 def read_actuators(model: Any, robot: Description) -> list[Actuator]:
     """Return an `Actuator` for each control, and narrow each joint's torque limits to what its actuator can give."""
     actuators: list[Actuator] = []
+    actuated_joints = model.actuator_trnid[np.isin(model.actuator_trntype, _JOINT_TRANSMISSIONS), 0]
     for index in range(model.nactuator):
         name = name_of(model, "actuator", index)
         joints = _moved_joints(model, index, robot)
         law = _law(model, index) if len(joints) == 1 else None
         controls = range(model.actuator_ctrladr[index], model.actuator_ctrladr[index] + model.actuator_ctrlnum[index])
+        is_enabled = _is_enabled(model, index)
         for position, control in enumerate(controls):
             span = tuple(model.actuator_ctrlrange[control].tolist())
-            actuators.append(Actuator(name if len(controls) == 1 else f"{name}[{position}]", span, joints, law))
+            control_name = name if len(controls) == 1 else f"{name}[{position}]"
+            actuators.append(Actuator(control_name, span, joints, law, index, is_enabled))
             if not span[0] < span[1]:
                 actuators[-1].span = UNLIMITED
         if law is None:
@@ -160,7 +121,7 @@ def read_actuators(model: Any, robot: Description) -> list[Actuator]:
         for bound in bounds:
             low = max(low, float(bound.min()))
             high = min(high, float(bound.max()))
-        if (model.actuator_trnid[:, 0] == model.actuator_trnid[index, 0]).sum() == 1:
+        if (actuated_joints == model.actuator_trnid[index, 0]).sum() == 1:
             joint.torques = (low, high)
         # Without a ctrlrange, a position servo spans its joint's limits, and a motor its torque limits.
         if actuators[-1].span == UNLIMITED and (stiffness or not damping):
@@ -169,17 +130,43 @@ def read_actuators(model: Any, robot: Description) -> list[Actuator]:
     return actuators
 
 
-def _moved_joints(model: Any, index: int, robot: Description) -> list[str]:
-    """Return the names of the robot's joints that an actuator moves, directly or through a tendon."""
+def actuated_bodies(model: Any, index: int) -> list[int]:
+    """Return the bodies that an actuator acts on."""
     kind = int(model.actuator_trntype[index])
     target = model.actuator_trnid[index, 0]
-    joints = []
-    if kind in (mujoco.mjtTrn.mjTRN_JOINT, mujoco.mjtTrn.mjTRN_JOINTINPARENT):
-        joints = [target]
-    elif kind == mujoco.mjtTrn.mjTRN_TENDON:
-        wraps = range(model.tendon_adr[target], model.tendon_adr[target] + model.tendon_num[target])
-        joints = [model.wrap_objid[wrap] for wrap in wraps if model.wrap_type[wrap] == mujoco.mjtWrap.mjWRAP_JOINT]
-    return [name for joint in joints if (name := name_of(model, "joint", joint)) in robot.joints]
+    if kind == mujoco.mjtTrn.mjTRN_BODY:
+        return [int(target)]
+    if kind in (mujoco.mjtTrn.mjTRN_SITE, mujoco.mjtTrn.mjTRN_SLIDERCRANK):
+        return [int(model.site_bodyid[target])]
+    sites = _wrapped(model, index, mujoco.mjtWrap.mjWRAP_SITE)
+    return model.jnt_bodyid[_joint_ids(model, index)].tolist() + model.site_bodyid[sites].tolist()
+
+
+def _is_enabled(model: Any, index: int) -> bool:
+    group = int(model.actuator_group[index])
+    is_group_disabled = 0 <= group < _ACTUATOR_GROUPS and model.opt.disableactuator & (1 << group)
+    return not (is_group_disabled or is_disabled(model, "ACTUATION"))
+
+
+def _moved_joints(model: Any, index: int, robot: Description) -> list[str]:
+    """Return the names of the robot's joints that an actuator moves."""
+    return [name for joint in _joint_ids(model, index) if (name := name_of(model, "joint", joint)) in robot.joints]
+
+
+def _joint_ids(model: Any, index: int) -> list[int]:
+    """Return the joints that an actuator moves, directly or through a fixed tendon."""
+    if model.actuator_trntype[index] in _JOINT_TRANSMISSIONS:
+        return [int(model.actuator_trnid[index, 0])]
+    return _wrapped(model, index, mujoco.mjtWrap.mjWRAP_JOINT)
+
+
+def _wrapped(model: Any, index: int, kind: Any) -> list[int]:
+    """Return the ids of the joints or sites along an actuator's tendon, if it has one."""
+    if model.actuator_trntype[index] != mujoco.mjtTrn.mjTRN_TENDON:
+        return []
+    tendon = model.actuator_trnid[index, 0]
+    wraps = range(model.tendon_adr[tendon], model.tendon_adr[tendon] + model.tendon_num[tendon])
+    return [int(model.wrap_objid[wrap]) for wrap in wraps if model.wrap_type[wrap] == kind]
 
 
 def _law(model: Any, index: int) -> tuple[float, float, float, float] | None:
@@ -207,6 +194,9 @@ def lacking_in_pybullet(model: Any, bodies: list[int], floor: int | None, mimics
     solid = solid_geoms(model)
     scenery = solid & ~is_robot_body[model.geom_bodyid] & (np.arange(model.ngeom) != floor)
     exerts_force = (model.tendon_stiffness != 0) | (model.tendon_damping != 0) | (model.tendon_frictionloss != 0)
+    exerts_force |= model.tendon_stiffnesspoly.any(axis=1) | model.tendon_dampingpoly.any(axis=1)
+    has_rotor = (model.actuator_armature != 0) | (model.actuator_damping != 0) | model.actuator_dampingpoly.any(axis=1)
+    is_active = model.eq_active0 & (not is_disabled(model, "EQUALITY"))
     is_nonlinear = model.jnt_stiffnesspoly.any(axis=1) | model.dof_dampingpoly[model.jnt_dofadr].any(axis=1)
     is_free = model.jnt_type == mujoco.mjtJoint.mjJNT_FREE
     has_resistance = (model.dof_armature + model.dof_damping + model.dof_frictionloss)[model.jnt_dofadr] > 0
@@ -214,10 +204,15 @@ def lacking_in_pybullet(model: Any, bodies: list[int], floor: int | None, mimics
         ("the ball joint", "joint", model.jnt_type == mujoco.mjtJoint.mjJNT_BALL),
         ("the spring of", "joint", (model.jnt_stiffness != 0) | is_nonlinear),
         ("the damping or armature of the free", "joint", is_free & has_resistance),
-        ("the tendon", "tendon", exerts_force | model.tendon_limited),
-        ("the constraint", "equality", model.eq_active0 & ~np.isin(np.arange(model.neq), mimics)),
+        ("the tendon", "tendon", exerts_force | model.tendon_limited | (model.tendon_armature != 0)),
+        ("the armature or damping of", "actuator", has_rotor),
+        ("the limit's margin of", "joint", model.jnt_limited & (model.jnt_margin > _NEGLIGIBLE_MARGIN)),
+        ("the mocap", "body", is_robot_body & (model.body_mocapid >= 0)),
+        ("the adhesion or surface velocity of", "geom", (model.geom_adhesion != 0) | model.geom_surfacevel.any(axis=1)),
+        ("the constraint", "equality", is_active & ~np.isin(np.arange(model.neq), mimics)),
         ("the gravity compensation of", "body", model.body_gravcomp != 0),
         ("the second tree, with", "joint", ~is_robot_body[model.jnt_bodyid]),
+        ("the second tree, beside the free", "joint", is_free & (len(set(model.body_rootid[bodies])) > 1)),
         ("the scenery", "geom", scenery),
         ("the shape", "geom", solid & np.isin(model.geom_type, (int(_GEOMS.mjGEOM_HFIELD), int(_GEOMS.mjGEOM_SDF)))),
     ]
@@ -226,4 +221,11 @@ def lacking_in_pybullet(model: Any, bodies: list[int], floor: int | None, mimics
         unsupported.append("a fluid")
     if model.nflex:
         unsupported.append("a flex")
+    if model.nplugin:
+        unsupported.append("a plugin")
+    if model.pair_adhesion.any():
+        unsupported.append("a contact pair with adhesion")
+    for flag in ("override", "sleep"):
+        if model.opt.enableflags & getattr(mujoco.mjtEnableBit, f"mjENBL_{flag.upper()}"):
+            unsupported.append(f"the flag {flag!r}")
     return unsupported

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import pybullet_data
 
-from curvrl.errors import UserError
+from curvrl.errors import UserError, require
 
 DATA = Path(pybullet_data.getDataPath())
 _IN_PACKAGE = re.compile(r"(?:(?:package|model):/{2,}|(?:file://)?\$\(find +)([^/)]+)\)?/+(.*)")
@@ -21,12 +21,18 @@ def find_model(name: str | Path) -> Path:
     in_package = Finder(Path.cwd()).find(str(name)) if _IN_PACKAGE.match(str(name)) else None
     for path in (in_package or Path(name).expanduser(), DATA / name):
         if path.is_file():
-            return path.resolve()
+            target = path.resolve()
+            require(is_xacro(path) or not is_xacro(target), f"{name} is a link to a xacro file. Name {target} itself.")
+            return target
     raise UserError(f"There is no file {str(name)!r}, here or in pybullet_data.")
 
 
+def is_xacro(path: Path) -> bool:
+    return path.suffix.lower() == ".xacro"
+
+
 class Finder:
-    """Finds the meshes and textures that a robot's file in `folder` refers to."""
+    """Finds the meshes, textures and packages that a robot's file in `folder` refers to."""
 
     def __init__(self, folder: Path) -> None:
         self._ancestors = [folder, *folder.parents]
@@ -45,6 +51,21 @@ class Finder:
                             return sibling
         return None
 
+    def package(self, name: str) -> Path | None:
+        """Return the folder of a ROS package, or None."""
+        return next((folder for folder in self._package_folders(name) if folder.is_dir()), None)
+
+    def _package_folders(self, package: str) -> Iterator[Path]:
+        """Yield the folders that may be a package's, in order of preference."""
+        ancestors = self._ancestors
+        yield from (folder for folder in ancestors if package in (folder.name, _package_name(folder)))
+        yield from (Path(prefix, "share", package) for prefix in _path_list("AMENT_PREFIX_PATH"))
+        workspace = [folder for folder in ancestors if folder.name == "src"][:1]
+        for root in [*map(Path, _path_list("ROS_PACKAGE_PATH")), *workspace]:
+            yield root / package
+            yield from (folder for folder in self._packages(root) if _package_name(folder) == package)
+        yield from (folder / package for folder in ancestors)
+
     def _candidates(self, name: str) -> Iterator[Path]:
         """Yield the paths that `name` may refer to, in order of preference."""
         ancestors = self._ancestors
@@ -53,13 +74,7 @@ class Finder:
             yield from (folder / name for folder in [*ancestors, Path.cwd(), DATA])  # where PyBullet looks
             return
         package, rest = match.groups()
-        yield from (folder / rest for folder in ancestors if package in (folder.name, _package_name(folder)))
-        yield from (Path(prefix, "share", package, rest) for prefix in _path_list("AMENT_PREFIX_PATH"))
-        workspace = [folder for folder in ancestors if folder.name == "src"][:1]
-        for root in [*map(Path, _path_list("ROS_PACKAGE_PATH")), *workspace]:
-            yield root / package / rest
-            yield from (folder / rest for folder in self._packages(root) if _package_name(folder) == package)
-        yield from (folder / package / rest for folder in ancestors)
+        yield from (folder / rest for folder in self._package_folders(package))
         # The package's folder may have been renamed. Stop at another package: it may have another mesh of that name.
         for folder in ancestors[:3]:
             if _package_name(folder) is not None:

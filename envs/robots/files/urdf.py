@@ -9,9 +9,11 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from curvrl.envs.robots.files.description import UNLIMITED, Description, Joint
-from curvrl.envs.robots.files.elements import number, numbers, origin, parse
+from curvrl.envs.robots.files.elements import XACRO_HINT, number, numbers, origin, parse
 from curvrl.envs.robots.files.inertia import settle_masses
 from curvrl.envs.robots.files.urdf_links import LinkReader
+from curvrl.envs.robots.files.urdf_unread import report_unread
+from curvrl.envs.robots.files.xacro_macros import expanded
 from curvrl.errors import UserError, require
 
 _KINDS: dict[str, Any] = {"revolute": "hinge", "continuous": "hinge", "prismatic": "slide", "fixed": "fixed"}
@@ -20,13 +22,13 @@ _PYBULLETS_UNLIMITED = ((0, -1), (1, -1))
 
 def read_urdf(text: str, path: Path, fixed_base: bool) -> Description:
     """Describe a URDF file's robot, and check that its links form a tree."""
-    tree = parse(text, path)
-    require(
-        not any(element.tag.startswith("xacro:") for element in tree),
-        f"{path.name} holds xacro macros. Expand them first: xacro {path.name} > robot.urdf",
-    )
+    tree = parse(expanded(text, path), path)
+    has_macros = any(element.tag.startswith("xacro:") for element in tree.iter())
+    require(not has_macros, f"{path.name} holds xacro macros. {XACRO_HINT}")
     robot = Description(path, {}, {}, "", is_free=False)
+    report_unread(tree, robot)
     links = _by_name(tree, "link", path)
+    require(links, f"{path.name} has no link. If it only defines macros, name the file that calls them.")
     joints = _by_name(tree, "joint", path)
     ends = {name: _ends(element, links, path) for name, element in joints.items()}
     for child, count in Counter(child for _, child in ends.values()).items():
