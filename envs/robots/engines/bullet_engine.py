@@ -123,7 +123,8 @@ class BulletEngine(Engine):
             self._check_speeds(np.array([pybullet.getBaseVelocity(self.body, client) for client in self.clients]))
 
     def solver_error(self) -> float:
-        return math.sqrt(max((report["remainingResidual"] for report in self._solver_reports), default=0))
+        squared_errors = [report["remainingResidual"] for report in self._solver_reports]  # -1 without constraints
+        return math.sqrt(max([0, *squared_errors]))
 
     def movable_states(self) -> tuple[np.ndarray, np.ndarray]:
         states = [
