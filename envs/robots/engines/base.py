@@ -25,7 +25,6 @@ class Scene:
     Attributes:
         seconds, substeps: the length of one step, and its number of substeps, in which the motors' laws are stated.
         refinement: the number of physics steps in a substep.
-        prefers_direct_solver: whether PyBullet solves its constraints exactly where it can, in place of iterating.
         varies_friction: whether the floor's friction is known to be randomised.
         is_trial: whether `Engine.advance` takes a single physics step, so that a trial sees every one.
     """
@@ -40,7 +39,6 @@ class Scene:
     solver_iterations: int = DEFAULT_SOLVER_ITERATIONS
     load_flags: int = 0
     refinement: int = 1
-    prefers_direct_solver: bool = False
     varies_friction: bool = False
     is_trial: bool = False
 

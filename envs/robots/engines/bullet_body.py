@@ -18,8 +18,6 @@ _ROBOT_GROUP = 1 << 20  # the collision group of a robot without self-collision
 _RIGID = 1e9  # stands for an unlimited force or speed
 _MIMIC_ERP = 0.5
 _ROTOR_GEAR = 1e5  # a rotor turns this much slower than its joint, so the quadratic part of its drag is negligible
-_DIRECT_SOLVER_CFM = 1e-7  # keeps the matrix regular when two constraints act on one joint
-_MULTI_BODY = 2  # a body type of `getDynamicsInfo`
 _UPRIGHT = (0, 0, 0, 1)
 
 
@@ -37,7 +35,7 @@ def names(client: int, body: int) -> tuple[dict[str | None, int], dict[str, int]
 
 
 def load_robot(client: int, robot: Description, file: str, flags: int, floor: int | None) -> int:
-    """Load `file`, the URDF written from `robot`, add joint friction, mimics and collision filters; return its id."""
+    """Load `file`, the URDF written from `robot`, add mimics and collision filters, and return its id."""
     unsupported = ", ".join(robot.only_in_mujoco)
     require(
         not unsupported, f"PyBullet cannot simulate {robot.path.name}, which has {unsupported}. Use the engine mujoco."
@@ -66,8 +64,6 @@ def load_robot(client: int, robot: Description, file: str, flags: int, floor: in
     for name, index in joints.items():
         joint = robot.joints[name]
         change_dynamics(index, jointLimitForce=_RIGID)
-        if joint.friction:  # dry friction: a gear of ratio near 0 holds the joint still, up to this force
-            _gear(client, (body, index), (body, index), gearRatio=1e-12, maxForce=joint.friction)
         if joint.leader is not None:
             ratio = {"gearRatio": -joint.multiplier or 1e-12, "relativePositionTarget": joint.offset}
             _gear(client, (body, index), (body, joints[joint.leader]), **ratio, erp=_MIMIC_ERP, maxForce=_RIGID)
@@ -117,35 +113,28 @@ def add_rotor(client: int, body: int, joint: int, inertia: float, timestep: floa
     return rotor
 
 
+def add_friction(client: int, body: int, joint: int, friction: float, rotor: int | None) -> None:
+    """Add dry friction to a joint, or to its `rotor`: a gear of ratio near 0 holds it still, up to that force."""
+    if rotor is None:
+        _gear(client, (body, joint), (body, joint), gearRatio=1e-12, maxForce=friction)
+    else:
+        _gear(client, (rotor, 0), (rotor, 0), gearRatio=1e-12, maxForce=friction * _ROTOR_GEAR)
+
+
+def drive_rotor(client: int, rotor: int, joint_speed: float, max_torque: float) -> None:
+    """Set a motor that acts on a joint through its rotor."""
+    pybullet.setJointMotorControl2(
+        rotor,
+        0,
+        pybullet.VELOCITY_CONTROL,
+        targetVelocity=joint_speed / _ROTOR_GEAR,
+        force=max_torque * _ROTOR_GEAR,
+        physicsClientId=client,
+    )
+
+
 def set_rotor_speed(client: int, rotor: int, joint_speed: float) -> None:
     pybullet.resetJointState(rotor, 0, 0, joint_speed / _ROTOR_GEAR, client)
-
-
-def suits_direct_solver(client: int, robot: Description, flags: int) -> bool:
-    """Return whether PyBullet's direct solver is right for all bodies in a client.
-
-    It builds a wrong matrix for a constraint between two links of one body, as for a mimic joint or a self-collision,
-    and for bodies in maximal coordinates. It leaves out rolling and spinning friction, and soft contacts.
-    """
-    if robot.followers or robot.self_colliding or flags & pybullet.URDF_USE_SELF_COLLISION:
-        return False
-    for index in range(pybullet.getNumBodies(client)):
-        body = pybullet.getBodyUniqueId(index, client)
-        for link in range(BASE, pybullet.getNumJoints(body, client)):
-            rolling, spinning, _, stiffness, kind = pybullet.getDynamicsInfo(body, link, client)[6:11]
-            if rolling or spinning or stiffness > 0 or kind != _MULTI_BODY:
-                return False
-    return True
-
-
-def use_direct_solver(client: int) -> None:
-    """Solve the constraints by Dantzig's pivoting method. PyBullet still iterates in a step where that fails."""
-    with quiet():
-        pybullet.setPhysicsEngineParameter(
-            constraintSolverType=pybullet.CONSTRAINT_SOLVER_LCP_DANTZIG,
-            globalCFM=_DIRECT_SOLVER_CFM,
-            physicsClientId=client,
-        )
 
 
 def load_mjcf(client: int, path: Path, flags: int) -> int:

@@ -1,5 +1,6 @@
 """A batch of robots in PyBullet, with a client for each environment."""
 
+import dataclasses
 import math
 import tempfile
 from collections.abc import Callable, Sequence
@@ -11,18 +12,19 @@ from curvrl.envs.robots.bullet import Client, pybullet
 from curvrl.envs.robots.engines.base import PICTURE, Engine, Scene, View
 from curvrl.envs.robots.engines.bullet_body import (
     BASE,
+    add_friction,
     add_rotor,
+    drive_rotor,
     load_floor,
     load_mjcf,
     load_robot,
     names,
     set_rotor_speed,
-    suits_direct_solver,
-    use_direct_solver,
 )
 from curvrl.envs.robots.engines.bullet_file import Writer
 from curvrl.envs.robots.files.frames import to_rpy
 from curvrl.envs.robots.files.paths import DATA
+from curvrl.envs.robots.steadying import mobility
 from curvrl.envs.worlds import clients
 from curvrl.errors import unknown_name
 
@@ -54,6 +56,10 @@ class BulletEngine(Engine):
         armatures = [joint.armature for joint in movable.values()]
         inertias = scene.motors.steadying(scene.timestep) + armatures
         self._inertias = {name: inertia for name, inertia in zip(movable, inertias.tolist(), strict=True) if inertia}
+        self._heavy_rotors = _heavy_rotors(scene, self._inertias) if self._inertias else set()
+        self._driven_rotors = {
+            index: name for index, name in enumerate(scene.motors.names) if name in self._heavy_rotors
+        }
         if clients.active is not None:
             clients.active.is_batch = True
         self._connections = [Client(scene.window) for _ in range(scene.count)]
@@ -105,7 +111,10 @@ class BulletEngine(Engine):
                 set_motors(body, joints, pybullet.TORQUE_CONTROL, forces=forces, physicsClientId=client)
         else:
             # PyBullet allows a motor the impulse of a whole step in each substep.
-            max_forces = (torques / self._physics_steps).tolist()
+            torques = torques / self._physics_steps
+            if self._driven_rotors:
+                torques = self._drive_rotors(torques, speeds)
+            max_forces = torques.tolist()
             mode = pybullet.VELOCITY_CONTROL
             forces_by_env = max_forces if torques.ndim > 1 else [max_forces] * len(speeds)
             for client, targets, forces in zip(self.clients, speeds.tolist(), forces_by_env, strict=True):
@@ -195,6 +204,15 @@ class BulletEngine(Engine):
         for connection in self._connections:
             connection.close()
 
+    def _drive_rotors(self, torques: np.ndarray, speeds: np.ndarray) -> np.ndarray:
+        """Set the motors that act through heavy rotors, and return the torque limits that are left for the joints."""
+        torques = np.broadcast_to(torques, speeds.shape).copy()
+        for index, name in self._driven_rotors.items():
+            for client, speed, torque in zip(self.clients, speeds[:, index], torques[:, index], strict=True):
+                drive_rotor(client, self._rotors[name], speed, torque)
+            torques[:, index] = 0
+        return torques
+
     def _load(self, env_index: int, file: str, build: Callable[[int], None]) -> int:
         """Build one environment, and return the id of its saved initial state."""
         scene = self._scene
@@ -226,10 +244,12 @@ class BulletEngine(Engine):
             self.body = load_robot(client, robot, file, scene.load_flags, self._floor)
         if env_index == 0:
             self._read_layout(client)
-        if scene.prefers_direct_solver and suits_direct_solver(client, robot, scene.load_flags):
-            use_direct_solver(client)
         for name, inertia in self._inertias.items():
             self._rotors[name] = add_rotor(client, self.body, self._joints[name], inertia, scene.timestep)
+        for name, joint in robot.movable.items():
+            if joint.friction:
+                rotor = self._rotors[name] if name in self._heavy_rotors else None
+                add_friction(client, self.body, self._joints[name], joint.friction, rotor)
         self._set_initial_state(env_index)
         self._standing_position = pybullet.getBasePositionAndOrientation(self.body, client)[0]
         return pybullet.saveState(client)
@@ -338,3 +358,19 @@ class BulletEngine(Engine):
             if point[9] > 0:
                 pressed.update(point[3:5] if point[2] == self.body else point[3:4])
         return [link in pressed for link in links]
+
+
+def _heavy_rotors(scene: Scene, rotor_inertias: dict[str, float]) -> set[str]:
+    """Return the joints whose rotors have more inertia than their links.
+
+    Their motors and friction act on the rotor, since the solver needs thousands of iterations to pass a force through a
+    light link on to a heavy rotor.
+    """
+    robot = scene.robot
+    bare_joints = {name: dataclasses.replace(joint, armature=0) for name, joint in robot.joints.items()}
+    mobilities = np.diag(mobility(dataclasses.replace(robot, joints=bare_joints), scene.motors.start))
+    return {
+        name
+        for name, inverse in zip(robot.movable, mobilities, strict=True)
+        if rotor_inertias.get(name, 0) * inverse > 1
+    }
