@@ -1,10 +1,12 @@
 """What will be simulated of a robot's file, and what looks wrong in it."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 
+from curvrl.envs.robots.engine_checks import EngineChecks, check_engines
 from curvrl.envs.robots.engines.base import Scene
 from curvrl.envs.robots.engines.factory import make_engine
 from curvrl.envs.robots.files.description import Description, Joint
@@ -19,8 +21,11 @@ _MAX_MASS = 5e3
 _MAX_LENGTH = 30
 
 
-def inspect_robot(robot: Description) -> dict[str, Any]:
-    """Return the report of `curvrl inspect` as JSON-compatible values, with None for no limit."""
+def inspect_robot(robot: Description, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Return the report of `curvrl inspect` as JSON-compatible values, with None for no limit.
+
+    `settings` are those of a task, with which the robot is tried.
+    """
     driven = driven_joints(robot, None)
     problems = [*robot.faults, *robot.doubts]
     notes = list(robot.notes)
@@ -31,37 +36,36 @@ def inspect_robot(robot: Description) -> dict[str, Any]:
             problems.append(f"Joint {joint.name!r} is {length:.0f} m from its parent. Is the file in metres?")
     if robot.is_free and not any(link.collisions for link in robot.links.values()):
         problems.append("No link has a collision shape, so it would fall through a floor.")
-    problems += [
-        f"Joint {joint.name!r} has equal limits, so it cannot move." for joint in driven if not np.ptp(joint.limits)
-    ]
-    for actuator in robot.actuators:
-        if not np.isfinite(actuator.span).all():
-            problems.append(f"Actuator {actuator.name!r} has no ctrlrange for actions to span.")
-    if not robot.actuators and (unlimited := [joint.name for joint in driven if not np.isfinite(joint.torques).all()]):
-        notes.append(
-            f"A task must set the strength of these joints, which have no torque limit: {', '.join(unlimited)}."
-        )
+    locked = [joint.name for joint in driven if not np.ptp(joint.limits)]
+    problems += [f"Joint {name!r} has equal limits, so it cannot move." for name in locked]
+    checks = EngineChecks()
+    if not robot.faults:
+        floor = robot.is_free and robot.can_touch_floor
+        checks = check_engines({"model": robot.path, "floor": floor, **(settings or {})})
     for joint in robot.followers:
         notes.append(f"Joint {joint.name!r} is held at {joint.multiplier:g} * {joint.leader} + {joint.offset:g}.")
     if passive := robot.movable.keys() - {joint.name for joint in [*driven, *robot.followers]}:
         notes.append(f"These joints have no actuator: {', '.join(sorted(passive))}.")
     if robot.keyframes:
         notes.append(f"rest_pose may name a keyframe: {', '.join(robot.keyframes)}.")
-    if robot.only_in_mujoco:
+    if robot.only_in_mujoco and "pybullet" not in checks.results:
         notes.append(f"Only MuJoCo can simulate it, since it has {', '.join(robot.only_in_mujoco)}.")
+    uses_actuators = robot.actuators and not any((settings or {}).get(name) for name in ("control", "strength"))
     return {
-        "engine": _engine(robot),
+        "engine": checks.default or _engine(robot),
         "mass": robot.mass,
         "base": robot.base,
         "base_is_free": robot.is_free,
-        "actions": len(robot.actuators or driven),
+        "actions": len(robot.actuators if uses_actuators else driven),
         "joints": [_joint(joint) for joint in driven],
         "actuators": [
             {"name": actuator.name, "range": _finite(actuator.span), "joints": actuator.joints}
             for actuator in robot.actuators
         ],
-        "problems": problems,
-        "notes": notes,
+        "engines": checks.results,
+        "disagreement": checks.disagreement,
+        "problems": problems + checks.problems,
+        "notes": notes + checks.notes,
     }
 
 

@@ -26,6 +26,7 @@ class RobotWorlds(Settings, Sensors, Worlds):
 
     Attributes:
         model: a URDF, xacro or MJCF file: a path, or a name in `pybullet_data`.
+        xacro_args: the values of a xacro file's arguments, by name.
         engine: `pybullet` or `mujoco`; by default the first for URDF and the second for MJCF.
         floor: adds a floor, on which a free robot starts.
         joints: the names of the driven joints; by default those with actuators, or all that turn or slide.

@@ -34,7 +34,9 @@ def make_scene(task: Any, builds: bool) -> tuple[str, Scene]:
             task.engine != "mujoco", f"{type(task).__name__} is defined by PyBullet's reader, so MuJoCo cannot run it."
         )
         require(not task.fixed_base, "fixed_base is for URDF files. An MJCF file fixes a body by giving it no joint.")
-    robot = describe_mjcf(find_model(task.model)) if task.reader else read_robot(task.model, task.fixed_base)
+        robot = describe_mjcf(find_model(task.model))
+    else:
+        robot = read_robot(task.model, task.fixed_base, task.xacro_args)
     require(not robot.faults, summary(robot, robot.faults))
     engine = task.engine or ("pybullet" if robot.spec is None or builds else "mujoco")
     require(
@@ -50,7 +52,7 @@ def make_scene(task: Any, builds: bool) -> tuple[str, Scene]:
     require(builds or isinstance(task.floor, bool | None), f"floor must be True or False, not {task.floor!r}.")
     floor = task.floor is True
     require(
-        not floor or robot.colliding is None or any(None in pair for pair in robot.colliding),
+        not floor or robot.can_touch_floor,
         f"No floor can hold {robot.path.name}, since its flags disable contacts or no geom has a contype. "
         "Enable its contacts, or leave floor unset.",
     )
@@ -74,20 +76,21 @@ def make_scene(task: Any, builds: bool) -> tuple[str, Scene]:
 def _converged(task: Any, engine: str, scene: Scene, builds: bool) -> tuple[str, Scene]:
     """Return the engine and the scene with which the robot passes its trial.
 
-    A task's own `substeps` or `solver_iterations` are kept, and if the trial then fails, that is only a warning.
+    MuJoCo is the default for a robot that passes only there. A task's own `substeps` or `solver_iterations` are kept,
+    and if the trial then fails, that is only a warning.
     """
     may_refine = task.substeps is None
-    may_change_solver = task.solver_iterations is None
-    converged, findings = converge(engine, scene, may_refine, may_change_solver)
-    may_switch = task.engine is None and not builds and may_change_solver and importlib.util.find_spec("mujoco")
-    if may_switch and any(finding.cause == "solver" for finding in findings):
-        engine = "mujoco"
-        converged, findings = converge(engine, scene, may_refine, may_change_solver)
-    if findings and may_refine and may_change_solver:
+    may_iterate_more = task.solver_iterations is None
+    converged, findings = converge(engine, scene, may_refine, may_iterate_more)
+    if findings and may_refine and may_iterate_more:
+        may_switch = task.engine is None and not builds and findings[0].cause != "strength"
+        if may_switch and importlib.util.find_spec("mujoco"):
+            in_mujoco = converge("mujoco", scene, may_refine, may_iterate_more)
+            if not in_mujoco.findings:
+                return "mujoco", in_mujoco.scene
         raise UserError(explain(converged, findings[0]))
     for finding in findings:
-        if finding.cause != "solver" or may_change_solver:
-            warnings.warn(explain(converged, finding), stacklevel=4)
+        warnings.warn(explain(converged, finding), stacklevel=4)
     return engine, converged
 
 

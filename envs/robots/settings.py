@@ -15,7 +15,7 @@ from curvrl.errors import UserError, require
 
 # Only the changeable settings may be assigned once the robots are built.
 _BUILT_IN = {"model", "engine", "reader", "joints", "control", "fixed_base", "floor", "step_seconds", "substeps"}
-_BUILT_IN |= {"solver_iterations", "load_flags"}
+_BUILT_IN |= {"solver_iterations", "load_flags", "xacro_args"}
 _PD_SETTINGS = {"stiffness", "damping", "rest_pose"}
 _CHANGEABLE = {"strength", "reach", "randomise", "pushes"}
 _SETTINGS = _BUILT_IN | _PD_SETTINGS | _CHANGEABLE
@@ -37,6 +37,7 @@ class Settings:
     """The settings of `RobotWorlds`, as a mixin. That class's docstring describes them."""
 
     model: str | Path
+    xacro_args: Mapping[str, Any] | None = None
     engine: Literal["pybullet", "mujoco"] | None = None
     reader: Literal["pybullet"] | None = None
     fixed_base = False
@@ -85,7 +86,7 @@ class Settings:
         self._tried_motors = self._scene.motors
         for name in ("randomise", "pushes"):
             self._apply_setting(name)
-        for name in ("joints", *_CHANGEABLE, *_PD_SETTINGS):
+        for name in ("joints", "xacro_args", *_CHANGEABLE, *_PD_SETTINGS):
             self._freeze_setting(name)
 
     def _is_setting(self, name: str, value: Any) -> bool:
@@ -135,9 +136,8 @@ class Settings:
         tried = self._tried_motors
         if self.reader or ((motors.strength <= tried.strength).all() and (motors.scale <= tried.scale).all()):
             return
-        findings = converge(str(self.engine), scene, may_refine=False, may_change_solver=False).findings
+        findings = converge(str(self.engine), scene, may_refine=False, may_iterate_more=False).findings
         for finding in findings:
             require(finding.cause != "strength", explain(scene, finding))
-            if finding.cause == "timestep":
-                warnings.warn(explain(scene, finding), stacklevel=4)
+            warnings.warn(explain(scene, finding), stacklevel=4)
         self._tried_motors = motors

@@ -1,6 +1,7 @@
 """Driving a robot with test actions, to find out whether its simulation can be trusted."""
 
 import dataclasses
+import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Literal, NamedTuple
@@ -16,7 +17,6 @@ _STEPS = 120
 _HOLDS = (12, 24, 12)  # the steps for which the first actions are held: all up, all down, and alternating
 _MAX_OVERSHOOT = 0.04  # in radians
 _MAX_SLIDE_OVERSHOOT = (0.004, 0.04)  # in metres: between these, 2% of the slide's range
-_MAX_SOLVER_ERROR = 0.01  # in rad/s or m/s
 _MAX_TURN = 0.25  # in radians per physics step: beyond this, the centrifugal forces are integrated badly
 _MAX_SWING_SPEED = 500  # in rad/s: no motor swings a limb this fast
 
@@ -35,11 +35,11 @@ class Finding(NamedTuple):
 
 
 def in_free_space(scene: Scene) -> Scene:
-    """Return the scene of one robot without a floor. Without its shapes too, it loads in milliseconds."""
+    """Return the scene of one robot without contacts. Without its shapes, it loads in milliseconds."""
     robot = scene.robot
     links = {name: dataclasses.replace(link, collisions=[], visuals=[]) for name, link in robot.links.items()}
     bare_robot = dataclasses.replace(robot, links=links, has_floor=False)
-    return dataclasses.replace(scene, robot=bare_robot, count=1, floor=False, window=False)
+    return dataclasses.replace(scene, robot=bare_robot, count=1, floor=False, window=False, has_contacts=False)
 
 
 def trial_actions(size: int, steps: int) -> np.ndarray:
@@ -70,27 +70,35 @@ def drive(engine: Engine, scene: Scene, actions: np.ndarray) -> Iterator[None]:
         engine.end_step()
 
 
-def run_trial(engine_name: str, scene: Scene) -> Generator[Finding, None, None]:
-    """Drive the robot in free space, and yield each kind of problem when it first occurs."""
+def run_trial(
+    engine_name: str, scene: Scene, max_solver_error: float, is_cautious: bool
+) -> Generator[Finding, None, None]:
+    """Drive the robot in free space, and yield each kind of problem when it first occurs.
+
+    `max_solver_error` bounds the solver's mean error in speed. An engine stops a joint only once it is past its limit,
+    so the overshoot is a random part of one physics step's travel. If `is_cautious`, all of that travel counts.
+    """
     scene = dataclasses.replace(in_free_space(scene), is_trial=True)
     joints = list(scene.robot.movable.values())
     lower, upper = np.reshape([joint.stops for joint in joints], (-1, 2)).T
     tolerances = np.array([overshoot_tolerance(joint) for joint in joints])
     swings = np.array([_swings_mass(scene.robot, joint) for joint in joints], bool)
     max_speed = min(_MAX_TURN / scene.timestep, _MAX_SWING_SPEED)
-    has_converged = True
+    error_budget = max_solver_error * _STEPS * scene.substeps * scene.refinement
     is_accurate = True
     with closing(make_engine(engine_name, scene)) as engine:
         try:
             for _ in drive(engine, scene, trial_actions(len(scene.motors.scale), _STEPS)):
-                if has_converged and engine.solver_error() > _MAX_SOLVER_ERROR:
-                    has_converged = False
-                    yield Finding(
-                        "solver", f"PyBullet's solver does not converge in {scene.solver_iterations} iterations"
-                    )
+                error_budget -= engine.solver_error()
+                if error_budget < 0:
+                    error_budget = math.inf
+                    message = f"PyBullet's solver does not converge in {scene.solver_iterations} iterations"
+                    yield Finding("solver", message)
                 (angles,), (speeds,) = engine.movable_states()
                 swing_speeds = np.where(swings, np.abs(speeds), 0)
                 overshoots = np.maximum(lower - angles, angles - upper)
+                if is_cautious:
+                    overshoots = np.maximum(overshoots, (overshoots > 0) * np.abs(speeds) * scene.timestep)
                 if (swing_speeds <= max_speed).all() and (overshoots <= tolerances).all():
                     continue
                 fastest = swing_speeds.argmax()
@@ -101,10 +109,8 @@ def run_trial(engine_name: str, scene: Scene) -> Generator[Finding, None, None]:
                 if is_accurate:
                     is_accurate = False
                     worst = (overshoots / tolerances).argmax()
-                    message = (
-                        too_fast if swing_speeds[fastest] > max_speed else passing(joints[worst], overshoots[worst])
-                    )
-                    yield Finding("timestep", message)
+                    too_far = passing(joints[worst], overshoots[worst])
+                    yield Finding("timestep", too_fast if swing_speeds[fastest] > max_speed else too_far)
         except TrainingError:
             yield Finding("strength", "the simulation diverges")
 

@@ -26,6 +26,7 @@ class Scene:
         seconds, substeps: the length of one step, and its number of substeps, in which the motors' laws are stated.
         refinement: the number of physics steps in a substep.
         varies_friction: whether the floor's friction is known to be randomised.
+        has_contacts: if false, nothing in an MJCF file collides.
         is_trial: whether `Engine.advance` takes a single physics step, so that a trial sees every one.
     """
 
@@ -40,6 +41,7 @@ class Scene:
     load_flags: int = 0
     refinement: int = 1
     varies_friction: bool = False
+    has_contacts: bool = True
     is_trial: bool = False
 
     @property

@@ -31,6 +31,8 @@ def build_model(scene: Scene) -> Any:
     timestep = scene.timestep
     spec = _from_description(scene) if robot.spec is None else robot.spec.copy()
     spec.option.timestep = timestep
+    if not scene.has_contacts:
+        spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONTACT
     bare_model = _compile(spec, robot)
     for kind, items in (("body", spec.bodies), ("joint", spec.joints)):
         for item in items:

@@ -180,6 +180,10 @@ class Description:
         """The pairs of links that an MJCF file lets collide with each other."""
         return {pair for pair in self.colliding or () if None not in pair}
 
+    @property
+    def can_touch_floor(self) -> bool:
+        return self.colliding is None or any(None in pair for pair in self.colliding)
+
     def below(self, link: str, only_welded: bool = False) -> Iterator[tuple[Link, np.ndarray]]:
         """Yield a link and its descendants, each with its transform relative to `link` at joint positions of 0.
 

@@ -20,15 +20,15 @@ from curvrl.envs.robots.files.mjcf_parts import (
     read_actuators,
     shapes,
 )
-from curvrl.envs.robots.files.xacro_macros import expanded
+from curvrl.envs.robots.files.xacro_macros import XacroArgs, expanded
 from curvrl.errors import UserError, require
 
 _TYPES = mujoco.mjtJoint
 
 
-def read_mjcf(text: str, path: Path, fixed_base: bool) -> Description:
+def read_mjcf(text: str, path: Path, fixed_base: bool, xacro_args: XacroArgs = None) -> Description:
     """Compile an MJCF file with MuJoCo, and describe its robot."""
-    text = expanded(text, path)
+    text = expanded(text, path, xacro_args)
     try:
         name = str(path) if path.suffix == ".xml" else f"{path}.xml"  # MuJoCo picks its parser by the suffix
         spec = mujoco.MjSpec.from_file(name, include={name: text.encode()} if name != str(path) else None)

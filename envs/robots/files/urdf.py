@@ -13,16 +13,16 @@ from curvrl.envs.robots.files.elements import XACRO_HINT, number, numbers, origi
 from curvrl.envs.robots.files.inertia import settle_masses
 from curvrl.envs.robots.files.urdf_links import LinkReader
 from curvrl.envs.robots.files.urdf_unread import report_unread
-from curvrl.envs.robots.files.xacro_macros import expanded
+from curvrl.envs.robots.files.xacro_macros import XacroArgs, expanded
 from curvrl.errors import UserError, require
 
 _KINDS: dict[str, Any] = {"revolute": "hinge", "continuous": "hinge", "prismatic": "slide", "fixed": "fixed"}
 _PYBULLETS_UNLIMITED = ((0, -1), (1, -1))
 
 
-def read_urdf(text: str, path: Path, fixed_base: bool) -> Description:
+def read_urdf(text: str, path: Path, fixed_base: bool, xacro_args: XacroArgs = None) -> Description:
     """Describe a URDF file's robot, and check that its links form a tree."""
-    tree = parse(expanded(text, path), path)
+    tree = parse(expanded(text, path, xacro_args), path)
     has_macros = any(element.tag.startswith("xacro:") for element in tree.iter())
     require(not has_macros, f"{path.name} holds xacro macros. {XACRO_HINT}")
     robot = Description(path, {}, {}, "", is_free=False)

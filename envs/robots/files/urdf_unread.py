@@ -26,8 +26,8 @@ _MOVABLE_JOINT_ATTRIBUTES = _FIXED_JOINT_ATTRIBUTES | {
     "dynamics": {"damping", "friction"},
     "mimic": {"joint", "multiplier", "offset"},
 }
-# Attributes that no simulator reads: labels, and the notes on their gearboxes in Franka's files.
-_INERT_ATTRIBUTES = {"name", "D", "K", "mu_coulomb", "mu_viscous"}
+# Attributes that no simulator reads: labels, and the notes on their drives in Franka's and ANYbotics's files.
+_INERT_ATTRIBUTES = {"name", "D", "K", "mu_coulomb", "mu_viscous", "command_effort", "current", "gear_velocity"}
 _JOINT_CHILDREN = {*_MOVABLE_JOINT_ATTRIBUTES, "parent", "child", "calibration", "safety_controller"}
 # Other simulators' extensions, by their path from <robot>, and the values with which they change nothing.
 _OFF = ("0", "false")
@@ -53,7 +53,8 @@ def report_unread(tree: Element, robot: Description) -> None:
         is_fixed = joint.get("type") == "fixed"
         robot.faults += _unread_attributes(joint, _FIXED_JOINT_ATTRIBUTES if is_fixed else _MOVABLE_JOINT_ATTRIBUTES)
         for child in joint:
-            if child.tag not in _JOINT_CHILDREN and not is_fixed:
+            is_all_zero = not len(child) and {_plain(value) for value in child.attrib.values()} == {"0"}
+            if child.tag not in _JOINT_CHILDREN and not (is_fixed or is_all_zero):
                 robot.doubts.append(f"Joint {joint.get('name')!r} has a <{child.tag}>, which is not part of URDF.")
     for tags, inert_values in _EXTENSIONS.items():
         elements = [tree]
