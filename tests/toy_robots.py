@@ -81,6 +81,19 @@ def stilts(folder):
     return urdf(folder, *parts)
 
 
+def light_leg(folder):
+    """Write the URDF of a body on a leg of two 150 g links, with the stand-in 1000 for every effort and velocity."""
+    stand_ins = {"axis": "0 1 0", "lower": -10, "upper": 10, "effort": 1000, "velocity": 1000}
+    return urdf(
+        folder,
+        link("body", 1.2, 0.01, shape='<box size="0.3 0.2 0.05"/>'),
+        link("thigh", 0.15, 4e-4, 'xyz="0 0 -0.08"'),
+        link("shank", 0.15, 4e-4, 'xyz="0 0 -0.08"', shape='<sphere radius="0.02"/>'),
+        joint("hip", "body", "thigh", **stand_ins),
+        joint("knee", "thigh", "shank", origin='xyz="0 0 -0.16"', **stand_ins),
+    )
+
+
 def mjcf(folder, bodies, more=""):
     path = folder / "robot.xml"
     path.write_text(f"<mujoco>{more}<worldbody>{bodies}</worldbody></mujoco>")

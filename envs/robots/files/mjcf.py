@@ -9,7 +9,7 @@ import numpy as np
 from curvrl.envs.robots.files.description import UNLIMITED, Description, Joint, Keyframe, Link
 from curvrl.envs.robots.files.frames import about, frame
 from curvrl.envs.robots.files.inertia import settle_masses
-from curvrl.envs.robots.files.mjcf_contacts import colliding_bodies, find_floor
+from curvrl.envs.robots.files.mjcf_contacts import colliding_bodies, find_floor, scenery_geoms
 from curvrl.envs.robots.files.mjcf_parts import (
     actuated_bodies,
     is_disabled,
@@ -60,7 +60,7 @@ def read_mjcf(text: str, path: Path, fixed_base: bool, xacro_args: XacroArgs = N
     robot.colliding = colliding_bodies(model, bodies, floor, robot)
     robot.actuators = read_actuators(model, robot)
     mimics = [] if is_disabled(model, "EQUALITY") else _add_mimics(robot, model)
-    robot.only_in_mujoco += lacking_in_pybullet(model, bodies, floor, mimics)
+    robot.only_in_mujoco += lacking_in_pybullet(model, bodies, scenery_geoms(model, bodies, floor), mimics)
     robot.keyframes = {name_of(model, "key", key): _keyframe(model, key, base, robot) for key in range(model.nkey)}
     settle_masses(robot)
     if outside := [

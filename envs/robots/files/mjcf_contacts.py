@@ -36,6 +36,15 @@ def find_floor(model: Any, bodies: Sequence[int]) -> tuple[int | None, float | N
     return None, float(data.geom_xpos[planes[0], 2]) if planes.size else None
 
 
+def scenery_geoms(model: Any, bodies: Sequence[int], floor: int | None) -> np.ndarray:
+    """Return a mask of the geoms, other than the floor and their own, that `bodies` can collide with."""
+    is_own = np.isin(model.geom_bodyid, bodies)
+    is_scenery = np.zeros(model.ngeom, bool)
+    for geom in np.flatnonzero(~is_own).tolist():
+        is_scenery[geom] = geom != floor and (touching_geoms(model, geom) & is_own).any()
+    return is_scenery
+
+
 def mixed_friction(model: Any, first: int, second: int) -> tuple[int, np.ndarray]:
     """Return the `condim` and the sliding, spinning and rolling friction that MuJoCo gives a contact of two geoms."""
     geoms = [first, second]

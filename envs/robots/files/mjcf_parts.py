@@ -188,11 +188,10 @@ def _law(model: Any, index: int) -> tuple[float, float, float, float] | None:
     return gear * gain, gear * constant, 0 - gear**2 * by_length, 0 - gear**2 * by_speed
 
 
-def lacking_in_pybullet(model: Any, bodies: list[int], floor: int | None, mimics: list[int]) -> list[str]:
-    """Return a phrase for each of the model's features that PyBullet cannot simulate."""
+def lacking_in_pybullet(model: Any, bodies: list[int], scenery: np.ndarray, mimics: list[int]) -> list[str]:
+    """Return a phrase for each of the model's features that PyBullet cannot simulate. `scenery` is a mask of geoms."""
     is_robot_body = np.isin(np.arange(model.nbody), bodies)
     solid = solid_geoms(model)
-    scenery = solid & ~is_robot_body[model.geom_bodyid] & (np.arange(model.ngeom) != floor)
     exerts_force = (model.tendon_stiffness != 0) | (model.tendon_damping != 0) | (model.tendon_frictionloss != 0)
     exerts_force |= model.tendon_stiffnesspoly.any(axis=1) | model.tendon_dampingpoly.any(axis=1)
     has_rotor = (model.actuator_armature != 0) | (model.actuator_damping != 0) | model.actuator_dampingpoly.any(axis=1)

@@ -26,7 +26,6 @@ def read_urdf(text: str, path: Path, fixed_base: bool, xacro_args: XacroArgs = N
     has_macros = any(element.tag.startswith("xacro:") for element in tree.iter())
     require(not has_macros, f"{path.name} holds xacro macros. {XACRO_HINT}")
     robot = Description(path, {}, {}, "", is_free=False)
-    report_unread(tree, robot)
     links = _by_name(tree, "link", path)
     require(links, f"{path.name} has no link. If it only defines macros, name the file that calls them.")
     joints = _by_name(tree, "joint", path)
@@ -64,6 +63,7 @@ def read_urdf(text: str, path: Path, fixed_base: bool, xacro_args: XacroArgs = N
         name for name, link in robot.links.items() if link.collisions and links[name].find("inertial") is None
     ]:
         robot.notes.append(f"These links have a shape but no <inertial>, and so no mass: {', '.join(massless)}.")
+    report_unread(tree, robot)
     _resolve_mimics(robot)
     settle_masses(robot)
     return robot

@@ -33,8 +33,6 @@ _JOINT_CHILDREN = {*_MOVABLE_JOINT_ATTRIBUTES, "parent", "child", "calibration",
 _OFF = ("0", "false")
 _EXTENSIONS = {
     ("gazebo", "springStiffness"): _OFF,
-    ("gazebo", "turnGravityOff"): _OFF,
-    ("gazebo", "gravity"): ("1", "true"),
     ("transmission", "actuator", "drake:rotor_inertia"): _OFF,
     ("drake:joint",): (),
     ("drake:linear_bushing_rpy",): (),
@@ -43,6 +41,7 @@ _EXTENSIONS = {
     ("loop_joint",): (),
     ("constraint",): (),
 }
+_NEGLIGIBLE_MASS_SHARE = 0.01
 
 
 def report_unread(tree: Element, robot: Description) -> None:
@@ -60,13 +59,28 @@ def report_unread(tree: Element, robot: Description) -> None:
         elements = [tree]
         for tag in tags:
             elements = [child for element in elements for child in element if child.tag == tag]
-        if any(_plain(element.get("value", element.text or "")) not in inert_values for element in elements):
+        if any(_value(element) not in inert_values for element in elements):
             place = "".join(f"<{tag}>" for tag in tags)
             robot.faults.append(f"{place} is not simulated. Delete it, or describe the robot in MJCF.")
+    _report_weightless_links(tree, robot)
     if tree.find("gazebo/joint") is not None:
         robot.doubts.append("The joints in its <gazebo> elements are left out.")
     if tree.find("mujoco/option") is not None:
         robot.doubts.append("Its <mujoco><option> is left out. Only an MJCF file sets MuJoCo's options.")
+
+
+def _report_weightless_links(tree: Element, robot: Description) -> None:
+    """Refuse Gazebo's switches for gravity, unless they are on parts as light as a camera's frames."""
+    for tag, inert_values in {"turnGravityOff": _OFF, "gravity": ("1", "true")}.items():
+        references = {
+            gazebo.get("reference")
+            for gazebo in tree.findall("gazebo")
+            if any(_value(switch) not in inert_values for switch in gazebo.findall(tag))
+        }
+        mass = sum(link.mass for name, link in robot.links.items() if references & {name, None})
+        if mass:
+            messages = robot.faults if mass > _NEGLIGIBLE_MASS_SHARE * robot.mass else robot.notes
+            messages.append(f"<gazebo><{tag}> is not simulated, so {mass:.3g} kg would keep their weight. Delete it.")
 
 
 def _unread_attributes(owner: Element, known: dict[str, set[str]]) -> Iterator[str]:
@@ -77,6 +91,10 @@ def _unread_attributes(owner: Element, known: dict[str, set[str]]) -> Iterator[s
                 if name not in names | _INERT_ATTRIBUTES and not name.startswith("xmlns") and _plain(value) != "0":
                     where = f"<{element.tag}> of {owner.tag} {owner.get('name')!r}"
                     yield f'The {where} has {name}="{value}", which is not simulated. Correct it or delete it.'
+
+
+def _value(element: Element) -> str:
+    return _plain(element.get("value", element.text or ""))
 
 
 def _plain(value: str) -> str:
