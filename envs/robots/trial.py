@@ -17,6 +17,7 @@ _STEPS = 120
 _HOLDS = (12, 24, 12)  # the steps for which the first actions are held: all up, all down, and alternating
 _MAX_OVERSHOOT = 0.04  # in radians
 _MAX_SLIDE_OVERSHOOT = (0.004, 0.04)  # in metres: between these, 2% of the slide's range
+_TRAVEL_WEIGHT = 0.8  # so that a hinge may travel 0.05 rad in a physics step
 _MAX_TURN = 0.25  # in radians per physics step: beyond this, the centrifugal forces are integrated badly
 _MAX_SWING_SPEED = 500  # in rad/s: no motor swings a limb this fast
 
@@ -76,7 +77,8 @@ def run_trial(
     """Drive the robot in free space, and yield each kind of problem when it first occurs.
 
     `max_solver_error` bounds the solver's mean error in speed. An engine stops a joint only once it is past its limit,
-    so the overshoot is a random part of one physics step's travel. If `is_cautious`, all of that travel counts.
+    so the overshoot is a random part of one physics step's travel. If `is_cautious`, a joint that hits a limit
+    is judged by its longest travel in any physics step.
     """
     scene = dataclasses.replace(in_free_space(scene), is_trial=True)
     joints = list(scene.robot.movable.values())
@@ -85,6 +87,8 @@ def run_trial(
     swings = np.array([_swings_mass(scene.robot, joint) for joint in joints], bool)
     max_speed = min(_MAX_TURN / scene.timestep, _MAX_SWING_SPEED)
     error_budget = max_solver_error * _STEPS * scene.substeps * scene.refinement
+    has_hit_limit = np.zeros(len(joints), bool)
+    top_speeds = np.zeros(len(joints))
     is_accurate = True
     with closing(make_engine(engine_name, scene)) as engine:
         try:
@@ -98,7 +102,9 @@ def run_trial(
                 swing_speeds = np.where(swings, np.abs(speeds), 0)
                 overshoots = np.maximum(lower - angles, angles - upper)
                 if is_cautious:
-                    overshoots = np.maximum(overshoots, (overshoots > 0) * np.abs(speeds) * scene.timestep)
+                    has_hit_limit |= overshoots > 0
+                    top_speeds = np.maximum(top_speeds, np.abs(speeds))
+                    overshoots = np.maximum(overshoots, has_hit_limit * _TRAVEL_WEIGHT * top_speeds * scene.timestep)
                 if (swing_speeds <= max_speed).all() and (overshoots <= tolerances).all():
                     continue
                 fastest = swing_speeds.argmax()

@@ -129,9 +129,10 @@ def test_a_robot_that_only_mujoco_solves_defaults_to_it(tmp_path, monkeypatch):
 
 def test_a_tasks_own_solver_iterations_are_kept_with_a_warning(tmp_path):
     with (
-        pytest.warns(UserWarning, match="does not converge in 5 iterations"),
+        pytest.warns(UserWarning) as caught,
         worlds(finger(tmp_path, 'friction="5"'), solver_iterations=5, substeps=4) as robots,
     ):
+        assert any("does not converge in 5 iterations" in str(warning.message) for warning in caught)
         assert (robots.engine, robots.solver_iterations) == ("pybullet", 5)
 
 

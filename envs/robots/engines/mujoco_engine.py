@@ -75,9 +75,9 @@ class MujocoEngine(Engine):
         if motors.is_limited:
             mobilities = np.diag(mobility(robot, motors.start))
             driven = [list(robot.movable).index(name) for name in motors.names]
-            # Per unit of torque, the gap in speed within which a pacer is engaged. A servo's always is.
+            # Per unit of torque, the gap in speed within which a pacer is engaged.
             self._pacer_ranges = _MARGIN * scene.seconds / motors.updates * mobilities[driven]
-            if motors.is_servo:
+            if motors.is_servo or motors.updates < scene.substeps:  # over several substeps, a load may close any gap
                 self._pacer_ranges += 1e9
         if scene.window:
             self.has_window = self._get_renderer().has_window
