@@ -7,7 +7,7 @@ from typing import NamedTuple
 from curvrl.envs.robots.engines.base import Scene
 from curvrl.envs.robots.trial import Finding, run_trial
 
-_MAX_REFINEMENT = 32
+_MAX_REFINEMENT = 64
 _MAX_CAUTIOUS_REFINEMENT = 4  # the finest that is chosen only for a safety margin at the joints' limits
 _MORE_ITERATIONS = (200, 1000, 5000, 25000)
 # The mean error in speed that the solver may leave, in rad/s or m/s: if we choose its iterations, and if the task does.

@@ -19,6 +19,7 @@ from curvrl.errors import UserError, require, require_choice
 
 _DEFAULT_STEP_SECONDS = 1 / 60
 _DEFAULT_SUBSTEPS = 4
+_NOTABLE_COST = 100  # in multiples of the solver iterations of a step that needs no refinement
 _PROBLEMS_SHOWN = 3  # how many of a file's problems a message quotes
 
 
@@ -91,6 +92,13 @@ def _converged(task: Any, engine: str, scene: Scene, builds: bool) -> tuple[str,
         raise UserError(explain(converged, findings[0]))
     for finding in findings:
         warnings.warn(explain(converged, finding), stacklevel=4)
+    cost = converged.refinement * converged.solver_iterations / scene.solver_iterations
+    if engine == "pybullet" and task.engine is None and not builds and cost > _NOTABLE_COST:
+        warnings.warn(
+            f"PyBullet needs {converged.substeps * converged.refinement} physics steps of {converged.solver_iterations} "
+            f'solver iterations for each action of {scene.robot.path.name}. engine = "mujoco" is much faster.',
+            stacklevel=4,
+        )
     return engine, converged
 
 

@@ -15,11 +15,14 @@ from curvrl.errors import TrainingError
 
 _STEPS = 120
 _HOLDS = (12, 24, 12)  # the steps for which the first actions are held: all up, all down, and alternating
-_MAX_OVERSHOOT = 0.04  # in radians
+_MAX_OVERSHOOT = 0.04  # in radians, for each full turn in a hinge's range
+_MAX_TURNS = 4
 _MAX_SLIDE_OVERSHOOT = (0.004, 0.04)  # in metres: between these, 2% of the slide's range
 _TRAVEL_WEIGHT = 0.8  # so that a hinge may travel 0.05 rad in a physics step
 _MAX_TURN = 0.25  # in radians per physics step: beyond this, the centrifugal forces are integrated badly
-_MAX_SWING_SPEED = 500  # in rad/s: no motor swings a limb this fast
+# No motor swings a limb from rest to this speed, in rad/s, within these seconds.
+_MAX_LAUNCH_SPEED = 500
+_LAUNCH_SECONDS = 0.02
 
 
 class Finding(NamedTuple):
@@ -85,14 +88,14 @@ def run_trial(
     lower, upper = np.reshape([joint.stops for joint in joints], (-1, 2)).T
     tolerances = np.array([overshoot_tolerance(joint) for joint in joints])
     swings = np.array([_swings_mass(scene.robot, joint) for joint in joints], bool)
-    max_speed = min(_MAX_TURN / scene.timestep, _MAX_SWING_SPEED)
+    max_speed = _MAX_TURN / scene.timestep
     error_budget = max_solver_error * _STEPS * scene.substeps * scene.refinement
     has_hit_limit = np.zeros(len(joints), bool)
     top_speeds = np.zeros(len(joints))
     is_accurate = True
     with closing(make_engine(engine_name, scene)) as engine:
         try:
-            for _ in drive(engine, scene, trial_actions(len(scene.motors.scale), _STEPS)):
+            for step, _ in enumerate(drive(engine, scene, trial_actions(len(scene.motors.scale), _STEPS))):
                 error_budget -= engine.solver_error()
                 if error_budget < 0:
                     error_budget = math.inf
@@ -105,11 +108,14 @@ def run_trial(
                     has_hit_limit |= overshoots > 0
                     top_speeds = np.maximum(top_speeds, np.abs(speeds))
                     overshoots = np.maximum(overshoots, has_hit_limit * _TRAVEL_WEIGHT * top_speeds * scene.timestep)
-                if (swing_speeds <= max_speed).all() and (overshoots <= tolerances).all():
+                is_launched = (
+                    step * scene.timestep < _LAUNCH_SECONDS and swing_speeds.max(initial=0) > _MAX_LAUNCH_SPEED
+                )
+                if not is_launched and (swing_speeds <= max_speed).all() and (overshoots <= tolerances).all():
                     continue
                 fastest = swing_speeds.argmax()
                 too_fast = f"joint {joints[fastest].name!r} reaches {swing_speeds[fastest]:.3g} rad/s"
-                if not swing_speeds[fastest] <= _MAX_SWING_SPEED:
+                if is_launched:
                     yield Finding("strength", too_fast)
                     return
                 if is_accurate:
@@ -123,9 +129,10 @@ def run_trial(
 
 def overshoot_tolerance(joint: Joint) -> float:
     """Return how far a joint may pass its limits."""
+    span = joint.limits[1] - joint.limits[0]
     if joint.kind == "hinge":
-        return _MAX_OVERSHOOT
-    return float(np.clip(0.02 * (joint.limits[1] - joint.limits[0]), *_MAX_SLIDE_OVERSHOOT))
+        return _MAX_OVERSHOOT * float(np.clip(span / math.tau, 1, _MAX_TURNS))
+    return float(np.clip(0.02 * span, *_MAX_SLIDE_OVERSHOOT))
 
 
 def passing(joint: Joint, overshoot: float) -> str:

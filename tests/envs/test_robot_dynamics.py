@@ -90,13 +90,13 @@ def test_a_stand_in_effort_is_refused_and_a_real_strength_is_stable(engine, tmp_
     path = light_leg(tmp_path)
     with pytest.raises(UserError, match=r"strength of up to 1000, are too strong for its links\. Set strength"):
         worlds(path, engine, floor=True)
-    with worlds(path, engine, floor=True, strength=0.3) as robots:
+    with worlds(path, engine, floor=True, strength=2.5) as robots:
         for action in np.random.default_rng(0).uniform(-1, 1, (60, 1, 2)):
             robots.step(action)
-            assert np.abs(robots.position()).max() < 1
+            assert np.abs(robots.position()).max() < 3
         with pytest.raises(UserError, match="too strong"):
             robots.strength = 1000
-        assert robots.strength == 0.3
+        assert robots.strength == 2.5
 
 
 @in_both

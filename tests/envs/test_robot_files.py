@@ -162,7 +162,9 @@ def test_gymnasiums_files_give_mujocos_own_trajectories(name, substeps, mass, ac
             np.testing.assert_allclose(
                 robots.angles[1], data.qpos[model.jnt_qposadr[model.actuator_trnid[:, 0]]], atol=1e-9
             )
-    with worlds(path, "pybullet") as robots:
+    with pytest.warns(UserWarning, match="In a trial"):  # a coarse simulation is quick, and enough for weighing
+        in_pybullet = worlds(path, "pybullet", substeps=1, solver_iterations=1, step_seconds=0.02)
+    with in_pybullet as robots:
         assert measured(robots, [])[0] == pytest.approx(mass) and robots.action_space.shape == (actions,)
 
 
@@ -289,7 +291,7 @@ def test_inspect_tells_what_will_be_simulated(curvrl, tmp_path):
     assert "a mass of 1 kg" in text and "| spin | hinge | 0 | 0 | 10 | none |" in text
     assert "problem: Joint 'spin' has velocity=\"0\"" in text and "problem: Joint 'spin' has equal limits" in text
     assert imageio.imread("wheel.png").std() > 10
-    report = json.loads(curvrl(f"inspect {GYMNASIUM / 'ant.xml'} --json"))
-    assert (round(report["mass"], 2), report["actions"], report["problems"]) == (0.91, 8, [])
-    assert report["joints"][0]["torque"] == 150
+    report = json.loads(curvrl(f"inspect {GYMNASIUM / 'hopper.xml'} --json"))
+    assert (round(report["mass"], 2), report["actions"], report["problems"]) == (15.82, 3, [])
+    assert report["joints"][0]["torque"] == 200
     assert "neither URDF" in curvrl("inspect duck.obj", status=2)

@@ -121,14 +121,18 @@ def add_friction(client: int, body: int, joint: int, friction: float, rotor: int
         _gear(client, (rotor, 0), (rotor, 0), gearRatio=1e-12, maxForce=friction * _ROTOR_GEAR)
 
 
-def drive_rotor(client: int, rotor: int, joint_speed: float, max_torque: float) -> None:
-    """Set a motor that acts on a joint through its rotor."""
+def drive_rotor(client: int, rotor: int, torque: float, joint_speed: float | None) -> None:
+    """Set a motor that acts on a joint through its rotor. With a target `joint_speed`, `torque` is its limit."""
+    force = torque * _ROTOR_GEAR
+    if joint_speed is None:
+        pybullet.setJointMotorControl2(rotor, 0, pybullet.TORQUE_CONTROL, force=force, physicsClientId=client)
+        return
     pybullet.setJointMotorControl2(
         rotor,
         0,
         pybullet.VELOCITY_CONTROL,
         targetVelocity=joint_speed / _ROTOR_GEAR,
-        force=max_torque * _ROTOR_GEAR,
+        force=force,
         physicsClientId=client,
     )
 

@@ -105,15 +105,15 @@ class BulletEngine(Engine):
         simulate = pybullet.stepSimulation
         body = self.body
         joints = self.driven
+        if speeds is not None:  # PyBullet allows a motor the impulse of a whole step in each substep
+            torques = torques / self._physics_steps
+        if self._driven_rotors:
+            torques = self._drive_rotors(torques, speeds)
         # Each kind of call is made for all environments in turn, which keeps its code in the processor's cache.
         if speeds is None:
             for client, forces in zip(self.clients, torques.tolist(), strict=True):
                 set_motors(body, joints, pybullet.TORQUE_CONTROL, forces=forces, physicsClientId=client)
         else:
-            # PyBullet allows a motor the impulse of a whole step in each substep.
-            torques = torques / self._physics_steps
-            if self._driven_rotors:
-                torques = self._drive_rotors(torques, speeds)
             max_forces = torques.tolist()
             mode = pybullet.VELOCITY_CONTROL
             forces_by_env = max_forces if torques.ndim > 1 else [max_forces] * len(speeds)
@@ -204,12 +204,13 @@ class BulletEngine(Engine):
         for connection in self._connections:
             connection.close()
 
-    def _drive_rotors(self, torques: np.ndarray, speeds: np.ndarray) -> np.ndarray:
-        """Set the motors that act through heavy rotors, and return the torque limits that are left for the joints."""
-        torques = np.broadcast_to(torques, speeds.shape).copy()
+    def _drive_rotors(self, torques: np.ndarray, speeds: np.ndarray | None) -> np.ndarray:
+        """Set the motors that act through heavy rotors, and return the torques that are left for the joints."""
+        torques = np.broadcast_to(torques, (len(self.clients), len(self.driven))).copy()
         for index, name in self._driven_rotors.items():
-            for client, speed, torque in zip(self.clients, speeds[:, index], torques[:, index], strict=True):
-                drive_rotor(client, self._rotors[name], speed, torque)
+            for env_index, client in enumerate(self.clients):
+                speed = None if speeds is None else speeds[env_index, index]
+                drive_rotor(client, self._rotors[name], torques[env_index, index], speed)
             torques[:, index] = 0
         return torques
 
