@@ -1,6 +1,7 @@
 """Reading and writing mesh files. trimesh takes a second to import, so it reads only what an engine cannot."""
 
 import functools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,9 @@ from curvrl.errors import UserError
 Mesh = tuple[np.ndarray, np.ndarray]
 _TRIANGLE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("spare", "<u2")])
 _STL_HEADER = 84
+
+# Otherwise Python prints trimesh's tracebacks for missing textures, which are not used.
+logging.getLogger("trimesh").addHandler(logging.NullHandler())
 
 
 def is_binary_stl(path: Path) -> bool:
