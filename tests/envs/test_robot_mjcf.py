@@ -67,6 +67,13 @@ def test_mass_keyframe_and_joints_cover_a_second_arm(engine, tmp_path):
         assert play(robots, 0.5, 90)[-1] == pytest.approx([0.5, 0], abs=2e-3)
 
 
+def test_without_actuators_the_longest_trees_are_the_robot(tmp_path):
+    arm = '<body><joint name="{0}1"/><joint name="{0}2" type="slide"/>' + UNIT_INERTIA + "</body>"
+    door = f'<body><joint name="door"/>{UNIT_INERTIA}</body>'
+    with worlds(mjcf(tmp_path, door + arm.format("a") + arm.format("b")), strength=1) as robots:
+        assert robots.metadata["curvrl_robot"]["joints"] == ["a1", "a2", "b1", "b2"]
+
+
 @in_both
 @pytest.mark.parametrize("settings", [{}, {"strength": 1}], ids=["actuators", "torque"])
 def test_a_servos_joint_hangs_free_if_joints_leaves_it_out(engine, settings, tmp_path):

@@ -46,6 +46,7 @@ class MujocoEngine(Engine):
         self._applied = batch.bind("qfrc_applied")
         self._derived = {name: batch.bind(name) for name in ("xpos", "xquat", "cvel", "subtree_com")}
         self._sensordata = batch.bind("sensordata")
+        self._has_file_sensors = robot.spec is not None and bool(robot.spec.sensors)
         self._forces = np.zeros(self._sensordata.shape)
         bodies = {model.body(body).name: body for body in range(model.nbody)}
         self._bodies = {name: body for name, body in bodies.items() if not name.startswith(ADDED_PREFIX)}
@@ -145,8 +146,8 @@ class MujocoEngine(Engine):
             self._refresh()
 
     def shared_batch(self) -> Any:
-        """Return the batch for the task to read. From now on, its sensors are brought up to date after every change."""
-        if self._is_stale or not self._is_shared:
+        """Return the batch for the task to read. From now on, the file's sensors are updated after every change."""
+        if self._has_file_sensors and (self._is_stale or not self._is_shared):
             self._is_shared = True
             self._refresh()
         return self._batch

@@ -77,15 +77,17 @@ def _is_free(model: Any, body: int) -> bool:
 def _robot_roots(model: Any) -> list[int]:
     """Return the root bodies of the robot's kinematic trees. The other trees are scenery.
 
-    The robot is the trees that have actuators, or if none has, those with hinges or slides. The first root is its base:
-    that of the tree with the most actuators, then with the most joints.
+    The robot is the trees that have actuators, or if none has, those with the most hinges and slides. The first root is
+    its base: that of the tree with the most actuators, then with the most joints.
     """
     joints = Counter(model.body_rootid[model.jnt_bodyid].tolist())
     actuators: Counter[int] = Counter()
     for index in range(model.nactuator):
         actuators.update(set(model.body_rootid[actuated_bodies(model, index)].tolist()) & joints.keys())
     is_scalar = np.isin(model.jnt_type, (int(_TYPES.mjJNT_HINGE), int(_TYPES.mjJNT_SLIDE)))
-    roots = set(actuators) or set(model.body_rootid[model.jnt_bodyid[is_scalar]].tolist()) or {min(joints)}
+    drivable = Counter(model.body_rootid[model.jnt_bodyid[is_scalar]].tolist())
+    longest = {root for root, count in drivable.items() if count == max(drivable.values())}
+    roots = set(actuators) or longest or {min(joints)}
     return sorted(roots, key=lambda root: (-actuators[root], -joints[root], root))
 
 
