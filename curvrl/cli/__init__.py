@@ -16,7 +16,7 @@ _COMMANDS = {
     "train": "train an agent, or resume a run",
     "evaluate": "measure a saved policy, or film it",
     "export": "write a policy as an ONNX file",
-    "inspect": "say what will be simulated of a robot's file",
+    "inspect": "try a robot's file, and report what looks wrong",
     "sweep": "train a grid of runs, here or on a Ray cluster",
     "tune": "search for better settings, and check them on fresh seeds",
     "compare": "turn runs into curves and a table with error bars",

@@ -94,8 +94,9 @@ def _converged(task: Any, engine: str, scene: Scene, builds: bool) -> tuple[str,
         warnings.warn(explain(converged, finding), stacklevel=4)
     cost = converged.refinement * converged.solver_iterations / scene.solver_iterations
     if engine == "pybullet" and task.engine is None and not builds and cost > _NOTABLE_COST:
+        steps = converged.substeps * converged.refinement
         warnings.warn(
-            f"PyBullet needs {converged.substeps * converged.refinement} physics steps of {converged.solver_iterations} "
+            f"PyBullet needs {steps} physics steps of {converged.solver_iterations} "
             f'solver iterations for each action of {scene.robot.path.name}. engine = "mujoco" is much faster.',
             stacklevel=4,
         )

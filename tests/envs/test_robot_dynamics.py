@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from toy_robots import ENGINES, in_both, joint, light_leg, link, mjcf, play, stilts, urdf, worlds
 
-from curvrl.envs.robots import convergence
+from curvrl.envs.robots import convergence, scene
 from curvrl.errors import TrainingError, UserError
 
 CONTROLS = ("torque", "velocity", "position", "pd")
@@ -120,11 +120,17 @@ def test_a_diverged_base_raises(engine, tmp_path):
 def test_a_robot_that_only_mujoco_solves_defaults_to_it(tmp_path, monkeypatch):
     monkeypatch.setattr(convergence, "_MORE_ITERATIONS", (51,))
     path = finger(tmp_path, 'friction="5"')
-    with pytest.raises(UserError, match="does not converge in 51 iterations. Use the engine mujoco"):
+    with pytest.raises(UserError, match=r"does not converge in 51 iterations\. Use the engine mujoco"):
         worlds(path, "pybullet")
     with worlds(path) as robots:
         assert robots.engine == "mujoco"
         np.testing.assert_allclose(play(robots, 1, 10), 0, atol=1e-3)
+
+
+def test_a_costly_simulation_in_the_default_engine_gets_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(scene, "_NOTABLE_COST", 1)
+    with pytest.warns(UserWarning, match="is much faster"), worlds(finger(tmp_path, 'friction="5"')) as robots:
+        assert robots.solver_iterations > 50
 
 
 def test_a_tasks_own_solver_iterations_are_kept_with_a_warning(tmp_path):

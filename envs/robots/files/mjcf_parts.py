@@ -215,7 +215,9 @@ def lacking_in_pybullet(model: Any, bodies: list[int], scenery: np.ndarray, mimi
         ("the scenery", "geom", scenery),
         ("the shape", "geom", solid & np.isin(model.geom_type, (int(_GEOMS.mjGEOM_HFIELD), int(_GEOMS.mjGEOM_SDF)))),
     ]
-    unsupported = [f"{text} {name_of(model, kind, mask.argmax())!r}" for text, kind, mask in features if mask.any()]
+    unsupported = [
+        f"{text} {name_of(model, kind, int(mask.argmax()))!r}" for text, kind, mask in features if mask.any()
+    ]
     if math.hypot(model.opt.density, model.opt.viscosity):
         unsupported.append("a fluid")
     if model.nflex:
