@@ -96,8 +96,9 @@ def test_dicts_noise_last_actions_and_named_rewards(tmp_path):
 
 
 @in_both
+@pytest.mark.filterwarnings("ignore:In a trial")  # one substep is quick, and no motor acts here
 def test_pushes_come_as_often_and_as_hard_as_asked(engine, tmp_path):
-    with worlds(stilts(tmp_path), engine, 2, pushes={"every": 0.1, "speed": 0.5}, substeps=1, strength=1) as robots:
+    with worlds(stilts(tmp_path), engine, 2, pushes={"every": 0.1, "speed": 0.5}, substeps=1) as robots:
         robots.reset(0, 0)
         velocities = [robots.step(np.zeros((2, 2))) and robots.velocity()[0, :2] for _ in range(300)]
     kicks = np.linalg.norm(np.diff(velocities, axis=0), axis=1)
