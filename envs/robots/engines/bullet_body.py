@@ -17,6 +17,7 @@ _MAX_LINKS = 128
 _ROBOT_GROUP = 1 << 20  # the collision group of a robot without self-collision
 _RIGID = 1e9  # stands for an unlimited force or speed
 _MIMIC_ERP = 0.5
+_ROTOR_GEAR = 1e5  # a rotor turns this much slower than its joint, so the quadratic part of its drag is negligible
 _UPRIGHT = (0, 0, 0, 1)
 
 
@@ -34,13 +35,13 @@ def names(client: int, body: int) -> tuple[dict[str | None, int], dict[str, int]
 
 
 def load_robot(client: int, robot: Description, file: str, flags: int, floor: int | None) -> int:
-    """Load `file`, the URDF written from `robot`, add joint friction, mimics and collision filters; return its id."""
+    """Load `file`, the URDF written from `robot`, add mimics and collision filters, and return its id."""
     unsupported = ", ".join(robot.only_in_mujoco)
     require(
         not unsupported, f"PyBullet cannot simulate {robot.path.name}, which has {unsupported}. Use the engine mujoco."
     )
     require(len(robot.links) <= _MAX_LINKS, f"PyBullet takes {_MAX_LINKS} links. Use the engine mujoco.")
-    self_pairs = {pair for pair in robot.colliding or () if None not in pair}
+    self_pairs = robot.self_colliding
     flags |= pybullet.URDF_USE_INERTIA_FROM_FILE
     if self_pairs:
         flags |= pybullet.URDF_USE_SELF_COLLISION
@@ -62,8 +63,7 @@ def load_robot(client: int, robot: Description, file: str, flags: int, floor: in
     _disable_motors(client, body, list(joints.values()))
     for name, index in joints.items():
         joint = robot.joints[name]
-        if joint.friction:  # dry friction: a gear of ratio near 0 holds the joint still, up to this force
-            _gear(client, (body, index), (body, index), gearRatio=1e-12, maxForce=joint.friction)
+        change_dynamics(index, jointLimitForce=_RIGID)
         if joint.leader is not None:
             ratio = {"gearRatio": -joint.multiplier or 1e-12, "relativePositionTarget": joint.offset}
             _gear(client, (body, index), (body, joints[joint.leader]), **ratio, erp=_MIMIC_ERP, maxForce=_RIGID)
@@ -82,36 +82,63 @@ def load_robot(client: int, robot: Description, file: str, flags: int, floor: in
     return body
 
 
-def add_rotors(client: int, body: int, inertias: dict[int, float]) -> int:
-    """Emulate armature, which PyBullet lacks, by gearing each joint in `inertias` to a rotor of an invisible body.
+def add_rotor(client: int, body: int, joint: int, inertia: float, timestep: float) -> int:
+    """Emulate a joint's armature, which PyBullet lacks, by gearing the joint to an invisible rotor. Return its id.
 
-    Returns the id of that body.
+    PyBullet holds a joint's damping torque for a whole `stepSimulation`, but computes a body's drag in each physics
+    step. So the damping becomes the rotor's drag, if the rotor is heavy enough for that to be stable.
     """
-    count = len(inertias)
-    rotors = pybullet.createMultiBody(
-        linkMasses=[1] * count,
-        linkCollisionShapeIndices=[-1] * count,
-        linkVisualShapeIndices=[-1] * count,
-        linkPositions=[(0, 0, 0)] * count,
-        linkOrientations=[_UPRIGHT] * count,
-        linkInertialFramePositions=[(0, 0, 0)] * count,
-        linkInertialFrameOrientations=[_UPRIGHT] * count,
-        linkParentIndices=[0] * count,
-        linkJointTypes=[pybullet.JOINT_REVOLUTE] * count,
-        linkJointAxis=[(0, 0, 1)] * count,
+    rotor = pybullet.createMultiBody(
+        linkMasses=[1],
+        linkCollisionShapeIndices=[-1],
+        linkVisualShapeIndices=[-1],
+        linkPositions=[(0, 0, 0)],
+        linkOrientations=[_UPRIGHT],
+        linkInertialFramePositions=[(0, 0, 0)],
+        linkInertialFrameOrientations=[_UPRIGHT],
+        linkParentIndices=[0],
+        linkJointTypes=[pybullet.JOINT_REVOLUTE],
+        linkJointAxis=[(0, 0, 1)],
         physicsClientId=client,
     )
-    change_dynamics = functools.partial(pybullet.changeDynamics, rotors, physicsClientId=client)
-    change_dynamics(BASE, linearDamping=0, angularDamping=0, maxJointVelocity=_RIGID)
-    _disable_motors(client, rotors, list(range(count)))
-    for rotor, (joint, inertia) in enumerate(inertias.items()):
-        # Damping moves to the rotor, where it is stable even if the solver has too few iterations to satisfy the gear.
-        change_dynamics(
-            rotor, localInertiaDiagonal=[inertia] * 3, jointDamping=pybullet.getJointInfo(body, joint, client)[6]
-        )
+    damping = pybullet.getJointInfo(body, joint, client)[6]
+    drag = damping / inertia if damping * timestep <= 2 * inertia else 0
+    if drag:
         pybullet.changeDynamics(body, joint, jointDamping=0, physicsClientId=client)
-        _gear(client, (body, joint), (rotors, rotor), gearRatio=-1, maxForce=_RIGID)
-    return rotors
+    change_dynamics = functools.partial(pybullet.changeDynamics, rotor, physicsClientId=client)
+    change_dynamics(BASE, linearDamping=0, angularDamping=drag)
+    change_dynamics(0, localInertiaDiagonal=[inertia * _ROTOR_GEAR**2] * 3)
+    _disable_motors(client, rotor, [0])
+    _gear(client, (body, joint), (rotor, 0), gearRatio=-_ROTOR_GEAR, maxForce=_RIGID)
+    return rotor
+
+
+def add_friction(client: int, body: int, joint: int, friction: float, rotor: int | None) -> None:
+    """Add dry friction to a joint, or to its `rotor`: a gear of ratio near 0 holds it still, up to that force."""
+    if rotor is None:
+        _gear(client, (body, joint), (body, joint), gearRatio=1e-12, maxForce=friction)
+    else:
+        _gear(client, (rotor, 0), (rotor, 0), gearRatio=1e-12, maxForce=friction * _ROTOR_GEAR)
+
+
+def drive_rotor(client: int, rotor: int, torque: float, joint_speed: float | None) -> None:
+    """Set a motor that acts on a joint through its rotor. With a target `joint_speed`, `torque` is its limit."""
+    force = torque * _ROTOR_GEAR
+    if joint_speed is None:
+        pybullet.setJointMotorControl2(rotor, 0, pybullet.TORQUE_CONTROL, force=force, physicsClientId=client)
+        return
+    pybullet.setJointMotorControl2(
+        rotor,
+        0,
+        pybullet.VELOCITY_CONTROL,
+        targetVelocity=joint_speed / _ROTOR_GEAR,
+        force=force,
+        physicsClientId=client,
+    )
+
+
+def set_rotor_speed(client: int, rotor: int, joint_speed: float) -> None:
+    pybullet.resetJointState(rotor, 0, 0, joint_speed / _ROTOR_GEAR, client)
 
 
 def load_mjcf(client: int, path: Path, flags: int) -> int:
