@@ -1,1 +1,1 @@
-"""Behaviour cloning from demonstrations, or from a teacher that is queried for actions."""
+"""Learning from logged steps, by behaviour cloning or offline reinforcement learning, and cloning a teacher."""

@@ -11,12 +11,10 @@ from curvrl.agents.files.migrate import FORMAT
 from curvrl.agents.files.sb3_zip import UnsafePickle, read_pickled_data
 from curvrl.agents.imitation.checks import PICKLED
 from curvrl.agents.imitation.formats import from_saved_buffer
+from curvrl.agents.imitation.names import DATA_SUFFIXES, HDF5_SUFFIXES, PICKLE_SUFFIXES
 from curvrl.envs.pool.spaces import ActionParts
 from curvrl.errors import UserError, import_extra, require
 
-_HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
-PICKLE_SUFFIXES = (".pkl", ".pickle")
-DATA_SUFFIXES = (".npz", *_HDF5_SUFFIXES, *PICKLE_SUFFIXES)
 _UNREAD_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".xlsx", ".npy", ".mat")
 
 
@@ -32,7 +30,7 @@ def open_data(path: Path, parts: ActionParts) -> Any:
     )
     if suffix not in DATA_SUFFIXES:
         return None
-    if suffix in _HDF5_SUFFIXES:
+    if suffix in HDF5_SUFFIXES:
         is_minaris = path.name == "main_data.hdf5"
         return (_open_folder(path.parent) if is_minaris else None) or _read_hdf5(path)
     # curvrl and the imitation package write an .npz under any name that they are given.

@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import CallbackList
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.imitation import sources, teachers
 from curvrl.agents.imitation.cloning import clone
-from curvrl.agents.imitation.storing import action_rows, add_to_replay, as_rollout, observe
+from curvrl.agents.imitation.storing import action_rows, add_to_replay, as_rollout, observe, require_statistics
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.session import Session
 from curvrl.agents.sb3.vec_normalize import OuterWrappers
@@ -37,6 +37,7 @@ def imitate(agent: Algorithm, source: Any, steps: int | None) -> None:
 
 def _clone_data(agent: Algorithm, data: sources.Demonstrations, rng: np.random.Generator) -> None:
     """Clone recorded demonstrations. If they have rewards, also add them to the off-policy learner's replay buffer."""
+    require_statistics(agent)
     trainer = agent.trainer
     demonstrations = ReplayBuffer(2 * len(data.terminations) + 1)
     demonstrations.add(as_rollout(trainer.policy, data), 0)

@@ -2,15 +2,15 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from curvrl.agents.files.documents import MissingFile
-from curvrl.agents.imitation.data_files import DATA_SUFFIXES, PICKLE_SUFFIXES, npz_arrays, open_data
+from curvrl.agents.imitation.data_files import npz_arrays, open_data
 from curvrl.agents.imitation.demonstrations import Demonstrations
 from curvrl.agents.imitation.formats import logs_of
+from curvrl.agents.imitation.names import code_named, find_path
 from curvrl.agents.imitation.reading import read_logs
 from curvrl.agents.imitation.teachers import load_teacher
 from curvrl.agents.sb3.algorithm import Algorithm
@@ -19,12 +19,16 @@ from curvrl.errors import import_extra, require
 
 __all__ = ["Demonstrations", "logged_steps", "opened"]
 
-_MODULE_AND_NAME = re.compile(r"(.*):([^\W\d][\w.]*)")  # a slash follows the colon of a Windows drive
 _MINARI_ID = re.compile(r"[-\w][-\w/]*-v\d+")
 
 
 def logged_steps(source: Any, agent: Algorithm) -> Demonstrations:
-    """Return any source of logged steps as checked `Demonstrations`. Refuses a teacher."""
+    """Return any source of logged steps as checked `Demonstrations`. Refuses a teacher, and imports no code."""
+    if isinstance(source, str | os.PathLike):
+        require(
+            not code_named(os.fspath(source)),
+            f"There is no file {source}. Logged steps come from a file or a Minari data set, and never from code.",
+        )
     data = opened(source, agent)
     require(isinstance(data, Demonstrations), "This is a policy, but logged steps are needed. imitate takes a policy.")
     return data
@@ -41,18 +45,11 @@ def opened(source: Any, agent: Algorithm) -> Any:
 
 def _open_by_name(text: str, agent: Algorithm) -> Any:
     """Open a file or folder. Failing that, `text` may be `module:name`, or the id of a local Minari data set."""
-    expanded = Path(text).expanduser() if text.startswith(("~/", f"~{os.sep}")) else text
-    candidates = (Path(f"{expanded}{suffix}") for suffix in ("", ".zip", *DATA_SUFFIXES))
-    path = next(filter(os.path.exists, candidates), None)
-    if path is not None:
-        require(
-            path == Path(expanded) or path.suffix not in PICKLE_SUFFIXES,
-            f"There is no file {text}. If you mean {path}, give its full name: a pickle is opened only on request.",
-        )
+    if path := find_path(text):
         data = open_data(path, agent.trainer.policy.parts)
         return load_teacher(path, agent) if data is None else data
-    if match := _MODULE_AND_NAME.fullmatch(text):
-        module_name, name = match.groups()
+    if code := code_named(text):
+        module_name, name = code
         module = load_module(module_name, f"the teacher {text!r}")
         source = find_callable(module, name) or getattr(module, name, None)
         require(source is not None, f"{module_name} has no {name}.")

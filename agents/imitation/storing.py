@@ -11,6 +11,15 @@ from curvrl.agents.sb3.vec_normalize import OuterWrappers
 from curvrl.agents.trainer import Trainer
 from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.worlds.batches import map_arrays, row
+from curvrl.errors import require
+
+
+def require_statistics(agent: Algorithm) -> None:
+    """Refuse an agent that was loaded without its VecNormalize. It would take raw steps for normalised ones."""
+    require(
+        agent.env is not None or not agent.env_properties.outer,
+        "This model was trained inside a VecNormalize, and needs it to learn from logged steps. Give load an env.",
+    )
 
 
 def observe(agent: Algorithm, observations: Any) -> None:

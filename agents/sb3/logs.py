@@ -99,6 +99,8 @@ def start_offline(agent: OnPolicyAlgorithm) -> None:
     """Give the agent a logger for `learn_offline`, unless the user has set one."""
     if not agent._custom_logger:
         agent._logger = configure_logger(agent.verbose, agent.tensorboard_log, f"{type(agent).__name__}_offline")
+    agent.logger.name_to_value.clear()  # a `learn` leaves its last values, which would be logged at gradient steps
+    agent.logger.name_to_excluded.clear()
 
 
 def dump_offline(agent: OnPolicyAlgorithm, stats: dict[str, float], gradient_steps: int) -> None:

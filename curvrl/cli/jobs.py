@@ -90,7 +90,7 @@ def _progress_table(jobs: Sequence[Job], out: Path) -> Table:
         (
             job.folder.relative_to(out),
             job.state,
-            f"{job.status.steps:,}",
+            f"{job.status.offline[0]:,} offline" if job.status.offline else f"{job.status.steps:,}",
             "" if job.status.training_return is None else f"{job.status.training_return:.1f}",
         )
         for job in sorted(jobs, key=lambda job: _STATES.index(job.state))[:_MAX_ROWS]

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from rich.progress import TaskID
+
 from curvrl.cli.display import progress_bar
 from curvrl.cli.evaluate import summary
 from curvrl.cli.parser import Parser
@@ -38,14 +40,22 @@ def run(arguments: Sequence[str]) -> int:
     train = partial(training.resume, folder, given) if resume_folder else partial(training.start, config, folder)
     with ExitStack() as stack:
         bar = progress_bar()
+        rows: dict[bool, TaskID] = {}  # by whether the row is that of offline learning
 
         def report(status: Status) -> None:
             if not bar.tasks:  # start the bar late, so that an early error message is printed without it
                 print(f"Training in {folder}. For curves: tensorboard --logdir {folder}", flush=True)
-                stack.enter_context(bar).add_task("", total=status.total)
-            bar.update(bar.task_ids[0], completed=min(status.steps, status.total), description=_progress_text(status))
+                stack.enter_context(bar)
+            is_offline = status.offline is not None
+            done, total = status.offline or (status.steps, status.total)
+            if is_offline not in rows:
+                rows[is_offline] = bar.add_task("", total=total, visible=total > 0)
+            bar.update(rows[is_offline], completed=min(done, total), description=_progress_text(status))
 
         status = train(report)
+    if status.offline:
+        print(f"Stopped while learning offline, which is not saved. To start it again: curvrl train --resume {folder}")
+        return 130
     if not status.finished:
         print(f"Stopped and saved at step {status.steps:,}. To go on: curvrl train --resume {folder}")
         return 130
@@ -56,6 +66,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _progress_text(status: Status) -> str:
+    if status.offline:
+        return "offline"
     if status.training_return is not None:
         return f"return {status.training_return:.1f}"
     return "starting" if status.reward_per_step is None else f"reward per step {status.reward_per_step:.3g}"

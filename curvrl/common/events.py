@@ -19,6 +19,7 @@ from curvrl.common.records import intact_records, record
 EVENT_FILES = "*tfevents*"
 OWN_EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d{6})\.curvrl")
 SECONDS_TAG = "time/seconds"  # training time only; wall times would include the pause before a resume
+_OFFLINE_PREFIX = "offline/"  # these tags count gradient steps, which all come before the environment's step 0
 # Once a curvrl file is closed, its first record states the file's size, so truncation between two records is detected.
 _SIZE_TEMPLATE = "curvrl, {:015d} bytes"
 _STATED_SIZE = re.compile(rb"curvrl, (\d{15}) bytes")
@@ -141,7 +142,7 @@ def discard_after(folder: Path, step: int) -> None:
         first_payload = b""
         for start, end, payload in intact_records(data):
             event = Event.FromString(payload)
-            if event.HasField("summary") and event.step > step:
+            if event.HasField("summary") and _environment_step(event) > step:
                 bytes_to_keep = start
                 break
             bytes_to_keep = end
@@ -151,6 +152,11 @@ def discard_after(folder: Path, step: int) -> None:
             first_record = _with_size(first_payload, bytes_to_keep) if first_payload else b""
             with atomic_write(path) as file:  # writes a new file, so hard links to the old one keep their contents
                 file.write(first_record + data[len(first_record) : bytes_to_keep])
+
+
+def _environment_step(event: Any) -> int:
+    is_offline = any(value.tag.startswith(_OFFLINE_PREFIX) for value in event.summary.value)
+    return 0 if is_offline else event.step
 
 
 def _with_size(first_payload: bytes, size: int) -> bytes:

@@ -22,6 +22,11 @@ def local_path(path: str) -> Path:
     return STAND_INS.get(path, Path(path))
 
 
+def local_data(text: str) -> str:
+    """The name of a file or a Minari data set: that of its copy on a cluster node, otherwise `text` itself."""
+    return str(STAND_INS.get(text, text))
+
+
 def local_teacher(text: str) -> str:
     """What to pass to `imitate` for the setting `text`. On a cluster node, that names the copy of the teacher."""
     if text not in STAND_INS:

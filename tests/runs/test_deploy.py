@@ -149,10 +149,13 @@ def test_a_run_starts_from_anothers_weights_and_statistics(curvrl, tmp_path):
     curvrl(f"train --env toy_envs:Point --init-from a --provider cg {no_learning} {TINY} --out b")
     before = weights(tmp_path / "a")
     after = weights(tmp_path / "b")
+    # The statistics go on from the earlier run's, and the actor's first layer makes up for their change.
+    assert after["features_extractor.normaliser.count"] == pytest.approx(160 + 16)
     for name in before:
-        if "normaliser" not in name:
+        if "normaliser" not in name and "policy_net.0." not in name:
             np.testing.assert_allclose(after[name], before[name], atol=1e-4)
-    assert after["features_extractor.normaliser.count"] == pytest.approx(160)
+    actions = (load_policy(tmp_path / run).predict(PROBE, deterministic=True)[0] for run in "ab")
+    np.testing.assert_allclose(*actions, atol=1e-5)
     assert read_settings(tmp_path / "b/config.yaml")["critic_activation"] == "relu"
 
     changes = "--reset-noise --log-std-init 0.5 --critic-layers 3"

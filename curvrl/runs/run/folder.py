@@ -29,7 +29,12 @@ _LEFTOVER = re.compile(rf"\.({OWN_FILE.pattern})\.\d+{re.escape(PARTIAL_SUFFIX)}
 
 @dataclass(frozen=True)
 class Status:
-    """A run's progress, as stored in status.json. `evaluation` is the result of the final evaluation."""
+    """A run's progress, as stored in status.json.
+
+    Attributes:
+        evaluation: the result of the final evaluation.
+        offline: the gradient steps that are done, and their total. None unless the run is still learning offline.
+    """
 
     steps: int = 0
     total: int = 0
@@ -38,6 +43,7 @@ class Status:
     finished: bool = False
     evaluation: dict[str, Any] | None = None
     reward_per_step: float | None = None
+    offline: tuple[int, int] | None = None
 
     @staticmethod
     def read(folder: Path) -> "Status":

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from curvrl.agents.imitation.names import code_named, is_pickle
 from curvrl.agents.recipe.settings import PROVIDERS, merge
 from curvrl.common.exact import spelled
 from curvrl.common.typed import keep, was_typed
@@ -15,7 +16,7 @@ from curvrl.envs.making.admission import File, admit
 from curvrl.envs.making.entries import entries
 from curvrl.envs.source import is_same_name
 from curvrl.errors import require
-from curvrl.runs.run.config import TrainConfig
+from curvrl.runs.run.config import DATA_SOURCES, TrainConfig
 from curvrl.runs.run.config_file import read_settings
 from curvrl.runs.run.folder import BEST, LATEST, STATUS
 
@@ -53,20 +54,9 @@ def new_settings(
         typed = first_choices | point
         code |= admitted(merge(values, typed), {**flags, **typed}, file).get("code", {})
     values = {name: value for name, value in values.items() if name != "code"} | ({"code": code} if code else {})
-    if "imitate" in flags:
-        trust_teacher(values)
-    _require_trusted_teacher(values)
-    _require_typed_pickle(str(values.get("imitate") or ""))
+    trust_sources(flags)
+    require_trusted_sources(values)
     return values
-
-
-def _require_typed_pickle(source: str) -> None:
-    """Refuse logged steps in a pickle that only a file names."""
-    path = Path(source)
-    require(
-        path.suffix.lower() not in (".pkl", ".pickle") or was_typed("imitate", str(path.absolute())),
-        f"A file names the pickle {source!r:.200}. If you trust it, give it yourself with --imitate.",
-    )
 
 
 def resumed_settings(saved: Mapping[str, Any], changes: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -88,7 +78,7 @@ def resumed_settings(saved: Mapping[str, Any], changes: Mapping[str, Any], folde
             f"A resumed run keeps its {setting}, with the options. Start a new run with --init-from to change it.",
         )
     if not (folder / LATEST).exists():
-        _require_trusted_teacher(values)
+        require_trusted_sources(values)
     return admitted(values, changes, File(folder.resolve()))
 
 
@@ -102,22 +92,25 @@ def admitted(values: Mapping[str, Any], typed: Mapping[str, Any], file: File) ->
     return {name: value for name, value in values.items() if name != "code"} | ({"code": code} if code else {})
 
 
-def trust_teacher(values: Mapping[str, Any]) -> None:
-    """Record that the user typed the --imitate teacher, so that a file may name it later."""
-    if teacher := values.get("imitate"):
-        keep("imitate", str(Path(str(teacher)).absolute()))
+def trust_sources(values: Mapping[str, Any]) -> None:
+    """Record that the user typed these `DATA_SOURCES`, so that a file may name them later."""
+    for setting in DATA_SOURCES:
+        if source := values.get(setting):
+            keep(*_typed_fact(str(source)))
 
 
-def is_teacher_allowed(values: Mapping[str, Any]) -> bool:
-    """Whether a file may name this teacher. Weights and demonstrations are data, but a module must have been typed."""
-    teacher = str(values.get("imitate") or "")
-    return ":" not in teacher or Path(teacher).is_file() or was_typed("imitate", str(Path(teacher).absolute()))
+def require_trusted_sources(values: Mapping[str, Any], trust_flag: str | None = None) -> None:
+    """Refuse a teacher's module or a pickle that only a file names. Weights and other logged steps are mere data."""
+    for setting in DATA_SOURCES:
+        source = str(values.get(setting) or "")
+        is_code = setting == "imitate" and code_named(source)  # add_transitions imports none, even if it is typed
+        if is_code or is_pickle(Path(source)):
+            description = f"the teacher {source!r:.200}, which is code" if is_code else f"the pickle {source!r:.200}"
+            flags = f"--config FILE --{setting.replace('_', '-')} {shlex.quote(source)}"
+            remedy = f"type it: {trust_flag}" if trust_flag else f"give it to a new run yourself: {flags}"
+            require(was_typed(*_typed_fact(source)), f"A file names {description}.\nIf you trust it, {remedy}")
 
 
-def _require_trusted_teacher(values: Mapping[str, Any]) -> None:
-    teacher = str(values.get("imitate"))
-    require(
-        is_teacher_allowed(values),
-        f"A file names the teacher {teacher!r:.200}, which is code.\n"
-        f"If you trust it, give it to a new run yourself: --config FILE --imitate {shlex.quote(teacher)}",
-    )
+def _typed_fact(source: str) -> tuple[str, str]:
+    """A source that is trusted for one of `DATA_SOURCES` is trusted for both."""
+    return "imitate", str(Path(source).absolute())

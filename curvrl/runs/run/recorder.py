@@ -57,14 +57,29 @@ class Recorder(BaseCallback, KVWriter):
         self._saved_at = self._status_written_at = -math.inf
         self._is_evaluation_due = False
         self._episode_before_evaluation = self._last_episode()
+        is_new = not (folder / LATEST).exists()
+        self._offline_steps = 0 if is_new and config.learn_offline else None  # None once nothing is left to do offline
         self._events = EventWriter(folder)
         agent.set_logger(Logger(None, [self]))
-        if self._steps == 0:
+        if is_new:
             self._events.add_settings(flat_settings(config.model_dump(exclude={"workers", "code"})))
+
+    def learn_offline(self) -> None:
+        """Do the run's offline learning, unless its checkpoint already has the result."""
+        if self._offline_steps is not None:
+            self._show_status()
+            self._agent.learn_offline(self._config.learn_offline)
+            self._offline_steps = None
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
         """Log an update's values, then checkpoint and evaluate if due. SB3's logger calls this after each update."""
         values = {tag: value for tag, value in key_values.items() if "tensorboard" not in key_excluded[tag]}
+        if self._offline_steps is not None:
+            with self._stopper.held():
+                self._events.add(step, values)
+            self._offline_steps = step
+            self._show_status()
+            return
         with self._stopper.held():
             self._events.add(step, {**values, SECONDS_TAG: self._seconds()})
             previous_step = self._steps
@@ -83,6 +98,9 @@ class Recorder(BaseCallback, KVWriter):
     def _on_rollout_start(self) -> None:
         if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
             self.save()
+        self._show_status()
+
+    def _show_status(self) -> None:
         status = self._status()
         self._report(status)
         if time.monotonic() - self._status_written_at >= _STATUS_SECONDS:
@@ -93,7 +111,9 @@ class Recorder(BaseCallback, KVWriter):
         return not self._stopper.is_stopping  # in case the environment has swallowed the KeyboardInterrupt
 
     def save(self) -> Status:
-        """Save the replay buffer and the latest checkpoint."""
+        """Save the replay buffer and the latest checkpoint. Unfinished offline learning has none, and starts again."""
+        if self._offline_steps is not None:
+            return self._status()
         replay_buffer = self._agent.trainer.buffer
         if replay_buffer.size:  # saved first, so that no checkpoint refers to transitions that are not on disk
             self._saved_transitions = save_replay(replay_buffer, self._folder, self._saved_transitions)
@@ -160,7 +180,8 @@ class Recorder(BaseCallback, KVWriter):
     def _evaluate(self) -> dict[str, float]:
         config = self._config
         if self._shares_env:
-            result = evaluate_in(self.training_env.unwrapped, self._agent, config, config.eval_episodes, config.seed)
+            assert self._agent.env is not None
+            result = evaluate_in(self._agent.env.unwrapped, self._agent, config, config.eval_episodes, config.seed)
         else:
             result = evaluate(self._agent, config, config.eval_episodes, config.seed)
         tags = {"mean_return": "eval/mean_reward", "success_rate": "eval/success_rate", "mean_cost": "eval/mean_cost"}
@@ -196,6 +217,7 @@ class Recorder(BaseCallback, KVWriter):
             self._seconds(),
             self._training_return(),
             reward_per_step=self._agent.reward_per_step,
+            offline=None if self._offline_steps is None else (self._offline_steps, self._config.learn_offline),
         )
 
     def _training_return(self) -> float | None:

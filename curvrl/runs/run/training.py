@@ -10,7 +10,7 @@ from curvrl import agents
 from curvrl.agents.recipe.presets import preset
 from curvrl.common.events import discard_after
 from curvrl.common.exact import differing
-from curvrl.envs.making.origins import local_path, local_teacher
+from curvrl.envs.making.origins import local_data, local_path, local_teacher
 from curvrl.envs.source import is_same_name, trust_env
 from curvrl.errors import TrainingError, UserError, require
 from curvrl.runs.run.config import PLACEMENT, TrainConfig
@@ -66,7 +66,7 @@ def resume(folder: Path, changes: Mapping[str, Any], report: Report = lambda _: 
             return status
         best_score = _best_score(folder)  # before the environments, as a checkpoint of format 1 opens its own
         with _resumed_agent(config, checkpoint, folder) as agent:
-            discard_after(folder, steps_done or -1)
+            discard_after(folder, steps_done)
             return _train(agent, config, folder, report, stopper, checkpoint["seconds"], best_score)
 
 
@@ -84,19 +84,27 @@ def may_need_device(runs: Sequence[Mapping[str, Any]]) -> bool:
 
 @contextmanager
 def _new_agent(config: TrainConfig) -> Iterator["Agent"]:
-    """Build the environments and a new agent, applying --init-from and --imitate. The environments close on exit."""
+    """Build the environments, which close on exit, and a new agent with the weights and data to start from."""
     # Before the environments: a checkpoint of format 1 opens its own, to read the spaces.
     earlier = _open_agent(config.init_from) if config.init_from else None
     with closing(config.worlds(_env_count(config, earlier), config.seed)) as env:
         from curvrl.agents.files.transfer import transfer_weights
+        from curvrl.agents.imitation.offline import offline_learner
         from curvrl.runs.run.transfer import shaped_like
 
         settings = (shaped_like(earlier, config) if earlier else config).given()
         agent_class, device = _agent_class_and_device(config, env)
-        agent = agent_class("CnnPolicy", env, seed=config.seed, device=device, planned_steps=config.steps, **settings)
+        planned_steps = config.steps or None
+        agent = agent_class("CnnPolicy", env, seed=config.seed, device=device, planned_steps=planned_steps, **settings)
         if earlier:
             transfer_weights(earlier, agent, needs_all=False, keeps_noise=not config.reset_noise)
-        yield agent.imitate(local_teacher(config.imitate)) if config.imitate else agent
+        if config.add_transitions:
+            agent.add_transitions(local_data(config.add_transitions))
+        if config.imitate:
+            agent.imitate(local_teacher(config.imitate))
+        if config.learn_offline:
+            offline_learner(agent)  # so that a refusal comes before the run has a folder
+        yield agent
 
 
 def _open_agent(path: str) -> "Agent":
@@ -158,8 +166,10 @@ def _train(
         write_settings(folder / CONFIG, settings)
     with closing(Recorder(agent, config, folder, report, stopper, seconds_before, best_score)) as recorder:
         try:
+            recorder.learn_offline()
             recorder.save()
-            agent.learn(config.steps - agent.num_timesteps, recorder, reset_num_timesteps=False)
+            if config.steps:  # even a `learn` of no steps resets the environments
+                agent.learn(config.steps - agent.num_timesteps, recorder, reset_num_timesteps=False)
             status = recorder.save() if stopper.is_stopping else recorder.finish()
         except (KeyboardInterrupt, TrainingError):
             if not stopper.is_stopping:  # a signal to the whole process group ends the workers too

@@ -16,7 +16,7 @@ from curvrl.envs.making.origins import STAND_INS
 from curvrl.errors import TrainingError, UserError, explain
 from curvrl.runs.run.config import PLACEMENT, TrainConfig
 from curvrl.runs.run.folder import CONFIG, LATEST, Status
-from curvrl.runs.run.given import NAMES, trust_teacher
+from curvrl.runs.run.given import NAMES, trust_sources
 from curvrl.runs.sweep.grid import Job
 
 _SECONDS_TO_SAVE = 5.0
@@ -103,7 +103,7 @@ def _main(settings: dict[str, Any], stand_ins: dict[str, str], warnings_file: Pa
     try:
         require_unchanged(settings)
         remember(settings)
-        trust_teacher(settings)
+        trust_sources(settings)
         if (folder / CONFIG).exists() or (folder / LATEST).exists():
             # The providers' options are left out: the run's config already has them, converted to their types.
             passed_on_resume = {"steps", *PLACEMENT, *NAMES} - {"provider_options", "critic_provider_options"}

@@ -1,10 +1,11 @@
-"""What a run on another machine needs from this one: the user's Python files, --init-from and --imitate."""
+"""What a run on another machine needs from this one: the user's Python files, and its first weights and data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from curvrl.agents.imitation.names import code_named, find_path
 from curvrl.envs.making.entries import require_unchanged
 from curvrl.envs.making.origins import Code
 from curvrl.errors import require
@@ -17,7 +18,7 @@ class RayUploads:
 
     Attributes:
         files: the contents of each file, by its path on this machine.
-        data_paths: for each model or file of demonstrations in the settings, its path on this machine.
+        data_paths: for each model or file of logged steps in the settings, its path on this machine.
         code_paths: the same for the folders and files of the user's code.
         digests: the hash of the user's code, by the `where` and `folder` of its `Code`.
     """
@@ -29,7 +30,7 @@ class RayUploads:
 
     @staticmethod
     def pack(settings: Mapping[str, Any], has_begun: bool) -> "RayUploads":
-        """Collect the user's code, and unless the run has already begun, what --init-from and --imitate name."""
+        """Collect the user's code, and unless the run has already begun, the weights and data that it starts from."""
         require_unchanged(settings)
         uploads = RayUploads()
         for where, origin in settings.get("code", {}).items():
@@ -39,8 +40,12 @@ class RayUploads:
         if init_from := settings.get("init_from"):
             require(uploads._add_data(init_from), f"There is no checkpoint, run folder or saved model {init_from}.")
         # An installed teacher or a Minari data set must be on the node already.
+        if logged_steps := settings.get("add_transitions"):
+            uploads._add_data(logged_steps)
         teacher = settings.get("imitate")
-        if teacher and not uploads._add_data(teacher) and (code := Code.typed(teacher.rpartition(":")[0])):
+        if not teacher or uploads._add_data(teacher):
+            return uploads
+        if (module_and_name := code_named(teacher)) and (code := Code.typed(module_and_name[0])):
             uploads._add_code(code)
             uploads.code_paths[teacher] = code.folder
         return uploads
@@ -69,9 +74,9 @@ class RayUploads:
         self.files |= {str(path): path.read_bytes() for path in code.files.values() if path.is_file()}
 
     def _add_data(self, text: str) -> bool:
-        """Add a run's latest checkpoint, a file, or as in SB3 `text`.zip. Return whether there is one."""
-        for candidate in (Path(text, LATEST), Path(text), Path(f"{text}.zip")):
-            if candidate.is_file():
+        """Add a run's latest checkpoint, or a file, whose suffix `text` may lack. Return whether there is one."""
+        for candidate in (Path(text, LATEST), Path(text), Path(f"{text}.zip"), find_path(text)):
+            if candidate and candidate.is_file():
                 path = candidate.parent.resolve() / candidate.name  # a link keeps its name, whose suffix matters
                 self.data_paths[text] = str(path)
                 self.files[str(path)] = path.read_bytes()

@@ -6,8 +6,8 @@ from typing import Any
 from curvrl.common.settings import Settings
 from curvrl.envs.making.admission import File
 from curvrl.errors import UserError, import_extra, require
-from curvrl.runs.run.config import PLACEMENT
-from curvrl.runs.run.given import NAMES, admitted, is_teacher_allowed
+from curvrl.runs.run.config import DATA_SOURCES, PLACEMENT
+from curvrl.runs.run.given import NAMES, admitted, require_trusted_sources
 from curvrl.runs.sweep.grid import job_settings, with_values
 
 #: For each setting, a list of its values, or the fields of a `_Range`.
@@ -68,7 +68,7 @@ def checked(space: Mapping[str, Any], start: Mapping[str, Any], is_trusted: bool
             values = bounds.model_dump()
         for value in values if isinstance(values, list) else (values["low"], values["high"]):
             settings = job_settings(with_values(start, {name: value}))
-            if name.partition(".")[0] in (*NAMES, "imitate") and not is_trusted:
+            if name.partition(".")[0] in (*NAMES, *DATA_SOURCES) and not is_trusted:
                 _require_allowed(settings)
             parsed = settings.get(name, value)
             # Give the bound its setting's type, so that gamma from 0 to 1 is a float range and not two integers.
@@ -82,11 +82,7 @@ def checked(space: Mapping[str, Any], start: Mapping[str, Any], is_trusted: bool
 def _require_allowed(settings: Mapping[str, Any]) -> None:
     """Refuse the code in `settings` that a file may not name."""
     admitted(settings, {}, File(starts_anew=True, trust_flag=_TRUST_FLAG))
-    require(
-        is_teacher_allowed(settings),
-        f"A file names the teacher {settings.get('imitate')!r:.200}, which is code.\n"
-        f"If you trust it, type it: {_TRUST_FLAG}",
-    )
+    require_trusted_sources(settings, _TRUST_FLAG)
 
 
 def distributions(space: Space) -> dict[str, Any]:

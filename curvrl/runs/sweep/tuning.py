@@ -93,6 +93,8 @@ def _resolve_defaults(settings: Mapping[str, Any], runner: Runner) -> dict[str, 
     """
     with tempfile.TemporaryDirectory(prefix="curvrl-") as name:
         job = Job(dict(settings), Path(name))
+        if settings.get("learn_offline"):  # the first checkpoint follows it
+            job.settings["learn_offline"] = 1
         runner(job, (job.folder / LATEST).exists)
         values = flat_settings(read_settings(job.folder / CONFIG))
         if chosen_by_agent := [name for name in SEARCHED if name in values and values[name] is None]:
