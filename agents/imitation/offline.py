@@ -10,6 +10,7 @@ import numpy as np
 
 from curvrl.agents.algorithms.off_policy import OffPolicyLearner
 from curvrl.agents.algorithms.value_scale import ValueScale
+from curvrl.agents.algorithms.weight_decay import AdaptiveWeightDecay
 from curvrl.agents.buffers import samplers
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.extensions.behavior_bound import BehaviorBound
@@ -66,9 +67,7 @@ def learn_offline(agent: Algorithm, gradient_steps: Any) -> None:
     rng = np.random.default_rng([trainer.entropy, trainer.updates, buffer.total])
     trainer.scheduler.has_terminated |= bool(buffer.read("terminated", _transition_rows(buffer)).any())
     _fit_missing_statistics(agent, rng)
-    learner.value_scale = ValueScale(learner.constants)  # it is estimated again only as the buffer grows
-    learner.cloning = CloningRegulariser(learner.constants)  # an earlier run's would pull against the KL bound
-    learner.stats = {}
+    _forget_earlier_training(learner)
     relabeller = learner.relabeller
     logs.start_offline(agent)
     try:
@@ -150,6 +149,14 @@ def _fit_missing_statistics(agent: Algorithm, rng: np.random.Generator) -> None:
         returns = buffer.read("rewards", sequences.rows).astype(float)
         samplers.discounted_backward_sum(returns[::-1], np.full(len(returns), wrapper.gamma))
         wrapper.ret_rms.update(returns[sequences.is_transition])
+
+
+def _forget_earlier_training(learner: OffPolicyLearner) -> None:
+    """Drop the learner's running estimates, which may be of other data."""
+    learner.value_scale = ValueScale(learner.constants)  # it is estimated again only as the buffer grows
+    learner.weight_decay = AdaptiveWeightDecay(learner.constants)  # an unfitted critic's errors look like noise
+    learner.cloning = CloningRegulariser(learner.constants)  # it would pull against the KL bound
+    learner.stats = {}
 
 
 def _behavior_bound(trainer: Trainer, learner: OffPolicyLearner, rng: np.random.Generator) -> BehaviorBound:
