@@ -203,8 +203,11 @@ def test_a_few_rewarded_steps_count_after_many_without_a_reward():
     rng = np.random.default_rng(0)
     unrewarded = one_step_episodes(rng.uniform(-1, 0, (1000, 1)), rng.integers(2, size=1000), np.zeros(1000))
     agent = small(Untouched(spaces.Discrete(2))).add_transitions(unrewarded).learn_offline(10)
-    agent.add_transitions(one_step_episodes(np.ones((16, 1)), np.arange(16) % 2, np.arange(16) % 2)).learn_offline(500)
-    assert agent.policy.predict_values(torch.ones(1, 1)).item() == pytest.approx(1, abs=0.3)
+    records = Records(agent)
+    agent.add_transitions(one_step_episodes(np.ones((16, 1)), np.arange(16) % 2, np.arange(16) % 2)).learn_offline(250)
+    # A tenth of the rewards' range. With the earlier scale of 0, every reward would be learned as 0.
+    assert records.by_step[250]["offline/value_scale"] == pytest.approx(0.1)
+    assert act(agent, np.ones(1)) == 1
 
 
 def test_a_log_beyond_the_replay_size_is_kept_whole_with_a_warning():

@@ -90,7 +90,8 @@ def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp
         "adapt_noise",
         "noise_correlation",
     }
-    assert unset == {"preset", "init_from", "imitate", "add_transitions", "cost_limit"} | resolved_by_agent
+    off_by_default = {"preset", "init_from", "imitate", "add_transitions", "cost_limit", "episodes_per_update"}
+    assert unset == off_by_default | resolved_by_agent
     assert curvrl("evaluate first --json") == curvrl("evaluate second --json")
 
 

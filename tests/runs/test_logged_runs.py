@@ -82,6 +82,15 @@ def test_offline_metrics_outlast_a_resume_and_stay_out_of_the_curve_that_compare
     assert steps_of("offline/value_loss") == [250, 260]
 
 
+@pytest.mark.filterwarnings("ignore:The cost limit")
+def test_a_run_with_a_cost_limit_takes_logged_costs_and_keeps_a_best_checkpoint(curvrl):
+    np.savez("costly.npz", **LOG | {"obs": np.zeros((40, 2)), "actions": np.zeros((40, 2)), "costs": np.arange(40)})
+    flags = "--cost-limit 1 --add-transitions costly.npz --steps 16 --eval-episodes 0"
+    curvrl(f"train --env toy_envs:Costly {TINY} {flags} --out run")
+    assert TRPO.load("run").replay_buffer.read("costs", np.arange(40)).tolist() == list(range(40))
+    assert Path("run/best.ckpt").exists()
+
+
 def test_a_signal_stops_offline_learning_and_a_resume_starts_it_again(curvrl, monkeypatch):
     statuses = []
 

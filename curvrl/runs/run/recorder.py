@@ -200,7 +200,7 @@ class Recorder(BaseCallback, KVWriter):
             return
         rank: Any = score
         if limit is not None:
-            cost = evaluation["mean_cost"] if evaluation else self._agent.trainer.scheduler.limit.episode_cost
+            cost = evaluation["mean_cost"] if evaluation else self._agent.trainer.deterministic_cost
             rank = [min(limit - cost, 0), score]  # compared by the cost violation first, then by the return
         if self._best_score is None or rank > self._best_score:
             self._best_score = rank
