@@ -9,7 +9,18 @@ from curvrl.agents.recipe.settings import Recipe
 
 MODULES = ("agents", "agents.algorithms", "envs", "providers", "curvature", "optim", "runs.policy", "tasks", "linalg")
 METHODS = (
-    *("learn", "imitate", "predict", "save", "load", "save_replay_buffer", "load_replay_buffer", "export"),
+    *(
+        "learn",
+        "imitate",
+        "add_transitions",
+        "learn_offline",
+        "predict",
+        "save",
+        "load",
+        "save_replay_buffer",
+        "load_replay_buffer",
+        "export",
+    ),
     *("get_env", "set_parameters", "state_dict", "load_state_dict"),
 )
 

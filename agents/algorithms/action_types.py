@@ -68,8 +68,11 @@ class ActionType(ABC):
         """Adapt `α` to the actor's present `outputs`, and give its objective as a function of its outputs."""
 
     @abstractmethod
-    def cloning_objective(self, outputs: Tensor, action: Tensor) -> Tensor:
-        """For each row, what is highest where the actor's deterministic action is this one."""
+    def cloning_objective(self, outputs: Tensor, inherited: Tensor, mask: Tensor | None) -> Tensor:
+        """For each row, what is highest where the actor's `outputs` give the actions of the `inherited` ones."""
+
+    def stop_wind_up(self) -> None:  # noqa: B027
+        """Called while the actor is held, so that its entropy cannot follow `α`."""
 
     def state_dict(self) -> dict[str, float]:
         return {name: value for name, value in vars(self).items() if name not in ("constants", "newton_share")}
@@ -120,15 +123,23 @@ class ContinuousActions(ActionType):
 
         return objective
 
-    def cloning_objective(self, outputs: Tensor, action: Tensor) -> Tensor:
-        """Its gradient at the mean is `action - tanh(mean)`, which does not vanish where tanh saturates."""
-        mean = SquashedGaussian.parts((outputs,))[0]
-        return (action * mean - torch.logaddexp(mean, -mean)).sum(1)
+    def cloning_objective(self, outputs: Tensor, inherited: Tensor, mask: Tensor | None) -> Tensor:
+        """Its gradient at the mean is `action - tanh(mean)`, which does not vanish where tanh saturates.
+
+        The noise may narrow freely, but not widen.
+        """
+        mean, log_std = SquashedGaussian.parts((outputs,))
+        inherited_mean, inherited_log_std = SquashedGaussian.parts((inherited,))
+        closeness = inherited_mean.tanh() * mean - torch.logaddexp(mean, -mean)
+        return (closeness - (log_std - inherited_log_std).relu().square() / 2).sum(1)
+
+    def stop_wind_up(self) -> None:
+        self.entropy_coefficient = min(self.entropy_coefficient, self.constants.first_entropy_coefficient)
 
     def _adapt(self, entropy: float, schedule: Schedule) -> None:
         if schedule.is_waiting:  # the actor does not move, so the coefficient would wind up
             self.most_entropy = max(entropy, schedule.recipe.target_entropy)
-            self.entropy_coefficient = min(self.entropy_coefficient, self.constants.first_entropy_coefficient)
+            self.stop_wind_up()
             return
         shortfall = float(np.clip(min(schedule.target_entropy, self.most_entropy) - entropy, -1, 1))
         factor = math.exp(self.constants.entropy_rate * shortfall)
@@ -182,8 +193,9 @@ class DiscreteActions(ActionType):
         probabilities = (q / self.entropy_coefficient).softmax(1)
         return lambda outputs: (probabilities * outputs[0].log_softmax(1)).sum(1)
 
-    def cloning_objective(self, outputs: Tensor, action: Tensor) -> Tensor:
-        return outputs.log_softmax(1).gather(1, action.long()).squeeze(1)
+    def cloning_objective(self, outputs: Tensor, inherited: Tensor, mask: Tensor | None) -> Tensor:
+        legal = inherited if mask is None else inherited.masked_fill(~mask, -math.inf)
+        return (legal.softmax(1) * outputs.log_softmax(1)).sum(1)
 
 
 def _sample(outputs: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:

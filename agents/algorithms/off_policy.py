@@ -1,7 +1,7 @@
 """The off-policy learner: a Q critic fitted from replay, and an actor that takes natural steps on it."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from curvrl.agents.algorithms.weight_decay import AdaptiveWeightDecay
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.exploration.novelty import novelty_bonus
 from curvrl.agents.extensions.behavior_bound import BehaviorBound
-from curvrl.agents.extensions.behavior_cloning import CloningRegulariser, regularised
+from curvrl.agents.extensions.behavior_cloning import CloningRegulariser
 from curvrl.agents.goals.relabeller import Relabeller
 from curvrl.agents.models.critic import Critic, CriticOutputs
 from curvrl.agents.models.optimizers import ProviderOptimizer, minimize
@@ -99,6 +99,7 @@ class OffPolicyLearner(Learner):
 
     def update(self, schedule: Schedule, rng: np.random.Generator) -> Outcome:
         outcome = Outcome()
+        self.cloning.follow_run(self.policy, schedule)
         if not self.has_enough_data(schedule):
             return outcome
         sampler = self._prepare(schedule, rng)
@@ -196,8 +197,7 @@ class OffPolicyLearner(Learner):
         """The objective on a batch of replayed states, with its gradient and the policy's Fisher matrix there."""
         rng = sampler.rng
         size = self.constants.actor_batches * schedule.recipe.batch_size
-        cloned_rows = self.cloning.rows(self.buffer, size // 2, schedule, rng)
-        states = sampler.states(size, cloned_rows)
+        states = sampler.states(size)
         with torch.no_grad():
             features = self.encoder(states.obs)
         actor = linearise(self.policy, Inputs(self.policy.for_actor(features), states.mask))
@@ -206,13 +206,13 @@ class OffPolicyLearner(Learner):
         measure = self.actions.actor_objective(self.critic.active, features, mask, actor.outputs, schedule, rng)
         if bound:
             measure = bound.penalised(measure, features, actor.outputs)
-            self.stats |= {"train/behavior_kl": bound.kl, "train/behavior_multiplier": bound.multiplier}
-        if len(cloned_rows):
-            actions = torch.as_tensor(self.buffer.read("actions", cloned_rows)).to(features)
-            cloning = partial(self.actions.cloning_objective, action=actions)
-            weight = self.cloning.weight(self.buffer, schedule)
-            least = self.cloning.least_coefficient(self.buffer, self.weight_decay.noise**0.5)
-            measure = regularised(measure, cloning, len(cloned_rows), actor.outputs, weight, least)
+            self.stats |= bound.stats
+        if self.cloning.is_active:
+            self.actions.stop_wind_up()
+            inherited = self.cloning.inherited_outputs(self.policy, features)
+            cloning = partial(self.actions.cloning_objective, mask=states.mask)
+            td_error = self.weight_decay.noise**0.5
+            measure = self.cloning.regularised(measure, cloning, inherited, actor.outputs, schedule, td_error)
         fisher = smaller_fisher(actor, size, size, schedule, rng)
         objective = Objective(self.policy, actor, fisher, measure, schedule, self.actions.newton_share)
         objective.decay_first_layer(schedule.actor_input_decay * schedule.kl_bound**0.5)
@@ -223,16 +223,20 @@ class OffPolicyLearner(Learner):
         least = min(schedule.learning_starts, self.constants.least_transitions, self.buffer.size // 2)
         return bool(has_started) and len(self.buffer) >= least
 
+    def inherit(self, changed: Sequence[Tensor]) -> None:
+        if changed:
+            self.cloning = CloningRegulariser(self.constants, is_active=True)
+
     def state_dict(self) -> dict[str, Any]:
         return self.actions.state_dict() | {
-            "cloned_rows": [self.cloning.start, self.cloning.end],
+            "cloning": self.cloning.state_dict(),
             "td_noise": self.weight_decay.noise,
             "q_variance": self.weight_decay.signal,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.actions.load_state_dict(state)
-        self.cloning.start, self.cloning.end = map(int, state["cloned_rows"])
+        self.cloning.load_state_dict(state["cloning"], self.policy)
         self.weight_decay.noise = float(state["td_noise"])
         self.weight_decay.signal = float(state["q_variance"])
         self.value_scale = ValueScale(self.constants)

@@ -82,11 +82,9 @@ class ReplaySampler:
         has_ended = np.cumsum(terminated, 0) > terminated  # a relabelled goal may be reached sooner
         return reward, terminated, runs.is_transition & ~has_ended
 
-    def states(self, count: int, extra_rows: np.ndarray) -> States:
-        """`count` states, of which the last are those of `extra_rows` and keep their own goals."""
-        rows = samplers.steps(self.buffer, count - len(extra_rows), self.schedule.recipe.replay_recency, self.rng)
-        relabelled = self._relabelled_count(len(rows))
-        rows = np.concatenate([rows, extra_rows])
+    def states(self, count: int) -> States:
+        rows = samplers.steps(self.buffer, count, self.schedule.recipe.replay_recency, self.rng)
+        relabelled = self._relabelled_count(count)
         raw_obs = self.buffer.read("observations", rows)
         if self.relabeller and relabelled:
             goals = self.relabeller.draw_goals(self.buffer, rows[:relabelled], self.rng)

@@ -34,7 +34,7 @@ class BehaviorBound:
         self._kl_bound = kl_bound
         self._constants = constants
         self.multiplier = constants.first_behavior_multiplier
-        self.kl = 0.0
+        self.stats: dict[str, float] = {}
         if policy.parts.n_continuous:
             errors = _mode(self._clone_outputs(features)) - actions
             self._variance = errors.square().mean(0).clamp_min(constants.least_behavior_std**2)
@@ -58,11 +58,12 @@ class BehaviorBound:
         def kl(outputs: Tensors) -> Tensor:
             return (_mode(outputs[0]) - logged_action).square() / (2 * self._variance)
 
-        self.kl = float(kl(outputs).mean())
-        excess = min(self.kl / self._kl_bound - 1, 1)
+        mean_kl = float(kl(outputs).mean())
+        excess = min(mean_kl / self._kl_bound - 1, 1)
         self.multiplier *= math.exp(self._constants.behavior_multiplier_rate * excess)
         self.multiplier = max(self.multiplier, self._constants.least_behavior_multiplier)
         multiplier = self.multiplier
+        self.stats = {"train/behavior_kl": mean_kl, "train/behavior_multiplier": multiplier}
         return lambda outputs: objective(outputs) - multiplier * kl(outputs).sum(1)
 
     @torch.no_grad()

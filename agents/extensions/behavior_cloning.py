@@ -1,73 +1,111 @@
-"""Keeps an inherited actor near its own first actions, while a new critic would lead it astray.
+"""Keeps an inherited actor near the actions that it came with, while a new critic would lead it astray.
 
 See Fujimoto and Gu, A Minimalist Approach to Offline Reinforcement Learning.
 """
 
+import copy
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.natural_step.objective import Measure
+from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.constants import OffPolicyConstants
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.curvature.base import Tensors
 
 
 class CloningRegulariser:
-    """
+    """Clones a frozen copy of the inherited actor on every replayed state, with a weight that fades.
+
     Attributes:
-        start, end: the rows of the replay buffer that the actor played while it waited. Both are 0 if there are none.
+        is_active: True from when weights are inherited until the weight has faded.
     """
 
-    def __init__(self, constants: OffPolicyConstants) -> None:
+    def __init__(self, constants: OffPolicyConstants, is_active: bool = False) -> None:
         self._constants = constants
-        self.start = 0
-        self.end = 0
+        self.is_active = is_active
+        self._inherited: nn.Module | None = None
+        self._fade_start = 0
 
-    def rows(self, buffer: ReplayBuffer, count: int, schedule: Schedule, rng: np.random.Generator) -> np.ndarray:
-        """Up to `count` of those transitions, or none once the regulariser has faded."""
-        if schedule.is_waiting:
-            if not self.end:
-                self.start = int(buffer.recent[-1].min())
-            self.end = buffer.total
-        is_stored = buffer.first <= self.start < self.end <= buffer.total
-        if not is_stored or self._faded_share(buffer) >= 1:
-            self.start = self.end = 0
-            return np.zeros(0, int)
-        rows = rng.integers(self.start, self.end, count)
-        return rows[buffer.after(rows) > rows]
+    def follow_run(self, policy: Policy, schedule: Schedule) -> None:
+        """Call before each update. The first call copies the actor. The fade starts when its wait ends."""
+        if not self.is_active:
+            return
+        if self._inherited is None or schedule.is_waiting:
+            self._fade_start = schedule.steps
+        if self._inherited is None:
+            self._inherited = _FrozenActor(policy)
+        if self._faded_share(schedule) >= 1:
+            self.is_active = False
+            self._inherited = None
 
-    def weight(self, buffer: ReplayBuffer, schedule: Schedule) -> float:
-        """The regulariser's gradient as a multiple of the critic's. It also fades by the end of a short run."""
-        return self._constants.cloning_weight * max(1 - max(self._faded_share(buffer), schedule.progress), 0) ** 2
+    def regularised(
+        self,
+        objective: Measure,
+        cloning: Callable[[Tensor, Tensor], Tensor],
+        inherited_outputs: Tensor,
+        outputs: Tensors,
+        schedule: Schedule,
+        td_error: float,
+    ) -> Measure:
+        """`objective`, plus `cloning` of the inherited outputs with a coefficient that suits the objective's gradient.
 
-    def least_coefficient(self, buffer: ReplayBuffer, td_error: float) -> float:
-        """However short the run, the actor leaves its actions only for a gain that outweighs the critic's error."""
-        return self._constants.cloning_error_weight * td_error * (1 - self._faded_share(buffer))
+        That coefficient also fades by the end of a short run, but not below a floor: the actor leaves its actions only
+        for a gain that outweighs the critic's root mean squared `td_error`.
+        """
+        constants = self._constants
+        tracked = outputs[0].detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(objective((tracked,)).sum(), tracked)
+        faded = self._faded_share(schedule)
+        weight = constants.cloning_weight * (1 - max(faded, schedule.progress)) ** 2
+        floor = constants.cloning_error_weight * td_error * (1 - faded)
+        coefficient = max(weight * float(gradient.square().mean().sqrt()), floor)
+        return lambda outputs: objective(outputs) + coefficient * cloning(outputs[0], inherited_outputs)
 
-    def _faded_share(self, buffer: ReplayBuffer) -> float:
-        return min((buffer.total - self.end) / self._constants.cloning_steps, 1)
+    @torch.no_grad()
+    def inherited_outputs(self, policy: Policy, features: Tensor) -> Tensor:
+        assert self._inherited is not None
+        return self._inherited(policy, features)
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = None if self._inherited is None else dict(self._inherited.state_dict())
+        return {"is_active": self.is_active, "fade_start": self._fade_start, "inherited": weights}
+
+    def load_state_dict(self, state: dict[str, Any], policy: Policy) -> None:
+        self.is_active = bool(state["is_active"])
+        self._fade_start = int(state["fade_start"])
+        self._inherited = None
+        if state["inherited"] is not None:
+            self._inherited = _FrozenActor(policy)
+            self._inherited.load_state_dict(state["inherited"])
+
+    def _faded_share(self, schedule: Schedule) -> float:
+        return min(max(schedule.steps - self._fade_start, 0) / self._constants.cloning_steps, 1)
 
 
-def regularised(
-    objective: Measure, cloning: Callable[[Tensor], Tensor], count: int, outputs: Tensors, weight: float, least: float
-) -> Measure:
-    """Add `cloning` of the batch's last `count` rows, with a gradient `weight` times as large as the objective's.
+class _FrozenActor(nn.Module):
+    """A copy of a plain actor, with the observation statistics that it had."""
 
-    Its coefficient is `least` at least.
-    """
-    tracked = outputs[0].detach().requires_grad_()
-    (objective_gradient,) = torch.autograd.grad(objective((tracked,)).sum(), tracked)
-    (cloning_gradient,) = torch.autograd.grad(cloning(tracked[-count:]).sum(), tracked)
-    objective_size = objective_gradient.square().mean().sqrt()
-    cloning_size = cloning_gradient[-count:].square().mean().sqrt().clamp_min(1e-6)
-    coefficient = (weight * objective_size / cloning_size).clamp_min(least)
+    mean: Tensor
+    gain: Tensor
 
-    def total(outputs: Tensors) -> Tensor:
-        added = coefficient * cloning(outputs[0][-count:])
-        return objective(outputs) + torch.nn.functional.pad(added, (len(outputs[0]) - count, 0))
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.layers = copy.deepcopy(policy.require_plain().actor).requires_grad_(False)
+        mean, gain = _statistics(policy)
+        self.register_buffer("mean", mean)
+        self.register_buffer("gain", gain)
 
-    return total
+    def forward(self, policy: Policy, features: Tensor) -> Tensor:
+        """`features` are standardised by the policy's present statistics."""
+        mean, gain = _statistics(policy)
+        centred = torch.where(gain > 0, features / gain, 0) + (mean - self.mean)
+        return self.layers(policy.for_actor(centred * self.gain))
+
+
+def _statistics(policy: Policy) -> tuple[Tensor, ...]:
+    """The mean and the gain of each feature."""
+    return tuple(policy.as_tensor(part).expand(policy.encoder.size).clone() for part in policy.statistics()[:2])

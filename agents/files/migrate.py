@@ -262,7 +262,7 @@ def _from_format_3(document: dict[str, Any]) -> dict[str, Any]:
         state["learner"] = {
             "entropy_coefficient": 1 / critic["sharpness"] if is_discrete else critic["entropy_weight"],
             "most_entropy": critic["most_entropy"],
-            "cloned_rows": critic["anchor"],
+            "cloning": {"is_active": critic["anchor"][1] > 0, "fade_start": 0, "inherited": None},
             "td_noise": 0.0,
             "q_variance": 0.0,
         }

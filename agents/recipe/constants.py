@@ -105,8 +105,8 @@ class OffPolicyConstants:
     """In a larger replay buffer, that weight decay falls as 1/transitions."""
     largest_weight_decay: float = 100.0
 
-    cloning_weight: float = 20.0
-    """The first strength of the behaviour-cloning regulariser, as a multiple of the critic's gradient."""
+    cloning_weight: float = 50.0
+    """The first coefficient of the behaviour-cloning regulariser, as a multiple of the objective's gradient."""
     cloning_error_weight: float = 1.0
     """Its least coefficient, as a multiple of the critic's root mean squared TD error."""
     cloning_steps: int = 20_000

@@ -58,7 +58,7 @@ def test_the_actor_is_given_no_goal_that_is_achieved_already(monkeypatch):
     features = type(trainer.policy).features
     drawn = []
     monkeypatch.setattr(type(trainer.policy), "features", lambda self, raw: drawn.append(raw) or features(self, raw))
-    sampler(agent).states(1024, np.zeros(0, int))
+    sampler(agent).states(1024)
     sampled_obs = drawn[0]
     stored_obs = trainer.buffer.read("observations", np.arange(trainer.buffer.total))
     is_real = np.isin(sampled_obs["desired_goal"], stored_obs["desired_goal"])
