@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.spaces import name_of
+from curvrl.agents.recipe.rules import Task
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.pool.spaces import leaf
@@ -20,6 +21,7 @@ _MAX_CLIPPED_SHARE = 0.8
 # How many episodes from a run's start and from its end are compared.
 _MAX_EPISODES = 100
 _MIN_EPISODES = 16
+_CLEAR_RISE = 3.0  # standard errors
 
 
 def clipped_share(rollout: Rollout, policy: Policy) -> float | None:
@@ -100,22 +102,27 @@ class Diagnosis:
             message = f"{problem} Correct the environment's observation_space or its values."
             self._resolve("outside", refuted=False, proven=True, message=message)
 
-    def conclude(self, recipe: Recipe) -> None:
+    def conclude(self, recipe: Recipe, task: Task) -> None:
         """At the end of a run from fresh weights, warn if its returns have not risen by a standard error."""
         first = np.array(self._first_returns)
         last = np.array(self._last_returns)[-max(len(self._last_returns) // 4, _MIN_EPISODES) :]
         if self._has_warned or self._samples < _PATIENCE or len(last) < _MIN_EPISODES:
             return
-        if last.mean() - first.mean() > np.sqrt(first.var() / len(first) + last.var() / len(last)):
+        if _rise(first, last) > 1:
             return
+        recent = np.array(self._last_returns)
         if not np.ptp(np.hstack([first, last])):
             remedy = (
                 "No episode scored other than the rest: reward progress toward the goal, or show the way with imitate."
             )
-        elif recipe.gradient == "score" and self._samples < 200_000:
-            remedy = 'The score gradient needs many steps: train for longer, or try gradient="pathwise".'
+        elif _rise(*np.array_split(recent, 2)) > _CLEAR_RISE:
+            remedy = "The returns were rising at the end, so start a longer run."
         else:
-            remedy = "Train for longer, or raise effort. If the observation hides part of the state, use MlpLstmPolicy."
+            remedy = "Check that the actions change the reward, and that the observation holds what it depends on."
+            if not recipe.memory:
+                remedy += " If part of the state is hidden, use MlpLstmPolicy."
+            if recipe.gradient == "score" and not task.why_not_off_policy:
+                remedy += ' Otherwise try gradient="pathwise", which usually needs fewer steps.'
         warnings.warn(
             f"This run has not learned: its first episodes scored {first.mean():.4g}, and its last {last.mean():.4g}. "
             + remedy,
@@ -135,6 +142,12 @@ def time_limit_of(env: VecEnv) -> int | None:
     if hasattr(env.unwrapped, "time_limit"):
         return env.unwrapped.time_limit
     return getattr(env.get_attr("spec", 0)[0], "max_episode_steps", None) if env.has_attr("spec") else None
+
+
+def _rise(earlier: np.ndarray, later: np.ndarray) -> float:
+    """How many standard errors the mean of the `later` returns lies above that of the `earlier` ones."""
+    standard_error = np.sqrt(earlier.var() / len(earlier) + later.var() / len(later))
+    return float(later.mean() - earlier.mean()) / max(float(standard_error), np.finfo(float).tiny ** 0.5)
 
 
 def _describe_out_of_bounds(obs: dict[Any, np.ndarray], policy: Policy) -> str | None:

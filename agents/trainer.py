@@ -15,18 +15,15 @@ from curvrl.agents.algorithms.on_policy import OnPolicyLearner
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.collect.collector import Collector, Watcher
 from curvrl.agents.diagnosis import Diagnosis, time_limit_of
-from curvrl.agents.extensions.cost_calibration import CostCalibration, probe_length
+from curvrl.agents.extensions.cost_limit import CostLimit
 from curvrl.agents.goals.relabeller import Relabeller
 from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.natural_step.steps import Outcome
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe import rules
-from curvrl.agents.recipe.constants import COST_LIMIT
-from curvrl.agents.recipe.limit import costs_of
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.agents.recipe.scheduler import Scheduler
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.curvature.layout import Layout
 from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import TrainingError, require
@@ -45,7 +42,6 @@ class Trainer:
         end: the sample count at which the current `learn` call ends.
         is_waiting: whether an inherited actor is frozen until its critic is accurate enough to follow.
         has_new_env: whether the next rollout is of another environment than the weights were trained in.
-        calibration: None except in the last part of a run with a cost limit.
         first_sizes: each weight matrix's initial squared norm, which shows whether the user has changed it since.
     """
 
@@ -64,6 +60,7 @@ class Trainer:
         self._off_policy_class = off_policy_class
         self.learner = self._make_learner(policy)
         self.scheduler = Scheduler(first_log_std=policy.network.log_std_init)
+        self.cost_limit = CostLimit(self.scheduler, natural_step)
         self.diagnosis = Diagnosis()
         self.collector: Collector | None = None
         self.steps = 0, 0
@@ -72,7 +69,6 @@ class Trainer:
         self.entropy = int(np.random.randint(2**31))
         self.is_waiting = False
         self.has_new_env = False
-        self.calibration: CostCalibration | None = None
         self.first_sizes = self._weight_norms()
         self._failures_in_a_row = 0
         self._rollout_statistics: Any = None  # an inherited actor's observation statistics at the rollout's start
@@ -89,6 +85,7 @@ class Trainer:
         state = self.learner.state_dict()
         self.learner = self._make_learner(policy)
         self.learner.load_state_dict(state)
+        self.cost_limit.cancel_calibration()
         self.collector = None
 
     @property
@@ -96,18 +93,11 @@ class Trainer:
         """Whether the user has replaced the initial weights, before any update."""
         return not self.updates and self._weight_norms() != self.first_sizes
 
-    @property
-    def deterministic_cost(self) -> float:
-        """The estimated cost of an episode of the deterministic policy."""
-        measured = self.calibration and self.calibration.episode_cost
-        return self.scheduler.limit.deterministic_cost if measured is None else measured
-
     def schedule(self) -> Schedule:
         """The current values of the scheduled hyperparameters."""
         # The last rollout may pass the end, where SB3's schedules would go negative.
         remaining = max(1 - self.steps[1] / max(self.end, 1), 0)
-        schedule = self.scheduler.schedule(self.recipe, self.task, self.steps, remaining)
-        return self.calibration.adjust(schedule) if self.calibration else schedule
+        return self.cost_limit.adjust(self.scheduler.schedule(self.recipe, self.task, self.steps, remaining))
 
     def begin(self, steps: int, end: int, is_whole: bool, planned: int | None) -> None:
         """Start a `learn` call that goes from `steps` to `end`. It `is_whole` if it is the run's only call."""
@@ -117,8 +107,7 @@ class Trainer:
         if self.has_other_weights:
             self.adopt_weights()
         self.scheduler.begin((steps, end), samples, is_whole, planned)
-        if self.calibration and not 0 < steps < self.calibration.end == self.scheduler.steps[1]:
-            self.calibration = None
+        self.cost_limit.begin(steps)
 
     def restart(self, env: Any, observations: Any, relabeller: Relabeller | None) -> None:
         """Start collecting from environments that have just been reset, and relabel their goals with `relabeller`."""
@@ -135,35 +124,37 @@ class Trainer:
         self.scheduler.limit.forget(time_limit)
 
     def rollout_length(self, n_steps: int) -> int:
-        """The steps of each environment in the next rollout. With `episodes_per_update`, the most that it may have."""
-        if self.recipe.episodes_per_update:
-            time_limit = self.collector and time_limit_of(self.collector.env)
-            return max(self.end - self.steps[1], 1) + (time_limit or n_steps)  # the last episode may finish
-        return self.calibration.probe_steps if self._is_probing and self.calibration else n_steps
+        """The steps of each environment in the next rollout. With `episodes_per_update`, the fewest it may have."""
+        if self.cost_limit.probe_steps:
+            return self.cost_limit.probe_steps
+        # An on-policy gradient from a few steps would be mostly noise.
+        return 1 if self.recipe.episodes_per_update and self.recipe.gradient == "pathwise" else n_steps
 
     def collect(self, steps: int, watcher: Watcher | None) -> Rollout | None:
-        """Collect `steps` steps from each environment. Returns None if the watcher stops the rollout."""
-        assert self.collector is not None
-        self.steps = self.steps[1], self.steps[1] + steps * self.collector.env.num_envs
+        """Collect `steps` steps from each environment, or with `episodes_per_update` at least that many.
+
+        Returns None if the watcher stops the rollout.
+        """
+        collector = self.collector
+        assert collector is not None
+        start = self.steps[1]
+        self.steps = start, start + steps * collector.env.num_envs
         self._stop_training_mode()
         is_inherited_mlp = self.scheduler.is_inherited and self.policy.plain
         self._rollout_statistics = self.policy.statistics() if is_inherited_mlp else None
-        is_last = self.steps[1] >= self.scheduler.steps[1]
-        rollout = self.collector.collect(
-            self.policy, self.schedule(), steps, self._info_keys(), self._rng_for("noise"), is_last, watcher
-        )
+        request = self.policy, self.schedule(), steps, self._info_keys(), self._rng_for("noise")
+        if self.recipe.episodes_per_update:
+            rollout = collector.collect_episodes(*request, steps_left=self.end - start, watcher=watcher)
+        else:
+            rollout = collector.collect(*request, is_last=self.steps[1] >= self.scheduler.steps[1], watcher=watcher)
         if rollout:
-            self.steps = self.steps[0], self.steps[0] + rollout.dones.size
+            self.steps = start, start + rollout.dones.size
         return rollout
 
     def remember(self, rollout: Rollout) -> None:
         """Add a rollout to the buffer and to the observation statistics."""
         recipe = self.recipe
-        extra_columns = dict[str, Any]()
-        if recipe.cost_limit is not None:
-            extra_columns["costs"] = costs_of(rollout)
-            if recipe.gradient == "score":
-                extra_columns["is_deterministic"] = self._is_deterministic(rollout)
+        extra_columns = self.cost_limit.columns(rollout, recipe, self._is_deterministic)
         if self._relabeller and (infos := self._relabeller.infos_to_store(rollout)) is not None:
             extra_columns["infos"] = infos
         reused_rollouts = (recipe.reused_rollouts or 0) if recipe.gradient == "score" else 0
@@ -181,7 +172,8 @@ class Trainer:
         if self._rollout_statistics:  # new statistics would change an inherited actor's actions
             policy.compensate_statistics(self._rollout_statistics)
         if self.recipe.cost_limit is not None:
-            self._observe_costs(rollout, self.recipe.cost_limit)
+            costs = self.buffer.read("costs", self.buffer.recent[-1])
+            self.cost_limit.observe(rollout, costs, self._is_deterministic, self.recipe.cost_limit, self.steps[1])
         decisions = self.scheduler.adapt(rollout, self.recipe, self.task, policy.parts, self.steps[0])
         self.scheduler.steer(policy.mean_log_std(), schedule)
         self.learner.observe(~rollout.dones, self.schedule())
@@ -191,17 +183,14 @@ class Trainer:
 
     def update(self) -> Outcome:
         """Run one update of the learner. It is skipped, with a warning, if the provider fails."""
-        if self._is_probing:
+        if self.cost_limit.probe_steps:  # the rollout only measured the cost
             return Outcome()
         self.updates += 1
         schedule = self.schedule()
         self._stop_training_mode()
         self._end_wait_if_settled(schedule)
         outcome = self.update_with(dataclasses.replace(schedule, is_waiting=self.is_waiting), self._rng_for("update"))
-        if self.calibration:
-            self.calibration.after_update(self.steps[1])
-        elif self.recipe.cost_limit is not None:
-            self.calibration = self._calibration_if_due()
+        self.cost_limit.after_update(self.policy.network, self.recipe, self.steps)
         return outcome
 
     def update_with(self, schedule: Schedule, rng: np.random.Generator) -> Outcome:
@@ -218,21 +207,11 @@ class Trainer:
         return outcome
 
     def conclude(self, was_fresh: bool) -> None:
-        """At the planned end of a run, warn if it has missed its cost limit or has not learned."""
-        limit = self.recipe.cost_limit
-        if limit is None:
-            if was_fresh:
-                self.diagnosis.conclude(self.recipe)
-        elif self.deterministic_cost > COST_LIMIT.tolerance * limit:
-            advice = (
-                "Even the largest Lagrange multiplier did not bring it down, so check that any policy can meet it."
-                if self.scheduler.limit.is_highest
-                else "The Lagrange multiplier has not settled, so train for longer."
-            )
-            warnings.warn(
-                f"The cost limit of {limit:g} was not met: an episode costs {self.deterministic_cost:.4g}. {advice}",
-                stacklevel=6,
-            )
+        """At the end of the schedules, warn if the run has missed its cost limit or has not learned."""
+        if self.recipe.cost_limit is not None:
+            self.cost_limit.warn_if_missed(self.recipe.cost_limit)
+        elif was_fresh and self.scheduler.shares[1] == 1:
+            self.diagnosis.conclude(self.recipe, self.task)
 
     def adopt_weights(self) -> None:
         """Prepare to train weights that came from elsewhere, perhaps from another task."""
@@ -247,6 +226,7 @@ class Trainer:
         self._rollout_statistics = None
         self.first_sizes = self._weight_norms()
         self.scheduler.noise_target = None
+        self.cost_limit.cancel_calibration()
         self.buffer.recent = []
         self.has_new_env = True
 
@@ -260,6 +240,7 @@ class Trainer:
             "provider": self.natural_step.state_dict(),
             "observations": normaliser and normaliser.past(),
             "scheduler": dataclasses.asdict(self.scheduler),
+            "calibration": self.cost_limit.state_dict(),
             "updates": self.updates,
             "is_waiting": self.is_waiting,
             "first_sizes": self.first_sizes,
@@ -279,11 +260,12 @@ class Trainer:
         if normaliser:
             normaliser.remember(state["observations"])
         self.scheduler = Scheduler.parse(copy.deepcopy(state["scheduler"]))
+        self.cost_limit = CostLimit(self.scheduler, self.natural_step)
+        self.cost_limit.load_state_dict(state.get("calibration"), network)
         self.updates = int(state["updates"])
         self.is_waiting = bool(state["is_waiting"])
         self.first_sizes = self._weight_norms() | state["first_sizes"]
         self.collector = None
-        self.calibration = None
         self.buffer.recent = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -297,42 +279,10 @@ class Trainer:
         return self.learner.relabeller if isinstance(self.learner, OffPolicyLearner) else None
 
     @property
-    def _is_probing(self) -> bool:
-        return bool(self.calibration and self.calibration.is_searching)
-
-    def _is_deterministic(self, rollout: Rollout) -> np.ndarray:
-        """Which of the rollout's `(steps, envs)` were taken without noise. None were if the user supplied it."""
-        if self.collector and self.collector.is_deterministic.shape == rollout.dones.shape:
-            return self.collector.is_deterministic
-        return np.zeros(rollout.dones.shape, bool)
-
-    def _observe_costs(self, rollout: Rollout, limit: float) -> None:
-        multiplier = self.scheduler.limit
-        costs = self.buffer.read("costs", self.buffer.recent[-1])
-        is_measured = self._is_deterministic(rollout) & ~rollout.idle
-        multiplier.count_episodes(rollout, costs, is_measured)
-        if not self.calibration:
-            multiplier.steer(rollout, costs, is_measured, limit, self.scheduler.earlier_steps + self.scheduler.steps[1])
-        elif self.calibration.is_searching and is_measured.any():
-            episode_cost = float(costs[is_measured].mean()) * multiplier.episode_length
-            self.calibration.after_probe(episode_cost, limit, self.steps[1])
-
-    def _calibration_if_due(self) -> CostCalibration | None:
-        """Start a calibration in a run's last steps, if the limit binds and there is time for enough probes."""
-        start, end = self.scheduler.steps
-        remaining = end - self.steps[1]
-        names = self.natural_step.parameter_names
-        if remaining > COST_LIMIT.calibration_share * (end - start) or self.scheduler.limit.is_lowest or not names:
-            return None
-        n_envs = self.recipe.n_envs
-        probe_steps = probe_length(self.scheduler.limit.episode_length, n_envs)
-        direction_samples = max(COST_LIMIT.direction_share * remaining, self.steps[1] - self.steps[0])
-        if remaining - direction_samples < COST_LIMIT.least_probes * probe_steps * n_envs:
-            return None
-        self.natural_step.reset()  # a provider's momentum would carry the actor on in its old direction
-        network = self.policy.network
-        actor = Layout(network, [network.get_parameter(name) for name in names])
-        return CostCalibration(actor, (self.steps[1], end), probe_steps)
+    def _is_deterministic(self) -> np.ndarray:
+        """Which of the last rollout's `(steps, envs)` were taken without noise."""
+        assert self.collector is not None
+        return self.collector.is_deterministic
 
     def _info_keys(self) -> tuple[str, ...] | None:
         """The keys of each step's `info` that a rollout must keep. None stands for all."""

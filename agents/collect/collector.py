@@ -10,16 +10,18 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from curvrl.agents.collect.torch_actor import TorchActor
 from curvrl.agents.exploration.noise import Noise
 from curvrl.agents.policy.policy import Policy
+from curvrl.agents.recipe.rules import require_one_env
 from curvrl.agents.recipe.schedule import Schedule
-from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs.pool.actor import Actor
 from curvrl.envs.pool.masks import MaskMethod, VecEnvMasks, mask_size, observes_mask
 from curvrl.envs.pool.rollout import Plan, Recording, Rollout
 from curvrl.envs.pool.spaces import ActionParts
 from curvrl.envs.pool.vec_env import ShardedVecEnv
 from curvrl.envs.worlds.batches import map_arrays, require_finite
+from curvrl.errors import require
 
 _PLANNED_STEPS = 256  # whose noise is drawn at once, where an episode's length is unknown
+_LONGEST_EPISODE = 100_000  # steps after which an episode without a time limit is taken to be endless
 
 
 class StepRecord(NamedTuple):
@@ -76,6 +78,7 @@ class Collector:
         self.env = env
         self.observations = map_arrays(np.array, observations)
         self.is_deterministic = np.zeros((0, env.num_envs), bool)
+        self._time_limit = time_limit
         self._noise = Noise(time_limit)
         self._state = np.zeros((env.num_envs, policy.state_size), np.float32)
         self.is_masked = has_masks(env, policy.parts)
@@ -98,23 +101,11 @@ class Collector:
     ) -> Rollout | None:
         """Collect `steps` steps from each environment. Returns None if the watcher stops the rollout.
 
-        With `episodes_per_update` the rollout ends with an episode instead, or after `steps` steps at the latest.
         `info_keys` are the keys to keep of each step's info, or None for all.
         """
         env = self.env
         recipe = schedule.recipe
-        actor: Actor | TorchActor
-        if policy.plain:
-            actor = policy.copy_actor()
-        else:
-            actor = TorchActor(policy, recipe.sde_sample_freq, int(rng.integers(2**32)))
-
-        def plan(count: int) -> Plan:
-            noise = self._noise.draw(policy.parts, (count, env.num_envs), schedule, rng)
-            return Plan(actor, noise, info_keys)
-
-        if recipe.episodes_per_update:
-            return self._collect_episodes(plan, steps, recipe, watcher)
+        plan = self._planner(policy, schedule, info_keys, rng)
         if not isinstance(env, ShardedVecEnv):
             whole = plan(steps)
             self.is_deterministic = _is_deterministic([whole])
@@ -123,11 +114,9 @@ class Collector:
             env.stagger()
         head = self._next_head  # this rollout's first steps, planned before the last update
         self._next_head = None
-        was_used_elsewhere = env.interruptions != self._interruptions
-        if was_used_elsewhere or (head and len(head.noise) >= steps):
+        if env.interruptions != self._interruptions or (head and len(head.noise) >= steps):
             head = None
-            self._interruptions = env.interruptions
-            self.observations = env.observations()
+            self._catch_up_with(env)
         rest = plan(steps - len(head.noise) if head else steps)
         self.is_deterministic = _is_deterministic([head, rest] if head else [rest])
         if policy.plain and not is_last and (count := int((recipe.overlap or 0) * steps)):
@@ -143,16 +132,32 @@ class Collector:
         second = first and self._step_through(rest, watcher)
         return first and second and first.followed_by(second)
 
-    def _collect_episodes(
-        self, plan: Callable[[int], Plan], most_steps: int, recipe: Recipe, watcher: Watcher | None
+    def collect_episodes(
+        self,
+        policy: Policy,
+        schedule: Schedule,
+        least_steps: int,
+        info_keys: tuple[str, ...] | None,
+        rng: np.random.Generator,
+        steps_left: int,
+        watcher: Watcher | None,
     ) -> Rollout | None:
-        """Whole episodes of the one environment. The on-policy learner gets as many as make `n_steps` at least."""
-        least_steps = (recipe.n_steps or 0) if recipe.gradient == "score" else 0
+        """As `collect`, but whole episodes of a single environment, with at least `least_steps` steps in all.
+
+        There are at least `episodes_per_update` of them, unless fewer use up the run's `steps_left`.
+        """
+        env = self.env
+        require_one_env(env.num_envs)
+        if isinstance(env, ShardedVecEnv):
+            self._next_head = None
+            self._catch_up_with(env)
+        plan = self._planner(policy, schedule, info_keys, rng)
+        least_episodes = schedule.recipe.episodes_per_update or 1
         parts: list[Rollout] = []
         played: list[Plan] = []
-        steps = episodes = 0
-        while steps < most_steps:
-            next_plan = plan(min(_PLANNED_STEPS, most_steps - steps))
+        steps = episodes = episode_start = 0
+        while True:
+            next_plan = plan(min(self._time_limit or _PLANNED_STEPS, _PLANNED_STEPS))
             part = self._step_through(next_plan, watcher, stops_with_episode=True)
             if part is None:
                 return None
@@ -160,11 +165,39 @@ class Collector:
             played.append(next_plan._replace(noise=next_plan.noise[: len(part.dones)]))
             self._noise.take_back(len(next_plan.noise) - len(part.dones))
             steps += len(part.dones)
-            episodes += len(part.endings)
-            if part.endings and episodes >= (recipe.episodes_per_update or 1) and steps >= least_steps:
-                break
+            if part.endings:
+                episodes += 1
+                episode_start = steps
+                if steps >= least_steps and (episodes >= least_episodes or steps >= steps_left):
+                    break
+            require(
+                self._time_limit is not None or steps - episode_start < _LONGEST_EPISODE,
+                f"An episode has not ended in {_LONGEST_EPISODE:,} steps, and updates wait for its end. "
+                "Give the environment a time limit: max_episode_steps, in gymnasium.make or --env-options.",
+            )
         self.is_deterministic = _is_deterministic(played)
         return functools.reduce(Rollout.followed_by, parts)
+
+    def _planner(
+        self, policy: Policy, schedule: Schedule, info_keys: tuple[str, ...] | None, rng: np.random.Generator
+    ) -> Callable[[int], Plan]:
+        """A function that plans so many further steps with the present actor."""
+        actor: Actor | TorchActor
+        if policy.plain:
+            actor = policy.copy_actor()
+        else:
+            actor = TorchActor(policy, schedule.recipe.sde_sample_freq, int(rng.integers(2**32)))
+
+        def plan(count: int) -> Plan:
+            noise = self._noise.draw(policy.parts, (count, self.env.num_envs), schedule, rng)
+            return Plan(actor, noise, info_keys)
+
+        return plan
+
+    def _catch_up_with(self, env: ShardedVecEnv) -> None:
+        """Go on from where the environments are now, since others may have stepped them."""
+        self._interruptions = env.interruptions
+        self.observations = env.observations()
 
     def _step_through(self, plan: Plan, watcher: Watcher | None, stops_with_episode: bool = False) -> Rollout | None:
         """Play a plan one step at a time from this process, and show each step to the watcher."""

@@ -6,9 +6,10 @@ under a larger Lagrange multiplier give a direction in which the cost falls, and
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from curvrl.agents.recipe.constants import COST_LIMIT
 from curvrl.agents.recipe.schedule import Schedule
@@ -16,19 +17,20 @@ from curvrl.curvature.layout import Layout
 
 
 class CostCalibration:
-    """
+    """Finds the point on a line through the actor's weights at which the deterministic policy meets the limit.
+
     Args:
-        actor: the actor's parameters, whose present values are position 0 on the line.
+        names: those of the actor's parameters in `network`. Their present values are position 0 on the line.
         steps: the sample counts now and at the run's end.
         probe_steps: how long each environment plays at one position.
     """
 
-    def __init__(self, actor: Layout, steps: tuple[int, int], probe_steps: int) -> None:
+    def __init__(self, network: nn.Module, names: list[str], steps: tuple[int, int], probe_steps: int) -> None:
         self.probe_steps = probe_steps
-        self.end = steps[1]
-        self._search_start = steps[0] + COST_LIMIT.direction_share * (steps[1] - steps[0])
-        self._actor = actor
-        self._origin = actor.read()
+        self.start, self.end = steps
+        self.has_ended = False
+        self._actor = Layout(network, [network.get_parameter(name) for name in names])
+        self._origin = self._actor.read()
         self._direction: Tensor | None = None
         self._positions = [0.0]  # the last is being probed
         self._costs: list[float] = []
@@ -55,7 +57,7 @@ class CostCalibration:
 
     def after_update(self, steps: int) -> None:
         """Start the search, once the updates have had their share of the steps."""
-        if steps >= self._search_start:
+        if steps >= self.start + COST_LIMIT.direction_share * (self.end - self.start):
             self._direction = self._actor.read() - self._origin
             self._move_to(0.0)
 
@@ -63,9 +65,32 @@ class CostCalibration:
         """Move to the best estimate of where the limit lies. At the run's end, err on the side that keeps it."""
         self._costs.append(episode_cost)
         excesses = (np.array(self._costs) - limit) / limit if limit else np.where(np.array(self._costs) > 0, 1, -1)
-        quantile = COST_LIMIT.final_quantile if steps >= self.end else 0.5
+        self.has_ended = steps >= self.end
+        quantile = COST_LIMIT.final_quantile if self.has_ended else 0.5
         self._positions.append(root_quantile(np.array(self._positions), excesses, quantile))
         self._move_to(self._positions[-1])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "names": self._actor.names,
+            "steps": [self.start, self.end],
+            "probe_steps": self.probe_steps,
+            "origin": self._origin,
+            "direction": self._direction,
+            "positions": self._positions,
+            "costs": self._costs,
+        }
+
+    @staticmethod
+    def restore(state: dict[str, Any], network: nn.Module) -> "CostCalibration":
+        """Go on from a `state_dict`, with the network whose weights were saved beside it."""
+        calibration = CostCalibration(network, state["names"], state["steps"], state["probe_steps"])
+        calibration._origin = state["origin"].to(calibration._origin)
+        if state["direction"] is not None:
+            calibration._direction = state["direction"].to(calibration._origin)
+        calibration._positions = list(state["positions"])
+        calibration._costs = list(state["costs"])
+        return calibration
 
     def _move_to(self, position: float) -> None:
         assert self._direction is not None

@@ -68,12 +68,14 @@ class LagrangeMultiplier:
         return self.cost * self.episode_length
 
     @property
-    def is_lowest(self) -> bool:
-        return not self.unit or self.level <= math.log(COST_LIMIT.multiplier_range[0])
+    def coming_cost(self) -> float:
+        """What `deterministic_cost` would soon be, if its trend held."""
+        trend = (self.cost - self.earlier_cost) / COST_LIMIT.trend_periods
+        return (self.cost + COST_LIMIT.lookahead_periods * trend) * self.episode_length
 
     @property
-    def is_highest(self) -> bool:
-        return self.level >= math.log(COST_LIMIT.multiplier_range[1])
+    def is_lowest(self) -> bool:
+        return not self.unit or self.level <= math.log(COST_LIMIT.multiplier_range[0])
 
     def count_episodes(self, rollout: Rollout, costs: np.ndarray, is_deterministic: np.ndarray) -> None:
         """Record the episodes that end in a rollout. `costs` and `is_deterministic` are `(steps, envs)`."""
@@ -107,9 +109,7 @@ class LagrangeMultiplier:
         self.gain = min(max(self.gain, COST_LIMIT.least_gain), 1)
         self.excess = excess
         # The KL bound limits the actor's speed. A multiplier that kept rising meanwhile would drive it far too low.
-        trend = (self.cost - self.earlier_cost) / COST_LIMIT.trend_periods
-        coming_cost = (self.cost + COST_LIMIT.lookahead_periods * trend) * self.episode_length
-        if (coming_cost - limit) * excess > 0:
+        if (self.coming_cost - limit) * excess > 0:
             level = self.level + self.gain * COST_LIMIT.integral_gain * periods * excess
             self.level = float(np.clip(level, *map(math.log, COST_LIMIT.multiplier_range)))
         self.multiplier = self.unit * math.exp(self.level + self.gain * COST_LIMIT.proportional_gain * excess)

@@ -136,12 +136,15 @@ def resolve(given: Mapping[str, Any], task: Task) -> Recipe:
     rules = {name: value for name, value in defaults(recipe, task).items() if name not in FOLLOWING_THE_RUN}
     values = merge(dict(recipe), rules, chosen)
     require(values["final_gamma"] is None or values["gamma"] != 1, "With a final_gamma, gamma must be below 1.")
-    require(
-        values["n_envs"] == 1 or not values["episodes_per_update"],
-        f"Updates between episodes need one environment, not {values['n_envs']}. Give n_envs=1 (--n-envs 1).",
-    )
+    if values["episodes_per_update"]:
+        require_one_env(values["n_envs"])
     values["n_steps"] = values["n_steps"] or math.ceil(usual_samples(values["gradient"]) / values["n_envs"])
     return Recipe.parse(values)
+
+
+def require_one_env(n_envs: int) -> None:
+    """Several environments' episodes end at different steps, so there is no time between them all."""
+    require(n_envs == 1, f"Updates between episodes need one environment, not {n_envs}. Give n_envs=1 (--n-envs 1).")
 
 
 def usual_samples(gradient: str | None) -> int:

@@ -216,6 +216,8 @@ class Algorithm(OnPolicyAlgorithm):
         if "provider" in given:
             self._provider = provider
         trainer.recipe = recipe.changed(changes)
+        if "cost_limit" in differing:
+            trainer.cost_limit.cancel_calibration()
         trainer.buffer.size = trainer.buffer.size and trainer.recipe.replay_size
 
     @property  # type: ignore[override]
@@ -342,7 +344,11 @@ class Algorithm(OnPolicyAlgorithm):
         if statistics and wrapper and statistics["observations"] is not None and env is not self.env:
             vec_normalize.restore_statistics(statistics, wrapper)
         elif statistics and not wrapper and statistics["observations"] is None:
-            warnings.warn("This model was trained inside a VecNormalize whose statistics it lacks.", stacklevel=3)
+            warnings.warn(
+                "This model was trained inside a VecNormalize whose statistics it lacks. "
+                "Wrap the environment in that one, with VecNormalize.load.",
+                stacklevel=3,
+            )
         elif statistics and not wrapper:
             self.take_statistics(statistics)
         if (policy_normaliser := self.trainer.policy.normaliser) and wrapper and wrapper.norm_obs:

@@ -122,7 +122,9 @@ def _translate_other_algorithms_arguments(settings: dict[str, Any], n_envs: int)
 
 
 def _translate_train_freq(settings: dict[str, Any], n_envs: int) -> None:
-    train_freq = settings.pop("train_freq", 1)
+    episodes = settings.get("episodes_per_update")
+    require(not episodes or "train_freq" not in settings, "episodes_per_update and train_freq say the same. Give one.")
+    train_freq = settings.pop("train_freq", (episodes, "episode") if episodes else 1)
     count, unit = train_freq if isinstance(train_freq, tuple | list) else (train_freq, "step")
     unit = getattr(unit, "value", unit)
     require(

@@ -58,8 +58,8 @@ def record_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) 
         metrics["train/std"] = float(log_std.detach().exp().mean())
     if schedule.recipe.cost_limit is not None:
         metrics |= {"train/cost_limit": schedule.recipe.cost_limit, "train/cost_multiplier": schedule.cost_multiplier}
-        metrics["rollout/deterministic_cost"] = trainer.deterministic_cost
-        metrics["train/is_calibrating"] = float(trainer.calibration is not None)
+        metrics["rollout/deterministic_cost"] = trainer.cost_limit.deterministic_cost
+        metrics["train/is_calibrating"] = float(trainer.cost_limit.calibration is not None)
         if limit.episodes:
             metrics["rollout/ep_cost_mean"] = float(np.mean(limit.episodes))
     for tag, value in (metrics | outcome.stats).items():

@@ -109,7 +109,8 @@ class Session:
         is_fresh = not trainer.updates and not trainer.is_waiting
         if agent._lacks_replay:
             warnings.warn(
-                "A zip holds no replay, so training goes on with an empty one. Keep it with save_replay_buffer.",
+                "A zip holds no replay buffer, so training goes on with an empty one. "
+                "Keep it with save_replay_buffer, and restore it with load_replay_buffer.",
                 stacklevel=4,
             )
         self._is_private = is_private
@@ -121,7 +122,7 @@ class Session:
                 yield
         finally:
             self._is_private = own_env.is_learning = False
-        if agent.num_timesteps >= trainer.scheduler.steps[1] and trainer.scheduler.shares[1] == 1:
+        if agent.num_timesteps >= trainer.scheduler.steps[1]:
             trainer.conclude(is_fresh)
 
     def collect(self, callback: BaseCallback, rollout_buffer: RolloutBuffer, steps: int) -> bool:
@@ -135,14 +136,15 @@ class Session:
                 CallbackDriver(agent, callback, self.worlds.num_envs, getattr(wrappers.inner, "time_limit", None)),
             )
         steps = trainer.rollout_length(steps)
-        is_last = trainer.steps[1] + steps * self.worlds.num_envs >= trainer.end
+        is_episodic = bool(trainer.recipe.episodes_per_update)  # then nobody knows the rollout's length in advance
+        may_be_last = is_episodic or trainer.steps[1] + steps * self.worlds.num_envs >= trainer.end
         callback_may_edit = may_edit(callback)
-        fills_buffer = not self._is_private or is_last or callback_may_edit or not buffer.is_plain(rollout_buffer)
+        fills_buffer = not self._is_private or may_be_last or callback_may_edit or not buffer.is_plain(rollout_buffer)
         reader = step_reader(callback)
         self.view = None
         self._moments: list[Any] = []
-        self._steps = steps
-        self._is_last = is_last
+        self._steps = None if is_episodic else steps
+        self._is_last = may_be_last
         if fills_buffer:
             rollout_buffer.reset()
         callback.update_locals({"env": agent.env, "rollout_buffer": rollout_buffer, "n_rollout_steps": agent.n_steps})
@@ -151,7 +153,7 @@ class Session:
             trainer.policy = dataclasses.replace(trainer.policy)
         starts = agent._last_episode_starts
         rollout = trainer.collect(steps, self._on_step if reader else None)
-        if rollout and len(rollout.dones) < steps and reader and wrappers.normaliser:  # it has ended with an episode
+        if rollout and is_episodic and reader and wrappers.normaliser:
             wrappers.update_statistics(*map_arrays(lambda *steps: np.array(steps), *self._moments))
         if rollout and not reader:
             wrappers.monitor_all(rollout)

@@ -200,7 +200,7 @@ def test_the_critic_predicts_the_random_features_of_seen_states_better_than_of_n
 def test_the_default_noise_has_unit_variance_and_its_stated_correlation():
     trainer = TRPO("MlpPolicy", Point(), anneal=False, **SMALL).trainer
     correlations = trainer.schedule().noise_correlations
-    noise = Noise().draw(trainer.policy.parts, (400, 64), trainer.schedule(), np.random.default_rng(0))
+    noise = Noise(None).draw(trainer.policy.parts, (400, 64), trainer.schedule(), np.random.default_rng(0))
     expected = sum(math.exp(-1 / steps) for steps in SCHEDULE.noise_time_constants) / len(correlations)
     assert (noise.var(), np.mean(noise[1:] * noise[:-1])) == pytest.approx((1, expected), abs=0.05)
 

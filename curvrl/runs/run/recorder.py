@@ -171,7 +171,8 @@ class Recorder(BaseCallback, KVWriter):
     def _save_if_best(self, evaluation: dict[str, float] | None = None) -> None:
         """Write the best checkpoint if the return, in `evaluation` or else in training, is the best so far.
 
-        A policy that meets the cost limit beats any that does not.
+        A policy that meets the cost limit beats any that does not. One that was calibrated to it beats all others,
+        since the highest return among those that only seem to meet it is likely to come from exceeding it.
         """
         score = evaluation["mean_return"] if evaluation else self._training_return()
         limit = self._agent.cost_limit
@@ -179,8 +180,10 @@ class Recorder(BaseCallback, KVWriter):
             return
         rank: Any = score
         if limit is not None:
-            cost = evaluation["mean_cost"] if evaluation else self._agent.trainer.scheduler.limit.episode_cost
-            rank = [min(limit - cost, 0), score]  # compared by the cost violation first, then by the return
+            cost_limit = self._agent.trainer.cost_limit
+            cost = evaluation["mean_cost"] if evaluation else cost_limit.deterministic_cost
+            standing = 1 if cost_limit.is_calibrated_to(limit) else min(limit - cost, 0)
+            rank = [standing, score]  # compared by the cost first, then by the return
         if self._best_score is None or rank > self._best_score:
             self._best_score = rank
             self._write_checkpoint(BEST)
