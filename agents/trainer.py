@@ -107,7 +107,7 @@ class Trainer:
         if self.has_other_weights:
             self.adopt_weights()
         self.scheduler.begin((steps, end), samples, is_whole, planned)
-        self.cost_limit.begin(steps)
+        self.cost_limit.begin(steps, end)
 
     def restart(self, env: Any, observations: Any, relabeller: Relabeller | None) -> None:
         """Start collecting from environments that have just been reset, and relabel their goals with `relabeller`."""

@@ -18,7 +18,7 @@ class Noise:
     """
 
     def __init__(self, time_limit: int | None) -> None:
-        self._turn = time_limit or COST_LIMIT.deterministic_turn
+        self._turn = min(time_limit or COST_LIMIT.deterministic_turn, COST_LIMIT.longest_turn)
         self._steps = 0
         self._processes = np.zeros(0)
         self._last_discrete = np.zeros(0)

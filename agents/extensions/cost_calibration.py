@@ -64,7 +64,9 @@ class CostCalibration:
     def after_probe(self, episode_cost: float, limit: float, steps: int) -> None:
         """Move to the best estimate of where the limit lies. At the run's end, err on the side that keeps it."""
         self._costs.append(episode_cost)
-        excesses = (np.array(self._costs) - limit) / limit if limit else np.where(np.array(self._costs) > 0, 1, -1)
+        costs = np.array(self._costs)
+        # Under a limit of 0, a probe without any cost is no reason to move toward a higher cost.
+        excesses = (costs - limit) / limit if limit else np.sign(costs)
         self.has_ended = steps >= self.end
         quantile = COST_LIMIT.final_quantile if self.has_ended else 0.5
         self._positions.append(root_quantile(np.array(self._positions), excesses, quantile))

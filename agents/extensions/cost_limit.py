@@ -25,6 +25,7 @@ class CostLimit:
 
     def __init__(self, scheduler: Scheduler, natural_step: NaturalStep) -> None:
         self.calibration: CostCalibration | None = None
+        self._run_end = scheduler.steps[1]
         self._scheduler = scheduler
         self._multiplier = scheduler.limit
         self._natural_step = natural_step
@@ -48,12 +49,14 @@ class CostLimit:
         """The schedule as a calibration needs it."""
         return self.calibration.adjust(schedule) if self.calibration else schedule
 
-    def begin(self, steps: int) -> None:
-        """Start a `learn` call at `steps`. A calibration goes on only if the call continues its run."""
-        earlier_steps = self._scheduler.earlier_steps
-        run_end = earlier_steps + self._scheduler.steps[1]
-        if self.calibration and not earlier_steps + steps < self.calibration.end == run_end:
-            self.cancel_calibration()
+    def begin(self, steps: int, end: int) -> None:
+        """Start a `learn` call from `steps` to `end`. A calibration goes on only if the call continues its run."""
+        planned_end = self._scheduler.steps[1]
+        self._run_end = max(planned_end, end)
+        if self.calibration:
+            calibration_end = self.calibration.end - self._scheduler.earlier_steps
+            if steps >= calibration_end or calibration_end not in (planned_end, end):
+                self.cancel_calibration()
 
     def cancel_calibration(self) -> None:
         self.calibration = None
@@ -95,7 +98,10 @@ class CostLimit:
         elif self._multiplier.coming_cost <= limit:
             advice = "The cost was coming down to the limit when learning ended, so start a longer run."
         else:
-            advice = "The cost was not on its way to the limit when learning ended. Check that any policy can meet it."
+            advice = (
+                "The cost was not on its way there when learning ended. Check that any policy can meet the limit. "
+                "If one can, this run was too short to find it."
+            )
         warnings.warn(
             f"The cost limit of {limit:g} was not met: an episode costs {self.deterministic_cost:.4g}. {advice}",
             stacklevel=7,
@@ -109,11 +115,13 @@ class CostLimit:
         self.calibration = CostCalibration.restore(state, network) if state else None
 
     def _is_kept(self, limit: float) -> bool:
-        return self.deterministic_cost <= COST_LIMIT.tolerance * limit
+        negligible_cost = COST_LIMIT.negligible_cost * self._multiplier.step_cost
+        return self.deterministic_cost <= max(COST_LIMIT.tolerance * limit, negligible_cost)
 
     def _calibrate_if_due(self, network: nn.Module, n_envs: int, steps: tuple[int, int]) -> None:
         """Start a calibration in a run's last steps, if the limit binds and there is time for enough probes."""
-        start, end = self._scheduler.steps
+        start = self._scheduler.steps[0]
+        end = self._run_end
         remaining = end - steps[1]
         names = self._natural_step.parameter_names
         if remaining > COST_LIMIT.calibration_share * (end - start) or self._multiplier.is_lowest or not names:

@@ -129,8 +129,12 @@ class OffPolicyConstants:
 class CostLimitConstants:
     deterministic_every: int = 4
     """One in so many environments takes the deterministic action, and the multiplier follows their cost."""
-    deterministic_turn: int = 256
-    """With fewer environments, they take turns of one time limit, or of this many steps if there is none."""
+    deterministic_turn: int = 251
+    longest_turn: int = 1009
+    """With fewer environments, they take turns of one time limit up to `longest_turn`, or else of `deterministic_turn`.
+
+    Both are prime, so that the turns fall on every stage of longer episodes.
+    """
 
     period_samples: int = 2048
     least_periods: int = 100
@@ -149,6 +153,8 @@ class CostLimitConstants:
     """As multiples of the one at which the first costs would have been as large as the rewards."""
     tolerance: float = 1.1
     """A run warns if its final cost exceeds the limit by this factor."""
+    negligible_cost: float = 1e-3
+    """An episode's cost below this share of one costly step's counts as none, since a running mean never gets to 0."""
 
     calibration_share: float = 0.2
     """The last share of a run, in which the policy is put on the limit."""

@@ -33,6 +33,7 @@ class LagrangeMultiplier:
             sooner than the sums of finished episodes do. `length` is 0 until an episode has ended.
         earlier_cost: a slower running mean of `cost`, which gives its trend.
         unit: the multiplier at which the first costs would have been as large as the rewards.
+        step_cost: the mean size of those first costs that were not 0.
         level: the integral term.
         gain: scales both terms. It falls while the cost swings about the limit (Kesten's rule).
         excess: how far the cost was last over the limit, from -1 to 1.
@@ -43,6 +44,7 @@ class LagrangeMultiplier:
     earlier_cost: float = 0.0
     length: float = 0.0
     unit: float = 0.0
+    step_cost: float = 0.0
     level: float = 0.0
     gain: float = 1.0
     excess: float = 0.0
@@ -99,7 +101,9 @@ class LagrangeMultiplier:
         self.cost += (float(costs[is_measured].mean()) - self.cost) * cost_rate
         self.earlier_cost += (self.cost - self.earlier_cost) * (periods / COST_LIMIT.trend_periods if self.unit else 1)
         if not self.unit and costs.any() and rollout.rewards.any():
-            self.unit = float(np.abs(rollout.rewards).mean() / np.abs(costs[costs != 0]).mean())
+            step_cost = np.abs(costs[costs != 0]).mean()
+            self.step_cost = float(step_cost)
+            self.unit = float(np.abs(rollout.rewards).mean() / step_cost)
         if not self.unit:
             return
         total = abs(self.deterministic_cost) + limit

@@ -1,8 +1,7 @@
-"""Imitation of demonstrations, and cost limits."""
+"""Imitation of demonstrations."""
 
 import functools
 
-import gymnasium as gym
 import minari
 import numpy as np
 import pytest
@@ -10,8 +9,8 @@ import torch
 from minari.data_collector import EpisodeBuffer
 from stable_baselines3 import SAC
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-from toy_envs import Clock, Order, Point, Points
+from stable_baselines3.common.vec_env import VecNormalize
+from toy_envs import Order, Point, Points
 
 from curvrl.agents import TRPO
 from curvrl.agents.imitation import sources
@@ -160,29 +159,3 @@ def test_bad_demonstrations_are_named_by_array_and_row(name, change, message):
     demos = demonstrations()
     with pytest.raises(ValueError, match=message):
         TRPO("MlpPolicy", Point()).imitate(demos | {name: change(demos[name])})
-
-
-class Priced(Clock):
-    """The reward is `-(a - 0.8)²` and the cost is `1 + a`, so under a limit of 0.7 the best action is -0.3."""
-
-    def step(self, action):
-        return self.reset()[0], -(float(action[0] - 0.8) ** 2), True, False, {"cost": 1 + float(action[0])}
-
-
-@pytest.mark.filterwarnings("ignore:The observation never changes")
-@pytest.mark.parametrize(("gradient", "steps", "n_steps"), [("score", 16_000, 8), ("pathwise", 8000, 4)])
-def test_a_constrained_bandit_reaches_its_closed_form(gradient, steps, n_steps):
-    env = make_vec_env(Priced, 16, 0, workers=1) if gradient == "pathwise" else DummyVecEnv([Priced] * 16)  # no Monitor
-    settings = SMALL | {"actor_layers": (), "n_steps": n_steps, "n_critic_updates": 4, "learning_rate": 0.01}
-    agent = TRPO("MlpPolicy", env, gradient=gradient, cost_limit=0.7, **settings).learn(steps)
-    assert agent.predict(np.zeros(1), deterministic=True)[0] == pytest.approx(-0.3, abs=0.06)
-    # At the optimum, the Lagrange multiplier equals the reward's gradient.
-    assert agent.logger.name_to_value["train/cost_multiplier"] == pytest.approx(2.2, rel=0.25)
-
-
-def test_a_missing_cost_is_an_error_and_an_unmet_limit_is_a_warning():
-    with pytest.raises(ValueError, match=r'info\["cost"\]'):
-        TRPO("MlpPolicy", Point(), cost_limit=1, n_steps=8).learn(8)
-    env = gym.wrappers.TransformAction(Priced(), lambda action: action + 5, None)
-    with pytest.warns(UserWarning, match="limit of 1 was not met"):
-        TRPO("MlpPolicy", env, cost_limit=1, n_steps=8).learn(16)

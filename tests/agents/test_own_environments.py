@@ -1,5 +1,6 @@
 """Users' environments: their units, action masks, vector environments and mistakes."""
 
+import itertools
 import json
 import warnings
 
@@ -218,3 +219,21 @@ def test_minigrids_refusal_names_a_wrapper_that_works(curvrl):
     )
     wrapper = curvrl(command, status=2).split()[-1].rstrip(".")
     assert "Return over" in curvrl(f"{command} --wrappers {wrapper}")
+
+
+@pytest.mark.parametrize(
+    ("reward_at", "advice"),
+    [
+        (lambda share: 0.0, "Check that the actions change the reward"),
+        (lambda share: -share, "Check that the actions change the reward"),
+        (lambda share: 0.0 if share < 0.3 else 3 * (share - 1.1), "start a longer run"),
+    ],
+    ids=["flat", "falling", "recovering"],
+)
+def test_a_longer_run_is_advised_only_while_the_returns_rise(reward_at, advice, monkeypatch):
+    monkeypatch.setattr("curvrl.agents.diagnosis._PATIENCE", 1000)
+    steps = itertools.count()
+    env = altered_point(reward=lambda _: reward_at((step := next(steps)) / 1000) + 0.01 * (step // 8 % 2))
+    with pytest.warns(UserWarning, match=f"has not learned.*{advice}") as caught:
+        TRPO("MlpPolicy", env, gradient="score", n_steps=250, n_critic_updates=0, seed=0).learn(1000)
+    assert ("longer" in str(caught[-1].message)) == ("longer" in advice)

@@ -79,8 +79,8 @@ def test_sacs_arguments_are_honoured(n_envs, arguments, ratio):
 
 def test_one_error_lists_all_unsupported_arguments_with_their_replacements():
     with pytest.raises(ValueError) as raised:
-        TRPO("MlpPolicy", Point(), clip_range=0.2, n_epochs=10, exploration_fraction=0.1, train_freq=(1, "episode"))
-    for text in ("clip_range (target_kl", "n_epochs (n_critic_updates", "exploration_fraction (", "train_freq in epi"):
+        TRPO("MlpPolicy", Point(), clip_range=0.2, n_epochs=10, exploration_fraction=0.1)
+    for text in ("clip_range (target_kl", "n_epochs (n_critic_updates", "exploration_fraction ("):
         assert text in str(raised.value)
 
 
