@@ -355,6 +355,39 @@ def counter_vector(num_envs):
     return gym.vector.SyncVectorEnv([Counter] * num_envs)
 
 
+class Offers(Worlds):
+    """20 offers worth U(0, 1), each of which costs 1 to accept. Under a limit L the best return is L - L² / 40."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
+    max_episode_steps = 20
+
+    def __init__(self, count):
+        self.count = count
+        self.random = np.random.default_rng()
+        self.values = np.zeros(count, np.float32)
+
+    def reset(self, index, seed=None, options=None):
+        if seed is not None:
+            self.random = np.random.default_rng(seed)
+        self.values[index] = self.random.random()
+        return self.values[index, None].copy(), {}
+
+    @staticmethod
+    def terms(values):
+        """The reward and the cost of accepting each offer."""
+        return values, np.ones_like(values)
+
+    def terminations(self, actions):
+        return np.zeros(self.count, bool)
+
+    def step(self, actions):
+        rewards, costs = (actions * term for term in self.terms(self.values))
+        self.values = self.random.random(self.count, np.float32)
+        infos = {index: {"cost": float(cost)} for index, cost in enumerate(costs)}
+        return Step(self.values[:, None].copy(), rewards, self.terminations(actions), np.zeros(self.count, bool), infos)
+
+
 class Retirement(gym.Env):
     """For 20 steps: work for 1, or retire for 17, after which only resting is legal."""
 

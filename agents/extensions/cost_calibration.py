@@ -69,7 +69,10 @@ class CostCalibration:
         excesses = (costs - limit) / limit if limit else np.sign(costs)
         self.has_ended = steps >= self.end
         quantile = COST_LIMIT.final_quantile if self.has_ended else 0.5
-        self._positions.append(root_quantile(np.array(self._positions), excesses, quantile))
+        positions = np.array(self._positions)
+        # An actor that was still on its way up to the limit has gone on rising, despite the larger multiplier.
+        sign = -1 if is_rising(positions, costs) else 1
+        self._positions.append(sign * root_quantile(sign * positions, excesses, quantile))
         self._move_to(self._positions[-1])
 
     def state_dict(self) -> dict[str, Any]:
@@ -112,6 +115,15 @@ def root_quantile(positions: np.ndarray, excesses: np.ndarray, quantile: float) 
     masses = np.diff(edges) * np.exp(log_densities - log_densities.max())
     cumulative = np.concatenate([[0], np.cumsum(masses)])
     return float(np.interp(quantile * cumulative[-1], cumulative, edges))
+
+
+def is_rising(positions: np.ndarray, costs: np.ndarray) -> bool:
+    """Whether the slope of a line through the probes lies clearly above 0, by a t-test."""
+    if len(costs) < COST_LIMIT.least_slope_probes or not np.ptp(positions) or not np.ptp(costs):
+        return False
+    correlation = np.corrcoef(positions, costs)[0, 1]
+    t_squared_bound = COST_LIMIT.rising_slope_errors**2 * (1 - correlation**2)
+    return bool(correlation > 0 and correlation**2 * (len(costs) - 2) > t_squared_bound)
 
 
 def probe_length(episode_length: float, n_envs: int) -> int:

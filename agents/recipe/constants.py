@@ -165,6 +165,9 @@ class CostLimitConstants:
     """The search covers this multiple of the change that those steps made to the actor, in both directions."""
     probe_evidence: float = 5.0
     """The log likelihood ratio of a probe whose cost is off by the whole limit."""
+    least_slope_probes: int = 4
+    rising_slope_errors: float = 3.0
+    """The search turns round if so many probes show, by so many standard errors, that the cost rises along the line."""
     final_quantile: float = 0.75
     least_probe_samples: int = 256
     longest_probe: int = 200

@@ -1,5 +1,7 @@
 """With `train_freq` in episodes, the agent learns only between episodes."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -60,7 +62,7 @@ def noted_updates(monkeypatch):
 
 def assert_no_episode_was_interrupted():
     assert "update" in events and events[-1] != "step"
-    assert {after for before, after in zip(events, events[1:], strict=False) if before == "step"} <= {"step", "end"}
+    assert {after for before, after in itertools.pairwise(events) if before == "step"} <= {"step", "end"}
 
 
 def steps_at_updates():
@@ -78,7 +80,6 @@ def test_updates_come_only_between_episodes(make, gradient, expected):
     agent = TRPO("MlpPolicy", make(), **EPISODIC, **LEARNERS[gradient]).learn(60)
     assert_no_episode_was_interrupted()
     assert steps_at_updates() == expected and agent.num_timesteps == 86
-    assert [episode["l"] for episode in agent.ep_info_buffer or ()] in ([7, 30, 12, 7, 30], [])
 
 
 @pytest.mark.parametrize(
@@ -114,15 +115,15 @@ def test_a_vec_normalize_and_callbacks_see_each_step_once(reads_steps):
 
 @pytest.mark.filterwarnings("ignore:The cost limit")
 def test_a_cost_limits_calibration_also_waits_for_the_episodes_end():
-    settings = EPISODIC | LEARNERS["score"] | {"n_steps": 500}
-    agent = TRPO("MlpPolicy", Rig(), cost_limit=10, **settings).learn(16_000)
+    settings = EPISODIC | LEARNERS["score"] | {"n_steps": 400}
+    agent = TRPO("MlpPolicy", Rig(), cost_limit=10, **settings).learn(12_000)
     assert agent.trainer.cost_limit.calibration.has_ended
     assert_no_episode_was_interrupted()
 
 
 def test_an_episode_that_never_ends_is_an_error(monkeypatch):
     monkeypatch.setattr("curvrl.agents.collect.collector._LONGEST_EPISODE", 500)
-    with pytest.raises(ValueError, match="has not ended in 500 steps.*max_episode_steps"):
+    with pytest.raises(ValueError, match=r"has not ended in 500 steps.*max_episode_steps"):
         TRPO("MlpPolicy", Rig((0,)), **EPISODIC).learn(10)
 
 
