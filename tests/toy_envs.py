@@ -366,11 +366,13 @@ class Offers(Worlds):
         self.count = count
         self.random = np.random.default_rng()
         self.values = np.zeros(count, np.float32)
+        self.ages = np.zeros(count, int)
 
     def reset(self, index, seed=None, options=None):
         if seed is not None:
             self.random = np.random.default_rng(seed)
         self.values[index] = self.random.random()
+        self.ages[index] = 0
         return self.values[index, None].copy(), {}
 
     @staticmethod
@@ -384,8 +386,10 @@ class Offers(Worlds):
     def step(self, actions):
         rewards, costs = (actions * term for term in self.terms(self.values))
         self.values = self.random.random(self.count, np.float32)
+        self.ages += 1
         infos = {index: {"cost": float(cost)} for index, cost in enumerate(costs)}
-        return Step(self.values[:, None].copy(), rewards, self.terminations(actions), np.zeros(self.count, bool), infos)
+        truncations = self.ages >= (self.max_episode_steps or np.inf)
+        return Step(self.values[:, None].copy(), rewards, self.terminations(actions), truncations, infos)
 
 
 class Retirement(gym.Env):

@@ -115,5 +115,6 @@ class LagrangeMultiplier:
         # The KL bound limits the actor's speed. A multiplier that kept rising meanwhile would drive it far too low.
         if (self.coming_cost - limit) * excess > 0:
             level = self.level + self.gain * COST_LIMIT.integral_gain * periods * excess
-            self.level = float(np.clip(level, *map(math.log, COST_LIMIT.multiplier_range)))
+            lowest, highest = map(math.log, COST_LIMIT.multiplier_range)
+            self.level = min(max(level, lowest), highest)
         self.multiplier = self.unit * math.exp(self.level + self.gain * COST_LIMIT.proportional_gain * excess)

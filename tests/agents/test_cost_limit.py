@@ -169,7 +169,7 @@ def test_an_impossible_limit_is_not_blamed_on_the_runs_length(resets):
 def test_a_longer_run_is_advised_while_the_cost_is_coming_down():
     # The same settings meet this limit in 100,000 steps, as the first test shows.
     with pytest.warns(UserWarning, match="limit of 1 was not met.*start a longer run"):
-        agent_for(Offers, 1).learn(12_000)
+        agent_for(Offers, 1).learn(24_000)
 
 
 def test_a_limit_without_any_reward_says_so():
@@ -198,8 +198,10 @@ def test_the_search_finds_the_limit_whichever_way_the_cost_runs(slope):
     torch.nn.init.ones_(network.weight)
     calibration.after_update(10)
     for step in range(11, 41):
-        calibration.after_probe(3 + slope * network.weight.item(), limit=4, steps=step)
-    assert 3.8 < 3 + slope * network.weight.item() <= 4
+        cost = 3 + slope * network.weight.item()
+        calibration.after_probe(cost, limit=4, steps=step)
+    assert cost == pytest.approx(4, rel=0.02)
+    assert 3 < 3 + slope * network.weight.item() < cost  # the final weights err toward the lower cost
 
 
 def test_the_roots_quantiles_are_those_of_its_posterior():

@@ -116,7 +116,7 @@ def test_a_vec_normalize_and_callbacks_see_each_step_once(reads_steps):
 @pytest.mark.filterwarnings("ignore:The cost limit")
 def test_a_cost_limits_calibration_also_waits_for_the_episodes_end():
     settings = EPISODIC | LEARNERS["score"] | {"n_steps": 400}
-    agent = TRPO("MlpPolicy", Rig(), cost_limit=10, **settings).learn(12_000)
+    agent = TRPO("MlpPolicy", Rig(), cost_limit=10, **settings).learn(14_000)
     assert agent.trainer.cost_limit.calibration.has_ended
     assert_no_episode_was_interrupted()
 

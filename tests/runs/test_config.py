@@ -90,7 +90,7 @@ def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp
         "adapt_noise",
         "noise_correlation",
     }
-    assert unset == {"preset", "init_from", "imitate", "cost_limit"} | resolved_by_agent
+    assert unset == {"preset", "init_from", "imitate", "cost_limit", "episodes_per_update"} | resolved_by_agent
     assert curvrl("evaluate first --json") == curvrl("evaluate second --json")
 
 
