@@ -131,8 +131,12 @@ class OffPolicyConstants:
 class CostLimitConstants:
     deterministic_every: int = 4
     """One in so many environments takes the deterministic action, and the multiplier follows their cost."""
-    deterministic_turn: int = 256
-    """With fewer environments, they take turns of one time limit, or of this many steps if there is none."""
+    deterministic_turn: int = 251
+    longest_turn: int = 1009
+    """With fewer environments, they take turns of one time limit up to `longest_turn`, or else of `deterministic_turn`.
+
+    Both are prime, so that the turns fall on every stage of longer episodes.
+    """
 
     period_samples: int = 2048
     least_periods: int = 100
@@ -151,6 +155,8 @@ class CostLimitConstants:
     """As multiples of the one at which the first costs would have been as large as the rewards."""
     tolerance: float = 1.1
     """A run warns if its final cost exceeds the limit by this factor."""
+    negligible_cost: float = 1e-3
+    """An episode's cost below this share of one costly step's counts as none, since a running mean never gets to 0."""
 
     calibration_share: float = 0.2
     """The last share of a run, in which the policy is put on the limit."""
@@ -161,6 +167,9 @@ class CostLimitConstants:
     """The search covers this multiple of the change that those steps made to the actor, in both directions."""
     probe_evidence: float = 5.0
     """The log likelihood ratio of a probe whose cost is off by the whole limit."""
+    least_slope_probes: int = 4
+    rising_slope_errors: float = 3.0
+    """The search turns round if so many probes show, by so many standard errors, that the cost rises along the line."""
     final_quantile: float = 0.75
     least_probe_samples: int = 256
     longest_probe: int = 200

@@ -33,6 +33,7 @@ class LagrangeMultiplier:
             sooner than the sums of finished episodes do. `length` is 0 until an episode has ended.
         earlier_cost: a slower running mean of `cost`, which gives its trend.
         unit: the multiplier at which the first costs would have been as large as the rewards.
+        step_cost: the mean size of those first costs that were not 0.
         level: the integral term.
         gain: scales both terms. It falls while the cost swings about the limit (Kesten's rule).
         excess: how far the cost was last over the limit, from -1 to 1.
@@ -43,6 +44,7 @@ class LagrangeMultiplier:
     earlier_cost: float = 0.0
     length: float = 0.0
     unit: float = 0.0
+    step_cost: float = 0.0
     level: float = 0.0
     gain: float = 1.0
     excess: float = 0.0
@@ -68,12 +70,14 @@ class LagrangeMultiplier:
         return self.cost * self.episode_length
 
     @property
-    def is_lowest(self) -> bool:
-        return not self.unit or self.level <= math.log(COST_LIMIT.multiplier_range[0])
+    def coming_cost(self) -> float:
+        """What `deterministic_cost` would soon be, if its trend held."""
+        trend = (self.cost - self.earlier_cost) / COST_LIMIT.trend_periods
+        return (self.cost + COST_LIMIT.lookahead_periods * trend) * self.episode_length
 
     @property
-    def is_highest(self) -> bool:
-        return self.level >= math.log(COST_LIMIT.multiplier_range[1])
+    def is_lowest(self) -> bool:
+        return not self.unit or self.level <= math.log(COST_LIMIT.multiplier_range[0])
 
     def count_episodes(self, rollout: Rollout, costs: np.ndarray, is_deterministic: np.ndarray) -> None:
         """Record the episodes that end in a rollout. `costs` and `is_deterministic` are `(steps, envs)`."""
@@ -97,7 +101,9 @@ class LagrangeMultiplier:
         self.cost += (float(costs[is_measured].mean()) - self.cost) * cost_rate
         self.earlier_cost += (self.cost - self.earlier_cost) * (periods / COST_LIMIT.trend_periods if self.unit else 1)
         if not self.unit and costs.any() and rollout.rewards.any():
-            self.unit = float(np.abs(rollout.rewards).mean() / np.abs(costs[costs != 0]).mean())
+            step_cost = np.abs(costs[costs != 0]).mean()
+            self.step_cost = float(step_cost)
+            self.unit = float(np.abs(rollout.rewards).mean() / step_cost)
         if not self.unit:
             return
         total = abs(self.deterministic_cost) + limit
@@ -107,9 +113,8 @@ class LagrangeMultiplier:
         self.gain = min(max(self.gain, COST_LIMIT.least_gain), 1)
         self.excess = excess
         # The KL bound limits the actor's speed. A multiplier that kept rising meanwhile would drive it far too low.
-        trend = (self.cost - self.earlier_cost) / COST_LIMIT.trend_periods
-        coming_cost = (self.cost + COST_LIMIT.lookahead_periods * trend) * self.episode_length
-        if (coming_cost - limit) * excess > 0:
+        if (self.coming_cost - limit) * excess > 0:
             level = self.level + self.gain * COST_LIMIT.integral_gain * periods * excess
-            self.level = float(np.clip(level, *map(math.log, COST_LIMIT.multiplier_range)))
+            lowest, highest = map(math.log, COST_LIMIT.multiplier_range)
+            self.level = min(max(level, lowest), highest)
         self.multiplier = self.unit * math.exp(self.level + self.gain * COST_LIMIT.proportional_gain * excess)
