@@ -72,7 +72,12 @@ class CostCalibration:
         positions = np.array(self._positions)
         # An actor that was still on its way up to the limit has gone on rising, despite the larger multiplier.
         sign = -1 if is_rising(positions, costs) else 1
-        self._positions.append(sign * root_quantile(sign * positions, excesses, quantile))
+        position = root_quantile(sign * positions, excesses, quantile)
+        later = slice(len(costs) // 2, None)
+        # Probes right at the limit leave the posterior wide, but nothing is gained by going beyond them.
+        if self.has_ended and costs[later].mean() <= COST_LIMIT.tolerance * limit:
+            position = min(position, float((sign * positions[later]).max()))
+        self._positions.append(sign * position)
         self._move_to(self._positions[-1])
 
     def state_dict(self) -> dict[str, Any]:

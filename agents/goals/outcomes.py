@@ -61,7 +61,7 @@ def _unexplained_variance(values: np.ndarray, columns: np.ndarray) -> float:
     edges = np.quantile(columns, np.arange(1, _QUANTILE_BINS) / _QUANTILE_BINS, axis=0)
     edges = np.vstack([edges, _best_splits(values, columns)])
     steps = (columns[:, None] > edges).reshape(len(values), -1)
-    design = np.column_stack([np.ones(len(values)), steps])
+    design = np.column_stack([np.ones(len(values)), steps]).astype(float)
     weights, _, rank, _ = np.linalg.lstsq(design, values)
     degrees_of_freedom = len(values) - rank
     if degrees_of_freedom < len(values) / 2:  # too few rows to tell

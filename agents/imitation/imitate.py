@@ -46,7 +46,10 @@ def _clone_data(agent: Algorithm, data: sources.Demonstrations, rng: np.random.G
     if data.rewards is None or not trainer.buffer.size:
         return
     if trainer.recipe.cost_limit is not None and data.costs is None:  # the critic would take these steps to be free
-        warnings.warn("The data has no costs, so it is cloned but kept out of the replay buffer.", stacklevel=4)
+        warnings.warn(
+            "The data has no costs, so it is cloned but kept out of the replay buffer. Add an array named costs.",
+            stacklevel=4,
+        )
         return
     add_to_replay(trainer, data)
 

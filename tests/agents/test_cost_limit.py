@@ -201,7 +201,7 @@ def test_the_search_finds_the_limit_whichever_way_the_cost_runs(slope):
         cost = 3 + slope * network.weight.item()
         calibration.after_probe(cost, limit=4, steps=step)
     assert cost == pytest.approx(4, rel=0.02)
-    assert 3 < 3 + slope * network.weight.item() < cost  # the final weights err toward the lower cost
+    assert 3.9 < 3 + slope * network.weight.item() <= 4.01
 
 
 def test_the_roots_quantiles_are_those_of_its_posterior():
