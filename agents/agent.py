@@ -88,7 +88,7 @@ class Agent(Algorithm):
     @property
     def collection(self) -> Collection:
         """How rollouts are collected, and why, given the callbacks of the last `learn`. Print it."""
-        env = None if self._makes_worlds and self.trainer.recipe.n_envs > 1 else self.env
+        env = None if self._makes_envs and self.trainer.recipe.n_envs > 1 else self.env
         return Collection.plan(env, self.trainer.policy, self._session.reader if self._session else None)
 
     def learn(
@@ -112,9 +112,7 @@ class Agent(Algorithm):
         ):
             callback.on_training_start(locals(), globals())
             while self.num_timesteps < total_timesteps:
-                if not self.collect_rollouts(
-                    self._session.worlds, callback, self.rollout_buffer, self._session.n_steps
-                ):
+                if not self.collect_rollouts(self._session.envs, callback, self.rollout_buffer, self._session.n_steps):
                     break
                 iteration += 1
                 self._update_current_progress_remaining(min(self.num_timesteps, total_timesteps), total_timesteps)
@@ -150,7 +148,7 @@ class Agent(Algorithm):
     ) -> bool:
         assert self._session is not None, "Call _setup_learn first."
         return self._session.collect(
-            callback, rollout_buffer, n_rollout_steps * env.num_envs // self._session.worlds.num_envs
+            callback, rollout_buffer, n_rollout_steps * env.num_envs // self._session.envs.num_envs
         )
 
     def train(self) -> None:

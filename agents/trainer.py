@@ -66,7 +66,7 @@ class Trainer:
         self.steps = 0, 0
         self.end = 0
         self.updates = 0
-        self.entropy = int(np.random.randint(2**31))
+        self.seed = int(np.random.randint(2**31))
         self.is_waiting = False
         self.has_new_env = False
         self.first_sizes = self._weight_norms()
@@ -151,7 +151,7 @@ class Trainer:
             self.steps = start, start + rollout.dones.size
         return rollout
 
-    def remember(self, rollout: Rollout) -> None:
+    def store(self, rollout: Rollout) -> None:
         """Add a rollout to the buffer and to the observation statistics."""
         recipe = self.recipe
         extra_columns = self.cost_limit.columns(rollout, recipe, self._is_deterministic)
@@ -168,7 +168,7 @@ class Trainer:
         schedule = self.schedule()
         if self.has_new_env:
             self._meet_new_env()
-        self.remember(rollout)
+        self.store(rollout)
         if self._rollout_statistics:  # new statistics would change an inherited actor's actions
             policy.compensate_statistics(self._rollout_statistics)
         if self.recipe.cost_limit is not None:
@@ -238,7 +238,7 @@ class Trainer:
             "critic_optimizer": network.optimizer.state_dict(),
             "learner": self.learner.state_dict(),
             "provider": self.natural_step.state_dict(),
-            "observations": normaliser and normaliser.past(),
+            "observations": normaliser and normaliser.moments_state(),
             "scheduler": dataclasses.asdict(self.scheduler),
             "calibration": self.cost_limit.state_dict(),
             "updates": self.updates,
@@ -258,7 +258,7 @@ class Trainer:
         self.learner.load_state_dict(state["learner"])
         self.natural_step.load_state_dict(state["provider"], network.device)
         if normaliser:
-            normaliser.remember(state["observations"])
+            normaliser.load_moments(state["observations"])
         self.scheduler = Scheduler.parse(copy.deepcopy(state["scheduler"]))
         self.cost_limit = CostLimit(self.scheduler, self.natural_step)
         self.cost_limit.load_state_dict(state.get("calibration"), network)
@@ -320,7 +320,7 @@ class Trainer:
         if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
             raise TrainingError(f"{self._failures_in_a_row} updates in a row failed: {failure}.") from failure
         warnings.warn(f"Update {self.updates} was skipped: {failure}.", RuntimeWarning, stacklevel=5)
-        return Outcome(cuts=self.recipe.line_search_max_iter, refusal=str(failure))
+        return Outcome(backtracks=self.recipe.line_search_max_iter, refusal=str(failure))
 
     def _meet_new_env(self) -> None:
         self.has_new_env = False
@@ -335,4 +335,4 @@ class Trainer:
 
     def _rng_for(self, purpose: str) -> np.random.Generator:
         """A generator that depends only on the seed and the counters, so that resuming needs no further state."""
-        return np.random.default_rng([self.entropy, self.updates, self.steps[0], *purpose.encode()])
+        return np.random.default_rng([self.seed, self.updates, self.steps[0], *purpose.encode()])

@@ -71,7 +71,7 @@ class Source(Settings):
         values |= typed | {"env_options": options | given["env_options"]}
         return Source.parse(admit(values, typed, self._file) if self._file else values)
 
-    def worlds(self, count: int, seed: int | None) -> "ShardedVecEnv":
+    def make_envs(self, count: int, seed: int | None) -> "ShardedVecEnv":
         """A VecEnv of `count` environments."""
         env, wrapper = self._parts()
         options: dict[str, Any] = {"env_kwargs": self.env_options, "wrapper_class": wrapper, "info_keys": self.log_info}

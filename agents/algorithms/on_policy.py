@@ -211,7 +211,7 @@ class OnPolicyLearner(Learner):
                 shared_features = network.extract_features(obs)
 
         def predict(indices: Tensor | slice) -> Tensor:
-            with policy.remembering(hidden_states[indices]):
+            with policy.from_hidden_state(hidden_states[indices]):
                 if isinstance(shared_features, Tensor):
                     values = network.value_net(network.mlp_extractor.forward_critic(shared_features[indices]))
                 else:

@@ -31,7 +31,6 @@ class StepRecord(NamedTuple):
         state: a recurrent actor's hidden state before the step.
         sampled: the actions as the actor sampled them.
         taken: the actions as the environments got them.
-        following: the next observations.
     """
 
     observations: Any
@@ -39,7 +38,7 @@ class StepRecord(NamedTuple):
     sampled: np.ndarray
     log_probs: np.ndarray
     taken: Any
-    following: Any
+    next_observations: Any
     rewards: np.ndarray
     dones: np.ndarray
     infos: list[dict[str, Any]]

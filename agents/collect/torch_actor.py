@@ -28,11 +28,11 @@ class TorchActor:
         """As `Actor.act`, with the log-probabilities in the place of the outputs."""
         policy = self._policy
         inputs = policy.tensors(observations)
-        with self._random_state.installed(), policy.remembering(state) as states:
+        with self._random_state.installed(), policy.from_hidden_state(state) as states:
             sampled, log_probs = self._sample(inputs, noise, masks)
         if (is_deterministic := ~noise.any(1)).any():
             chosen = torch.as_tensor(is_deterministic, device=sampled.device)
-            with policy.remembering(state):
+            with policy.from_hidden_state(state):
                 sampled[chosen] = self._mode(inputs, masks).to(sampled).view_as(sampled)[chosen]
         self._steps += 1
         rows = sampled.numpy(force=True).reshape(len(noise), -1).astype(np.float32)

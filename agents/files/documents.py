@@ -103,7 +103,7 @@ def write_model(agent: Algorithm, path: Any, exclude: Iterable[str], include: It
     names = [*_ATTRIBUTES, *(name for name in vars(agent) if name not in agent._own_attributes), *include]
     model = {name: getattr(agent, name) for name in _ARGUMENTS} | {
         "policy_class": agent._policy,
-        "makes_worlds": agent._makes_worlds,
+        "makes_worlds": agent._makes_envs,
         "learner_class": agent.learner_class,
         "critic_heads": dict(agent._blueprint.critic_heads),
     }
@@ -153,10 +153,10 @@ def restore(agent_class: type[A], document: dict[str, Any], path: Any, device: A
         agent.action_space = action_space
         agent.env_properties = EnvProperties(raw_space, **env_properties)
         agent.seed = config.get("seed")
-        agent._makes_worlds = model.get("makes_worlds", True)
+        agent._makes_envs = model.get("makes_worlds", True)
         agent._provider = provider
         agent._saved_recipe = recipe
-        agent.n_envs = 1 if agent._makes_worlds else recipe.n_envs
+        agent.n_envs = 1 if agent._makes_envs else recipe.n_envs
         env = vars(agent).pop("env")
         agent.env = None
         agent._given = {}

@@ -138,7 +138,7 @@ class _Graph(nn.Module):
             masks = torch.cat(mask_parts, 1)
         elif self.env_properties.is_masked:
             masks = next(remaining_inputs)
-        with policy.remembering(next(remaining_inputs, None)) as states:
+        with policy.from_hidden_state(next(remaining_inputs, None)) as states:
             distribution = self.network.get_distribution(self.normalised(obs.get(None, obs)))
         if masks is None:
             flat_actions = distribution.mode().reshape(batch_size, -1).float()

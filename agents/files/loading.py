@@ -78,7 +78,7 @@ def load_document(
         if isinstance(env, str) and agent.source and agent.source.env == env:
             env = OwnEnv(agent.source.with_typed({"env": env}))
         agent.set_env(env)
-        agent.env.seed(None if agent.seed is None else agent.trainer.entropy)  # type: ignore[union-attr]
+        agent.env.seed(None if agent.seed is None else agent.trainer.seed)  # type: ignore[union-attr]
     return agent
 
 

@@ -25,7 +25,7 @@ def imitate(agent: Algorithm, source: Any, steps: int | None) -> None:
     require(steps is None or steps >= 2, f"steps must be at least 2, not {steps}.")
     source = sources.opened(source, agent)
     trainer = agent.trainer
-    rng = np.random.default_rng([trainer.entropy, trainer.updates])
+    rng = np.random.default_rng([trainer.seed, trainer.updates])
     if isinstance(source, sources.Demonstrations):
         _clone_data(agent, source.first(steps), rng)
     else:
@@ -61,17 +61,17 @@ def _clone_teacher(agent: Algorithm, source: Any, steps: int, rng: np.random.Gen
     query_teacher = teachers.teacher(source)
     session = Session(agent, CallbackList([]), False)
     assert trainer.collector is not None
-    n_envs = session.worlds.num_envs
+    n_envs = session.envs.num_envs
     demonstrations = ReplayBuffer(4 * steps)
     states = [None] * n_envs
     starts = np.ones(n_envs, bool)
     for _ in range(_ROUNDS):
         rollout = trainer.collect(math.ceil(steps / (_ROUNDS * n_envs)), None)
         assert rollout is not None
-        OuterWrappers(session.worlds).update_statistics(
+        OuterWrappers(session.envs).update_statistics(
             map_arrays(lambda part: part[1:], rollout.observations), rollout.rewards, rollout.dones
         )
-        trainer.remember(rollout)
+        trainer.store(rollout)
         labels = []
         masks = None if rollout.masks is None else rollout.masks[..., trainer.policy.parts.mask_columns]
         for step, dones in enumerate(rollout.dones):

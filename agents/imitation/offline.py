@@ -64,7 +64,7 @@ def learn_offline(agent: Algorithm, gradient_steps: Any) -> None:
     learner = offline_learner(agent)
     trainer = agent.trainer
     buffer = trainer.buffer
-    rng = np.random.default_rng([trainer.entropy, trainer.updates, buffer.total])
+    rng = np.random.default_rng([trainer.seed, trainer.updates, buffer.total])
     trainer.scheduler.has_terminated |= bool(buffer.read("terminated", _transition_rows(buffer)).any())
     _fit_missing_statistics(agent, rng)
     _forget_earlier_training(learner)

@@ -27,7 +27,7 @@ class Linearised:
     Attributes:
         layout: the actor's trainable parameters.
         outputs: the action distribution's parameters at `params`, detached.
-        pull: the vector-Jacobian product, from gradients with respect to the outputs to a flat parameter gradient.
+        vjp: the vector-Jacobian product, from gradients with respect to the outputs to a flat parameter gradient.
         outputs_at: the outputs at other flat parameters, leaving the policy as it is.
         fisher_of: the Fisher matrix on the given rows of the batch, or on all rows for None.
     """
@@ -35,7 +35,7 @@ class Linearised:
     layout: Layout
     params: Tensor
     outputs: Tensors
-    pull: Callable[[Tensors], Tensor]
+    vjp: Callable[[Tensors], Tensor]
     outputs_at: Callable[[Tensor], Tensors]
     fisher_of: Callable[[Tensor | None], Curvature]
 
@@ -44,7 +44,7 @@ def linearise(policy: Policy, inputs: Inputs) -> Linearised:
     """Run the actor on a batch, with the compiled kernels where they apply and with autograd otherwise."""
     if (layout := policy.compiled_layout) and all(parameter.requires_grad for parameter in layout.parameters):
         dense = _DenseFisher(policy, layout, inputs, layout.read())
-        return Linearised(layout, dense.params, dense.outputs, dense.pull, dense.outputs_at, dense.of)
+        return Linearised(layout, dense.params, dense.outputs, dense.vjp, dense.outputs_at, dense.of)
 
     with twice_differentiable(policy.network):
         probe = policy.outputs(inputs.rows(slice(2)))
@@ -64,11 +64,11 @@ def linearise(policy: Policy, inputs: Inputs) -> Linearised:
             return GaussNewton(batch, params, forward_pass)
         return GaussNewton(_batch(policy, layout, inputs.rows(rows), exact), params)
 
-    def pull(output_gradients: Tensors) -> Tensor:
+    def vjp(output_gradients: Tensors) -> Tensor:
         return layout.join(vector_jacobian(forward_pass.outputs, layout.parameters, output_gradients))
 
     outputs = tuple(output.detach().clone() for output in forward_pass.outputs)
-    return Linearised(layout, params, outputs, pull, outputs_at, fisher_of)
+    return Linearised(layout, params, outputs, vjp, outputs_at, fisher_of)
 
 
 def parameters_behind(outputs: Sequence[Tensor], network: nn.Module) -> list[Tensor]:
@@ -107,14 +107,14 @@ class _DenseFisher(SplittableCurvature):
 
     def __call__(self, vector: Tensor) -> Tensor:
         vector = vector.detach() if vector.requires_grad else vector
-        output_change = torch.from_numpy(self._pass.push(vector.numpy()[self._n_log_std :]))
-        return self.pull(
+        output_change = torch.from_numpy(self._pass.jvp(vector.numpy()[self._n_log_std :]))
+        return self.vjp(
             self._hessian((output_change, vector[: self._n_log_std]) if self._n_log_std else (output_change,))
         )
 
-    def pull(self, output_gradients: Tensors) -> Tensor:
+    def vjp(self, output_gradients: Tensors) -> Tensor:
         gradient = np.empty(len(self.params), np.float32)
-        self._pass.pull(output_gradients[0].numpy(), gradient[self._n_log_std :], None)
+        self._pass.vjp(output_gradients[0].numpy(), gradient[self._n_log_std :], None)
         if self._n_log_std:
             gradient[: self._n_log_std] = output_gradients[1].numpy()
         return torch.from_numpy(gradient)

@@ -63,7 +63,7 @@ class Objective:
         self._bonus_before = bonus.detach() if isinstance(bonus, Tensor) else bonus
         self.rounding = torch.finfo(measured.dtype).eps * float(self._measure_before.abs().mean())
         self._units = self._parameter_units()
-        self.gradient = actor.pull(output_gradients)
+        self.gradient = actor.vjp(output_gradients)
         self.fisher = fisher
         if self._units is not None:
             self.gradient = self.gradient * self._units

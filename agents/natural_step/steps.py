@@ -17,14 +17,14 @@ class Outcome:
 
     Attributes:
         gain: the increase of the objective.
-        cuts: how often the line search shrank the step.
+        backtracks: how often the line search shrank the step.
         refusal: why no step was taken, or None.
         stats: metrics, by log tag.
     """
 
     gain: float = 0.0
     kl: float = 0.0
-    cuts: int = 0
+    backtracks: int = 0
     refusal: str | None = None
     stats: dict[str, float] = field(default_factory=dict)
 
@@ -51,11 +51,13 @@ class FullStep:
         if objective.newton_share and curvature > 0:
             length = min(length, objective.newton_share * abs(float(objective.gradient.dot(unit))) / curvature)
         step = length * unit + objective.decay
-        candidate, cuts = self._choose(step, direction, objective)
+        candidate, backtracks = self._choose(step, direction, objective)
         if candidate is None:
-            return Outcome(cuts=cuts, refusal="no candidate of the line search kept the KL bound and gained")
+            return Outcome(
+                backtracks=backtracks, refusal="no candidate of the line search kept the KL bound and gained"
+            )
         objective.actor.layout.write(candidate.params)
-        return Outcome(candidate.gain, candidate.kl, cuts)
+        return Outcome(candidate.gain, candidate.kl, backtracks)
 
     def _choose(self, step: Tensor, direction: Direction, objective: Objective) -> tuple[Candidate | None, int]:
         """The accepted candidate or None, and how often the step was shrunk."""
@@ -72,11 +74,11 @@ class LineSearch(FullStep):
         # Momentum may rightly point against this batch's gradient, and then no step size can gain.
         is_uphill = objective.gradient.dot(step) > 0
         has_momentum = direction.decrement is not None
-        for cuts in range(self.recipe.line_search_max_iter):
-            candidate = objective.try_step(self.recipe.line_search_shrinking_factor**cuts * step, self.bound)
+        for backtracks in range(self.recipe.line_search_max_iter):
+            candidate = objective.try_step(self.recipe.line_search_shrinking_factor**backtracks * step, self.bound)
             is_gain_acceptable = candidate.gain >= -objective.rounding or (has_momentum and not is_uphill)
             if candidate.kl <= self.bound and is_gain_acceptable:
-                return candidate, cuts
+                return candidate, backtracks
         if not (is_uphill or has_momentum):
             raise UnusableDirection("the direction points downhill, so no candidate of the line search gained")
         return None, self.recipe.line_search_max_iter

@@ -71,22 +71,22 @@ class Normaliser(nn.Module):
         self._adopt_loaded_statistics()
         self._unit_check = UnitCheck(self.moments, refuses) if len(self.moments.periods) else None
 
-    def remember(self, past: dict[str, Any] | None) -> None:
-        """Restore the moments behind the current statistics from `past`. With None, start from the statistics alone."""
+    def load_moments(self, state: dict[str, Any] | None) -> None:
+        """Restore the moments behind the current statistics from `state`. With None, start from those alone."""
         mean, var = (statistic.numpy(force=True).copy() for statistic in (self.mean, self.var))
-        self.moments = Moments.of(0 if past or self.count.isinf() else float(self.count), mean, var)
-        if past:
-            self.moments.load_state_dict(past)
+        self.moments = Moments.of(0 if state or self.count.isinf() else float(self.count), mean, var)
+        if state:
+            self.moments.load_state_dict(state)
         self.moments.mean = mean
         self.moments.var = var
 
-    def past(self) -> dict[str, Any] | None:
+    def moments_state(self) -> dict[str, Any] | None:
         """The state of the moments, or None if the current statistics did not come from them."""
         return self.moments.state_dict() if self._matches_moments() else None
 
     def _adopt_loaded_statistics(self) -> None:
         if self.count and not self._matches_moments():
-            self.remember(None)
+            self.load_moments(None)
 
     def _matches_moments(self) -> bool:
         return all(

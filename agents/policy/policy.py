@@ -134,7 +134,7 @@ class Policy:
             return None
         return float((log_std.detach() - (0 if scale is None else scale.log())).mean())
 
-    def shown(self, rows: np.ndarray, log_probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def in_env_units(self, rows: np.ndarray, log_probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Convert sampled actions and their log-probabilities to the units of the network's own `forward`."""
         if not (isinstance(self.network, QPolicy) and self.network.squash_output):
             return rows, log_probs
@@ -143,7 +143,7 @@ class Policy:
 
     # From raw observations.
 
-    def seen(self, raw: Any) -> Any:
+    def wrapped_obs(self, raw: Any) -> Any:
         """Raw observations after the user's VecNormalize, if any, with its current statistics."""
         return raw if self.vec_normalize is None else self.vec_normalize.normalize_obs(raw)
 
@@ -164,7 +164,9 @@ class Policy:
 
     def tensors(self, raw: Any) -> Any:
         """Raw observations as the tensors that the network takes."""
-        return map_arrays(lambda part: torch.as_tensor(part, device=self.network.device), self.flat(self.seen(raw)))
+        return map_arrays(
+            lambda part: torch.as_tensor(part, device=self.network.device), self.flat(self.wrapped_obs(raw))
+        )
 
     def features(self, raw: Any) -> np.ndarray:
         """The standardised `(batch, features)` that a plain policy's critic gets from its extractor."""
@@ -238,11 +240,11 @@ class Policy:
 
     # The networks.
 
-    def remembering(self, state: Any, starts: Tensor | None = None) -> AbstractContextManager[list[Any]]:
+    def from_hidden_state(self, state: Any, starts: Tensor | None = None) -> AbstractContextManager[list[Any]]:
         """A context in which the network starts from this hidden state. It yields a list that ends with the next."""
         if not isinstance(body := self.network.mlp_extractor, RecurrentBody):
             return nullcontext([state])
-        return body.going_on_from(torch.as_tensor(state, device=self.network.device), starts)
+        return body.from_hidden_state(torch.as_tensor(state, device=self.network.device), starts)
 
     def require_plain(self) -> Plain:
         require(
@@ -276,7 +278,7 @@ class Policy:
                 return masked((self.plain.actor(observations), *([] if log_std is None else [log_std])), masks)
         if is_sample is None:
             return masked(self.head.outputs(self._distribution(observations)), masks)
-        with self.remembering(state, starts):
+        with self.from_hidden_state(state, starts):
             outputs = self.head.outputs(self._distribution(map_arrays(lambda part: part.flatten(0, 1), observations)))
         sample_outputs = tuple(output[is_sample.flatten()] if output.ndim > 1 else output for output in outputs)
         return masked(sample_outputs, None if masks is None else masks[is_sample])
@@ -290,7 +292,10 @@ class Policy:
         # SB3 gets values from `forward`, which also samples actions, so a custom one runs on a forked random state.
         device = self.network.device
         gpus = [] if device.type == "cpu" else [device]
-        with self.remembering(states), torch.random.fork_rng(gpus, enabled=has_own_forward, device_type=device.type):
+        with (
+            self.from_hidden_state(states),
+            torch.random.fork_rng(gpus, enabled=has_own_forward, device_type=device.type),
+        ):
             inputs = self.tensors(raw)
             values = self.network(inputs)[1] if has_own_forward else self.network.predict_values(inputs)
         return values.numpy(force=True).ravel()

@@ -37,7 +37,7 @@ def predict(
     is_batch = network.is_vectorized_observation(flat)
     count = row_count(flat) if is_batch else 1
     hidden_state = _hidden_state(policy, state, episode_start, count) if policy.state_size else None
-    with policy.remembering(hidden_state) as states:
+    with policy.from_hidden_state(hidden_state) as states:
         if action_masks is None:
             rows, state = type(network).predict(network, flat, state, episode_start, deterministic)
         else:

@@ -122,7 +122,7 @@ class RecurrentBody(MlpExtractor):
         self._context: list[Any] = []
 
     @contextmanager
-    def going_on_from(self, state: Tensor, starts: Tensor | None = None) -> Iterator[list[Any]]:
+    def from_hidden_state(self, state: Tensor, starts: Tensor | None = None) -> Iterator[list[Any]]:
         """A context in which the GRU starts from `state`. It yields a list that ends with the actor's last state.
 
         With `starts`, `(windows, time)`, the rows of a batch are the steps of one window after another.

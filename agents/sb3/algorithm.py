@@ -64,7 +64,7 @@ _PLACEHOLDERS = (
 #: The agent's attributes that are set after its constructor, and must not be saved as if they were the user's.
 _LATER_ATTRIBUTES = (
     *("trainer", "env_properties", "observation_space", "action_space", "n_envs", "rollout_buffer", "_own_attributes"),
-    *("source", "_run", "_saved_recipe", "_shown_policy", "_lacks_replay", "_blueprint", "_makes_worlds", "_session"),
+    *("source", "_run", "_saved_recipe", "_shown_policy", "_lacks_replay", "_blueprint", "_makes_envs", "_session"),
     *("learner_class", "reward_per_step", "_critic_provider", "_critic_heads"),
 )
 _SAVED_EPISODE_KEYS = ("r", "l", "t", *EPISODE_TAG_PREFIXES)  # a Monitor may add arbitrary others, which are not saved
@@ -199,7 +199,7 @@ class Algorithm(OnPolicyAlgorithm):
         )
         if "n_steps" in changes and "n_envs" not in changes and self.n_envs < recipe.n_envs:
             changes |= arguments.split_samples(changes["n_steps"], recipe.n_envs, min(recipe.n_steps or 1, 128))
-        require(self._makes_worlds or changes.get("n_envs", self.n_envs) == self.n_envs, "n_envs is the environment's.")
+        require(self._makes_envs or changes.get("n_envs", self.n_envs) == self.n_envs, "n_envs is the environment's.")
         if "provider" in changes:
             base_settings = {name: getattr(recipe, name) for name in ("gradient", "preset", "use_sde")}
             base_settings["provider"] = changes["provider"]
@@ -286,7 +286,7 @@ class Algorithm(OnPolicyAlgorithm):
         self.trainer = Trainer(recipe, task, policy, NaturalStep(provider, self.step_rule), learner_class)
         self.policy_class = blueprint.kind
         self._shown_policy = None
-        self.trainer.entropy = self.trainer.entropy if self.seed is None else self.seed
+        self.trainer.seed = self.trainer.seed if self.seed is None else self.seed
         self.rollout_buffer = make_buffer(
             self.rollout_buffer_class, self.rollout_buffer_kwargs, self.trainer, self.n_steps, self.n_envs
         )
@@ -302,7 +302,7 @@ class Algorithm(OnPolicyAlgorithm):
         untransposed = wrapped.venv if type(wrapped).__name__ == "VecTransposeImage" and wrapped is not env else wrapped  # type: ignore[attr-defined]
         has_goals = has_goal_keys(self.observation_space) and wrapped.has_attr("compute_reward")
         self.env_properties = EnvProperties(untransposed.observation_space, has_goals=has_goals)
-        self._makes_worlds = OwnEnv.behind(wrapped) is not None
+        self._makes_envs = OwnEnv.behind(wrapped) is not None
 
     def get_env(self) -> VecEnv | None:
         """Return the VecEnv. For an id it is one environment, whose `set_attr` and `env_method` reach the batch too."""
@@ -318,12 +318,12 @@ class Algorithm(OnPolicyAlgorithm):
         wrapped = vectorised(env, self.env_properties.action_repeat)
         recipe = self.trainer.recipe
         require_same_spaces(self, wrapped, has_normaliser_space=self.env_properties.has_normaliser_space)
-        if self._makes_worlds and not OwnEnv.behind(wrapped):  # keep the number of samples per update
+        if self._makes_envs and not OwnEnv.behind(wrapped):  # keep the number of samples per update
             rollout_shape = {"n_envs": wrapped.num_envs, "n_steps": math.ceil(self.n_steps / wrapped.num_envs)}
             self.trainer.recipe = recipe.changed(rollout_shape)
         elif self.env is None and not OwnEnv.behind(wrapped):
             self.trainer.recipe = recipe.changed({"n_envs": wrapped.num_envs})
-        if self.env is None or self._makes_worlds or OwnEnv.behind(wrapped):
+        if self.env is None or self._makes_envs or OwnEnv.behind(wrapped):
             self.n_envs = wrapped.num_envs
         assert wrapped.num_envs == self.n_envs, (
             f"The model has {self.n_envs} environments. For {wrapped.num_envs}, use load(path, env)."
@@ -334,7 +334,7 @@ class Algorithm(OnPolicyAlgorithm):
         if force_reset or self.env is not wrapped:
             self._last_obs = None
         self.env = wrapped
-        self._makes_worlds = OwnEnv.behind(wrapped) is not None
+        self._makes_envs = OwnEnv.behind(wrapped) is not None
 
     def _attach_env(self, env: VecEnv) -> None:
         """Record `env`'s properties, and have observations normalised once, by the statistics used in training."""
@@ -371,7 +371,7 @@ class Algorithm(OnPolicyAlgorithm):
         env_properties.actions = action_map(env)
         env_properties.robot = metadata.get("curvrl_robot")
         if own_env := OwnEnv.behind(env):
-            own_env.seed(self.trainer.entropy)
+            own_env.seed(self.trainer.seed)
 
     def bypass_normalisers(self, env: VecEnv) -> None:
         """Turn off Gymnasium's normalising wrappers where the agent does the same normalisation."""
@@ -405,7 +405,7 @@ class Algorithm(OnPolicyAlgorithm):
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
         if seed is not None and "trainer" in vars(self):
-            self.trainer.entropy = seed
+            self.trainer.seed = seed
 
     def state_dict(self) -> dict[str, Any]:
         """Return the agent's weights, statistics and counters, as tensors and plain values."""

@@ -77,9 +77,9 @@ class BufferView:
         last_values = policy.values(rollout.last_observations, rollout.last_state)
         self.last_values = torch.as_tensor(last_values[:, None], device=policy.network.device)
         observations = policy.flat(
-            policy.seen(map_arrays(lambda part: np.concatenate(part[:-1]), rollout.observations))
+            policy.wrapped_obs(map_arrays(lambda part: np.concatenate(part[:-1]), rollout.observations))
         )
-        actions, log_probs = policy.shown(rollout.actions, rollout.log_probs)
+        actions, log_probs = policy.in_env_units(rollout.actions, rollout.log_probs)
         columns = {
             "observations": map_arrays(
                 lambda part, like: part.reshape(like.shape).astype(like.dtype), observations, buffer.observations

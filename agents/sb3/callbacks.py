@@ -61,28 +61,30 @@ def may_edit(callback: BaseCallback) -> bool:
     )
 
 
-def step_locals(policy: Policy, moment: StepRecord) -> dict[str, Any]:
+def step_locals(policy: Policy, step_record: StepRecord) -> dict[str, Any]:
     """Return one step as the local variables of SB3's `collect_rollouts`, which callbacks read from `locals`."""
     vec_normalize = policy.vec_normalize
     device = policy.network.device
-    sampled, log_probs = policy.shown(moment.sampled, moment.log_probs)
+    sampled, log_probs = policy.in_env_units(step_record.sampled, step_record.log_probs)
     infos = [
-        info | {"terminal_observation": policy.seen(info["terminal_observation"])}
+        info | {"terminal_observation": policy.wrapped_obs(info["terminal_observation"])}
         if vec_normalize and "terminal_observation" in info
         else info
-        for info in moment.infos
+        for info in step_record.infos
     ]
     return {
-        "obs_tensor": policy.tensors(moment.observations),
+        "obs_tensor": policy.tensors(step_record.observations),
         "actions": sampled.reshape(-1, *policy.network.action_space.shape or ()).astype(
             policy.network.action_space.dtype
         ),
-        "values": torch.as_tensor(policy.values(moment.observations, moment.state)[:, None], device=device),
+        "values": torch.as_tensor(policy.values(step_record.observations, step_record.state)[:, None], device=device),
         "log_probs": torch.as_tensor(log_probs, dtype=torch.float32, device=device),
-        "clipped_actions": moment.taken,
-        "new_obs": map_arrays(np.copy, policy.seen(moment.following)),
-        "rewards": moment.rewards.copy() if vec_normalize is None else vec_normalize.normalize_reward(moment.rewards),
-        "dones": moment.dones.copy(),
+        "clipped_actions": step_record.taken,
+        "new_obs": map_arrays(np.copy, policy.wrapped_obs(step_record.next_observations)),
+        "rewards": step_record.rewards.copy()
+        if vec_normalize is None
+        else vec_normalize.normalize_reward(step_record.rewards),
+        "dones": step_record.dones.copy(),
         "infos": infos,
     }
 

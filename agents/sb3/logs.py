@@ -44,7 +44,7 @@ def record_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) 
         "train/gae_lambda": schedule.gae_lambda,
         "train/learning_rate": schedule.learning_rate,
         "train/policy_objective": outcome.gain,
-        "train/step_cuts": outcome.cuts,
+        "train/step_cuts": outcome.backtracks,
     }
     if schedule.recipe.gradient == "pathwise":
         samples = trainer.steps[1] - trainer.steps[0]

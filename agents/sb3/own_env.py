@@ -55,7 +55,7 @@ class OwnEnv(OneEnv):
         self.count = 1
         self.is_learning = False
         self.action_repeat = source.action_repeat
-        self._world_seed: int | None = None
+        self._batch_seed: int | None = None
         super().__init__(source.one())
 
     @staticmethod
@@ -65,34 +65,34 @@ class OwnEnv(OneEnv):
         return inner if isinstance(inner, OwnEnv) else None
 
     @cached_property
-    def worlds(self) -> VecEnv:
+    def batch(self) -> VecEnv:
         """The batch of environments, which is made on first use."""
-        return vectorised(self.source.worlds(self.count, self._world_seed))
+        return vectorised(self.source.make_envs(self.count, self._batch_seed))
 
     def share(self, count: int) -> None:
         """Set the number of environments in the batch. A batch of another size is closed."""
         if count != self.count:
             self.count = count
-            self._close_worlds()
+            self._close_batch()
 
     def seed(self, seed: int | None = None) -> Any:
-        self._world_seed = seed
-        if "worlds" in vars(self):
-            self.worlds.seed(seed)
+        self._batch_seed = seed
+        if "batch" in vars(self):
+            self.batch.seed(seed)
         return super().seed(seed)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         reads_batch = self.is_learning and self.count > 1 and attr_name not in vars(self.envs[0])
-        return self.worlds.get_attr(attr_name, 0) if reads_batch else super().get_attr(attr_name, indices)
+        return self.batch.get_attr(attr_name, 0) if reads_batch else super().get_attr(attr_name, indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         self.envs[0].set_wrapper_attr(attr_name, value)
         if self.count > 1:
-            self.worlds.set_attr(attr_name, value)
+            self.batch.set_attr(attr_name, value)
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         if self.count > 1 and method_name != "action_masks" and not hasattr(Monitor, method_name):
-            answers = self.worlds.env_method(method_name, *args, **kwargs)
+            answers = self.batch.env_method(method_name, *args, **kwargs)
             if self.is_learning:
                 super().env_method(method_name, *args, **kwargs)
                 return answers[:1]
@@ -108,14 +108,14 @@ class OwnEnv(OneEnv):
             monitor.episode_times.append(episode["t"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "worlds"}
+        return {name: value for name, value in vars(self).items() if name != "batch"}
 
     def close(self) -> None:
         super().close()
-        self._close_worlds()
+        self._close_batch()
 
-    def _close_worlds(self) -> None:
-        if batch := vars(self).pop("worlds", None):
+    def _close_batch(self) -> None:
+        if batch := vars(self).pop("batch", None):
             batch.close()
 
 

@@ -56,7 +56,7 @@ class Session:
     """The state of one call of `learn`.
 
     Attributes:
-        worlds: the VecEnv that trains. For an id it is the batch, and not the single environment that callbacks see.
+        envs: the VecEnv that trains. For an id it is the batch, and not the single environment that callbacks see.
         reader: the name of a callback that may read single steps, if any.
         view: the view of the last rollout, if the user's code may have looked at the rollout buffer.
     """
@@ -67,19 +67,19 @@ class Session:
         self._own_env = OwnEnv.behind(agent.env)
         if self._own_env:
             self._own_env.share(trainer.recipe.n_envs)
-        self.worlds = self._own_env.worlds if self._own_env and self._own_env.count > 1 else agent.env
+        self.envs = self._own_env.batch if self._own_env and self._own_env.count > 1 else agent.env
         self._agent = agent
-        self._wrappers = OuterWrappers(self.worlds)
+        self._wrappers = OuterWrappers(self.envs)
         self.reader = step_reader(callback)
         self._callback_and_driver: tuple[BaseCallback, CallbackDriver] | None = None
         self._is_private = False
         self.view: buffer.BufferView | None = None
         trainer.policy = dataclasses.replace(trainer.policy)  # the user may have altered the network
         if was_reset or trainer.collector is None or trainer.collector.env is not self._wrappers.inner:
-            if not was_reset or self.worlds is not agent.env:
-                agent.bypass_normalisers(self.worlds)
-                agent._last_obs = self.worlds.reset()  # type: ignore[assignment]
-                agent._last_episode_starts = np.ones(self.worlds.num_envs, bool)
+            if not was_reset or self.envs is not agent.env:
+                agent.bypass_normalisers(self.envs)
+                agent._last_obs = self.envs.reset()  # type: ignore[assignment]
+                agent._last_episode_starts = np.ones(self.envs.num_envs, bool)
             vec_normalize = self._wrappers.normaliser
             relabeller = None
             if agent.env_properties.has_goals and trainer.recipe.relabelled_goals and trainer.buffer.size:
@@ -99,7 +99,7 @@ class Session:
         self.n_steps = trainer.recipe.n_steps or 0
         # Resize the buffer in place, since a callback may already hold it.
         agent.rollout_buffer.buffer_size = self.n_steps
-        agent.rollout_buffer.n_envs = self.worlds.num_envs
+        agent.rollout_buffer.n_envs = self.envs.num_envs
 
     @contextmanager
     def running(self, is_private: bool) -> Iterator[None]:
@@ -133,16 +133,16 @@ class Session:
         if self._callback_and_driver is None or self._callback_and_driver[0] is not callback:
             self._callback_and_driver = (
                 callback,
-                CallbackDriver(agent, callback, self.worlds.num_envs, getattr(wrappers.inner, "time_limit", None)),
+                CallbackDriver(agent, callback, self.envs.num_envs, getattr(wrappers.inner, "time_limit", None)),
             )
         steps = trainer.rollout_length(steps)
         is_episodic = bool(trainer.recipe.episodes_per_update)  # then nobody knows the rollout's length in advance
-        may_be_last = is_episodic or trainer.steps[1] + steps * self.worlds.num_envs >= trainer.end
+        may_be_last = is_episodic or trainer.steps[1] + steps * self.envs.num_envs >= trainer.end
         callback_may_edit = may_edit(callback)
         fills_buffer = not self._is_private or may_be_last or callback_may_edit or not buffer.is_plain(rollout_buffer)
         reader = step_reader(callback)
         self.view = None
-        self._moments: list[Any] = []
+        self._step_results: list[Any] = []
         self._steps = None if is_episodic else steps
         self._is_last = may_be_last
         if fills_buffer:
@@ -154,7 +154,7 @@ class Session:
         starts = agent._last_episode_starts
         rollout = trainer.collect(steps, self._on_step if reader else None)
         if rollout and is_episodic and reader and wrappers.normaliser:
-            wrappers.update_statistics(*map_arrays(lambda *steps: np.array(steps), *self._moments))
+            wrappers.update_statistics(*map_arrays(lambda *steps: np.array(steps), *self._step_results))
         if rollout and not reader:
             wrappers.monitor_all(rollout)
             wrappers.update_statistics(
@@ -171,11 +171,11 @@ class Session:
         if not rollout.idle.all():
             agent.reward_per_step = float(rollout.rewards[~rollout.idle].mean())
             agent.logger.record("rollout/reward_per_step", agent.reward_per_step)
-        agent._last_obs = trainer.policy.seen(rollout.last_observations)
+        agent._last_obs = trainer.policy.wrapped_obs(rollout.last_observations)
         agent._last_episode_starts = rollout.dones[-1]
         if (share := clipped_share(rollout, trainer.policy)) is not None:
             agent.logger.record("rollout/clipped_actions", share)
-        if self._own_env and self.worlds is not agent.env:
+        if self._own_env and self.envs is not agent.env:
             self._own_env.monitor(rollout)
         if fills_buffer:
             if rollout_buffer.buffer_size != len(rollout.dones):
@@ -188,28 +188,32 @@ class Session:
         callback.on_rollout_end()
         return True
 
-    def _on_step(self, moment: StepRecord) -> bool:
+    def _on_step(self, step_record: StepRecord) -> bool:
         """Report one step to the wrappers and callbacks, and apply their edits to its rewards. Return False to stop."""
         agent = self._agent
         wrappers = self._wrappers
         policy = self._agent.trainer.policy
         assert self._callback_and_driver is not None
-        wrappers.monitor(moment.rewards, moment.dones, moment.infos)
-        logs.record_episodes(agent, (moment.infos[env_index] for env_index in moment.dones.nonzero()[0]))
-        self._moments.append((moment.following, moment.rewards.copy(), moment.dones) if wrappers.normaliser else ())
+        wrappers.monitor(step_record.rewards, step_record.dones, step_record.infos)
+        logs.record_episodes(agent, (step_record.infos[env_index] for env_index in step_record.dones.nonzero()[0]))
+        self._step_results.append(
+            (step_record.next_observations, step_record.rewards.copy(), step_record.dones)
+            if wrappers.normaliser
+            else ()
+        )
         if wrappers.normaliser:
-            wrappers.normaliser.old_obs = moment.following
-            wrappers.normaliser.old_reward = moment.rewards.copy()
-            if len(self._moments) == self._steps:
-                wrappers.update_statistics(*map_arrays(lambda *steps: np.array(steps), *self._moments))
-        batch_locals = step_locals(policy, moment)
-        agent._last_obs = policy.seen(moment.observations)
+            wrappers.normaliser.old_obs = step_record.next_observations
+            wrappers.normaliser.old_reward = step_record.rewards.copy()
+            if len(self._step_results) == self._steps:
+                wrappers.update_statistics(*map_arrays(lambda *steps: np.array(steps), *self._step_results))
+        batch_locals = step_locals(policy, step_record)
+        agent._last_obs = policy.wrapped_obs(step_record.observations)
         original_rewards = batch_locals["rewards"].copy()
-        shared_locals = {"n_steps": len(self._moments) - 1}
+        shared_locals = {"n_steps": len(self._step_results) - 1}
         should_continue = self._callback_and_driver[1].show(
-            batch_locals, shared_locals, self._is_last and len(self._moments) == self._steps
+            batch_locals, shared_locals, self._is_last and len(self._step_results) == self._steps
         )
         edits = batch_locals["rewards"] - original_rewards
-        agent._last_episode_starts = moment.dones
-        moment.rewards[:] += wrappers.normaliser.unnormalize_reward(edits) if wrappers.normaliser else edits
+        agent._last_episode_starts = step_record.dones
+        step_record.rewards[:] += wrappers.normaliser.unnormalize_reward(edits) if wrappers.normaliser else edits
         return should_continue

@@ -91,7 +91,7 @@ class _CompiledPass(torch.autograd.Function):
 
         input_gradient_array = np.empty(inputs.shape, np.float32) if is_needed[0] else None
         weight_gradient = np.empty(context.network.size, np.float32) if any(is_needed[1:]) else None
-        context.forward_pass.pull(output_gradient.numpy(), weight_gradient, input_gradient_array)
+        context.forward_pass.vjp(output_gradient.numpy(), weight_gradient, input_gradient_array)
         input_gradient = None if input_gradient_array is None else torch.from_numpy(input_gradient_array)
         if weight_gradient is None:
             return None, None, input_gradient, *[None] * len(parameters)

@@ -111,7 +111,7 @@ class Pass:
         self.outputs = np.empty((len(inputs), network.outputs), np.float32)
         kernels.forward(network.plan, self._packed, network.checked_inputs(inputs), self._activations, self.outputs)
 
-    def push(self, weight_tangent: np.ndarray) -> np.ndarray:
+    def jvp(self, weight_tangent: np.ndarray) -> np.ndarray:
         """The Jacobian-vector product `J v`, `(batch, outputs)`, for a flat tangent of the weights."""
         network = self._network
         output_tangent = np.empty_like(self.outputs)
@@ -120,7 +120,7 @@ class Pass:
         )
         return output_tangent
 
-    def pull(
+    def vjp(
         self, output_gradient: np.ndarray, weight_gradient: np.ndarray | None, input_gradient: np.ndarray | None
     ) -> None:
         """The vector-Jacobian product `Jᵀu`, for an `output_gradient` of `(batch, outputs)`.

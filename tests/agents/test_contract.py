@@ -95,7 +95,7 @@ def actions(predictor, agent, is_raw=False):
     They are those of a second step, so that a recurrent policy's hidden state matters.
     """
     raw, masks = probe(agent)
-    obs = raw if is_raw else agent.trainer.policy.seen(raw)
+    obs = raw if is_raw else agent.trainer.policy.wrapped_obs(raw)
     state = predictor.predict(obs, deterministic=True, **masks)[1]
     predicted = predictor.predict(obs, state, deterministic=True, **masks)[0]
     return np.array([spaces.flatten(agent.action_space, action) for action in predicted])

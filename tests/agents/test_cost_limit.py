@@ -66,7 +66,7 @@ def agent_for(worlds, limit, gradient="score", n_envs=16, **settings):
 
 def accepted(agent):
     """Whether the deterministic policy accepts each of `VALUES`."""
-    return agent.predict(agent.trainer.policy.seen(VALUES[:, None]), deterministic=True)[0]
+    return agent.predict(agent.trainer.policy.wrapped_obs(VALUES[:, None]), deterministic=True)[0]
 
 
 def return_and_cost(agent, worlds=Offers):

@@ -109,7 +109,7 @@ def test_a_clone_keeps_its_actions_as_the_observation_statistics_drift(settings,
     agent.imitate({"observations": obs, "actions": -obs, "terminations": ends, "truncations": ~ends}).learn(1)
 
     def actions():
-        return agent.predict(agent.trainer.policy.seen(obs), deterministic=True)[0]
+        return agent.predict(agent.trainer.policy.wrapped_obs(obs), deterministic=True)[0]
 
     before = actions()
     mean = agent.trainer.policy.statistics()[0]

@@ -53,7 +53,7 @@ def test_outputs_and_both_jacobian_products_match_torch(seed):
     expected_input_gradient, *parts = torch.autograd.grad(outputs, [inputs, *model.parameters()], output_gradient)
     gradient = np.empty_like(weights)
     input_gradient = np.empty(inputs.shape, np.float32)
-    forward_pass.pull(output_gradient.numpy(), gradient, input_gradient)
+    forward_pass.vjp(output_gradient.numpy(), gradient, input_gradient)
     named = dict(model.named_parameters())
     tangents = {
         name: tangent.view_as(named[name])
@@ -67,7 +67,7 @@ def test_outputs_and_both_jacobian_products_match_torch(seed):
         (forward_pass.outputs, outputs),
         (gradient, parameters_to_vector(parts)),
         (input_gradient, expected_input_gradient),
-        (forward_pass.push(flat_tangent.numpy()), expected_jvp),
+        (forward_pass.jvp(flat_tangent.numpy()), expected_jvp),
     ):
         assert_close(torch.tensor(actual), expected, rtol=0, atol=2e-5 * expected.abs().max().item())
 

@@ -14,7 +14,7 @@ def settled_stats(policy, observations):
     provider = SHP()
     for _ in range(8):
         linearisation = linearised(Policy(policy, policy.observation_space, policy.action_space, False), observations)
-        gradient = linearisation.pull((torch.randn(len(observations), 3) / len(observations), torch.zeros(3)))
+        gradient = linearisation.vjp((torch.randn(len(observations), 3) / len(observations), torch.zeros(3)))
         stats = provider.direction(gradient, linearisation.fisher).stats
     return stats, float(torch.linalg.eigvalsh(dense.as_matrix(linearisation.fisher, len(gradient)))[-1])
 

@@ -173,7 +173,7 @@ def test_code_that_only_a_file_names_is_never_run(run_fresh, tmp_path, changes):
             admit_provider({"env": "A-v0", **changes})
     else:
         source = Source.from_file(read_checkpoint(tmp_path / "moved.ckpt")["config"])
-        for build in (source.one, lambda: source.model_copy(update={"workers": 1}).worlds(1, 0)):
+        for build in (source.one, lambda: source.model_copy(update={"workers": 1}).make_envs(1, 0)):
             with pytest.raises(UserError, match="type it"):
                 build()
     assert not (tmp_path / "ran").exists() and "this" not in sys.modules

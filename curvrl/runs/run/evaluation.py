@@ -42,7 +42,7 @@ def copies_for(agent: Agent, episodes: int) -> int:
 def make_eval_env(source: Source, count: int, seed: int, **options: Any) -> Any:
     """Build `count` environments in this process, with evaluation seeds and these further options."""
     changes = {"workers": 1, "env_options": source.env_options | options}
-    return source.model_copy(update=changes).worlds(count, seed + _SEED_OFFSET)
+    return source.model_copy(update=changes).make_envs(count, seed + _SEED_OFFSET)
 
 
 def evaluate_in(env: Any, agent: Agent, source: Source, episodes: int, seed: int) -> dict[str, float]:

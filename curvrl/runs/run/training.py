@@ -87,7 +87,7 @@ def _new_agent(config: TrainConfig) -> Iterator["Agent"]:
     """Build the environments, which close on exit, and a new agent with the weights and data to start from."""
     # Before the environments: a checkpoint of format 1 opens its own, to read the spaces.
     earlier = _open_agent(config.init_from) if config.init_from else None
-    with closing(config.worlds(_env_count(config, earlier), config.seed)) as env:
+    with closing(config.make_envs(_env_count(config, earlier), config.seed)) as env:
         from curvrl.agents.files.transfer import transfer_weights
         from curvrl.agents.imitation.offline import offline_learner
         from curvrl.runs.run.transfer import shaped_like
@@ -131,7 +131,7 @@ def _trained_alone_on(agent: "Agent", env: str) -> bool:
 def _resumed_agent(config: TrainConfig, checkpoint: dict[str, Any], folder: Path) -> Iterator["Agent"]:
     from curvrl.agents.files.loading import load_document
 
-    with closing(config.worlds(config.n_envs, config.seed)) as env:
+    with closing(config.make_envs(config.n_envs, config.seed)) as env:
         agent_class, device = _agent_class_and_device(config, env)
         document = checkpoint | {"config": config.plain()}
         agent = load_document(agent_class, document, folder / LATEST, env, device, {"planned_steps": config.steps})
