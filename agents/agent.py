@@ -177,7 +177,10 @@ class Agent(Algorithm):
         return self
 
     def learn_offline(self, gradient_steps: int) -> Self:
-        """Learn from the replay buffer alone, for so many steps of the critic. The environment is not used."""
+        """Learn from the replay buffer alone, for so many steps of the critic. The environment is not used.
+
+        It clones the buffer's actions, and then maximises Q within `offline_kl` of that clone.
+        """
         from curvrl.agents.imitation.offline import learn_offline
 
         learn_offline(self, gradient_steps)

@@ -27,13 +27,13 @@ class Bootstrap(NamedTuple):
         next_values: the value of each transition's next state.
         outputs: the first target network's heads at those states, with a row for each.
         keeps_trace: whether the return may go on through the action that was taken in the next state.
-        corrections: are added to the rewards.
+        action_gap_penalty: is added to the rewards. It is negative for a discrete action that is not the best.
     """
 
     next_values: Tensor
     outputs: CriticOutputs
     keeps_trace: Tensor | bool = True
-    corrections: Tensor | float = 0.0
+    action_gap_penalty: Tensor | float = 0.0
 
 
 class ActionType(ABC):
@@ -170,7 +170,7 @@ class DiscreteActions(ActionType):
             outputs={name: head[batch:] for name, head in outputs[0].items()},
             keeps_trace=disadvantages[1:] == 0,
             # A wider gap lets noise swap two actions less often (Bellemare et al., Increasing the Action Gap).
-            corrections=-self.constants.action_gap * disadvantages[:-1],
+            action_gap_penalty=-self.constants.action_gap * disadvantages[:-1],
         )
 
     def actor_objective(

@@ -19,7 +19,10 @@ def lambda_returns(rewards: Tensor, discounts: Tensor, next_values: Tensor, lamb
 
 
 def value_loss(q: Tensor, td_target: Tensor) -> Tensor:
-    """Squared, so that Q learns the mean: a robust loss would undervalue a rare, large reward."""
+    """Squared, so that Q learns the mean: a robust loss would undervalue a rare, large reward.
+
+    Both arguments are normalised, so that returns have a spread of about 1.
+    """
     return functional.mse_loss(q, td_target)
 
 

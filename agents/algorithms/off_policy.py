@@ -89,7 +89,7 @@ class OffPolicyLearner(Learner):
         self.critic = critic
         self.target_critic = target_critic
         self.critic_optimizer = critic_optimizer
-        self.actions = (ContinuousActions if policy.parts.n_continuous else DiscreteActions)(self.constants)
+        self.action_type = (ContinuousActions if policy.parts.n_continuous else DiscreteActions)(self.constants)
         self.value_scale = ValueScale(self.constants)
         self.weight_decay = AdaptiveWeightDecay(self.constants)
         self.cloning = CloningRegulariser(self.constants)
@@ -143,15 +143,14 @@ class OffPolicyLearner(Learner):
         batches = self._minibatches(sequences, schedule, sampler.rng)
         minimize(self.critic_optimizer, trained, [(partial(total_loss, batch), batch_size) for batch in batches])
         if predictions:
-            self.weight_decay.observe(torch.cat(predictions), torch.cat(td_targets))
+            self._record_fit(torch.cat(predictions), torch.cat(td_targets), losses)
         tau = 1 - (1 - (schedule.recipe.tau or 0)) ** schedule.critic_steps
         polyak_update(self.encoder, self.target_encoder, tau)
         for network, target in zip(networks, self.target_critic.active, strict=True):
             polyak_update(network, target, tau)
-        self._log_losses(losses)
 
     def critic_losses(self, outputs: CriticOutputs, batch: Batch) -> dict[str, Tensor]:
-        """The losses of one Q network, by name. Each is logged as `train/NAME_loss`."""
+        """The losses of one Q network, by name. Each but "value" is logged as `train/NAME_loss`."""
         losses = {"value": value_loss(outputs["q"], batch.td_target)}
         if batch.dynamics_target is not None:
             losses["dynamics"] = dynamics_loss(outputs["dynamics"], batch.dynamics_target)
@@ -164,14 +163,21 @@ class OffPolicyLearner(Learner):
         return {"dynamics": schedule.recipe.dynamics_coef, "novelty": self.constants.novelty_loss_weight}
 
     def td_targets(self, sequences: Sequences, rewards: Tensor, schedule: Schedule, rng: np.random.Generator) -> Tensor:
-        """The λ-return of each transition, as `(time, batch)`. `rewards` are normalised."""
+        """The λ-return of each transition, as `(time, batch)`, in the normalised units of `rewards`.
+
+            Gₜ = rₜ + γ(1 - terminatedₜ)((1 - λ)Vₜ₊₁ + λGₜ₊₁),  with λ = 0 at a sequence's last step
+
+        `V` is the lowest of the target networks' Q, at an action from the actor or at the best discrete action. It
+        has no entropy term, and the return has no importance weights. The novelty bonus is added to `V` and not to
+        the reward, so it counts only where the return bootstraps.
+        """
         features = self.target_encoder(sequences.obs.flatten(0, 1)).unflatten(0, sequences.obs.shape[:2])
         if self.behavior_bound:
             sequences = sequences._replace(mask=self.behavior_bound.restrict(features, sequences.mask))
-        bootstrap = self.actions.bootstrap(self.target_critic.active, self.policy, features, sequences, rng)
+        bootstrap = self.action_type.bootstrap(self.target_critic.active, self.policy, features, sequences, rng)
         next_values = bootstrap.next_values
         if schedule.novelty_coef:
-            random_features = self._network.random_features(sequences.obs[1:].flatten(0, 1))
+            random_features = self._sb3_policy.random_features(sequences.obs[1:].flatten(0, 1))
             # A terminal state is never trained on, so it would always look new.
             is_counted = torch.as_tensor(sequences.is_valid & ~sequences.terminated).to(rewards).flatten()
             bonus = novelty_bonus(
@@ -180,7 +186,7 @@ class OffPolicyLearner(Learner):
             next_values = next_values + schedule.novelty_coef * bonus.view_as(next_values)
         discounts = schedule.gamma * torch.as_tensor(~sequences.terminated).to(rewards)
         lambdas = schedule.gae_lambda * torch.as_tensor(sequences.continues).to(rewards) * bootstrap.keeps_trace
-        return lambda_returns(rewards + bootstrap.corrections, discounts, next_values, lambdas)
+        return lambda_returns(rewards + bootstrap.action_gap_penalty, discounts, next_values, lambdas)
 
     def update_actor(self, sampler: ReplaySampler, schedule: Schedule, is_logged: bool) -> Outcome:
         """One natural step on the critic's objective."""
@@ -188,7 +194,7 @@ class OffPolicyLearner(Learner):
             objective = self.actor_objective(sampler, schedule)
             outcome = Outcome() if schedule.is_waiting else self.natural_step.take(objective, schedule, is_logged)
         if is_logged:
-            self.stats["train/entropy_weight"] = self.actions.entropy_coefficient
+            self.stats["train/entropy_weight"] = self.action_type.entropy_coefficient
             if self.policy.parts.n_continuous:
                 self.stats["train/std"] = float(SquashedGaussian.parts(objective.actor.outputs)[1].exp().mean())
         return outcome
@@ -203,23 +209,23 @@ class OffPolicyLearner(Learner):
         actor = linearise(self.policy, Inputs(self.policy.for_actor(features), states.mask))
         bound = self.behavior_bound
         mask = bound.restrict(features, states.mask) if bound else states.mask
-        measure = self.actions.actor_objective(self.critic.active, features, mask, actor.outputs, schedule, rng)
+        measure = self.action_type.actor_objective(self.critic.active, features, mask, actor.outputs, schedule, rng)
         if bound:
             measure = bound.penalised(measure, features, actor.outputs)
             self.stats |= bound.stats
         if self.cloning.is_active:
-            self.actions.stop_wind_up()
+            self.action_type.stop_wind_up()
             inherited = self.cloning.inherited_outputs(self.policy, features)
-            cloning = partial(self.actions.cloning_objective, mask=states.mask)
+            cloning = partial(self.action_type.cloning_objective, mask=states.mask)
             td_error = self.weight_decay.noise**0.5
             measure = self.cloning.regularised(measure, cloning, inherited, actor.outputs, schedule, td_error)
         fisher = smaller_fisher(actor, size, size, schedule, rng)
-        objective = Objective(self.policy, actor, fisher, measure, schedule, self.actions.newton_share)
+        objective = Objective(self.policy, actor, fisher, measure, schedule, self.action_type.newton_share)
         objective.decay_first_layer(schedule.actor_input_decay * schedule.kl_bound**0.5)
         return objective
 
     def has_enough_data(self, schedule: Schedule) -> bool:
-        has_started = schedule.steps >= schedule.learning_starts or self._network.is_fitted or schedule.is_waiting
+        has_started = schedule.steps >= schedule.learning_starts or self._sb3_policy.is_fitted or schedule.is_waiting
         least = min(schedule.learning_starts, self.constants.least_transitions, self.buffer.size // 2)
         return bool(has_started) and len(self.buffer) >= least
 
@@ -228,21 +234,21 @@ class OffPolicyLearner(Learner):
             self.cloning = CloningRegulariser(self.constants, is_active=True)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.actions.state_dict() | {
+        return self.action_type.state_dict() | {
             "cloning": self.cloning.state_dict(),
             "td_noise": self.weight_decay.noise,
             "q_variance": self.weight_decay.signal,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.actions.load_state_dict(state)
+        self.action_type.load_state_dict(state)
         self.cloning.load_state_dict(state["cloning"], self.policy)
         self.weight_decay.noise = float(state["td_noise"])
         self.weight_decay.signal = float(state["q_variance"])
         self.value_scale = ValueScale(self.constants)
 
     @property
-    def _network(self) -> Any:
+    def _sb3_policy(self) -> Any:
         """SB3's policy, which holds all that is saved with the weights."""
         return self.policy.network
 
@@ -251,7 +257,7 @@ class OffPolicyLearner(Learner):
         self.policy.require_plain()
         if schedule.n_critics > len(self.critic.active):
             generator = torch.Generator().manual_seed(int(rng.integers(2**31)))
-            noise = self.constants.twin_noise if self._network.is_fitted else None
+            noise = self.constants.twin_noise if self._sb3_policy.is_fitted else None
             self.critic.activate(schedule.n_critics, noise, generator)
             self.target_critic.load_state_dict(self.critic.state_dict())
         if isinstance(self.critic_optimizer, ProviderOptimizer):
@@ -263,16 +269,16 @@ class OffPolicyLearner(Learner):
         sampler = ReplaySampler(self.buffer, self.policy, schedule, rng, self.relabeller)
         if self._normalises(schedule):
             self.value_scale.update(sampler)
-            self._network.value_units.offset.fill_(self.value_scale.offset(schedule.gamma))
-            self._network.value_units.scale.fill_(self.value_scale.scale)
+            self._sb3_policy.value_units.offset.fill_(self.value_scale.offset(schedule.gamma))
+            self._sb3_policy.value_units.scale.fill_(self.value_scale.scale)
             sampler = replace(sampler, reward_bounds=self.value_scale.reward_bounds)
         self.stats |= {
             "train/n_critics": len(self.critic.active),
             "train/actor_input_decay": schedule.actor_input_decay,
             "train/outdated_transitions": self.buffer.outdated,
             "train/novelty_coef": schedule.novelty_coef,
-            "train/value_offset": float(self._network.value_units.offset),
-            "train/value_scale": float(self._network.value_units.scale),
+            "train/value_offset": float(self._sb3_policy.value_units.offset),
+            "train/value_scale": float(self._sb3_policy.value_units.scale),
         }
         return sampler
 
@@ -318,8 +324,8 @@ class OffPolicyLearner(Learner):
         obs, action, reward, next_obs, terminated, td_target = (
             column.flatten(0, 1).index_select(0, indices) for column in columns
         )
-        dynamics = self._network.dynamics_target
-        random_features = self._network.random_features
+        dynamics = self._sb3_policy.dynamics_target
+        random_features = self._sb3_policy.random_features
         whole = Batch(
             *(obs, action, reward, next_obs, terminated, td_target),
             dynamics_target=dynamics and dynamics(obs, next_obs, reward, self.constants.statistics_rate),
@@ -328,11 +334,14 @@ class OffPolicyLearner(Learner):
         parts = ([None] * schedule.critic_steps if column is None else column.split(batch_size) for column in whole)
         return [Batch._make(minibatch) for minibatch in zip(*parts, strict=True)]
 
-    def _log_losses(self, losses: dict[str, Tensor]) -> None:
-        self._network.is_fitted.fill_(1)
-        self.stats |= {f"train/{name}_loss": float(loss.detach()) for name, loss in losses.items()}
-        if "value" in losses:  # in the reward's units, as SB3 logs it
-            self.stats["train/value_loss"] *= float(self._network.value_units.scale) ** 2
+    def _record_fit(self, q: Tensor, td_target: Tensor, last_losses: dict[str, Tensor]) -> None:
+        """`q` and `td_target` cover all minibatches and networks, and `last_losses` only the last of each."""
+        self._sb3_policy.is_fitted.fill_(1)
+        self.weight_decay.observe(q, td_target)
+        self.stats |= {f"train/{name}_loss": float(loss.detach()) for name, loss in last_losses.items()}
+        # As in SB3, this is the mean squared TD error in the reward's units, whatever loss the critic minimises.
+        scale = float(self._sb3_policy.value_units.scale)
+        self.stats["train/value_loss"] = scale**2 * float((q - td_target).square().mean())
 
 
 @torch.no_grad()

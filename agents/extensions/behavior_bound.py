@@ -20,6 +20,8 @@ class BehaviorBound:
     Regularized Offline Reinforcement Learning). Discrete actions that it seldom takes are masked (Fujimoto et al.,
     Benchmarking Batch Deep Reinforcement Learning Algorithms).
 
+    The KL is between Gaussians that both have the clone's noise, so it measures only the deterministic actions.
+
     Args:
         policy: its actor is the clone now. It is copied.
         features, actions: a sample of the log, on which the clone's errors are measured.
@@ -53,10 +55,10 @@ class BehaviorBound:
         """Adapt the multiplier to the actor's present `outputs`, and take the weighted KL off its objective."""
         if not self._policy.parts.n_continuous:
             return objective
-        logged_action = _mode(self._clone_outputs(features))
+        clone_action = _mode(self._clone_outputs(features))
 
         def kl(outputs: Tensors) -> Tensor:
-            return (_mode(outputs[0]) - logged_action).square() / (2 * self._variance)
+            return (_mode(outputs[0]) - clone_action).square() / (2 * self._variance)
 
         mean_kl = float(kl(outputs).mean())
         excess = min(mean_kl / self._kl_bound - 1, 1)

@@ -9,7 +9,7 @@ from torch import nn
 from curvrl.agents.extensions.cost_calibration import CostCalibration, probe_length
 from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.recipe.constants import COST_LIMIT
-from curvrl.agents.recipe.limit import costs_of
+from curvrl.agents.recipe.lagrange_multiplier import costs_of
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.agents.recipe.scheduler import Scheduler
 from curvrl.agents.recipe.settings import Recipe

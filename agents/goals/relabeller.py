@@ -1,4 +1,4 @@
-"""Gives replayed transitions other goals, with the rewards and terminations that they would then have had."""
+"""Hindsight experience replay, with the "future" strategy: new goals, and their rewards and terminations."""
 
 import warnings
 from collections.abc import Callable, Iterator

@@ -1,1 +1,1 @@
-"""Learning from logged steps, by behaviour cloning or offline reinforcement learning, and cloning a teacher."""
+"""Learning from logged steps and teachers: their readers, behaviour cloning, and offline reinforcement learning."""

@@ -9,7 +9,7 @@ import numpy as np
 from curvrl.agents.recipe import adapting, rules
 from curvrl.agents.recipe.adapting import LONG, Horizon
 from curvrl.agents.recipe.constants import COST_LIMIT, SCHEDULE
-from curvrl.agents.recipe.limit import LagrangeMultiplier
+from curvrl.agents.recipe.lagrange_multiplier import LagrangeMultiplier
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs.pool.rollout import Rollout, is_truncated

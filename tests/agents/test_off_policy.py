@@ -80,7 +80,7 @@ def test_on_a_linear_system_the_gradient_is_that_of_the_closed_form():
     agent = TRPO("MlpPolicy", make_vec_env(Linear, 16, 0, workers=1), n_critic_updates=32, **settings)
     agent.policy.action_net.weight.data[:] = 0
     trainer = agent.learn(256 * 24).trainer
-    trainer.learner.actions.entropy_coefficient = 0
+    trainer.learner.action_type.entropy_coefficient = 0
     agent.batch_size = 4096
     objective = trainer.learner.actor_objective(sampler(agent), trainer.schedule())
     gradients = dict(zip(objective.actor.layout.names, objective.actor.layout.split(objective.gradient), strict=True))
