@@ -109,7 +109,8 @@ class OffPolicyLearner(Learner):
                 self.update_critic(trained, sampler, schedule)
             if schedule.steps >= schedule.actor_starts:
                 outcome = self.update_actor(sampler, schedule, is_logged=not steps_left)
-        if not 0 <= schedule.steps - self._reviewed_at < self.constants.review_interval:
+        review_interval = min(self.constants.review_interval, schedule.steps // 8)
+        if not 0 <= schedule.steps - self._reviewed_at < review_interval:
             self._reviewed_at = schedule.steps
             self.stats |= q_beside_returns(self, schedule, self.constants)
         return outcome
@@ -226,7 +227,7 @@ class OffPolicyLearner(Learner):
 
     def has_enough_data(self, schedule: Schedule) -> bool:
         has_started = schedule.steps >= schedule.learning_starts or self._sb3_policy.is_fitted or schedule.is_waiting
-        least = min(schedule.learning_starts, self.constants.least_transitions, self.buffer.size // 2)
+        least = min(schedule.learning_starts, self.constants.least_transitions, self.buffer.buffer_size // 2)
         return bool(has_started) and len(self.buffer) >= least
 
     def inherit(self, changed: Sequence[Tensor]) -> None:

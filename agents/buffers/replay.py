@@ -23,14 +23,15 @@ class ReplayBuffer:
     outlives its next observation.
 
     Attributes:
+        buffer_size: the number of rows to keep. It is 0 for the on-policy learner, which keeps only recent rollouts.
         columns: for each field of a row, an array or a nested structure of arrays.
         first, total: the numbers of the oldest stored row, and of the next row to be added.
         outdated: how many of the oldest rows are no longer sampled.
         recent: the row numbers of the last rollouts, each `(steps, envs)`, oldest first.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, buffer_size: int) -> None:
+        self.buffer_size = buffer_size
         self.clear()
 
     def clear(self, first: int = 0) -> None:
@@ -44,6 +45,11 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         return self.total - self.first
+
+    def size(self) -> int:
+        """As in SB3, the number of stored transitions."""
+        rows = np.arange(self.first, self.total)
+        return int(np.count_nonzero(self.after(rows) > rows)) if len(rows) else 0
 
     def read(self, name: str, rows: np.ndarray) -> Any:
         """A column's values at these row numbers. None if there is no such column, such as masks or costs."""
@@ -83,7 +89,7 @@ class ReplayBuffer:
         return len(self)
 
     def add(self, rollout: Rollout, recent: int, **extra_columns: np.ndarray) -> None:
-        """Add a rollout. It and the `recent` rollouts before it are kept whole, even if they exceed `size`.
+        """Add a rollout. It and the `recent` rollouts before it are kept whole, even if they exceed `buffer_size`.
 
         `extra_columns` are further `(steps, envs)` arrays to store with its transitions.
         """
@@ -132,18 +138,18 @@ class ReplayBuffer:
         if rollout.masks is not None:  # an all-False mask marks an unknown one
             self.write(np.concatenate([terminal_rows, rows[-1]]), masks=False)
             for terminal_row, (_, _, info) in zip(terminal_rows, rollout.endings, strict=True):
-                if self.size and TERMINAL_MASK in info:  # only Q's targets read it
+                if self.buffer_size and TERMINAL_MASK in info:  # only Q's targets read it
                     self.write(np.array([terminal_row]), masks=info[TERMINAL_MASK])
         self.recent.append(rows[:-1])
         self.latest = rows[-1]
 
     def extend(self, total: int, oldest: int, row_size: int) -> None:
         """Append blank rows up to `total`, and grow the capacity if needed to hold all rows from `oldest` on."""
-        needed = max(min(self.size, MOST_BYTES // row_size), total - oldest)
+        needed = max(min(self.buffer_size, MOST_BYTES // row_size), total - oldest)
         if needed > self.capacity:
             stored_rows = np.arange(self.first, self.total)
             stored = {name: self.read(name, stored_rows) for name in self.columns}
-            self.capacity = needed + (needed // 8 if needed > self.size else 0)
+            self.capacity = needed + (needed // 8 if needed > self.buffer_size else 0)
             self.columns = {}
             self.write(stored_rows, **stored)
         new_rows = np.arange(max(self.total, total - self.capacity), total)

@@ -89,7 +89,7 @@ def load_replay(trainer: Trainer, folder: Path, total: int) -> None:
     if buffer.columns:
         buffer.total = max(min(end, total) for _, end, _ in files)
         _drop_dangling_steps(buffer)
-    if min(n_loaded, len(buffer)) < 0.99 * min(total, buffer.capacity or buffer.size) or buffer.total < total:
+    if min(n_loaded, len(buffer)) < 0.99 * min(total, buffer.capacity or buffer.buffer_size) or buffer.total < total:
         warnings.warn(
             f"{folder} has only {min(n_loaded, len(buffer)):,} rows of this run's replay, which goes on with those.",
             stacklevel=2,
@@ -97,7 +97,7 @@ def load_replay(trainer: Trainer, folder: Path, total: int) -> None:
 
 
 def _replay_buffer(trainer: Trainer) -> ReplayBuffer:
-    require(trainer.buffer.size, 'The on-policy learner (gradient="score") has no replay buffer.')
+    require(trainer.buffer.buffer_size, 'The on-policy learner (gradient="score") has no replay buffer.')
     return trainer.buffer
 
 

@@ -43,7 +43,7 @@ def _clone_data(agent: Algorithm, data: sources.Demonstrations, rng: np.random.G
     demonstrations.add(as_rollout(trainer.policy, data), 0)
     observe(agent, data.observations)
     clone(trainer, demonstrations, rng)
-    if data.rewards is None or not trainer.buffer.size:
+    if data.rewards is None or not trainer.buffer.buffer_size:
         return
     if trainer.recipe.cost_limit is not None and data.costs is None:  # the critic would take these steps to be free
         warnings.warn(

@@ -45,9 +45,11 @@ def add_transitions(agent: Algorithm, source: Any) -> None:
     add_to_replay(trainer, data)
     agent._lacks_replay = False
     n_rows = buffer.total - first_row
-    room = min(buffer.size, buffer.capacity)
+    room = min(buffer.buffer_size, buffer.capacity)
     if n_rows > room:
-        remedy = "Raise replay_size to keep them." if room == buffer.size else "A larger one would take over 2 GB."
+        remedy = (
+            "Raise replay_size to keep them." if room == buffer.buffer_size else "A larger one would take over 2 GB."
+        )
         warnings.warn(
             f"These steps bring the replay buffer to {n_rows:,} rows, but it is meant for {room:,}. "
             f"The oldest are dropped as others come in. {remedy}",

@@ -124,7 +124,10 @@ class OffPolicyConstants:
     reviewed_transitions: int = 256
     longest_review: int = 300
     review_interval: int = 4096
-    """`train/q_real` follows `reviewed_transitions` for at most `longest_review` steps, once in this many steps."""
+    """`train/q_real` follows `reviewed_transitions` for at most `longest_review` steps.
+
+    It is measured once in `review_interval` steps, or in an eighth of the steps so far if that is sooner.
+    """
 
 
 @dataclass(frozen=True)

@@ -218,7 +218,7 @@ class Algorithm(OnPolicyAlgorithm):
         trainer.recipe = recipe.changed(changes)
         if "cost_limit" in differing:
             trainer.cost_limit.cancel_calibration()
-        trainer.buffer.size = trainer.buffer.size and trainer.recipe.replay_size
+        trainer.buffer.buffer_size = trainer.buffer.buffer_size and trainer.recipe.replay_size
 
     @property  # type: ignore[override]
     def policy(self) -> ActorCriticPolicy:
@@ -242,7 +242,7 @@ class Algorithm(OnPolicyAlgorithm):
     @property
     def replay_buffer(self) -> ReplayBuffer | None:
         """None for the on-policy learner. SB3's `CheckpointCallback` asks for this before it saves one."""
-        return self.trainer.buffer if self.trainer.buffer.size else None
+        return self.trainer.buffer if self.trainer.buffer.buffer_size else None
 
     def get_parameters(self) -> dict[str, dict]:
         network = self.trainer.policy.network
@@ -416,7 +416,7 @@ class Algorithm(OnPolicyAlgorithm):
             }
         return self.trainer.state_dict() | {
             "steps": self.num_timesteps,
-            "replayed": self.trainer.buffer.total if self.trainer.buffer.size else 0,
+            "replayed": self.trainer.buffer.total if self.trainer.buffer.buffer_size else 0,
             "spaces": [encode_space(env_properties.pop("raw_space")), encode_space(self.action_space)],
             "surroundings": env_properties
             | ({} if self.env is None else {"outer": vec_normalize.statistics_of(self.env)}),

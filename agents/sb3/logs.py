@@ -51,7 +51,8 @@ def record_update(agent: OnPolicyAlgorithm, trainer: Trainer, outcome: Outcome) 
         metrics["train/update_ratio"] = schedule.actor_steps * schedule.critic_steps / max(samples, 1)
         if not trainer.task.n_continuous:
             metrics["rollout/exploration_rate"] = schedule.epsilon
-        metrics["train/actor_is_waiting"] = float(trainer.is_waiting or schedule.steps < schedule.actor_starts)
+        has_started = schedule.steps >= max(schedule.actor_starts, schedule.learning_starts)
+        metrics["train/actor_is_waiting"] = float(trainer.is_waiting or not has_started)
     elif trainer.scheduler.is_inherited:
         metrics["train/actor_is_waiting"] = float(trainer.is_waiting)
     if (log_std := getattr(trainer.policy.network, "log_std", None)) is not None:

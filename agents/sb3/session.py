@@ -82,7 +82,7 @@ class Session:
                 agent._last_episode_starts = np.ones(self.envs.num_envs, bool)
             vec_normalize = self._wrappers.normaliser
             relabeller = None
-            if agent.env_properties.has_goals and trainer.recipe.relabelled_goals and trainer.buffer.size:
+            if agent.env_properties.has_goals and trainer.recipe.relabelled_goals and trainer.buffer.buffer_size:
                 relabeller = relabeller_for(agent.env, agent.env_properties.action_repeat)
             trainer.restart(
                 self._wrappers.inner,

@@ -100,7 +100,7 @@ def test_windows_stay_in_their_episodes_and_only_a_time_limit_is_bootstrapped(en
     agent = TRPO("MlpPolicy", make_vec_env(Clock, 2, workers=1, env_kwargs={"ending": ending}), n_steps=6, **SMALL)
     agent.stagger = False
     buffer = agent.trainer.buffer
-    buffer.size = 20
+    buffer.buffer_size = 20
     for _ in range(4):  # enough for the ring buffer to wrap around
         collect(agent, callback())
     runs = samplers.windows(buffer, 500, 3, 2, np.random.default_rng(0))
@@ -403,3 +403,12 @@ def test_the_replay_buffer_has_a_bound_in_bytes():
 def test_unsupported_tasks_are_refused_with_a_message_that_names_the_score_gradient(env, settings):
     with pytest.raises(ValueError, match="score"):
         TRPO("MlpPolicy", env, gradient="pathwise", **settings)
+
+
+def test_a_short_run_logs_its_wait_and_its_values_and_counts_its_transitions():
+    agent = TRPO("MlpPolicy", Point(), n_steps=128, learning_starts=200, actor_starts=0, critic_layers=(8,))
+    logged = agent.learn(128).logger.name_to_value
+    assert logged["train/actor_is_waiting"] == 1
+    logged = agent.learn(256, reset_num_timesteps=False).logger.name_to_value
+    assert logged["train/actor_is_waiting"] == 0 and {"train/q", "train/q_real"} <= logged.keys()
+    assert agent.replay_buffer.size() == 384

@@ -115,7 +115,7 @@ class Recorder(BaseCallback, KVWriter):
         if self._offline_steps is not None:
             return self._status()
         replay_buffer = self._agent.trainer.buffer
-        if replay_buffer.size:  # saved first, so that no checkpoint refers to transitions that are not on disk
+        if replay_buffer.buffer_size:  # saved first, so that no checkpoint refers to transitions that are not on disk
             self._saved_transitions = save_replay(replay_buffer, self._folder, self._saved_transitions)
         self._write_checkpoint(LATEST)
         self._saved_at = time.monotonic()
