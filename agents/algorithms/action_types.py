@@ -71,6 +71,10 @@ class ActionType(ABC):
     def cloning_objective(self, outputs: Tensor, inherited: Tensor, mask: Tensor | None) -> Tensor:
         """For each row, what is highest where the actor's `outputs` give the actions of the `inherited` ones."""
 
+    def noise_std(self, outputs: Tensor) -> float:
+        """The mean std of the continuous actions before they are squashed, or 0 if there are none."""
+        return 0.0
+
     def stop_wind_up(self) -> None:  # noqa: B027
         """Called while the actor is held, so that its entropy cannot follow `α`."""
 
@@ -132,6 +136,9 @@ class ContinuousActions(ActionType):
         inherited_mean, inherited_log_std = SquashedGaussian.parts((inherited,))
         closeness = inherited_mean.tanh() * mean - torch.logaddexp(mean, -mean)
         return (closeness - (log_std - inherited_log_std).relu().square() / 2).sum(1)
+
+    def noise_std(self, outputs: Tensor) -> float:
+        return float(SquashedGaussian.parts((outputs,))[1].exp().mean())
 
     def stop_wind_up(self) -> None:
         self.entropy_coefficient = min(self.entropy_coefficient, self.constants.first_entropy_coefficient)

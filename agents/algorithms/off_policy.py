@@ -29,7 +29,6 @@ from curvrl.agents.natural_step.fisher import linearise
 from curvrl.agents.natural_step.objective import Objective, smaller_fisher
 from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.natural_step.steps import Outcome
-from curvrl.agents.policy.heads import SquashedGaussian
 from curvrl.agents.policy.policy import Inputs, Policy
 from curvrl.agents.recipe.constants import OFF_POLICY, OffPolicyConstants
 from curvrl.agents.recipe.schedule import Schedule
@@ -197,7 +196,7 @@ class OffPolicyLearner(Learner):
         if is_logged:
             self.stats["train/entropy_weight"] = self.action_type.entropy_coefficient
             if self.policy.parts.n_continuous:
-                self.stats["train/std"] = float(SquashedGaussian.parts(objective.actor.outputs)[1].exp().mean())
+                self.stats["train/std"] = self.action_type.noise_std(objective.actor.outputs[0])
         return outcome
 
     def actor_objective(self, sampler: ReplaySampler, schedule: Schedule) -> Objective:
@@ -218,8 +217,8 @@ class OffPolicyLearner(Learner):
             self.action_type.stop_wind_up()
             inherited = self.cloning.inherited_outputs(self.policy, features)
             cloning = partial(self.action_type.cloning_objective, mask=states.mask)
-            td_error = self.weight_decay.noise**0.5
-            measure = self.cloning.regularised(measure, cloning, inherited, actor.outputs, schedule, td_error)
+            noise_std = self.action_type.noise_std(inherited)
+            measure = self.cloning.regularised(measure, cloning, inherited, actor.outputs, schedule, noise_std)
         fisher = smaller_fisher(actor, size, size, schedule, rng)
         objective = Objective(self.policy, actor, fisher, measure, schedule, self.action_type.newton_share)
         objective.decay_first_layer(schedule.actor_input_decay * schedule.kl_bound**0.5)

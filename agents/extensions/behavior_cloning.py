@@ -49,20 +49,21 @@ class CloningRegulariser:
         inherited_outputs: Tensor,
         outputs: Tensors,
         schedule: Schedule,
-        td_error: float,
+        noise_std: float,
     ) -> Measure:
         """`objective`, plus `cloning` of the inherited outputs with a coefficient that suits the objective's gradient.
 
-        That coefficient also fades by the end of a short run, but not below a floor: the actor leaves its actions only
-        for a gain that outweighs the critic's root mean squared `td_error`.
+        That coefficient also fades by the end of a short run, but not below a floor, since the critic has then seen too
+        little to judge other actions. As in a KL bound, the floor is lower if the inherited `noise_std` is wide.
         """
         constants = self._constants
         tracked = outputs[0].detach().requires_grad_()
         (gradient,) = torch.autograd.grad(objective((tracked,)).sum(), tracked)
         faded = self._faded_share(schedule)
         weight = constants.cloning_weight * (1 - max(faded, schedule.progress)) ** 2
-        floor = constants.cloning_error_weight * td_error * (1 - faded)
-        coefficient = max(weight * float(gradient.square().mean().sqrt()), floor)
+        narrowness = (constants.narrow_std / max(noise_std, constants.narrow_std)) ** 2
+        floor = constants.least_cloning_weight * narrowness * (1 - faded) ** 2
+        coefficient = max(weight, floor) * float(gradient.square().mean().sqrt())
         return lambda outputs: objective(outputs) + coefficient * cloning(outputs[0], inherited_outputs)
 
     @torch.no_grad()

@@ -11,6 +11,8 @@ from curvrl.envs.worlds.batches import column, row
 
 #: The keys that lead to an entry of a nested `info`.
 InfoPath = tuple[str, ...]
+#: Calls a method of the environment by name, once for each list of arguments, and returns the answers.
+MethodCaller = Callable[[str, Sequence[Sequence[Any]]], list[Any]]
 
 
 class GoalMethodError(Exception):
@@ -29,13 +31,9 @@ class Arguments(NamedTuple):
 
 
 class GoalMethod:
-    """One of the two methods, as a function from `Arguments` to a number for each row.
+    """One of the two methods, as a function from `Arguments` to a number for each row."""
 
-    Args:
-        call: calls a method of the environment by name.
-    """
-
-    def __init__(self, call: Callable[..., Any], name: str) -> None:
+    def __init__(self, call: MethodCaller, name: str) -> None:
         self._call = call
         self.name = name
         self.takes_batches = False
@@ -61,10 +59,12 @@ class GoalMethod:
     def _evaluate(self, arguments: Arguments, as_batch: bool) -> np.ndarray:
         count = len(arguments.infos)
         try:
+            results: Any
             if as_batch and count:
-                results = np.ravel(self._call(self.name, *arguments))
+                results = np.ravel(self._call(self.name, [arguments])[0])
             else:
-                results = [self._call(self.name, *row(tuple(arguments), index)) for index in range(count)]  # type: ignore[assignment]
+                argument_lists = list(zip(*(_split_rows(field, count) for field in arguments), strict=True))
+                results = self._call(self.name, argument_lists) if count else []
             answers = column(results, (count,), float, f"answer to {self.name}")
         except Exception as error:  # the user's code may raise anything
             raise GoalMethodError(f"{self.name} fails on the observed goals with {error!r:.200}") from error
@@ -111,6 +111,12 @@ def info_paths(info: dict[str, Any]) -> Iterator[InfoPath]:
             yield from ((key, *path) for path in info_paths(value))
         else:
             yield (key,)
+
+
+def _split_rows(batch: Any, count: int) -> list[Any]:
+    if isinstance(batch, np.ndarray):
+        return list(batch.copy())
+    return [row(batch, index) for index in range(count)]
 
 
 def _restricted(info: dict[str, Any], kept: Sequence[InfoPath], blanked: InfoPath | None = None) -> dict[str, Any]:

@@ -1,14 +1,14 @@
 """Hindsight experience replay, with the "future" strategy: new goals, and their rewards and terminations."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from curvrl.agents.buffers.replay import ReplayBuffer
-from curvrl.agents.goals.methods import Arguments, GoalMethod, GoalMethodError, InfoEntries
+from curvrl.agents.goals.methods import Arguments, GoalMethod, GoalMethodError, InfoEntries, MethodCaller
 from curvrl.agents.goals.outcomes import GoalTermination, RewardFit
 from curvrl.agents.goals.sampling import ACHIEVED, DESIRED, FrameStacks, distances, later_rows, stored_goals
 from curvrl.envs.pool.rollout import Rollout
@@ -35,7 +35,6 @@ class Relabeller:
     whatever was paid beyond `compute_reward`. Likewise, a termination that had nothing to do with the goal stays.
 
     Args:
-        call: calls a method of the environment by name.
         action_repeat: the number of the environment's rewards that a step adds up.
 
     Attributes:
@@ -43,7 +42,7 @@ class Relabeller:
         entries: what the methods read of `info`. None until the first rollout has shown it.
     """
 
-    def __init__(self, call: Callable[..., Any], stacks: FrameStacks, action_repeat: int) -> None:
+    def __init__(self, call: MethodCaller, stacks: FrameStacks, action_repeat: int) -> None:
         self.stacks = stacks
         self.is_on = True
         self.entries: InfoEntries | None = None

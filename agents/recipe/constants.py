@@ -107,8 +107,9 @@ class OffPolicyConstants:
 
     cloning_weight: float = 50.0
     """The first coefficient of the behaviour-cloning regulariser, as a multiple of the objective's gradient."""
-    cloning_error_weight: float = 1.0
-    """Its least coefficient, as a multiple of the critic's root mean squared TD error."""
+    least_cloning_weight: float = 15.0
+    narrow_std: float = 0.15
+    """A short run's end lowers that multiple only to this, for an actor whose noise is at most `narrow_std`."""
     cloning_steps: int = 20_000
     """The steps over which that regulariser fades."""
 

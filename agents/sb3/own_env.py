@@ -1,6 +1,5 @@
 """The VecEnv that an agent exposes when it is given an id, or an environment that SB3's DummyVecEnv cannot hold."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -173,12 +172,3 @@ def vectorised(env: Any, action_repeat: int = 1) -> VecEnv:
     return (
         VecTransposeImage(env) if is_flat and needs_transpose and not is_vecenv_wrapped(env, VecTransposeImage) else env
     )
-
-
-def env_method_caller(env: VecEnv) -> Callable[..., Any]:
-    """Return a function that calls a method of one environment, in this process if an environment lives here."""
-    if isinstance(inner := env.unwrapped, DummyVecEnv):
-        return lambda name, *arguments: inner.envs[0].get_wrapper_attr(name)(*arguments)
-    return lambda name, *arguments: env.env_method(
-        name, *arguments, indices=0 if inner.has_attr("np_random") else None
-    )[0]

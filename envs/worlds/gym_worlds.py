@@ -1,6 +1,7 @@
 """Adapters between Gymnasium environments and `Worlds`, in both directions."""
 
 import inspect
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,6 +20,9 @@ from curvrl.envs.worlds.clients import NotConnected
 from curvrl.envs.worlds.episodes import layers, tally, time_limit
 from curvrl.envs.worlds.isolation import Scope, is_known
 from curvrl.errors import UserError
+
+#: The name under which a VecEnv's `has_attr` and `env_method` find `Isolated.call_for_each`.
+CALL_FOR_EACH = "call_for_each"
 
 
 class Isolated(gym.Wrapper):
@@ -51,8 +55,14 @@ class Isolated(gym.Wrapper):
             self.run(self.env.close)
 
     def get_wrapper_attr(self, name: str) -> Any:
+        if name == CALL_FOR_EACH:
+            return self.call_for_each
         value = self.run(self.env.get_wrapper_attr, name)
         return partial(self.run, value) if inspect.ismethod(value) else value
+
+    def call_for_each(self, name: str, argument_lists: Sequence[Sequence[Any]]) -> list[Any]:
+        """Call a method once for each list of arguments. Entering the scope only once is far quicker."""
+        return self.run(lambda: list(itertools.starmap(self.env.get_wrapper_attr(name), argument_lists)))
 
     def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Call `function` inside this environment's scope."""
@@ -189,7 +199,7 @@ class GymWorlds(Worlds):
 
     def _get(self, index: int, name: str) -> Any:
         env = self._envs[index]
-        return env.run(env.env.get_wrapper_attr, name)
+        return CALL_FOR_EACH if name == CALL_FOR_EACH else env.run(env.env.get_wrapper_attr, name)
 
     def _set(self, indices: list[int], name: str, value: Any) -> None:
         for index in indices:
@@ -200,6 +210,8 @@ class GymWorlds(Worlds):
         self._step_functions = [env.env.step for env in self._envs]
 
     def _call(self, indices: list[int], name: str, arguments: Sequence[Any], keywords: Info) -> list[Any]:
+        if name == CALL_FOR_EACH:
+            return [self._envs[index].call_for_each(*arguments) for index in indices]
         if name in ("reset", "render"):
             return super()._call(indices, name, arguments, keywords)
         return [self._envs[index].run(self._get(index, name), *arguments, **keywords) for index in indices]

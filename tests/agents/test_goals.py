@@ -70,8 +70,8 @@ def test_the_actor_is_given_no_goal_that_is_achieved_already(monkeypatch):
 def test_bit_flipping_is_learned_with_sb3s_her_arguments():
     env = make_vec_env(lambda: BitFlippingEnv(8, max_steps=8), 8, 0, workers=1)
     her = {"replay_buffer_class": HerReplayBuffer, "replay_buffer_kwargs": {"goal_selection_strategy": "future"}}
-    agent = TRPO("MultiInputPolicy", env, seed=0, **her)
-    assert agent.recipe == TRPO("MlpPolicy", env).recipe
+    agent = TRPO("MultiInputPolicy", env, seed=0, critic_layers=(64, 64), **her)
+    assert agent.recipe == TRPO("MlpPolicy", env, critic_layers=(64, 64)).recipe
     with pytest.raises(ValueError, match="achieved_goal"):
         TRPO("MlpPolicy", Point(), **her)
     lengths = evaluate_policy(agent.learn(5000), env, 48, return_episode_rewards=True)[1]
@@ -321,6 +321,18 @@ def test_goals_of_different_shapes_are_not_relabelled():
         assert not filled(Line, 256).trainer.learner.relabeller.is_on
 
 
+def test_a_compute_reward_that_takes_no_batches_is_called_for_many_steps_in_one_request(monkeypatch):
+    agent = filled(Informed)
+    sampler(agent)
+    requests = []
+    env_method = agent.env.env_method
+    monkeypatch.setattr(
+        agent.env, "env_method", lambda *args, **kwargs: requests.append(1) or env_method(*args, **kwargs)
+    )
+    require_the_plain_outcomes(agent, False)
+    assert len(requests) == 2  # for the real goals, and for the new ones
+
+
 def test_goals_may_be_dicts():
     part = spaces.Dict(x=spaces.Box(-1, 1, (1,)), y=spaces.Box(-1, 1, (1,)))
 
@@ -372,7 +384,8 @@ def test_only_the_info_that_compute_reward_reads_is_stored_and_it_survives_savin
     require_the_plain_outcomes(resumed, False)
 
 
-def test_demonstrations_without_infos_are_replayed_with_their_own_goals():
+def test_demonstrations_without_infos_are_replayed_with_their_own_goals(monkeypatch):
+    monkeypatch.setattr("curvrl.agents.imitation.cloning._MOST_CHECKS", 1)
     points = np.float32(np.random.default_rng(0).uniform(-1, 1, (2, 200, 2)))
     obs = {"observation": points[0], "achieved_goal": points[0], "desired_goal": points[1]}
     ends = np.arange(200) % 10 == 9

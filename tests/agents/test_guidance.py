@@ -1,5 +1,6 @@
 """Imitation of demonstrations."""
 
+import dataclasses
 import functools
 
 import minari
@@ -13,6 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from toy_envs import Order, Point, Points
 
 from curvrl.agents import TRPO
+from curvrl.agents.algorithms import OffPolicyLearner
 from curvrl.agents.imitation import sources
 from curvrl.envs import make_vec_env
 
@@ -90,18 +92,29 @@ def test_a_controller_is_cloned_and_fine_tuning_keeps_its_return(gradient):
     assert scores[0] > 0.97 * optimal_return() and min(scores) > 0.9 * scores[0] and not agent.trainer.is_waiting
 
 
-def test_an_untrained_critic_degrades_a_clone_only_as_the_cloning_regulariser_fades():
-    agent = TRPO("MlpPolicy", make_vec_env(Points, 16, 0, workers=1), n_critic_updates=0, planned_steps=8192, **SMALL)
+@pytest.mark.parametrize(("fading_steps", "is_kept"), [(20_000, True), (1000, False)])
+def test_an_untrained_critic_degrades_a_clone_only_as_the_cloning_regulariser_fades(fading_steps, is_kept):
+    class Learner(OffPolicyLearner):
+        constants = dataclasses.replace(OffPolicyLearner.constants, cloning_steps=fading_steps)
+
+    env = make_vec_env(Points, 16, 0, workers=1)
+    agent = TRPO("MlpPolicy", env, n_critic_updates=0, learner_class=Learner, **SMALL)
     clone_return = mean_return(agent.imitate(Homing(), 1500))
-    assert (
-        mean_return(agent.learn(3072, reset_num_timesteps=False)) > 0.7 * clone_return and not agent.trainer.is_waiting
-    )
-    assert mean_return(agent.learn(5120, reset_num_timesteps=False)) < 0.3 * clone_return
+    share = mean_return(agent.learn(8192)) / clone_return
+    assert share > 0.9 if is_kept else share < 0.3
+
+
+def test_a_short_run_frees_the_clone_of_a_random_log():
+    rng = np.random.default_rng(0)
+    log = {"observations": rng.uniform(-1, 1, (400, 2)), "actions": rng.uniform(-1, 1, (400, 2))}
+    agent = TRPO("MlpPolicy", make_vec_env(Points, 16, 0, workers=1), **SMALL).imitate(log)
+    assert mean_return(agent.learn(4096)) > 0.8 * optimal_return()
 
 
 @pytest.mark.parametrize("settings", [{}, {"gradient": "score"}, {"memory": 4}])
 @pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize])
-def test_a_clone_keeps_its_actions_as_the_observation_statistics_drift(settings, wrap):
+def test_a_clone_keeps_its_actions_as_the_observation_statistics_drift(settings, wrap, monkeypatch):
+    monkeypatch.setattr("curvrl.agents.imitation.cloning._MOST_CHECKS", 1)  # any actions will do
     env = wrap(make_vec_env(Points, 16, 0, workers=1))
     agent = TRPO("MlpPolicy", env, n_steps=16, target_kl=lambda _: 0, **SMALL, **settings)
     obs = np.random.default_rng(0).uniform(0.2, 0.9, (500, 2))

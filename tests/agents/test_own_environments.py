@@ -194,10 +194,10 @@ def test_the_entropy_and_the_share_of_clipped_actions_are_logged(curvrl, tmp_pat
 
 
 def test_a_runs_wrappers_frame_stack_and_metrics_are_restored_to_evaluate_and_resume(curvrl, tmp_path):
-    (tmp_path / "arm.py").write_text("from toy_envs import Clock, Point\ndef make(): return Point()")
+    (tmp_path / "pointer.py").write_text("from toy_envs import Clock, Point\ndef make(): return Point()")
     (tmp_path / "a.yaml").write_text("wrappers: [{gymnasium.wrappers:RescaleAction: {min_action: 3, max_action: 4}}]")
     flags = "--frame-stack 3 --log-info distance --n-envs 2 --n-steps 8 --workers 1"
-    curvrl(f"train --env ./arm.py:make --config a.yaml {flags} --steps 16 --out run")
+    curvrl(f"train --env ./pointer.py:make --config a.yaml {flags} --steps 16 --out run")
     curvrl("train --resume run --steps 32")
     assert TRPO.load(tmp_path / "run").predict(np.zeros(6))[0] in spaces.Box(3, 4, (2,))
     logged = [values for _, _, values in read_scalars(tmp_path / "run", "info/distance", "rollout/ep_rew_mean")]
@@ -206,7 +206,7 @@ def test_a_runs_wrappers_frame_stack_and_metrics_are_restored_to_evaluate_and_re
     )
     assert len(logged) == 2 and json.loads(curvrl("evaluate run --json"))["episodes"] == 10
     with pytest.warns(UserWarning, match="No info held distanse"):
-        curvrl("train --env arm:make --log-info distanse --n-steps 8 --steps 1 --workers 1")
+        curvrl("train --env pointer:make --log-info distanse --n-steps 8 --steps 1 --workers 1")
 
 
 def test_the_command_evaluates_under_masks(curvrl):

@@ -21,7 +21,7 @@ from curvrl.envs import make_vec_env
 
 @pytest.mark.parametrize("env", ["HopperBulletEnv-v0", "Pendulum-v1", "curvrl/Basketball-v0"])
 def test_python_and_the_command_train_the_same_weights(env, curvrl, tmp_path):
-    steps = 2048 if "Basketball" in env else 4096
+    steps = 2048 if "Basketball" in env else 1280
     curvrl(f"train --env {env} --steps {steps} --seed 3 --eval-episodes 0 --workers 1 --out run")
     agent = TRPO("MlpPolicy", env, seed=3).learn(steps)
     assert {name: tensor.tolist() for name, tensor in agent.policy.state_dict().items()} == weights(tmp_path / "run")

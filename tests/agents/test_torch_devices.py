@@ -60,7 +60,7 @@ def test_the_torch_actor_neither_uses_nor_moves_the_global_generator(device):
         expected_draw = torch.rand(3, device=device)
         torch.manual_seed(global_seed)
         actor = TorchActor(policy, sde_sample_freq=1, seed=5)
-        rows = [actor.act(np.ones((1, 2), np.float32), np.zeros((1, 0)), np.zeros((1, 1)), None)[1] for _ in range(2)]
+        rows = [actor.act(np.ones((1, 2), np.float32), np.zeros((1, 0)), np.ones((1, 1)), None)[1] for _ in range(2)]
         assert torch.equal(torch.rand(3, device=device), expected_draw)
         return np.array(rows).tolist()
 
