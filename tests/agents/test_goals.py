@@ -1,6 +1,7 @@
 """Goal relabelling: its rewards and terminations are those that the wrapped environment would really have given."""
 
 import warnings
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -324,13 +325,10 @@ def test_goals_of_different_shapes_are_not_relabelled():
 def test_a_compute_reward_that_takes_no_batches_is_called_for_many_steps_in_one_request(monkeypatch):
     agent = filled(Informed)
     sampler(agent)
-    requests = []
-    env_method = agent.env.env_method
-    monkeypatch.setattr(
-        agent.env, "env_method", lambda *args, **kwargs: requests.append(1) or env_method(*args, **kwargs)
-    )
+    env_method = mock.Mock(wraps=agent.env.env_method)
+    monkeypatch.setattr(agent.env, "env_method", env_method)
     require_the_plain_outcomes(agent, False)
-    assert len(requests) == 2  # for the real goals, and for the new ones
+    assert env_method.call_count == 2  # for the real goals, and for the new ones
 
 
 def test_goals_may_be_dicts():

@@ -1,4 +1,7 @@
-"""Small tasks with known answers, on which an off-policy learner can go wrong. It runs with its defaults."""
+"""Small tasks with known answers, on which an off-policy learner can go wrong.
+
+The longer runs have small networks. `make test ARGS="-m slow"` repeats them with the default ones.
+"""
 
 import numpy as np
 import pytest
@@ -11,9 +14,15 @@ from toy_envs import Clock, Retirement
 from curvrl.agents import TRPO
 from curvrl.envs import Step, Worlds, make_vec_env
 
+SMALL = {"actor_layers": (32, 32), "critic_layers": (32, 32)}
+BOTH_SIZES = pytest.mark.parametrize(
+    "layers", [pytest.param(SMALL, id="small"), pytest.param({}, id="default", marks=pytest.mark.slow)]
+)
 
-def trained(make, steps, seed=0, **options):
-    return TRPO("MlpPolicy", make_vec_env(make, 16, seed, workers=1, env_kwargs=options), seed=seed).learn(steps)
+
+def trained(make, steps, layers=None, **options):
+    env = make_vec_env(make, 16, 0, workers=1, env_kwargs=options)
+    return TRPO("MlpPolicy", env, seed=0, **layers or {}).learn(steps)
 
 
 class Batch(Worlds):
@@ -54,9 +63,10 @@ class Tracking(Batch):
 
 
 @pytest.mark.parametrize("offset", [100, -100, 1000])
-def test_an_offset_of_the_reward_changes_nothing(offset):
+@BOTH_SIZES
+def test_an_offset_of_the_reward_changes_nothing(offset, layers):
     obs = np.random.default_rng(1).uniform(-1, 1, (500, 2))
-    actions = trained(Tracking, 4000, offset=offset).predict(obs, deterministic=True)[0]
+    actions = trained(Tracking, 4000, layers, offset=offset).predict(obs, deterministic=True)[0]
     assert np.square(actions - 0.7 * obs).mean() < 0.03  # no learning gives 0.16
 
 
@@ -73,13 +83,15 @@ class Quitting(Clock):
 
 
 @pytest.mark.parametrize(("offset", "length"), [(100, 4), (-100, 1)])
-def test_an_offset_keeps_its_meaning_where_episodes_can_terminate(offset, length):
-    agent = trained(Quitting, 2000, offset=offset)
+@BOTH_SIZES
+def test_an_offset_keeps_its_meaning_where_episodes_can_terminate(offset, length, layers):
+    agent = trained(Quitting, 2000, layers, offset=offset)
     assert set(evaluate_policy(agent, agent.get_env(), 16, return_episode_rewards=True)[1]) == {length}
 
 
-def test_illegal_actions_are_not_bootstrapped():
-    agent = trained(Retirement, 10_000)
+@BOTH_SIZES
+def test_illegal_actions_are_not_bootstrapped(layers):
+    agent = trained(Retirement, 10_000, layers)
     env = Retirement()
     obs = env.reset()[0]
     total = 0
@@ -128,8 +140,9 @@ class Savings(Batch):
         return Step(self.obs, 1 - actions + is_over * 100 * self.obs[:, 1], np.zeros(self.count, bool), is_over)
 
 
-def test_a_reward_on_the_last_step_before_a_time_limit_is_worth_waiting_for():
-    agent = trained(Savings, 30_000)
+@BOTH_SIZES
+def test_a_reward_on_the_last_step_before_a_time_limit_is_worth_waiting_for(layers):
+    agent = trained(Savings, 30_000, layers)
     assert evaluate_policy(agent, agent.get_env(), 16)[0] >= 85  # chance gives 75
 
 
@@ -149,9 +162,10 @@ class Gamble(Batch):
 
 @pytest.mark.filterwarnings("ignore:This run has not learned")
 @pytest.mark.parametrize(("usual", "rare", "best"), [(0, 1000, 1), (1, -1000, 0)])
-def test_a_rare_and_large_reward_counts_in_full(usual, rare, best):
+@BOTH_SIZES
+def test_a_rare_and_large_reward_counts_in_full(usual, rare, best, layers):
     obs = np.random.default_rng(1).uniform(-1, 1, (500, 2))
-    actions = trained(Gamble, 30_000, usual=usual, rare=rare).predict(obs, deterministic=True)[0]
+    actions = trained(Gamble, 30_000, layers, usual=usual, rare=rare).predict(obs, deterministic=True)[0]
     assert np.mean(actions == best) > 0.9
 
 
@@ -165,9 +179,10 @@ class FaintSignal(Batch):
 
 
 @pytest.mark.filterwarnings("ignore:This run has not learned")
-def test_a_faint_signal_in_noisy_rewards_is_learned():
+@BOTH_SIZES
+def test_a_faint_signal_in_noisy_rewards_is_learned(layers):
     obs = np.random.default_rng(1).uniform(-1, 1, (500, 2))
-    actions = trained(FaintSignal, 15_000).predict(obs, deterministic=True)[0]
+    actions = trained(FaintSignal, 15_000, layers).predict(obs, deterministic=True)[0]
     assert np.mean(actions == (obs[:, 0] > 0)) > 0.8
 
 
@@ -178,8 +193,9 @@ def test_pendulum_is_learned_with_the_default_networks_or_the_users(policy_kwarg
     assert evaluate_policy(agent, env, 32)[0] > -220
 
 
-def test_cartpole_is_learned():
-    agent = trained("CartPole-v1", 10_000)
+@BOTH_SIZES
+def test_cartpole_is_learned(layers):
+    agent = trained("CartPole-v1", 10_000, layers)
     assert evaluate_policy(agent, agent.get_env(), 16)[0] > 450
 
 

@@ -72,7 +72,7 @@ def test_the_thesis_preset_builds_the_agent_of_table_d2(algorithm):
 
 
 def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp_path):
-    curvrl("train --env toy_envs:Echo-v0 --steps 1500 --workers 1 --out first")
+    curvrl("train --env toy_envs:Echo-v0 --steps 1100 --workers 1 --out first")
     curvrl("train --config first/config.yaml --out second")
     unset = {name for name, value in read_settings(tmp_path / "first/config.yaml").items() if value is None}
     resolved_by_agent = {
