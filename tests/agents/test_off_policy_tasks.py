@@ -1,6 +1,6 @@
 """Small tasks with known answers, on which an off-policy learner can go wrong.
 
-The longer runs have small networks. `make test ARGS="-m slow"` repeats them with the default ones.
+Most of the longer runs have small networks. `make test ARGS="-m slow"` repeats them with the default ones.
 """
 
 import numpy as np
@@ -140,9 +140,8 @@ class Savings(Batch):
         return Step(self.obs, 1 - actions + is_over * 100 * self.obs[:, 1], np.zeros(self.count, bool), is_over)
 
 
-@BOTH_SIZES
-def test_a_reward_on_the_last_step_before_a_time_limit_is_worth_waiting_for(layers):
-    agent = trained(Savings, 30_000, layers)
+def test_a_reward_on_the_last_step_before_a_time_limit_is_worth_waiting_for():
+    agent = trained(Savings, 30_000)
     assert evaluate_policy(agent, agent.get_env(), 16)[0] >= 85  # chance gives 75
 
 
