@@ -31,7 +31,7 @@ from curvrl.providers.base import UnusableDirection
 
 _MAX_FAILURES_IN_A_ROW = 5
 _MIN_WAIT_SAMPLES = 2048  # the shortest time for which an inherited actor waits for its critic
-_MAX_WAIT_SHARE = 0.25  # the longest, as a share of the run
+_MAX_WAIT_SHARE = 0.25  # the longest, as a share of the run, even if that is shorter
 
 
 class Trainer:
@@ -216,13 +216,15 @@ class Trainer:
     def adopt_weights(self) -> None:
         """Prepare to train weights that came from elsewhere, perhaps from another task."""
         norms = self._weight_norms()
-        changed = {name for name, norm in norms.items() if not math.isclose(norm, self.first_sizes[name])}
+        names = [name for name, norm in norms.items() if not math.isclose(norm, self.first_sizes[name])]
+        changed = [self.policy.network.get_parameter(name) for name in names]
+        has_other_actor = self.policy.may_move_actor(changed)
         normaliser = self.policy.normaliser
-        if normaliser and changed and not normaliser.count:  # they were trained on raw observations, as by cloning
+        if normaliser and has_other_actor and not normaliser.count:  # it was trained on raw observations
             normaliser.load_state_dict(normaliser.pass_through())
-        self.learner.inherit([weight for name, weight in self.policy.network.named_parameters() if name in changed])
-        self.is_waiting |= bool(changed)
-        self.scheduler.is_inherited |= bool(changed)
+        self.learner.inherit(changed)
+        self.is_waiting |= has_other_actor
+        self.scheduler.is_inherited |= has_other_actor
         self._rollout_statistics = None
         self.first_sizes = self._weight_norms()
         self.scheduler.noise_target = None

@@ -56,7 +56,7 @@ class ActionType(ABC):
         """`features` is the encoded `sequences.obs`, and `targets` are the target Q networks."""
 
     @abstractmethod
-    def actor_objective(
+    def actor_measure(
         self,
         critics: Sequence[Any],
         features: Tensor,
@@ -87,7 +87,7 @@ class ActionType(ABC):
 
 
 class ContinuousActions(ActionType):
-    """The actor of Haarnoja et al., Soft Actor-Critic. The targets leave out the entropy.
+    """The actor of Haarnoja et al., Soft Actor-Critic, but on the critics' mean and with no entropy in the targets.
 
     Attributes:
         most_entropy: an inherited actor's own entropy, above which it is never steered.
@@ -107,7 +107,7 @@ class ContinuousActions(ActionType):
         next_values = torch.stack([heads["q"] for heads in outputs]).amin(0)
         return Bootstrap(next_values.view(sequences.reward.shape), outputs[0])
 
-    def actor_objective(
+    def actor_measure(
         self,
         critics: Sequence[Any],
         features: Tensor,
@@ -180,7 +180,7 @@ class DiscreteActions(ActionType):
             action_gap_penalty=-self.constants.action_gap * disadvantages[:-1],
         )
 
-    def actor_objective(
+    def actor_measure(
         self,
         critics: Sequence[Any],
         features: Tensor,

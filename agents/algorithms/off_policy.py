@@ -167,9 +167,10 @@ class OffPolicyLearner(Learner):
 
             Gₜ = rₜ + γ(1 - terminatedₜ)((1 - λ)Vₜ₊₁ + λGₜ₊₁),  with λ = 0 at a sequence's last step
 
-        `V` is the lowest of the target networks' Q, at an action from the actor or at the best discrete action. It
-        has no entropy term, and the return has no importance weights. The novelty bonus is added to `V` and not to
-        the reward, so it counts only where the return bootstraps.
+        `V` is the lowest Q of the target networks, of which there is one until an episode terminates. Its action comes
+        from the actor, or is the best discrete one; a discrete action's reward also gets the action-gap penalty. There
+        is no entropy term, and there are no importance weights. The novelty bonus is added to `V` and not to the
+        reward, so it counts only where the return bootstraps. `schedule.gae_lambda` is λ.
         """
         features = self.target_encoder(sequences.obs.flatten(0, 1)).unflatten(0, sequences.obs.shape[:2])
         if self.behavior_bound:
@@ -209,7 +210,7 @@ class OffPolicyLearner(Learner):
         actor = linearise(self.policy, Inputs(self.policy.for_actor(features), states.mask))
         bound = self.behavior_bound
         mask = bound.restrict(features, states.mask) if bound else states.mask
-        measure = self.action_type.actor_objective(self.critic.active, features, mask, actor.outputs, schedule, rng)
+        measure = self.action_type.actor_measure(self.critic.active, features, mask, actor.outputs, schedule, rng)
         if bound:
             measure = bound.penalised(measure, features, actor.outputs)
             self.stats |= bound.stats
@@ -230,7 +231,7 @@ class OffPolicyLearner(Learner):
         return bool(has_started) and len(self.buffer) >= least
 
     def inherit(self, changed: Sequence[Tensor]) -> None:
-        if changed:
+        if self.policy.may_move_actor(changed):
             self.cloning = CloningRegulariser(self.constants, is_active=True)
 
     def state_dict(self) -> dict[str, Any]:

@@ -104,7 +104,8 @@ class _FrozenActor(nn.Module):
         """`features` are standardised by the policy's present statistics."""
         mean, gain = _statistics(policy)
         centred = torch.where(gain > 0, features / gain, 0) + (mean - self.mean)
-        return self.layers(policy.for_actor(centred * self.gain))
+        clip = policy.as_tensor(policy.statistics()[2])
+        return self.layers(policy.for_actor((centred * self.gain).clamp(-clip, clip)))
 
 
 def _statistics(policy: Policy) -> tuple[Tensor, ...]:

@@ -13,6 +13,7 @@ from curvrl.envs.worlds.batches import column, row
 InfoPath = tuple[str, ...]
 #: Calls a method of the environment by name, once for each list of arguments, and returns the answers.
 MethodCaller = Callable[[str, Sequence[Sequence[Any]]], list[Any]]
+_PROBE_VALUES = None, 1e6  # one is false and the other true, so one of them changes any flag
 
 
 class GoalMethodError(Exception):
@@ -81,24 +82,31 @@ class InfoEntries(NamedTuple):
 
     @staticmethod
     def of(methods: Sequence[GoalMethod], arguments: Arguments) -> "InfoEntries":
-        """An entry is read if an answer changes, or a method fails, when its value is replaced by None."""
+        """An entry is read if an answer changes, or a method fails, when it is left out or gets another value."""
         paths = list(dict.fromkeys(path for info in arguments.infos for path in info_paths(info)))
         expected = [method.singly(arguments) for method in methods]
 
-        def answers(kept: Sequence[InfoPath], blanked: InfoPath | None = None) -> list[np.ndarray] | None:
-            infos = np.array([_restricted(info, kept, blanked) for info in arguments.infos])
+        def answers(kept: Sequence[InfoPath], replaced: dict[InfoPath, Any]) -> list[np.ndarray] | None:
+            infos = np.array([_restricted(info, kept, replaced) for info in arguments.infos])
             try:
                 return [method.singly(arguments._replace(infos=infos)) for method in methods]
             except GoalMethodError:
                 return None
 
-        read = [path for path in paths if not np.array_equal(answers(paths, path) or [], expected)]
-        required = [path for path in read if answers([other for other in paths if other != path]) is None]
+        read = []
+        required = []
+        for path in paths:
+            without = answers([other for other in paths if other != path], {})
+            variants = [without, *(answers(paths, {path: value}) for value in _PROBE_VALUES)]
+            if any(not np.array_equal(variant or [], expected) for variant in variants):
+                read.append(path)
+            if without is None:
+                required.append(path)
         return InfoEntries(tuple(read), tuple(required))
 
     def keep(self, info: dict[str, Any]) -> dict[str, Any]:
         """A copy of the entries that are read."""
-        return copy.deepcopy(_restricted(info, self.read))
+        return copy.deepcopy(_restricted(info, self.read, {}))
 
     def are_in(self, info: dict[str, Any]) -> bool:
         return set(self.required) <= set(info_paths(info))
@@ -119,8 +127,8 @@ def _split_rows(batch: Any, count: int) -> list[Any]:
     return [row(batch, index) for index in range(count)]
 
 
-def _restricted(info: dict[str, Any], kept: Sequence[InfoPath], blanked: InfoPath | None = None) -> dict[str, Any]:
-    """The `kept` entries of `info`, with None as the value of the `blanked` one."""
+def _restricted(info: dict[str, Any], kept: Sequence[InfoPath], replaced: dict[InfoPath, Any]) -> dict[str, Any]:
+    """The `kept` entries of `info`, with other values for the `replaced` ones."""
     restricted: dict[str, Any] = {}
     for path in info_paths(info):
         if path in kept:
@@ -129,5 +137,5 @@ def _restricted(info: dict[str, Any], kept: Sequence[InfoPath], blanked: InfoPat
             for key in path[:-1]:
                 source = source[key]
                 target = target.setdefault(key, {})
-            target[path[-1]] = None if path == blanked else source[path[-1]]
+            target[path[-1]] = replaced.get(path, source[path[-1]])
     return restricted

@@ -92,7 +92,7 @@ class Relabeller:
         return np.array([self.entries.are_in(info) for info in _stored_infos(buffer, rows)], bool)
 
     def draw_goals(self, buffer: ReplayBuffer, rows: np.ndarray, rng: np.random.Generator) -> Any:
-        """For each row, a goal that its episode achieved with that step or later."""
+        """For each row, a goal that its episode achieved with that step or one of the next 63."""
         return stored_goals(buffer, ACHIEVED, later_rows(buffer, rows, rng), self.stacks)
 
     def relabel(self, buffer: ReplayBuffer, rows: np.ndarray, goals: Any, rewards: np.ndarray) -> Relabelled | None:

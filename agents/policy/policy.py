@@ -1,6 +1,6 @@
 """A policy network, with all the conversions between it and the environment."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -245,6 +245,12 @@ class Policy:
         if not isinstance(body := self.network.mlp_extractor, RecurrentBody):
             return nullcontext([state])
         return body.from_hidden_state(torch.as_tensor(state, device=self.network.device), starts)
+
+    def may_move_actor(self, weights: Sequence[Tensor]) -> bool:
+        """Whether any of these weights may be the actor's. Only a plain actor's are known for sure."""
+        if not self.plain or self.state_size:
+            return bool(weights)
+        return not {*map(id, weights)}.isdisjoint(map(id, self.plain.actor.parameters()))
 
     def require_plain(self) -> Plain:
         require(

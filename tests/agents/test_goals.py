@@ -382,6 +382,18 @@ def test_only_the_info_that_compute_reward_reads_is_stored_and_it_survives_savin
     require_the_plain_outcomes(resumed, False)
 
 
+@pytest.mark.parametrize("read", [lambda info: info["crashed"], lambda info: info.get("crashed")], ids=["key", "get"])
+def test_a_flag_that_is_false_throughout_the_first_rollout_is_stored(read):
+    class Crashing(Plane):
+        def info(self):
+            return {"crashed": False, "unread": 0}
+
+        def compute_reward(self, achieved, desired, info):
+            return -5.0 if read(info) else super().compute_reward(achieved, desired, info)
+
+    assert filled(Crashing, 256).trainer.learner.relabeller.entries.read == (("crashed",),)
+
+
 def test_demonstrations_without_infos_are_replayed_with_their_own_goals(monkeypatch):
     monkeypatch.setattr("curvrl.agents.imitation.cloning._MOST_CHECKS", 1)
     points = np.float32(np.random.default_rng(0).uniform(-1, 1, (2, 200, 2)))

@@ -104,6 +104,14 @@ def test_an_untrained_critic_degrades_a_clone_only_as_the_cloning_regulariser_fa
     assert share > 0.9 if is_kept else share < 0.3
 
 
+def test_a_new_actor_is_not_held_when_only_the_critic_is_inherited():
+    agent = TRPO("MlpPolicy", Point(), n_steps=16, **SMALL)
+    agent.policy.critic.load_state_dict(TRPO("MlpPolicy", Point(), **SMALL | {"seed": 1}).policy.critic.state_dict())
+    trainer = agent.learn(16).trainer
+    assert not (trainer.scheduler.is_inherited or trainer.learner.cloning.is_active)
+    assert trainer.policy.normaliser.count == 16
+
+
 def test_a_short_run_frees_the_clone_of_a_random_log():
     rng = np.random.default_rng(0)
     log = {"observations": rng.uniform(-1, 1, (400, 2)), "actions": rng.uniform(-1, 1, (400, 2))}
