@@ -78,9 +78,8 @@ def test_evaluation_gives_raw_returns_and_successes(curvrl):
         "std_return": 0,
         "episodes": 13,
     }
-    curvrl(
-        "train --env toy_envs:Echo-v0 --env-options observations=dict --steps 3000 --critic-layers 32 --workers 1 --out echo"
-    )
+    flags = "--steps 3000 --critic-layers 32 --workers 1"
+    curvrl(f"train --env toy_envs:Echo-v0 --env-options observations=dict {flags} --out echo")
     assert json.loads(curvrl("evaluate echo --json"))["success_rate"] == 1
 
 
