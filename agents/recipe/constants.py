@@ -74,7 +74,7 @@ class OffPolicyConstants:
     """A Q network that joins a trained one starts as its copy, plus noise of this share of each layer's weights."""
 
     large_observation: int = 64
-    """With more continuous observations than this, the default critic is wider and has no dynamics loss."""
+    """With more continuous observations than this, the default critic is wider, with no auxiliary losses."""
 
     novelty_features: int = 16
     novelty_frequency: float = 1.5

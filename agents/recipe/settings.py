@@ -139,7 +139,7 @@ class Recipe(Settings):
     forget_unrewarded: bool = True
     """While most steps have a reward, do not replay those from before the first reward."""
     novelty_coef: NonNegativeFloat | None = None
-    """The weight of the bonus for seldom-seen states. By default 0.1; for a discrete action 0.03."""
+    """The weight of the bonus for seldom-seen states. By default 0.1; 0.03 if discrete; 0 past 64 inputs."""
     dynamics_coef: NonNegativeFloat = 0.3
     """The weight of the critic's loss on predicting the next observation and the reward. It is 0 past 64 inputs."""
     adaptive_weight_decay: NonNegativeFloat = 0.1
