@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -15,15 +16,19 @@ _STATE = tempfile.TemporaryDirectory(prefix="curvrl-state-")
 os.environ["CURVRL_STATE_DIR"] = _STATE.name
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through all the imported modules again
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
-def empty_state_dir(tmp_path_factory, monkeypatch):
+def empty_state_dir(monkeypatch):
     """Gives each test an empty state folder, so that curvrl remembers nothing that an earlier test typed."""
-    monkeypatch.setenv("CURVRL_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.setenv("CURVRL_STATE_DIR", tempfile.mkdtemp(dir=_STATE.name))
 
 
 @pytest.fixture

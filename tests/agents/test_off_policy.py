@@ -229,7 +229,12 @@ def test_an_encoder_is_trained_by_the_critics_losses_alone():
     assert not torch.equal(encoder.weight, initial) and not torch.equal(learner.target_encoder.weight, initial)
 
 
-@pytest.mark.parametrize("name", NAMES)
+def slow_if_variant(provider):
+    """AdaCurv's other variants differ from its Adam only in their second moments, which the providers' tests check."""
+    return [pytest.mark.slow] if provider in ("adacurv-amsgrad", "adacurv-adagrad") else []
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=slow_if_variant(name)) for name in NAMES])
 def test_every_provider_fits_the_critic(name):
     env = make_vec_env(Clock, 8, workers=1, env_kwargs={"ending": "terminated"})
     options = {"steps": 8} if name == "shp" else {"max_steps": 3} if "cg" in name or "adacurv" in name else {}
@@ -319,7 +324,10 @@ def test_the_workers_copy_has_the_policys_mean_and_noise():
     np.testing.assert_allclose(actions, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(("algorithm", "provider"), [(NPG, "adacurv-adam"), *((TRPO, name) for name in NAMES)])
+@pytest.mark.parametrize(
+    ("algorithm", "provider"),
+    [(NPG, "adacurv-adam"), *(pytest.param(TRPO, name, marks=slow_if_variant(name)) for name in NAMES)],
+)
 def test_every_provider_swings_the_pendulum_up(algorithm, provider):
     env = make_vec_env("Pendulum-v1", 8, 0, workers=1)
     settings = SMALL | {"actor_layers": (32, 32), "critic_layers": (48, 48), "batch_size": 96}
