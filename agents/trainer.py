@@ -93,6 +93,11 @@ class Trainer:
         """Whether the user has replaced the initial weights, before any update."""
         return not self.updates and self._weight_norms() != self.first_sizes
 
+    @property
+    def freezes_statistics(self) -> bool:
+        """True during a calibration: new observation statistics would change the policy that it is measuring."""
+        return self.cost_limit.calibration is not None
+
     def schedule(self) -> Schedule:
         """The current values of the scheduled hyperparameters."""
         # The last rollout may pass the end, where SB3's schedules would go negative.
@@ -159,6 +164,8 @@ class Trainer:
             extra_columns["infos"] = infos
         reused_rollouts = (recipe.reused_rollouts or 0) if recipe.gradient == "score" else 0
         self.buffer.add(rollout, reused_rollouts, **extra_columns)
+        if self.freezes_statistics:
+            return
         observations = map_arrays(lambda part: part[1:].reshape(-1, *part.shape[2:]), rollout.observations)
         self.policy.observe(self._relabeller.as_replayed(observations) if self._relabeller else observations)
 

@@ -154,10 +154,10 @@ class Session:
         starts = agent._last_episode_starts
         rollout = trainer.collect(steps, self._on_step if reader else None)
         if rollout and is_episodic and reader and wrappers.normaliser:
-            wrappers.update_statistics(*map_arrays(lambda *steps: np.array(steps), *self._step_results))
+            self._update_statistics(*map_arrays(lambda *steps: np.array(steps), *self._step_results))
         if rollout and not reader:
             wrappers.monitor_all(rollout)
-            wrappers.update_statistics(
+            self._update_statistics(
                 map_arrays(lambda part: part[1:], rollout.observations), rollout.rewards, rollout.dones
             )
             logs.record_episodes(agent, (info for _, _, info in rollout.endings))
@@ -188,6 +188,10 @@ class Session:
         callback.on_rollout_end()
         return True
 
+    def _update_statistics(self, observations: Any, rewards: np.ndarray, dones: np.ndarray) -> None:
+        if not self._agent.trainer.freezes_statistics:
+            self._wrappers.update_statistics(observations, rewards, dones)
+
     def _on_step(self, step_record: StepRecord) -> bool:
         """Report one step to the wrappers and callbacks, and apply their edits to its rewards. Return False to stop."""
         agent = self._agent
@@ -205,7 +209,7 @@ class Session:
             wrappers.normaliser.old_obs = step_record.next_observations
             wrappers.normaliser.old_reward = step_record.rewards.copy()
             if len(self._step_results) == self._steps:
-                wrappers.update_statistics(*map_arrays(lambda *steps: np.array(steps), *self._step_results))
+                self._update_statistics(*map_arrays(lambda *steps: np.array(steps), *self._step_results))
         batch_locals = step_locals(policy, step_record)
         agent._last_obs = policy.wrapped_obs(step_record.observations)
         original_rewards = batch_locals["rewards"].copy()

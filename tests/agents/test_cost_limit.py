@@ -282,6 +282,18 @@ def calibrated_agent(**settings):
     return agent_for(Offers, 5, n_steps=32, **settings)
 
 
+@MAY_MISS
+@pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize], ids=["ours", "VecNormalize"])
+def test_the_observation_statistics_stand_still_during_the_calibration(wrap):
+    env = wrap(make_vec_env(Offers, 16, 0, workers=1))
+    agent = TRPO("MlpPolicy", env, gradient="score", n_steps=32, cost_limit=5, planned_steps=20_480, seed=0)
+    agent.learn(17_408)
+    assert agent.trainer.cost_limit.calibration
+    before = agent.trainer.policy.statistics()[:2]
+    agent.learn(3072, reset_num_timesteps=False)
+    np.testing.assert_array_equal(agent.trainer.policy.statistics()[:2], before)
+
+
 def test_a_callback_that_reads_steps_sees_the_calibration_and_does_not_change_the_run():
     class Costs(BaseCallback):
         steps = 0
