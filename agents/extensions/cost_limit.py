@@ -76,11 +76,13 @@ class CostLimit:
         multiplier = self._multiplier
         earlier_steps = self._scheduler.earlier_steps
         is_measured = is_deterministic & ~rollout.idle
-        multiplier.count_episodes(rollout, costs, is_measured)
+        lengths = multiplier.count_episodes(rollout, costs, is_measured)
         if not self.calibration:
             multiplier.steer(rollout, costs, is_measured, limit, earlier_steps + self._scheduler.steps[1])
         elif self.calibration.is_searching and is_measured.any():
-            episode_cost = float(costs[is_measured].mean()) * multiplier.episode_length
+            # The running mean of the length covers only some ten episodes, and a probe may hold far more.
+            length = float(np.mean(lengths)) if len(lengths) >= costs.shape[1] else multiplier.episode_length
+            episode_cost = float(costs[is_measured].mean()) * length
             self.calibration.after_probe(episode_cost, limit, earlier_steps + steps)
 
     def after_update(self, network: nn.Module, recipe: Recipe, steps: tuple[int, int]) -> None:

@@ -79,17 +79,20 @@ class LagrangeMultiplier:
     def is_lowest(self) -> bool:
         return not self.unit or self.level <= math.log(COST_LIMIT.multiplier_range[0])
 
-    def count_episodes(self, rollout: Rollout, costs: np.ndarray, is_deterministic: np.ndarray) -> None:
-        """Record the episodes that end in a rollout. `costs` and `is_deterministic` are `(steps, envs)`."""
+    def count_episodes(self, rollout: Rollout, costs: np.ndarray, is_deterministic: np.ndarray) -> list[float]:
+        """Record the episodes that end in a rollout, and return their lengths. The arrays are `(steps, envs)`."""
+        lengths = []
         sums = self._sums + np.dstack([costs, ~rollout.idle]).cumsum(0)
         for step, env, info in rollout.endings:
             if STAGGERED not in info:
                 cost, length = sums[step, env].tolist()
                 self.episodes = [*self.episodes[-99:], cost]
+                lengths.append(length)
                 if is_deterministic[step, env] or not self.length:
                     self.length += (length - self.length) * (0.1 if self.length else 1)
             sums[step:, env] -= sums[step, env]
         self._sums = sums[-1]
+        return lengths
 
     def steer(self, rollout: Rollout, costs: np.ndarray, is_measured: np.ndarray, limit: float, budget: int) -> None:
         """Update the multiplier from the steps that `is_measured` marks. `budget` is the run's length in samples."""
