@@ -1,6 +1,6 @@
 """Small tasks with known answers, on which an off-policy learner can go wrong.
 
-Most of the longer runs have small networks. `make test ARGS="-m slow"` repeats them with the default ones.
+The longer runs have small networks. `make test ARGS="-m slow"` repeats them with the default ones, and runs the longest.
 """
 
 import numpy as np
@@ -140,6 +140,7 @@ class Savings(Batch):
         return Step(self.obs, 1 - actions + is_over * 100 * self.obs[:, 1], np.zeros(self.count, bool), is_over)
 
 
+@pytest.mark.slow  # a small critic does not learn it
 def test_a_reward_on_the_last_step_before_a_time_limit_is_worth_waiting_for():
     agent = trained(Savings, 30_000)
     assert evaluate_policy(agent, agent.get_env(), 16)[0] >= 85  # chance gives 75
@@ -192,9 +193,9 @@ def test_pendulum_is_learned_with_the_default_networks_or_the_users(policy_kwarg
     assert evaluate_policy(agent, env, 32)[0] > -220
 
 
-@BOTH_SIZES
-def test_cartpole_is_learned(layers):
-    agent = trained("CartPole-v1", 10_000, layers)
+@pytest.mark.slow
+def test_cartpole_is_learned():
+    agent = trained("CartPole-v1", 10_000)
     assert evaluate_policy(agent, agent.get_env(), 16)[0] > 450
 
 

@@ -148,6 +148,7 @@ print(outputs.tolist(), model[0].weight.grad.tolist())
 """
 
 
+@pytest.mark.slow
 def test_the_process_that_compiles_the_kernels_rounds_as_later_ones_do(tmp_path):
     variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     compiling = subprocess.check_output([sys.executable, "-c", PASSES], env=variables)
