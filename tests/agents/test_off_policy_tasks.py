@@ -1,6 +1,6 @@
 """Small tasks with known answers, on which an off-policy learner can go wrong.
 
-The longer runs have small networks. `make test ARGS="-m slow"` repeats them with the default ones, and runs the longest.
+The longer runs have small networks. `make test ARGS="-m slow"` runs them with the default ones, and the longest too.
 """
 
 import numpy as np
