@@ -7,7 +7,6 @@ import warnings
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from curvrl.agents.algorithms.base import Learner
 from curvrl.agents.algorithms.off_policy import OffPolicyLearner
@@ -56,7 +55,9 @@ class Trainer:
         self.recipe = recipe
         self.task = task
         self.natural_step = natural_step
-        self.buffer = ReplayBuffer(recipe.replay_size if recipe.gradient == "pathwise" else 0)
+        self.buffer = ReplayBuffer(
+            recipe.replay_size if recipe.gradient == "pathwise" else 0, policy.parts.mask_columns
+        )
         self._off_policy_class = off_policy_class
         self.learner = self._make_learner(policy)
         self.scheduler = Scheduler(first_log_std=policy.network.log_std_init)
@@ -306,7 +307,6 @@ class Trainer:
             policy,
             self.buffer,
             self.natural_step,
-            encoder=nn.Identity(),  # a flat observation needs no more than its standardisation
             critic=network.critic,
             target_critic=network.critic_target,
             critic_optimizer=network.optimizer,

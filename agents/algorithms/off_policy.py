@@ -1,19 +1,19 @@
 """The off-policy learner: a Q critic fitted from replay, and an actor that takes natural steps on it."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from curvrl.agents.algorithms.action_types import ContinuousActions, DiscreteActions
+from curvrl.agents.algorithms.action_types import action_type_for
 from curvrl.agents.algorithms.base import Learner
 from curvrl.agents.algorithms.losses import dynamics_loss, lambda_returns, novelty_loss, value_loss, weighted_sum
+from curvrl.agents.algorithms.minibatches import Batch, encoder_inputs, shuffled
 from curvrl.agents.algorithms.replay_sampler import ReplaySampler, Sequences
 from curvrl.agents.algorithms.review import q_beside_returns
 from curvrl.agents.algorithms.value_scale import ValueScale
@@ -24,8 +24,10 @@ from curvrl.agents.extensions.behavior_bound import BehaviorBound
 from curvrl.agents.extensions.behavior_cloning import CloningRegulariser
 from curvrl.agents.goals.relabeller import Relabeller
 from curvrl.agents.models.critic import Critic, CriticOutputs
+from curvrl.agents.models.discrete import DiscreteTable
+from curvrl.agents.models.encoders import EncoderInputs, StateEncoder
 from curvrl.agents.models.optimizers import ProviderOptimizer, minimize
-from curvrl.agents.natural_step.fisher import linearise
+from curvrl.agents.natural_step.fisher import linearise_on_features
 from curvrl.agents.natural_step.objective import Objective, smaller_fisher
 from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.natural_step.steps import Outcome
@@ -36,31 +38,12 @@ from curvrl.curvature.base import Tensors
 from curvrl.curvature.layout import Layout
 
 
-class Batch(NamedTuple):
-    """Transitions with their targets, with a row for each. Observations are standardised, and values normalised.
-
-    Attributes:
-        action: from -1 to 1, or the index of a discrete action.
-        dynamics_target, random_features: None if the critic has no head for them.
-    """
-
-    obs: Tensor
-    action: Tensor
-    reward: Tensor
-    next_obs: Tensor
-    terminated: Tensor
-    td_target: Tensor
-    dynamics_target: Tensor | None
-    random_features: Tensor | None
-
-
 class OffPolicyLearner(Learner):
     """The learner of `gradient="pathwise"`. Subclass it, and give the class to an agent as `learner_class`.
 
     Args:
-        policy: has the actor, and the statistics that standardise observations.
+        policy: has the actor, the encoder, and the statistics that standardise observations.
         natural_step: the actor's optimizer.
-        encoder: from standardised observations to features. The critic's losses train it, and the actor's do not.
         critic_optimizer: any torch optimizer of the encoder and the critic, or a `ProviderOptimizer`.
 
     Attributes:
@@ -77,18 +60,15 @@ class OffPolicyLearner(Learner):
         policy: Policy,
         buffer: ReplayBuffer,
         natural_step: NaturalStep,
-        encoder: nn.Module,
         critic: Critic,
         target_critic: Critic,
         critic_optimizer: torch.optim.Optimizer,
     ) -> None:
         super().__init__(policy, buffer, natural_step)
-        self.encoder = encoder
-        self.target_encoder = copy.deepcopy(encoder).requires_grad_(False)
         self.critic = critic
         self.target_critic = target_critic
         self.critic_optimizer = critic_optimizer
-        self.action_type = (ContinuousActions if policy.parts.n_continuous else DiscreteActions)(self.constants)
+        self.action_type = action_type_for(policy.parts.n_continuous, self._table, self.constants)
         self.value_scale = ValueScale(self.constants)
         self.weight_decay = AdaptiveWeightDecay(self.constants)
         self.cloning = CloningRegulariser(self.constants)
@@ -96,13 +76,18 @@ class OffPolicyLearner(Learner):
         self.behavior_bound: BehaviorBound | None = None
         self._reviewed_at = 0
 
+    @property
+    def encoder(self) -> StateEncoder:
+        """From observations to features. The critic's losses train it, and the actor's do not."""
+        return self.policy.state_encoder
+
     def update(self, schedule: Schedule, rng: np.random.Generator) -> Outcome:
         outcome = Outcome()
         self.cloning.follow_run(self.policy, schedule)
         if not self.has_enough_data(schedule):
             return outcome
         sampler = self._prepare(schedule, rng)
-        trained = self._trained_parameters()
+        trained = self._trained_parameters(schedule)
         for steps_left in reversed(range(schedule.actor_steps)):
             if schedule.critic_steps:
                 self.update_critic(trained, sampler, schedule)
@@ -128,7 +113,7 @@ class OffPolicyLearner(Learner):
         td_targets: list[Tensor] = []
 
         def total_loss(batch: Batch) -> tuple[Tensor, Tensors]:
-            features = self.encoder(batch.obs)
+            features = self.encoder.drop_privileged(self.encoder(batch.inputs))
             totals = []
             heads = []
             for network in networks:
@@ -141,11 +126,10 @@ class OffPolicyLearner(Learner):
             return sum(totals[1:], totals[0]), tuple(heads)
 
         batches = self._minibatches(sequences, schedule, sampler.rng)
-        minimize(self.critic_optimizer, trained, [(partial(total_loss, batch), batch_size) for batch in batches])
+        minimize(self.critic_optimizer, trained, [(partial(total_loss, batch), len(batch.reward)) for batch in batches])
         if predictions:
             self._record_fit(torch.cat(predictions), torch.cat(td_targets), losses)
         tau = 1 - (1 - (schedule.recipe.tau or 0)) ** schedule.critic_steps
-        polyak_update(self.encoder, self.target_encoder, tau)
         for network, target in zip(networks, self.target_critic.active, strict=True):
             polyak_update(network, target, tau)
 
@@ -172,10 +156,10 @@ class OffPolicyLearner(Learner):
         is no entropy term, and there are no importance weights. The novelty bonus is added to `V` and not to the
         reward, so it counts only where the return bootstraps. `schedule.gae_lambda` is λ.
         """
-        features = self.target_encoder(sequences.obs.flatten(0, 1)).unflatten(0, sequences.obs.shape[:2])
-        if self.behavior_bound:
-            sequences = sequences._replace(mask=self.behavior_bound.restrict(features, sequences.mask))
-        bootstrap = self.action_type.bootstrap(self.target_critic.active, self.policy, features, sequences, rng)
+        legal = self._legal(sequences.inputs, None if sequences.mask is None else sequences.mask.flatten(0, 1))
+        if legal.ndim > 2:
+            legal = legal.unflatten(0, sequences.features.shape[:2])
+        bootstrap = self.action_type.bootstrap(self.target_critic.active, self.policy, sequences, legal, rng)
         next_values = bootstrap.next_values
         if schedule.novelty_coef:
             random_features = self._sb3_policy.random_features(sequences.obs[1:].flatten(0, 1))
@@ -203,23 +187,21 @@ class OffPolicyLearner(Learner):
     def actor_objective(self, sampler: ReplaySampler, schedule: Schedule) -> Objective:
         """The objective on a batch of replayed states, with its gradient and the policy's Fisher matrix there."""
         rng = sampler.rng
-        size = self.constants.actor_batches * schedule.recipe.batch_size
-        states = sampler.states(size)
-        with torch.no_grad():
-            features = self.encoder(states.obs)
-        actor = linearise(self.policy, Inputs(self.policy.for_actor(features), states.mask))
-        bound = self.behavior_bound
-        mask = bound.restrict(features, states.mask) if bound else states.mask
-        measure = self.action_type.actor_measure(self.critic.active, features, mask, actor.outputs, schedule, rng)
-        if bound:
-            measure = bound.penalised(measure, features, actor.outputs)
+        states = sampler.states(self.constants.actor_batches * schedule.recipe.batch_size)
+        actor = linearise_on_features(self.policy, Inputs(self.encoder.for_actor(states.features), states.mask))
+        legal = self._legal(states.inputs, states.mask)
+        critics = self.critic.active
+        measure = self.action_type.actor_measure(critics, states.features, legal, actor.outputs, schedule, rng)
+        if bound := self.behavior_bound:
+            measure = bound.penalised(measure, states.inputs, actor.outputs)
             self.stats |= bound.stats
         if self.cloning.is_active:
             self.action_type.stop_wind_up()
-            inherited = self.cloning.inherited_outputs(self.policy, features)
-            cloning = partial(self.action_type.cloning_objective, mask=states.mask)
+            inherited = self.cloning.inherited_outputs(self.policy, states.inputs)
+            cloning = partial(self.action_type.cloning_objective, legal=legal)
             noise_std = self.action_type.noise_std(inherited)
             measure = self.cloning.regularised(measure, cloning, inherited, actor.outputs, schedule, noise_std)
+        size = len(states.features)
         fisher = smaller_fisher(actor, size, size, schedule, rng)
         objective = Objective(self.policy, actor, fisher, measure, schedule, self.action_type.newton_share)
         objective.decay_first_layer(schedule.actor_input_decay * schedule.kl_bound**0.5)
@@ -255,7 +237,6 @@ class OffPolicyLearner(Learner):
 
     def _prepare(self, schedule: Schedule, rng: np.random.Generator) -> ReplaySampler:
         """Update the number of critics, their weight decay and the value scale, and give this update's sampler."""
-        self.policy.require_plain()
         if schedule.n_critics > len(self.critic.active):
             generator = torch.Generator().manual_seed(int(rng.integers(2**31)))
             noise = self.constants.twin_noise if self._sb3_policy.is_fitted else None
@@ -304,9 +285,20 @@ class OffPolicyLearner(Learner):
         """A VecNormalize scales the rewards, but leaves their offset."""
         return schedule.recipe.normalize or self.policy.vec_normalize is not None
 
-    def _trained_parameters(self) -> Layout:
+    def _trained_parameters(self, schedule: Schedule) -> Layout:
+        """While an inherited actor waits, so does the encoder that it reads."""
         modules = nn.ModuleList([self.encoder, *self.critic.active])
-        return Layout(modules, [parameter for parameter in modules.parameters() if parameter.requires_grad])
+        trained = modules[1:] if schedule.is_waiting else modules
+        return Layout(modules, [parameter for parameter in trained.parameters() if parameter.requires_grad])
+
+    @property
+    def _table(self) -> DiscreteTable:
+        return self.critic.active[0].discrete
+
+    def _legal(self, inputs: EncoderInputs, masks: Tensor | None) -> Tensor:
+        """The discrete actions' values that may be chosen in these states, as `DiscreteTable.legal` gives them."""
+        legal = self._table.legal(masks)
+        return self.behavior_bound.restrict(inputs, legal) if self.behavior_bound else legal
 
     @torch.no_grad()
     def _minibatches(self, sequences: Sequences, schedule: Schedule, rng: np.random.Generator) -> list[Batch]:
@@ -316,24 +308,28 @@ class OffPolicyLearner(Learner):
             rewards = self.value_scale.normalise(rewards, sequences.terminated, schedule.gamma)
         reward = torch.as_tensor(rewards).to(sequences.obs)
         td_target = self.td_targets(sequences, reward, schedule, rng)
-        terminated = torch.as_tensor(sequences.terminated, device=reward.device)
+        groups = shuffled(sequences, schedule.critic_steps, schedule.recipe.batch_size, rng)
 
-        batch_size = schedule.recipe.batch_size
-        order = rng.permutation(np.flatnonzero(sequences.is_valid))[: schedule.critic_steps * batch_size]
-        indices = torch.as_tensor(order, device=reward.device)
+        indices = torch.as_tensor(np.concatenate(groups), device=reward.device)
+        terminated = torch.as_tensor(sequences.terminated, device=reward.device)
         columns = sequences.obs[:-1], sequences.action[:-1], reward, sequences.obs[1:], terminated, td_target
         obs, action, reward, next_obs, terminated, td_target = (
             column.flatten(0, 1).index_select(0, indices) for column in columns
         )
         dynamics = self._sb3_policy.dynamics_target
         random_features = self._sb3_policy.random_features
-        whole = Batch(
+        whole = (
             *(obs, action, reward, next_obs, terminated, td_target),
-            dynamics_target=dynamics and dynamics(obs, next_obs, reward, self.constants.statistics_rate),
-            random_features=random_features and random_features(obs),
+            dynamics and dynamics(obs, next_obs, reward, self.constants.statistics_rate),
+            random_features and random_features(obs),
         )
-        parts = ([None] * schedule.critic_steps if column is None else column.split(batch_size) for column in whole)
-        return [Batch._make(minibatch) for minibatch in zip(*parts, strict=True)]
+        sizes = [len(group) for group in groups]
+        parts = [[None] * len(groups) if column is None else column.split(sizes) for column in whole]
+        if self.encoder.is_identity:
+            inputs = [EncoderInputs(part) for part in obs.split(sizes)]
+        else:
+            inputs = [encoder_inputs(sequences, group) for group in groups]
+        return [Batch._make(minibatch) for minibatch in zip(inputs, *parts, strict=True)]
 
     def _record_fit(self, q: Tensor, td_target: Tensor, last_losses: dict[str, Tensor]) -> None:
         """`q` and `td_target` cover all minibatches and networks, and `last_losses` only the last of each."""

@@ -12,7 +12,9 @@ from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.buffers.samplers import RowSequences
 from curvrl.agents.goals.relabeller import Relabeller
 from curvrl.agents.goals.sampling import ACHIEVED, DESIRED, is_unmet, select, stored_goals
+from curvrl.agents.models.encoders import EncoderInputs
 from curvrl.agents.policy.policy import Policy
+from curvrl.agents.recipe.constants import ENCODER
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.envs.worlds.batches import map_arrays
 
@@ -21,12 +23,17 @@ class Sequences(NamedTuple):
     """Consecutive transitions of one episode each, as `(time, batch, ...)`. Short ones are padded.
 
     Attributes:
-        obs, action, mask: have one more time step than the rest, for the last transition's next state.
+        inputs: for the encoder, with a row for each entry of `features`.
+        features, obs, action, mask: have one more time step than the rest, for the last transition's next state.
+        features: the encoder's, without gradients.
+        obs: the observations as standardised vectors. Images are at a low resolution.
         reward: in the reward's units, and float64 so that a large offset does not round it away.
-        is_valid: False for padding.
+        is_valid: False for padding, and for a GRU's burn-in.
         continues: whether the next entry is this episode's next transition.
     """
 
+    inputs: EncoderInputs
+    features: Tensor
     obs: Tensor
     action: Tensor
     mask: Tensor | None
@@ -37,9 +44,10 @@ class Sequences(NamedTuple):
 
 
 class States(NamedTuple):
-    """A batch for the actor."""
+    """A batch for the actor: the encoder's inputs, and its features without gradients."""
 
-    obs: Tensor
+    inputs: EncoderInputs
+    features: Tensor
     mask: Tensor | None
 
 
@@ -60,18 +68,23 @@ class ReplaySampler:
     reward_bounds: tuple[float, float] = (-np.inf, np.inf)
 
     def sequences(self, count: int, length: int) -> Sequences:
-        """Sequences of at most `length`, with `count` transitions or a few more in all."""
-        runs = samplers.windows(self.buffer, count, length, self.schedule.recipe.replay_recency, self.rng)
+        """Sequences with `count` valid transitions or a few more. Only a recurrent policy's exceed `length`."""
+        runs, is_valid = self._runs(count, length)
         rows = np.vstack([runs.rows, runs.after[-1:]])
         raw_obs = self.buffer.read("observations", rows.ravel())
         reward, terminated = self._outcomes(runs, raw_obs)
+        encoder = self.policy.state_encoder
+        inputs = self.policy.encoder_inputs(raw_obs, self.buffer.read("states", rows[0]))
+        features = encoder.encode(inputs)
         return Sequences(
-            obs=self.policy.as_tensor(self.policy.features(raw_obs)).unflatten(0, rows.shape),
+            inputs=inputs,
+            features=features.unflatten(0, rows.shape),
+            obs=encoder.summary(inputs.observations, features).unflatten(0, rows.shape),
             action=self.policy.as_tensor(self.buffer.read("actions", rows)),
             mask=self._masks(rows),
             reward=reward,
             terminated=terminated,
-            is_valid=runs.is_transition,
+            is_valid=is_valid,
             continues=runs.goes_on & ~terminated,
         )
 
@@ -83,6 +96,8 @@ class ReplaySampler:
         return reward, terminated, runs.is_transition & ~has_ended
 
     def states(self, count: int) -> States:
+        if self.policy.state_size:
+            return self._states_of(self.sequences(count, 1), count)
         rows = samplers.steps(self.buffer, count, self.schedule.recipe.replay_recency, self.rng)
         relabelled = self._relabelled_count(count)
         raw_obs = self.buffer.read("observations", rows)
@@ -94,7 +109,23 @@ class ReplaySampler:
             # While an object is seldom touched most goals are met already, and would teach the actor to keep away.
             unmet = is_unmet(goals, real, achieved).nonzero()[0]
             self._show_goals(raw_obs, unmet, select(goals, unmet))
-        return States(self.policy.as_tensor(self.policy.features(raw_obs)), self._masks(rows))
+        inputs = self.policy.encoder_inputs(raw_obs)
+        return States(inputs, self.policy.state_encoder.encode(inputs), self._masks(rows))
+
+    def _states_of(self, sequences: Sequences, count: int) -> States:
+        """The states before `count` of the sequences' valid transitions."""
+        chosen = self.rng.permutation(np.flatnonzero(sequences.is_valid))[:count]
+        rows = torch.as_tensor(chosen, device=sequences.features.device)
+        mask = None if sequences.mask is None else sequences.mask.flatten(0, 1)[rows]
+        return States(sequences.inputs._replace(rows=rows), sequences.features.flatten(0, 1)[rows], mask)
+
+    def _runs(self, count: int, length: int) -> tuple[RowSequences, np.ndarray]:
+        """The sequences' rows, and which of them are to be trained on."""
+        recency = self.schedule.recipe.replay_recency
+        if self.policy.state_size:
+            return samplers.chunks(self.buffer, count, ENCODER.replayed_steps, ENCODER.burn_in_steps, recency, self.rng)
+        runs = samplers.windows(self.buffer, count, length, recency, self.rng)
+        return runs, runs.is_transition
 
     def _outcomes(self, runs: RowSequences, raw_obs: Any) -> tuple[np.ndarray, np.ndarray]:
         """The rewards and terminations, as `(time, batch)`. Relabels some sequences, also in any `raw_obs`."""

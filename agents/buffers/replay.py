@@ -1,11 +1,13 @@
 """A ring buffer of raw transitions. Nothing in it depends on a discount, a statistic or a network."""
 
 import pickle
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from curvrl.agents.buffers.frames import FrameColumn
 from curvrl.envs.pool.rollout import Rollout, is_truncated
 from curvrl.envs.worlds.action_repeat import TERMINAL_MASK
 from curvrl.envs.worlds.batches import map_arrays, row
@@ -22,21 +24,26 @@ class ReplayBuffer:
     observation: an episode's last, or an environment's latest. Rows are overwritten oldest first, so no transition
     outlives its next observation.
 
+    Args:
+        mask_columns: where the entries of an environment's own action mask go in a stored one.
+
     Attributes:
         buffer_size: the number of rows to keep. It is 0 for the on-policy learner, which keeps only recent rollouts.
-        columns: for each field of a row, an array or a nested structure of arrays.
+        columns: for each field of a row, an array or a nested structure of arrays. Frames are in a `FrameColumn`.
         first, total: the numbers of the oldest stored row, and of the next row to be added.
         outdated: how many of the oldest rows are no longer sampled.
         recent: the row numbers of the last rollouts, each `(steps, envs)`, oldest first.
     """
 
-    def __init__(self, buffer_size: int) -> None:
+    def __init__(self, buffer_size: int, mask_columns: np.ndarray | slice = slice(None)) -> None:
+        self._mask_columns = mask_columns
         self.buffer_size = buffer_size
         self.clear()
 
     def clear(self, first: int = 0) -> None:
         """Drop all rows, and number the next one `first`."""
         self.capacity = 0
+        self._row_size = 0
         self.first = self.total = first
         self.outdated = 0
         self.columns: dict[str, Any] = {}
@@ -63,7 +70,7 @@ class ReplayBuffer:
         slots = rows % self.capacity
         for name, value in values.items():
             if name not in self.columns:
-                self.columns[name] = map_arrays(lambda part: _empty_column(self.capacity, part, rows.ndim), value)
+                self.columns[name] = map_arrays(partial(self._new_column, name, axes=rows.ndim), value)
                 if name == "masks":  # rows that came without any, such as demonstrations, allow all actions
                     self.columns[name].fill(True)
             map_arrays(lambda column, part: column.__setitem__(slots, part), self.columns[name], value)
@@ -115,13 +122,15 @@ class ReplayBuffer:
         if rollout.masks is not None:
             fields["masks"] = rollout.masks
         oldest_needed = min([start, *(earlier_rows[0, 0] for earlier_rows in self.recent)])
-        self.extend(int(rows[-1, -1]) + 1, oldest_needed, row_bytes(observations, states, *fields.values()))
+        self.extend(int(rows[-1, -1]) + 1, oldest_needed, self.row_bytes(observations, states, *fields.values()))
 
         next_rows = rows[1:].copy()
         terminated = rollout.dones.copy()
         next_rows[ends] = terminal_rows
         terminated[ends] = [not is_truncated(info) for _, _, info in rollout.endings]
         self.write(rows, observations=observations, states=states)
+        if states.size and self.buffer_size:  # they say where a recurrent policy's replayed sequences start
+            self.write(rows, ages=self._ages(starts_episode, rows[0] if is_continuation else None))
         gaps = np.int32((next_rows - rows[:-1]) * ~rollout.idle)
         self.write(rows[:-1], gaps=gaps, terminated=terminated, **fields)
         if len(terminal_rows):
@@ -138,28 +147,80 @@ class ReplayBuffer:
         if rollout.masks is not None:  # an all-False mask marks an unknown one
             self.write(np.concatenate([terminal_rows, rows[-1]]), masks=False)
             for terminal_row, (_, _, info) in zip(terminal_rows, rollout.endings, strict=True):
-                if self.buffer_size and TERMINAL_MASK in info:  # only Q's targets read it
-                    self.write(np.array([terminal_row]), masks=info[TERMINAL_MASK])
+                if self.buffer_size and np.any(info.get(TERMINAL_MASK)):  # only Q's targets read it
+                    mask = np.ones(rollout.masks.shape[-1], bool)
+                    mask[self._mask_columns] = info[TERMINAL_MASK]
+                    self.write(np.array([terminal_row]), masks=mask)
         self.recent.append(rows[:-1])
         self.latest = rows[-1]
+        self.drop_excess_frames(oldest_needed)
 
     def extend(self, total: int, oldest: int, row_size: int) -> None:
         """Append blank rows up to `total`, and grow the capacity if needed to hold all rows from `oldest` on."""
         needed = max(min(self.buffer_size, MOST_BYTES // row_size), total - oldest)
         if needed > self.capacity:
             stored_rows = np.arange(self.first, self.total)
-            stored = {name: self.read(name, stored_rows) for name in self.columns}
+            old_slots = stored_rows % max(self.capacity, 1)
             self.capacity = needed + (needed // 8 if needed > self.buffer_size else 0)
-            self.columns = {}
-            self.write(stored_rows, **stored)
+            new_slots = stored_rows % self.capacity
+            self.columns = map_arrays(lambda column: _moved(column, self.capacity, old_slots, new_slots), self.columns)
+        self._row_size = row_size
         new_rows = np.arange(max(self.total, total - self.capacity), total)
         self.write(new_rows, gaps=np.zeros(len(new_rows), np.int32))
+        for column in self._frame_columns():
+            column.release(new_rows % self.capacity)
         if "masks" in self.columns:
             self.write(new_rows, masks=True)
         if "infos" in self.columns:
             self.write(new_rows, infos=None)
         self.total = total
         self.first = max(self.first, total - self.capacity)
+
+    def drop_excess_frames(self, oldest_needed: int) -> None:
+        """Drop the oldest rows, up to `oldest_needed`, while their frames take the buffer past `MOST_BYTES`."""
+        columns = self._frame_columns()
+        frame_bytes = sum(int(column.added_bytes.sum()) for column in columns)
+        excess = frame_bytes + len(self) * self._row_size - MOST_BYTES
+        if not columns or excess <= 0:
+            return
+        slots = np.arange(self.first, max(oldest_needed, self.first)) % self.capacity
+        freed = np.cumsum(sum(column.added_bytes[slots] for column in columns) + self._row_size)
+        slots = slots[: np.searchsorted(freed, excess) + 1]
+        for column in columns:
+            column.release(slots)
+        self.first += len(slots)
+
+    def row_bytes(self, *columns: Any, axes: int = 2) -> int:
+        """The bytes that one row of these columns takes, but for its frames. Their first `axes` axes count the rows."""
+        sizes = [8]
+
+        def add(part: np.ndarray) -> None:
+            column = self._new_column("observations", part, axes, length=1)
+            sizes.append(
+                column.planes.nbytes if isinstance(column, FrameColumn) else column.nbytes + _object_bytes(part)
+            )
+
+        map_arrays(add, columns)
+        return sum(sizes)
+
+    def _new_column(self, name: str, like: np.ndarray, axes: int, length: int | None = None) -> Any:
+        """A column of zeros, whose pages are mapped only as it fills. Floats are float32, as in the networks."""
+        shape = like.shape[axes:]
+        dtype = np.float32 if like.dtype.kind == "f" else like.dtype
+        if self.buffer_size and name == "observations" and FrameColumn.suits(shape, dtype):
+            return FrameColumn(length or self.capacity, shape, dtype)
+        return np.zeros((length or self.capacity, *shape), dtype)
+
+    def _frame_columns(self) -> list[FrameColumn]:
+        columns: list[Any] = []
+        map_arrays(columns.append, self.columns.get("observations", ()))
+        return [column for column in columns if isinstance(column, FrameColumn)]
+
+    def _ages(self, starts_episode: np.ndarray, continued_rows: np.ndarray | None) -> np.ndarray:
+        """Each observation's step in its episode, as `(steps + 1, envs)`. After an interruption it is 0 again."""
+        first_ages = 0 if continued_rows is None else self.read("ages", continued_rows)
+        steps = np.arange(len(starts_episode))[:, None]
+        return np.int32(steps - np.maximum.accumulate(np.where(starts_episode, steps, -first_ages)))
 
     def _is_continued_by(self, rollout: Rollout) -> bool:
         """Whether this rollout starts from the observations at which the last one ended."""
@@ -173,18 +234,15 @@ class ReplayBuffer:
         return all(equal)
 
 
-def row_bytes(*columns: Any, axes: int = 2) -> int:
-    """The bytes that one row of these columns takes. Their first `axes` axes count the rows."""
-    sizes = [8]
-    map_arrays(lambda part: sizes.append(_empty_column(1, part, axes).nbytes + _object_bytes(part)), columns)
-    return sum(sizes)
+def _moved(column: Any, length: int, old_slots: np.ndarray, new_slots: np.ndarray) -> Any:
+    """A column of another length, with the values of some slots in others."""
+    if isinstance(column, FrameColumn):
+        return column.moved(length, old_slots, new_slots)
+    moved = np.zeros((length, *column.shape[1:]), column.dtype)
+    moved[new_slots] = column[old_slots]
+    return moved
 
 
 def _object_bytes(column: np.ndarray) -> int:
     """Roughly the bytes behind each entry of a column of dicts, judged by the first."""
     return _DICT_BYTES + len(pickle.dumps(column.flat[0])) if column.dtype == object and column.size else 0
-
-
-def _empty_column(length: int, like: np.ndarray, axes: int) -> np.ndarray:
-    """A column of zeros, whose pages are mapped only as it fills. Floats are float32, as in the networks."""
-    return np.zeros((length, *like.shape[axes:]), np.float32 if like.dtype.kind == "f" else like.dtype)

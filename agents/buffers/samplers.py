@@ -78,6 +78,39 @@ def windows(buffer: ReplayBuffer, count: int, length: int, recency: float, rng: 
     return RowSequences(rows[:-1], rows[1:])
 
 
+def chunks(
+    buffer: ReplayBuffer, count: int, length: int, burn_in: int, recency: float, rng: np.random.Generator
+) -> tuple[RowSequences, np.ndarray]:
+    """Sample sequences for a recurrent network, and say which entries are to be trained on: `count` or a few more.
+
+    A sequence starts at each multiple of `length` steps of an episode, and has up to `burn_in + length` steps. It is
+    trained on after its burn-in, which one at the episode's start does not have. So each transition is trained on in
+    one sequence, and is as likely as any other of its age, however long its episode is.
+    """
+    chains = []
+    are_trained = []
+    n_trained = 0
+    for _ in range(_MAX_DRAWS):
+        rows = steps(buffer, count - n_trained + 4 * length, recency, rng)
+        chain = [rows[buffer.read("ages", rows) % length == 0]]
+        for _ in range(burn_in + length):
+            chain.append(buffer.usable_after(chain[-1]))
+        is_past_burn_in = (np.arange(burn_in + length) >= burn_in)[:, None] | (buffer.read("ages", chain[0]) == 0)
+        is_trained = (np.diff(chain, axis=0) > 0) & is_past_burn_in
+        chains.append(np.array(chain)[:, is_trained.any(0)])
+        are_trained.append(is_trained[:, is_trained.any(0)])
+        n_trained += int(is_trained.sum())
+        if n_trained >= count:
+            break
+    if not n_trained:
+        raise TrainingError("The replay buffer holds no sequence for a recurrent policy. Raise replay_size.")
+    is_trained = np.hstack(are_trained)
+    batch = int(np.searchsorted(is_trained.sum(0).cumsum(), count)) + 1
+    time = int(is_trained[:, :batch].any(1).nonzero()[0][-1]) + 1
+    rows = np.hstack(chains)[: time + 1, :batch]
+    return RowSequences(rows[:-1], rows[1:]), is_trained[:time, :batch]
+
+
 def actor_batch(
     policy: Policy, buffer: ReplayBuffer, runs: RowSequences, stride: int = 1
 ) -> tuple[Inputs, tuple[np.ndarray, ...]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from curvrl.agents.collect.torch_actor import TorchActor
+from curvrl.agents.collect.torch_actor import EncodingActor, TorchActor
 from curvrl.agents.exploration.noise import Noise
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.rules import require_one_env
@@ -184,6 +184,8 @@ class Collector:
         actor: Actor | TorchActor
         if policy.plain:
             actor = policy.copy_actor()
+        elif schedule.recipe.gradient == "pathwise":
+            actor = EncodingActor(policy)
         else:
             actor = TorchActor(policy, schedule.recipe.sde_sample_freq, int(rng.integers(2**32)))
 

@@ -1,4 +1,4 @@
-"""An actor for the policies that cannot be copied to NumPy."""
+"""Actors for the policies that cannot be copied to NumPy."""
 
 from typing import Any
 
@@ -7,10 +7,29 @@ import torch
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from curvrl.agents.policy.heads import masked
 from curvrl.agents.policy.policy import Policy
 from curvrl.common.devices import PrivateRandomState
 from curvrl.curvature.base import Tensors
+from curvrl.dense.mlp import eager
+from curvrl.envs.pool.actor import Actor
+
+
+class EncodingActor(Actor):
+    """The off-policy learner's actor. Its networks run in torch, and it samples as the workers' actor does."""
+
+    def __init__(self, policy: Policy) -> None:
+        log_std = None if policy.network.squash_output else np.zeros(0)
+        super().__init__(policy.encoder, (0, 1, np.inf), (), policy.parts, log_std)
+        self._policy = policy
+
+    @torch.no_grad()
+    def network_outputs(self, observations: Any, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        policy = self._policy
+        features = policy.state_encoder.actor_features(policy.encoder_inputs(observations, state))
+        if policy.state_size:
+            state = features[:, -policy.state_size :].numpy(force=True)
+        with eager():  # the kernels would first copy the weights, which costs more than so few rows do
+            return policy.actor(features).numpy(force=True), state
 
 
 class TorchActor:
@@ -52,7 +71,7 @@ class TorchActor:
     def _masked_outputs(self, inputs: Any, masks: Any) -> Tensors:
         network = self._policy.network
         outputs = self._policy.head.outputs(network.get_distribution(inputs))
-        return masked(outputs, torch.as_tensor(masks, device=network.device))
+        return self._policy.head.masked(outputs, torch.as_tensor(masks, device=network.device))
 
     def _sample(self, inputs: Any, noise: np.ndarray, masks: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The sampled actions and their log-probabilities."""

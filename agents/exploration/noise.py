@@ -34,7 +34,7 @@ class Noise:
             self._correlate(noise[..., : parts.n_continuous], np.array(correlations), rng)
             self._repeat(noise[..., parts.n_continuous :], max(correlations), rng)
         if schedule.epsilon:
-            noise[rng.random(shape) < schedule.epsilon, parts.logits] *= _DROWNS_ANY_LOGIT
+            noise[rng.random(shape) < schedule.epsilon, parts.n_continuous :] *= _DROWNS_ANY_LOGIT
         if schedule.deterministic_every:
             noise[self._is_deterministic(shape, schedule.deterministic_every)] = 0
         self._steps += len(noise)

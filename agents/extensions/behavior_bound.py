@@ -6,8 +6,9 @@ import math
 import torch
 from torch import Tensor
 
+from curvrl.agents.models.discrete import DiscreteTable, restricted
+from curvrl.agents.models.encoders import EncoderInputs
 from curvrl.agents.natural_step.objective import Measure
-from curvrl.agents.policy.heads import SquashedGaussian
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.constants import OffPolicyConstants
 from curvrl.curvature.base import Tensors
@@ -24,41 +25,40 @@ class BehaviorBound:
 
     Args:
         policy: its actor is the clone now. It is copied.
-        features, actions: a sample of the log, on which the clone's errors are measured.
+        inputs, actions: a sample of the log, on which the clone's errors are measured.
         kl_bound: for each continuous action.
     """
 
     def __init__(
-        self, policy: Policy, features: Tensor, actions: Tensor, kl_bound: float, constants: OffPolicyConstants
+        self, policy: Policy, inputs: EncoderInputs, actions: Tensor, kl_bound: float, constants: OffPolicyConstants
     ) -> None:
-        self._policy = policy
-        self._clone = copy.deepcopy(policy.require_plain().actor).requires_grad_(False)
+        self._n_continuous = policy.parts.n_continuous
+        self._table = DiscreteTable(policy.parts).to(actions.device)
+        self._encoder = copy.deepcopy(policy.state_encoder).requires_grad_(False)
+        self._clone = copy.deepcopy(policy.actor).requires_grad_(False)
         self._kl_bound = kl_bound
         self._constants = constants
         self.multiplier = constants.first_behavior_multiplier
         self.stats: dict[str, float] = {}
-        if policy.parts.n_continuous:
-            errors = _mode(self._clone_outputs(features)) - actions
+        if self._n_continuous:
+            errors = self._mode(self._clone_outputs(inputs)) - actions[:, : self._n_continuous]
             self._variance = errors.square().mean(0).clamp_min(constants.least_behavior_std**2)
 
-    def restrict(self, features: Tensor, mask: Tensor | None) -> Tensor | None:
-        """`mask`, without the discrete actions that the log hardly has in these states. Any leading axes are kept."""
-        if self._policy.parts.n_continuous:
-            return mask
-        logits = self._clone_outputs(features.flatten(0, -2)).unflatten(0, features.shape[:-1])
-        if mask is not None:
-            logits = logits.masked_fill(~mask, -math.inf)
-        is_usual = logits >= logits.amax(-1, keepdim=True) + math.log(self._constants.least_behavior_share)
-        return is_usual if mask is None else is_usual & mask
+    def restrict(self, inputs: EncoderInputs, legal: Tensor) -> Tensor:
+        """`legal`, `(rows, actions, values)`, without the values that the log hardly has in these states."""
+        if not self._table.count:
+            return legal
+        logits = restricted(self._table.logits(self._clone_outputs(inputs)), legal)
+        return legal & (logits >= logits.amax(-1, keepdim=True) + math.log(self._constants.least_behavior_share))
 
-    def penalised(self, objective: Measure, features: Tensor, outputs: Tensors) -> Measure:
+    def penalised(self, objective: Measure, inputs: EncoderInputs, outputs: Tensors) -> Measure:
         """Adapt the multiplier to the actor's present `outputs`, and take the weighted KL off its objective."""
-        if not self._policy.parts.n_continuous:
+        if not self._n_continuous:
             return objective
-        clone_action = _mode(self._clone_outputs(features))
+        clone_action = self._mode(self._clone_outputs(inputs))
 
         def kl(outputs: Tensors) -> Tensor:
-            return (_mode(outputs[0]) - clone_action).square() / (2 * self._variance)
+            return (self._mode(outputs[0]) - clone_action).square() / (2 * self._variance)
 
         mean_kl = float(kl(outputs).mean())
         excess = min(mean_kl / self._kl_bound - 1, 1)
@@ -69,9 +69,9 @@ class BehaviorBound:
         return lambda outputs: objective(outputs) - multiplier * kl(outputs).sum(1)
 
     @torch.no_grad()
-    def _clone_outputs(self, features: Tensor) -> Tensor:
-        return self._clone(self._policy.for_actor(features))
+    def _clone_outputs(self, inputs: EncoderInputs) -> Tensor:
+        return self._clone(self._encoder.for_actor(self._encoder.encode(inputs)))
 
-
-def _mode(network_output: Tensor) -> Tensor:
-    return SquashedGaussian.parts((network_output,))[0].tanh()
+    def _mode(self, network_output: Tensor) -> Tensor:
+        """The deterministic continuous actions."""
+        return network_output[:, : self._n_continuous].tanh()

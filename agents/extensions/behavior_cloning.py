@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from curvrl.agents.models.encoders import EncoderInputs
 from curvrl.agents.natural_step.objective import Measure
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.constants import OffPolicyConstants
@@ -67,9 +68,9 @@ class CloningRegulariser:
         return lambda outputs: objective(outputs) + coefficient * cloning(outputs[0], inherited_outputs)
 
     @torch.no_grad()
-    def inherited_outputs(self, policy: Policy, features: Tensor) -> Tensor:
+    def inherited_outputs(self, policy: Policy, inputs: EncoderInputs) -> Tensor:
         assert self._inherited is not None
-        return self._inherited(policy, features)
+        return self._inherited(policy, inputs)
 
     def state_dict(self) -> dict[str, Any]:
         weights = None if self._inherited is None else dict(self._inherited.state_dict())
@@ -88,24 +89,31 @@ class CloningRegulariser:
 
 
 class _FrozenActor(nn.Module):
-    """A copy of a plain actor, with the observation statistics that it had."""
+    """A copy of the actor and its encoder, with the observation statistics that they had."""
 
     mean: Tensor
     gain: Tensor
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.layers = copy.deepcopy(policy.require_plain().actor).requires_grad_(False)
-        mean, gain = _statistics(policy)
-        self.register_buffer("mean", mean)
-        self.register_buffer("gain", gain)
+        self.encoder = copy.deepcopy(policy.state_encoder).requires_grad_(False)
+        self.layers = copy.deepcopy(policy.actor).requires_grad_(False)
+        if self.encoder.extraction is None:  # an extractor holds its own statistics
+            mean, gain = _statistics(policy)
+            self.register_buffer("mean", mean)
+            self.register_buffer("gain", gain)
 
-    def forward(self, policy: Policy, features: Tensor) -> Tensor:
-        """`features` are standardised by the policy's present statistics."""
+    def forward(self, policy: Policy, inputs: EncoderInputs) -> Tensor:
+        if self.encoder.extraction is None:
+            inputs = inputs._replace(observations=self._restandardised(policy, inputs.observations))
+        return self.layers(self.encoder.for_actor(self.encoder.encode(inputs)))
+
+    def _restandardised(self, policy: Policy, obs: Tensor) -> Tensor:
+        """From the policy's present statistics to those of the copy."""
         mean, gain = _statistics(policy)
-        centred = torch.where(gain > 0, features / gain, 0) + (mean - self.mean)
+        centred = torch.where(gain > 0, obs / gain, 0) + (mean - self.mean)
         clip = policy.as_tensor(policy.statistics()[2])
-        return self.layers(policy.for_actor((centred * self.gain).clamp(-clip, clip)))
+        return (centred * self.gain).clamp(-clip, clip)
 
 
 def _statistics(policy: Policy) -> tuple[Tensor, ...]:

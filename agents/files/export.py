@@ -14,7 +14,6 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from curvrl.agents.policy.heads import masked
 from curvrl.agents.policy.normaliser import keyed
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.predicting import masks_in, predict
@@ -148,11 +147,12 @@ class _Graph(nn.Module):
             else:
                 blocks = [masks[:, 1::2], masks[:, ::2]]
             masks = torch.cat([masks.new_ones(batch_size, parts.n_continuous), *blocks], 1)
-            flat_actions = policy.head.choose(masked(policy.head.outputs(distribution), masks), True).float()
+            outputs = policy.head.masked(policy.head.outputs(distribution), masks)
+            flat_actions = policy.head.choose(outputs, True).float()
         if self.network.squash_output:
-            flat_actions = flat_actions.new_tensor(
-                parts.high / 2 + parts.low / 2
-            ) + flat_actions * flat_actions.new_tensor(parts.high / 2 - parts.low / 2)
+            flat_actions = flat_actions.new_tensor(parts.middle) + flat_actions * flat_actions.new_tensor(
+                parts.half_range
+            )
         actions = [
             _in_space(flat_actions[:, columns].reshape(batch_size, *space.shape), space, counts_from_zero=True)
             for space, columns in parts.places

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from curvrl.agents.buffers.replay import ReplayBuffer, row_bytes
+from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.files.archive import checked_zip, read_archive, report_as_damaged, write_archive
 from curvrl.agents.files.migrate import FORMAT, migrate_replay
 from curvrl.agents.goals.methods import info_paths
@@ -112,7 +112,7 @@ def _columns(buffer: ReplayBuffer, start: int) -> dict[str, Any]:
 def _append_rows(buffer: ReplayBuffer, first: int, end: int, columns: dict[str, Any]) -> int:
     """Write the rows numbered from `first` to `end`, and return how many of them fit in the buffer."""
     rows = np.arange(first, end)
-    buffer.extend(max(end, buffer.total), buffer.total + len(rows), row_bytes(*columns.values(), axes=1))
+    buffer.extend(max(end, buffer.total), buffer.total + len(rows), buffer.row_bytes(*columns.values(), axes=1))
     fitting = slice(max(buffer.first - first, 0), len(rows))
     buffer.write(rows[fitting], **map_arrays(lambda column: column[fitting], columns))
     return len(rows[fitting])

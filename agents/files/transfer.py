@@ -12,7 +12,15 @@ from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.errors import require
 
 #: The settings that must stay the same for an actor's weights to be usable.
-ACTOR_SETTINGS = ("gradient", "actor_layers", "actor_activation", "use_sde", "normalize_observations", "memory")
+ACTOR_SETTINGS = (
+    "gradient",
+    "actor_layers",
+    "actor_activation",
+    "use_sde",
+    "normalize_observations",
+    "memory",
+    "convolutions",
+)
 #: A weight belongs to the critic if its name contains one of these.
 _CRITIC_NAME_PARTS = (
     "value_net",
@@ -43,7 +51,7 @@ def architecture_of(earlier: Algorithm) -> dict[str, Any]:
         (name, *others) = {type(layer).__name__.lower() for layer in layers[1::2]} or {"tanh"}
         shape[f"{role}_activation"] = name if name in ACTIVATIONS and not others else None
         shape[f"{role}_layers"] = tuple(layer.out_features for layer in layers if isinstance(layer, nn.Linear))
-    return shape | {"memory": earlier.trainer.policy.state_size}
+    return shape | {"memory": earlier.trainer.policy.state_size, "convolutions": bool(earlier.recipe.convolutions)}
 
 
 @torch.no_grad()

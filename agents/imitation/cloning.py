@@ -17,6 +17,7 @@ from curvrl.agents.natural_step.objective import Measure, Objective
 from curvrl.agents.natural_step.steps import LineSearch
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.q_policy import QPolicy
+from curvrl.agents.policy.structured import Product
 from curvrl.agents.trainer import Trainer
 from curvrl.curvature.base import Tensors
 
@@ -126,10 +127,9 @@ def _log_likelihood(policy: Policy, actions: Tensor) -> Measure:
         total = -(_action_errors(policy, outputs, actions) / _FIT_STD).square().sum(1) / 2 + 0 * outputs[-1].sum()
         if n_continuous == policy.parts.size:
             return total
-        exact = torch.cat(
-            [actions[:, :n_continuous], outputs[0][:, n_continuous:]], 1
-        )  # so that only the other parts count
-        return total + policy.head.log_prob((exact, *(output.detach() for output in outputs[1:])), actions)
+        if isinstance(policy.head, Product):
+            return total + policy.head.discrete_log_prob(outputs, actions)
+        return total + policy.head.log_prob(outputs, actions)
 
     return measure
 

@@ -113,7 +113,6 @@ def _off_policy_learner(agent: Algorithm, method: str) -> OffPolicyLearner:
         "The on-policy learner can clone logged steps, with imitate.",
     )
     assert isinstance(learner, OffPolicyLearner)
-    learner.policy.require_plain()
     require_statistics(agent)
     return learner
 
@@ -132,9 +131,11 @@ def _observe(agent: Algorithm, observations: Any) -> None:
     trainer = agent.trainer
     if trainer.has_other_weights:
         trainer.adopt_weights()
-    statistics = trainer.policy.statistics()
-    observe(agent, observations)
-    if _is_trained(trainer):
+    if not _is_trained(trainer):
+        observe(agent, observations)
+    elif trainer.policy.plain:  # only an MLP's first layer can make up for new statistics
+        statistics = trainer.policy.statistics()
+        observe(agent, observations)
         trainer.policy.compensate_statistics(statistics)
 
 
@@ -144,7 +145,7 @@ def _fit_missing_statistics(agent: Algorithm, rng: np.random.Generator) -> None:
     buffer = agent.trainer.buffer
     wrapper = policy.vec_normalize
     is_wrapper_new = wrapper is not None and wrapper.training and wrapper.ret_rms.count < 1
-    if is_wrapper_new or (policy.normaliser and not policy.normaliser.count):
+    if is_wrapper_new or policy.lacks_statistics:
         _observe(agent, buffer.read("observations", samplers.steps(buffer, _SAMPLE_SIZE, 1, rng)))
     if wrapper is not None and is_wrapper_new:  # it would clip the rewards at 10 in their own units
         sequences = samplers.windows(buffer, _SAMPLE_SIZE, _RETURN_STEPS, 1, rng)
@@ -165,12 +166,12 @@ def _behavior_bound(trainer: Trainer, learner: OffPolicyLearner, rng: np.random.
     """Clone the replay buffer. A new actor starts as that clone, and a trained one stays as it is."""
     policy = trainer.policy
     rows = samplers.steps(trainer.buffer, _SAMPLE_SIZE, 1, rng)
-    features = policy.as_tensor(policy.features(trainer.buffer.read("observations", rows)))
+    inputs = policy.encoder_inputs(trainer.buffer.read("observations", rows), trainer.buffer.read("states", rows))
     actions = policy.as_tensor(trainer.buffer.read("actions", rows))
     trained_weights = copy.deepcopy(policy.network.state_dict()) if _is_trained(trainer) else None
     try:
         clone(trainer, trainer.buffer, rng)
-        return BehaviorBound(policy, features, actions, trainer.recipe.offline_kl, learner.constants)
+        return BehaviorBound(policy, inputs, actions, trainer.recipe.offline_kl, learner.constants)
     finally:
         if trained_weights:
             policy.network.load_state_dict(trained_weights)
@@ -194,6 +195,4 @@ def _schedule(trainer: Trainer, steps: tuple[int, int], total: int) -> Schedule:
         trainer.scheduler, steps=(0, total), shares=(0.0, 1.0), earlier_steps=0, is_inherited=False
     )
     schedule = scheduler.schedule(recipe, trainer.task, steps, 1 - steps[1] / total)
-    if trainer.task.n_continuous:
-        return dataclasses.replace(schedule, target_entropy=recipe.target_entropy)
-    return schedule
+    return dataclasses.replace(schedule, target_entropy=recipe.target_entropy)

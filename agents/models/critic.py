@@ -1,83 +1,66 @@
 """Q networks, each with further output heads for auxiliary losses."""
 
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from curvrl.agents.models.discrete import DiscreteTable
 from curvrl.dense.mlp import MLP
+from curvrl.envs.pool.spaces import ActionParts
 
 #: By the head's name: `(batch,)` under "q", and `(batch, size)` under any other.
 CriticOutputs = dict[str, Tensor]
 
 
-class QNetwork(nn.Module, ABC):
-    """An MLP with LayerNorm, whose last layer gives all of its heads side by side. Q is in normalised units."""
+class QNetwork(nn.Module):
+    """An MLP with LayerNorm, whose last layer gives all of its heads side by side. Q is in normalised units.
+
+    Continuous actions are inputs. Each value of a discrete action has an output, and with several such actions Q is
+    the mean of the chosen outputs (Seyde et al., Solving Continuous Control via Q-learning). The auxiliary heads do not
+    see discrete actions.
+    """
 
     def __init__(
-        self, inputs: int, hidden_layers: Sequence[int], activation: type[nn.Module], heads: Mapping[str, int]
+        self,
+        features: int,
+        parts: ActionParts,
+        hidden_layers: Sequence[int],
+        activation: type[nn.Module],
+        auxiliary_heads: Mapping[str, int],
     ) -> None:
         super().__init__()
-        self.heads = dict(heads)
-        sizes = [inputs, *hidden_layers]
+        self.n_continuous = parts.n_continuous
+        self.discrete = DiscreteTable(parts)
+        self.heads = {"q": self.discrete.size or 1, **auxiliary_heads}
+        sizes = [features + parts.n_continuous, *hidden_layers]
         self.layers = MLP()
         for before, after in itertools.pairwise(sizes):
             self.layers.extend([nn.Linear(before, after), nn.LayerNorm(after, elementwise_affine=False), activation()])
-        output_layer = nn.Linear(sizes[-1], sum(heads.values()))
+        output_layer = nn.Linear(sizes[-1], sum(self.heads.values()))
         with torch.no_grad():  # a new Q is nearly flat, so that the actor has no random gradient to follow
             output_layer.weight.mul_(0.1)
             output_layer.bias.mul_(0.1)
         self.layers.append(output_layer)
 
-    @abstractmethod
     def forward(self, features: Tensor, action: Tensor) -> CriticOutputs:
-        """`features` is `(batch, size)`. `action` is `(batch, actions)` from -1 to 1, or `(batch, 1)` of indices."""
+        """`action` is `(batch, actions)`: the continuous ones from -1 to 1, and then the indices of the others."""
+        if not self.discrete.count:
+            outputs = self._run(torch.cat([features, action], 1))
+            return outputs | {"q": outputs["q"].squeeze(1)}
+        outputs = self.for_all_values(features, action[:, : self.n_continuous])
+        return outputs | {"q": self.discrete.chosen(outputs["q"], action).mean(1)}
+
+    def for_all_values(self, features: Tensor, continuous_action: Tensor | None = None) -> CriticOutputs:
+        """Here "q" is `(batch, discrete actions, values)`."""
+        has_action = continuous_action is not None and self.n_continuous
+        outputs = self._run(torch.cat([features, continuous_action], 1) if has_action else features)  # type: ignore[list-item]
+        return outputs | {"q": self.discrete.q(outputs["q"])}
 
     def _run(self, inputs: Tensor) -> CriticOutputs:
         outputs = self.layers(inputs).split_with_sizes(list(self.heads.values()), 1)
         return dict(zip(self.heads, outputs, strict=True))
-
-
-class ContinuousQNetwork(QNetwork):
-    """The action is an input."""
-
-    def __init__(
-        self,
-        features: int,
-        actions: int,
-        hidden_layers: Sequence[int],
-        activation: type[nn.Module],
-        auxiliary_heads: Mapping[str, int],
-    ) -> None:
-        super().__init__(features + actions, hidden_layers, activation, {"q": 1, **auxiliary_heads})
-
-    def forward(self, features: Tensor, action: Tensor) -> CriticOutputs:
-        outputs = self._run(torch.cat([features, action], 1))
-        return outputs | {"q": outputs["q"].squeeze(1)}
-
-
-class DiscreteQNetwork(QNetwork):
-    """It has an output for each action. The auxiliary heads see the state alone."""
-
-    def __init__(
-        self,
-        features: int,
-        actions: int,
-        hidden_layers: Sequence[int],
-        activation: type[nn.Module],
-        auxiliary_heads: Mapping[str, int],
-    ) -> None:
-        super().__init__(features, hidden_layers, activation, {"q": actions, **auxiliary_heads})
-
-    def forward(self, features: Tensor, action: Tensor) -> CriticOutputs:
-        outputs = self.for_all_actions(features)
-        return outputs | {"q": outputs["q"].gather(1, action.long()).squeeze(1)}
-
-    def for_all_actions(self, features: Tensor) -> CriticOutputs:
-        """Here "q" is `(batch, actions)`."""
-        return self._run(features)
 
 
 class Critic(nn.Module):

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from curvrl.agents.policy.heads import masked
 from curvrl.agents.policy.policy import Inputs, Policy
 from curvrl.curvature import Curvature
 from curvrl.curvature.autodiff import has_second_derivative, twice_differentiable, vector_jacobian
@@ -42,27 +41,38 @@ class Linearised:
 
 def linearise(policy: Policy, inputs: Inputs) -> Linearised:
     """Run the actor on a batch, with the compiled kernels where they apply and with autograd otherwise."""
-    if (layout := policy.compiled_layout) and all(parameter.requires_grad for parameter in layout.parameters):
-        dense = _DenseFisher(policy, layout, inputs, layout.read())
-        return Linearised(layout, dense.params, dense.outputs, dense.vjp, dense.outputs_at, dense.of)
+    if policy.is_compiled:
+        return linearise_on_features(policy, inputs)
+    return _by_autograd(policy, policy.outputs, inputs)
 
+
+def linearise_on_features(policy: Policy, inputs: Inputs) -> Linearised:
+    """As `linearise`, but only for the actor's layers after the encoder, whose features are the observations."""
+    layout = policy.actor_layout
+    if not (policy.actor.compiled and all(parameter.requires_grad for parameter in layout.parameters)):
+        return _by_autograd(policy, policy.outputs_from_features, inputs)
+    dense = _DenseFisher(policy, layout, inputs, layout.read())
+    return Linearised(layout, dense.params, dense.outputs, dense.vjp, dense.outputs_at, dense.of)
+
+
+def _by_autograd(policy: Policy, run: Callable[[Inputs], Tensors], inputs: Inputs) -> Linearised:
     with twice_differentiable(policy.network):
-        probe = policy.outputs(inputs.rows(slice(2)))
+        probe = run(inputs.rows(slice(2)))
     layout = Layout(policy.network, parameters_behind(probe, policy.network))
     require(layout.parameters, "The policy's actor has no trainable parameter.")
     exact = has_second_derivative(probe, layout.parameters)
     params = layout.read()
-    batch = _batch(policy, layout, inputs, exact)
+    batch = _batch(policy, run, layout, inputs, exact)
     forward_pass = batch.forward()
 
     def outputs_at(new_params: Tensor) -> Tensors:
         with torch.no_grad(), layout.substituted(layout.split(new_params)):
-            return tuple(output.clone() for output in policy.outputs(inputs))
+            return tuple(output.clone() for output in run(inputs))
 
     def fisher_of(rows: Tensor | None) -> Curvature:
         if rows is None:
             return GaussNewton(batch, params, forward_pass)
-        return GaussNewton(_batch(policy, layout, inputs.rows(rows), exact), params)
+        return GaussNewton(_batch(policy, run, layout, inputs.rows(rows), exact), params)
 
     def vjp(output_gradients: Tensors) -> Tensor:
         return layout.join(vector_jacobian(forward_pass.outputs, layout.parameters, output_gradients))
@@ -81,28 +91,32 @@ def parameters_behind(outputs: Sequence[Tensor], network: nn.Module) -> list[Ten
     return [parameter for parameter, gradient in zip(trainable, gradients, strict=True) if gradient is not None]
 
 
-def _batch(policy: Policy, layout: Layout, inputs: Inputs, exact: bool = True) -> Batch:
+def _batch(
+    policy: Policy, run: Callable[[Inputs], Tensors], layout: Layout, inputs: Inputs, exact: bool = True
+) -> Batch:
     def forward() -> ForwardPass:
         with twice_differentiable(policy.network):
-            outputs = tuple(output.clone() if output.is_leaf else output for output in policy.outputs(inputs))
+            outputs = tuple(output.clone() if output.is_leaf else output for output in run(inputs))
         return ForwardPass(outputs, partial(policy.head.fisher, outputs))
 
-    return Batch(layout, inputs.size, forward, exact, lambda rows: _batch(policy, layout, inputs.rows(rows), exact))
+    return Batch(
+        layout, inputs.size, forward, exact, lambda rows: _batch(policy, run, layout, inputs.rows(rows), exact)
+    )
 
 
 class _DenseFisher(SplittableCurvature):
-    """A plain actor's Fisher matrix, computed by the compiled kernels.
+    """The Fisher matrix of an actor's layers, computed by the compiled kernels.
 
     The flat parameters are the log std, if there is one, and then the layers.
     """
 
     def __init__(self, policy: Policy, layout: Layout, inputs: Inputs, params: Tensor) -> None:
         super().__init__(params, inputs.size, layout.blocks)
-        assert policy.plain and policy.plain.actor.compiled
+        assert policy.actor.compiled
         self._policy = policy
         self._layout = layout
         self._inputs = inputs
-        self._network: Dense = policy.plain.actor.compiled
+        self._network: Dense = policy.actor.compiled
         self._n_log_std = len(params) - self._network.size
 
     def __call__(self, vector: Tensor) -> Tensor:
@@ -126,7 +140,8 @@ class _DenseFisher(SplittableCurvature):
         return self if rows is None else self._subset(rows)
 
     def factors(self, samples: int, generator: torch.Generator) -> Factors:
-        return GaussNewton(_batch(self._policy, self._layout, self._inputs), self.params).factors(samples, generator)
+        batch = _batch(self._policy, self._policy.outputs_from_features, self._layout, self._inputs)
+        return GaussNewton(batch, self.params).factors(samples, generator)
 
     @cached_property
     def outputs(self) -> Tensors:
@@ -139,7 +154,7 @@ class _DenseFisher(SplittableCurvature):
 
     def _as_outputs(self, network_output: np.ndarray, params: Tensor) -> Tensors:
         log_std = [params[: self._n_log_std]] if self._n_log_std else []
-        return masked((torch.from_numpy(network_output), *log_std), self._inputs.masks)
+        return self._policy.head.masked((torch.from_numpy(network_output), *log_std), self._inputs.masks)
 
     def _subset(self, indices: Tensor) -> Curvature:
         return _DenseFisher(self._policy, self._layout, self._inputs.rows(indices), self.params)

@@ -70,8 +70,8 @@ class Objective:
             self.fisher = Rescaled(fisher, self._units)
 
     def decay_first_layer(self, share: float) -> None:
-        """Let the step also shrink a plain actor's first-layer weights by this share, unless they are frozen."""
-        weight = next(self._policy.require_plain().actor.parameters())
+        """Let the step also shrink the actor's first-layer weights by this share, unless they are frozen."""
+        weight = next(self._policy.actor.parameters())
         if share and self.actor.layout.parameters[0] is weight:
             self.decay = torch.zeros_like(self.actor.params)
             self.decay[: weight.numel()] = -share * weight.detach().flatten()

@@ -9,17 +9,25 @@ from typing import Any
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import policies
-from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor, NatureCNN
 from stable_baselines3.common.utils import FloatSchedule
 from torch import nn
 
+from curvrl.agents.models.encoders import ConvolutionalExtractor
+from curvrl.agents.models.images import ImageShape
 from curvrl.agents.models.optimizers import Adam, ProviderOptimizer
 from curvrl.agents.policy import normaliser
-from curvrl.agents.policy.plain import STOCK_EXTRACTORS, has_numpy_form
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.predicting import predict
 from curvrl.agents.policy.q_policy import CriticShape, QPolicy
-from curvrl.agents.policy.spaces import fits_cnn, has_images, name_of, network_actions, network_observations
+from curvrl.agents.policy.spaces import (
+    STOCK_EXTRACTORS,
+    fits_cnn,
+    has_grids,
+    name_of,
+    network_actions,
+    network_observations,
+)
 from curvrl.agents.policy.structured import RecurrentBody, StructuredPolicy
 from curvrl.agents.recipe.rules import Task
 from curvrl.agents.recipe.settings import Recipe
@@ -47,17 +55,26 @@ class Blueprint:
     """A policy's class, arguments and spaces, from which `build` makes it.
 
     The user's `arguments` override the recipe, and so does a class with a constructor of its own.
+
+    Attributes:
+        convolutions: whether the off-policy learner would give the images curvrl's CNNs.
     """
 
     kind: Any
     arguments: dict[str, Any]
     observations: spaces.Space
     actions: spaces.Space
+    convolutions: bool
     critic_heads: Mapping[str, int] = field(default_factory=dict)
 
     @staticmethod
     def of(
-        policy: Any, arguments: dict[str, Any], memory: int, observations: spaces.Space, actions: spaces.Space
+        policy: Any,
+        arguments: dict[str, Any],
+        memory: int,
+        convolutions: bool | None,
+        observations: spaces.Space,
+        actions: spaces.Space,
     ) -> "Blueprint":
         """Resolve a policy's name or class. SB3's classes and their names stand for whichever fits the space."""
         if getattr(policy, "__module__", "").startswith("sb3_contrib.common.recurrent"):
@@ -78,16 +95,23 @@ class Blueprint:
             f"{getattr(policy, '__name__', policy)} is no ActorCriticPolicy of SB3's. Use MlpPolicy, or "
             "MlpLstmPolicy for a recurrent policy. They fit any space, and obey an environment's action_masks().",
         )
+        is_nested = bool(leaves(observations)[0][0])  # the first leaf's path is not empty
+        has_stock_extractor = policy in ALIASES.values() and "features_extractor_class" not in arguments
+        if convolutions is None:
+            wants_cnn = is_nested or policy is not ALIASES["MlpPolicy"]
+            convolutions = has_stock_extractor and wants_cnn and has_grids(observations)
+        elif convolutions:
+            require(has_stock_extractor, "This policy has its own features extractor. Leave convolutions out.")
+            require(has_grids(observations), f"convolutions needs a grid or a frame, but the space is {observations}.")
         if policy in ALIASES.values():
             is_cnn = policy is not ALIASES["MlpPolicy"] and fits_cnn(observations)
             is_cnn |= policy is ALIASES["CnnPolicy"] and (
                 arguments.get("normalize_images") is False or "features_extractor_class" in arguments
             )
-            is_nested = bool(leaves(observations)[0][0])  # the first leaf's path is not empty
             flat_alias = "CnnPolicy" if is_cnn else "MlpPolicy"
             policy = ALIASES["MultiInputPolicy" if is_nested else flat_alias]
         arguments = {"lstm_hidden_size": memory} | arguments if memory else arguments
-        return Blueprint(policy, arguments, observations, actions)
+        return Blueprint(policy, arguments, observations, actions, convolutions)
 
     @property
     def is_stock(self) -> bool:
@@ -102,28 +126,17 @@ class Blueprint:
     def task(self, has_goals: bool, has_own_buffer: bool) -> Task:
         """Describe the spaces and the policy to the recipe's rules."""
         parts = ActionParts(self.actions)
-        network_space = network_observations(self.observations, True)
-        unsupported_by_q = {
-            "images": has_images(network_space),
-            "a policy class or an extractor of your own": self.kind not in ALIASES.values()
-            or self.extractor not in STOCK_EXTRACTORS,
-            "an activation of your own": not has_numpy_form(self.arguments.get("activation_fn", nn.ReLU)),
-            "a recurrent policy": self.arguments.get("lstm_hidden_size"),
-            "actions other than continuous ones alone or a single discrete one": parts.size > parts.n_continuous
-            and (parts.n_binary or parts.size > 1),
-        }
-        free_logits = parts.n_logits - len(parts.counts) + parts.n_binary
-        score_only = "rollout_buffer_class" if has_own_buffer else None
-        n_inputs = sum(spaces.flatdim(part) for _, part in leaves(self.observations) if isinstance(part, spaces.Box))
-        why_not_off_policy = next((name for name, applies in unsupported_by_q.items() if applies), None)
+        boxes = [part for _, part in leaves(self.observations) if isinstance(part, spaces.Box)]
         return Task(
-            parts.n_continuous,
-            free_logits,
-            self.extractor is NatureCNN,
-            has_goals,
-            why_not_off_policy,
-            score_only,
-            n_inputs,
+            n_continuous=parts.n_continuous,
+            free_logits=parts.n_logits - len(parts.counts) + parts.n_binary,
+            after_cnn=self.extractor is NatureCNN,
+            has_goals=has_goals,
+            why_not_off_policy=None if self.kind in ALIASES.values() else "a policy class of your own",
+            score_only="rollout_buffer_class" if has_own_buffer else None,
+            continuous_inputs=sum(map(spaces.flatdim, boxes)),
+            encoder=self._encoder_kind(),
+            is_recurrent=bool(self.arguments.get("lstm_hidden_size")),
         )
 
     def overrides(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -159,21 +172,20 @@ class Blueprint:
             provider = critic_provider or make_provider(recipe.critic_provider, recipe.critic_provider_options)
             arguments["optimizer_class"] = ProviderOptimizer
             arguments["optimizer_kwargs"] = {"provider": provider, "weight_decay": recipe.critic_weight_decay}
+        extractor = ConvolutionalExtractor if recipe.convolutions else self.extractor
+        if recipe.convolutions:
+            arguments |= self._convolution_arguments()
+        if recipe.gradient == "pathwise":
+            arguments |= self._off_policy_arguments(recipe, arguments)
         if recipe.critic_only:
             arguments["share_features_extractor"] = False
-        if recipe.gradient == "pathwise":
-            policy_class = QPolicy
-            arguments |= self._off_policy_arguments(recipe, arguments)
-        elif parts.is_mixed or "lstm_hidden_size" in arguments:
+        if recipe.gradient == "pathwise" or parts.is_mixed or "lstm_hidden_size" in arguments:
             require(
                 policy_class in ALIASES.values(), "Mixed actions and recurrence need a named policy, such as MlpPolicy."
             )
-            policy_class = StructuredPolicy
-            arguments |= {"mixed": parts if parts.is_mixed else None, "features_extractor_class": self.extractor}
-        network_spaces = (
-            network_observations(self.observations, self.extractor in STOCK_EXTRACTORS),
-            network_actions(parts),
-        )
+            policy_class = QPolicy if recipe.gradient == "pathwise" else StructuredPolicy
+            arguments |= {"mixed": parts if parts.is_mixed else None, "features_extractor_class": extractor}
+        network_spaces = network_observations(self.observations, extractor in STOCK_EXTRACTORS), network_actions(parts)
         lr_schedule = (
             recipe.learning_rate if callable(recipe.learning_rate) else FloatSchedule(recipe.learning_rate or 0)
         )
@@ -199,8 +211,29 @@ class Blueprint:
         return {
             "net_arch": {"pi": layers["pi"], "vf": []},
             "critic_shape": shape,
-            "features_extractor_class": self.extractor,
+            "share_features_extractor": True,  # only the critic's losses train one
         }
+
+    def _convolution_arguments(self) -> dict[str, Any]:
+        """The features' number may be given as for SB3's `NatureCNN` or its `CombinedExtractor`."""
+        given = dict(self.arguments.get("features_extractor_kwargs") or {})
+        given.pop("normalized_image", None)
+        for name in given:
+            require_choice("key of features_extractor_kwargs", name, ("features_dim", "cnn_output_dim"))
+        return {
+            "features_extractor_class": ConvolutionalExtractor,
+            "features_extractor_kwargs": {"features_dim": max(given.values())} if given else {},
+            "normalize_images": False,  # the CNNs standardise them
+        }
+
+    def _encoder_kind(self) -> Any:
+        shapes = [ImageShape.of_space(part) for _, part in leaves(self.observations)]
+        if self.convolutions:
+            return "frame" if any(shape and shape.is_frame for shape in shapes) else "grid"
+        has_sb3_cnn = self.extractor is CombinedExtractor and any(
+            fits_cnn(part) for _, part in leaves(self.observations)
+        )
+        return "custom" if has_sb3_cnn or self.extractor not in STOCK_EXTRACTORS else None
 
     def _recipe_arguments(self, recipe: Recipe, log_std_init: float) -> dict[str, Any]:
         """The arguments of SB3's policy that follow from the recipe."""
@@ -247,7 +280,7 @@ def _finish(policy: Policy, recipe: Recipe) -> None:
         hidden = [key for key, is_hidden in keys if is_hidden]
         network.pi_features_extractor.register_forward_pre_hook(partial(normaliser.blank_input, hidden))
     # A custom extractor may need the exact numbers that the environment gives, such as ids or pixels.
-    is_stock = type(network.pi_features_extractor) in STOCK_EXTRACTORS
+    is_stock = type(network.pi_features_extractor) in (*STOCK_EXTRACTORS, ConvolutionalExtractor)
     normalises = is_stock if recipe.normalize_observations is None else recipe.normalize_observations
     if normalises:
         normaliser.attach(network)

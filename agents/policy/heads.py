@@ -47,6 +47,17 @@ class Head(ABC):
         """
         raise NotImplementedError
 
+    def masked(self, outputs: Tensors, masks: Tensor | None) -> Tensors:
+        """The outputs of the distribution that is restricted to what `masks`, from `ActionParts.masks`, allow."""
+        if masks is None:
+            return outputs
+        n_outputs = outputs[0].shape[-1]
+        logits = outputs[0].masked_fill(~masks[..., :n_outputs], 2 * _MASKED_LOGIT)
+        if n_binary := masks.shape[-1] - n_outputs:
+            must_be_one = pad(~masks[..., n_outputs:], (n_outputs - n_binary, 0))
+            logits = logits.masked_fill(must_be_one, -2 * _MASKED_LOGIT)
+        return logits, *outputs[1:]
+
 
 class Gaussian(Head):
     """A diagonal Gaussian. The outputs are the mean and the log std, which is shared or has a row per sample."""
@@ -108,6 +119,9 @@ class SquashedGaussian(Head):
     def outputs(self, distribution: sb3.Distribution) -> Tensors:
         assert isinstance(distribution, StateNoise)
         return (distribution.network_output,)
+
+    def choose(self, outputs: Tensors, deterministic: bool) -> Tensor:
+        return self._gaussian.choose(self.parts(outputs), deterministic).tanh()
 
     def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
         return self._gaussian.log_prob(self.parts(outputs), actions)
@@ -192,18 +206,6 @@ class Bernoulli(Head):
         logits = outputs[0].detach()
         variance = logits.sigmoid() * (-logits).sigmoid() / len(logits)
         return lambda changes: (changes[0] * variance,)
-
-
-def masked(outputs: Tensors, masks: Tensor | None) -> Tensors:
-    """The outputs of the distribution that is restricted to what `masks`, from `ActionParts.masks`, allow."""
-    if masks is None:
-        return outputs
-    n_outputs = outputs[0].shape[-1]
-    logits = outputs[0].masked_fill(~masks[..., :n_outputs], 2 * _MASKED_LOGIT)
-    if n_binary := masks.shape[-1] - n_outputs:
-        must_be_one = pad(~masks[..., n_outputs:], (n_outputs - n_binary, 0))
-        logits = logits.masked_fill(must_be_one, -2 * _MASKED_LOGIT)
-    return logits, *outputs[1:]
 
 
 def head_for(distribution: sb3.Distribution) -> Head:

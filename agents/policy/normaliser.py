@@ -11,6 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 
+from curvrl.agents.models.encoders import ConvolutionalExtractor
 from curvrl.agents.policy.moments import Moments
 from curvrl.agents.policy.spaces import fits_cnn
 from curvrl.agents.policy.units import UnitCheck
@@ -32,10 +33,10 @@ class Normaliser(nn.Module):
     clip: Tensor
     _unit_check: UnitCheck | None = None
 
-    def __init__(self, space: spaces.Space) -> None:
+    def __init__(self, space: spaces.Space, skipped: Collection[str | None] = ()) -> None:
         super().__init__()
         # A small image is standardised too: it is often a grid of codes, which SB3 would shrink to nearly nothing.
-        self.sizes = {key: spaces.flatdim(part) for key, part in keyed(space) if not fits_cnn(part)}
+        self.sizes = {key: spaces.flatdim(part) for key, part in keyed(space) if not (fits_cnn(part) or key in skipped)}
         self.moments = Moments(size := sum(self.sizes.values()))
         for name, value in statistics(np.zeros(size), np.ones(size), 0).items():
             self.register_buffer(name, value)
@@ -117,7 +118,7 @@ def keyed(space: spaces.Space) -> Any:
 
 def attach(policy: ActorCriticPolicy) -> None:
     """Put a normaliser in front of the features extractors, through which each of SB3's methods goes."""
-    normaliser = Normaliser(policy.observation_space).to(policy.device)
+    normaliser = _normaliser_for(policy.pi_features_extractor, policy.observation_space).to(policy.device)
     if not normaliser.sizes:
         return
     for extractor in {policy.pi_features_extractor, policy.vf_features_extractor}:
@@ -128,7 +129,8 @@ def attach(policy: ActorCriticPolicy) -> None:
 
 def normalising(kind: Callable[..., nn.Module], space: spaces.Space, **arguments: Any) -> nn.Module:
     """Make an extractor with a normaliser. Files of `policy.save` name this function, for SB3 to rebuild it."""
-    return _put_before(kind(space, **arguments), Normaliser(space))
+    extractor = kind(space, **arguments)
+    return _put_before(extractor, _normaliser_for(extractor, space))
 
 
 def normalise_input(extractor: Any, inputs: tuple[Any, ...]) -> Any:
@@ -138,6 +140,11 @@ def normalise_input(extractor: Any, inputs: tuple[Any, ...]) -> Any:
 def blank_input(keys: Collection[str], _: Any, inputs: tuple[Any, ...]) -> Any:
     """A hook that shows the actor's extractor zeros in the place of what only the critic may see."""
     return ({key: torch.zeros_like(part) if key in keys else part for key, part in inputs[0].items()}, *inputs[1:])
+
+
+def _normaliser_for(extractor: nn.Module, space: spaces.Space) -> Normaliser:
+    """Our CNNs standardise their images themselves."""
+    return Normaliser(space, extractor.image_keys if isinstance(extractor, ConvolutionalExtractor) else ())
 
 
 def _put_before(extractor: nn.Module, normaliser: Normaliser) -> nn.Module:

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common import distributions
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
+from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
+from curvrl.agents.models.encoders import ConvolutionalExtractor
 from curvrl.agents.policy.heads import StateNoise
 from curvrl.agents.policy.normaliser import blank_input, normalise_input
 from curvrl.agents.policy.q_policy import QPolicy
-from curvrl.agents.policy.spaces import has_images
+from curvrl.agents.policy.spaces import STOCK_EXTRACTORS, has_images, is_flattening
 from curvrl.agents.policy.structured import MixedDistribution, RecurrentBody, StructuredPolicy
 from curvrl.dense.mlp import MLP
 from curvrl.envs.pool.actor import ACTIVATIONS
 
-STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor)
 _ACTOR_CALLS = ("forward", "get_distribution", "extract_features", "_get_action_dist_from_latent", "evaluate_actions")
 _DISTRIBUTIONS = (
     *(StateNoise, MixedDistribution, distributions.DiagGaussianDistribution, distributions.CategoricalDistribution),
@@ -36,26 +36,37 @@ class Plain:
     def of(network: Any) -> "Plain":
         has_value = type(network).predict_values is ActorCriticPolicy.predict_values
         value = MLP(*network.mlp_extractor.value_net, network.value_net) if has_value else None
-        return Plain(MLP(*_actor_layers(network)), value)
+        return Plain(MLP(*actor_layers(network)), value)
 
 
 def why_not_plain(network: Any) -> str | None:
     """The reason why the policy is not plain, as a clause for a message. None if it is plain."""
-    if has_images(network.observation_space):
+    if has_images(network.observation_space) or isinstance(network.pi_features_extractor, ConvolutionalExtractor):
         return "the observations have images"
+    if reason := why_not_separable(network):
+        return reason
+    if type(network.pi_features_extractor) not in STOCK_EXTRACTORS:
+        return "the policy has an extractor of its own"
+    for layer in actor_layers(network):
+        if not (has_numpy_form(type(layer)) or (type(layer) is nn.Linear and layer.bias is not None)):
+            return f"the policy has a layer of {type(layer).__name__}"
+    return None
+
+
+def why_not_separable(network: Any) -> str | None:
+    """The reason why the actor is not just its `actor_layers` on the features extractor and any GRU, or None."""
     stock = next(kind for kind in (QPolicy, StructuredPolicy, ActorCriticPolicy) if isinstance(network, kind))
     for name in _ACTOR_CALLS:
         if getattr(getattr(network, name), "__func__", None) is not getattr(stock, name):
             return f"the policy has its own {name}()"
     if type(network.action_dist) not in _DISTRIBUTIONS:
         return f"the policy's noise is a {type(network.action_dist).__name__}"
-    has_stock_body = type(network.mlp_extractor) in (MlpExtractor, RecurrentBody)
-    if type(network.pi_features_extractor) not in STOCK_EXTRACTORS or not has_stock_body:
+    if type(network.mlp_extractor) not in (MlpExtractor, RecurrentBody):
         return "the policy has an extractor of its own"
-    for layer in _actor_layers(network):
-        if not (has_numpy_form(type(layer)) or (type(layer) is nn.Linear and layer.bias is not None)):
-            return f"the policy has a layer of {type(layer).__name__}"
-    return "the policy has hooks" if any(map(_has_hooks, network.modules())) else None
+    modules = set(network.modules())
+    if not is_flattening(network.pi_features_extractor, network.observation_space):  # then it is called, hooks and all
+        modules -= {*network.pi_features_extractor.modules(), *network.vf_features_extractor.modules()}
+    return "the policy has hooks" if any(map(_has_hooks, modules)) else None
 
 
 def has_numpy_form(activation: Any) -> bool:
@@ -72,7 +83,7 @@ def copied(layer: Any) -> tuple[Any, Any]:
     return function, [getattr(layer, option) for option in options]
 
 
-def _actor_layers(network: ActorCriticPolicy) -> list[nn.Module]:
+def actor_layers(network: ActorCriticPolicy) -> list[nn.Module]:
     return [*network.mlp_extractor.policy_net, network.action_net]
 
 

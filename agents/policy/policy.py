@@ -15,15 +15,16 @@ from stable_baselines3.common.preprocessing import is_image_space, maybe_transpo
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
-from curvrl.agents.policy.heads import Head, head_for, masked
+from curvrl.agents.models.encoders import ConvolutionalExtractor, EncoderInputs, StateEncoder
+from curvrl.agents.policy.heads import Head, head_for
 from curvrl.agents.policy.normaliser import Normaliser, keyed
-from curvrl.agents.policy.plain import Plain, copied, why_not_plain
+from curvrl.agents.policy.plain import Plain, actor_layers, copied, why_not_plain, why_not_separable
 from curvrl.agents.policy.q_policy import QPolicy
 from curvrl.agents.policy.spaces import name_of
 from curvrl.agents.policy.structured import RecurrentBody
 from curvrl.curvature.base import Tensors
 from curvrl.curvature.layout import Layout
-from curvrl.dense.mlp import eager
+from curvrl.dense.mlp import MLP, eager
 from curvrl.envs.pool.actor import Actor
 from curvrl.envs.pool.spaces import DISCRETE_SPACES, ActionParts, Encoder, leaf, standardised
 from curvrl.envs.worlds.batches import map_arrays
@@ -93,11 +94,33 @@ class Policy:
         return None if self.why_not_plain else Plain.of(self.network)
 
     @cached_property
-    def compiled_layout(self) -> Layout | None:
-        """The actor's parameters, if the compiled kernels can run it."""
-        if not (self.plain and self.plain.actor.compiled) or self.state_size:
-            return None
-        return Layout(self.network, [getattr(self.network, "log_std", None), *self.plain.actor.parameters()])  # type: ignore[list-item]
+    def why_not_separable(self) -> str | None:
+        return why_not_separable(self.network)
+
+    @cached_property
+    def actor(self) -> MLP:
+        """The actor's layers after the features extractor and any GRU."""
+        require(
+            not self.why_not_separable,
+            f'The pathwise gradient needs a standard actor, but {self.why_not_separable}. Use gradient="score".',
+        )
+        return self.plain.actor if self.plain else MLP(*actor_layers(self.network))
+
+    @cached_property
+    def actor_layout(self) -> Layout:
+        """The parameters of those layers, after any log std."""
+        return Layout(self.network, [getattr(self.network, "log_std", None), *self.actor.parameters()])  # type: ignore[list-item]
+
+    @cached_property
+    def is_compiled(self) -> bool:
+        """Whether the compiled kernels can run the whole actor."""
+        return bool(self.plain and self.plain.actor.compiled and not self.state_size)
+
+    @cached_property
+    def state_encoder(self) -> StateEncoder:
+        """The off-policy learner's encoder."""
+        assert isinstance(self.network, QPolicy)
+        return self.network.make_encoder(self.as_tensor(self._is_shown) if self.critic_only else None)
 
     @cached_property
     def normaliser(self) -> Normaliser | None:
@@ -126,6 +149,12 @@ class Policy:
             return None
         return torch.tensor(np.where(half_range > 0, half_range, 1), device=self.network.device)
 
+    @property
+    def lacks_statistics(self) -> bool:
+        """Whether the policy standardises observations, and has seen none yet."""
+        counts = [image.statistics.count for extractor in self._convolutional_extractors for image in extractor.images]
+        return not all([*counts, *([self.normaliser.count] if self.normaliser else [])])
+
     def mean_log_std(self) -> float | None:
         """The mean log std, with the std in half ranges of the actions. None unless it is the same in every state."""
         log_std = getattr(self.network, "log_std", None)
@@ -138,8 +167,7 @@ class Policy:
         """Convert sampled actions and their log-probabilities to the units of the network's own `forward`."""
         if not (isinstance(self.network, QPolicy) and self.network.squash_output):
             return rows, log_probs
-        half_range = np.maximum(self.parts.high / 2 - self.parts.low / 2, 1e-30)
-        return self.parts.unsquashed(rows), log_probs - np.log(half_range).sum()
+        return self.parts.unsquashed(rows), log_probs - np.log(np.maximum(self.parts.half_range, 1e-30)).sum()
 
     # From raw observations.
 
@@ -177,16 +205,18 @@ class Policy:
         obs = self.as_tensor(self.for_actor(self.features(raw))) if self.plain else self.tensors(raw)
         return Inputs(obs, None if masks is None else torch.as_tensor(masks, device=self.network.device))
 
+    def encoder_inputs(self, raw: Any, states: np.ndarray | None = None) -> EncoderInputs:
+        """A batch for the `state_encoder`. Only a recurrent policy needs `states`."""
+        obs = self.tensors(raw) if self.state_encoder.extraction else self.as_tensor(self.features(raw))
+        return EncoderInputs(obs, self.as_tensor(states) if self.state_size and states is not None else None)
+
     def as_tensor(self, values: np.ndarray) -> Tensor:
         """An array as a tensor of the network's dtype, on its device."""
         return torch.as_tensor(values).to(next(self.network.action_net.parameters()))
 
-    def for_actor(self, features: Any) -> Any:
-        """An array or a tensor of features, with zeros for those that only the critic may see."""
-        if not self.critic_only:
-            return features
-        is_shown = np.repeat(np.logical_not(self.is_hidden), self.encoder.sizes)
-        return features * (self.as_tensor(is_shown) if isinstance(features, Tensor) else is_shown)
+    def for_actor(self, features: np.ndarray) -> np.ndarray:
+        """The flattened observation's features, with zeros for those that only the critic may see."""
+        return features * self._is_shown if self.critic_only else features
 
     def statistics(self) -> Any:
         """The encoded observation's mean, gain (1 / std) and clip, from the VecNormalize or else the normaliser."""
@@ -207,6 +237,8 @@ class Policy:
 
     def observe(self, raw: Any) -> None:
         """Update the observation statistics with a batch of raw observations."""
+        for extractor in self._convolutional_extractors:
+            extractor.observe(self.tensors(raw))
         if (normaliser := self.normaliser) is None:
             return
         if self.plain:
@@ -252,19 +284,12 @@ class Policy:
             return bool(weights)
         return not {*map(id, weights)}.isdisjoint(map(id, self.plain.actor.parameters()))
 
-    def require_plain(self) -> Plain:
-        require(
-            self.plain, f'The pathwise gradient needs a plain policy, but {self.why_not_plain}. Use gradient="score".'
-        )
-        assert self.plain is not None
-        return self.plain
-
     @contextmanager
     def best_thread_count(self) -> Iterator[None]:
         """A context in which torch has one thread, unless the network is large enough to gain from more."""
         threads = torch.get_num_threads()
         n_parameters = sum(parameter.numel() for parameter in self.network.parameters())
-        if n_parameters < _SMALL_POLICY or self.compiled_layout:
+        if n_parameters < _SMALL_POLICY or self.is_compiled:
             torch.set_num_threads(1)
         try:
             yield
@@ -272,22 +297,27 @@ class Policy:
             torch.set_num_threads(threads)
 
     def actor_outputs(self, features: Tensor) -> Tensor:
-        """The output of a plain actor's last layer, given the features that the critic sees."""
-        return self.require_plain().actor(self.for_actor(features))
+        """The output of the off-policy actor's last layer, given the features that the critic sees."""
+        return self.actor(self.state_encoder.for_actor(features))
+
+    def outputs_from_features(self, inputs: Inputs) -> Tensors:
+        """As `outputs`, where the observations are the features that the actor's layers read."""
+        log_std = getattr(self.network, "log_std", None)
+        with eager():
+            outputs = self.actor(inputs.observations), *([] if log_std is None else [log_std])
+        return self.head.masked(outputs, inputs.masks)
 
     def outputs(self, inputs: Inputs) -> Tensors:
         """The parameters of the action distribution, computed by torch and not by the compiled kernels."""
         observations, masks, state, starts, is_sample = inputs
         if self.plain and not self.state_size:
-            log_std = getattr(self.network, "log_std", None)
-            with eager():
-                return masked((self.plain.actor(observations), *([] if log_std is None else [log_std])), masks)
+            return self.outputs_from_features(inputs)
         if is_sample is None:
-            return masked(self.head.outputs(self._distribution(observations)), masks)
+            return self.head.masked(self.head.outputs(self._distribution(observations)), masks)
         with self.from_hidden_state(state, starts):
             outputs = self.head.outputs(self._distribution(map_arrays(lambda part: part.flatten(0, 1), observations)))
         sample_outputs = tuple(output[is_sample.flatten()] if output.ndim > 1 else output for output in outputs)
-        return masked(sample_outputs, None if masks is None else masks[is_sample])
+        return self.head.masked(sample_outputs, None if masks is None else masks[is_sample])
 
     @torch.no_grad()
     def values(self, raw: Any, states: np.ndarray) -> np.ndarray:
@@ -321,6 +351,16 @@ class Policy:
         cell = [copied(layer) for layer in (body.of_features, body.of_state)] if self.state_size else []
         statistics = mean, self.for_actor(gain), clip
         return Actor(self.encoder, statistics, layers, self.parts, None if network.squash_output else noise, cell)
+
+    @property
+    def _convolutional_extractors(self) -> list[ConvolutionalExtractor]:
+        extractors = {self.network.pi_features_extractor, self.network.vf_features_extractor}
+        return [extractor for extractor in extractors if isinstance(extractor, ConvolutionalExtractor)]
+
+    @property
+    def _is_shown(self) -> np.ndarray:
+        """For each feature of the flattened observation, whether the actor may see it."""
+        return np.repeat(np.logical_not(self.is_hidden), self.encoder.sizes)
 
     def _distribution(self, observations: Any) -> Any:
         action_dist = self.network.action_dist

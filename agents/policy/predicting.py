@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from curvrl.agents.policy.heads import masked
 from curvrl.agents.policy.policy import Policy, row_count
 from curvrl.envs.pool.masks import observed_masks
 from curvrl.envs.pool.spaces import leaf, nested
@@ -44,7 +43,8 @@ def predict(
             network.set_training_mode(False)
             masks = torch.as_tensor(parts.masks(action_masks, count), device=network.device)
             outputs = policy.head.outputs(network.get_distribution(network.obs_to_tensor(flat)[0]))
-            rows = policy.head.choose(masked(outputs, masks), deterministic).numpy(force=True)
+            rows = policy.head.choose(policy.head.masked(outputs, masks), deterministic).numpy(force=True)
+            rows = parts.unsquashed(rows) if network.squash_output else rows
     actions = parts.actions(rows.reshape(count, -1))
     state = (states[-1].numpy(force=True),) if policy.state_size else state
     if is_batch:

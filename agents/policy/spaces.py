@@ -5,12 +5,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import VecTransposeImage
 from torch import nn
 
+from curvrl.agents.models.images import ImageShape
 from curvrl.envs.pool.spaces import DISCRETE_SPACES, ActionParts, Path, discrete_sizes, leaves
 from curvrl.errors import UserError, require
 
+STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor)
 _NUMERIC_SPACES = spaces.Box | spaces.MultiBinary | DISCRETE_SPACES
 _SMALLEST_CNN_SIDE = 36  # pixels that the kernels of SB3's network need
 _SPACE_ARGUMENTS = {
@@ -68,6 +71,16 @@ def fits_cnn(space: spaces.Space) -> bool:
 
 def has_images(observations: spaces.Space) -> bool:
     return any(is_image_space(part) for _, part in leaves(observations))
+
+
+def has_grids(observations: spaces.Space) -> bool:
+    """Whether any part is an image to curvrl's CNNs. They take more than SB3 calls one, such as a grid of booleans."""
+    return any(ImageShape.of_space(part) for _, part in leaves(observations))
+
+
+def is_flattening(extractor: nn.Module, observations: spaces.Space) -> bool:
+    """Whether the features extractor does no more than flatten the observations."""
+    return type(extractor) in STOCK_EXTRACTORS and not has_images(observations)
 
 
 def channels_first(space: Any) -> Any:

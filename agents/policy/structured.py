@@ -11,21 +11,26 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
-from curvrl.agents.policy.heads import Bernoulli, Categorical, Gaussian, Head
+from curvrl.agents.policy.heads import Bernoulli, Categorical, Gaussian, Head, SquashedGaussian
 from curvrl.curvature.base import OutputHessian, Tensors
+from curvrl.dense.gru import gru_step
 from curvrl.envs.pool.spaces import ActionParts
 
 
 class Product(Head):
     """A product of independent continuous, discrete and binary heads: log-probabilities, KLs and Fisher matrices add.
 
-    The first output is the heads' outputs, concatenated. The log std follows if there are continuous actions.
+    The first output is the heads' outputs, concatenated. The log std of continuous actions is a second output, or if
+    they are `squashed` follows their means in the first.
     """
 
-    def __init__(self, parts: ActionParts) -> None:
-        heads = Gaussian(squashed=False), Categorical(parts.counts), Bernoulli()
-        self._heads = [head for head, size in zip(heads, self._sizes(parts), strict=True) if size]
-        self._output_sizes = [size for size in self._sizes(parts) if size]
+    def __init__(self, parts: ActionParts, squashed: bool) -> None:
+        self._n_continuous = parts.n_continuous
+        self._n_log_stds = parts.n_continuous if squashed else 0
+        heads = SquashedGaussian() if squashed else Gaussian(squashed=False), Categorical(parts.counts), Bernoulli()
+        sizes = parts.n_continuous + self._n_log_stds, parts.n_logits, parts.n_binary
+        self._heads = [head for head, size in zip(heads, sizes, strict=True) if size]
+        self._output_sizes = [size for size in sizes if size]
         self._action_sizes = [size for size in (parts.n_continuous, len(parts.counts), parts.n_binary) if size]
 
     def outputs(self, distribution: Distribution) -> Tensors:
@@ -36,8 +41,17 @@ class Product(Head):
         return torch.cat([head.choose(part, deterministic).to(outputs[0]) for head, part in self._split(outputs)], -1)
 
     def log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
-        parts = zip(self._split(outputs), actions.split(self._action_sizes, -1), strict=True)
-        return _added([head.log_prob(part, action) for (head, part), action in parts])
+        return _added(self._log_probs(outputs, actions))
+
+    def discrete_log_prob(self, outputs: Tensors, actions: Tensor) -> Tensor:
+        """Of the discrete and binary actions alone."""
+        log_probs = self._log_probs(outputs, actions)
+        return _added(log_probs[1:] if self._n_continuous else log_probs)
+
+    def masked(self, outputs: Tensors, masks: Tensor | None) -> Tensors:
+        if masks is not None and self._n_log_stds:
+            masks = torch.cat([masks[..., : self._n_log_stds], masks], -1)
+        return super().masked(outputs, masks)
 
     def entropy(self, outputs: Tensors) -> Tensor:
         return _added([head.entropy(part) for head, part in self._split(outputs)])
@@ -60,9 +74,9 @@ class Product(Head):
         first, *others = outputs[0].split(self._output_sizes, -1)
         return zip(self._heads, [(first, *outputs[1:]), *((part,) for part in others)], strict=True)
 
-    @staticmethod
-    def _sizes(parts: ActionParts) -> tuple[int, int, int]:
-        return parts.n_continuous, parts.n_logits, parts.n_binary
+    def _log_probs(self, outputs: Tensors, actions: Tensor) -> list[Tensor]:
+        parts = zip(self._split(outputs), actions.split(self._action_sizes, -1), strict=True)
+        return [head.log_prob(part, action) for (head, part), action in parts]
 
 
 def _added(terms: list[Tensor]) -> Tensor:
@@ -74,10 +88,11 @@ class MixedDistribution(Distribution):
 
     outputs: Tensors
 
-    def __init__(self, parts: ActionParts) -> None:
+    def __init__(self, parts: ActionParts, squashed: bool = False) -> None:
         super().__init__()
-        self.head = Product(parts)
+        self.head = Product(parts, squashed)
         self._parts = parts
+        self._squashed = squashed
 
     def proba_distribution_net(self, latent_dim: int, log_std_init: float) -> tuple[nn.Module, Any]:
         log_std = nn.Parameter(torch.full((self._parts.n_continuous,), float(log_std_init)))
@@ -88,7 +103,10 @@ class MixedDistribution(Distribution):
         return self
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        return self.head.log_prob(self.outputs, actions)
+        log_probs = self.head.log_prob(self.outputs, actions)
+        if not self._squashed:
+            return log_probs
+        return log_probs - (1 + 1e-6 - actions[:, : self._parts.n_continuous].square()).log().sum(1)
 
     def entropy(self) -> Tensor:
         return self.head.entropy(self.outputs).expand(len(self.outputs[0]))
@@ -111,7 +129,7 @@ class RecurrentBody(MlpExtractor):
     """A recurrent body: a GRU in front of SB3's actor and critic layers.
 
     The actor's layers get the features and the hidden state after them. The critic's get the state before them.
-    SB3's methods have no argument for a state, so `going_on_from` sets it. Without that, each row starts an episode.
+    SB3's methods have no argument for a state, so `from_hidden_state` sets it. Otherwise each row starts an episode.
     """
 
     def __init__(self, features: int, size: int, *arguments: Any) -> None:
@@ -134,28 +152,27 @@ class RecurrentBody(MlpExtractor):
             self._context = []
 
     def forward_actor(self, features: Tensor) -> Tensor:
+        return self.policy_net(self.with_hidden_states(features))
+
+    def with_hidden_states(self, features: Tensor) -> Tensor:
+        """Append to each row the hidden state that follows it."""
         state, starts = self._initial_state(features)
         states = []
-        sizes = [2 * self.size, self.size]
         inputs = self.of_features(features)
         step_inputs = [inputs] if starts is None else inputs.view(*starts.shape, -1).unbind(1)
         for step, step_input in enumerate(step_inputs):
             state = state if starts is None else state * ~starts[:, step, None]
-            input_gates, input_candidate = step_input.split(sizes, -1)
-            state_gates, state_candidate = self.of_state(state).split(sizes, -1)
-            reset_gate, update_gate = (input_gates + state_gates).sigmoid().chunk(2, -1)
-            candidate = torch.addcmul(input_candidate, reset_gate, state_candidate).tanh()
-            state = candidate.lerp(state, update_gate)
+            state = gru_step(step_input, state, self.of_state)
             states.append(state)
         if self._context:
             self._context.append(state)
-        return self.policy_net(torch.cat([features, torch.stack(states, 1).flatten(0, 1)], 1))
+        return torch.cat([features, torch.stack(states, 1).flatten(0, 1)], 1)
 
     def forward_critic(self, features: Tensor) -> Tensor:
         return self.value_net(torch.cat([features, self._initial_state(features)[0]], 1))
 
     def _initial_state(self, features: Tensor) -> Any:
-        """The context's hidden state and episode starts, or zeros and None outside `going_on_from`."""
+        """The context's hidden state and episode starts, or zeros and None outside `from_hidden_state`."""
         return self._context[:2] or (features.new_zeros(features.shape[0], self.size), None)
 
 

@@ -68,6 +68,7 @@ class OffPolicyConstants:
     """The most that the logarithm of the entropy's coefficient changes in a step of the actor."""
     action_gap: float = 0.5
     """The share of a discrete action's disadvantage that is taken off its target again."""
+    trace_tolerance: float = 0.0
     newton_share: float = 0.5
     """A discrete actor goes at most this share of Newton's step, since the whole one would fit the batch's noise."""
     twin_noise: float = 0.1
@@ -132,6 +133,35 @@ class OffPolicyConstants:
 
 
 @dataclass(frozen=True)
+class EncoderConstants:
+    least_grid_side: int = 5
+    least_frame_side: int = 32
+    """An array with a plane of at least `least_grid_side` is an image: a frame from this side on, and else a grid."""
+    longest_aspect: int = 3
+    """A matrix of integers is an image if its longer side is at most this multiple of its shorter."""
+    grid_layer: tuple[int, int, int] = 16, 3, 1
+    first_frame_layer: tuple[int, int, int] = 16, 8, 4
+    later_layer: tuple[int, int, int] = 32, 4, 2
+    """The filters, kernel size and stride of a convolution."""
+    largest_map_side: int = 12
+    """Later layers are added until the feature map is no larger than this."""
+    image_features: int = 128
+    largest_channel_score: float = 5.0
+    """The most that a standardised pixel can be. By its std alone, a rare object's channel would dwarf the others."""
+    summary_side: int = 12
+    """The auxiliary losses see an image at no more than this resolution."""
+    values_per_pass: int = 2**20
+    """Without gradients, an encoder takes about this many input values at a time."""
+
+    replayed_steps: int = 48
+    burn_in_steps: int = 16
+    """A GRU is replayed from the hidden state stored `burn_in_steps` before the `replayed_steps` that are trained on.
+
+    A sequence from an episode's start needs no burn-in, and trains on all its steps.
+    """
+
+
+@dataclass(frozen=True)
 class CostLimitConstants:
     deterministic_every: int = 4
     """One in so many environments takes the deterministic action, and the multiplier follows their cost."""
@@ -183,4 +213,5 @@ class CostLimitConstants:
 
 SCHEDULE = ScheduleConstants()
 OFF_POLICY = OffPolicyConstants()
+ENCODER = EncoderConstants()
 COST_LIMIT = CostLimitConstants()

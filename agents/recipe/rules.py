@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from curvrl.agents.recipe.constants import OFF_POLICY
 from curvrl.agents.recipe.presets import ON_POLICY, preset
@@ -52,6 +52,8 @@ class Task:
     Attributes:
         n_continuous: the number of continuous actions.
         free_logits: one less than the number of values, summed over the discrete and binary actions.
+        after_cnn: whether the on-policy learner would have SB3's CNN.
+        encoder: what the off-policy learner would learn its features with, before any GRU.
         why_not_off_policy: what a Q critic cannot do here. score_only: an argument that only the on-policy learner has.
     """
 
@@ -62,6 +64,8 @@ class Task:
     why_not_off_policy: str | None = None
     score_only: str | None = None
     continuous_inputs: int = 0
+    encoder: Literal["grid", "frame", "custom"] | None = None
+    is_recurrent: bool = False
 
 
 def asking_for(gradient: str, settings: Mapping[str, Any]) -> list[str]:
@@ -87,7 +91,6 @@ def shared_gradient(values: Mapping[str, Sequence[Any]]) -> dict[str, str]:
         return is_varied or bool(asking_for(gradient, {name: first}))
 
     asked = {gradient for gradient in ONLY_FOR for name in values if selects(gradient, name)}
-    asked |= {"score"} if any(values.get("memory", ())) else set()
     require(len(asked) < 2, "Some of these values are only for each of the two gradients. Vary them in turn.")
     return {"gradient": asked.pop()} if asked else {}
 
@@ -187,11 +190,27 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
     else:
         defaults |= {"target_kl": 0.1, "learning_rate": 2e-3, "gae_lambda": 0.85, "novelty_coef": 0.03}
         defaults["actor_activation"] = "tanh"  # saturating logits would kill a state's last ReLU
+    if task.encoder:
+        return defaults | _for_encoder(task)
     if task.continuous_inputs > OFF_POLICY.large_observation:
         defaults["critic_layers"] = (256, 256)
         defaults["dynamics_coef"] = 0.0  # predicting so many numbers takes the capacity that Q needs
         defaults["novelty_coef"] = 0.0  # with so many every state is new, and most of all those of a fall
     return defaults
+
+
+def _for_encoder(task: Task) -> dict[str, Any]:
+    """A CNN costs many times as much as an MLP for each sample, and does much of the MLP's work."""
+    return {
+        "convolutions": task.encoder != "custom",
+        "critic_layers": (128,),
+        "actor_layers": (128,),
+        "batch_size": 128 if task.encoder == "grid" else 64,
+        "learning_rate": 1e-3,
+        "dynamics_coef": 0.0,
+        "novelty_coef": 0.0,
+        "overlap": 0.0,
+    }
 
 
 def _for_score(task: Task) -> dict[str, Any]:

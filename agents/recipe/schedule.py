@@ -17,7 +17,8 @@ class Schedule:
         actor_steps: the natural steps in this update.
         critic_steps: for each of those, the off-policy critic's minibatches, or the on-policy critic's epochs.
         learning_starts, actor_starts: the `steps` before which the off-policy critic, and its actor, are not trained.
-        target_entropy: for each continuous action; for a discrete action, as a share of the uniform policy's.
+        target_entropy: for each continuous action.
+        discrete_entropy_share: the target for each discrete action, as a share of the uniform policy's entropy.
         n_critics: the Q networks in use.
         cost_multiplier: the Lagrange multiplier of the cost limit: the reward that a unit of cost takes away.
         deterministic_every: one in so many environments acts without noise, to measure the cost. 0 if none does.
@@ -39,6 +40,7 @@ class Schedule:
     learning_starts: int
     actor_starts: int
     target_entropy: float
+    discrete_entropy_share: float
     novelty_coef: float
     n_critics: int
     actor_input_decay: float

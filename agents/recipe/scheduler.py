@@ -103,7 +103,8 @@ class Scheduler:
             critic_steps=critic_steps,
             learning_starts=self._learning_starts(recipe),
             actor_starts=self._warm_up_steps() if recipe.actor_starts is None else recipe.actor_starts,
-            target_entropy=_target_entropy(recipe, task, progress),
+            target_entropy=_target_entropy(recipe, progress),
+            discrete_entropy_share=_discrete_entropy_share(recipe, progress),
             novelty_coef=_novelty_coef(recipe, progress, gamma),
             # Clipped double Q only after a termination: elsewhere its pessimism slows the learning of sparse rewards.
             n_critics=recipe.n_critics or (2 if self.has_terminated else 1),
@@ -203,7 +204,7 @@ class Scheduler:
         return (share * SCHEDULE.search_correlation if is_searching else 0.0,)
 
     def _epsilon(self, recipe: Recipe, task: rules.Task, progress: float) -> float:
-        if recipe.gradient == "score" or task.n_continuous or self.is_inherited:
+        if recipe.gradient == "score" or not task.free_logits or self.is_inherited:
             return 0.0
         return max(1 - progress / SCHEDULE.epsilon_end, 0.0)
 
@@ -266,9 +267,11 @@ def _novelty_coef(recipe: Recipe, progress: float, gamma: float) -> float:
     return annealed_share * horizon_share * (recipe.novelty_coef or 0)
 
 
-def _target_entropy(recipe: Recipe, task: rules.Task, progress: float) -> float:
-    if not task.n_continuous:
-        return float(np.interp(progress if recipe.anneal else 0.5, (0, 1), SCHEDULE.discrete_entropy_shares))
+def _discrete_entropy_share(recipe: Recipe, progress: float) -> float:
+    return float(np.interp(progress if recipe.anneal else 0.5, (0, 1), SCHEDULE.discrete_entropy_shares))
+
+
+def _target_entropy(recipe: Recipe, progress: float) -> float:
     return recipe.target_entropy * progress if recipe.anneal and recipe.target_entropy < 0 else recipe.target_entropy
 
 

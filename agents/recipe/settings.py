@@ -16,7 +16,7 @@ PROVIDERS = ("provider", "critic_provider")
 BUILT_IN = (
     *("gradient", "actor_layers", "actor_activation", "critic_layers", "critic_activation", "n_critics", "critic_only"),
     *("normalize", "normalize_observations", "use_sde", "memory", "critic_provider", "critic_provider_options"),
-    *("novelty_coef", "dynamics_coef"),
+    *("novelty_coef", "dynamics_coef", "convolutions"),
 )
 
 
@@ -82,6 +82,8 @@ class Recipe(Settings):
     """The widths of the actor's hidden layers. By default 128 128; with score 64 64, and none after a CNN."""
     memory: int = Field(0, ge=0, le=4096)
     """The size of a recurrent actor's GRU hidden state. MlpLstmPolicy and the other Lstm policies have 64."""
+    convolutions: bool | None = None
+    """Give each grid or frame one of curvrl's CNNs. The off-policy learner does, unless MlpPolicy gets one image."""
     actor_activation: Activation = "relu"
     """The actor's activation. With score, and for a discrete action, the default is tanh."""
     log_std_init: float | None = None

@@ -253,10 +253,13 @@ class Algorithm(OnPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         """Resolve the recipe, and build the policy, the trainer and the rollout buffer."""
-        hidden_size = self._saved_recipe.memory if self._saved_recipe else self._given.get("memory", 0)
+        saved = self._saved_recipe
+        hidden_size = saved.memory if saved else self._given.get("memory", 0)
+        convolutions = bool(saved.convolutions) if saved else self._given.get("convolutions")
+        spaces = self.observation_space, self.action_space
         learner_class = self.learner_class or OffPolicyLearner
         blueprint = self._blueprint = dataclasses.replace(
-            Blueprint.of(self._policy, self.policy_kwargs, hidden_size, self.observation_space, self.action_space),
+            Blueprint.of(self._policy, self.policy_kwargs, hidden_size, convolutions, *spaces),
             critic_heads=self._critic_heads or learner_class.auxiliary_heads,
         )
         task = blueprint.task(self.env_properties.has_goals, self.rollout_buffer_class is not None)
@@ -271,7 +274,7 @@ class Algorithm(OnPolicyAlgorithm):
             "An update needs at least 2 samples. Raise n_steps, which is the length of a rollout. "
             "For SAC's n-step returns, set gae_lambda instead.",
         )
-        if self._chooses_device and not has_images(self.observation_space):
+        if self._chooses_device and not (has_images(self.observation_space) or task.encoder == "frame"):
             self.device = torch.device("cpu")
         vars(self).pop("trainer", None)
         super().set_random_seed(self.seed)

@@ -24,6 +24,10 @@ def eager() -> Iterator[None]:
         _is_eager.reset(token)
 
 
+def is_eager() -> bool:
+    return _is_eager.get()
+
+
 class MLP(nn.Sequential):
     """An `nn.Sequential` that runs in the compiled kernels on a CPU, if they know its layers.
 
@@ -41,7 +45,7 @@ class MLP(nn.Sequential):
     def forward(self, inputs: Tensor) -> Tensor:
         """From `(batch, inputs)` to `(batch, outputs)`."""
         fits_kernels = inputs.is_cpu and inputs.dtype == torch.float32 and inputs.ndim == 2 and len(inputs) > 0
-        if _is_eager.get() or not fits_kernels:
+        if is_eager() or not fits_kernels:
             return super().forward(inputs)
         network, linear_layers = self._recognise()
         if network is None:

@@ -61,7 +61,7 @@ class Actor:
     Attributes:
         statistics: the mean, the gain and the clip of encoded observations.
         layers: each a weight of shape (inputs, outputs) with its bias, or an activation with its arguments.
-        log_std: None for a tanh-squashed policy, whose last layer outputs the means and then the raw log stds.
+        log_std: None for a tanh-squashed policy, whose last layer outputs the means, the raw log stds and any logits.
         cell: a GRU's (weight, bias) for the input and for the hidden state, or empty if the policy is not recurrent.
             `layers` then takes the observation and the new hidden state, concatenated.
     """
@@ -83,38 +83,47 @@ class Actor:
             masks: from `ActionParts.masks`, or None.
 
         Returns:
-            The network's outputs, the sampled actions as rows (envs, parts.size), the same actions in the
-            environment's format, and the next hidden states.
+            The means, logits and any raw log stds, the sampled actions as rows (envs, parts.size), the same actions
+            in the environment's format, and the next hidden states.
         """
-        # One product for each row: a matrix product rounds differently with the number of rows,
-        # which would make results depend on the number of workers.
-        values = standardised(self.encoder(observations), *self.statistics)[:, None]
         parts = self.parts
-        if self.cell:
-            state = self._gru_step(values, state[:, None])[:, 0]
-            values = np.concatenate([values, state[:, None]], 2)
-        for first, second in self.layers:  # (activation, arguments) or (weight, bias)
-            values = first(values, *second) if callable(first) else values @ first + second
-        outputs = values[:, 0] if masks is None else np.where(masks[:, : parts.outputs], values[:, 0], -np.inf)
-        if masks is not None and masks.shape[1] > parts.outputs:  # binary actions that may not be 0
-            outputs[:, -parts.n_binary :][~masks[:, parts.outputs :]] = np.inf
         n_continuous = parts.n_continuous
-        if self.log_std is None:
-            std = np.exp(log_std_of(outputs[:, n_continuous:]))
-            sampled = np.tanh(outputs[:, :n_continuous] + std * noise[:, :n_continuous])
-            return outputs, sampled, parts.actions(parts.unsquashed(sampled)), state
+        outputs, state = self.network_outputs(observations, state)
+        if self.log_std is None and n_continuous < parts.size:  # the log stds go last, so that the masks line up
+            means, raw_log_stds, logits = np.split(outputs, [n_continuous, 2 * n_continuous], 1)
+            outputs = np.hstack([means, logits, raw_log_stds])
+        if masks is not None:
+            means_and_logits = outputs[:, : parts.outputs]
+            means_and_logits[~masks[:, : parts.outputs]] = -np.inf
+            if masks.shape[1] > parts.outputs:  # binary actions that may not be 0
+                means_and_logits[:, -parts.n_binary :][~masks[:, parts.outputs :]] = np.inf
         sampled = np.empty((len(outputs), parts.size), np.float32)
-        if n_continuous:
+        if self.log_std is None:
+            std = np.exp(log_std_of(outputs[:, parts.outputs :]))
+            sampled[:, :n_continuous] = np.tanh(outputs[:, :n_continuous] + std * noise[:, :n_continuous])
+        elif n_continuous:
             sampled[:, :n_continuous] = outputs[:, :n_continuous] + np.exp(self.log_std) * noise[:, :n_continuous]
         if n_continuous < parts.size:  # the largest of logits plus Gumbel noise is a draw from their softmax
-            noisy = outputs + noise
+            noisy = outputs[:, : parts.outputs] + noise
             start = n_continuous
             for column, n_options in enumerate(parts.counts, n_continuous):
                 sampled[:, column] = noisy[:, start : start + n_options].argmax(1)
                 start += n_options
             if parts.n_binary:
                 sampled[:, -parts.n_binary :] = noisy[:, start:] > 0
-        return outputs, sampled, parts.actions(sampled), state
+        return outputs, sampled, parts.actions(parts.unsquashed(sampled) if self.log_std is None else sampled), state
+
+    def network_outputs(self, observations: Any, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The last layer's `(envs, outputs)` as a new array, and the next hidden states."""
+        # One product for each row: a matrix product rounds differently with the number of rows,
+        # which would make results depend on the number of workers.
+        values = standardised(self.encoder(observations), *self.statistics)[:, None]
+        if self.cell:
+            state = self._gru_step(values, state[:, None])[:, 0]
+            values = np.concatenate([values, state[:, None]], 2)
+        for first, second in self.layers:  # (activation, arguments) or (weight, bias)
+            values = first(values, *second) if callable(first) else values @ first + second
+        return values[:, 0], state
 
     def log_probs(self, outputs: np.ndarray, sampled: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """The log-probabilities of actions that `act` sampled. The arrays may have any leading axes."""
@@ -122,7 +131,7 @@ class Actor:
         log_std = self.log_std
         start = n_continuous = parts.n_continuous
         if log_std is None:
-            log_std = log_std_of(outputs[..., n_continuous:]) + np.log(1 + 1e-6 - sampled**2)
+            log_std = log_std_of(outputs[..., parts.outputs :]) + np.log(1 + 1e-6 - sampled[..., :n_continuous] ** 2)
         total = -((noise[..., :n_continuous] ** 2 + math.log(math.tau)) / 2 + log_std).sum(-1)
         for column, n_options in enumerate(parts.counts, n_continuous):
             logits = outputs[..., start : start + n_options]
@@ -131,7 +140,9 @@ class Actor:
             chosen = np.take_along_axis(logits, sampled[..., column, None].astype(int), -1)
             total += chosen[..., 0] - np.log(np.exp(logits).sum(-1))
         if parts.n_binary:
-            total -= np.logaddexp(0, outputs[..., start:] * (1 - 2 * sampled[..., -parts.n_binary :])).sum(-1)
+            total -= np.logaddexp(
+                0, outputs[..., start : parts.outputs] * (1 - 2 * sampled[..., -parts.n_binary :])
+            ).sum(-1)
         return total
 
     def _gru_step(self, values: np.ndarray, state: np.ndarray) -> np.ndarray:

@@ -88,6 +88,7 @@ class ActionParts:
 
     Attributes:
         low, high: the bounds of the continuous actions. Integer boxes are rounded, so theirs are widened by 0.5.
+        middle, half_range: of each column of a row. They are 0 and 1 for an action that is not continuous.
         counts: the number of values of each discrete action.
         places: each leaf of the space, with its slice of a row.
         mask_sizes: the number of entries that an environment's mask has for each action that it covers. It covers the
@@ -111,7 +112,9 @@ class ActionParts:
         self.n_binary = sum(math.prod(part.shape) for part in leaf_spaces if isinstance(part, spaces.MultiBinary))
         self.size = self.n_continuous + len(self.counts) + self.n_binary
         self.outputs = self.n_continuous + self.n_logits + self.n_binary
-        self.logits = slice(self.n_continuous, self.n_continuous + self.n_logits)
+        others = 0, self.size - self.n_continuous
+        self.middle = np.pad(self.high / 2 + self.low / 2, others)
+        self.half_range = np.pad(self.high / 2 - self.low / 2, others, constant_values=1)
         self.mask_sizes = self.counts or [2] * self.n_binary
         self.mask_columns = np.arange(self.n_continuous, self.n_continuous + (self.n_logits or self.n_binary))
         if not self.counts:
@@ -153,12 +156,12 @@ class ActionParts:
         return np.concatenate([columns[start] for start in sorted(columns)], 1, dtype=np.float32)
 
     def unsquashed(self, rows: np.ndarray) -> np.ndarray:
-        """Rescale continuous actions from [-1, 1] to [low, high]."""
-        return (self.high / 2 + self.low / 2) + rows * (self.high / 2 - self.low / 2)
+        """Rescale the continuous actions of `rows` from [-1, 1] to [low, high]."""
+        return self.middle + rows * self.half_range
 
     def squashed(self, rows: np.ndarray) -> np.ndarray:
-        """Rescale continuous actions from [low, high] to [-1, 1]."""
-        return (rows - (self.high / 2 + self.low / 2)) / np.maximum(self.high / 2 - self.low / 2, 1e-30)
+        """Rescale the continuous actions of `rows` from [low, high] to [-1, 1]."""
+        return (rows - self.middle) / np.maximum(self.half_range, 1e-30)
 
     def masks(self, given: Any, count: int) -> np.ndarray:
         """Validate the user's action masks and widen them to (count, outputs). Other outputs get True.
