@@ -16,6 +16,7 @@ from curvrl.agents.algorithms.losses import value_loss
 from curvrl.agents.algorithms.return_scale import ReturnScale
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.buffers.samplers import RowSequences, actor_batch
+from curvrl.agents.models.in_parts import in_parts
 from curvrl.agents.models.optimizers import minimize
 from curvrl.agents.natural_step.fisher import linearise, parameters_behind
 from curvrl.agents.natural_step.objective import Objective, smaller_fisher
@@ -208,7 +209,7 @@ class OnPolicyLearner(Learner):
         shared_features = None
         if network.share_features_extractor and type(network).predict_values is ActorCriticPolicy.predict_values:
             with torch.no_grad():  # the extractor is the actor's, so its features are the same in every epoch
-                shared_features = network.extract_features(obs)
+                shared_features = in_parts(network.extract_features, obs)  # type: ignore[arg-type]
 
         def predict(indices: Tensor | slice) -> Tensor:
             with policy.from_hidden_state(hidden_states[indices]):

@@ -1,5 +1,6 @@
 """A column of the replay buffer that stores each frame once, however often the observations repeat it in a stack."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from curvrl.agents.models.images import ImageShape
 
 _RECENT_BYTES = 2**25  # of the newest planes, among which a new one is looked for
+_PLANES_KEY = "planes of packed frames"  # marks such frames in a file's nested observations
 
 
 class FrameColumn:
@@ -36,10 +38,8 @@ class FrameColumn:
 
     def take(self, slots: np.ndarray, axis: int = 0) -> np.ndarray:
         """The images in these slots, as an array's `take` along its first axis would give them."""
-        image = self._image
         pixels = np.frombuffer(bytearray().join(self.planes[slots].ravel().tolist()), self.dtype)
-        by_channel = pixels.reshape(-1, image.before, image.after, image.height * image.width)
-        return by_channel.swapaxes(2, 3).reshape(*slots.shape, *self.shape)
+        return self._image.from_planes(pixels).reshape(*slots.shape, *self.shape)
 
     def __setitem__(self, slots: np.ndarray, images: np.ndarray) -> None:
         for slot, image in zip(slots.flat, np.reshape(images, (-1, *self.shape)), strict=True):
@@ -61,12 +61,12 @@ class FrameColumn:
         column._recent = self._recent
         return column
 
-    def packed(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct planes of these slots, `(planes, height, width)`, and each slot's indices into them."""
+    def packed(self, slots: np.ndarray) -> dict[str, Any]:
+        """These slots as plain data for a file, with each distinct plane once. `with_frames` reads it."""
         numbers: dict[bytes, int] = {}
-        indices = np.array([[numbers.setdefault(plane, len(numbers)) for plane in row] for row in self.planes[slots]])
-        pixels = np.frombuffer(b"".join(numbers), self.dtype)
-        return pixels.reshape(-1, self._image.height, self._image.width), indices
+        indices = [[numbers.setdefault(plane, len(numbers)) for plane in row] for row in self.planes[slots]]
+        planes = np.frombuffer(b"".join(numbers), self.dtype).reshape(-1, self._image.height, self._image.width)
+        return {_PLANES_KEY: planes, "indices": np.array(indices, np.int32), "shape": list(self.shape)}
 
     def _shared(self, data: bytes) -> bytes:
         """A recent plane that equals `data`, or else `data` itself."""
@@ -75,9 +75,46 @@ class FrameColumn:
         return self._recent.setdefault(data, data)
 
 
-def unpacked(planes: np.ndarray, indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """The `(rows, *shape)` images of `FrameColumn.packed`."""
-    image = ImageShape.of(shape, planes.dtype)
-    assert image is not None
-    by_channel = planes[indices].reshape(len(indices), image.before, image.after, image.height * image.width)
-    return by_channel.swapaxes(2, 3).reshape(len(indices), *shape)
+@dataclass(frozen=True)
+class PackedFrames:
+    """A file's images. Indexing its rows gives an array, so that they need never be in memory all at once.
+
+    Attributes:
+        planes: `(planes, height, width)`.
+        indices: `(rows, channels)`, into `planes`.
+    """
+
+    planes: np.ndarray
+    indices: np.ndarray
+    image_shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        image = ImageShape.of(self.image_shape, self.planes.dtype)
+        fits = image and (*self.planes.shape[1:], *self.indices.shape[1:]) == (image.height, image.width, image.channels)
+        if not (fits and np.isfinite(self.planes.max()) and np.isfinite(self.planes.min())):
+            raise ValueError("The planes do not make such images.")
+        if self.indices.dtype.kind != "i" or not 0 <= self.indices.min() <= self.indices.max() < len(self.planes):
+            raise ValueError("A plane is missing.")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self.image_shape
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        image = ImageShape.of(self.image_shape, self.planes.dtype)
+        assert image is not None
+        return image.from_planes(self.planes[self.indices[rows]]).reshape(-1, *self.image_shape)
+
+
+def with_frames(observations: Any) -> Any:
+    """A file's nested observations, with `PackedFrames` in the place of what `FrameColumn.packed` gave."""
+    if isinstance(observations, tuple):
+        return tuple(map(with_frames, observations))
+    if not isinstance(observations, dict):
+        return observations
+    if _PLANES_KEY in observations:
+        return PackedFrames(observations[_PLANES_KEY], observations["indices"], tuple(observations["shape"]))
+    return {key: with_frames(part) for key, part in observations.items()}

@@ -53,6 +53,11 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return self.total - self.first
 
+    @property
+    def is_full(self) -> bool:
+        """Whether it is within a hundredth of its number of rows, or of `MOST_BYTES`."""
+        return len(self) >= 0.99 * (self.capacity or 1) or self._stored_bytes() >= 0.99 * MOST_BYTES
+
     def size(self) -> int:
         """As in SB3, the number of stored transitions."""
         rows = np.arange(self.first, self.total)
@@ -64,6 +69,14 @@ class ReplayBuffer:
             return None
         slots = rows % self.capacity
         return map_arrays(lambda column: column.take(slots, 0), self.columns[name])
+
+    def read_packed(self, name: str, rows: np.ndarray) -> Any:
+        """As `read`, for a file: frames come as `FrameColumn.packed` gives them."""
+        slots = rows % self.capacity
+        return map_arrays(
+            lambda column: column.packed(slots) if isinstance(column, FrameColumn) else column.take(slots, 0),
+            self.columns[name],
+        )
 
     def write(self, rows: np.ndarray, **values: Any) -> None:
         """Set the named columns at these row numbers, and create any column that is new."""
@@ -179,8 +192,7 @@ class ReplayBuffer:
     def drop_excess_frames(self, oldest_needed: int) -> None:
         """Drop the oldest rows, up to `oldest_needed`, while their frames take the buffer past `MOST_BYTES`."""
         columns = self._frame_columns()
-        frame_bytes = sum(int(column.added_bytes.sum()) for column in columns)
-        excess = frame_bytes + len(self) * self._row_size - MOST_BYTES
+        excess = self._stored_bytes() - MOST_BYTES
         if not columns or excess <= 0:
             return
         slots = np.arange(self.first, max(oldest_needed, self.first)) % self.capacity
@@ -210,6 +222,9 @@ class ReplayBuffer:
         if self.buffer_size and name == "observations" and FrameColumn.suits(shape, dtype):
             return FrameColumn(length or self.capacity, shape, dtype)
         return np.zeros((length or self.capacity, *shape), dtype)
+
+    def _stored_bytes(self) -> int:
+        return len(self) * self._row_size + sum(int(column.added_bytes.sum()) for column in self._frame_columns())
 
     def _frame_columns(self) -> list[FrameColumn]:
         columns: list[Any] = []

@@ -4,11 +4,13 @@ import io
 import re
 import warnings
 from contextlib import nullcontext
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from curvrl.agents.buffers.frames import PackedFrames, with_frames
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.files.archive import checked_zip, read_archive, report_as_damaged, write_archive
 from curvrl.agents.files.migrate import FORMAT, migrate_replay
@@ -20,6 +22,7 @@ from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import UserError, require
 
 _FILE = re.compile(r"replay-(\d{1,15})-(\d{1,15})\.np[yz]")
+_ROWS_PER_WRITE = 1024  # so that a file's frames are unpacked a few at a time
 
 
 def save_buffer(trainer: Trainer, path: str | Path | io.BufferedIOBase) -> None:
@@ -66,7 +69,7 @@ def save_replay(buffer: ReplayBuffer, folder: Path, saved: int) -> int:
         with atomic_write(path) as file:
             write_archive(file, FORMAT, _columns(buffer, start))
     for first, end, existing in _replay_files(folder):
-        is_overwritten = end <= buffer.total - buffer.capacity
+        is_overwritten = end <= buffer.first
         is_abandoned = first >= start and buffer.total > start  # written after the checkpoint that the run resumed from
         if existing != path and (is_overwritten or is_abandoned):
             existing.unlink()
@@ -89,7 +92,8 @@ def load_replay(trainer: Trainer, folder: Path, total: int) -> None:
     if buffer.columns:
         buffer.total = max(min(end, total) for _, end, _ in files)
         _drop_dangling_steps(buffer)
-    if min(n_loaded, len(buffer)) < 0.99 * min(total, buffer.capacity or buffer.buffer_size) or buffer.total < total:
+    room = len(buffer) if buffer.is_full else buffer.capacity or buffer.buffer_size
+    if min(n_loaded, len(buffer)) < 0.99 * min(total, room) or buffer.total < total:
         warnings.warn(
             f"{folder} has only {min(n_loaded, len(buffer)):,} rows of this run's replay, which goes on with those.",
             stacklevel=2,
@@ -103,7 +107,7 @@ def _replay_buffer(trainer: Trainer) -> ReplayBuffer:
 
 def _columns(buffer: ReplayBuffer, start: int) -> dict[str, Any]:
     """Return the rows from `start` on, as plain arrays."""
-    columns = {name: buffer.read(name, np.arange(start, buffer.total)) for name in buffer.columns}
+    columns = {name: buffer.read_packed(name, np.arange(start, buffer.total)) for name in buffer.columns}
     if "infos" in columns:
         columns["infos"] = _pack_infos(columns["infos"])
     return columns
@@ -111,11 +115,14 @@ def _columns(buffer: ReplayBuffer, start: int) -> dict[str, Any]:
 
 def _append_rows(buffer: ReplayBuffer, first: int, end: int, columns: dict[str, Any]) -> int:
     """Write the rows numbered from `first` to `end`, and return how many of them fit in the buffer."""
-    rows = np.arange(first, end)
-    buffer.extend(max(end, buffer.total), buffer.total + len(rows), buffer.row_bytes(*columns.values(), axes=1))
-    fitting = slice(max(buffer.first - first, 0), len(rows))
-    buffer.write(rows[fitting], **map_arrays(lambda column: column[fitting], columns))
-    return len(rows[fitting])
+    row_size = buffer.row_bytes(map_arrays(lambda column: column[:1], columns), axes=1)
+    for start in range(first, end, _ROWS_PER_WRITE):
+        stop = min(start + _ROWS_PER_WRITE, end)
+        buffer.extend(max(stop, buffer.total), max(stop, buffer.total), row_size)
+        start = max(start, buffer.first)
+        buffer.write(np.arange(start, stop), **map_arrays(itemgetter(slice(start - first, stop - first)), columns))
+        buffer.drop_excess_frames(stop)
+    return end - max(first, buffer.first)
 
 
 def _drop_dangling_steps(buffer: ReplayBuffer) -> None:
@@ -139,7 +146,8 @@ def _checked_columns(columns: dict[str, Any], count: int, trainer: Trainer) -> d
     """Check that the columns hold `count` finite rows of the policy's shapes, and unpack their infos."""
     policy = trainer.policy
     infos = columns.pop("infos", None)
-    arrays: list[np.ndarray] = []
+    columns["observations"] = with_frames(columns["observations"])
+    arrays: list[np.ndarray | PackedFrames] = []
     map_arrays(arrays.append, columns)
     shapes = [
         (leaf(columns["observations"], path).shape[1:], space.shape) for path, space in leaves(policy.observation_space)
@@ -148,9 +156,8 @@ def _checked_columns(columns: dict[str, Any], count: int, trainer: Trainer) -> d
         (columns["actions"].shape[1:], (policy.parts.size,)),
         *((columns[name].shape[1:], ()) for name in ("rewards", "gaps", "terminated")),
     ]
-    is_valid = (
-        all(len(array) == count and np.isfinite(array).all() for array in arrays) and (columns["gaps"] >= 0).all()
-    )
+    are_finite = all(isinstance(array, PackedFrames) or np.isfinite(array).all() for array in arrays)
+    is_valid = are_finite and all(len(array) == count for array in arrays) and (columns["gaps"] >= 0).all()
     if not is_valid or any(actual != wanted for actual, wanted in shapes):
         raise ValueError("It does not fit.")
     return columns if infos is None else columns | {"infos": _unpack_infos(infos, count)}

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
+from curvrl.agents.buffers.frames import with_frames
 from curvrl.agents.imitation.checks import as_numbers
 from curvrl.agents.imitation.demonstrations import Demonstrations, Log
 from curvrl.envs.pool.spaces import ActionParts
@@ -42,22 +43,29 @@ def from_saved_buffer(columns: dict[str, Any], parts: ActionParts) -> dict[str, 
     rows = np.argsort(last_rows, kind="stable")
     rows = rows[gaps[rows] > 0]
     actions = columns["actions"][rows]
-    fits = np.abs(actions) <= 1 if parts.n_continuous else np.isin(actions, range(parts.n_logits))
-    require(
-        actions.shape[1:] == (parts.size,) and fits.all(),
-        f"The replay buffer's actions are not of the space {parts.space}.",
-    )
+    require(_are_action_rows(actions, parts), f"The replay buffer's actions are not of the space {parts.space}.")
+    observations = with_frames(columns["observations"])
     arrays = {
-        "observations": _rows_of(columns["observations"], rows),
-        "next_observations": _rows_of(columns["observations"], next_rows[rows]),
+        "observations": _rows_of(observations, rows),
+        "next_observations": _rows_of(observations, next_rows[rows]),
         "has_next": np.ones(len(rows), bool),
         "actions": parts.actions(parts.unsquashed(actions) if parts.n_continuous else actions),
         "terminations": columns["terminated"][rows],
         "truncations": gaps[next_rows[rows]] == 0,
         "infos": columns.get("infos"),
     }
-    optional = {"rewards": "rewards", "costs": "costs", "action_masks": "masks"}
-    return arrays | {field: columns[name][rows] for field, name in optional.items() if name in columns}
+    if "masks" in columns:
+        arrays["action_masks"] = columns["masks"][rows][:, parts.mask_columns]
+    return arrays | {name: columns[name][rows] for name in ("rewards", "costs") if name in columns}
+
+
+def _are_action_rows(rows: np.ndarray, parts: ActionParts) -> bool:
+    """Whether each row has continuous actions from -1 to 1, and then the indices of the others."""
+    if rows.shape[1:] != (parts.size,):
+        return False
+    continuous, indices = np.split(rows, [parts.n_continuous], 1)
+    counts = [*parts.counts, *[2] * parts.n_binary]
+    return bool((np.abs(continuous) <= 1).all() and ((indices % 1 == 0) & (indices >= 0) & (indices < counts)).all())
 
 
 def _from_sb3_buffer(buffer: ReplayBuffer) -> Iterator[Log]:

@@ -72,20 +72,27 @@ class Critic(nn.Module):
         super().__init__()
         self.networks = nn.ModuleList(networks)
         self.register_buffer("n_active", torch.ones((), dtype=torch.long))
+        self._count = 1  # its value on the host, so that reading it does not wait for a GPU
+        self.register_load_state_dict_post_hook(_read_count)
 
     @property
     def active(self) -> list[QNetwork]:
-        return list(self.networks)[: int(self.n_active)]  # type: ignore[return-value]
+        return list(self.networks)[: self._count]  # type: ignore[return-value]
 
     @torch.no_grad()
     def activate(self, count: int, noise: float | None, generator: torch.Generator) -> None:
         """Use `count` networks. Unless `noise` is None, each new one starts as a perturbed copy of the first."""
         if noise is not None:
-            for network in list(self.networks)[int(self.n_active) : count]:
+            for network in list(self.networks)[self._count : count]:
                 for parameter, trained in zip(network.parameters(), self.networks[0].parameters(), strict=True):
                     perturbation = torch.randn(trained.shape, generator=generator).to(trained)
                     parameter.copy_(trained + noise * trained.square().mean().sqrt() * perturbation)
         self.n_active.fill_(count)
+        self._count = count
+
+
+def _read_count(critic: Critic, _: object) -> None:
+    critic._count = int(critic.n_active)
 
 
 class ValueUnits(nn.Module):

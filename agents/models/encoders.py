@@ -10,9 +10,9 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
 from curvrl.agents.models.images import ImageEncoder, ImageShape
+from curvrl.agents.models.in_parts import in_parts
 from curvrl.agents.recipe.constants import ENCODER
 from curvrl.dense.gru import gru_sequence
-from curvrl.envs.worlds.batches import map_arrays
 
 
 class ConvolutionalExtractor(BaseFeaturesExtractor):
@@ -78,7 +78,9 @@ class Extraction(nn.Module):
         self._normalize_images = normalize_images
 
     def forward(self, observations: Any) -> Tensor:
-        return self.extractor(self.preprocessed(observations))
+        if torch.is_grad_enabled():  # a graph would keep every part's activations anyway
+            return self.extractor(self.preprocessed(observations))
+        return in_parts(lambda part: self.extractor(self.preprocessed(part)), observations)
 
     def preprocessed(self, observations: Any) -> Any:
         return preprocess_obs(observations, self._space, self._normalize_images)
@@ -155,10 +157,8 @@ class StateEncoder(nn.Module):
 
     @torch.no_grad()
     def encode(self, inputs: EncoderInputs) -> Tensor:
-        """As `forward` without gradients. Large observations go in parts, which stay in the processor's cache."""
-        if self.extraction is None or self.cell is not None or inputs.rows is not None:
-            return self(inputs)
-        return _in_parts(lambda part: self(EncoderInputs(part)), inputs.observations)
+        """As `forward`, without gradients."""
+        return self(inputs)
 
     @torch.no_grad()
     def summary(self, observations: Any, features: Tensor) -> Tensor:
@@ -168,7 +168,7 @@ class StateEncoder(nn.Module):
         extractor: Any = extraction.extractor
         if not isinstance(extractor, ConvolutionalExtractor):
             return features[:, : extractor.features_dim]
-        return _in_parts(lambda part: extractor.summary(extraction.preprocessed(part)), observations)
+        return in_parts(lambda part: extractor.summary(extraction.preprocessed(part)), observations)
 
     def _without_hidden(self, vectors: Tensor) -> Tensor:
         return vectors if self.is_shown is None else vectors * self.is_shown
@@ -177,12 +177,3 @@ class StateEncoder(nn.Module):
 def with_privileged(actor_features: Tensor, privileged: Tensor) -> Tensor:
     """Append the privileged features, and a column of ones that says that they are there."""
     return torch.cat([actor_features, privileged, torch.ones_like(privileged[:, :1])], 1)
-
-
-def _in_parts(function: Callable[[Any], Tensor], observations: Any) -> Tensor:
-    tensors = list(observations.values()) if isinstance(observations, dict) else [observations]
-    step = max(ENCODER.values_per_pass // sum(tensor[0].numel() for tensor in tensors), 1)
-    if step >= len(tensors[0]) or not tensors[0].is_cpu:
-        return function(observations)
-    parts = [slice(start, start + step) for start in range(0, len(tensors[0]), step)]
-    return torch.cat([function(map_arrays(lambda tensor, rows=rows: tensor[rows], observations)) for rows in parts])

@@ -63,6 +63,10 @@ class ImageShape:
         pixels = images.reshape(-1, self.before, self.height * self.width, self.after)
         return pixels.swapaxes(2, 3).reshape(-1, self.channels, self.height, self.width)
 
+    def from_planes(self, planes: np.ndarray) -> np.ndarray:
+        """The inverse of `channels_first`, as `(batch, before, height * width, after)`."""
+        return planes.reshape(-1, self.before, self.after, self.height * self.width).swapaxes(2, 3)
+
 
 class ChannelStatistics(nn.Module):
     """Standardises each channel by its running mean and std. Unlike each pixel's own, these suit a convolution."""

@@ -74,11 +74,17 @@ class ProviderOptimizer(torch.optim.Optimizer):
         decay = trained.join(
             [torch.full_like(part, weight_factor if part.ndim > 1 else 1) for part in trained.parameters]
         )
+        losses = []
         try:
             with trained.substituted(trained.split(params)):  # views, so that one operation moves all parameters
                 for closure, batch_size in minibatches:
-                    step, length = self._step(trained, params, closure, batch_size, learning_rate)
+                    loss = closure()[0]
+                    losses.append(loss.detach())
+                    step, length = self._step(trained, params, closure, batch_size, loss)
                     params.mul_(decay).sub_(step, alpha=length)
+            # Checked only once, since the host must wait for a GPU to read a value.
+            if not all(map(math.isfinite, torch.stack(losses).tolist() if losses else ())):
+                raise UnusableDirection("the critic's loss is not finite")
             if not math.isfinite(float(params.sum())):
                 raise UnusableDirection("the critic's direction is not finite")
         except UnusableDirection:
@@ -109,22 +115,19 @@ class ProviderOptimizer(torch.optim.Optimizer):
         return super().__getstate__() | {name: vars(self)[name] for name in ("provider", "_fresh_state", "_names")}
 
     def _step(
-        self, trained: Layout, params: Tensor, closure: Closure, batch_size: int, learning_rate: float
+        self, trained: Layout, params: Tensor, closure: Closure, batch_size: int, loss: Tensor
     ) -> tuple[Tensor, float]:
-        """The direction, and the multiple of it to subtract."""
+        """The direction for the `loss` that `closure` gave, and the multiple of it to subtract."""
 
         def forward() -> ForwardPass:
             with eager(), torch.enable_grad():
                 loss, outputs = closure()
             return ForwardPass(outputs, lambda: loss_hessian(loss, outputs))
 
-        loss = closure()[0]
-        if not math.isfinite(float(loss.detach())):
-            raise UnusableDirection("the critic's loss is not finite")
         gradient = trained.join(torch.autograd.grad(loss, trained.parameters, allow_unused=True))
         try:
             direction = self.provider.direction(gradient, GaussNewton(Batch(trained, batch_size, forward), params))
-            return direction.vector, direction.step_length(learning_rate, gradient)
+            return direction.vector, direction.step_length(self.param_groups[0]["lr"], gradient)
         except UnusableDirection:
             raise
         except Exception as error:  # a provider is the user's code, and may raise anything

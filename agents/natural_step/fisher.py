@@ -1,5 +1,6 @@
 """A policy on one batch of observations: its outputs, their Jacobian and its Fisher matrix."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -8,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from curvrl.agents.models.in_parts import row_slices
 from curvrl.agents.policy.policy import Inputs, Policy
+from curvrl.agents.recipe.constants import ENCODER
 from curvrl.curvature import Curvature
 from curvrl.curvature.autodiff import has_second_derivative, twice_differentiable, vector_jacobian
 from curvrl.curvature.base import OutputHessian, SplittableCurvature, Tensors
@@ -62,6 +65,8 @@ def _by_autograd(policy: Policy, run: Callable[[Inputs], Tensors], inputs: Input
     require(layout.parameters, "The policy's actor has no trainable parameter.")
     exact = has_second_derivative(probe, layout.parameters)
     params = layout.read()
+    if len(row_slices(inputs.observations)) > 1:
+        return _in_parts(_FisherInParts(partial(_batch, policy, run, layout, exact=exact), inputs, params), run, layout)
     batch = _batch(policy, run, layout, inputs, exact)
     forward_pass = batch.forward()
 
@@ -79,6 +84,31 @@ def _by_autograd(policy: Policy, run: Callable[[Inputs], Tensors], inputs: Input
 
     outputs = tuple(output.detach().clone() for output in forward_pass.outputs)
     return Linearised(layout, params, outputs, vjp, outputs_at, fisher_of)
+
+
+def _in_parts(fisher: "_FisherInParts", run: Callable[[Inputs], Tensors], layout: Layout) -> Linearised:
+    """As `_by_autograd`, but a part of the batch at a time, and with no graph kept from the forward pass.
+
+    An output with one axis, such as a log std, is shared by all samples.
+    """
+
+    def outputs_at(params: Tensor) -> Tensors:
+        with torch.no_grad(), layout.substituted(layout.split(params)):
+            by_output = zip(*map(run, fisher.parts), strict=True)
+            return tuple(torch.cat(pieces) if pieces[0].ndim > 1 else pieces[0].clone() for pieces in by_output)
+
+    def vjp(output_gradients: Tensors) -> Tensor:
+        gradient = torch.zeros_like(fisher.params)
+        pieces = [
+            whole.split(fisher.sample_counts) if whole.ndim > 1 else [whole / len(fisher.parts)] * len(fisher.parts)
+            for whole in output_gradients
+        ]
+        for part, *weights in zip(fisher.parts, *pieces, strict=True):
+            with torch.enable_grad():
+                gradient += layout.join(vector_jacobian(run(part), layout.parameters, weights))
+        return gradient
+
+    return Linearised(layout, fisher.params, outputs_at(fisher.params), vjp, outputs_at, fisher.of)
 
 
 def parameters_behind(outputs: Sequence[Tensor], network: nn.Module) -> list[Tensor]:
@@ -102,6 +132,45 @@ def _batch(
     return Batch(
         layout, inputs.size, forward, exact, lambda rows: _batch(policy, run, layout, inputs.rows(rows), exact)
     )
+
+
+class _FisherInParts(SplittableCurvature):
+    """The Fisher matrix of large observations, as the weighted mean of its parts' matrices.
+
+    Attributes:
+        sample_counts: for each of the `parts`, the number of rows of its outputs.
+    """
+
+    def __init__(self, batch_of: Callable[[Inputs], Batch], inputs: Inputs, params: Tensor) -> None:
+        self._batch_of = batch_of
+        self._inputs = inputs
+        super().__init__(params, inputs.size, batch_of(inputs).layout.blocks)
+        self.parts = [inputs.rows(rows) for rows in row_slices(inputs.observations)]
+        self.sample_counts = [part.size if part.is_sample is None else int(part.is_sample.sum()) for part in self.parts]
+        self._kept = [self._matrix_of(part) for part in self.parts[: ENCODER.kept_passes]]
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        product = torch.zeros_like(vector)
+        matrices = itertools.chain(self._kept, map(self._matrix_of, self.parts[len(self._kept) :]))
+        for matrix, count in zip(matrices, self.sample_counts, strict=True):
+            if count:
+                product.add_(matrix(vector), alpha=count / sum(self.sample_counts))
+        return product
+
+    def at(self, params: Tensor) -> Curvature:
+        return _FisherInParts(self._batch_of, self._inputs, params)
+
+    def of(self, rows: Tensor | None) -> Curvature:
+        return self if rows is None else self._subset(rows)
+
+    def factors(self, samples: int, generator: torch.Generator) -> Factors:
+        return self._matrix_of(self._inputs).factors(samples, generator)
+
+    def _subset(self, indices: Tensor) -> Curvature:
+        return _FisherInParts(self._batch_of, self._inputs.rows(indices), self.params)
+
+    def _matrix_of(self, inputs: Inputs) -> Curvature:
+        return GaussNewton(self._batch_of(inputs), self.params)
 
 
 class _DenseFisher(SplittableCurvature):

@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
 from curvrl.agents.models.encoders import ConvolutionalExtractor, EncoderInputs, StateEncoder
+from curvrl.agents.models.in_parts import in_parts
 from curvrl.agents.policy.heads import Head, head_for
 from curvrl.agents.policy.normaliser import Normaliser, keyed
 from curvrl.agents.policy.plain import Plain, actor_layers, copied, why_not_plain, why_not_separable
@@ -328,13 +329,13 @@ class Policy:
         # SB3 gets values from `forward`, which also samples actions, so a custom one runs on a forked random state.
         device = self.network.device
         gpus = [] if device.type == "cpu" else [device]
-        with (
-            self.from_hidden_state(states),
-            torch.random.fork_rng(gpus, enabled=has_own_forward, device_type=device.type),
-        ):
-            inputs = self.tensors(raw)
-            values = self.network(inputs)[1] if has_own_forward else self.network.predict_values(inputs)
-        return values.numpy(force=True).ravel()
+
+        def predict(inputs: Any, hidden_states: np.ndarray) -> Tensor:
+            with self.from_hidden_state(hidden_states):
+                return self.network(inputs)[1] if has_own_forward else self.network.predict_values(inputs)
+
+        with torch.random.fork_rng(gpus, enabled=has_own_forward, device_type=device.type):
+            return in_parts(predict, self.tensors(raw), states).numpy(force=True).ravel()
 
     def critic_inputs(self, raw: Any, states: np.ndarray) -> np.ndarray:
         return np.hstack([self.features(raw), states]) if self.state_size else self.features(raw)

@@ -151,7 +151,10 @@ class EncoderConstants:
     summary_side: int = 12
     """The auxiliary losses see an image at no more than this resolution."""
     values_per_pass: int = 2**20
-    """Without gradients, an encoder takes about this many input values at a time."""
+    values_per_gpu_pass: int = 2**26
+    """A network takes about this many input values at a time, except in the off-policy critic's minibatches."""
+    kept_passes: int = 8
+    """The Fisher matrix keeps the graphs of this many such passes, and repeats the others for each product."""
 
     replayed_steps: int = 48
     burn_in_steps: int = 16

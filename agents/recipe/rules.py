@@ -240,6 +240,7 @@ def _for_score(task: Task) -> dict[str, Any]:
         defaults |= {"gamma": 0.997, "gae_lambda": 0.98, "target_kl": max(discrete_kl, 0.01)}
 
     if task.after_cnn:
-        return defaults | {"n_critic_updates": 10, "learning_rate": 1e-3}
+        # A Fisher product through a CNN costs as much as five forward passes.
+        return defaults | {"n_critic_updates": 10, "learning_rate": 1e-3, "fisher_share": 0.125}
     # A small value network fits as well in three epochs at this rate as in ten at a third of it.
     return defaults | {"n_critic_updates": 3, "learning_rate": 3e-3}

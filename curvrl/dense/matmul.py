@@ -19,8 +19,16 @@ def two_sided_product(left: Tensor | None, matrix: Tensor, right: Tensor | None,
     if fits_kernel and left is not None and right is not None:
         _two_sided_product(left.numpy(), matrix.numpy(), right.numpy(), out.numpy())
         return
+    if fits_kernel and left is not None:
+        _product(left.numpy(), matrix.numpy(), out.numpy())
+        return
     product = matrix if left is None else left @ matrix
     out.copy_(product if right is None else product @ right)
+
+
+@jit.compiled
+def _product(left: Any, matrix: Any, out: Any) -> None:
+    multiply_unpadded(left, matrix, out)
 
 
 @jit.compiled

@@ -48,7 +48,8 @@ class Adam(StatefulProvider):
         mean_correction = 1 - self.beta1**step
         root_correction = (1 - self.beta2**step) ** 0.5
         roots = squares.sqrt()
-        epsilon = self.damping * float(roots.mean()) + _NEGLIGIBLE**0.5
-        vector = mean.div(roots.add_(epsilon)).mul_(root_correction / mean_correction)
-        decrement = float(mean.dot(vector)) / mean_correction if self.beta1 else None
+        # Both stay tensors, so that the host need not wait for a GPU.
+        epsilon = roots.mean().mul_(self.damping).add_(_NEGLIGIBLE**0.5)
+        vector = torch.div(mean, roots.add_(epsilon), out=roots).mul_(root_correction / mean_correction)
+        decrement = mean.dot(vector) / mean_correction if self.beta1 else None
         return Direction(vector, decrement=decrement, is_normalised=True)

@@ -32,7 +32,7 @@ class Direction:
 
     vector: Tensor
     damping: float = 0.0
-    decrement: float | None = None
+    decrement: float | Tensor | None = None
     stats: dict[str, float] = field(default_factory=dict)
     is_normalised: bool = False
 
@@ -40,7 +40,7 @@ class Direction:
         """The multiple of the vector that an optimizer subtracts: `√(lr / gᵀν)`, or `lr` if it is normalised."""
         if self.is_normalised:
             return learning_rate
-        decrement = inner(gradient, self.vector) if self.decrement is None else self.decrement
+        decrement = inner(gradient, self.vector) if self.decrement is None else float(self.decrement)
         return math.sqrt(learning_rate / decrement) if decrement > 0 else 0.0
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import re
 
 import numpy as np
 import onnxruntime
@@ -11,6 +12,8 @@ import torch
 from driving import AtRolloutEnd, RecordRewards
 from gymnasium import spaces
 from launch import read_checkpoint
+from simulated_gpu import DEVICE, is_on_device, simulated_gpu
+from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.testing import assert_close
 from toy_envs import ACTION_SPACES, OBSERVATION_SPACES, Anything, Reach
@@ -30,11 +33,14 @@ NESTED = spaces.Dict({"view": spaces.Tuple([spaces.Discrete(3, start=2), VECTOR]
 MIXED = spaces.Dict(
     {"a": spaces.Discrete(3), "b": WIDE, "c": spaces.Tuple([spaces.MultiBinary(2), spaces.Box(0, 4, (1,), int)])}
 )
+GRID = spaces.Box(0, 3, (5, 6, 2), np.uint8)
+CAMERA = spaces.Dict({"frames": spaces.Box(0, 255, (2, 32, 32), np.uint8), "arm": VECTOR, "truth": VECTOR})
+SMALL_CNN = {"features_dim": 4}
 MASKS = [True, False, True]
 SCORE = {"gradient": "score"}
 PATHWISE = {"gradient": "pathwise", "replay_size": 1000, "batch_size": 16}
 #: Each row holds the arguments of `Anything` (None selects `Reach`), and the agent's settings.
-#: The code below looks for these words in a row's name: "pathwise", "VecNormalize", "image", "goals" and "limit".
+#: The code below looks for these words in a row's name: "pathwise", "VecNormalize", "image", "CNN", "goals", "limit".
 ROWS = {
     "continuous": ((VECTOR, WIDE), SCORE),
     "discrete, masked": ((VECTOR, ACTION_SPACES["discrete"], MASKS), SCORE),
@@ -45,16 +51,25 @@ ROWS = {
     "multi-binary": ((VECTOR, ACTION_SPACES["multi-binary"]), SCORE),
     "an image": (
         (OBSERVATION_SPACES["image"], ACTION_SPACES["discrete"]),
-        {"policy_kwargs": {"features_extractor_kwargs": {"features_dim": 4}}, "cg_max_steps": 1},
+        SCORE | {"policy_kwargs": {"features_extractor_kwargs": SMALL_CNN}, "cg_max_steps": 1},
     ),
     "state-dependent noise": ((VECTOR, WIDE), {"use_sde": True}),
-    "mixed and masked, nested observations": ((NESTED, MIXED, MASKS), {"critic_only": ["truth"]}),
-    "recurrent": ((NESTED, MIXED), {"memory": 4, "critic_only": ["truth"], "cg_max_steps": 2}),
+    "mixed and masked, nested observations": ((NESTED, MIXED, MASKS), SCORE | {"critic_only": ["truth"]}),
+    "recurrent": ((NESTED, MIXED), SCORE | {"memory": 4, "critic_only": ["truth"], "cg_max_steps": 2}),
     "a cost limit, in a VecNormalize": ((VECTOR, WIDE), SCORE | {"cost_limit": 2}),
     "pathwise continuous": ((NESTED, WIDE), PATHWISE | {"critic_only": ["truth"], "n_critics": 2}),
     "pathwise discrete, masked": ((VECTOR, ACTION_SPACES["discrete"], MASKS), PATHWISE),
     "pathwise with goals": (None, PATHWISE),
     "pathwise with a cost limit, by kfac": ((VECTOR, WIDE), PATHWISE | {"cost_limit": 2, "critic_provider": "kfac"}),
+    "pathwise multi-discrete": ((VECTOR, ACTION_SPACES["multi-discrete"]), PATHWISE),
+    "pathwise multi-binary": ((VECTOR, ACTION_SPACES["multi-binary"]), PATHWISE),
+    "pathwise recurrent, mixed and masked": ((NESTED, MIXED, MASKS), PATHWISE | {"memory": 4, "critic_only": ["truth"]}),
+    "pathwise CNN on a grid, masked": ((GRID, ACTION_SPACES["discrete"], MASKS), PATHWISE),
+    "pathwise CNN on frames in a dict, recurrent": ((CAMERA, WIDE), PATHWISE | {"memory": 4, "critic_only": ["truth"]}),
+    "pathwise CNN of SB3's on an image": (
+        (OBSERVATION_SPACES["image"], WIDE),
+        PATHWISE | {"policy_kwargs": {"features_extractor_class": NatureCNN, "features_extractor_kwargs": SMALL_CNN}},
+    ),
     "a value critic by ekfac": ((VECTOR, WIDE), SCORE | {"critic_provider": "ekfac"}),
 }
 EACH_ROW = pytest.mark.parametrize("row", ROWS)
@@ -202,9 +217,9 @@ def test_callbacks_that_only_read_change_no_weight(row):
     assert np.size(watching.rewards) == agent.num_timesteps
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if "goals" not in row and "limit" not in row])
+@pytest.mark.parametrize("row", [row for row in ROWS if not re.search("goals|limit|CNN", row)])
 def test_the_agent_learns_from_rewards_that_a_callback_edits(row, monkeypatch):
-    """Rows with a cost limit are left out, since their buffer's rewards include the cost penalty."""
+    """A cost limit's penalty is in the buffer's rewards, and a CNN on noise amplifies the edit's rounding errors."""
 
     def negate(callback):
         callback.locals["rollout_buffer"].rewards *= -1
@@ -220,6 +235,16 @@ def test_the_agent_learns_from_rewards_that_a_callback_edits(row, monkeypatch):
     assert (edited.policy.action_net.weight - expected).norm() < 0.05 * (
         unedited.policy.action_net.weight - expected
     ).norm()
+
+
+@EACH_ROW
+def test_every_tensor_stays_on_a_simulated_gpu(row, tmp_path):
+    with simulated_gpu():
+        agent = train_new(row, device=DEVICE)
+        assert all(map(is_on_device, agent.policy.state_dict().values()))
+        on_device = actions(agent, agent)
+        agent.save(tmp_path / "model")
+    np.testing.assert_allclose(actions(TRPO.load(tmp_path / "model", device="cpu"), agent), on_device, atol=1e-4)
 
 
 @EACH_ROW

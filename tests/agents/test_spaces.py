@@ -132,7 +132,7 @@ def test_a_nested_observation_trains_the_same_weights_as_its_flattened_form(grad
     def weights(wrap):
         env = make_vec_env(lambda: wrap(Anything(NESTED, VECTOR)), 8, 0, workers=1)
         agent = TRPO("MlpPolicy", env, gradient=gradient, **SMALL | {"n_steps": 64}).learn(1536)
-        assert agent.trainer.policy.compiled_layout
+        assert agent.trainer.policy.is_compiled
         return list(agent.policy.parameters())
 
     assert_close(weights(lambda env: env), weights(gym.wrappers.FlattenObservation), atol=0, rtol=0)

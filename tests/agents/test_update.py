@@ -71,7 +71,7 @@ def test_the_fisher_matrix_is_the_hessian_of_the_joint_kl(actions, activation):
     policy = agent.policy
     observations = torch.randn(9, 2)
     actor = linearised(agent.trainer.policy, observations)
-    assert (agent.trainer.policy.compiled_layout is None) == (activation is nn.ELU)
+    assert agent.trainer.policy.is_compiled == (activation is not nn.ELU)
     with torch.no_grad():
         old = distributions(policy, observations)
     parameters = actor.layout.parameters
