@@ -97,7 +97,9 @@ def simulated_gpu():
     with (
         mock.patch("torch.accelerator.current_accelerator", lambda *_, **__: DEVICE),
         mock.patch("torch.accelerator.device_count", lambda: 1),
-        mock.patch.object(PrivateRandomState, "__init__", lambda self, _, seed: on_cpu(self, torch.device("cpu"), seed)),
+        mock.patch.object(
+            PrivateRandomState, "__init__", lambda self, _, seed: on_cpu(self, torch.device("cpu"), seed)
+        ),
         SimulatedGPU() as gpu,
     ):
         yield gpu

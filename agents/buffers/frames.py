@@ -36,6 +36,12 @@ class FrameColumn:
         image = ImageShape.of(shape, dtype)
         return image is not None and image.is_frame
 
+    @property
+    def nbytes(self) -> int:
+        """The planes' bytes, with an allowance for those that are shared, and so outlive their first slot."""
+        plane_bytes = self._image.height * self._image.width * self.dtype.itemsize
+        return int(self.added_bytes.sum()) + len(self._recent) * plane_bytes
+
     def take(self, slots: np.ndarray, axis: int = 0) -> np.ndarray:
         """The images in these slots, as an array's `take` along its first axis would give them."""
         pixels = np.frombuffer(bytearray().join(self.planes[slots].ravel().tolist()), self.dtype)
@@ -90,7 +96,11 @@ class PackedFrames:
 
     def __post_init__(self) -> None:
         image = ImageShape.of(self.image_shape, self.planes.dtype)
-        fits = image and (*self.planes.shape[1:], *self.indices.shape[1:]) == (image.height, image.width, image.channels)
+        fits = image and (*self.planes.shape[1:], *self.indices.shape[1:]) == (
+            image.height,
+            image.width,
+            image.channels,
+        )
         if not (fits and np.isfinite(self.planes.max()) and np.isfinite(self.planes.min())):
             raise ValueError("The planes do not make such images.")
         if self.indices.dtype.kind != "i" or not 0 <= self.indices.min() <= self.indices.max() < len(self.planes):

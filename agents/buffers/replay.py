@@ -224,7 +224,7 @@ class ReplayBuffer:
         return np.zeros((length or self.capacity, *shape), dtype)
 
     def _stored_bytes(self) -> int:
-        return len(self) * self._row_size + sum(int(column.added_bytes.sum()) for column in self._frame_columns())
+        return len(self) * self._row_size + sum(column.nbytes for column in self._frame_columns())
 
     def _frame_columns(self) -> list[FrameColumn]:
         columns: list[Any] = []
@@ -235,7 +235,7 @@ class ReplayBuffer:
         """Each observation's step in its episode, as `(steps + 1, envs)`. After an interruption it is 0 again."""
         first_ages = 0 if continued_rows is None else self.read("ages", continued_rows)
         steps = np.arange(len(starts_episode))[:, None]
-        return np.int32(steps - np.maximum.accumulate(np.where(starts_episode, steps, -first_ages)))
+        return (steps - np.maximum.accumulate(np.where(starts_episode, steps, -first_ages))).astype(np.int32)
 
     def _is_continued_by(self, rollout: Rollout) -> bool:
         """Whether this rollout starts from the observations at which the last one ended."""

@@ -106,7 +106,7 @@ def chunks(
         raise TrainingError("The replay buffer holds no sequence for a recurrent policy. Raise replay_size.")
     is_trained = np.hstack(are_trained)
     batch = int(np.searchsorted(is_trained.sum(0).cumsum(), count)) + 1
-    time = int(is_trained[:, :batch].any(1).nonzero()[0][-1]) + 1
+    time = int(is_trained[:, :batch].nonzero()[0].max()) + 1
     rows = np.hstack(chains)[: time + 1, :batch]
     return RowSequences(rows[:-1], rows[1:]), is_trained[:time, :batch]
 

@@ -1,6 +1,7 @@
 """The implementation of an agent's `load`, `set_parameters` and `export`."""
 
 import dataclasses
+import operator
 import re
 import sys
 from contextlib import closing
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from curvrl.agents.files.archive import report_as_damaged
 from curvrl.agents.files.documents import (
     locate,
     may_pickle,
@@ -70,7 +72,9 @@ def load_document(
         )
         setattr(agent, name, changes.pop(name))
     agent.change(changes)
-    if total := document["agent"]["replayed"]:
+    with report_as_damaged(path):
+        total = operator.index(document["agent"]["replayed"])
+    if total:
         if "env" in document["config"] and isinstance(path, Path):
             load_replay(agent.trainer, path.parent, total)
         agent._lacks_replay = not len(agent.trainer.buffer) and "env" not in document["config"]

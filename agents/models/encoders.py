@@ -29,8 +29,9 @@ class ConvolutionalExtractor(BaseFeaturesExtractor):
         self._vector_keys = [key for key in parts if key not in self.image_keys]
         vector_size = sum(get_flattened_obs_dim(parts[key]) for key in self._vector_keys)
         super().__init__(observation_space, vector_size + features_dim * len(self.image_keys))
-        self.images: Any = nn.ModuleList(ImageEncoder(parts[key], features_dim) for key in self.image_keys)
-        self.summary_size = vector_size + sum(image.summary_size for image in self.images)
+        images = [ImageEncoder(parts[key], features_dim) for key in self.image_keys]
+        self.images: Any = nn.ModuleList(images)
+        self.summary_size = vector_size + sum(image.summary_size for image in images)
 
     def forward(self, observations: Any) -> Tensor:
         return self._joined(observations, list(self.images))

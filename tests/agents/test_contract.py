@@ -63,7 +63,10 @@ ROWS = {
     "pathwise with a cost limit, by kfac": ((VECTOR, WIDE), PATHWISE | {"cost_limit": 2, "critic_provider": "kfac"}),
     "pathwise multi-discrete": ((VECTOR, ACTION_SPACES["multi-discrete"]), PATHWISE),
     "pathwise multi-binary": ((VECTOR, ACTION_SPACES["multi-binary"]), PATHWISE),
-    "pathwise recurrent, mixed and masked": ((NESTED, MIXED, MASKS), PATHWISE | {"memory": 4, "critic_only": ["truth"]}),
+    "pathwise recurrent, mixed and masked": (
+        (NESTED, MIXED, MASKS),
+        PATHWISE | {"memory": 4, "critic_only": ["truth"]},
+    ),
     "pathwise CNN on a grid, masked": ((GRID, ACTION_SPACES["discrete"], MASKS), PATHWISE),
     "pathwise CNN on frames in a dict, recurrent": ((CAMERA, WIDE), PATHWISE | {"memory": 4, "critic_only": ["truth"]}),
     "pathwise CNN of SB3's on an image": (

@@ -119,7 +119,7 @@ def test_a_short_run_frees_the_clone_of_a_random_log():
     assert mean_return(agent.learn(4096)) > 0.8 * optimal_return()
 
 
-@pytest.mark.parametrize("settings", [{}, {"gradient": "score"}, {"memory": 4}])
+@pytest.mark.parametrize("settings", [{}, {"gradient": "score"}, {"gradient": "score", "memory": 4}])
 @pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize])
 def test_a_clone_keeps_its_actions_as_the_observation_statistics_drift(settings, wrap, monkeypatch):
     monkeypatch.setattr("curvrl.agents.imitation.cloning._MOST_CHECKS", 1)  # any actions will do

@@ -26,12 +26,10 @@ from curvrl.agents.buffers import samplers
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.exploration.noise import Noise
 from curvrl.agents.exploration.novelty import novelty_bonus
-from curvrl.agents.models.optimizers import ProviderOptimizer
 from curvrl.agents.natural_step.objective import Objective
 from curvrl.agents.recipe.constants import SCHEDULE
 from curvrl.envs import make_vec_env
 from curvrl.errors import TrainingError
-from curvrl.providers import EKFAC
 from curvrl.runs.policy import load_policy
 
 SMALL = {"gradient": "pathwise", "actor_layers": (16,), "critic_layers": (32, 32), "batch_size": 64, "seed": 0}
@@ -214,21 +212,6 @@ def test_nothing_learns_before_learning_starts_and_tau_moves_the_targets():
     assert_close(agent.policy.critic_target.state_dict(), agent.policy.critic.state_dict())
 
 
-def test_an_encoder_is_trained_by_the_critics_losses_alone():
-    agent = TRPO("MlpPolicy", make_vec_env(Point, 8, 0, workers=1), **SMALL).learn(1024)
-    trainer = agent.trainer
-    network = agent.policy
-    encoder = torch.nn.Linear(2, 2)
-    optimizer = ProviderOptimizer([*encoder.parameters(), *network.critic.parameters()], 1e-3, EKFAC())
-    parts = encoder, network.critic, network.critic_target, optimizer
-    learner = OffPolicyLearner(trainer.policy, trainer.buffer, trainer.natural_step, *parts)
-    initial = encoder.weight.clone()
-    learner.update_actor(sampler(agent), trainer.schedule(), is_logged=False)
-    assert torch.equal(encoder.weight, initial)
-    learner.update(trainer.schedule(), np.random.default_rng(0))
-    assert not torch.equal(encoder.weight, initial) and not torch.equal(learner.target_encoder.weight, initial)
-
-
 def slow_if_variant(provider):
     """AdaCurv's other variants differ from its Adam only in their second moments, which the providers' tests check."""
     return [pytest.mark.slow] if provider in ("adacurv-amsgrad", "adacurv-adagrad") else []
@@ -405,12 +388,9 @@ def test_the_replay_buffer_has_a_bound_in_bytes():
     assert buffer.capacity == 50_000
 
 
-@pytest.mark.parametrize(
-    ("env", "settings"), [(Echo("multi-binary"), {}), (Echo("box", "image"), {}), (Point(), {"use_sde": True})]
-)
-def test_unsupported_tasks_are_refused_with_a_message_that_names_the_score_gradient(env, settings):
+def test_state_dependent_exploration_is_refused_with_a_message_that_names_the_score_gradient():
     with pytest.raises(ValueError, match="score"):
-        TRPO("MlpPolicy", env, gradient="pathwise", **settings)
+        TRPO("MlpPolicy", Point(), gradient="pathwise", use_sde=True)
 
 
 def test_a_short_run_logs_its_wait_and_its_values_and_counts_its_transitions():

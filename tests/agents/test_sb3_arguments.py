@@ -42,8 +42,10 @@ def test_n_critics_may_be_among_the_policys_arguments(tmp_path):
     assert len(TRPO.load(tmp_path / "model").policy.critic.active) == 3
 
 
-def test_an_activation_that_the_workers_cannot_run_selects_the_on_policy_learner():
-    assert TRPO("MlpPolicy", Point(), policy_kwargs={"activation_fn": nn.PReLU}).gradient == "score"
+def test_an_activation_with_weights_is_trained_by_the_off_policy_learner():
+    agent = TRPO("MlpPolicy", Point(), policy_kwargs={"activation_fn": nn.PReLU, "net_arch": [8]}, learning_starts=200)
+    slopes = [module.weight for module in agent.learn(512).policy.mlp_extractor.modules() if type(module) is nn.PReLU]
+    assert agent.gradient == "pathwise" and slopes[0] != nn.PReLU().weight
 
 
 @pytest.mark.parametrize(

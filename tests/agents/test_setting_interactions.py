@@ -85,7 +85,8 @@ def test_a_sweep_uses_one_learner_unless_it_varies_the_gradient(tmp_path):
     assert gradients("a", reused_rollouts=[0, 1]) == ["score"] * 2
     assert gradients("b", target_kl=[None, 0.1]) == [None] * 2
     assert gradients("c", gradient=["score", "pathwise"]) == ["score", "pathwise"]
-    assert gradients("d", bound_coef=[0, 1]) == gradients("e", memory=[0, 8]) == ["score"] * 2
+    assert gradients("d", bound_coef=[0, 1]) == ["score"] * 2
+    assert gradients("e", memory=[0, 8]) == [None] * 2
 
 
 class Summing(BaseCallback):

@@ -24,6 +24,13 @@ VECTOR = spaces.Box(-1, 1, (2,))
 MIXED = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 4, (2,)), spaces.MultiBinary(2)])
 NESTED = spaces.Dict({"a": spaces.Tuple([spaces.Discrete(3), VECTOR]), "b": spaces.Dict({"c": spaces.MultiBinary(2)})})
 SMALL = {"actor_layers": (3,), "critic_layers": (3,), "n_steps": 12, "n_critic_updates": 2, "seed": 0}
+OFF_POLICY = {
+    "gradient": "pathwise",
+    "target_kl": None,
+    "learning_starts": 96,
+    "batch_size": 32,
+    "critic_layers": (16,),
+}
 
 
 def kl_of_mixed(outputs):
@@ -181,11 +188,14 @@ class OwnActivation(torch.nn.Tanh):
         (False, {"provider": "ekfac", "ent_coef": 0.01}, RecordRewards),
         (False, {"policy_kwargs": {"activation_fn": OwnActivation}}, None),
         (True, {"memory": 2}, None),
+        (False, OFF_POLICY, None),
+        (True, OFF_POLICY | {"memory": 2, "policy_kwargs": {"activation_fn": OwnActivation}}, RecordRewards),
     ],
 )
 def test_masked_binary_actions_are_legal_and_the_free_one_is_learned(with_dial, settings, callback):
     env = make_vec_env(lambda: Switches(with_dial), 8, 0, workers=1)
-    agent = TRPO("MlpPolicy", env, target_kl=0.05, **SMALL, **settings).learn(1536, callback and callback())
+    agent = TRPO("MlpPolicy", env, **SMALL | {"gradient": "score", "target_kl": 0.05} | settings)
+    agent.learn(1536, callback and callback())
     masks = np.tile([[0, 1, 1, 0, 1, 1], [1, 0, 0, 1, 1, 1]], (100, 1))
     actions = agent.predict(np.zeros((200, 2), np.float32), action_masks=masks)[0]
     switches = np.array([action[0] for action in actions]) if with_dial else actions
@@ -193,7 +203,7 @@ def test_masked_binary_actions_are_legal_and_the_free_one_is_learned(with_dial, 
 
 
 def test_masked_binary_actions_have_maskable_ppos_distribution_and_export_with_their_masks(tmp_path):
-    agent = TRPO("MlpPolicy", make_vec_env(Switches, 2, 0, workers=1), **SMALL)
+    agent = TRPO("MlpPolicy", make_vec_env(Switches, 2, 0, workers=1), gradient="score", **SMALL)
     torch.nn.init.normal_(agent.policy.action_net.weight)
     collect(agent)
     policy = agent.trainer.policy
@@ -216,15 +226,21 @@ def test_masked_binary_actions_have_maskable_ppos_distribution_and_export_with_t
     np.testing.assert_array_equal(exported, expected.mode())
 
 
-def test_mixed_discrete_and_continuous_actions_reach_the_optimum():
+@pytest.mark.parametrize(
+    ("settings", "steps"), [({"gradient": "score"}, 12_000), ({"critic_layers": (32, 32), "batch_size": 64}, 4000)]
+)
+def test_mixed_discrete_and_continuous_actions_reach_the_optimum(settings, steps):
     env = make_vec_env(Order, 8, 0, workers=1)
-    agent = TRPO("MlpPolicy", env, n_steps=32, seed=0).learn(12_000)
+    agent = TRPO("MlpPolicy", env, n_steps=32, seed=0, **settings).learn(steps)
     assert evaluate_policy(agent, env, 200)[0] > 0.95
 
 
-def test_a_recurrent_policy_recalls_a_cue_in_python_and_in_onnx(tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "steps"), [({"gradient": "score"}, 5000), ({"critic_layers": (16,), "batch_size": 64}, 2000)]
+)
+def test_a_recurrent_policy_recalls_a_cue_in_python_and_in_onnx(settings, steps, tmp_path):
     env = make_vec_env(Recall, 16, 0, workers=1)
-    agent = TRPO("MlpLstmPolicy", env, n_steps=16, memory=8, actor_layers=(8,), seed=0).learn(5000)
+    agent = TRPO("MlpLstmPolicy", env, n_steps=16, memory=8, actor_layers=(8,), seed=0, **settings).learn(steps)
     assert evaluate_policy(agent, env, 64)[0] == 1
     agent.export(tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
