@@ -19,7 +19,7 @@ SEEDS = (100, 101, 102)
 BULLET_ROBOTS = ("HopperBulletEnv-v0", "Walker2DBulletEnv-v0", "HalfCheetahBulletEnv-v0", "AntBulletEnv-v0")
 _TINY_STEPS = 256
 #: The name to install, where it is not the module's.
-_PACKAGES = {"asdl": "asdfghjkl", "Box2D": "box2d", "sbx": "sbx-rl"}
+_PACKAGES = {"asdl": "asdfghjkl", "Box2D": "box2d", "cv2": "opencv-python-headless", "sbx": "sbx-rl"}
 
 
 def skip(part: str, remedy: str) -> None:
