@@ -28,13 +28,13 @@ class Bootstrap(NamedTuple):
         next_values: the value of each transition's next state.
         outputs: the first target network's heads at those states, with a row for each.
         keeps_trace: whether the return may go on through the action that was taken in the next state.
-        action_gap_penalty: is added to the rewards. It is negative for a discrete action that is not the best.
+        disadvantages: how far the Q of each transition's discrete actions lies below that of the best ones.
     """
 
     next_values: Tensor
     outputs: CriticOutputs
     keeps_trace: Tensor | bool = True
-    action_gap_penalty: Tensor | float = 0.0
+    disadvantages: Tensor | float = 0.0
 
 
 class ActionType(ABC):
@@ -205,9 +205,8 @@ class DiscreteActions(ActionType):
         return Bootstrap(
             next_values=_best(policy_q[1:], legal[1:] if legal.ndim > 2 else legal).mean(2),
             outputs={name: head[batch:] for name, head in outputs.items()},
-            keeps_trace=disadvantages[1:] <= self.constants.trace_tolerance,
-            # A wider gap lets noise swap two actions less often (Bellemare et al., Increasing the Action Gap).
-            action_gap_penalty=-self.constants.action_gap * disadvantages[:-1],
+            keeps_trace=disadvantages[1:] <= 0,
+            disadvantages=disadvantages[:-1],
         )
 
     def actor_measure(

@@ -171,7 +171,11 @@ class OffPolicyLearner(Learner):
             next_values = next_values + schedule.novelty_coef * bonus.view_as(next_values)
         discounts = schedule.gamma * torch.as_tensor(~sequences.terminated).to(rewards)
         lambdas = schedule.gae_lambda * torch.as_tensor(sequences.continues).to(rewards) * bootstrap.keeps_trace
-        return lambda_returns(rewards + bootstrap.action_gap_penalty, discounts, next_values, lambdas)
+        # A wider gap lets noise swap two actions less often (Bellemare et al., Increasing the Action Gap).
+        action_gap = float(
+            np.interp(schedule.progress if schedule.recipe.anneal else 0, (0, 1), self.constants.action_gaps)
+        )
+        return lambda_returns(rewards - action_gap * bootstrap.disadvantages, discounts, next_values, lambdas)
 
     def update_actor(self, sampler: ReplaySampler, schedule: Schedule, is_logged: bool) -> Outcome:
         """One natural step on the critic's objective."""

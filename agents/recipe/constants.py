@@ -33,8 +33,12 @@ class ScheduleConstants:
     update_ratio_steps: int = 2500
     """The update-to-data ratio keeps its first value for this many steps, and then decays as 1/√steps."""
     least_update_ratio: float = 1 / 32
+    grid_update_share: float = 0.3
+    """The default ratio is this share of that for a grid, whose steps cost far less than its CNN's minibatches."""
     critic_steps_per_actor_step: int = 10
     final_learning_rate_share: float = 0.2
+    final_encoder_rate_share: float = 0.03
+    """With an encoder the rate ends lower, since the actor cannot settle while its features move."""
     horizon_in_episodes: float = 3.0
     shortest_horizon: float = 20.0
     """The horizon `1 / (1 - γ)` is at most `horizon_in_episodes` mean episodes, but is not cut to less than this."""
@@ -49,7 +53,11 @@ class ScheduleConstants:
     noise_time_constants: tuple[float, ...] = (1, 4)
     """The default action noise is the sum of white noise and of processes that last this many steps."""
     epsilon_end: float = 0.4
-    """The share of the run over which the probability of a random discrete action falls from 1 to 0."""
+    longest_epsilon_decay: int = 150_000
+    """The probability of a random discrete action falls from 1 to 0 over `epsilon_end` of the run, or these steps."""
+    deterministic_start: float = 2 / 3
+    deterministic_every: int = 2
+    """From `deterministic_start` of the run, one in so many environments takes the deterministic discrete action."""
     discrete_entropy_shares: tuple[float, float] = 0.6, 0.15
     """The entropy target of a discrete action at the run's start and end, as shares of the uniform policy's."""
 
@@ -66,9 +74,8 @@ class OffPolicyConstants:
     first_entropy_coefficient: float = 0.01
     entropy_rate: float = 0.03
     """The most that the logarithm of the entropy's coefficient changes in a step of the actor."""
-    action_gap: float = 0.5
-    """The share of a discrete action's disadvantage that is taken off its target again."""
-    trace_tolerance: float = 0.0
+    action_gaps: tuple[float, float] = 0.5, 0.9
+    """The share of a discrete action's disadvantage that is taken off its target again, at the run's start and end."""
     newton_share: float = 0.5
     """A discrete actor goes at most this share of Newton's step, since the whole one would fit the batch's noise."""
     twin_noise: float = 0.1

@@ -141,7 +141,8 @@ def resolve(given: Mapping[str, Any], task: Task) -> Recipe:
     require(values["final_gamma"] is None or values["gamma"] != 1, "With a final_gamma, gamma must be below 1.")
     if values["episodes_per_update"]:
         require_one_env(values["n_envs"])
-    values["n_steps"] = values["n_steps"] or math.ceil(usual_samples(values["gradient"]) / values["n_envs"])
+    samples = usual_samples(values["gradient"], task.encoder)
+    values["n_steps"] = values["n_steps"] or math.ceil(samples / values["n_envs"])
     return Recipe.parse(values)
 
 
@@ -150,9 +151,11 @@ def require_one_env(n_envs: int) -> None:
     require(n_envs == 1, f"Updates between episodes need one environment, not {n_envs}. Give n_envs=1 (--n-envs 1).")
 
 
-def usual_samples(gradient: str | None) -> int:
+def usual_samples(gradient: str | None, encoder: str | None = None) -> int:
     """The default size of a rollout, over all environments."""
-    return 2048 if gradient == "score" else 256
+    if gradient == "score":
+        return 2048
+    return 512 if encoder == "grid" else 256
 
 
 def defaults(recipe: Recipe, task: Task) -> dict[str, Any]:
@@ -201,14 +204,16 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
 
 def _for_encoder(task: Task) -> dict[str, Any]:
     """A CNN costs many times as much as an MLP for each sample, and does much of the MLP's work."""
+    is_grid = task.encoder == "grid"
     return {
         "convolutions": task.encoder != "custom",
         "critic_layers": (128,),
         "actor_layers": (128,),
-        "batch_size": 128 if task.encoder == "grid" else 64,
-        "learning_rate": 1e-3,
+        "batch_size": 128 if is_grid else 64,
+        # curvrl's CNNs end in a LayerNorm, which lets them take a high rate.
+        "learning_rate": {"grid": 4e-3, "frame": 3e-3}.get(task.encoder or "", 1e-3),
         "dynamics_coef": 0.0,
-        "novelty_coef": 0.0,
+        "novelty_coef": 0.03 if is_grid else 0.0,
         "overlap": 0.0,
     }
 

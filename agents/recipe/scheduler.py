@@ -87,7 +87,9 @@ class Scheduler:
         if recipe.gradient == "score":
             actor_steps, critic_steps = _on_policy_steps(recipe, defaults)
         else:
-            actor_steps, critic_steps = _off_policy_steps(recipe, steps[1] - steps[0], self.earlier_steps + steps[1])
+            actor_steps, critic_steps = _off_policy_steps(
+                recipe, task, steps[1] - steps[0], self.earlier_steps + steps[1]
+            )
         return Schedule(
             recipe=recipe,
             progress=progress,
@@ -95,10 +97,10 @@ class Scheduler:
             gamma=gamma,
             gae_lambda=gae_lambda,
             noise_correlations=self._noise_correlations(recipe, task, progress_before),
-            epsilon=self._epsilon(recipe, task, progress_before),
+            epsilon=self._epsilon(recipe, task, progress_before, self.earlier_steps + steps[0]),
             kl_bound=_kl_bound(recipe, progress, remaining),
             ent_coef=_annealed(recipe, progress) * recipe.ent_coef + self.steering,
-            learning_rate=_learning_rate(recipe, progress, remaining),
+            learning_rate=_learning_rate(recipe, task, progress, remaining),
             actor_steps=actor_steps,
             critic_steps=critic_steps,
             learning_starts=self._learning_starts(recipe),
@@ -110,7 +112,7 @@ class Scheduler:
             n_critics=recipe.n_critics or (2 if self.has_terminated else 1),
             actor_input_decay=self._actor_input_decay(recipe, task),
             cost_multiplier=0.0 if recipe.cost_limit is None else self.limit.multiplier,
-            deterministic_every=0 if recipe.cost_limit is None else COST_LIMIT.deterministic_every,
+            deterministic_every=self._deterministic_every(recipe, task, progress_before),
         )
 
     def adapt(
@@ -203,10 +205,18 @@ class Scheduler:
         is_searching = recipe.gradient == "score" and not self.rewards_differ
         return (share * SCHEDULE.search_correlation if is_searching else 0.0,)
 
-    def _epsilon(self, recipe: Recipe, task: rules.Task, progress: float) -> float:
+    def _epsilon(self, recipe: Recipe, task: rules.Task, progress: float, steps_so_far: int) -> float:
         if recipe.gradient == "score" or not task.free_logits or self.is_inherited:
             return 0.0
-        return max(1 - progress / SCHEDULE.epsilon_end, 0.0)
+        decayed = max(progress / SCHEDULE.epsilon_end, steps_so_far / SCHEDULE.longest_epsilon_decay)
+        return max(1 - decayed, 0.0)
+
+    def _deterministic_every(self, recipe: Recipe, task: rules.Task, progress: float) -> int:
+        """A deterministic policy can repeat a useless action for ever, where any randomness would hide that."""
+        if recipe.cost_limit is not None:
+            return COST_LIMIT.deterministic_every
+        is_q_learning = recipe.gradient == "pathwise" and not task.n_continuous
+        return SCHEDULE.deterministic_every if is_q_learning and progress >= SCHEDULE.deterministic_start else 0
 
     def _actor_input_decay(self, recipe: Recipe, task: rules.Task) -> float:
         """Where no episode terminates, a jolt costs little, and the decay would slow the learning of sparse rewards."""
@@ -234,11 +244,12 @@ def _on_policy_steps(recipe: Recipe, defaults: dict[str, Any]) -> tuple[int, int
     return actor_steps, math.ceil(epochs * recipe.effort / actor_steps)
 
 
-def _off_policy_steps(recipe: Recipe, samples: int, steps_so_far: int) -> tuple[int, int]:
+def _off_policy_steps(recipe: Recipe, task: rules.Task, samples: int, steps_so_far: int) -> tuple[int, int]:
     """The actor's steps for so many new `samples`, and the critic's minibatches before each."""
     # A young critic has the most to learn from each sample.
     decay = math.sqrt(SCHEDULE.update_ratio_steps / max(steps_so_far, SCHEDULE.update_ratio_steps))
-    update_ratio = recipe.update_ratio or max(SCHEDULE.first_update_ratio * decay, SCHEDULE.least_update_ratio)
+    share = SCHEDULE.grid_update_share if task.encoder == "grid" else 1
+    update_ratio = recipe.update_ratio or share * max(SCHEDULE.first_update_ratio * decay, SCHEDULE.least_update_ratio)
     minibatches = recipe.effort * update_ratio * samples
     if recipe.n_critic_updates is not None:
         minibatches = recipe.effort * recipe.n_critic_updates * samples / recipe.batch_size
@@ -253,11 +264,12 @@ def _kl_bound(recipe: Recipe, progress: float, remaining: float) -> float:
     return float(bound)
 
 
-def _learning_rate(recipe: Recipe, progress: float, remaining: float) -> float:
+def _learning_rate(recipe: Recipe, task: rules.Task, progress: float, remaining: float) -> float:
     if callable(recipe.learning_rate):
         return float(recipe.learning_rate(remaining))
     decays = recipe.anneal and recipe.gradient == "pathwise"
-    share = 1 - (1 - SCHEDULE.final_learning_rate_share) * progress if decays else 1
+    final_share = SCHEDULE.final_encoder_rate_share if task.encoder else SCHEDULE.final_learning_rate_share
+    share = 1 - (1 - final_share) * progress if decays else 1
     return float(share * (recipe.learning_rate or 0))
 
 

@@ -43,7 +43,7 @@ class Recipe(Settings):
     n_envs: PositiveInt = 16
     """The number of parallel environments, if the environment is given by its id."""
     n_steps: PositiveInt | None = None
-    """Steps of each environment per update. By default 256 over all environments, or 2048 with score."""
+    """Steps of each environment per update. By default 256 over all of them, 512 for a grid, 2048 with score."""
     episodes_per_update: PositiveInt | None = None
     """With one environment, update only after so many whole episodes. It is SB3's train_freq=(n, "episode")."""
     target_kl: PositiveFloat | Callable[[float], float] | None = None
@@ -111,9 +111,9 @@ class Recipe(Settings):
     critic_weight_decay: NonNegativeFloat = 0.01
     """The critic's L2 penalty. With score the default is 0."""
     learning_rate: NonNegativeFloat | Callable[[float], float] | None = None
-    """The critic's learning rate. By default 3e-3; off-policy for a discrete action 2e-3, and after a CNN 1e-3."""
+    """The critic's learning rate. By default from 1e-3 to 4e-3, by the learner, the actions and the encoder."""
     batch_size: PositiveInt = 256
-    """The critic's minibatch size."""
+    """The critic's minibatch size. Off-policy it is 128 for a grid and 64 for frames or your own extractor."""
     n_critic_updates: NonNegativeInt | None = None
     """The critic's epochs per update, each of one rollout's size. By default update_ratio decides; with score, 3."""
     n_critics: PositiveInt | None = None
@@ -141,7 +141,7 @@ class Recipe(Settings):
     forget_unrewarded: bool = True
     """While most steps have a reward, do not replay those from before the first reward."""
     novelty_coef: NonNegativeFloat | None = None
-    """The weight of the bonus for seldom-seen states. By default 0.1; 0.03 if discrete; 0 past 64 inputs."""
+    """The weight of the bonus for seldom-seen states. By default 0.1; 0.03 if discrete; 0 for a large observation."""
     dynamics_coef: NonNegativeFloat = 0.3
     """The weight of the critic's loss on predicting the next observation and the reward. It is 0 past 64 inputs."""
     adaptive_weight_decay: NonNegativeFloat = 0.1

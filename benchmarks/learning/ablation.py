@@ -24,7 +24,7 @@ class Ablation(NamedTuple):
 
 
 ABLATIONS = {
-    "adam-critic": Ablation("--critic-provider adam --effort 1.3", seeds=(*SEEDS, 103, 104)),
+    "adam-critic": Ablation("--critic-provider adam --learning-rate 0.01 --effort 1.3", seeds=(*SEEDS, 103, 104)),
     "adam-actor": Ablation("--provider adam"),
     "no-novelty": Ablation("--novelty-coef 0", HARD_CONTROL + SPARSE),
     "no-dynamics": Ablation("--dynamics-coef 0"),
