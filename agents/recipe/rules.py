@@ -206,6 +206,8 @@ def _for_encoder(task: Task) -> dict[str, Any]:
     """A CNN costs many times as much as an MLP for each sample, and does much of the MLP's work."""
     is_grid = task.encoder == "grid"
     return {
+        # The actor must keep up with the features. Newton's step still limits that of a discrete one.
+        "target_kl": 0.25 if task.n_continuous else 1.0,
         "convolutions": task.encoder != "custom",
         "critic_layers": (128,),
         "actor_layers": (128,),

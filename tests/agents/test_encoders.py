@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from driving import collect, sampler
+from driving import AtRolloutEnd, collect, sampler
 from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation
 from simulated_gpu import DEVICE, simulated_gpu
@@ -130,6 +130,39 @@ def test_an_encoder_is_trained_by_the_critics_losses_alone(settings):
     assert not torch.equal(weights(trainer.policy.actor), actor)
     trainer.learner.update(trainer.schedule(), np.random.default_rng(0))
     assert not torch.equal(weights(trainer.learner.encoder), encoder)
+
+
+@pytest.mark.parametrize(
+    ("policy", "observations", "actions"),
+    [("CnnPolicy", FRAME, spaces.Box(-1, 1, (2,))), ("MlpLstmPolicy", GRID, spaces.MultiDiscrete([2, 3]))],
+)
+def test_an_encoder_learns_offline_and_its_weights_transfer(policy, observations, actions, tmp_path, monkeypatch):
+    monkeypatch.setattr("curvrl.agents.imitation.cloning._MOST_CHECKS", 2)
+
+    def new_agent():
+        env = make_vec_env(lambda: Anything(observations, actions), 2, 0, workers=1)
+        return TRPO(policy, env, n_steps=40, convolutions=True, policy_kwargs=FEW_FEATURES, **SMALL)
+
+    logger = new_agent()
+    collect(logger)
+    logger.save_replay_buffer(tmp_path / "log.npz")
+    agent = new_agent().add_transitions(tmp_path / "log.npz")
+    first_filters = agent.policy.features_extractor.images[0].layers[0].weight.clone()
+    agent.learn_offline(10).save(tmp_path / "model")
+    assert not torch.equal(agent.policy.features_extractor.images[0].layers[0].weight, first_filters)
+    heir = new_agent()
+    heir.set_parameters(tmp_path / "model.zip")
+    seen = np.stack([observations.sample() for _ in range(9)])
+    np.testing.assert_array_equal(heir.predict(seen, deterministic=True)[0], agent.predict(seen, deterministic=True)[0])
+
+
+def test_half_of_the_environments_act_deterministically_late_in_a_run():
+    def deterministic_share(callback):
+        return callback.model.trainer.collector.is_deterministic.mean()
+
+    callback = AtRolloutEnd(deterministic_share)
+    agent_on(GRID, policy_kwargs=FEW_FEATURES).learn(5 * 64, callback)
+    assert callback.results == [0, 0, 0, 0, 0.5]
 
 
 def test_the_gru_and_its_gradients_are_torchs():

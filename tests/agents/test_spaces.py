@@ -115,7 +115,8 @@ def test_any_spaces_train_and_export_with_legal_actions(seed, tmp_path):
     env = Anything(random_space(rng), action_space := random_space(rng))  # it checks each action
     provider = NAMES[seed % len(NAMES)]
     hidden_size = 2 if seed % 3 == 0 else 0
-    agent = TRPO("MlpPolicy", env, gradient="score", provider=provider, memory=hidden_size, **SMALL).learn(24)
+    learner = {"learning_starts": 12, "batch_size": 8} if seed % 2 else {"gradient": "score"}
+    agent = TRPO("MlpPolicy", env, provider=provider, memory=hidden_size, **learner, **SMALL).learn(24)
     obs = env.observation_space.sample()
     assert action_space.contains(agent.predict(obs)[0])
     if seed < 4:  # exporting is slow

@@ -90,6 +90,7 @@ def test_an_endless_episode_is_truncated_in_evaluation(curvrl, monkeypatch):
     assert "50.0 ± 0.0" in output
 
 
-def test_an_image_too_small_for_the_cnn_is_learned(curvrl):
+@pytest.mark.parametrize("length", ["--gradient score --steps 1500", "--steps 3000"])
+def test_an_image_too_small_for_sb3s_cnn_is_learned(curvrl, length):
     options = "--env-options observations=small-image actions=discrete --n-steps 8"
-    assert "success rate 100" in curvrl(f"train --env toy_envs:Echo-v0 {options} --steps 1500 --workers 1")
+    assert "success rate 100" in curvrl(f"train --env toy_envs:Echo-v0 {options} {length} --workers 1")

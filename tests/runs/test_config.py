@@ -88,6 +88,7 @@ def test_a_saved_config_spells_out_every_default_and_repeats_the_run(curvrl, tmp
         "actor_input_decay",
         "adapt_horizon",
         "adapt_noise",
+        "convolutions",
         "noise_correlation",
     }
     off_by_default = {"preset", "init_from", "imitate", "add_transitions", "cost_limit", "episodes_per_update"}
