@@ -172,10 +172,8 @@ class OffPolicyLearner(Learner):
         discounts = schedule.gamma * torch.as_tensor(~sequences.terminated).to(rewards)
         lambdas = schedule.gae_lambda * torch.as_tensor(sequences.continues).to(rewards) * bootstrap.keeps_trace
         # A wider gap lets noise swap two actions less often (Bellemare et al., Increasing the Action Gap).
-        action_gap = float(
-            np.interp(schedule.progress if schedule.recipe.anneal else 0, (0, 1), self.constants.action_gaps)
-        )
-        return lambda_returns(rewards - action_gap * bootstrap.disadvantages, discounts, next_values, lambdas)
+        penalties = schedule.action_gap * bootstrap.disadvantages
+        return lambda_returns(rewards - penalties, discounts, next_values, lambdas)
 
     def update_actor(self, sampler: ReplaySampler, schedule: Schedule, is_logged: bool) -> Outcome:
         """One natural step on the critic's objective."""

@@ -55,9 +55,12 @@ class ScheduleConstants:
     epsilon_end: float = 0.4
     longest_epsilon_decay: int = 150_000
     """The probability of a random discrete action falls from 1 to 0 over `epsilon_end` of the run, or these steps."""
+    action_gap: float = 0.5
+    final_encoder_action_gap: float = 0.9
+    """The share of a discrete action's disadvantage that is taken off its target again. With an encoder it rises."""
     deterministic_start: float = 2 / 3
     deterministic_every: int = 2
-    """From `deterministic_start` of the run, one in so many environments takes the deterministic discrete action."""
+    """With an encoder, one in so many environments takes the deterministic discrete action from that progress on."""
     discrete_entropy_shares: tuple[float, float] = 0.6, 0.15
     """The entropy target of a discrete action at the run's start and end, as shares of the uniform policy's."""
 
@@ -74,8 +77,6 @@ class OffPolicyConstants:
     first_entropy_coefficient: float = 0.01
     entropy_rate: float = 0.03
     """The most that the logarithm of the entropy's coefficient changes in a step of the actor."""
-    action_gaps: tuple[float, float] = 0.5, 0.9
-    """The share of a discrete action's disadvantage that is taken off its target again, at the run's start and end."""
     newton_share: float = 0.5
     """A discrete actor goes at most this share of Newton's step, since the whole one would fit the batch's noise."""
     twin_noise: float = 0.1

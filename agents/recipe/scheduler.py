@@ -98,6 +98,7 @@ class Scheduler:
             gae_lambda=gae_lambda,
             noise_correlations=self._noise_correlations(recipe, task, progress_before),
             epsilon=self._epsilon(recipe, task, progress_before, self.earlier_steps + steps[0]),
+            action_gap=_action_gap(recipe, task, progress),
             kl_bound=_kl_bound(recipe, progress, remaining),
             ent_coef=_annealed(recipe, progress) * recipe.ent_coef + self.steering,
             learning_rate=_learning_rate(recipe, task, progress, remaining),
@@ -216,7 +217,8 @@ class Scheduler:
         if recipe.cost_limit is not None:
             return COST_LIMIT.deterministic_every
         is_q_learning = recipe.gradient == "pathwise" and not task.n_continuous
-        return SCHEDULE.deterministic_every if is_q_learning and progress >= SCHEDULE.deterministic_start else 0
+        is_due = task.encoder and progress >= SCHEDULE.deterministic_start
+        return SCHEDULE.deterministic_every if is_q_learning and is_due else 0
 
     def _actor_input_decay(self, recipe: Recipe, task: rules.Task) -> float:
         """Where no episode terminates, a jolt costs little, and the decay would slow the learning of sparse rewards."""
@@ -277,6 +279,12 @@ def _novelty_coef(recipe: Recipe, progress: float, gamma: float) -> float:
     annealed_share = max(1 - progress / SCHEDULE.novelty_end, 0) if recipe.anneal else 1
     horizon_share = min(SCHEDULE.novelty_horizon * max(1 - gamma, 1e-3), 1)
     return annealed_share * horizon_share * (recipe.novelty_coef or 0)
+
+
+def _action_gap(recipe: Recipe, task: rules.Task, progress: float) -> float:
+    """A CNN's errors on an image that it has not seen exceed the small gap between a useful and an idle action."""
+    final_gap = SCHEDULE.final_encoder_action_gap if task.encoder and recipe.anneal else SCHEDULE.action_gap
+    return SCHEDULE.action_gap + progress * (final_gap - SCHEDULE.action_gap)
 
 
 def _discrete_entropy_share(recipe: Recipe, progress: float) -> float:
