@@ -175,7 +175,7 @@ def defaults(recipe: Recipe, task: Task) -> dict[str, Any]:
 
 
 def _for_pathwise(task: Task) -> dict[str, Any]:
-    defaults = {
+    defaults: dict[str, Any] = {
         "provider_options": {"damping": 0.05, "beta1": 0.5, "beta2": 0.5, "max_steps": 4},
         "critic_provider": "ekfac",
         "reused_rollouts": 0,
@@ -193,6 +193,9 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
     else:
         defaults |= {"target_kl": 0.1, "learning_rate": 2e-3, "gae_lambda": 0.85, "novelty_coef": 0.03}
         defaults["actor_activation"] = "tanh"  # saturating logits would kill a state's last ReLU
+    if task.encoder or task.is_recurrent:
+        # Earlier gradients belong to earlier features, outside the Fisher matrix's range, where the solve magnifies them.
+        defaults["provider_options"]["beta1"] = 0.0
     if task.encoder:
         return defaults | _for_encoder(task)
     if task.continuous_inputs > OFF_POLICY.large_observation:
@@ -206,8 +209,6 @@ def _for_encoder(task: Task) -> dict[str, Any]:
     """A CNN costs many times as much as an MLP for each sample, and does much of the MLP's work."""
     is_grid = task.encoder == "grid"
     return {
-        # The actor must keep up with the features. Newton's step still limits that of a discrete one.
-        "target_kl": 0.25 if task.n_continuous else 1.0,
         "convolutions": task.encoder != "custom",
         "critic_layers": (128,),
         "actor_layers": (128,),

@@ -47,7 +47,7 @@ class Recipe(Settings):
     episodes_per_update: PositiveInt | None = None
     """With one environment, update only after so many whole episodes. It is SB3's train_freq=(n, "episode")."""
     target_kl: PositiveFloat | Callable[[float], float] | None = None
-    """The bound on the joint KL of a step. By default 0.25; if discrete 0.1, or 1 after a CNN; with score, less."""
+    """The bound on the joint KL of a step. By default 0.25, or 0.1 if discrete; with score, 0.01 per action."""
     gamma: float | None = Field(None, ge=0, le=1)
     """The discount. By default it starts near 0.98 for continuous actions."""
     final_gamma: float | None = Field(None, ge=0, lt=1)
