@@ -194,7 +194,7 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
         defaults |= {"target_kl": 0.1, "learning_rate": 2e-3, "gae_lambda": 0.85, "novelty_coef": 0.03}
         defaults["actor_activation"] = "tanh"  # saturating logits would kill a state's last ReLU
     if task.encoder or task.is_recurrent:
-        # Earlier gradients belong to earlier features, outside the Fisher matrix's range, where the solve magnifies them.
+        # The gradients of earlier features leave the Fisher matrix's range, where the solve would magnify them.
         defaults["provider_options"]["beta1"] = 0.0
     if task.encoder:
         return defaults | _for_encoder(task)
