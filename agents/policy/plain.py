@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common import distributions
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
@@ -19,6 +18,7 @@ from curvrl.dense.mlp import MLP
 from curvrl.envs.pool.actor import ACTIVATIONS
 
 _ACTOR_CALLS = ("forward", "get_distribution", "extract_features", "_get_action_dist_from_latent", "evaluate_actions")
+_PREDICT_CALLS = ("_predict", "obs_to_tensor", "unscale_action")
 _DISTRIBUTIONS = (
     *(StateNoise, MixedDistribution, distributions.DiagGaussianDistribution, distributions.CategoricalDistribution),
     *(distributions.MultiCategoricalDistribution, distributions.BernoulliDistribution),
@@ -55,9 +55,8 @@ def why_not_plain(network: Any) -> str | None:
 
 def why_not_separable(network: Any) -> str | None:
     """The reason why the actor is not just its `actor_layers` on the features extractor and any GRU, or None."""
-    stock = next(kind for kind in (QPolicy, StructuredPolicy, ActorCriticPolicy) if isinstance(network, kind))
     for name in _ACTOR_CALLS:
-        if getattr(getattr(network, name), "__func__", None) is not getattr(stock, name):
+        if not _is_method_of(_stock_class(network), network, name):
             return f"the policy has its own {name}()"
     if type(network.action_dist) not in _DISTRIBUTIONS:
         return f"the policy's noise is a {type(network.action_dist).__name__}"
@@ -75,16 +74,33 @@ def has_numpy_form(activation: Any) -> bool:
     return kind.__name__ in ACTIVATIONS and kind is getattr(nn, kind.__name__)
 
 
-def copied(layer: Any) -> tuple[Any, Any]:
+def in_numpy(layer: Any, copies: bool) -> tuple[Any, Any]:
     """A layer in the form that `Actor` takes: `(weight.T, bias)` as arrays, or `(function, options)`."""
     if isinstance(layer, nn.Linear):
-        return np.array(layer.weight.numpy(force=True).T, order="C"), layer.bias.numpy(force=True).copy()
+        weight, bias = layer.weight.numpy(force=True).T, layer.bias.numpy(force=True)
+        return (weight.copy(order="C"), bias.copy()) if copies else (weight, bias)
     function, options = ACTIVATIONS[type(layer).__name__]
     return function, [getattr(layer, option) for option in options]
 
 
 def actor_layers(network: ActorCriticPolicy) -> list[nn.Module]:
     return [*network.mlp_extractor.policy_net, network.action_net]
+
+
+def predicts_as_sb3(network: Any) -> bool:
+    """Whether the steps from `predict` to the action distribution, and on to the action, are those of a stock class."""
+    stock = _stock_class(network)
+    return type(network).predict is stock.predict and all(
+        _is_method_of(stock, network, name) for name in _PREDICT_CALLS
+    )
+
+
+def _stock_class(network: Any) -> Any:
+    return next(kind for kind in (QPolicy, StructuredPolicy, ActorCriticPolicy) if isinstance(network, kind))
+
+
+def _is_method_of(kind: type, network: Any, name: str) -> bool:
+    return getattr(getattr(network, name), "__func__", None) is getattr(kind, name)
 
 
 def _has_hooks(module: nn.Module) -> bool:

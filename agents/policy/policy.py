@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from curvrl.agents.models.encoders import ConvolutionalExtractor, EncoderInputs, StateEncoder
 from curvrl.agents.models.in_parts import in_parts
 from curvrl.agents.policy.heads import Head, head_for
+from curvrl.agents.policy.live_actor import LiveActor
 from curvrl.agents.policy.normaliser import Normaliser, keyed
-from curvrl.agents.policy.plain import Plain, actor_layers, copied, why_not_plain, why_not_separable
+from curvrl.agents.policy.plain import Plain, actor_layers, in_numpy, predicts_as_sb3, why_not_plain, why_not_separable
 from curvrl.agents.policy.q_policy import QPolicy
 from curvrl.agents.policy.spaces import name_of
 from curvrl.agents.policy.structured import RecurrentBody
@@ -342,14 +343,22 @@ class Policy:
 
     def copy_actor(self) -> Actor:
         """A NumPy copy of a plain actor, for the workers."""
+        return self._numpy_actor(copies=True)
+
+    @cached_property
+    def live_actor(self) -> LiveActor:
+        """For `predict`, whose observations have already passed any VecNormalize."""
+        return LiveActor(self.network, partial(_actor_on_same_memory, replace(self, vec_normalize=None)))
+
+    def _numpy_actor(self, copies: bool) -> Actor:
         assert self.plain is not None
         network = self.network
         mean, gain, clip = self.statistics()
         log_std = getattr(network, "log_std", None)
         body = network.mlp_extractor
-        noise = np.zeros(0) if log_std is None else log_std.numpy(force=True).copy()
-        layers = [copied(layer) for layer in self.plain.actor]
-        cell = [copied(layer) for layer in (body.of_features, body.of_state)] if self.state_size else []
+        noise = np.zeros(0) if log_std is None else np.array(log_std.numpy(force=True), copy=copies or None)
+        layers = [in_numpy(layer, copies) for layer in self.plain.actor]
+        cell = [in_numpy(layer, copies) for layer in (body.of_features, body.of_state)] if self.state_size else []
         statistics = mean, self.for_actor(gain), clip
         return Actor(self.encoder, statistics, layers, self.parts, None if network.squash_output else noise, cell)
 
@@ -374,6 +383,15 @@ class Policy:
             return self.network.get_distribution(observations)
         finally:
             action_dist.learn_features = learned_features
+
+
+def _actor_on_same_memory(policy: Policy) -> Actor | None:
+    policy = replace(policy)  # with no cached facts
+    network = policy.network
+    is_numpy_ready = all(weight.is_cpu and weight.dtype == torch.float32 for weight in network.action_net.parameters())
+    if policy.plain and is_numpy_ready and predicts_as_sb3(network) and not network.use_sde:
+        return policy._numpy_actor(copies=False)
+    return None
 
 
 def row_count(observations: Any) -> int:

@@ -73,13 +73,13 @@ class Actor:
     log_std: np.ndarray | None
     cell: Sequence[tuple[np.ndarray, np.ndarray]] = ()
 
-    def act(self, observations: Any, state: np.ndarray, noise: np.ndarray, masks: Any) -> tuple[Any, ...]:
+    def act(self, observations: Any, state: Any, noise: np.ndarray | None, masks: Any) -> tuple[Any, ...]:
         """Sample an action for each environment.
 
         Args:
             state: the hidden states, (envs, hidden).
             noise: (envs, parts.outputs). A normal draw for each continuous action, a Gumbel draw for each logit of a
-                discrete action, and a logistic draw for each binary action.
+                discrete action, and a logistic draw for each binary action. None gives the deterministic actions.
             masks: from `ActionParts.masks`, or None.
 
         Returns:
@@ -98,13 +98,10 @@ class Actor:
             if masks.shape[1] > parts.outputs:  # binary actions that may not be 0
                 means_and_logits[:, -parts.n_binary :][~masks[:, parts.outputs :]] = np.inf
         sampled = np.empty((len(outputs), parts.size), np.float32)
-        if self.log_std is None:
-            std = np.exp(log_std_of(outputs[:, parts.outputs :]))
-            sampled[:, :n_continuous] = np.tanh(outputs[:, :n_continuous] + std * noise[:, :n_continuous])
-        elif n_continuous:
-            sampled[:, :n_continuous] = outputs[:, :n_continuous] + np.exp(self.log_std) * noise[:, :n_continuous]
+        if n_continuous:
+            sampled[:, :n_continuous] = self._continuous_actions(outputs, noise)
         if n_continuous < parts.size:  # the largest of logits plus Gumbel noise is a draw from their softmax
-            noisy = outputs[:, : parts.outputs] + noise
+            noisy = outputs[:, : parts.outputs] if noise is None else outputs[:, : parts.outputs] + noise
             start = n_continuous
             for column, n_options in enumerate(parts.counts, n_continuous):
                 sampled[:, column] = noisy[:, start : start + n_options].argmax(1)
@@ -144,6 +141,14 @@ class Actor:
                 0, outputs[..., start : parts.outputs] * (1 - 2 * sampled[..., -parts.n_binary :])
             ).sum(-1)
         return total
+
+    def _continuous_actions(self, outputs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        count = self.parts.n_continuous
+        actions = outputs[:, :count]
+        if noise is not None:
+            log_std = log_std_of(outputs[:, self.parts.outputs :]) if self.log_std is None else self.log_std
+            actions = actions + np.exp(log_std) * noise[:, :count]
+        return np.tanh(actions) if self.log_std is None else actions
 
     def _gru_step(self, values: np.ndarray, state: np.ndarray) -> np.ndarray:
         """The next hidden state, (envs, 1, hidden). `gates` holds the reset gate and then the update gate."""
