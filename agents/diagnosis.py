@@ -14,6 +14,7 @@ from curvrl.agents.recipe.rules import Task
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.pool.spaces import leaf
+from curvrl.envs.worlds.foreign import has_attr
 
 _PATIENCE = 10_000  # samples to wait before warning that something never changes
 _LONG_EPISODE = 1000
@@ -141,7 +142,7 @@ class Diagnosis:
 def time_limit_of(env: VecEnv) -> int | None:
     if hasattr(env.unwrapped, "time_limit"):
         return env.unwrapped.time_limit
-    return getattr(env.get_attr("spec", 0)[0], "max_episode_steps", None) if env.has_attr("spec") else None
+    return getattr(env.get_attr("spec", 0)[0], "max_episode_steps", None) if has_attr(env, "spec") else None
 
 
 def _rise(earlier: np.ndarray, later: np.ndarray) -> float:

@@ -18,6 +18,7 @@ from curvrl.envs.pool.rollout import Plan, Recording, Rollout
 from curvrl.envs.pool.spaces import ActionParts
 from curvrl.envs.pool.vec_env import ShardedVecEnv
 from curvrl.envs.worlds.batches import map_arrays, require_finite
+from curvrl.envs.worlds.foreign import has_attr
 from curvrl.errors import require
 
 _PLANNED_STEPS = 256  # whose noise is drawn at once, where an episode's length is unknown
@@ -49,7 +50,7 @@ Watcher = Callable[[StepRecord], bool]
 
 
 def has_masks(env: VecEnv, parts: ActionParts) -> bool:
-    return bool(parts.mask_sizes) and env.has_attr("action_masks")
+    return bool(parts.mask_sizes) and has_attr(env, "action_masks")
 
 
 def has_observed_masks(env: VecEnv) -> bool:
@@ -60,7 +61,7 @@ def has_observed_masks(env: VecEnv) -> bool:
     if isinstance(inner, ShardedVecEnv):
         return not inner.has_mask_method()
     has_our_method = isinstance(inner, DummyVecEnv) and inner.env_is_wrapped(MaskMethod)[0]
-    return has_our_method or not env.has_attr("action_masks")
+    return has_our_method or not has_attr(env, "action_masks")
 
 
 class Collector:

@@ -29,6 +29,7 @@ from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.own_env import OwnEnv
 from curvrl.envs.source import admit_provider
 from curvrl.envs.worlds.actions import action_map
+from curvrl.envs.worlds.foreign import seed_if_possible
 from curvrl.errors import require, require_choice
 from curvrl.providers.registry import BUILT_IN
 
@@ -82,7 +83,7 @@ def load_document(
         if isinstance(env, str) and agent.source and agent.source.env == env:
             env = OwnEnv(agent.source.with_typed({"env": env}))
         agent.set_env(env)
-        agent.env.seed(None if agent.seed is None else agent.trainer.seed)  # type: ignore[union-attr]
+        seed_if_possible(agent.env, None if agent.seed is None else agent.trainer.seed)
     return agent
 
 

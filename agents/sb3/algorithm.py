@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.utils import FloatSchedule
+from stable_baselines3.common.utils import FloatSchedule, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from curvrl.agents.algorithms.off_policy import OffPolicyLearner
@@ -33,6 +33,7 @@ from curvrl.agents.sb3.own_env import OwnEnv, action_repeat_of, vectorised
 from curvrl.agents.trainer import Trainer
 from curvrl.envs.source import Source
 from curvrl.envs.worlds.actions import action_map
+from curvrl.envs.worlds.foreign import has_attr, seed_if_possible
 from curvrl.envs.worlds.normalisers import bypass_normalisers
 from curvrl.errors import require
 from curvrl.providers import Provider, make_provider
@@ -277,7 +278,7 @@ class Algorithm(OnPolicyAlgorithm):
         if self._chooses_device and not (has_images(self.observation_space) or task.encoder == "frame"):
             self.device = torch.device("cpu")
         vars(self).pop("trainer", None)
-        super().set_random_seed(self.seed)
+        self._seed_generators(self.seed)
         log_std_init = (
             rules.defaults(recipe, task)["log_std_init"] if recipe.log_std_init is None else recipe.log_std_init
         )
@@ -303,7 +304,7 @@ class Algorithm(OnPolicyAlgorithm):
         self.action_space = wrapped.action_space
         self.n_envs = wrapped.num_envs
         untransposed = wrapped.venv if type(wrapped).__name__ == "VecTransposeImage" and wrapped is not env else wrapped  # type: ignore[attr-defined]
-        has_goals = has_goal_keys(self.observation_space) and wrapped.has_attr("compute_reward")
+        has_goals = has_goal_keys(self.observation_space) and has_attr(wrapped, "compute_reward")
         self.env_properties = EnvProperties(untransposed.observation_space, has_goals=has_goals)
         self._makes_envs = OwnEnv.behind(wrapped) is not None
 
@@ -367,7 +368,7 @@ class Algorithm(OnPolicyAlgorithm):
         env_properties.action_repeat = action_repeat_of(env)
         env_properties.mask_is_observed = has_observed_masks(env)
         env_properties.is_masked |= env_properties.mask_is_observed or has_masks(env, self.trainer.policy.parts)
-        metadata: dict[str, Any] = env.unwrapped.metadata
+        metadata: dict[str, Any] = getattr(env.unwrapped, "metadata", {})
         if "curvrl_robot" in metadata:  # the VecEnv's copy of the metadata misses changes made by set_attr
             metadata = env.get_attr("metadata", 0)[0]
         env_properties.outer = None
@@ -406,9 +407,18 @@ class Algorithm(OnPolicyAlgorithm):
         self.env_properties.outer = None
 
     def set_random_seed(self, seed: int | None = None) -> None:
-        super().set_random_seed(seed)
+        self._seed_generators(seed)
         if seed is not None and "trainer" in vars(self):
             self.trainer.seed = seed
+
+    def _seed_generators(self, seed: int | None) -> None:
+        """As SB3's `set_random_seed`, which fails on a VecEnv that takes no seed."""
+        if seed is None:
+            return
+        set_random_seed(seed, using_cuda=self.device.type == "cuda")
+        self.action_space.seed(seed)
+        if self.env is not None:
+            seed_if_possible(self.env, seed)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the agent's weights, statistics and counters, as tensors and plain values."""

@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 from sb3_contrib.common.maskable.distributions import make_masked_proba_distribution
 from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_masked
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecMonitor
 from torch.testing import assert_close
 from toy_envs import Cards, Clock, Echo, Point
 from toy_providers import Spy
@@ -237,3 +237,36 @@ def test_a_longer_run_is_advised_only_while_the_returns_rise(reward_at, advice, 
     with pytest.warns(UserWarning, match=f"has not learned.*{advice}") as caught:
         TRPO("MlpPolicy", env, gradient="score", n_steps=250, n_critic_updates=0, seed=0).learn(1000)
     assert ("longer" in str(caught[-1].message)) == ("longer" in advice)
+
+
+@pytest.mark.filterwarnings("ignore:The `render_mode` attribute")
+@pytest.mark.parametrize("failure", [AttributeError, NotImplementedError, None])
+def test_a_vec_env_that_can_only_reset_and_step_is_learned(failure, tmp_path):
+    class Bare(VecEnvWrapper):
+        """As SuperSuit's, or one whose author left the other methods unwritten."""
+
+        has_attr = VecEnv.has_attr
+
+        def reset(self):
+            return self.venv.reset()
+
+        def step_wait(self):
+            return self.venv.step_wait()
+
+        def get_attr(self, attr_name, indices=None):
+            if attr_name == "render_mode":
+                return [None] * self.num_envs
+            if failure:
+                raise failure
+
+        def seed(self, seed=None):
+            raise failure or NotImplementedError
+
+    def make():
+        return VecMonitor(Bare(make_vec_env(lambda: Echo("discrete"), 8, 0, workers=1)))
+
+    with pytest.warns(UserWarning, match="takes no seed"):
+        agent = TRPO("MlpPolicy", make(), gradient="score", n_steps=16, target_kl=0.2, seed=0).learn(1000)
+        agent.save(tmp_path / "model")
+        loaded = TRPO.load(tmp_path / "model", make()).learn(128)
+    assert evaluate_policy(loaded, loaded.get_env(), 40)[0] == 0
