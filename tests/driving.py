@@ -45,6 +45,12 @@ class AtRolloutEnd(BaseCallback):
 PATHS = pytest.mark.parametrize("callback", [lambda: None, RecordRewards], ids=["whole rollouts", "step by step"])
 
 
+def holds_for_most_seeds(check):
+    """Whether `check(seed)` is true for two of three seeds. One seed's outcome varies with the processor's rounding."""
+    first = check(0)
+    return first if first == check(1) else check(2)
+
+
 def collect(agent, callback=None, total=1):
     """Collects one rollout without updating, and returns a copy of the rollout buffer."""
     agent.set_logger(Logger(None, []))

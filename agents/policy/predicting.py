@@ -51,7 +51,7 @@ def predict(
 def _predict_in_numpy(
     policy: Policy, observation: Any, state: Any, episode_start: Any, deterministic: bool, action_masks: Any
 ) -> _Prediction | None:
-    """None where torch is needed, which includes bad observations, so that they get SB3's errors."""
+    """None where torch is needed, which includes observations of a wrong shape, so that they get SB3's errors."""
     if (actor := policy.live_actor.current()) is None or (batch_shape := _batch_shape(policy, observation)) is None:
         return None
     count = math.prod(batch_shape)
@@ -62,8 +62,7 @@ def _predict_in_numpy(
     masks = None if action_masks is None else parts.masks(action_masks, count)
     noise = None if deterministic else _noise(parts, count)
     outputs, _, actions, next_state = actor.act(observation, hidden_state, noise, masks)
-    if math.isnan(outputs.max()):
-        return None
+    require(not math.isnan(outputs.max()), "The observation, or a weight of the policy, is NaN.")
     return _Prediction(actions, (next_state,) if policy.state_size else state, bool(batch_shape))
 
 

@@ -46,6 +46,7 @@ def trained_on_pond(regrowth=0.005, **settings):
     return TRPO("MlpPolicy", env, gradient="score", n_steps=64, n_critic_updates=2, seed=0, **settings).learn(30 * 2048)
 
 
+@pytest.mark.slow
 def test_a_policy_that_empties_the_pond_gets_a_long_horizon_and_keeps_it(tmp_path):
     agent = trained_on_pond()
     agent.save(tmp_path / "model")

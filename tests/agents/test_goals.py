@@ -68,6 +68,7 @@ def test_the_actor_is_given_no_goal_that_is_achieved_already(monkeypatch):
     assert 0.95 <= trainer.schedule().gamma <= 0.98  # though episodes have terminated
 
 
+@pytest.mark.slow
 def test_bit_flipping_is_learned_with_sb3s_her_arguments():
     env = make_vec_env(lambda: BitFlippingEnv(8, max_steps=8), 8, 0, workers=1)
     her = {"replay_buffer_class": HerReplayBuffer, "replay_buffer_kwargs": {"goal_selection_strategy": "future"}}

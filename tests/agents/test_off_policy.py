@@ -309,7 +309,10 @@ def test_the_workers_copy_has_the_policys_mean_and_noise():
 
 @pytest.mark.parametrize(
     ("algorithm", "provider"),
-    [(NPG, "adacurv-adam"), *(pytest.param(TRPO, name, marks=slow_if_variant(name)) for name in NAMES)],
+    [
+        (NPG, "adacurv-adam"),
+        *(pytest.param(TRPO, name, marks=[] if name in ("cg", "shp") else [pytest.mark.slow]) for name in NAMES),
+    ],
 )
 def test_every_provider_swings_the_pendulum_up(algorithm, provider):
     env = make_vec_env("Pendulum-v1", 8, 0, workers=1)

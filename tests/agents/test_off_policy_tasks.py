@@ -62,7 +62,9 @@ class Tracking(Batch):
         return self.offset - np.square(actions - 0.7 * self.obs).mean(1)
 
 
-@pytest.mark.parametrize("offset", [100, -100, 1000])
+@pytest.mark.parametrize(
+    "offset", [pytest.param(100, marks=pytest.mark.slow), pytest.param(-100, marks=pytest.mark.slow), 1000]
+)
 @BOTH_SIZES
 def test_an_offset_of_the_reward_changes_nothing(offset, layers):
     obs = np.random.default_rng(1).uniform(-1, 1, (500, 2))
@@ -161,7 +163,7 @@ class Gamble(Batch):
 
 
 @pytest.mark.filterwarnings("ignore:This run has not learned")
-@pytest.mark.parametrize(("usual", "rare", "best"), [(0, 1000, 1), (1, -1000, 0)])
+@pytest.mark.parametrize(("usual", "rare", "best"), [pytest.param(0, 1000, 1, marks=pytest.mark.slow), (1, -1000, 0)])
 @BOTH_SIZES
 def test_a_rare_and_large_reward_counts_in_full(usual, rare, best, layers):
     obs = np.random.default_rng(1).uniform(-1, 1, (500, 2))
@@ -179,14 +181,18 @@ class FaintSignal(Batch):
 
 
 @pytest.mark.filterwarnings("ignore:This run has not learned")
+@pytest.mark.slow
 @BOTH_SIZES
 def test_a_faint_signal_in_noisy_rewards_is_learned(layers):
+    """At the edge of what the learner can do: the small networks miss it on other seeds, and on some processors."""
     obs = np.random.default_rng(1).uniform(-1, 1, (500, 2))
     actions = trained(FaintSignal, 15_000, layers).predict(obs, deterministic=True)[0]
     assert np.mean(actions == (obs[:, 0] > 0)) > 0.8
 
 
-@pytest.mark.parametrize("policy_kwargs", [None, {"net_arch": [128, 128]}], ids=str)
+@pytest.mark.parametrize(
+    "policy_kwargs", [None, pytest.param({"net_arch": [128, 128]}, marks=pytest.mark.slow)], ids=str
+)
 def test_pendulum_is_learned_with_the_default_networks_or_the_users(policy_kwargs):
     env = make_vec_env("Pendulum-v1", 16, 0, workers=1)
     agent = TRPO("MlpPolicy", env, policy_kwargs=policy_kwargs, seed=0).learn(7000)

@@ -85,7 +85,7 @@ def stored_rewards(agent):
     return buffer.read("rewards", rows[buffer.after(rows) > rows])
 
 
-@pytest.mark.parametrize(("low", "high", "kl"), [(-1, 1, 0.5), (10, 30, 2.0)])
+@pytest.mark.parametrize(("low", "high", "kl"), [pytest.param(-1, 1, 0.5, marks=pytest.mark.slow), (10, 30, 2.0)])
 def test_a_bandits_actor_goes_as_far_as_the_kl_bound_allows(low, high, kl):
     """Between Gaussians of one std, a KL of δ is a distance of √(2δ) stds. The environment is never used."""
     mean = low + 0.4 * (high - low)

@@ -100,5 +100,5 @@ def test_a_recurrent_policys_masked_actions_and_states_are_torchs(gradient, monk
 
 @pytest.mark.parametrize("observation", [np.array([0, np.nan, 0]), np.zeros(6), np.zeros((2, 2, 3))])
 def test_a_bad_observation_is_refused(observation):
-    with pytest.raises(ValueError, match=r"nan|Unexpected observation shape"):
+    with pytest.raises(ValueError, match=r"NaN|Unexpected observation shape"):
         agent_for(spaces.Discrete(3)).predict(observation, deterministic=True)

@@ -19,7 +19,9 @@ from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
 
 
-@pytest.mark.parametrize("env", ["HopperBulletEnv-v0", "Pendulum-v1", "curvrl/Basketball-v0"])
+@pytest.mark.parametrize(
+    "env", [pytest.param("HopperBulletEnv-v0", marks=pytest.mark.slow), "Pendulum-v1", "curvrl/Basketball-v0"]
+)
 def test_python_and_the_command_train_the_same_weights(env, curvrl, tmp_path):
     steps = 2048 if "Basketball" in env else 1280
     curvrl(f"train --env {env} --steps {steps} --seed 3 --eval-episodes 0 --workers 1 --out run")

@@ -79,7 +79,8 @@ def test_an_sb3_contrib_model_acts_the_same_and_training_continues(tmp_path):
     recipient.set_parameters(tmp_path / "peer")
     expected, _ = sb3_model.predict(np.ones(2), deterministic=True)
     for agent in (loaded, recipient):
-        np.testing.assert_array_equal(agent.predict(np.ones(2), deterministic=True)[0], expected)
+        np.testing.assert_array_equal(agent.policy.predict(np.ones(2), deterministic=True)[0], expected)
+        np.testing.assert_allclose(agent.predict(np.ones(2), deterministic=True)[0], expected, atol=1e-6)  # in NumPy
     provider = loaded.learn(16).provider
     assert (provider.damping, provider.max_steps, provider.state_dict()["step"]) == (0.7, 15, 1)
 
@@ -114,7 +115,7 @@ def test_a_relu_critic_with_a_tanh_actor_and_all_statistics_are_restored(tmp_pat
 def test_a_policy_saved_alone_opens_with_sb3s_class(tmp_path):
     agent = trained()
     agent.policy.save(tmp_path / "policy")
-    np.testing.assert_array_equal(actions_of(ActorCriticPolicy.load(tmp_path / "policy")), actions_of(agent))
+    np.testing.assert_array_equal(actions_of(ActorCriticPolicy.load(tmp_path / "policy")), actions_of(agent.policy))
 
 
 def test_get_and_set_parameters_behave_as_in_sb3():
@@ -142,7 +143,8 @@ def test_ppo_and_a2c_models_act_the_same_and_training_continues(algorithm, tmp_p
     recipient = TRPO("MlpPolicy", toy_envs.Point(0, 100), gradient="score", n_steps=64)
     recipient.policy.load_state_dict(sb3_model.policy.state_dict())
     for agent in (loaded, recipient):
-        np.testing.assert_array_equal(actions_of(agent), actions_of(sb3_model))
+        np.testing.assert_array_equal(actions_of(agent.policy), actions_of(sb3_model))
+        np.testing.assert_allclose(actions_of(agent), actions_of(sb3_model), rtol=1e-6)  # in NumPy
         assert 0 < np.abs(actions_of(agent.learn(64)) - actions_of(sb3_model)).max() < 3
     assert recipient.policy.log_std.max() < 0.2  # the schedule did not raise the noise to that of a new policy
     DQN("MlpPolicy", toy_envs.Echo("discrete"), buffer_size=1).save(tmp_path / "dqn")

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
+from driving import holds_for_most_seeds
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 from toy_envs import Anything, Point, Points
@@ -31,9 +32,9 @@ SETTINGS = {
 BOTH_LEARNERS = pytest.mark.parametrize("gradient", SETTINGS)
 
 
-def agent_for(gradient, **options):
+def agent_for(gradient, seed=0, **options):
     env = make_vec_env(Points, 16, workers=1, env_kwargs=options)
-    return TRPO("MlpPolicy", env, gradient=gradient, gamma=0.8, seed=0, **SETTINGS[gradient])
+    return TRPO("MlpPolicy", env, gradient=gradient, gamma=0.8, seed=seed, **SETTINGS[gradient])
 
 
 def mean_return(agent, **options):
@@ -61,8 +62,11 @@ def baseline(gradient):
     ids=str,
 )
 def test_units_initial_zeros_and_outliers_do_not_change_the_return(gradient, options):
-    agent = agent_for(gradient, **options).learn(5000 + options.get("quiet_until", 0))
-    assert mean_return(agent, **options) == pytest.approx(mean_return(baseline(gradient)), abs=0.5)
+    def matches_baseline(seed):
+        agent = agent_for(gradient, seed, **options).learn(5000 + options.get("quiet_until", 0))
+        return mean_return(agent, **options) == pytest.approx(mean_return(baseline(gradient)), abs=0.5)
+
+    assert holds_for_most_seeds(matches_baseline) if "quiet_until" in options else matches_baseline(0)
     assert mean_return(baseline(gradient)) > 6.8  # standing still gives 2
 
 

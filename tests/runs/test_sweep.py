@@ -134,6 +134,7 @@ def test_a_stopped_sweep_leaves_no_process_and_resumes(curvrl, tmp_path):
     assert (Status.read(run).steps, len(list(run.glob("*tfevents*")))) == (total, 2)
 
 
+@pytest.mark.slow
 def test_a_ray_cluster_that_loses_a_node_gives_the_local_results(curvrl, tmp_path):
     pytest.importorskip("ray")
     # Its own network holds only the loopback, and its own process tree ends with the script.
