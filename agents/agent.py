@@ -18,6 +18,7 @@ from curvrl.agents.algorithms.off_policy import OffPolicyLearner
 from curvrl.agents.files import documents, loading, replay
 from curvrl.agents.files.migrate import FORMAT, migrate
 from curvrl.agents.natural_step.steps import FullStep, LineSearch
+from curvrl.agents.policy.by_agent import is_by_agent, predict_by_agent
 from curvrl.agents.policy.predicting import masks_in, predict
 from curvrl.agents.sb3 import logs
 from curvrl.agents.sb3.algorithm import Algorithm
@@ -32,7 +33,8 @@ class Agent(Algorithm):
 
     Args:
         policy: `MlpPolicy`, the recurrent `MlpLstmPolicy`, their counterparts for images, or a class of your own.
-        env: an environment, a vector of them, or an id, from which the agent makes a batch of environments.
+        env: an environment of Gymnasium's or PettingZoo's, or a vector of them. Or an id or a function, from which the
+            agent makes a batch of environments.
         n_steps: the steps of each environment in one update. With an id and no `n_envs`, the total over the batch.
         target_kl: bounds the joint KL(old, new), summed over the action's dimensions. A number, or a function of
             the progress that remains, from 1 to 0.
@@ -89,7 +91,8 @@ class Agent(Algorithm):
     def collection(self) -> Collection:
         """How rollouts are collected, and why, given the callbacks of the last `learn`. Print it."""
         env = None if self._makes_envs and self.trainer.recipe.n_envs > 1 else self.env
-        return Collection.plan(env, self.trainer.policy, self._session.reader if self._session else None)
+        reader = self._session.reader if self._session else None
+        return Collection.plan(env, self.trainer.policy, reader, self.env_properties.takes_turns)
 
     def learn(
         self,
@@ -190,11 +193,18 @@ class Agent(Algorithm):
         self,
         observation: Any,
         state: Any = None,
-        episode_start: np.ndarray | None = None,
+        episode_start: Any = None,
         deterministic: bool = False,
-        action_masks: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, Any]:
-        """Return actions for one observation or a batch, in the environment's units and allowed by any masks."""
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        """Return actions for one observation or a batch, in the environment's units and allowed by any masks.
+
+        For a PettingZoo `ParallelEnv`, a dict of observations by agent gives a dict of actions by agent.
+        """
+        names = self.env_properties.agents
+        if names and not self.env_properties.takes_turns and is_by_agent(observation):
+            arguments = observation, state, episode_start, deterministic, action_masks
+            return predict_by_agent(self.predict, self.trainer.policy, names, *arguments)
         if self.env_properties.mask_is_observed and action_masks is None:
             action_masks = masks_in(self.trainer.policy, observation)
         if self.env_properties.is_masked and action_masks is None:

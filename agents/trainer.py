@@ -23,6 +23,9 @@ from curvrl.agents.recipe import rules
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.agents.recipe.scheduler import Scheduler
 from curvrl.agents.recipe.settings import Recipe
+from curvrl.agents.self_play.collector import SelfPlayCollector
+from curvrl.agents.self_play.opponents import League
+from curvrl.envs.multiagent.roster import copy_count, roster_of
 from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import TrainingError, require
@@ -62,6 +65,7 @@ class Trainer:
         self.learner = self._make_learner(policy)
         self.scheduler = Scheduler(first_log_std=policy.network.log_std_init)
         self.cost_limit = CostLimit(self.scheduler, natural_step)
+        self.league = League()
         self.diagnosis = Diagnosis()
         self.collector: Collector | None = None
         self.steps = 0, 0
@@ -124,7 +128,12 @@ class Trainer:
     def start_episodes(self, env: Any, observations: Any) -> None:
         """Drop the episodes in progress, and go on from the `observations` of a reset."""
         time_limit = time_limit_of(env)
-        self.collector = Collector(env, observations, self.policy, time_limit)
+        roster = roster_of(env)
+        require(roster is None or self.recipe.cost_limit is None, "A cost_limit needs an environment of one agent.")
+        if roster and roster.takes_turns:
+            self.collector = SelfPlayCollector(env, observations, self.policy, time_limit, self.league)
+        else:
+            self.collector = Collector(env, observations, self.policy, time_limit)
         self.buffer.recent = []
         self.scheduler.horizon.forget()
         self.scheduler.limit.forget(time_limit)
@@ -144,7 +153,8 @@ class Trainer:
         collector = self.collector
         assert collector is not None
         start = self.steps[1]
-        self.steps = start, start + steps * collector.env.num_envs
+        n_copies = copy_count(collector.env)
+        self.steps = start, start + steps * n_copies
         self._stop_training_mode()
         is_inherited_mlp = self.scheduler.is_inherited and self.policy.plain
         self._rollout_statistics = self.policy.statistics() if is_inherited_mlp else None
@@ -154,7 +164,7 @@ class Trainer:
         else:
             rollout = collector.collect(*request, is_last=self.steps[1] >= self.scheduler.steps[1], watcher=watcher)
         if rollout:
-            self.steps = start, start + rollout.dones.size
+            self.steps = start, start + len(rollout.dones) * n_copies
         return rollout
 
     def store(self, rollout: Rollout) -> None:
@@ -211,7 +221,7 @@ class Trainer:
             self._failures_in_a_row = 0
         except UnusableDirection as failure:
             outcome = self._skip_update(failure)
-        outcome.stats |= self.learner.stats
+        outcome.stats |= self.learner.stats | self.league.stats
         return outcome
 
     def conclude(self, was_fresh: bool) -> None:
@@ -251,6 +261,7 @@ class Trainer:
             "observations": normaliser and normaliser.moments_state(),
             "scheduler": dataclasses.asdict(self.scheduler),
             "calibration": self.cost_limit.state_dict(),
+            "league": self.league.state_dict(),
             "updates": self.updates,
             "is_waiting": self.is_waiting,
             "first_sizes": self.first_sizes,
@@ -272,6 +283,9 @@ class Trainer:
         self.scheduler = Scheduler.parse(copy.deepcopy(state["scheduler"]))
         self.cost_limit = CostLimit(self.scheduler, self.natural_step)
         self.cost_limit.load_state_dict(state.get("calibration"), network)
+        self.league = League()
+        if state.get("league"):
+            self.league.load_state_dict(state["league"])
         self.updates = int(state["updates"])
         self.is_waiting = bool(state["is_waiting"])
         self.first_sizes = self._weight_norms() | state["first_sizes"]

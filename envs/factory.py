@@ -10,7 +10,8 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from curvrl.common.processes import usable_cores
-from curvrl.envs.making.makers import find_factory
+from curvrl.envs.making.makers import find_factory, is_ready_made
+from curvrl.envs.multiagent.game import is_game
 from curvrl.envs.worlds.base import Worlds, env_seeds
 from curvrl.errors import require, require_choice
 
@@ -35,8 +36,9 @@ def make_vec_env(
 
     Args:
         env_id: a Gymnasium id; a function or class that makes one environment; a class of `Worlds`; `module:name` or
-            `file.py:name` for any of these; or a vector environment, or a function that makes one.
+            `file.py:name` for any of these; or a vector or PettingZoo environment, or a function that makes one.
         n_envs: the number of environments. A vector environment keeps its size, unless its function takes `num_envs`.
+            Each copy of a PettingZoo `ParallelEnv` takes a row for each of its agents.
         seed: gives every environment its own random stream, shared with no other seed.
         workers: the processes to spread the environments over, by default one for each core. With 1, the
             environments run in this process. Results do not depend on it. Environments that use PyBullet's default
@@ -63,7 +65,8 @@ def make_vec_env(
     factory = dataclasses.replace(find_factory(env_id, dict(env_kwargs or {})), action_repeat=action_repeat)
     if wrapper_class is not None:
         factory = dataclasses.replace(factory, wrapper=partial(wrapper_class, **wrapper_kwargs or {}))
-    if isinstance(env_id, Worlds | VectorEnv):
+    require(n_envs == 1 or not is_game(env_id), f"For {n_envs} copies of {env_id}, give the function that makes it.")
+    if is_ready_made(env_id):
         n_envs = 1
     elif factory.kind == "vector" and wrapper_class is None and action_repeat == 1:
         workers = 1
@@ -80,8 +83,8 @@ def make_vec_env(
 
 
 def as_vec_env(env: Any) -> Any:
-    """Convert a Gymnasium or envpool vector environment, or `Worlds`, to a VecEnv. Return anything else unchanged."""
-    if not isinstance(env, Worlds | VectorEnv):
+    """Convert a vector environment, a PettingZoo one or `Worlds` to a VecEnv. Return anything else unchanged."""
+    if not is_ready_made(env):
         return env
     converted = make_vec_env(env)
     converted.forget_seeds()  # its owner may have seeded it

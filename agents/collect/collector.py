@@ -71,7 +71,10 @@ class Collector:
 
     Attributes:
         is_deterministic: which of the last rollout's `(steps, envs)` were taken without noise.
+        shards_may_act: whether a `ShardedVecEnv` may be left to play whole rollouts.
     """
+
+    shards_may_act = True
 
     def __init__(self, env: VecEnv, observations: Any, policy: Policy, time_limit: int | None) -> None:
         require_finite("observation", observations)
@@ -119,9 +122,10 @@ class Collector:
             self._catch_up_with(env)
         rest = plan(steps - len(head.noise) if head else steps)
         self.is_deterministic = _is_deterministic([head, rest] if head else [rest])
-        if policy.plain and not is_last and (count := int((recipe.overlap or 0) * steps)):
+        acts_in_shards = policy.plain and self.shards_may_act
+        if acts_in_shards and not is_last and (count := int((recipe.overlap or 0) * steps)):
             self._next_head = plan(count)
-        if policy.plain and watcher is None:
+        if acts_in_shards and watcher is None:
             return self._advance_past(env.collect_rollout(self._state, head, rest, self._next_head))
         if head is None:
             return self._step_through(rest, watcher)
@@ -178,17 +182,22 @@ class Collector:
         self.is_deterministic = _is_deterministic(played)
         return functools.reduce(Rollout.followed_by, parts)
 
+    def transitions(self, rollout: Rollout) -> Rollout:
+        """What there is to learn from, now that `rollout` has been collected. Call it once for each."""
+        return rollout
+
+    def _make_actor(self, policy: Policy, schedule: Schedule, rng: np.random.Generator) -> Actor | TorchActor:
+        if policy.plain:
+            return policy.copy_actor()
+        if schedule.recipe.gradient == "pathwise":
+            return EncodingActor(policy)
+        return TorchActor(policy, schedule.recipe.sde_sample_freq, int(rng.integers(2**32)))
+
     def _planner(
         self, policy: Policy, schedule: Schedule, info_keys: tuple[str, ...] | None, rng: np.random.Generator
     ) -> Callable[[int], Plan]:
         """A function that plans so many further steps with the present actor."""
-        actor: Actor | TorchActor
-        if policy.plain:
-            actor = policy.copy_actor()
-        elif schedule.recipe.gradient == "pathwise":
-            actor = EncodingActor(policy)
-        else:
-            actor = TorchActor(policy, schedule.recipe.sde_sample_freq, int(rng.integers(2**32)))
+        actor = self._make_actor(policy, schedule, rng)
 
         def plan(count: int) -> Plan:
             noise = self._noise.draw(policy.parts, (count, self.env.num_envs), schedule, rng)

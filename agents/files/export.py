@@ -73,6 +73,7 @@ def export(policy: Policy, env_properties: EnvProperties, path: Path, run: dict[
         "run": run,
         "action_repeat": env_properties.action_repeat,
         "robot": env_properties.robot,
+        "agents": env_properties.agents,
     }
     for key, value in metadata.items():
         if value is not None:

@@ -81,7 +81,7 @@ def load_document(
         agent._lacks_replay = not len(agent.trainer.buffer) and "env" not in document["config"]
     if env is not None:
         if isinstance(env, str) and agent.source and agent.source.env == env:
-            env = OwnEnv(agent.source.with_typed({"env": env}))
+            env = agent.source.with_typed({"env": env})
         agent.set_env(env)
         seed_if_possible(agent.env, None if agent.seed is None else agent.trainer.seed)
     return agent

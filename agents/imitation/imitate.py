@@ -14,6 +14,7 @@ from curvrl.agents.imitation.storing import action_rows, add_to_replay, as_rollo
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.session import Session
 from curvrl.agents.sb3.vec_normalize import OuterWrappers
+from curvrl.envs.multiagent.roster import copy_count
 from curvrl.envs.worlds.batches import map_arrays, row
 from curvrl.errors import require
 
@@ -61,29 +62,29 @@ def _clone_teacher(agent: Algorithm, source: Any, steps: int, rng: np.random.Gen
     query_teacher = teachers.teacher(source)
     session = Session(agent, CallbackList([]), False)
     assert trainer.collector is not None
-    n_envs = session.envs.num_envs
     demonstrations = ReplayBuffer(4 * steps)
-    states = [None] * n_envs
-    starts = np.ones(n_envs, bool)
+    states: dict[int, Any] = {}  # the teacher's, by environment. An episode's start has none
     for _ in range(_ROUNDS):
-        rollout = trainer.collect(math.ceil(steps / (_ROUNDS * n_envs)), None)
+        rollout = trainer.collect(math.ceil(steps / (_ROUNDS * copy_count(session.envs))), None)
         assert rollout is not None
         OuterWrappers(session.envs).update_statistics(
             map_arrays(lambda part: part[1:], rollout.observations), rollout.rewards, rollout.dones
         )
+        rollout = trainer.collector.transitions(rollout)
         trainer.store(rollout)
         labels = []
         masks = None if rollout.masks is None else rollout.masks[..., trainer.policy.parts.mask_columns]
-        for step, dones in enumerate(rollout.dones):
-            for env_index in range(n_envs):
+        for step, ends in enumerate(rollout.dones | rollout.idle):
+            for env_index, has_ended in enumerate(ends):
                 action, states[env_index] = query_teacher(
                     row(map_arrays(lambda part, at=step: part[at], rollout.observations), env_index),
-                    states[env_index],
-                    bool(starts[env_index]),
+                    states.get(env_index),
+                    env_index not in states,
                     None if masks is None else masks[step, env_index],
                 )
                 labels.append(action)
-            starts = dones | rollout.idle[step]
+                if has_ended:
+                    del states[env_index]
         actions = teachers.checked_labels(labels, trainer.policy.action_space)
         demonstrations.add(
             rollout._replace(actions=action_rows(trainer.policy, actions).reshape(rollout.actions.shape)), 0

@@ -31,6 +31,7 @@ from curvrl.agents.sb3.buffer import make_buffer
 from curvrl.agents.sb3.logs import EPISODE_TAG_PREFIXES
 from curvrl.agents.sb3.own_env import OwnEnv, action_repeat_of, vectorised
 from curvrl.agents.trainer import Trainer
+from curvrl.envs.multiagent.roster import copy_count, roster_of
 from curvrl.envs.source import Source
 from curvrl.envs.worlds.actions import action_map
 from curvrl.envs.worlds.foreign import has_attr, seed_if_possible
@@ -82,6 +83,7 @@ class EnvProperties:
         outer: the statistics of a VecNormalize.
         actions: what wrappers do to actions.
         robot: how to drive the robot.
+        agents, takes_turns: the `Roster` of a PettingZoo environment.
     """
 
     raw_space: Any
@@ -93,6 +95,8 @@ class EnvProperties:
     actions: dict[str, Any] | None = None
     robot: dict[str, Any] | None = None
     has_normaliser_space: bool = False
+    agents: list[str | int] | None = None
+    takes_turns: bool = False
 
 
 class Algorithm(OnPolicyAlgorithm):
@@ -124,7 +128,7 @@ class Algorithm(OnPolicyAlgorithm):
             if name in (*Recipe.model_fields, "cg_damping", "cg_max_steps")
         }
         if env is not None:
-            self._init_env(env)
+            self._init_env(env, settings)
         self.learner_class = arguments.checked_learner_class(passed_arguments.get("learner_class"))
         self.policy_kwargs, policy_settings = arguments.split_policy_kwargs(
             self.policy_kwargs, settings | recipe_arguments
@@ -297,12 +301,13 @@ class Algorithm(OnPolicyAlgorithm):
         if self.env is not None:
             self._attach_env(self.env)
 
-    def _init_env(self, env: Any) -> None:
+    def _init_env(self, env: Any, settings: Mapping[str, Any]) -> None:
         """Take the spaces and the number of environments from the constructor's `env`."""
-        self.env = wrapped = vectorised(env)
+        given = Recipe.parse({name: settings[name] for name in ("n_envs", "critic_only") if name in settings})
+        self.env = wrapped = vectorised(env, n_envs=given.n_envs, critic_only=given.critic_only)
         self.observation_space = wrapped.observation_space
         self.action_space = wrapped.action_space
-        self.n_envs = wrapped.num_envs
+        self.n_envs = copy_count(wrapped)
         untransposed = wrapped.venv if type(wrapped).__name__ == "VecTransposeImage" and wrapped is not env else wrapped  # type: ignore[attr-defined]
         has_goals = has_goal_keys(self.observation_space) and has_attr(wrapped, "compute_reward")
         self.env_properties = EnvProperties(untransposed.observation_space, has_goals=has_goals)
@@ -311,7 +316,7 @@ class Algorithm(OnPolicyAlgorithm):
     def get_env(self) -> VecEnv | None:
         """Return the VecEnv. For an id it is one environment, whose `set_attr` and `env_method` reach the batch too."""
         if self.env is None and self.source is not None:
-            self.set_env(OwnEnv(self.source))
+            self.set_env(self.source)
             self.trainer.has_new_env = False
         return self.env
 
@@ -319,18 +324,19 @@ class Algorithm(OnPolicyAlgorithm):
         """Set the environment as in SB3. It accepts every kind of `env` that the constructor does."""
         if isinstance(env, str) and self.trainer.recipe.n_envs == 1 and (previous := OwnEnv.behind(self.env)):
             previous.close()  # it may be a device that takes one connection
-        wrapped = vectorised(env, self.env_properties.action_repeat)
         recipe = self.trainer.recipe
+        wrapped = vectorised(env, self.env_properties.action_repeat, recipe.n_envs, recipe.critic_only)
+        n_copies = copy_count(wrapped)
         require_same_spaces(self, wrapped, has_normaliser_space=self.env_properties.has_normaliser_space)
         if self._makes_envs and not OwnEnv.behind(wrapped):  # keep the number of samples per update
-            rollout_shape = {"n_envs": wrapped.num_envs, "n_steps": math.ceil(self.n_steps / wrapped.num_envs)}
+            rollout_shape = {"n_envs": n_copies, "n_steps": math.ceil(self.n_steps / n_copies)}
             self.trainer.recipe = recipe.changed(rollout_shape)
         elif self.env is None and not OwnEnv.behind(wrapped):
-            self.trainer.recipe = recipe.changed({"n_envs": wrapped.num_envs})
+            self.trainer.recipe = recipe.changed({"n_envs": n_copies})
         if self.env is None or self._makes_envs or OwnEnv.behind(wrapped):
-            self.n_envs = wrapped.num_envs
-        assert wrapped.num_envs == self.n_envs, (
-            f"The model has {self.n_envs} environments. For {wrapped.num_envs}, use load(path, env)."
+            self.n_envs = n_copies
+        assert n_copies == self.n_envs, (
+            f"The model has {self.n_envs} environments. For {n_copies}, use load(path, env)."
         )  # as in SB3
         if wrapped is not self.env:
             self.trainer.has_new_env = True
@@ -374,6 +380,9 @@ class Algorithm(OnPolicyAlgorithm):
         env_properties.outer = None
         env_properties.actions = action_map(env)
         env_properties.robot = metadata.get("curvrl_robot")
+        if roster := roster_of(env):
+            env_properties.agents = list(roster.names)
+            env_properties.takes_turns = roster.takes_turns
         if own_env := OwnEnv.behind(env):
             own_env.seed(self.trainer.seed)
 

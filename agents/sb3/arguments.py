@@ -12,6 +12,7 @@ from curvrl.agents.policy.building import Blueprint
 from curvrl.agents.recipe import rules
 from curvrl.agents.recipe.settings import PROVIDERS, Recipe
 from curvrl.agents.sb3.own_env import OwnEnv
+from curvrl.envs.multiagent.roster import copy_count
 from curvrl.envs.worlds.normalisers import bypass_normalisers
 from curvrl.errors import require, require_choice
 from curvrl.providers import Provider
@@ -175,8 +176,9 @@ def resolve(given: dict[str, Any], blueprint: Blueprint, task: rules.Task, env: 
     if chosen.get("episodes_per_update") and OwnEnv.behind(env):
         chosen.setdefault("n_envs", 1)
     if OwnEnv.behind(env) is None:
-        n_envs = chosen.setdefault("n_envs", env.num_envs)
-        require(n_envs == env.num_envs, f"n_envs is {n_envs}, but the environment has {env.num_envs}. Leave it out.")
+        n_copies = copy_count(env)
+        n_envs = chosen.setdefault("n_envs", n_copies)
+        require(n_envs == n_copies, f"n_envs is {n_envs}, but the environment has {n_copies}. Leave it out.")
     elif "n_steps" in given and "n_envs" not in chosen:  # n_steps is the total, since SB3 would make one environment
         default_recipe = rules.resolve(chosen | {"n_steps": None}, task)
         chosen |= split_samples(

@@ -1,5 +1,6 @@
 """The VecEnv that an agent exposes when it is given an id, or an environment that SB3's DummyVecEnv cannot hold."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +13,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeIm
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from curvrl.agents.policy.spaces import channels_first, check_spaces
-from curvrl.envs.factory import as_vec_env
+from curvrl.envs.factory import as_vec_env, make_vec_env
+from curvrl.envs.multiagent.roster import STATE, roster_of
+from curvrl.envs.multiagent.simultaneous import NeedsVecEnv
 from curvrl.envs.pool.masks import with_mask_method
 from curvrl.envs.pool.rollout import Rollout
 from curvrl.envs.pool.spaces import flat_mask, leaves
+from curvrl.envs.pool.vec_env import ShardedVecEnv
 from curvrl.envs.source import Source
 from curvrl.envs.worlds.action_repeat import TERMINAL_MASK
 from curvrl.envs.worlds.batches import number, row, stack
@@ -153,15 +157,35 @@ def action_repeat_of(env: VecEnv) -> int:
     return vars(env.unwrapped).get("action_repeat", 1)
 
 
-def vectorised(env: Any, action_repeat: int = 1) -> VecEnv:
+def show_state_to_critic(env: Any, critic_only: Sequence[str]) -> None:
+    """Have a game with simultaneous moves add its `state()` to the observations, if `critic_only` names that."""
+    roster = roster_of(env) if isinstance(env, ShardedVecEnv) else None
+    if roster and not roster.takes_turns and STATE in critic_only:
+        env.show_state()
+
+
+def _made_from(source: Source, n_envs: int) -> VecEnv:
+    try:
+        return OwnEnv(source)
+    except NeedsVecEnv:
+        return source.make_envs(n_envs, None)
+
+
+def vectorised(env: Any, action_repeat: int = 1, n_envs: int = 1, critic_only: Sequence[str] = ()) -> VecEnv:
     """Return the user's `env` as a VecEnv with supported spaces, with its images transposed as SB3 does.
 
-    An environment made from an id holds each action for `action_repeat` steps.
+    An environment that is made here, from an id, a `Source` or a function, holds each action for `action_repeat` steps.
+    Unless it is an `OwnEnv`, it has `n_envs` copies.
     """
     if isinstance(env, str):
-        env = OwnEnv(Source.parse({"env": env, "action_repeat": action_repeat}))
+        env = Source.parse({"env": env, "action_repeat": action_repeat})
+    if isinstance(env, Source):
+        env = _made_from(env, n_envs)
+    elif isinstance(env, type) or (callable(env) and not hasattr(env, "action_space")):
+        env = make_vec_env(env, n_envs, action_repeat=action_repeat)
     else:
         env = as_vec_env(env)
+    show_state_to_critic(env, critic_only)
     check_spaces(env.observation_space, env.action_space)
     space_leaves = leaves(env.observation_space)
     is_flat = not isinstance(env.observation_space, gym.spaces.Tuple) and all(len(path) < 2 for path, _ in space_leaves)

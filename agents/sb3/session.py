@@ -23,6 +23,7 @@ from curvrl.agents.sb3.callbacks import CallbackDriver, may_edit, step_locals, s
 from curvrl.agents.sb3.goals import relabeller_for
 from curvrl.agents.sb3.own_env import OwnEnv
 from curvrl.agents.sb3.vec_normalize import OuterWrappers
+from curvrl.envs.multiagent.roster import copy_count
 from curvrl.envs.pool.vec_env import ShardedVecEnv
 from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import require
@@ -39,10 +40,11 @@ class Collection:
         return self.reason
 
     @staticmethod
-    def plan(env: VecEnv | None, policy: Policy, reader: str | None) -> "Collection":
+    def plan(env: VecEnv | None, policy: Policy, reader: str | None, takes_turns: bool) -> "Collection":
         """Describe the collection. `env` is None for the agent's own batch. `reader` is as in `Session`."""
         reader_reason = f"the callback {reader} may read each one. If it does not, give it needs_each_step = False"
-        if reason := policy.why_not_plain or (reader and reader_reason):
+        turns_reason = "the agents take turns" if takes_turns else None
+        if reason := turns_reason or policy.why_not_plain or (reader and reader_reason):
             return Collection(False, f"step by step, since {reason}")
         if env is None or isinstance(inner := OuterWrappers(env).inner, ShardedVecEnv):
             return Collection(True, "whole rollouts in the workers, the fast path, since nothing needs single steps")
@@ -133,11 +135,11 @@ class Session:
         if self._callback_and_driver is None or self._callback_and_driver[0] is not callback:
             self._callback_and_driver = (
                 callback,
-                CallbackDriver(agent, callback, self.envs.num_envs, getattr(wrappers.inner, "time_limit", None)),
+                CallbackDriver(agent, callback, copy_count(self.envs), getattr(wrappers.inner, "time_limit", None)),
             )
         steps = trainer.rollout_length(steps)
         is_episodic = bool(trainer.recipe.episodes_per_update)  # then nobody knows the rollout's length in advance
-        may_be_last = is_episodic or trainer.steps[1] + steps * self.envs.num_envs >= trainer.end
+        may_be_last = is_episodic or trainer.steps[1] + steps * copy_count(self.envs) >= trainer.end
         callback_may_edit = may_edit(callback)
         fills_buffer = not self._is_private or may_be_last or callback_may_edit or not buffer.is_plain(rollout_buffer)
         reader = step_reader(callback)
@@ -167,9 +169,11 @@ class Session:
 
         scale = copy.deepcopy(getattr(trainer.learner, "scale", None)) if fills_buffer else None
         initial_choices = {} if trainer.updates else {"gradient": rules.explained(trainer.recipe, trainer.task)}
-        logs.record_choices(agent, initial_choices | trainer.observe(rollout))
-        if not rollout.idle.all():
-            agent.reward_per_step = float(rollout.rewards[~rollout.idle].mean())
+        assert trainer.collector is not None
+        transitions = trainer.collector.transitions(rollout)
+        logs.record_choices(agent, initial_choices | trainer.observe(transitions))
+        if not transitions.idle.all():
+            agent.reward_per_step = float(transitions.rewards[~transitions.idle].mean())
             agent.logger.record("rollout/reward_per_step", agent.reward_per_step)
         agent._last_obs = trainer.policy.wrapped_obs(rollout.last_observations)
         agent._last_episode_starts = rollout.dones[-1]
@@ -178,10 +182,12 @@ class Session:
         if self._own_env and self.envs is not agent.env:
             self._own_env.monitor(rollout)
         if fills_buffer:
-            if rollout_buffer.buffer_size != len(rollout.dones):
-                rollout_buffer.buffer_size = len(rollout.dones)
+            if (rollout_buffer.buffer_size, rollout_buffer.n_envs) != transitions.dones.shape:
+                rollout_buffer.buffer_size, rollout_buffer.n_envs = transitions.dones.shape
                 rollout_buffer.reset()
-            self.view = buffer.BufferView(rollout_buffer, trainer, rollout, starts, scale)  # type: ignore[arg-type]
+            if transitions is not rollout:
+                starts = np.ones(rollout_buffer.n_envs, bool)
+            self.view = buffer.BufferView(rollout_buffer, trainer, transitions, starts, scale)  # type: ignore[arg-type]
             callback.update_locals(
                 {"values": self.view.last_values, "dones": rollout.dones[-1], "new_obs": agent._last_obs}
             )

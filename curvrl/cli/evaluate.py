@@ -24,6 +24,8 @@ class _Request(Settings):
     """Arguments of the environment, over those of the run."""
     wrappers: tuple[str | dict[str, dict[str, Any]], ...] | None = None
     """Wrappers, in place of the run's own."""
+    opponent: str | None = None
+    """In a turn-based game: random, which is the default, a run or a saved model, or module:NAME of a player."""
     episodes: PositiveInt = 10
     """Episodes to play."""
     seed: NonNegativeInt = 0
@@ -47,10 +49,12 @@ def run(arguments: Sequence[str]) -> int:
     with stdout_kept_clean():
         from curvrl.runs.policy import open_model
         from curvrl.runs.run import evaluation
+        from curvrl.runs.run.players import open_opponent
 
         trust_env(given)
         agent, saved = open_model(request.path)
         source = _environment(saved, request, agent.env_properties.action_repeat)
+        opponent = open_opponent(request.opponent, agent) if request.opponent else None
         if request.watch:
             evaluation.require_display()
         # Another environment, or the same with other options, may be a real device that takes one connection.
@@ -61,11 +65,11 @@ def run(arguments: Sequence[str]) -> int:
                 evaluation.require_render_mode(env, source, "rgb_array")
             if request.watch:
                 evaluation.require_render_mode(env, source, "human")
-            result = evaluation.evaluate_in(env, agent, source, request.episodes, request.seed)
+            result = evaluation.evaluate_in(env, agent, source, request.episodes, request.seed, opponent)
         if video:
-            evaluation.record_video(agent, source, request.episodes, request.seed, video)
+            evaluation.record_video(agent, source, request.episodes, request.seed, video, opponent)
         if request.watch:
-            evaluation.watch(agent, source, request.episodes, request.seed)
+            evaluation.watch(agent, source, request.episodes, request.seed, opponent)
     print(json.dumps(result) if as_json else summary(result))
     return 0
 
@@ -83,4 +87,6 @@ def summary(result: Mapping[str, float]) -> str:
     if "mean_cost" in result:
         verdict = "within" if result["mean_cost"] <= result["cost_limit"] else "which does not meet"
         text += f", cost {result['mean_cost']:.4g}, {verdict} the limit of {result['cost_limit']:g}"
+    if "win_rate" in result:
+        text += f", won {result['win_rate']:.1%}, lost {result['loss_rate']:.1%}"
     return text + (f", success rate {result['success_rate']:.1%}" if "success_rate" in result else "")

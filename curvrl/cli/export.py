@@ -33,7 +33,8 @@ def run(arguments: Sequence[str]) -> int:
 
     trust_env({"env": request.env, "wrappers": request.wrappers})
     agent = load_for_inference(TRPO, request.path, may_stack=True)
-    if overrides := request.model_dump(include={"env", "wrappers"}, exclude_none=True):
+    overrides = request.model_dump(include={"env", "wrappers"}, exclude_none=True)
+    if overrides and not agent.env_properties.agents:  # the graph leaves PettingZoo's wrappers out
         require(agent.source or request.env, f"{request.path} does not name its environment. Give it with --env.")
         agent.env_properties.actions = _action_map(agent, overrides)
     agent.export(request.out)

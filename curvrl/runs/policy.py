@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from curvrl.agents.agent import TRPO, Agent
 from curvrl.agents.files.documents import load_for_inference
 from curvrl.envs.source import Source
@@ -23,11 +21,11 @@ class TrainedPolicy:
         self,
         observation: Any,
         state: Any = None,
-        episode_start: np.ndarray | None = None,
+        episode_start: Any = None,
         deterministic: bool = False,
-        action_masks: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, Any]:
-        """SB3's `predict`, for one raw observation or a batch of them."""
+        action_masks: Any = None,
+    ) -> tuple[Any, Any]:
+        """SB3's `predict`, for one raw observation, a batch of them, or a dict of them by agent."""
         return self._agent.predict(observation, state, episode_start, deterministic, action_masks)
 
 

@@ -15,7 +15,10 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from curvrl.envs.making.names import callables, find_callable, load_module
-from curvrl.envs.making.wrappers import keeping_mask
+from curvrl.envs.making.wrappers import keeping_mask, wrap_game
+from curvrl.envs.multiagent.game import is_game, is_parallel
+from curvrl.envs.multiagent.simultaneous import AgentWorlds, NeedsVecEnv, SimultaneousMoves
+from curvrl.envs.multiagent.turns import TurnTaking
 from curvrl.envs.robots.walkers import ROBOTS
 from curvrl.envs.worlds.action_repeat import ActionRepeat
 from curvrl.envs.worlds.base import Worlds
@@ -84,7 +87,7 @@ class EnvFactory:
                 guard.has_copies = len(seeds) > 1
                 guard.check()
             on_failure.pop_all()
-        return GymWorlds(envs, guard)
+        return (AgentWorlds if isinstance(envs[0].env, SimultaneousMoves) else GymWorlds)(envs, guard)
 
     def single(self) -> gym.Env:
         """Make one isolated environment in this process, with its wrappers."""
@@ -127,10 +130,11 @@ class EnvFactory:
                 raise
             raise UserError(f"{self.name} cannot be made with the options {chosen}: {error!r}") from error
         require(
-            isinstance(created, gym.Env | VectorEnv | Worlds),
-            f"{self.name} must give a gymnasium.Env, a gymnasium VectorEnv or curvrl's Worlds, not {created!r:.80}.",
+            isinstance(created, gym.Env | VectorEnv | Worlds) or is_game(created),
+            f"{self.name} must give a gymnasium.Env, a gymnasium VectorEnv, a PettingZoo environment or curvrl's "
+            f"Worlds, not {created!r:.80}.",
         )
-        if self.render_mode is not None and created.render_mode != self.render_mode:
+        if self.render_mode is not None and getattr(created, "render_mode", None) != self.render_mode:
             require(
                 self.render_mode == "rgb_array" and "rgb_array" in created.metadata.get("render_modes", ()),
                 f"{self.name} takes no render_mode, so it cannot be shown as {self.render_mode!r}.",
@@ -140,6 +144,8 @@ class EnvFactory:
 
     def _wrap(self, created: gym.Env | Worlds) -> gym.Env:
         """Apply the time limit, the action repeat and the user's wrapper to a single environment."""
+        if is_game(created):
+            return self._adapt_game(created)
         if isinstance(created, Worlds):
             require(
                 created.count == 1 or self.wrapper is None,
@@ -159,6 +165,26 @@ class EnvFactory:
             env = ActionRepeat(env, self.action_repeat)
         return env if self.wrapper is None else wrapped(keeping_mask(env), self.wrapper)
 
+    def _adapt_game(self, game: Any) -> gym.Env:
+        """Apply the user's wrapper to a PettingZoo environment, and then our adapter and the time limit."""
+        require(
+            self.action_repeat == 1,
+            f"action_repeat does not suit several agents. Wrap {self.name} in SuperSuit's frame_skip_v0.",
+        )
+        if self.wrapper is not None:
+            game = wrap_game(game, self.wrapper)
+        if not is_parallel(game):
+            return TurnTaking(game) if self.limit is None else with_time_limit(TurnTaking(game), self.limit)
+        if self.is_single:
+            game.close()
+            raise NeedsVecEnv(f"The agents of {self.name} move at once, so it is no single Gymnasium environment.")
+        return SimultaneousMoves(game, self.limit)
+
+
+def is_ready_made(env: Any) -> bool:
+    """Whether `env` is an instance that `make_vec_env` takes as it is, since it cannot make more of it."""
+    return isinstance(env, Worlds | VectorEnv) or is_game(env)
+
 
 def find_factory(env: Any, options: dict[str, Any]) -> EnvFactory:
     """Resolve `env` and its options to a `EnvFactory`. Raises a UserError for an unknown name or option."""
@@ -168,7 +194,7 @@ def find_factory(env: Any, options: dict[str, Any]) -> EnvFactory:
         f"max_episode_steps must be a whole number of at least 1, not {limit!r}.",
     )
     name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
-    if isinstance(env, Worlds | VectorEnv):
+    if is_ready_made(env):
         return dataclasses.replace(_from_function(name, lambda: env, options, "other"), is_ready_made=True)
     require(
         isinstance(env, str) or callable(env),

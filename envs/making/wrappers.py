@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from curvrl.envs.making.names import callables, find_callable, load_module
+from curvrl.envs.multiagent.game import is_game
 from curvrl.envs.worlds.base import MASK_KEY, Info, Start
 from curvrl.envs.worlds.batches import row, stack
 from curvrl.errors import UserError, require, require_keywords, unknown_name
@@ -63,15 +64,30 @@ def _find(entry: Any) -> _Wrapper:
 
 
 def _apply(wrappers: list[_Wrapper], env: gym.Env) -> gym.Env:
+    has_several_agents = is_game(env)
     for name, wrapper, arguments in wrappers:
         try:
-            env = wrapper(env, **arguments)
+            env = wrap_game(env, partial(wrapper, **arguments)) if has_several_agents else wrapper(env, **arguments)
         except UserError:
             raise
         except (AssertionError, LookupError, NotImplementedError, TypeError, ValueError, gym.error.Error) as error:
             raise UserError(f"The wrapper {name} does not fit this environment: {error!r:.300}") from error
-        require(isinstance(env, gym.Env), f"The wrapper {name} must return a gymnasium.Env, not {env!r:.80}.")
+        require(
+            has_several_agents or isinstance(env, gym.Env),
+            f"The wrapper {name} must return a gymnasium.Env, not {env!r:.80}.",
+        )
     return env
+
+
+def wrap_game(game: Any, wrapper: Callable[[Any], Any]) -> Any:
+    """Apply a wrapper to a PettingZoo environment. It must be one of PettingZoo's kind."""
+    function = wrapper.func if isinstance(wrapper, partial) else wrapper
+    advice = "Several agents need a wrapper of PettingZoo's kind, such as SuperSuit's frame_stack_v1"
+    is_gymnasiums = inspect.isclass(function) and issubclass(function, gym.Wrapper)
+    require(not is_gymnasiums, f"{advice}, but {getattr(function, '__name__', function)} is of Gymnasium's.")
+    wrapped = wrapper(game)
+    require(is_game(wrapped), f"{advice}, but this one returns {wrapped!r:.80}.")
+    return wrapped
 
 
 class MaskInInfo(gym.Wrapper):

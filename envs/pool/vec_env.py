@@ -9,6 +9,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from curvrl.envs.multiagent.roster import rows_per_copy
 from curvrl.envs.pool.placement import Pool
 from curvrl.envs.pool.rollout import Plan, Rollout
 from curvrl.envs.worlds.base import env_seeds
@@ -55,8 +56,12 @@ class ShardedVecEnv(VecEnv):
         return self._seeds
 
     def seed_each(self, seeds: Sequence[int]) -> None:
-        """Give each environment one of these seeds at the next reset."""
-        self._seeds = list(seeds)
+        """Give each copy of the environment one of these seeds at the next reset."""
+        self._seeds = [seed for seed in seeds for _ in range(rows_per_copy(self))]
+
+    def show_state(self) -> None:
+        """Add a PettingZoo `ParallelEnv`'s `state()` to each agent's observation, from the next reset on."""
+        self.observation_space = self.env_method("show_state")[0]
 
     def cut_episodes_at(self, length: int | None) -> None:
         """Truncate every episode that reaches `length` steps, as a time limit does. None undoes that."""

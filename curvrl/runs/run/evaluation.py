@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,14 @@ import numpy as np
 
 from curvrl.agents.agent import Agent
 from curvrl.agents.collect.collector import has_masks
-from curvrl.agents.policy.predicting import predict
 from curvrl.agents.policy.spaces import require_same_spaces
+from curvrl.agents.sb3.own_env import show_state_to_critic
+from curvrl.envs.multiagent.roster import copy_count, roster_of, rows_per_copy
 from curvrl.envs.source import Source
 from curvrl.envs.worlds.base import env_seeds
 from curvrl.envs.worlds.batches import number
 from curvrl.errors import TrainingError, require
+from curvrl.runs.run.players import Match, Opponent, Solo
 from curvrl.runs.run.video import write_video
 
 _MAX_ENVS = 10
@@ -45,22 +47,27 @@ def make_eval_env(source: Source, count: int, seed: int, **options: Any) -> Any:
     return source.model_copy(update=changes).make_envs(count, seed + _SEED_OFFSET)
 
 
-def evaluate_in(env: Any, agent: Agent, source: Source, episodes: int, seed: int) -> dict[str, float]:
+def evaluate_in(
+    env: Any, agent: Agent, source: Source, episodes: int, seed: int, opponent: Opponent | None = None
+) -> dict[str, float]:
     """Play `episodes` episodes and return the mean and deviation of the returns, with any success rate and cost.
 
-    `env` is a `ShardedVecEnv` that was made from `source`. It is seeded and reset, and stays open.
+    `env` is a `ShardedVecEnv` that was made from `source`. It is seeded and reset, and stays open. In a turn-based
+    game the policy plays each agent in turn against `opponent`, which by default moves at random.
     """
+    n_copies = copy_count(env)
     # A single environment takes the seeds of all the copies in turn, so that it plays the episodes that they would.
-    n_seeds = min(episodes, _MAX_ENVS) if env.num_envs == 1 else env.num_envs
+    n_seeds = min(episodes, _MAX_ENVS) if n_copies == 1 else n_copies
     seeds = env_seeds(seed + _SEED_OFFSET, n_seeds)
     # Each seed gets a fixed number of episodes: taking the first to end would favour short ones.
     episodes_per_seed = [len(range(seed_index, episodes, n_seeds)) for seed_index in range(n_seeds)]
     final_infos = []
     with _time_limited(env):
-        for first in range(0, n_seeds, env.num_envs):
-            turn = slice(first, first + env.num_envs)
+        for first in range(0, n_seeds, n_copies):
+            turn = slice(first, first + n_copies)
             env.seed_each(seeds[turn])
-            final_infos += _play_episodes(agent, env, episodes_per_seed[turn])
+            steps = _play(agent, env, opponent, seeds[turn], first)
+            final_infos += _play_episodes(steps, episodes_per_seed[turn])
     if (
         env.time_limit is None
         and "max_episode_steps" not in source.env_options
@@ -75,6 +82,9 @@ def evaluate_in(env: Any, agent: Agent, source: Source, episodes: int, seed: int
     result = {"mean_return": float(np.mean(returns)), "std_return": float(np.std(returns)), "episodes": episodes}
     if agent.ep_success_buffer or any("is_success" in info for info in final_infos):
         result["success_rate"] = float(np.mean([bool(info.get("is_success")) for info in final_infos]))
+    if agent.env_properties.takes_turns:
+        margins = np.array([info["episode"]["margin"] for info in final_infos])
+        result |= {"win_rate": float(np.mean(margins > 0)), "loss_rate": float(np.mean(margins < 0))}
     if agent.cost_limit is not None:
         result |= {
             "mean_cost": float(np.mean([info["episode_cost"] for info in final_infos])),
@@ -96,11 +106,13 @@ def require_render_mode(env: Any, source: Source, mode: str) -> None:
     require(mode in modes, f"{source.env} has no render mode {mode!r}, but {modes}.{hint}")
 
 
-def record_video(agent: Agent, source: Source, episodes: int, seed: int, path: Path) -> None:
+def record_video(
+    agent: Agent, source: Source, episodes: int, seed: int, path: Path, opponent: Opponent | None = None
+) -> None:
     """Record whole episodes to a video file, starting no new one after `_VIDEO_STEPS` steps."""
 
     def frames(episodes_left: int) -> Iterator[np.ndarray]:
-        for step, ended in enumerate(_play(agent, env)):
+        for step, ended in enumerate(_play(agent, env, opponent, [seed])):
             episodes_left -= len(ended)
             if ended and (episodes_left == 0 or step >= _VIDEO_STEPS):
                 return
@@ -112,12 +124,12 @@ def record_video(agent: Agent, source: Source, episodes: int, seed: int, path: P
         write_video(path, frames(episodes), _decisions_per_second(env))
 
 
-def watch(agent: Agent, source: Source, episodes: int, seed: int) -> None:
+def watch(agent: Agent, source: Source, episodes: int, seed: int, opponent: Opponent | None = None) -> None:
     """Play in the environment's own window, no faster than real time."""
     with closing(make_eval_env(source, 1, seed, render_mode="human")) as env, _time_limited(env):
         step_seconds = 1 / _decisions_per_second(env)
         last_frame_time = time.monotonic()
-        for ended in _play(agent, env):
+        for ended in _play(agent, env, opponent, [seed]):
             episodes -= len(ended)
             if episodes == 0:
                 break
@@ -129,11 +141,11 @@ def _decisions_per_second(env: Any) -> float:
     return (env.metadata.get("render_fps") or 30) / env.action_repeat
 
 
-def _play_episodes(agent: Agent, env: Any, counts: list[int]) -> list[dict[str, Any]]:
+def _play_episodes(steps: Iterator[dict[int, dict[str, Any]]], counts: list[int]) -> list[dict[str, Any]]:
     """Play as many episodes in each environment as `counts` says, and return their last infos."""
     episodes_left = list(counts)
     final_infos = []
-    for ended in _play(agent, env):
+    for ended in steps:
         for env_index, info in ended.items():
             if episodes_left[env_index] > 0:
                 episodes_left[env_index] -= 1
@@ -143,25 +155,31 @@ def _play_episodes(agent: Agent, env: Any, counts: list[int]) -> list[dict[str, 
     return final_infos
 
 
-def _play(agent: Agent, env: Any) -> Iterator[dict[int, dict[str, Any]]]:
-    """Step the policy indefinitely, yielding the infos of the episodes that just ended, by environment index.
+def _play(
+    agent: Agent, env: Any, opponent: Opponent | None, seeds: Sequence[int], first_copy: int = 0
+) -> Iterator[dict[int, dict[str, Any]]]:
+    """Step the policy indefinitely, yielding the infos of the episodes that just ended, by the environment's copy.
 
-    The first item, for the reset, is empty.
+    The first item, for the reset, is empty. `seeds` are for each copy's random opponent, and `first_copy` is the
+    number of copies that have been played before these.
     """
+    show_state_to_critic(env, agent.critic_only)
     require_same_spaces(agent, env, has_normaliser_space=agent.env_properties.has_normaliser_space)
     agent.bypass_normalisers(env)
     observations = env.reset()
-    is_masked = has_masks(env, agent.trainer.policy.parts)
-    episode_lengths = np.zeros(env.num_envs, int)
+    policy = agent.trainer.policy
+    players: Solo | Match = Solo(policy)
+    if (roster := roster_of(env)) and roster.takes_turns:
+        players = Match(policy, env, opponent, seeds, range(first_copy, first_copy + len(seeds)))
+    is_masked = has_masks(env, policy.parts)
+    episode_lengths = np.zeros(copy_count(env), int)
     max_length = 2 * max(_LONGEST_EPISODE, env.time_limit or 0)
-    state = None
-    dones = np.ones(env.num_envs, bool)
     costs = np.zeros(env.num_envs)
     yield {}
     while episode_lengths.max() <= max_length:
         masks = env.action_masks() if is_masked else None
-        actions, state = predict(agent.trainer.policy, observations, state, dones, True, masks)
-        observations, _, dones, infos = env.step(actions)
+        observations, _, dones, infos = env.step(players.act(observations, masks))
+        players.follow(dones, infos)
         if agent.cost_limit is not None:
             for env_index, info in enumerate(infos):
                 require(
@@ -172,7 +190,7 @@ def _play(agent: Agent, env: Any) -> Iterator[dict[int, dict[str, Any]]]:
                 info["episode_cost"] = episode_cost
                 costs[env_index] = episode_cost
         costs[dones] = 0
-        ended = {env_index: info for env_index, info in enumerate(infos) if "episode" in info}
+        ended = {index // rows_per_copy(env): info for index, info in enumerate(infos) if "episode" in info}
         episode_lengths += 1
         episode_lengths[list(ended)] = 0
         yield ended

@@ -185,6 +185,7 @@ class Recorder(BaseCallback, KVWriter):
         else:
             result = evaluate(self._agent, config, config.eval_episodes, config.seed)
         tags = {"mean_return": "eval/mean_reward", "success_rate": "eval/success_rate", "mean_cost": "eval/mean_cost"}
+        tags |= {"win_rate": "eval/win_rate", "loss_rate": "eval/loss_rate"}
         values = {tag: result[name] for name, tag in tags.items() if name in result}
         self._events.add(self._steps, {**values, SECONDS_TAG: self._seconds()})
         return result

@@ -1,0 +1,1 @@
+"""Adapters for PettingZoo's environments of several agents. None of them imports PettingZoo."""
