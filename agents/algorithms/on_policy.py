@@ -68,7 +68,8 @@ class OnPolicyLearner(Learner):
         # If the user has set the newest rollout's advantages, earlier rollouts would lack that edit.
         used_rows = buffer.recent[-1:] if self.given else buffer.recent
         rollouts = [RowSequences.of(buffer, rows) for rows in reversed(used_rows)]
-        batches = [actor_batch(policy, buffer, runs, schedule.recipe.sub_sampling_factor) for runs in rollouts]
+        stride = schedule.recipe.sub_sampling_factor
+        batches = [actor_batch(policy, buffer, runs, stride, like=rollouts[0]) for runs in rollouts]
         inputs = Inputs._make(
             None if column[0] is None else map_arrays(lambda *parts: torch.cat(parts), *column)
             for column in zip(*(batch for batch, _ in batches), strict=True)

@@ -112,19 +112,21 @@ def chunks(
 
 
 def actor_batch(
-    policy: Policy, buffer: ReplayBuffer, runs: RowSequences, stride: int = 1
+    policy: Policy, buffer: ReplayBuffer, runs: RowSequences, stride: int = 1, like: RowSequences | None = None
 ) -> tuple[Inputs, tuple[np.ndarray, ...]]:
     """The actor's inputs for `runs`, and the time and environment indices of the samples that they give.
 
-    A recurrent policy gets `(windows, time)` inputs, each window with the hidden state stored at its start.
+    A recurrent policy gets `(windows, time)` inputs, each window with the hidden state stored at its start. The
+    windows are as long as they would be for `like`, so that rollouts of different lengths can be joined.
     """
     if not policy.state_size:
         indices = tuple(axis[::stride] for axis in runs.is_transition.nonzero())
         rows = runs.rows[indices]
         return policy.inputs(buffer.read("observations", rows), buffer.read("masks", rows)), indices
     n_steps, n_envs = runs.rows.shape
-    windows_per_env = math.ceil(n_steps / _BPTT_STEPS)
-    window_length = math.ceil(n_steps / windows_per_env)
+    usual_steps = len((like or runs).rows)
+    window_length = math.ceil(usual_steps / math.ceil(usual_steps / _BPTT_STEPS))
+    windows_per_env = math.ceil(n_steps / window_length)
     times = np.arange(windows_per_env * window_length).reshape(windows_per_env, -1).repeat(n_envs, 0)
     envs = np.broadcast_to(np.tile(np.arange(n_envs), windows_per_env)[:, None], times.shape)
     grid = np.minimum(times, n_steps - 1), envs  # the last window is padded with its last step

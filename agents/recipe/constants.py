@@ -37,8 +37,8 @@ class ScheduleConstants:
     """The default ratio is this share of that for a grid, whose steps cost far less than its CNN's minibatches."""
     critic_steps_per_actor_step: int = 10
     final_learning_rate_share: float = 0.2
-    final_encoder_rate_share: float = 0.03
-    """With an encoder the rate ends lower, since the actor cannot settle while its features move."""
+    final_coarse_rate_share: float = 0.03
+    """With a coarse Q, as `Task` defines it, the rate ends lower, since the actor cannot settle while Q moves."""
     horizon_in_episodes: float = 3.0
     shortest_horizon: float = 20.0
     """The horizon `1 / (1 - γ)` is at most `horizon_in_episodes` mean episodes, but is not cut to less than this."""
@@ -56,11 +56,11 @@ class ScheduleConstants:
     longest_epsilon_decay: int = 150_000
     """The probability of a random discrete action falls from 1 to 0 over `epsilon_end` of the run, or these steps."""
     action_gap: float = 0.5
-    final_encoder_action_gap: float = 0.9
-    """The share of a discrete action's disadvantage that is taken off its target again. With an encoder it rises."""
+    final_coarse_action_gap: float = 0.9
+    """The share of a discrete action's disadvantage that is taken off its target again. With a coarse Q it rises."""
     deterministic_start: float = 2 / 3
     deterministic_every: int = 2
-    """With an encoder, one in so many environments takes the deterministic discrete action from that progress on."""
+    """With a coarse Q, one in so many environments takes the deterministic action from that progress on."""
     discrete_entropy_shares: tuple[float, float] = 0.6, 0.15
     """The entropy target of a discrete action at the run's start and end, as shares of the uniform policy's."""
 

@@ -67,6 +67,14 @@ class Task:
     encoder: Literal["grid", "frame", "custom"] | None = None
     is_recurrent: bool = False
 
+    @property
+    def has_coarse_q(self) -> bool:
+        """Whether Q has inputs that change as it learns: an encoder's features, or a mixed action's continuous part.
+
+        Its errors then exceed the small gap between a useful and an idle discrete action.
+        """
+        return self.encoder is not None or bool(self.n_continuous and self.free_logits)
+
 
 def asking_for(gradient: str, settings: Mapping[str, Any]) -> list[str]:
     """The names of those `settings` that only this gradient has, and whose values ask for something."""

@@ -216,8 +216,8 @@ class Scheduler:
         """A deterministic policy can repeat a useless action for ever, where any randomness would hide that."""
         if recipe.cost_limit is not None:
             return COST_LIMIT.deterministic_every
-        is_q_learning = recipe.gradient == "pathwise" and not task.n_continuous
-        is_due = task.encoder and progress >= SCHEDULE.deterministic_start
+        is_q_learning = recipe.gradient == "pathwise" and task.free_logits
+        is_due = task.has_coarse_q and progress >= SCHEDULE.deterministic_start
         return SCHEDULE.deterministic_every if is_q_learning and is_due else 0
 
     def _actor_input_decay(self, recipe: Recipe, task: rules.Task) -> float:
@@ -270,7 +270,7 @@ def _learning_rate(recipe: Recipe, task: rules.Task, progress: float, remaining:
     if callable(recipe.learning_rate):
         return float(recipe.learning_rate(remaining))
     decays = recipe.anneal and recipe.gradient == "pathwise"
-    final_share = SCHEDULE.final_encoder_rate_share if task.encoder else SCHEDULE.final_learning_rate_share
+    final_share = SCHEDULE.final_coarse_rate_share if task.has_coarse_q else SCHEDULE.final_learning_rate_share
     share = 1 - (1 - final_share) * progress if decays else 1
     return float(share * (recipe.learning_rate or 0))
 
@@ -282,8 +282,7 @@ def _novelty_coef(recipe: Recipe, progress: float, gamma: float) -> float:
 
 
 def _action_gap(recipe: Recipe, task: rules.Task, progress: float) -> float:
-    """A CNN's errors on an image that it has not seen exceed the small gap between a useful and an idle action."""
-    final_gap = SCHEDULE.final_encoder_action_gap if task.encoder and recipe.anneal else SCHEDULE.action_gap
+    final_gap = SCHEDULE.final_coarse_action_gap if task.has_coarse_q and recipe.anneal else SCHEDULE.action_gap
     return SCHEDULE.action_gap + progress * (final_gap - SCHEDULE.action_gap)
 
 

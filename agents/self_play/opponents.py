@@ -52,7 +52,7 @@ class League:
         if steps < self._next_snapshot and self.snapshots:
             return
         weights = network.state_dict().items()
-        self.snapshots.append({name: value.to("cpu", copy=True) for name, value in weights if "critic" not in name})
+        self.snapshots.append({name: value.cpu().clone() for name, value in weights if "critic" not in name})
         if len(self.snapshots) > SELF_PLAY.most_snapshots:
             self.snapshots = self.snapshots[::2]
             self._interval *= 2

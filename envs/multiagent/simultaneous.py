@@ -145,7 +145,9 @@ class AgentWorlds(Worlds):
 
     def step(self, actions: Any) -> Step:
         rows = [row(actions, index) for index in range(self.count)]
-        step = self._copies.step([rows[start : start + self._n_agents] for start in range(0, self.count, self._n_agents)])
+        step = self._copies.step(
+            [rows[start : start + self._n_agents] for start in range(0, self.count, self._n_agents)]
+        )
         self._note_absences()
         columns = (list(itertools.chain.from_iterable(column)) for column in step[:4])
         infos = itertools.chain.from_iterable(game.infos for game in self._games)
@@ -171,11 +173,11 @@ class AgentWorlds(Worlds):
         return self._copies._is_known()
 
     def _episode(self, index: int, counted: Info, reported: Any) -> Info | None:
-        """A game has one record, which goes to the first of the agents that stayed to its end."""
+        """Each agent's own record. The first of those that stayed to a game's end also has the game's, as "game"."""
         game = self._games[index // self._n_agents]
         episode = game.episode
         game.episode = None
-        return episode and counted | episode
+        return counted if episode is None else counted | {"game": episode}
 
     def _time_limit(self) -> int | None:
         return self._games[0].max_episode_steps

@@ -17,11 +17,13 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.testing import assert_close
 from toy_envs import ACTION_SPACES, OBSERVATION_SPACES, Anything, Reach
+from toy_games import InTurns, Together
 
 from curvrl.agents import TRPO
 from curvrl.agents.files.documents import write_checkpoint
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs import make_vec_env
+from curvrl.envs.multiagent.roster import rows_per_copy
 from curvrl.envs.pool.spaces import leaf, leaves
 from curvrl.envs.worlds.batches import map_arrays, stack
 from curvrl.runs.policy import load_policy
@@ -40,7 +42,8 @@ MASKS = [True, False, True]
 SCORE = {"gradient": "score"}
 PATHWISE = {"gradient": "pathwise", "replay_size": 1000, "batch_size": 16}
 #: Each row holds the arguments of `Anything` (None selects `Reach`), and the agent's settings.
-#: The code below looks for these words in a row's name: "pathwise", "VecNormalize", "image", "CNN", "goals", "limit".
+#: The code below looks for these words in a row's name: "pathwise", "VecNormalize", "image", "CNN", "goals", "limit",
+#: "at once", "in turns".
 ROWS = {
     "continuous": ((VECTOR, WIDE), SCORE),
     "discrete, masked": ((VECTOR, ACTION_SPACES["discrete"], MASKS), SCORE),
@@ -73,6 +76,9 @@ ROWS = {
         (OBSERVATION_SPACES["image"], WIDE),
         PATHWISE | {"policy_kwargs": {"features_extractor_class": NatureCNN, "features_extractor_kwargs": SMALL_CNN}},
     ),
+    "pathwise with agents that move at once": ((VECTOR, WIDE), PATHWISE),
+    "pathwise with agents that move in turns, masked": ((VECTOR, ACTION_SPACES["discrete"], MASKS), PATHWISE),
+    "recurrent agents that move in turns": ((VECTOR, MIXED), SCORE | {"memory": 4, "cg_max_steps": 2}),
     "a value critic by ekfac": ((VECTOR, WIDE), SCORE | {"critic_provider": "ekfac"}),
 }
 EACH_ROW = pytest.mark.parametrize("row", ROWS)
@@ -80,6 +86,8 @@ EACH_ROW = pytest.mark.parametrize("row", ROWS)
 
 def environment(row):
     make = Reach if ROWS[row][0] is None else functools.partial(Anything, *ROWS[row][0])
+    if "agents" in row:
+        make = functools.partial(Together if "at once" in row else InTurns, make)
     env = make_vec_env(make, 2 if "pathwise" not in row else 16, 0, workers=1)
     return VecNormalize(env) if "VecNormalize" in row else env
 
@@ -217,7 +225,7 @@ def test_callbacks_that_only_read_change_no_weight(row):
     watched = train_new(row, [watching, AtRolloutEnd(read)])
     agent = trained(row)
     assert_same_weights(watched, agent)
-    assert np.size(watching.rewards) == agent.num_timesteps
+    assert np.size(watching.rewards) == agent.num_timesteps * rows_per_copy(agent.env)
 
 
 @pytest.mark.parametrize("row", [row for row in ROWS if not re.search("goals|limit|CNN", row)])

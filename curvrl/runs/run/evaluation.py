@@ -21,7 +21,7 @@ from curvrl.envs.source import Source
 from curvrl.envs.worlds.base import env_seeds
 from curvrl.envs.worlds.batches import number
 from curvrl.errors import TrainingError, require
-from curvrl.runs.run.players import Match, Opponent, Solo
+from curvrl.runs.run.players import Match, Opponent, Solo, Team
 from curvrl.runs.run.video import write_video
 
 _MAX_ENVS = 10
@@ -168,8 +168,9 @@ def _play(
     agent.bypass_normalisers(env)
     observations = env.reset()
     policy = agent.trainer.policy
-    players: Solo | Match = Solo(policy)
-    if (roster := roster_of(env)) and roster.takes_turns:
+    roster = roster_of(env)
+    players: Solo | Match = Team(policy) if roster else Solo(policy)
+    if roster and roster.takes_turns:
         players = Match(policy, env, opponent, seeds, range(first_copy, first_copy + len(seeds)))
     is_masked = has_masks(env, policy.parts)
     episode_lengths = np.zeros(copy_count(env), int)

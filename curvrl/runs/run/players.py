@@ -1,4 +1,4 @@
-"""Who chooses the actions of an evaluation: the policy alone, or the policy and an opponent in turn."""
+"""Who chooses the actions of an evaluation: the policy alone, as a team, or in turn with an opponent."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -36,6 +36,17 @@ class Solo:
 
     def follow(self, dones: np.ndarray, infos: Sequence[Info]) -> None:
         self._starts = dones | np.array([info.get("idle") is True for info in infos])
+
+
+class Team(Solo):
+    """The policy plays every agent of a game with simultaneous moves."""
+
+    def follow(self, dones: np.ndarray, infos: Sequence[Info]) -> None:
+        """Replace the agents' `info["episode"]` by one for each finished game."""
+        super().follow(dones, infos)
+        for info in infos:
+            if game := info.pop("episode", {}).get("game"):
+                info["episode"] = game
 
 
 class Match:
