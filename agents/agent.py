@@ -200,8 +200,8 @@ class Agent(Algorithm):
 
         For a PettingZoo `ParallelEnv`, a dict of observations by agent gives a dict of actions by agent.
         """
-        names = self.env_properties.agents
-        if names and not self.env_properties.takes_turns and is_by_agent(observation):
+        if self.env_properties.is_simultaneous and is_by_agent(observation):
+            names = self.env_properties.agents or ()
             arguments = observation, state, episode_start, deterministic, action_masks
             return predict_by_agent(self.predict, self.trainer.policy, names, *arguments)
         if self.env_properties.mask_is_observed and action_masks is None:

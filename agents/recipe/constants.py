@@ -42,6 +42,9 @@ class ScheduleConstants:
     horizon_in_episodes: float = 3.0
     shortest_horizon: float = 20.0
     """The horizon `1 / (1 - γ)` is at most `horizon_in_episodes` mean episodes, but is not cut to less than this."""
+    simultaneous_horizon_in_episodes: float = 0.4
+    shortest_simultaneous_horizon: float = 10.0
+    """The same where several agents move at once. The others' later moves are noise that drowns an action's effect."""
     ending_rate_steps: int = 4096
     """The running mean behind that episode length covers about this many steps."""
     novelty_end: float = 2 / 3

@@ -54,6 +54,7 @@ class Task:
         free_logits: one less than the number of values, summed over the discrete and binary actions.
         after_cnn: whether the on-policy learner would have SB3's CNN.
         encoder: what the off-policy learner would learn its features with, before any GRU.
+        is_simultaneous: whether several agents move at once.
         why_not_off_policy: what a Q critic cannot do here. score_only: an argument that only the on-policy learner has.
     """
 
@@ -66,6 +67,7 @@ class Task:
     continuous_inputs: int = 0
     encoder: Literal["grid", "frame", "custom"] | None = None
     is_recurrent: bool = False
+    is_simultaneous: bool = False
 
     @property
     def has_coarse_q(self) -> bool:

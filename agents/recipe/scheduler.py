@@ -185,14 +185,23 @@ class Scheduler:
         if final_gamma is not None:  # the horizon 1 / (1 - gamma) grows geometrically
             gamma = 1 - (1 - gamma) ** (1 - progress) * (1 - final_gamma) ** progress
         if _adapts_gamma(recipe) and not is_on_policy:
-            # Under a far longer horizon, putting a success off costs less than the critic's errors promise for it.
-            gamma = min(gamma, 1 - min(self.ending_rate / SCHEDULE.horizon_in_episodes, 1 / SCHEDULE.shortest_horizon))
+            gamma = min(gamma, self._highest_gamma(task))
         gae_lambda = defaults["gae_lambda"] if recipe.gae_lambda is None else recipe.gae_lambda
         if _adapts_gamma(recipe) and self.horizon.is_long:
             gamma = max(gamma, LONG["gamma"])
             if is_on_policy and (recipe.adapt_horizon or recipe.gae_lambda is None):  # through replay it is biased
                 gae_lambda = max(gae_lambda, LONG["gae_lambda"])
         return gamma, gae_lambda
+
+    def _highest_gamma(self, task: rules.Task) -> float:
+        """Under a far longer horizon, putting a success off costs less than the critic's errors promise for it."""
+        if task.is_simultaneous:
+            episodes = SCHEDULE.simultaneous_horizon_in_episodes
+            shortest = SCHEDULE.shortest_simultaneous_horizon
+        else:
+            episodes = SCHEDULE.horizon_in_episodes
+            shortest = SCHEDULE.shortest_horizon
+        return 1 - min(self.ending_rate / episodes, 1 / shortest)
 
     def _noise_correlations(self, recipe: Recipe, task: rules.Task, progress: float) -> tuple[float, ...]:
         given = recipe.noise_correlation

@@ -98,6 +98,15 @@ class EnvProperties:
     agents: list[str | int] | None = None
     takes_turns: bool = False
 
+    @property
+    def is_simultaneous(self) -> bool:
+        return self.agents is not None and not self.takes_turns
+
+    def note_agents(self, env: VecEnv) -> None:
+        if roster := roster_of(env):
+            self.agents = list(roster.names)
+            self.takes_turns = roster.takes_turns
+
 
 class Algorithm(OnPolicyAlgorithm):
     """Owns the trainer, and exposes its settings, policy and counters as the attributes that SB3 expects."""
@@ -268,6 +277,7 @@ class Algorithm(OnPolicyAlgorithm):
             critic_heads=self._critic_heads or learner_class.auxiliary_heads,
         )
         task = blueprint.task(self.env_properties.has_goals, self.rollout_buffer_class is not None)
+        task = dataclasses.replace(task, is_simultaneous=self.env_properties.is_simultaneous)
         recipe = self._saved_recipe or arguments.resolve(self._given, blueprint, task, self.env)  # type: ignore[arg-type]
         if isinstance(self._provider, Provider):
             make_provider(
@@ -311,6 +321,7 @@ class Algorithm(OnPolicyAlgorithm):
         untransposed = wrapped.venv if type(wrapped).__name__ == "VecTransposeImage" and wrapped is not env else wrapped  # type: ignore[attr-defined]
         has_goals = has_goal_keys(self.observation_space) and has_attr(wrapped, "compute_reward")
         self.env_properties = EnvProperties(untransposed.observation_space, has_goals=has_goals)
+        self.env_properties.note_agents(wrapped)
         self._makes_envs = OwnEnv.behind(wrapped) is not None
 
     def get_env(self) -> VecEnv | None:
@@ -380,9 +391,7 @@ class Algorithm(OnPolicyAlgorithm):
         env_properties.outer = None
         env_properties.actions = action_map(env)
         env_properties.robot = metadata.get("curvrl_robot")
-        if roster := roster_of(env):
-            env_properties.agents = list(roster.names)
-            env_properties.takes_turns = roster.takes_turns
+        env_properties.note_agents(env)
         if own_env := OwnEnv.behind(env):
             own_env.seed(self.trainer.seed)
 
