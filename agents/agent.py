@@ -34,7 +34,8 @@ class Agent(Algorithm):
         policy: `MlpPolicy`, the recurrent `MlpLstmPolicy`, their counterparts for images, or a class of your own.
         env: an environment of Gymnasium's or PettingZoo's, or a vector of them. Or an id or a function, from which the
             agent makes a batch of environments.
-        n_steps: the steps of each environment in one update. With an id and no `n_envs`, the total over the batch.
+        n_steps: the steps of each environment in one update. With an id and no `n_envs`, the total over the batch,
+            except for a PettingZoo `ParallelEnv`.
         target_kl: bounds the joint KL(old, new), summed over the action's dimensions. A number, or a function of
             the progress that remains, from 1 to 0.
         cg_damping, cg_max_steps: short for the provider options `damping` and `max_steps`.

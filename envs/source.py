@@ -31,7 +31,7 @@ class Source(Settings):
     env_options: dict[str, Any] = Field(default_factory=dict)
     """Arguments of the environment."""
     wrappers: tuple[str | dict[str, dict[str, Any]], ...] = ()
-    """Gymnasium wrappers as module:Class, innermost first. In a config file, {module:Class: {argument: value}}."""
+    """Wrappers as module:Class, innermost first. In a config file, {module:Class: {argument: value}}."""
     frame_stack: int = Field(1, ge=1, le=64)
     """The number of latest observations that the policy sees."""
     action_repeat: PositiveInt = 1

@@ -53,6 +53,16 @@ class Unequal(Relay):
         return spaces.Discrete(3 if agent != "c" else 4)
 
 
+class Endless(Relay):
+    """`a` and `b` earn 1 at every step, and `c` never joins."""
+
+    def step(self, actions):
+        ones = dict.fromkeys(self.agents, 1)
+        zeros = dict.fromkeys(self.agents, 0)
+        infos = {agent: {"is_success": agent == "b"} for agent in self.agents}
+        return dict.fromkeys(self.agents, np.float32([0])), ones, zeros, zeros, infos
+
+
 class Turns(SameSpaces, AECEnv):
     """The bookkeeping of a game in which the agents move in a circle. `play` sets the rewards and the ends."""
 
@@ -139,6 +149,29 @@ class Ledger(Turns):
 
     def show_masks(self):
         self.infos = {agent: {"action_mask": np.arange(3) != self.time % 3} for agent in self.agents}
+
+
+class EarlyExit(Ledger):
+    """Agent 0 is out after its first move, and the game lasts 40."""
+
+    observations = spaces.Box(0, 40, (2,))
+
+    def play(self, agent, action):
+        self.time += 1
+        self.rewards[agent] = action
+        self.terminations = {name: name == 0 or self.time == 40 for name in self.agents}
+        self.show_masks()
+
+
+class InOrder:
+    """An opponent for `Ledger` that fails if it is shown the moves of several games at once."""
+
+    time = 0
+
+    def predict(self, observation, action_masks):
+        assert observation[0] > self.time or (observation[0] <= 1 and self.time in (0, 6, 7))
+        self.time = observation[0]
+        return np.argmax(action_masks), None
 
 
 class Together(SameSpaces, ParallelEnv):

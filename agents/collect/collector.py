@@ -12,6 +12,7 @@ from curvrl.agents.exploration.noise import Noise
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.rules import require_one_env
 from curvrl.agents.recipe.schedule import Schedule
+from curvrl.envs.multiagent.roster import rows_per_copy
 from curvrl.envs.pool.actor import Actor
 from curvrl.envs.pool.masks import MaskMethod, VecEnvMasks, mask_size, observes_mask
 from curvrl.envs.pool.rollout import Plan, Recording, Rollout
@@ -151,6 +152,7 @@ class Collector:
         There are at least `episodes_per_update` of them, unless fewer use up the run's `steps_left`.
         """
         env = self.env
+        require(rows_per_copy(env) == 1, "Updates between episodes do not suit several agents that move at once.")
         require_one_env(env.num_envs)
         if isinstance(env, ShardedVecEnv):
             self._next_head = None

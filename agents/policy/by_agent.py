@@ -14,7 +14,7 @@ from curvrl.errors import require, require_choice
 
 
 def is_by_agent(observation: Any) -> bool:
-    """False for the observations of a VecEnv's rows, which say themselves which agent each is of."""
+    """False for a VecEnv's observations, which already have the key `agent_index`."""
     return not isinstance(observation, Mapping) or AGENT_INDEX not in observation
 
 

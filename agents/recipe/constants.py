@@ -232,11 +232,9 @@ class SelfPlayConstants:
     """The shares of the games that are against a random player, and against snapshots. The rest are self-play."""
     first_snapshot_interval: int = 2048
     most_snapshots: int = 8
-    """With more, every second snapshot is dropped and the interval doubles. It is even, so that the newest stays."""
+    """With one more, every second snapshot is dropped and the interval doubles. An even limit keeps the newest."""
     longest_held_moves: int = 128
     """An agent's moves wait for its episode's end before they are learned from, unless there are more than this."""
-    least_rounds: int = 2
-    """In a rollout of fewer moves for each agent, none might get its outcome."""
     logged_games: int = 100
 
 

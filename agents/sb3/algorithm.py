@@ -320,6 +320,7 @@ class Algorithm(OnPolicyAlgorithm):
         self.n_envs = copy_count(wrapped)
         untransposed = wrapped.venv if type(wrapped).__name__ == "VecTransposeImage" and wrapped is not env else wrapped  # type: ignore[attr-defined]
         has_goals = has_goal_keys(self.observation_space) and has_attr(wrapped, "compute_reward")
+        has_goals &= roster_of(wrapped) is None
         self.env_properties = EnvProperties(untransposed.observation_space, has_goals=has_goals)
         self.env_properties.note_agents(wrapped)
         self._makes_envs = OwnEnv.behind(wrapped) is not None

@@ -1,5 +1,6 @@
 """The VecEnv that an agent exposes when it is given an id, or an environment that SB3's DummyVecEnv cannot hold."""
 
+import inspect
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -24,6 +25,7 @@ from curvrl.envs.source import Source
 from curvrl.envs.worlds.action_repeat import TERMINAL_MASK
 from curvrl.envs.worlds.batches import number, row, stack
 from curvrl.envs.worlds.costs import with_cost_in_info
+from curvrl.errors import require
 
 
 class OneEnv(DummyVecEnv):
@@ -157,11 +159,16 @@ def action_repeat_of(env: VecEnv) -> int:
     return vars(env.unwrapped).get("action_repeat", 1)
 
 
-def show_state_to_critic(env: Any, critic_only: Sequence[str]) -> None:
+def add_state_if_asked(env: Any, critic_only: Sequence[str]) -> None:
     """Have a game with simultaneous moves add its `state()` to the observations, if `critic_only` names that."""
-    roster = roster_of(env) if isinstance(env, ShardedVecEnv) else None
-    if roster and not roster.takes_turns and STATE in critic_only:
-        env.show_state()
+    roster = roster_of(env) if isinstance(env, VecEnv) else None
+    if roster and STATE in critic_only and STATE not in getattr(env.observation_space, "spaces", ()):
+        require(not roster.takes_turns, f"The critic can see the game's {STATE}() only where the agents move at once.")
+        require(
+            isinstance(env, ShardedVecEnv),
+            f"For critic_only={STATE!r}, call the VecEnv's add_state_to_observations() before you wrap it.",
+        )
+        env.add_state_to_observations()
 
 
 def _made_from(source: Source, n_envs: int) -> VecEnv:
@@ -177,6 +184,7 @@ def vectorised(env: Any, action_repeat: int = 1, n_envs: int = 1, critic_only: S
     An environment that is made here, from an id, a `Source` or a function, holds each action for `action_repeat` steps.
     Unless it is an `OwnEnv`, it has `n_envs` copies.
     """
+    require(not inspect.ismodule(env), "The environment is a module. Give its function, such as env or parallel_env.")
     if isinstance(env, str):
         env = Source.parse({"env": env, "action_repeat": action_repeat})
     if isinstance(env, Source):
@@ -185,7 +193,7 @@ def vectorised(env: Any, action_repeat: int = 1, n_envs: int = 1, critic_only: S
         env = make_vec_env(env, n_envs, action_repeat=action_repeat)
     else:
         env = as_vec_env(env)
-    show_state_to_critic(env, critic_only)
+    add_state_if_asked(env, critic_only)
     check_spaces(env.observation_space, env.action_space)
     space_leaves = leaves(env.observation_space)
     is_flat = not isinstance(env.observation_space, gym.spaces.Tuple) and all(len(path) < 2 for path, _ in space_leaves)

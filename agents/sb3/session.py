@@ -98,6 +98,12 @@ class Session:
             not (needs_masks and any(type(member) is EvalCallback for member in walk_callbacks(callback))),
             "SB3's EvalCallback would play illegal actions. Use sb3-contrib's MaskableEvalCallback.",
         )
+        require(
+            not agent.env_properties.takes_turns
+            or not any(isinstance(member, EvalCallback) for member in walk_callbacks(callback)),
+            "SB3's EvalCallback would score the policy against itself, which says nothing of its strength. "
+            "Read rollout/ep_rew_mean, which is against a random player, or use curvrl train --eval-every.",
+        )
         self.n_steps = trainer.recipe.n_steps or 0
         # Resize the buffer in place, since a callback may already hold it.
         agent.rollout_buffer.buffer_size = self.n_steps

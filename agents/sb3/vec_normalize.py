@@ -12,6 +12,7 @@ from curvrl.agents.buffers.samplers import discounted_backward_sum
 from curvrl.agents.policy import normaliser
 from curvrl.agents.policy.normaliser import Normaliser, keyed
 from curvrl.agents.policy.policy import Policy
+from curvrl.envs.multiagent.roster import roster_of
 from curvrl.envs.pool.rollout import STAGGERED, Rollout
 from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import require
@@ -45,10 +46,12 @@ class OuterWrappers:
             step_result = (None, rewards, dones & ~is_early_reset, infos)
             monitor.venv = SimpleNamespace(step_wait=lambda result=step_result: result)  # type: ignore[assignment]
             try:
-                for info, monitored_info in zip(infos, monitor.step_wait()[3], strict=True):
-                    info.update(monitored_info)
+                monitored_infos = monitor.step_wait()[3]
             finally:
                 monitor.venv = inner
+            if roster_of(self.inner) is None:  # a VecMonitor knows nothing of turns or of absent agents
+                for info, monitored_info in zip(infos, monitored_infos, strict=True):
+                    info.update(monitored_info)
             monitor.episode_returns[is_early_reset] = monitor.episode_lengths[is_early_reset] = 0
 
     def monitor_all(self, rollout: Rollout) -> None:

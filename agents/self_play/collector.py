@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from curvrl.agents.collect.collector import Collector, StepRecord, Watcher
 from curvrl.agents.policy.policy import Policy
-from curvrl.agents.recipe.constants import SELF_PLAY
 from curvrl.agents.recipe.schedule import Schedule
-from curvrl.agents.self_play.opponents import League, Opponent, RandomActor
-from curvrl.agents.self_play.table import Table, margin
+from curvrl.agents.self_play.opponents import League, OpponentKind, RandomActor
 from curvrl.agents.self_play.trajectories import Move, Trajectories
+from curvrl.agents.self_play.turn_tracker import TurnTracker, margin
 from curvrl.envs.multiagent.turns import TURN_KEY, Departure
 from curvrl.envs.pool.rollout import Plan, Rollout
 from curvrl.envs.pool.spaces import flat_mask
@@ -49,18 +49,28 @@ class SelfPlayCollector(Collector):
         self._moves: dict[int, Move] = {}  # the policy's in the present step, by game
         self._start_games()
 
-    def collect(self, policy: Policy, schedule: Schedule, steps: int, *args: Any, **kwargs: Any) -> Rollout | None:
-        least = SELF_PLAY.least_rounds * self._table.n_agents
-        require(steps >= least, f"A rollout of this game needs at least {least} moves in each copy. Raise n_steps.")
-        return super().collect(policy, schedule, steps, *args, **kwargs)
+    def collect(self, *args: Any, **kwargs: Any) -> Rollout | None:
+        return self._until_transition(partial(super().collect, *args, **kwargs))
+
+    def collect_episodes(self, *args: Any, **kwargs: Any) -> Rollout | None:
+        return self._until_transition(partial(super().collect_episodes, *args, **kwargs))
 
     def transitions(self, rollout: Rollout) -> Rollout:
         return self._trajectories.take_rollout()
 
+    def _until_transition(self, collect: Callable[[], Rollout | None]) -> Rollout | None:
+        """Make a rollout longer while it has nothing to learn from, as when the policy's agent is out of the game."""
+        rollout = collect()
+        while rollout and not self._trajectories.has_transition:
+            later = collect()
+            rollout = later and rollout.followed_by(later)
+        return rollout
+
     def _start_games(self) -> None:
         """Follow the games from where they stand. The policy plays all agents until each one ends."""
-        self._table = Table(self.env, self._state_size)
+        self._turns = TurnTracker(self.env, self._state_size)
         self._trajectories = Trajectories()
+        # For each game: the kind of opponent, and the agent that the policy plays against it.
         self._opponents = np.full(self.env.num_envs, "itself", object)
         self._policy_agents = np.zeros(self.env.num_envs, int)
 
@@ -77,25 +87,27 @@ class SelfPlayCollector(Collector):
         snapshot = league.snapshots[rng.integers(len(league.snapshots))]
         self._snapshot_policy.network.load_state_dict(snapshot, strict=False)
         self._rng = rng
-        actors: dict[Opponent, Any] = {
+        actors: dict[OpponentKind, Any] = {
             "itself": super()._make_actor(policy, schedule, rng),
             "snapshots": super()._make_actor(self._snapshot_policy, schedule, rng),
             "random": RandomActor(policy, rng),
         }
         return _SharedTurns(actors, self._act)
 
-    def _act(self, actors: Mapping[Opponent, Any], observations: Any, noise: np.ndarray, masks: Any) -> tuple[Any, ...]:
+    def _act(
+        self, actors: Mapping[OpponentKind, Any], observations: Any, noise: np.ndarray, masks: Any
+    ) -> tuple[Any, ...]:
         """As `Actor.act`. The outputs and samples are the policy's in every game, and the actions are the mover's."""
-        table = self._table
-        states = table.mover_states
+        turns = self._turns
+        states = turns.mover_hidden_states
         outputs, sampled, taken, next_states = actors["itself"].act(observations, states, noise, masks)
-        players = np.where(table.movers == self._policy_agents, "itself", self._opponents)
+        players = np.where(turns.movers == self._policy_agents, "itself", self._opponents)
         for opponent in ("snapshots", "random"):
             if len(games := np.flatnonzero(players == opponent)):
                 inputs = map_arrays(lambda part, games=games: part[games], (observations, states, noise))
                 *_, actions, next_states[games] = actors[opponent].act(*inputs, None if masks is None else masks[games])
                 map_arrays(lambda part, new, games=games: part.__setitem__(games, new), taken, actions)
-        table.set_mover_states(np.arange(len(states)), next_states)
+        turns.set_mover_hidden_states(np.arange(len(states)), next_states)
         self._moves = {
             game: Move(
                 observation=row(observations, game),
@@ -122,12 +134,12 @@ class SelfPlayCollector(Collector):
         return super()._step_through(plan, follow, stops_with_episode)
 
     def _follow(self, record: StepRecord) -> None:
-        """File the step's moves, give earlier ones their outcomes, and seat new opponents where games have ended."""
+        """File the step's moves, give earlier ones their outcomes, and draw new opponents where games have ended."""
         trajectories = self._trajectories
         for game, move in self._moves.items():
             move.log_prob = record.log_probs[game]
-            trajectories.add((game, int(self._table.movers[game])), move)
-        final_returns = self._table.follow(record.dones, record.infos)
+            trajectories.add((game, int(self._turns.movers[game])), move)
+        final_returns = self._turns.follow(record.dones, record.infos)
         for game, info in enumerate(record.infos):
             turn = info[TURN_KEY]
             require_finite("reward", sum(turn.rewards.values()))
@@ -141,10 +153,10 @@ class SelfPlayCollector(Collector):
             if game in final_returns:
                 if turn.mover is not None:  # a time limit has cut the game short
                     trajectories.end((game, turn.mover), info)
-                for agent in range(self._table.n_agents):
+                for agent in range(self._turns.n_agents):
                     trajectories.abandon((game, agent))
                 self._opponents[game] = self._league.draw_opponent(self._rng)
-                self._policy_agents[game] = self._rng.integers(self._table.n_agents)
+                self._policy_agents[game] = self._rng.integers(self._turns.n_agents)
 
     def _report(self, game: int, returns: np.ndarray, info: Info) -> None:
         """Record a game's result, and leave `info["episode"]` only if the opponent was the random player."""
@@ -174,7 +186,7 @@ class SelfPlayCollector(Collector):
 class _SharedTurns:
     """Stands in a `Plan` for the policy's actor and its opponents."""
 
-    def __init__(self, actors: Mapping[Opponent, Any], act: Callable[..., tuple[Any, ...]]) -> None:
+    def __init__(self, actors: Mapping[OpponentKind, Any], act: Callable[..., tuple[Any, ...]]) -> None:
         self.parts = actors["itself"].parts
         self.log_probs = actors["itself"].log_probs
         self._actors = actors

@@ -10,7 +10,7 @@ from curvrl.agents.policy.policy import Policy
 from curvrl.agents.recipe.constants import SELF_PLAY
 from curvrl.envs.pool.actor import Actor
 
-Opponent = Literal["itself", "random", "snapshots"]
+OpponentKind = Literal["itself", "random", "snapshots"]
 
 
 class RandomActor(Actor):
@@ -46,7 +46,7 @@ class League:
         self.snapshots: list[dict[str, Tensor]] = []
         self._interval = SELF_PLAY.first_snapshot_interval
         self._next_snapshot = 0
-        self._results: dict[Opponent, deque[tuple[float, float]]] = {}
+        self._results: dict[OpponentKind, deque[tuple[float, float]]] = {}
 
     def take_snapshot_if_due(self, network: nn.Module, steps: int) -> None:
         if steps < self._next_snapshot and self.snapshots:
@@ -58,13 +58,13 @@ class League:
             self._interval *= 2
         self._next_snapshot = steps + self._interval
 
-    def draw_opponent(self, rng: np.random.Generator) -> Opponent:
+    def draw_opponent(self, rng: np.random.Generator) -> OpponentKind:
         draw = rng.random()
         if draw < SELF_PLAY.random_share:
             return "random"
         return "snapshots" if draw < SELF_PLAY.random_share + SELF_PLAY.snapshot_share else "itself"
 
-    def record(self, opponent: Opponent, episode_return: float, margin: float) -> None:
+    def record(self, opponent: OpponentKind, episode_return: float, margin: float) -> None:
         self._results.setdefault(opponent, deque(maxlen=SELF_PLAY.logged_games)).append((episode_return, margin))
 
     @property

@@ -22,7 +22,7 @@ class Move:
         state, next_state: the agent's hidden state before and after it.
         reward: all that the agent receives until it moves again.
         ending: the last info, if the agent's episode ends before it moves again.
-        is_idle: True if the outcome is unknown. The move is then no transition, only the end of the one before.
+        lacks_outcome: if so, the move is no transition, and only gives the one before its next observation.
     """
 
     observation: Any
@@ -33,7 +33,7 @@ class Move:
     mask: np.ndarray | None
     reward: float = 0.0
     ending: Info | None = None
-    is_idle: bool = False
+    lacks_outcome: bool = False
 
 
 class Trajectories:
@@ -42,6 +42,15 @@ class Trajectories:
     def __init__(self) -> None:
         self._open: dict[Seat, list[Move]] = {}
         self._ready: list[Move] = []
+
+    @property
+    def has_transition(self) -> bool:
+        """Whether any move has its outcome, and so there is something to learn from."""
+        return self._has_ready_transition or any(len(moves) > 1 for moves in self._open.values())
+
+    @property
+    def _has_ready_transition(self) -> bool:
+        return not all(move.lacks_outcome for move in self._ready)
 
     def add(self, seat: Seat, move: Move) -> None:
         self._open.setdefault(seat, []).append(move)
@@ -58,7 +67,7 @@ class Trajectories:
     def abandon(self, seat: Seat) -> None:
         """End an episode whose last move will never get an outcome."""
         if moves := self._open.pop(seat, None):
-            moves[-1].is_idle = True
+            moves[-1].lacks_outcome = True
             self._ready += moves
 
     def take_rollout(self) -> Rollout:
@@ -66,7 +75,7 @@ class Trajectories:
 
         Long episodes give their moves so far, and so do all if none has ended.
         """
-        longest_wait = SELF_PLAY.longest_held_moves if self._ready else 0
+        longest_wait = SELF_PLAY.longest_held_moves if self._has_ready_transition else 0
         for seat, moves in list(self._open.items()):
             if len(moves) > longest_wait:
                 pending = replace(moves[-1])
@@ -84,9 +93,9 @@ class Trajectories:
             states=column([moves[0].state, *(move.next_state for move in moves)]),
             actions=column([move.action for move in moves]),
             log_probs=column([move.log_prob for move in moves], np.float32),
-            rewards=column([0 if move.is_idle else move.reward for move in moves], np.float32),
+            rewards=column([0 if move.lacks_outcome else move.reward for move in moves], np.float32),
             dones=column([move.ending is not None for move in moves]),
-            idle=column([move.is_idle for move in moves]),
+            idle=column([move.lacks_outcome for move in moves]),
             masks=None if moves[0].mask is None else column([move.mask for move in moves]),
             infos=None,
             endings=[(step, 0, move.ending) for step, move in enumerate(moves) if move.ending is not None],

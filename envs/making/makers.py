@@ -311,6 +311,11 @@ def _look_up(text: str) -> Any:
     module = load_module(where, f"the environment {text!r}") if where else None
     if target := gym.registry.get(name) or (module and find_callable(module, name)):
         return target
+    is_package = module is not None and hasattr(module, "__path__")
+    require(
+        not (is_package and name.isidentifier() and importlib.util.find_spec(f"{where}.{name}")),
+        f"{where}.{name} is a module. Name its function after the colon, as in {where}.{name}:env.",
+    )
     error = unknown_name("environment", name, [*(callables(module) if module else ()), *ROBOTS, *gym.registry])
     if "BulletEnv" in name and not has_reference:
         raise UserError(f"{error}. The other PyBullet tasks need: pip install pybullet-envs-gymnasium")

@@ -82,9 +82,9 @@ def _apply(wrappers: list[_Wrapper], env: gym.Env) -> gym.Env:
 def wrap_game(game: Any, wrapper: Callable[[Any], Any]) -> Any:
     """Apply a wrapper to a PettingZoo environment. It must be one of PettingZoo's kind."""
     function = wrapper.func if isinstance(wrapper, partial) else wrapper
-    advice = "Several agents need a wrapper of PettingZoo's kind, such as SuperSuit's frame_stack_v1"
+    advice = "Several agents need a wrapper of PettingZoo's kind, such as one of SuperSuit's"
     is_gymnasiums = inspect.isclass(function) and issubclass(function, gym.Wrapper)
-    require(not is_gymnasiums, f"{advice}, but {getattr(function, '__name__', function)} is of Gymnasium's.")
+    require(not is_gymnasiums, f"{advice}, but {getattr(function, '__name__', function)} is a gymnasium.Wrapper.")
     wrapped = wrapper(game)
     require(is_game(wrapped), f"{advice}, but this one returns {wrapped!r:.80}.")
     return wrapped

@@ -38,7 +38,8 @@ class GameAdapter(gym.Env):
         self.action_space = self._shared_space("action")
         roster = Roster(tuple(map(plain_name, self.names)), takes_turns=not is_parallel(game))
         self.metadata = {"render_modes": [], **getattr(game, "metadata", {}), ROSTER_KEY: roster}
-        self._game_step = game.step  # it also shows `Isolated` that this adapter runs code that is not ours
+        # `Isolated` looks at an environment's callable attributes. This one tells it that the game needs isolation.
+        self._game_step = game.step
 
     @property
     def render_mode(self) -> str | None:

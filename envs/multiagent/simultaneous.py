@@ -26,7 +26,9 @@ class SimultaneousMoves(GameAdapter):
     Attributes:
         is_present: which agents are to act in the next step. An absent one keeps its last observation.
         observations, infos: the latest of each agent.
-        episode: the length of the last game, and the mean return of the agents that took part. None once it is read.
+        result: if the last step ended a game, its length, and the mean return and success of those that took part.
+        reporter: the index of the agent whose episode's record is to carry that result.
+        cut_length: a further time limit, or None.
     """
 
     def __init__(self, game: Any, max_episode_steps: int | None) -> None:
@@ -39,17 +41,20 @@ class SimultaneousMoves(GameAdapter):
         self.is_present = [False] * len(self.names)
         self.observations: list[Any] = []
         self.infos: list[Info] = []
-        self.episode: Info | None = None
-        self._shows_state = False
+        self.result: Info | None = None
+        self.reporter = 0
+        self.cut_length: int | None = None
+        self._adds_state = False
         self._returns: dict[int, float] = {}
+        self._successes: list[Any] = []
         self._steps = 0
 
-    def show_state(self) -> spaces.Space:
+    def add_state_to_observations(self) -> spaces.Space:
         """Add the game's `state()` to each observation, unless that has such a key. Returns the observation space."""
         parts = dict(self.observation_space.items())  # type: ignore[attr-defined]
         if STATE not in parts:
             self.observation_space = spaces.Dict([*parts.items(), (STATE, self._state_space())])
-            self._shows_state = True
+            self._adds_state = True
         return self.observation_space
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> Start:
@@ -64,6 +69,7 @@ class SimultaneousMoves(GameAdapter):
         self.observations = [None] * len(self.names)
         self._note({name: observations.get(name, stand_in) for name in self.names}, infos)
         self._returns = {}
+        self._successes = []
         self._steps = 0
         return self.observations, {}
 
@@ -74,7 +80,7 @@ class SimultaneousMoves(GameAdapter):
         )
         self._note(observations, infos)
         self._steps += 1
-        is_out_of_time = self._steps == self.max_episode_steps
+        is_out_of_time = self._steps in (self.max_episode_steps, self.cut_length)
         remaining = set() if is_out_of_time else set(self.game.agents)
         self.is_present = [
             name in remaining and name in observations and not (terminations.get(name) or truncations.get(name))
@@ -89,12 +95,22 @@ class SimultaneousMoves(GameAdapter):
             if not self.is_present[index]:
                 truncated[index] = not terminations.get(name) and bool(truncations.get(name) or is_out_of_time)
                 terminated[index] = not truncated[index]
-        if not any(self.is_present):
-            self.episode = {"r": float(np.mean(list(self._returns.values()))), "l": self._steps}
+                self._successes.append(self.infos[index].get("is_success"))
+        self.result = None if any(self.is_present) else self._game_result()
+        if self.result:
+            self.reporter = min(acting)
+            for index in range(len(self.names)):  # SB3's evaluation waits for an episode of every row
+                truncated[index] |= index not in self._returns
         return self.observations, row_rewards, terminated, truncated, {}
 
+    def _game_result(self) -> Info:
+        result = {"r": float(np.mean(list(self._returns.values()))), "l": self._steps}
+        if any(success is not None for success in self._successes):
+            result["success_rate"] = float(np.mean([bool(success) for success in self._successes]))
+        return result
+
     def _note(self, observations: dict[Any, Any], infos: dict[Any, Info] | None) -> None:
-        state = {STATE: self.game.state()} if self._shows_state else {}
+        state = {STATE: self.game.state()} if self._adds_state else {}
         for index, name in enumerate(self.names):
             if observations.get(name) is not None:
                 self.observations[index] = with_agent_index(observations[name], index) | state
@@ -136,8 +152,8 @@ class AgentWorlds(Worlds):
         return [self._start(index) for index in range(self.count)]
 
     def reset_ended(self, indices: list[int]) -> dict[int, Start]:
-        """Reset the games that are over or were cut short. An agent that has left a game waits for its end."""
-        ended = {index // self._n_agents for index in indices if self._is_over(index) or not self._idle[index]}
+        """Reset the games that are over. An agent that has left a game waits for its end."""
+        ended = {index // self._n_agents for index in indices if self._is_over(index)}
         self._copies.reset_ended(sorted(ended))
         self._note_absences()
         restarted = (game * self._n_agents + agent for game in ended for agent in range(self._n_agents))
@@ -173,11 +189,17 @@ class AgentWorlds(Worlds):
         return self._copies._is_known()
 
     def _episode(self, index: int, counted: Info, reported: Any) -> Info | None:
-        """Each agent's own record. The first of those that stayed to a game's end also has the game's, as "game"."""
+        """An agent's own record, or the game's if it never took part. One agent's has the game's too, as "game"."""
         game = self._games[index // self._n_agents]
-        episode = game.episode
-        game.episode = None
-        return counted if episode is None else counted | {"game": episode}
+        if game.result is None:
+            return counted
+        if index % self._n_agents == game.reporter:
+            return counted | {"game": game.result}
+        return counted if counted["l"] else counted | game.result
+
+    def _cut_at(self, length: int | None) -> None:
+        for game in self._games:
+            game.cut_length = length
 
     def _time_limit(self) -> int | None:
         return self._games[0].max_episode_steps

@@ -36,7 +36,7 @@ class Rollout(NamedTuple):
     log_probs: np.ndarray
     rewards: np.ndarray
     dones: np.ndarray
-    idle: np.ndarray  # the steps that an environment spent on its reset, which are not transitions
+    idle: np.ndarray  # the steps that are no transitions, such as one that an environment spent on its reset
     masks: np.ndarray | None
     infos: np.ndarray | None
     endings: list[tuple[int, int, Info]]  # (step, env, info) for each done

@@ -157,6 +157,7 @@ class Shard:
 
     def cut_episodes_at(self, length: int | None) -> None:
         self._cut_length = length
+        self._worlds._cut_at(length)
 
     def prefetch(self) -> None:
         """Start the next rollout early, if `rollout` was given a plan for it. Call this after sending the answer."""

@@ -23,7 +23,7 @@ class ShardedVecEnv(VecEnv):
     Attributes:
         time_limit: the most steps of an episode; None if there is no limit or it is unknown.
         action_repeat: the number of simulator steps per `step`.
-        can_idle: whether an environment may spend a step on its reset. The info of such a step is `{"idle": True}`.
+        can_idle: whether a row may skip a step, for its reset or an absent agent. Its info is then `{"idle": True}`.
         has_prefetched: whether the environments have already stepped beyond the last rollout that was returned.
         interruptions: the number of resets and steps that were made outside rollouts.
     """
@@ -59,9 +59,9 @@ class ShardedVecEnv(VecEnv):
         """Give each copy of the environment one of these seeds at the next reset."""
         self._seeds = [seed for seed in seeds for _ in range(rows_per_copy(self))]
 
-    def show_state(self) -> None:
+    def add_state_to_observations(self) -> None:
         """Add a PettingZoo `ParallelEnv`'s `state()` to each agent's observation, from the next reset on."""
-        self.observation_space = self.env_method("show_state")[0]
+        self.observation_space = self.env_method("add_state_to_observations")[0]
 
     def cut_episodes_at(self, length: int | None) -> None:
         """Truncate every episode that reaches `length` steps, as a time limit does. None undoes that."""

@@ -72,7 +72,7 @@ class Worlds(ABC):
 
     _scope: Any = None  # the isolation `Scope` in which the batch was made
     _is_whole = False  # True for a batch that fixes its own size
-    _idle: np.ndarray | None = None  # the environments that will spend the next step on their reset
+    _idle: np.ndarray | None = None  # the environments that will take no part in the next step, as during a reset
 
     def _is_known(self) -> bool:
         """Whether all their code is known to use no global random generator or default PyBullet client."""
@@ -81,6 +81,10 @@ class Worlds(ABC):
     def _can_cut(self) -> bool:
         """Whether an environment can be reset in the middle of an episode."""
         return self._idle is None
+
+    def _cut_at(self, length: int | None) -> None:
+        """Told when the shard starts or stops cutting episodes at `length`, for a batch whose rows end together."""
+        return None
 
     def _terminal_masks(self, indices: list[int]) -> dict[int, Any]:
         """The action masks of these environments, whose episodes have been truncated and not yet reset."""

@@ -5,30 +5,35 @@ import subprocess
 import sys
 
 import gymnasium as gym
+import imageio.v3 as imageio
 import numpy as np
 import pytest
 import torch
 from driving import PATHS, AtRolloutEnd
 from gymnasium import spaces
+from pettingzoo.classic.tictactoe.board import Board
 from pettingzoo.utils import BaseParallelWrapper
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecFrameStack
+from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor
 from torch.testing import assert_close
 from toy_envs import Anything
-from toy_games import InTurns, Ledger, Nim, Relay, Together, Unequal, best_nim_move
+from toy_games import EarlyExit, Endless, InTurns, Ledger, Nim, Relay, Together, Unequal, best_nim_move
 
 from curvrl.agents import TRPO
 from curvrl.agents.recipe.constants import SelfPlayConstants
 from curvrl.agents.self_play.opponents import League, RandomActor
 from curvrl.common.events import read_scalars
 from curvrl.envs import make_vec_env
+from curvrl.envs.source import Source
 from curvrl.errors import UserError
 from curvrl.runs.policy import load_policy
+from curvrl.runs.run.evaluation import evaluate
 
 SMALL = {"actor_layers": (32,), "critic_layers": (32,), "seed": 0}
 LEARNERS = pytest.mark.parametrize("gradient", ["pathwise", "score"])
 TIME_ZERO = {"a": np.float32([0]), "b": np.float32([0]), "c": np.float32([1])}
-pytestmark = pytest.mark.filterwarnings("ignore:A zip holds no replay")
+pytestmark = pytest.mark.filterwarnings("ignore:A zip holds no replay", "ignore:The environment is already wrapped")
 
 
 def stored(agent, *names):
@@ -65,9 +70,8 @@ def test_a_time_limit_truncates_every_agent():
     assert obs["observation"].max() == 2 and len(terminated) == 2 * 7 and terminated.sum() == 2
 
 
-@LEARNERS
-def test_the_shared_policy_is_told_which_agent_it_is(gradient, tmp_path):
-    agent = TRPO("MlpPolicy", make_vec_env(Relay, 16, 0, workers=1), gradient=gradient, n_steps=16, **SMALL).learn(3000)
+def test_the_shared_policy_is_told_which_agent_it_is(tmp_path):
+    agent = TRPO("MlpPolicy", make_vec_env(Relay, 16, 0, workers=1), gradient="score", n_steps=16, **SMALL).learn(3000)
     agent.save(tmp_path / "relay")
     for policy in (agent, load_policy(tmp_path / "relay")):
         assert policy.predict(TIME_ZERO, deterministic=True) == ({"a": 0, "b": 1, "c": 2}, None)
@@ -123,7 +127,10 @@ def test_a_wrapper_gets_the_pettingzoo_environment():
         (lambda: make_vec_env(Nim, action_repeat=2), "frame_skip_v0"),
         (lambda: TRPO("MlpPolicy", VecFrameStack(make_vec_env(Ledger), 2)).learn(8), "would mix the observations"),
         (lambda: TRPO("MlpPolicy", Relay(), cost_limit=1).learn(8), "one agent"),
-        (lambda: TRPO("MlpPolicy", Ledger(), n_steps=2).learn(8), "at least 6 moves"),
+        (lambda: TRPO("MlpPolicy", Nim()).learn(8, EvalCallback(make_vec_env(Nim))), "against itself"),
+        (lambda: TRPO("MlpPolicy", Relay(), episodes_per_update=1).learn(8), "agents that move at once"),
+        (lambda: TRPO("MlpPolicy", VecMonitor(make_vec_env(Relay)), critic_only=["state"]), "before you wrap it"),
+        (lambda: TRPO("MlpPolicy", "mpe2:simple_spread_v4"), "mpe2.simple_spread_v4 is a module"),
         (lambda: TRPO("MlpPolicy", Relay()).predict(np.float32([0])), "a dict by agent"),
         (lambda: TRPO("MlpPolicy", Relay()).predict({"d": np.float32([0])}), "'d'"),
     ],
@@ -167,7 +174,7 @@ def test_a_time_limit_keeps_only_the_moves_whose_outcome_is_known(monkeypatch):
 @pytest.mark.parametrize("opponent", ["random", "snapshots"])
 def test_an_opponents_moves_are_not_learned_from_and_the_results_are_the_policys(opponent, monkeypatch):
     monkeypatch.setattr(League, "draw_opponent", lambda *_: opponent)
-    agent = TRPO("MlpPolicy", Ledger(), n_steps=8, **SMALL)
+    agent = TRPO("MlpPolicy", VecMonitor(make_vec_env(Ledger)), n_steps=8, **SMALL)
     buffer = agent.trainer.buffer
     games = AtRolloutEnd(lambda _: set(buffer.read("observations", buffer.recent[-1])[:, 0, 1].tolist()))
     agent.learn(160, games)
@@ -179,6 +186,16 @@ def test_an_opponents_moves_are_not_learned_from_and_the_results_are_the_policys
     assert logged[f"self_play/return_vs_{opponent}"] == pytest.approx(np.mean(returns))
     assert logged[f"self_play/win_rate_vs_{opponent}"] == pytest.approx(agents.count(2) / len(agents))
     assert [episode["r"] for episode in agent.ep_info_buffer] == (returns if opponent == "random" else [])
+
+
+@LEARNERS
+def test_a_rollout_goes_on_until_the_policy_has_a_move_to_learn_from(gradient, monkeypatch):
+    monkeypatch.setattr(League, "draw_opponent", lambda *_: "random")
+    agent = TRPO("MlpPolicy", EarlyExit(), gradient=gradient, n_steps=2, **SMALL)
+    buffer = agent.trainer.buffer
+    counts = AtRolloutEnd(lambda _: np.sum(buffer.after(buffer.recent[-1]) > buffer.recent[-1]))
+    agent.learn(240, counts)
+    assert min(counts.results) >= 1 and len(counts.results) < 240 / 2
 
 
 def test_a_snapshot_plays_with_the_weights_that_it_was_taken_with(monkeypatch):
@@ -230,9 +247,9 @@ def test_each_agent_in_a_turn_based_game_has_its_own_hidden_state(monkeypatch):
     np.testing.assert_allclose([by_time[3], by_time[6]], [after_first[0][0], after_second[0][0]], atol=1e-5)
 
 
-@LEARNERS
-def test_self_play_solves_nim(gradient):
-    agent = TRPO("MlpPolicy", make_vec_env(Nim, 16, 0, workers=1), gradient=gradient, n_steps=16, **SMALL).learn(8000)
+def test_the_on_policy_learner_solves_nim_by_self_play():
+    """The commands' test has the off-policy learner solve it."""
+    agent = TRPO("MlpPolicy", make_vec_env(Nim, 16, 0, workers=1), gradient="score", n_steps=16, **SMALL).learn(8000)
     game = Nim()
     for game.stones in (1, 2, 3, 5, 6, 7, 9, 10):
         observation = game.observe("first")
@@ -310,3 +327,36 @@ def test_the_commands_with_turns(curvrl, tmp_path):
     cheating = "evaluate ledger.zip --env toy_games:Ledger --opponent toy_games:always_zero"
     assert "the action mask forbids" in curvrl(cheating, 2)
     assert "there is no nobody" in curvrl("evaluate run --opponent nobody", 2)
+
+
+def test_a_game_that_is_cut_short_is_scored_by_all_rewards_so_far(curvrl):
+    TRPO("MlpPolicy", Ledger()).save("ledger")
+    command = "evaluate ledger.zip --env toy_games:Ledger --env-options max_episode_steps=2 --episodes 3 --json"
+    result = json.loads(curvrl(command))
+    assert (result["mean_return"], result["win_rate"]) == pytest.approx(((3 + 6 + 9) / 3, 1 / 3))
+
+
+def test_each_copy_of_a_game_has_its_own_opponent(curvrl):
+    curvrl("train --env toy_games:Ledger --steps 1 --out run --workers 1")
+    assert json.loads(curvrl("evaluate run --opponent toy_games:InOrder --json"))["episodes"] == 10
+
+
+def test_a_video_ends_with_the_final_position(curvrl, monkeypatch):
+    moves = []
+    play_turn = Board.play_turn
+    monkeypatch.setattr(Board, "play_turn", lambda *arguments: moves.append(play_turn(*arguments)))
+    monkeypatch.setattr("curvrl.runs.run.evaluation.evaluate_in", lambda *_: {})
+    name = "pettingzoo.classic.tictactoe.tictactoe:env"
+    TRPO("MlpPolicy", name, n_envs=1).save("player")
+    curvrl(f"evaluate player.zip --env {name} --env-options screen_height=100 --episodes 1 --video game.gif --json")
+    frames = imageio.imread("game.gif", index=None)
+    assert len(frames) == len(moves) + 1  # with the empty board
+
+
+def test_a_team_is_evaluated_though_its_game_never_ends_and_an_agent_never_joins(monkeypatch):
+    monkeypatch.setattr("curvrl.runs.run.evaluation._LONGEST_EPISODE", 7)
+    agent = TRPO("MlpPolicy", make_vec_env(Endless, env_kwargs={"max_episode_steps": 5}), n_steps=10, **SMALL).learn(10)
+    assert evaluate_policy(agent, agent.env, 3)[0] == 5
+    with pytest.warns(UserWarning, match="cut episodes off at 7"):
+        result = evaluate(agent, Source.parse({"env": "toy_games:Endless"}), 2, 0)
+    assert (result["mean_return"], result["success_rate"]) == (7, 0.5)

@@ -15,8 +15,9 @@ import numpy as np
 from curvrl.agents.agent import Agent
 from curvrl.agents.collect.collector import has_masks
 from curvrl.agents.policy.spaces import require_same_spaces
-from curvrl.agents.sb3.own_env import show_state_to_critic
+from curvrl.agents.sb3.own_env import add_state_if_asked
 from curvrl.envs.multiagent.roster import copy_count, roster_of, rows_per_copy
+from curvrl.envs.multiagent.turns import LAST_FRAME_KEY
 from curvrl.envs.source import Source
 from curvrl.envs.worlds.base import env_seeds
 from curvrl.envs.worlds.batches import number
@@ -81,7 +82,8 @@ def evaluate_in(
     returns = [info["episode"]["r"] for info in final_infos]
     result = {"mean_return": float(np.mean(returns)), "std_return": float(np.std(returns)), "episodes": episodes}
     if agent.ep_success_buffer or any("is_success" in info for info in final_infos):
-        result["success_rate"] = float(np.mean([bool(info.get("is_success")) for info in final_infos]))
+        successes = [info["episode"].get("success_rate", bool(info.get("is_success"))) for info in final_infos]
+        result["success_rate"] = float(np.mean(successes))
     if agent.env_properties.takes_turns:
         margins = np.array([info["episode"]["margin"] for info in final_infos])
         result |= {"win_rate": float(np.mean(margins > 0)), "loss_rate": float(np.mean(margins < 0))}
@@ -114,6 +116,7 @@ def record_video(
     def frames(episodes_left: int) -> Iterator[np.ndarray]:
         for step, ended in enumerate(_play(agent, env, opponent, [seed])):
             episodes_left -= len(ended)
+            yield from (info[LAST_FRAME_KEY] for info in ended.values() if LAST_FRAME_KEY in info)
             if ended and (episodes_left == 0 or step >= _VIDEO_STEPS):
                 return
             frame = env.get_images()[0]
@@ -121,6 +124,8 @@ def record_video(
             yield frame
 
     with closing(make_eval_env(source, 1, seed, render_mode="rgb_array")) as env, _time_limited(env):
+        if agent.env_properties.takes_turns:
+            env.set_attr("keeps_last_frame", True)
         write_video(path, frames(episodes), _decisions_per_second(env))
 
 
@@ -163,7 +168,7 @@ def _play(
     The first item, for the reset, is empty. `seeds` are for each copy's random opponent, and `first_copy` is the
     number of copies that have been played before these.
     """
-    show_state_to_critic(env, agent.critic_only)
+    add_state_if_asked(env, agent.critic_only)
     require_same_spaces(agent, env, has_normaliser_space=agent.env_properties.has_normaliser_space)
     agent.bypass_normalisers(env)
     observations = env.reset()

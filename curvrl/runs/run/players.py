@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,16 @@ from curvrl.agents.imitation.names import code_named, find_path
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.predicting import predict
 from curvrl.agents.self_play.opponents import RandomActor
-from curvrl.agents.self_play.table import Table, margin
+from curvrl.agents.self_play.turn_tracker import TurnTracker, margin
 from curvrl.envs.making.names import find_callable, load_module
 from curvrl.envs.worlds.base import Info
 from curvrl.envs.worlds.batches import map_arrays, row
 from curvrl.errors import require
 
 #: From an observation, a hidden state, whether this is the agent's first move, and any mask, to an action and a state.
-Opponent = Callable[[Any, Any, bool, np.ndarray | None], tuple[Any, Any]]
+Player = Callable[[Any, Any, bool, np.ndarray | None], tuple[Any, Any]]
+#: Makes the player for one copy of the game, so that it may keep what it likes between its moves.
+Opponent = Callable[[], Player]
 
 
 class Solo:
@@ -63,18 +66,18 @@ class Match:
         self, policy: Policy, env: Any, opponent: Opponent | None, seeds: Sequence[int], first_agents: Sequence[int]
     ) -> None:
         self._policy = policy
-        self._table = Table(env, policy.state_size)
-        self._policy_agents = np.array(first_agents) % self._table.n_agents
-        self._opponents = [opponent or _random_player(policy, seed) for seed in seeds]
+        self._turns = TurnTracker(env, policy.state_size)
+        self._policy_agents = np.array(first_agents) % self._turns.n_agents
+        self._opponents = [opponent() if opponent else _random_player(policy, seed) for seed in seeds]
         self._opponent_states: list[dict[int, Any]] = [{} for _ in seeds]  # by game and agent
 
     def act(self, observations: Any, masks: np.ndarray | None) -> np.ndarray:
         policy = self._policy
-        table = self._table
-        actions, state = predict(policy, observations, (table.mover_states,), None, True, masks)
-        table.set_mover_states(np.arange(len(actions)), state[0])
-        for game in np.flatnonzero(table.movers != self._policy_agents).tolist():
-            mover = table.movers[game]
+        turns = self._turns
+        actions, state = predict(policy, observations, (turns.mover_hidden_states,), None, True, masks)
+        turns.set_mover_hidden_states(np.arange(len(actions)), state[0])
+        for game in np.flatnonzero(turns.movers != self._policy_agents).tolist():
+            mover = turns.movers[game]
             states = self._opponent_states[game]
             mask = None if masks is None else masks[game]
             action, states[mover] = self._opponents[game](
@@ -85,10 +88,10 @@ class Match:
 
     def follow(self, dones: np.ndarray, infos: Sequence[Info]) -> None:
         """Make each finished game's `info["episode"]` that of the policy's agent, and add its `margin`."""
-        for game, returns in self._table.follow(dones, infos).items():
+        for game, returns in self._turns.follow(dones, infos).items():
             agent = self._policy_agents[game]
             infos[game]["episode"] |= {"r": float(returns[agent]), "margin": margin(returns, agent)}
-            self._policy_agents[game] = (agent + 1) % self._table.n_agents
+            self._policy_agents[game] = (agent + 1) % self._turns.n_agents
             self._opponent_states[game] = {}
 
     def _checked(self, action: Any, mask: np.ndarray | None) -> Any:
@@ -108,13 +111,17 @@ def open_opponent(name: str, agent: Agent) -> Opponent | None:
     if name.lower() == "random":
         return None
     if path := find_path(name):
-        return teachers.teacher(teachers.load_teacher(path, agent))
+        return partial(teachers.teacher, teachers.load_teacher(path, agent))
     code = code_named(name)
     require(code, f"The opponent is random, a run, a saved model or module:NAME, but there is no {name}.")
     assert code is not None
     module = load_module(code[0], f"the opponent {name!r}")
     player: Any = find_callable(module, code[1]) or getattr(module, code[1], None)
     require(player is not None, f"{code[0]} has no {code[1]}.")
+    return partial(_player_from, player, name)
+
+
+def _player_from(player: Any, name: str) -> Player:
     if inspect.isclass(player) or (callable(player) and not inspect.signature(player).parameters):
         player = player()
     if hasattr(player, "predict"):
@@ -123,7 +130,7 @@ def open_opponent(name: str, agent: Agent) -> Opponent | None:
     return lambda observation, *_: (player(observation), None)
 
 
-def _random_player(policy: Policy, seed: int) -> Opponent:
+def _random_player(policy: Policy, seed: int) -> Player:
     actor = RandomActor(policy, np.random.default_rng(seed))
 
     def play(observation: Any, state: Any, is_start: bool, mask: np.ndarray | None) -> tuple[Any, None]:

@@ -206,7 +206,9 @@ class Recorder(BaseCallback, KVWriter):
             cost = evaluation["mean_cost"] if evaluation else cost_limit.deterministic_cost
             standing = 1 if cost_limit.is_calibrated_to(limit) else min(limit - cost, 0)
             rank = [standing, score]  # compared by the cost first, then by the return
-        if self._best_score is None or rank > self._best_score:
+        # A player goes on improving after it wins every game against the random one.
+        is_later_equal = self._agent.env_properties.takes_turns and rank == self._best_score
+        if self._best_score is None or rank > self._best_score or is_later_equal:
             self._best_score = rank
             self._write_checkpoint(BEST)
 

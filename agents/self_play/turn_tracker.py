@@ -1,4 +1,4 @@
-"""Follows whose turn it is in each copy of a game, and what each agent has earned."""
+"""Follows whose turn it is in each copy of a game, and keeps the agents' hidden states."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +10,12 @@ from curvrl.envs.multiagent.turns import TURN_KEY
 from curvrl.envs.worlds.base import Info
 
 
-class Table:
+class TurnTracker:
     """The games of a VecEnv, from their present positions on.
 
     Attributes:
         movers: for each game, the index of the agent that is to move.
-        states: `(games, agents, size)`. Each agent has its own hidden state, since it may know what others do not.
+        hidden_states: `(games, agents, size)`. Each agent has its own, since it may know what others do not.
     """
 
     def __init__(self, env: Any, state_size: int) -> None:
@@ -23,31 +23,27 @@ class Table:
         assert roster is not None
         self.n_agents = len(roster.names)
         self.movers = np.array(env.get_attr("mover"))
-        self.states = np.zeros((env.num_envs, self.n_agents, state_size), np.float32)
+        self.hidden_states = np.zeros((env.num_envs, self.n_agents, state_size), np.float32)
         self._env = env.unwrapped
-        self._returns = np.zeros((env.num_envs, self.n_agents))
 
     @property
-    def mover_states(self) -> np.ndarray:
+    def mover_hidden_states(self) -> np.ndarray:
         """`(games, size)`, as a new array."""
-        return self.states[np.arange(len(self.movers)), self.movers]
+        return self.hidden_states[np.arange(len(self.movers)), self.movers]
 
-    def set_mover_states(self, games: np.ndarray, states: np.ndarray) -> None:
-        self.states[games, self.movers[games]] = states
+    def set_mover_hidden_states(self, games: np.ndarray, states: np.ndarray) -> None:
+        self.hidden_states[games, self.movers[games]] = states
 
     def follow(self, dones: np.ndarray, infos: Sequence[Info]) -> dict[int, np.ndarray]:
         """Take in one step of the VecEnv. Returns the agents' returns in each game that it has ended."""
         final_returns = {}
         for game, info in enumerate(infos):
             turn = info[TURN_KEY]
-            for agent, reward in turn.rewards.items():
-                self._returns[game, agent] += reward
             for departure in turn.departures:
-                self.states[game, departure.agent] = 0
+                self.hidden_states[game, departure.agent] = 0
             if dones[game]:
-                final_returns[game] = self._returns[game].copy()
-                self._returns[game] = 0
-                self.states[game] = 0
+                final_returns[game] = np.array(turn.returns)
+                self.hidden_states[game] = 0
                 turn = self._env.reset_infos[game][TURN_KEY]
             self.movers[game] = turn.mover
         return final_returns
