@@ -33,13 +33,16 @@ def train(bench: Bench, study: str, steps: int, **settings: Any) -> Path:
     """
     name = file_name("_".join(str(value) for value in flat_settings(settings).values()))
     folder = bench.run_path(study, name)
+    # A file may name only the code that has been given as a flag.
+    flags = ["--provider", settings["provider"]] if "provider" in settings else []
+    flags += ["--wrappers", *settings["wrappers"]] if "wrappers" in settings else []
     if (folder / CONFIG).exists():
-        run_curvrl(bench, ["train", "--resume", folder, "--steps", steps])
+        run_curvrl(bench, ["train", "--resume", folder, "--steps", steps, *flags])
         return folder
     with tempfile.TemporaryDirectory() as temporary:
         config = Path(temporary, "settings.yaml")
         write_settings(config, {"workers": 1, "eval_episodes": 20, **settings, **bench.size({}, _TINY_SETTINGS)})
-        run_curvrl(bench, ["train", "--config", config, "--steps", steps, "--out", folder])
+        run_curvrl(bench, ["train", "--config", config, "--steps", steps, "--out", folder, *flags])
     return folder
 
 
