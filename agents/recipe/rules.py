@@ -174,6 +174,8 @@ def defaults(recipe: Recipe, task: Task) -> dict[str, Any]:
     options = values.pop("provider_options")
     if family(recipe.provider) != "adacurv":
         options = {} if ":" in recipe.provider else {"damping": options["damping"]}
+    if recipe.provider == "shp" and recipe.gradient == "pathwise":
+        options["steps"] = 20  # this learner takes many steps of the actor, so each solve is short, as CG's is
     if recipe.provider in ("adam", "ekfac"):
         options["beta1"] = 0.5  # as AdaCurv's: a step of the actor is long, so older gradients are stale
     return {
