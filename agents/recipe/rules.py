@@ -71,9 +71,9 @@ class Task:
 
     @property
     def has_coarse_q(self) -> bool:
-        """Whether Q has inputs that change as it learns: an encoder's features, or a mixed action's continuous part.
+        """Whether Q reads an encoder's features, or the continuous part of a mixed action.
 
-        Its errors then exceed the small gap between a useful and an idle discrete action.
+        Both change during training, so Q's errors can exceed the small gap between a useful and a useless action.
         """
         return self.encoder is not None or bool(self.n_continuous and self.free_logits)
 

@@ -63,6 +63,13 @@ def test_agents_that_join_and_leave_give_their_own_transitions_and_no_others(cal
     assert sum(episode["r"] for episode in agent.ep_info_buffer) == pytest.approx(rewards.sum())
 
 
+@pytest.mark.parametrize(("game", "horizon"), [(Relay, 0.4 * 50), (Nim, 50)])
+def test_the_horizon_is_shorter_only_where_agents_move_at_once(game, horizon):
+    trainer = TRPO("MlpPolicy", game(), **SMALL).trainer
+    trainer.scheduler.ending_rate = 1 / 50
+    assert 1 / (1 - trainer.schedule().gamma) == pytest.approx(horizon)
+
+
 def test_a_time_limit_truncates_every_agent():
     env = make_vec_env(Relay, 1, env_kwargs={"max_episode_steps": 3})
     agent = TRPO("MlpPolicy", env, n_steps=6, **SMALL).learn(6)

@@ -273,3 +273,13 @@ def test_an_exported_file_does_not_describe_what_only_the_critic_sees(tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     assert [node.name for node in session.get_inputs()] == ["0/seen", "2"]
     assert "truth" not in session.get_modelmeta().custom_metadata_map["observation_space"]
+
+
+@pytest.mark.parametrize(("is_mixed", "expected"), [(True, (2, 0.9)), (False, (0, 0.5))])
+def test_mixed_actions_end_a_run_with_deterministic_environments_and_a_wider_action_gap(is_mixed, expected):
+    actions = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (1,))]) if is_mixed else spaces.Discrete(3)
+    trainer = TRPO("MlpPolicy", Anything(spaces.Box(0, 1, (1,)), actions)).trainer
+    trainer.begin(0, 1000, True, None)
+    trainer.steps = 900, 1000
+    schedule = trainer.schedule()
+    assert (schedule.deterministic_every, schedule.action_gap) == pytest.approx(expected)
