@@ -1,8 +1,8 @@
 """NPG and TRPO as Stable-Baselines3 algorithms. Both are thin interfaces to one `Trainer`."""
 
 import io
-import warnings
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,12 +13,14 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from curvrl.agents.acting.in_env import predict_in_env
+from curvrl.agents.acting.predicting import Query
 from curvrl.agents.algorithms.off_policy import OffPolicyLearner
 from curvrl.agents.files import documents, loading, replay
-from curvrl.agents.files.migrate import FORMAT, migrate
+from curvrl.agents.files.archive import FORMAT
+from curvrl.agents.files.migrate import migrate
 from curvrl.agents.natural_step.steps import FullStep, LineSearch
-from curvrl.agents.policy.by_agent import is_by_agent, predict_by_agent
-from curvrl.agents.policy.predicting import masks_in, predict
+from curvrl.agents.policy.predicting import run_policy
 from curvrl.agents.sb3 import logs
 from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.buffer import take_samples
@@ -201,22 +203,9 @@ class Agent(Algorithm):
 
         For a PettingZoo `ParallelEnv`, a dict of observations by agent gives a dict of actions by agent.
         """
-        if self.env_properties.is_simultaneous and is_by_agent(observation):
-            names = self.env_properties.agents or ()
-            arguments = observation, state, episode_start, deterministic, action_masks
-            return predict_by_agent(self.predict, self.trainer.policy, names, *arguments)
-        if self.env_properties.mask_is_observed and action_masks is None:
-            action_masks = masks_in(self.trainer.policy, observation)
-        if self.env_properties.is_masked and action_masks is None:
-            message = (
-                "This policy was trained with masks, and without them may take illegal actions. Pass action_masks."
-            )
-            # SB3's evaluation loops pass `episode_start` but never masks, so they get an error instead of a warning.
-            require(
-                episode_start is None, f"{message} sb3-contrib's maskable evaluate_policy and MaskableEvalCallback do."
-            )
-            warnings.warn(message, stacklevel=2)
-        return predict(self.trainer.policy, observation, state, episode_start, deterministic, action_masks)
+        policy = self.trainer.policy
+        query = Query(observation, state, episode_start, deterministic, action_masks)
+        return predict_in_env(policy.interface, self.env_properties, partial(run_policy, policy), query)
 
     def export(self, path: str | Path) -> None:
         """Write an ONNX file that gives `predict`'s deterministic actions for a batch of raw observations."""

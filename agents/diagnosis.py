@@ -9,11 +9,10 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from curvrl.agents.policy.policy import Policy
-from curvrl.agents.policy.spaces import name_of
 from curvrl.agents.recipe.rules import Task
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.envs.pool.rollout import Rollout
-from curvrl.envs.pool.spaces import leaf
+from curvrl.envs.pool.spaces import leaf, name_of
 from curvrl.envs.worlds.foreign import has_attr
 
 _PATIENCE = 10_000  # samples to wait before warning that something never changes

@@ -7,8 +7,7 @@ import time
 import zipfile
 from pathlib import Path
 
-from curvrl.agents.files.archive import read_archive, write_archive
-from curvrl.agents.files.migrate import FORMAT
+from curvrl.agents.files.archive import FORMAT, read_archive, write_archive
 
 _FOLDERS = os.pathsep.join(map(str, Path(__file__).resolve().parents[:2]))  # the tests, and the code that they test
 ENVIRONMENT = {**os.environ, "PYTHONPATH": _FOLDERS, "OMP_NUM_THREADS": "1"}

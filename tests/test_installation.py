@@ -41,7 +41,6 @@ TRAINING = """
 from pathlib import Path
 import curvrl.agents, curvrl.envs, curvrl.tasks
 from curvrl.cli import main
-from curvrl.runs.policy import load_policy
 from curvrl.runs.run.given import new_settings
 
 for package in (curvrl.agents, curvrl.envs, curvrl.tasks):
@@ -52,7 +51,7 @@ Path("checkout/mine.py").write_text("from gymnasium.envs.classic_control import 
 assert list(new_settings(None, {"env": "mine:PendulumEnv"})["code"]) == ["mine"]
 flags = "--n-envs 2 --workers 2 --n-steps 32 --steps 256 --learning-starts 64 --critic-provider ekfac --eval-episodes 1"
 assert main(f"train --env Pendulum-v1 {flags} --out run".split()) == 0
-assert load_policy("run")._agent.policy.is_fitted
+assert curvrl.agents.TRPO.load("run").policy.is_fitted
 """
 
 

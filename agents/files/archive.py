@@ -1,4 +1,7 @@
-"""The format of checkpoints, models and replay buffers: a zip of arrays and one JSON tree, each with a checksum."""
+"""The format of checkpoints, models and replay buffers: a zip of arrays and one JSON tree, each with a checksum.
+
+A policy can be read without torch, so torch is imported where it is used.
+"""
 
 import io
 import json
@@ -13,13 +16,10 @@ from typing import IO, Any
 
 import cloudpickle
 import numpy as np
-import torch
-from stable_baselines3.common import buffers, policies, torch_layers
-from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
-from torch.nn.modules import activation
 
 from curvrl.errors import UserError, require
 
+FORMAT = 4
 # A compressed zip may unpack to this multiple of its size, plus this many bytes.
 _MAX_UNPACK_RATIO = 20
 _UNPACK_ALLOWANCE = 2**24
@@ -48,9 +48,25 @@ class Pickled:
     kind: str
 
 
+def pickles_in(node: Any) -> list[Pickled]:
+    """Return every `Pickled` in nested dicts, lists and tuples."""
+    if isinstance(node, Pickled):
+        return [node]
+    if isinstance(node, dict):
+        node = list(node.values())
+    if isinstance(node, list | tuple):
+        return [pickled for child in node for pickled in pickles_in(child)]
+    return []
+
+
 @cache
 def allowed_classes() -> dict[str, type]:
     """Return the classes that a file may name: activations, optimizers, and SB3's policies, extractors and buffers."""
+    import torch
+    from stable_baselines3.common import buffers, policies, torch_layers
+    from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+    from torch.nn.modules import activation
+
     classes = [getattr(activation, name) for name in activation.__all__ if name != "MultiheadAttention"]
     classes += [cls for cls in vars(torch.optim).values() if isinstance(cls, type)]
     classes += [policies.ActorCriticPolicy, policies.ActorCriticCnnPolicy, policies.MultiInputActorCriticPolicy]
@@ -92,8 +108,10 @@ def checked_zip(file: IO[bytes]) -> zipfile.ZipFile:
     return archive
 
 
-def read_archive(archive: zipfile.ZipFile) -> tuple[int, Any]:
-    """Return an archive's format version and its contents."""
+def read_archive(archive: zipfile.ZipFile, in_torch: bool = True) -> tuple[int, Any]:
+    """Return an archive's format version and its contents. Unless `in_torch`, tensors are arrays and classes names."""
+    if in_torch:
+        import torch
 
     @cache
     def array(name: str) -> np.ndarray:
@@ -118,10 +136,10 @@ def read_archive(archive: zipfile.ZipFile) -> tuple[int, Any]:
         if kind in ("list", "tuple"):
             return (list if kind == "list" else tuple)(map(decode, content))
         if kind == "class":
-            return allowed_classes()[content]
+            return allowed_classes()[content] if in_torch else content
         if kind == "pickle":
             return Pickled(array(content[0]).tobytes(), str(content[1]))
-        return torch.from_numpy(array(content)) if kind == "tensor" else array(content)
+        return torch.from_numpy(array(content)) if kind == "tensor" and in_torch else array(content)
 
     tree = json.loads(array("tree").tobytes())
     return int(tree["format"]), decode(tree["state"])
@@ -129,6 +147,8 @@ def read_archive(archive: zipfile.ZipFile) -> tuple[int, Any]:
 
 def _encode(value: Any, arrays: dict[str, Any], may_pickle: bool) -> Any:
     """Encode `value` for JSON, moving its arrays into `arrays`. All but plain values become `{kind: content}`."""
+    import torch
+
     name = str(len(arrays))
     if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject):
         arrays[name] = value.numpy(force=True) if isinstance(value, torch.Tensor) else value

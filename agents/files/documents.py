@@ -1,6 +1,7 @@
 """Reads run folders, checkpoints, our zips and SB3's into one form, the document, and writes files from it.
 
 A document is a dict of the `config`, the `agent`'s state and, for a zip, the `model`'s constructor arguments.
+It may also have a NumPy copy of the `actor`, which only `load_policy` reads.
 """
 
 import io
@@ -14,12 +15,24 @@ from typing import Any, TypeVar
 
 from gymnasium import spaces
 
-from curvrl.agents.files.archive import Pickled, checked_zip, read_archive, report_as_damaged, write_archive
-from curvrl.agents.files.migrate import FORMAT, migrate
+from curvrl.agents.acting.env_properties import EnvProperties
+from curvrl.agents.acting.space_codec import decode_space, encode_space
+from curvrl.agents.files.archive import (
+    FORMAT,
+    Pickled,
+    checked_zip,
+    pickles_in,
+    read_archive,
+    report_as_damaged,
+    write_archive,
+)
+from curvrl.agents.files.locating import locate
+from curvrl.agents.files.migrate import migrate
+from curvrl.agents.files.numpy_policy import encode_actor
 from curvrl.agents.files.sb3_zip import read_sb3_zip
-from curvrl.agents.policy.spaces import channels_first, decode_space, encode_space, fits_cnn
+from curvrl.agents.policy.spaces import channels_first, fits_cnn
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.agents.sb3.algorithm import Algorithm, EnvProperties
+from curvrl.agents.sb3.algorithm import Algorithm
 from curvrl.agents.sb3.arguments import provider_name
 from curvrl.common.files import atomic_write
 from curvrl.envs.source import Source
@@ -28,25 +41,10 @@ from curvrl.providers import Provider
 from curvrl.providers.registry import BUILT_IN, describe
 
 A = TypeVar("A", bound=Algorithm)
-LATEST = "latest.ckpt"
 _PICKLE_FREE_SUFFIXES = (".ckpt", ".npz", ".safetensors")
 _ARGUMENTS = ("policy_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs")
 _ATTRIBUTES = ("verbose", "tensorboard_log", "planned_steps", "_stats_window_size")
 _MAX_SAMPLES = 2**24  # in one update
-
-
-def locate(path: Any) -> Any:
-    """Return the file that `path` refers to: a run's latest checkpoint, the path itself, or as in SB3 `path.zip`."""
-    if isinstance(path, io.IOBase):
-        return path
-    candidates = Path(path) / LATEST, Path(path), Path(f"{path}.zip")
-    if (file := next((candidate for candidate in candidates if candidate.is_file()), None)) is None:
-        raise MissingFile(f"There is no checkpoint, run folder or saved model {path}.")
-    return file
-
-
-class MissingFile(UserError, FileNotFoundError):
-    """A UserError that is also a FileNotFoundError, which is what code written for SB3 catches."""
 
 
 def read_document(path: Any, env: Any = None, for_weights: bool = False) -> dict[str, Any]:
@@ -93,8 +91,9 @@ def read_document(path: Any, env: Any = None, for_weights: bool = False) -> dict
 
 
 def write_checkpoint(path: Path, agent: Algorithm, config: dict[str, Any], **run: Any) -> None:
+    state = agent.state_dict() | {"steps": run["steps"]}
     with atomic_write(path) as file:
-        write_archive(file, FORMAT, {**run, "config": config, "agent": agent.state_dict() | {"steps": run["steps"]}})
+        write_archive(file, FORMAT, {**run, "config": config, "agent": state, "actor": _numpy_actor(agent, state)})
 
 
 def write_model(agent: Algorithm, path: Any, exclude: Iterable[str], include: Iterable[str]) -> None:
@@ -113,7 +112,8 @@ def write_model(agent: Algorithm, path: Any, exclude: Iterable[str], include: It
         config["provider"] = agent.provider
     if agent._critic_provider and not describe(agent._critic_provider):
         config["critic_provider"] = agent._critic_provider
-    document = {"config": config, "agent": agent.state_dict(), "model": model}
+    state = agent.state_dict()
+    document = {"config": config, "agent": state, "model": model, "actor": _numpy_actor(agent, state)}
     if isinstance(path, io.IOBase):
         return write_archive(path, FORMAT, document, may_pickle=True)  # type: ignore[arg-type]
     target = Path(path) if Path(path).suffix else Path(f"{path}.zip")
@@ -205,17 +205,6 @@ def without_training_code(document: dict[str, Any]) -> dict[str, Any]:
     return document
 
 
-def pickles_in(node: Any) -> list[Pickled]:
-    """Return every `Pickled` in nested dicts, lists and tuples."""
-    if isinstance(node, Pickled):
-        return [node]
-    if isinstance(node, dict):
-        node = list(node.values())
-    if isinstance(node, list | tuple):
-        return [pickled for child in node for pickled in pickles_in(child)]
-    return []
-
-
 def unpickled(node: Any) -> Any:
     """Return `node` with every `Pickled` in it unpickled, which can run any code."""
     if not pickles_in(node):
@@ -228,6 +217,13 @@ def unpickled(node: Any) -> Any:
 def may_pickle(path: Any) -> bool:
     """Whether the file may hold pickles. One with the suffix of a pickle-free format may not."""
     return not isinstance(path, Path) or path.suffix.lower() not in _PICKLE_FREE_SUFFIXES
+
+
+def _numpy_actor(agent: Algorithm, state: dict[str, Any]) -> dict[str, Any] | None:
+    """The copy for `load_policy`. None if NumPy cannot run the policy, or if a VecNormalize stands before it."""
+    policy = agent.trainer.policy
+    actor = None if state["surroundings"]["outer"] else policy.live_actor.current()
+    return None if actor is None else encode_actor(actor, policy.interface)
 
 
 def _check_sizes(document: dict[str, Any]) -> None:

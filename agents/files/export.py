@@ -14,15 +14,17 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from curvrl.agents.acting.env_properties import EnvProperties
+from curvrl.agents.acting.in_env import masks_in
+from curvrl.agents.acting.space_codec import encode_space
 from curvrl.agents.policy.normaliser import keyed
 from curvrl.agents.policy.policy import Policy
-from curvrl.agents.policy.predicting import masks_in, predict
-from curvrl.agents.policy.spaces import encode_space, name_of
-from curvrl.agents.sb3.algorithm import EnvProperties
+from curvrl.agents.policy.predicting import predict
 from curvrl.agents.sb3.vec_normalize import as_normaliser
 from curvrl.common.files import atomic_write
-from curvrl.envs.pool.spaces import DISCRETE_SPACES, leaf, leaves, nested
+from curvrl.envs.pool.spaces import DISCRETE_SPACES, leaf, leaves, name_of, nested
 from curvrl.envs.worlds.base import MASK_KEY
+from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import TrainingError, import_extra, require
 
 _N_CHECK_OBSERVATIONS = 64  # observations on which the graph is compared with the policy
@@ -68,7 +70,7 @@ def export(policy: Policy, env_properties: EnvProperties, path: Path, run: dict[
     )
     _lower_versions(onnx, model)
     metadata = {
-        "observation_space": encode_space(_visible_space(env_properties.raw_space, iter(policy.is_hidden))),
+        "observation_space": encode_space(_visible_space(env_properties.raw_space, iter(policy.interface.is_hidden))),
         "action_space": encode_space(space),
         "run": run,
         "action_repeat": env_properties.action_repeat,
@@ -117,7 +119,10 @@ class _Graph(nn.Module):
         obs: dict[Any, Tensor] = {}
         mask_parts = []
         for (path, raw), (key, wanted), is_hidden in zip(
-            leaves(self.env_properties.raw_space), keyed(self.network.observation_space), policy.is_hidden, strict=True
+            leaves(self.env_properties.raw_space),
+            keyed(self.network.observation_space),
+            policy.interface.is_hidden,
+            strict=True,
         ):
             if is_hidden:  # the actor ignores this leaf, so any valid value does
                 part = inputs[0].new_zeros(batch_size, *raw.shape) + int(np.max(getattr(raw, "start", 0)))
@@ -193,7 +198,9 @@ class _Graph(nn.Module):
 def _reads_observed_mask(policy: Policy, env_properties: EnvProperties) -> bool:
     """Whether the masks are among the observation's inputs, and so need no input of their own."""
     hidden_paths = [
-        path for (path, _), is_hidden in zip(policy.encoder.leaves, policy.is_hidden, strict=True) if is_hidden
+        path
+        for (path, _), is_hidden in zip(policy.encoder.leaves, policy.interface.is_hidden, strict=True)
+        if is_hidden
     ]
     return env_properties.mask_is_observed and not any(path[0] == MASK_KEY for path in hidden_paths)
 
@@ -223,7 +230,9 @@ def _example_inputs(policy: Policy, env_properties: EnvProperties) -> tuple[Any,
     reads_observed_mask = _reads_observed_mask(policy, env_properties)
     parts = []
     inputs = dict[str, np.ndarray]()
-    for (path, space), is_hidden in zip(leaves(deepcopy(env_properties.raw_space)), policy.is_hidden, strict=True):
+    for (path, space), is_hidden in zip(
+        leaves(deepcopy(env_properties.raw_space)), policy.interface.is_hidden, strict=True
+    ):
         space.seed(0)
         if isinstance(space, spaces.Box) and space.dtype.kind == "f":
             parts.append(
@@ -250,7 +259,7 @@ def _example_inputs(policy: Policy, env_properties: EnvProperties) -> tuple[Any,
 def _expected_actions(graph: _Graph, observations: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
     """Compute the reference actions with `predict`, applying the statistics and wrappers outside any graph."""
     policy = graph.policy
-    masks_and_state = list(inputs.values())[graph.policy.is_hidden.count(False) :]
+    masks_and_state = list(inputs.values())[graph.policy.interface.is_hidden.count(False) :]
     leaf_pairs = zip(leaves(graph.env_properties.raw_space), policy.encoder.leaves, strict=True)
     parts = [
         leaf(observations, path).transpose(0, 3, 1, 2) if raw.shape != wanted.shape else leaf(observations, path)
@@ -261,8 +270,9 @@ def _expected_actions(graph: _Graph, observations: Any, inputs: dict[str, np.nda
         obs = graph.normalised(
             {key: torch.as_tensor(part) for key, part in obs.items()} if isinstance(obs, dict) else torch.as_tensor(obs)
         )
+        obs = map_arrays(torch.Tensor.numpy, obs)
     if _reads_observed_mask(policy, graph.env_properties):
-        masks = masks_in(policy, observations)
+        masks = masks_in(policy.interface, observations)
     else:
         masks = masks_and_state[0] if graph.env_properties.is_masked else None
     actions = predict(policy, obs, masks_and_state[-1:] if policy.state_size else None, None, True, masks)[0]

@@ -11,16 +11,15 @@ from typing import Any, TypeVar
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from curvrl.agents.files.archive import report_as_damaged
+from curvrl.agents.files.archive import pickles_in, report_as_damaged
 from curvrl.agents.files.documents import (
-    locate,
     may_pickle,
-    pickles_in,
     read_document,
     restore,
     unpickled,
     without_training_code,
 )
+from curvrl.agents.files.locating import locate
 from curvrl.agents.files.replay import load_replay
 from curvrl.agents.files.transfer import architecture_of, transfer_weights
 from curvrl.agents.recipe.settings import Recipe
@@ -52,7 +51,8 @@ def load(agent_class: type[A], path: Any, env: Any, device: Any, replaced: dict[
     if "provider" in changes:
         document["config"] |= {"provider": "cg", "provider_options": {}}
     if not (model and may_pickle(path)):  # a checkpoint, which must not run untrusted code
-        admit_provider({"env": ""} | document["config"], path if isinstance(path, Path) else None)
+        with report_as_damaged(path):
+            admit_provider({"env": ""} | document["config"], path if isinstance(path, Path) else None)
     return load_document(agent_class, unpickled(document), path, env, device, changes)
 
 

@@ -18,7 +18,6 @@ import numpy as np
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.errors import require
 
-FORMAT = 4
 #: What a file of format 1, or of SB3's own algorithms, means by each setting that it lacks.
 _FORMAT_1: dict[str, Any] = {
     **{
@@ -89,8 +88,8 @@ def migrate(
 
 def _from_sb3_layout(data: dict[str, Any]) -> dict[str, Any]:
     """Convert a zip of format 1 or 2, or one of SB3's own, to a document of format 2."""
+    from curvrl.agents.acting.space_codec import encode_space
     from curvrl.agents.files.archive import Pickled
-    from curvrl.agents.policy.spaces import encode_space
 
     parameters = data["parameters"]
     saved_state = vars(data.get("_state", Pickled))
@@ -182,8 +181,8 @@ def _from_format_1(document: dict[str, Any], spaces_of: Callable[[dict[str, Any]
 
 def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
     """Convert format 2 to format 3."""
+    from curvrl.agents.acting.space_codec import decode_space
     from curvrl.agents.policy.moments import Moments
-    from curvrl.agents.policy.spaces import decode_space
 
     config = dict(document["config"])
     old = document["agent"]
@@ -243,7 +242,7 @@ def _from_format_2(document: dict[str, Any]) -> dict[str, Any]:
 
 def _from_format_3(document: dict[str, Any]) -> dict[str, Any]:
     """Convert format 3 to format 4. Its Q networks stay without auxiliary heads, and keep torch's optimizer."""
-    from curvrl.agents.policy.spaces import decode_space
+    from curvrl.agents.acting.space_codec import decode_space
     from curvrl.envs.pool.spaces import ActionParts
 
     config: dict[str, Any] = dict(document["config"]) | {"critic_provider": None, "critic_provider_options": {}}

@@ -12,8 +12,8 @@ import numpy as np
 
 from curvrl.agents.buffers.frames import PackedFrames, with_frames
 from curvrl.agents.buffers.replay import ReplayBuffer
-from curvrl.agents.files.archive import checked_zip, read_archive, report_as_damaged, write_archive
-from curvrl.agents.files.migrate import FORMAT, migrate_replay
+from curvrl.agents.files.archive import FORMAT, checked_zip, read_archive, report_as_damaged, write_archive
+from curvrl.agents.files.migrate import migrate_replay
 from curvrl.agents.goals.methods import info_paths
 from curvrl.agents.trainer import Trainer
 from curvrl.common.files import atomic_write

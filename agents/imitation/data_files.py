@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from curvrl.agents.files.archive import checked_zip, read_archive, report_as_damaged
-from curvrl.agents.files.migrate import FORMAT
+from curvrl.agents.files.archive import FORMAT, checked_zip, read_archive, report_as_damaged
 from curvrl.agents.files.sb3_zip import UnsafePickle, read_pickled_data
 from curvrl.agents.imitation.checks import PICKLED
 from curvrl.agents.imitation.formats import from_saved_buffer

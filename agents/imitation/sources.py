@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from curvrl.agents.files.documents import MissingFile
+from curvrl.agents.files.locating import MissingFile
 from curvrl.agents.imitation.data_files import npz_arrays, open_data
 from curvrl.agents.imitation.demonstrations import Demonstrations
 from curvrl.agents.imitation.formats import logs_of

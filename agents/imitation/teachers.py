@@ -14,11 +14,12 @@ from stable_baselines3.common.policies import BasePolicy
 
 from curvrl.agents.files import documents
 from curvrl.agents.files.archive import Pickled, checked_zip, report_as_damaged
+from curvrl.agents.files.locating import locate
 from curvrl.agents.files.sb3_zip import has_foreign_policy, read_sb3_contents
 from curvrl.agents.imitation.checks import checked_actions
-from curvrl.agents.policy.spaces import name_of, require_same_spaces
+from curvrl.agents.policy.spaces import require_same_spaces
 from curvrl.agents.sb3.algorithm import Algorithm
-from curvrl.envs.pool.spaces import leaf, leaves, nested
+from curvrl.envs.pool.spaces import leaf, leaves, name_of, nested
 from curvrl.envs.worlds.batches import map_arrays
 from curvrl.errors import UserError, require
 
@@ -65,7 +66,7 @@ def checked_labels(labels: list[Any], space: spaces.Space) -> Any:
 
 def load_teacher(path: Path, agent: Algorithm) -> Any:
     """Load a run, or a zip of ours, SB3's or sb3-contrib's, without running any code that it holds."""
-    path = documents.locate(path)
+    path = locate(path)
     with report_as_damaged(path, "a saved model, an .npz or an HDF5 file"), path.open("rb") as file:
         archive = checked_zip(file)
         data = read_sb3_contents(archive) if "data" in archive.namelist() else None

@@ -275,8 +275,8 @@ def _finish(policy: Policy, recipe: Recipe) -> None:
         names = [name_of(path[:depth]) for path, _ in policy.encoder.leaves for depth in range(1, len(path) + 1)]
         for key in recipe.critic_only:
             require_choice("key of the observation in critic_only", key, names)
-        require(not all(policy.is_hidden), "critic_only leaves the actor nothing to see.")
-        keys = zip(network.observation_space, policy.is_hidden, strict=True)
+        require(not all(policy.interface.is_hidden), "critic_only leaves the actor nothing to see.")
+        keys = zip(network.observation_space, policy.interface.is_hidden, strict=True)
         hidden = [key for key, is_hidden in keys if is_hidden]
         network.pi_features_extractor.register_forward_pre_hook(partial(normaliser.blank_input, hidden))
     # A custom extractor may need the exact numbers that the environment gives, such as ids or pixels.

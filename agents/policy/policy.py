@@ -15,6 +15,7 @@ from stable_baselines3.common.preprocessing import is_image_space, maybe_transpo
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
+from curvrl.agents.acting.interface import Interface
 from curvrl.agents.models.encoders import ConvolutionalExtractor, EncoderInputs, StateEncoder
 from curvrl.agents.models.in_parts import in_parts
 from curvrl.agents.policy.heads import Head, head_for
@@ -22,7 +23,6 @@ from curvrl.agents.policy.live_actor import LiveActor
 from curvrl.agents.policy.normaliser import Normaliser, keyed
 from curvrl.agents.policy.plain import Plain, actor_layers, in_numpy, predicts_as_sb3, why_not_plain, why_not_separable
 from curvrl.agents.policy.q_policy import QPolicy
-from curvrl.agents.policy.spaces import name_of
 from curvrl.agents.policy.structured import RecurrentBody
 from curvrl.curvature.base import Tensors
 from curvrl.curvature.layout import Layout
@@ -80,12 +80,16 @@ class Policy:
         return head_for(self.network.action_dist)
 
     @cached_property
+    def interface(self) -> Interface:
+        return Interface(self.observation_space, self.action_space, self.critic_only, self.state_size)
+
+    @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.observation_space)
+        return self.interface.encoder
 
     @cached_property
     def parts(self) -> ActionParts:
-        return ActionParts(self.action_space)
+        return self.interface.parts
 
     @cached_property
     def why_not_plain(self) -> str | None:
@@ -133,12 +137,6 @@ class Policy:
     def state_size(self) -> int:
         """The size of the hidden state, or 0 if the policy is not recurrent."""
         return body.size if isinstance(body := self.network.mlp_extractor, RecurrentBody) else 0
-
-    @cached_property
-    def is_hidden(self) -> list[bool]:
-        """For each leaf of the observation, whether it is only for the critic."""
-        names = [f"{name_of(path)}/" for path, _ in self.encoder.leaves]
-        return [name.startswith(tuple(f"{key}/" for key in self.critic_only)) for name in names]
 
     @cached_property
     def action_scale(self) -> Tensor | None:
@@ -370,7 +368,7 @@ class Policy:
     @property
     def _is_shown(self) -> np.ndarray:
         """For each feature of the flattened observation, whether the actor may see it."""
-        return np.repeat(np.logical_not(self.is_hidden), self.encoder.sizes)
+        return np.repeat(np.logical_not(self.interface.is_hidden), self.encoder.sizes)
 
     def _distribution(self, observations: Any) -> Any:
         action_dist = self.network.action_dist
@@ -390,7 +388,7 @@ def _actor_on_same_memory(policy: Policy) -> Actor | None:
     network = policy.network
     is_numpy_ready = all(weight.is_cpu and weight.dtype == torch.float32 for weight in network.action_net.parameters())
     if policy.plain and is_numpy_ready and predicts_as_sb3(network) and not network.use_sde:
-        return policy._numpy_actor(copies=False)
+        return replace(policy._numpy_actor(copies=False), multiplies_by_row=False)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Checks of the environment's spaces, the flat spaces that SB3's networks get instead, and their serialisation."""
+"""Checks of the environment's spaces, and the flat spaces that SB3's networks get instead."""
 
 from typing import Any
 
@@ -9,19 +9,14 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.vec_env import VecTransposeImage
 from torch import nn
 
+from curvrl.agents.acting.space_codec import SPACE_ARGUMENTS
 from curvrl.agents.models.images import ImageShape
-from curvrl.envs.pool.spaces import DISCRETE_SPACES, ActionParts, Path, discrete_sizes, leaves
+from curvrl.envs.pool.spaces import DISCRETE_SPACES, ActionParts, Path, discrete_sizes, leaves, name_of
 from curvrl.errors import UserError, require
 
 STOCK_EXTRACTORS = (FlattenExtractor, CombinedExtractor)
 _NUMERIC_SPACES = spaces.Box | spaces.MultiBinary | DISCRETE_SPACES
 _SMALLEST_CNN_SIDE = 36  # pixels that the kernels of SB3's network need
-_SPACE_ARGUMENTS = {
-    "Box": ("low", "high"),
-    "Discrete": ("n", "start"),
-    "MultiDiscrete": ("nvec", "start"),
-    "MultiBinary": ("n",),
-}
 
 
 def check_spaces(observations: spaces.Space, actions: spaces.Space) -> None:
@@ -58,10 +53,6 @@ def require_same_spaces(saved: Any, present: Any, bounds_too: bool = True, has_n
                     f"The policy's {where} {_outline(old_space)}, "
                     f"but this environment's space is {_outline(new_space)}."
                 )
-
-
-def name_of(path: Path) -> str:
-    return "/".join(map(str, path))
 
 
 def fits_cnn(space: spaces.Space) -> bool:
@@ -124,31 +115,8 @@ def network_actions(parts: ActionParts) -> spaces.Space:
     return spaces.Discrete(space.n) if isinstance(space, spaces.Discrete) else spaces.MultiDiscrete(parts.counts)
 
 
-def encode_space(space: Any) -> dict[str, Any]:
-    """A space as plain values and arrays, which `decode_space` turns back into it."""
-    if isinstance(space, spaces.Dict):
-        return {"Dict": {key: encode_space(part) for key, part in space.items()}}
-    if isinstance(space, spaces.Tuple):
-        return {"Tuple": [encode_space(part) for part in space]}
-    kind = next(kind for kind in _SPACE_ARGUMENTS if isinstance(space, getattr(spaces, kind)))
-    values = {name: getattr(space, name) for name in _SPACE_ARGUMENTS[kind]}
-    is_usual = kind == "MultiBinary" or (kind == "Discrete" and space.dtype == np.int64)
-    return {kind: values if is_usual else values | {"dtype": str(space.dtype)}}
-
-
-def decode_space(encoded: dict[str, Any]) -> spaces.Space:
-    ((kind, values),) = encoded.items()
-    if kind == "Dict":
-        return spaces.Dict([(key, decode_space(part)) for key, part in values.items()])
-    if kind == "Tuple":
-        return spaces.Tuple(map(decode_space, values))
-    return getattr(spaces, kind)(
-        **{name: values[name] for name in (*_SPACE_ARGUMENTS[kind], "dtype") if name in values}
-    )
-
-
 def _is_same(old: Any, new: Any, bounds_too: bool) -> bool:
-    kind = next((kind for kind in _SPACE_ARGUMENTS if isinstance(old, getattr(spaces, kind))), "")
+    kind = next((kind for kind in SPACE_ARGUMENTS if isinstance(old, getattr(spaces, kind))), "")
     if (
         not isinstance(new, getattr(spaces, kind))
         or old.shape != new.shape
@@ -158,7 +126,7 @@ def _is_same(old: Any, new: Any, bounds_too: bool) -> bool:
     if kind == "Box" and not bounds_too:
         return True
     with np.errstate(over="ignore"):
-        pairs = [[np.float32(getattr(space, name)).ravel() for space in (old, new)] for name in _SPACE_ARGUMENTS[kind]]
+        pairs = [[np.float32(getattr(space, name)).ravel() for space in (old, new)] for name in SPACE_ARGUMENTS[kind]]
     return all(np.allclose(old_values, new_values, rtol=1e-6, atol=0) for old_values, new_values in pairs)
 
 

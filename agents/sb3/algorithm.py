@@ -15,6 +15,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import FloatSchedule, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from curvrl.agents.acting.env_properties import EnvProperties
+from curvrl.agents.acting.space_codec import encode_space
 from curvrl.agents.algorithms.off_policy import OffPolicyLearner
 from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.collect.collector import has_masks, has_observed_masks
@@ -23,7 +25,7 @@ from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.natural_step.steps import FullStep
 from curvrl.agents.policy import normaliser
 from curvrl.agents.policy.building import ALIASES, Blueprint
-from curvrl.agents.policy.spaces import encode_space, has_images, require_same_spaces
+from curvrl.agents.policy.spaces import has_images, require_same_spaces
 from curvrl.agents.recipe import rules
 from curvrl.agents.recipe.settings import Recipe
 from curvrl.agents.sb3 import arguments, vec_normalize
@@ -70,42 +72,6 @@ _LATER_ATTRIBUTES = (
     *("learner_class", "reward_per_step", "_critic_provider", "_critic_heads"),
 )
 _SAVED_EPISODE_KEYS = ("r", "l", "t", *EPISODE_TAG_PREFIXES)  # a Monitor may add arbitrary others, which are not saved
-
-
-@dataclasses.dataclass
-class EnvProperties:
-    """The facts about the environment that are needed to use the policy, saved for when there is no environment.
-
-    Attributes:
-        raw_space: the observation space before SB3 puts an image's channels first.
-        has_normaliser_space: whether that is the space of a bypassed `NormalizeObservation`, with its bounds.
-        mask_is_observed: whether the action masks are the observation's `action_mask`, so that nobody need pass them.
-        outer: the statistics of a VecNormalize.
-        actions: what wrappers do to actions.
-        robot: how to drive the robot.
-        agents, takes_turns: the `Roster` of a PettingZoo environment.
-    """
-
-    raw_space: Any
-    is_masked: bool = False
-    mask_is_observed: bool = False
-    has_goals: bool = False
-    action_repeat: int = 1
-    outer: dict[str, Any] | None = None
-    actions: dict[str, Any] | None = None
-    robot: dict[str, Any] | None = None
-    has_normaliser_space: bool = False
-    agents: list[str | int] | None = None
-    takes_turns: bool = False
-
-    @property
-    def is_simultaneous(self) -> bool:
-        return self.agents is not None and not self.takes_turns
-
-    def note_agents(self, env: VecEnv) -> None:
-        if roster := roster_of(env):
-            self.agents = list(roster.names)
-            self.takes_turns = roster.takes_turns
 
 
 class Algorithm(OnPolicyAlgorithm):

@@ -1,22 +1,19 @@
 """A trained run's policy, for use in the user's own program."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from curvrl.agents.agent import TRPO, Agent
-from curvrl.agents.files.documents import load_for_inference
-from curvrl.envs.source import Source
+from curvrl.agents.files.locating import locate
+from curvrl.agents.files.numpy_policy import read_numpy_policy
+
+if TYPE_CHECKING:
+    from curvrl.agents.agent import Agent
+    from curvrl.envs.source import Source
 
 __all__ = ["load_policy"]
 
 
-@dataclass(frozen=True)
-class TrainedPolicy:
-    """A loaded policy that offers only `predict`."""
-
-    _agent: Agent
-
+class Predictor(Protocol):
     def predict(
         self,
         observation: Any,
@@ -26,18 +23,27 @@ class TrainedPolicy:
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
         """SB3's `predict`, for one raw observation, a batch of them, or a dict of them by agent."""
-        return self._agent.predict(observation, state, episode_start, deterministic, action_masks)
 
 
-def load_policy(path: str | Path) -> TrainedPolicy:
+class _TorchPolicy:
+    """Offers only an agent's `predict`."""
+
+    def __init__(self, agent: "Agent") -> None:
+        self.predict = agent.predict
+
+
+def load_policy(path: str | Path) -> Predictor:
     """Load the policy from a run folder's latest checkpoint, a checkpoint or a saved zip.
 
-    No code that the file names is run.
+    No code that the file names is run. An MLP or a GRU is loaded without importing torch.
     """
-    return TrainedPolicy(open_model(Path(path))[0])
+    return read_numpy_policy(locate(Path(path))) or _TorchPolicy(open_model(Path(path))[0])
 
 
-def open_model(path: Path) -> tuple[Agent, Source | None]:
+def open_model(path: Path) -> "tuple[Agent, Source | None]":
     """Load an agent that takes raw observations, and the source of its environment if the file names one."""
+    from curvrl.agents.agent import TRPO
+    from curvrl.agents.files.documents import load_for_inference
+
     agent = load_for_inference(TRPO, path)
     return agent, agent.source

@@ -12,6 +12,7 @@ from curvrl.envs.pool.spaces import ActionParts, Encoder, standardised
 # A state-dependent log std is squashed to within LOG_STD_HALF_RANGE of LOG_STD_MIDDLE.
 LOG_STD_MIDDLE = -1.5
 LOG_STD_HALF_RANGE = 3.5
+_BLOCK_ROWS = 256  # that go through all the layers together, while they are in the cache
 
 
 def _elu(x: np.ndarray, alpha: float) -> np.ndarray:
@@ -64,6 +65,8 @@ class Actor:
         log_std: None for a tanh-squashed policy, whose last layer outputs the means, the raw log stds and any logits.
         cell: a GRU's (weight, bias) for the input and for the hidden state, or empty if the policy is not recurrent.
             `layers` then takes the observation and the new hidden state, concatenated.
+        multiplies_by_row: whether each row has a product of its own. A matrix product is faster, but rounds differently
+            with the number of rows, which would make a run's results depend on the number of workers.
     """
 
     encoder: Encoder
@@ -72,6 +75,7 @@ class Actor:
     parts: ActionParts
     log_std: np.ndarray | None
     cell: Sequence[tuple[np.ndarray, np.ndarray]] = ()
+    multiplies_by_row: bool = True
 
     def act(self, observations: Any, state: Any, noise: np.ndarray | None, masks: Any) -> tuple[Any, ...]:
         """Sample an action for each environment.
@@ -112,15 +116,14 @@ class Actor:
 
     def network_outputs(self, observations: Any, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The last layer's `(envs, outputs)` as a new array, and the next hidden states."""
-        # One product for each row: a matrix product rounds differently with the number of rows,
-        # which would make results depend on the number of workers.
-        values = standardised(self.encoder(observations), *self.statistics)[:, None]
+        values = standardised(self.encoder(observations), *self.statistics)
         if self.cell:
-            state = self._gru_step(values, state[:, None])[:, 0]
-            values = np.concatenate([values, state[:, None]], 2)
-        for first, second in self.layers:  # (activation, arguments) or (weight, bias)
-            values = first(values, *second) if callable(first) else values @ first + second
-        return values[:, 0], state
+            state = self._gru_step(values, state)
+            values = np.hstack([values, state])
+        if len(values) <= _BLOCK_ROWS:
+            return self._run_layers(values), state
+        blocks = [values[start : start + _BLOCK_ROWS] for start in range(0, len(values), _BLOCK_ROWS)]
+        return np.vstack([self._run_layers(block) for block in blocks]), state
 
     def log_probs(self, outputs: np.ndarray, sampled: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """The log-probabilities of actions that `act` sampled. The arrays may have any leading axes."""
@@ -150,12 +153,22 @@ class Actor:
             actions = actions + np.exp(log_std) * noise[:, :count]
         return np.tanh(actions) if self.log_std is None else actions
 
+    def _run_layers(self, values: np.ndarray) -> np.ndarray:
+        for first, second in self.layers:  # (activation, arguments) or (weight, bias)
+            values = first(values, *second) if callable(first) else self._linear(values, first, second)
+        return values
+
+    def _linear(self, values: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        product = (values[:, None] @ weight)[:, 0] if self.multiplies_by_row else values @ weight
+        product += bias
+        return product
+
     def _gru_step(self, values: np.ndarray, state: np.ndarray) -> np.ndarray:
-        """The next hidden state, (envs, 1, hidden). `gates` holds the reset gate and then the update gate."""
+        """The next hidden state, (envs, hidden). `gates` holds the reset gate and then the update gate."""
         size = state.shape[-1]
         (input_weight, input_bias), (hidden_weight, hidden_bias) = self.cell
-        from_input = values @ input_weight + input_bias
-        from_hidden = state @ hidden_weight + hidden_bias
+        from_input = self._linear(values, input_weight, input_bias)
+        from_hidden = self._linear(state, hidden_weight, hidden_bias)
         gates = _sigmoid(from_input[..., : 2 * size] + from_hidden[..., : 2 * size])
         candidate = np.tanh(from_input[..., 2 * size :] + gates[..., :size] * from_hidden[..., 2 * size :])
         return candidate + gates[..., size:] * (state - candidate)

@@ -28,6 +28,10 @@ def leaf(values: Any, path: Path) -> Any:
     return values
 
 
+def name_of(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
 def nested(space: spaces.Space, parts: Any) -> Any:
     """Rebuild the space's nested structure from an iterator with a value for each leaf."""
     if isinstance(space, spaces.Dict):

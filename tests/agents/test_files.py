@@ -1,5 +1,6 @@
 """Saved files are only data: loading runs no code, exports leak nothing private, and damaged files are refused."""
 
+import contextlib
 import io
 import json
 import os
@@ -279,6 +280,8 @@ def test_any_damage_is_harmless_or_gets_a_message(run, pattern, little_memory):
         else:
             new_contents = altered(contents, rng)
             write_checkpoint(path, new_contents if isinstance(new_contents, dict) else {})
+        with contextlib.suppress(UserError):
+            load_policy(run)
         try:
             agent = TRPO.load(run)
         except UserError as error:

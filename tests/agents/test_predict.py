@@ -1,16 +1,23 @@
 """`predict` runs in NumPy for a few observations. It must give what the torch network gives, whatever has changed."""
 
 import copy
+import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from launch import ENVIRONMENT, read_checkpoint, write_checkpoint
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.utils import set_random_seed
 from torch import nn
 from toy_envs import Anything
 
 from curvrl.agents import TRPO
+from curvrl.errors import UserError
+from curvrl.runs.policy import load_policy
 
 VECTOR = spaces.Box(-3, 5, (3,))
 WIDE = spaces.Box(-4, 6, (2,))
@@ -32,6 +39,11 @@ def flat(space, actions):
 
 def by_torch(agent):
     return ActorCriticPolicy.predict(agent.policy, SEEN, deterministic=True)[0]
+
+
+def leave_to_torch(agent):
+    agent.policy.action_net.register_forward_hook(lambda *_: None)
+    assert agent.trainer.policy.live_actor.current() is None
 
 
 CHANGES = {
@@ -70,35 +82,86 @@ def test_a_copy_predicts_with_its_own_weights():
 
 @BOTH_LEARNERS
 @pytest.mark.parametrize("actions", [WIDE, MIXED], ids=["box", "mixed"])
-def test_sampled_actions_have_torchs_distribution_and_follow_its_seed(gradient, actions):
+def test_sampled_actions_have_torchs_distribution_and_follow_the_seed(gradient, actions, tmp_path):
     agent = agent_for(actions, gradient=gradient)
+    agent.save(tmp_path / "model")
     same = np.tile(SEEN[0], (4000, 1))
-    in_torch = flat(actions, agent.predict(same)[0])
-    in_numpy = flat(actions, np.concatenate([agent.predict(part)[0] for part in np.split(same, 10)]))
+
+    def seeded_actions(policy):
+        set_random_seed(3)
+        return flat(actions, policy.predict(same)[0])
+
+    samples = []
+    for policy in (agent, load_policy(tmp_path / "model")):
+        samples.append(seeded_actions(policy))
+        np.testing.assert_array_equal(seeded_actions(policy), samples[-1])
+    leave_to_torch(agent)
+    in_torch = seeded_actions(agent)
     tolerance = 0.1 * in_torch.std(0)
-    assert (np.abs(in_numpy.mean(0) - in_torch.mean(0)) < tolerance).all()
-    assert (np.abs(in_numpy.std(0) - in_torch.std(0)) < tolerance).all()
-
-    def seeded_actions():
-        agent.set_random_seed(3)
-        return flat(actions, agent.predict(SEEN)[0])
-
-    np.testing.assert_array_equal(seeded_actions(), seeded_actions())
+    for in_numpy in samples:
+        assert (np.abs(in_numpy.mean(0) - in_torch.mean(0)) < tolerance).all()
+        assert (np.abs(in_numpy.std(0) - in_torch.std(0)) < tolerance).all()
 
 
 @BOTH_LEARNERS
-def test_a_recurrent_policys_masked_actions_and_states_are_torchs(gradient, monkeypatch):
+def test_a_recurrent_policys_masked_actions_and_states_are_torchs(gradient):
     agent = agent_for(MIXED, "MlpLstmPolicy", gradient=gradient, memory=4)
     state = (np.random.default_rng(1).uniform(-1, 1, (7, 4)),)
     arguments = SEEN, state, np.arange(7) % 3 == 0, True, np.tile([True, False, True], (7, 1))
     actions, (next_state,) = agent.predict(*arguments)
-    monkeypatch.setattr("curvrl.agents.policy.predicting._MOST_NUMPY_ROWS", 0)
+    leave_to_torch(agent)
     expected_actions, (expected_state,) = agent.predict(*arguments)
     np.testing.assert_allclose(flat(MIXED, actions), flat(MIXED, expected_actions), atol=1e-5)
     np.testing.assert_allclose(next_state, expected_state, atol=1e-5)
 
 
 @pytest.mark.parametrize("observation", [np.array([0, np.nan, 0]), np.zeros(6), np.zeros((2, 2, 3))])
-def test_a_bad_observation_is_refused(observation):
-    with pytest.raises(ValueError, match=r"NaN|Unexpected observation shape"):
-        agent_for(spaces.Discrete(3)).predict(observation, deterministic=True)
+def test_a_bad_observation_is_refused(observation, tmp_path):
+    agent = agent_for(spaces.Discrete(3))
+    agent.save(tmp_path / "model")
+    for policy in (agent, load_policy(tmp_path / "model")):
+        with pytest.raises(ValueError, match=r"NaN|Unexpected observation shape"):
+            policy.predict(observation, deterministic=True)
+
+
+def test_a_large_batch_gets_torchs_actions():
+    agent = agent_for(WIDE)
+    observations = np.random.default_rng(0).normal(size=(700, 3))
+    expected = ActorCriticPolicy.predict(agent.policy, observations, deterministic=True)[0]
+    np.testing.assert_allclose(agent.predict(observations, deterministic=True)[0], expected, atol=1e-4)
+
+
+ACTING = """
+import sys
+from curvrl.runs.policy import load_policy
+
+print(load_policy("run").predict([1.0, 0.0], deterministic=True)[0].tolist())
+assert not {"torch", "stable_baselines3", "numba", "pybullet"} & sys.modules.keys()
+"""
+
+
+def test_a_run_acts_without_the_libraries_that_trained_it(curvrl, tmp_path):
+    curvrl("train --env toy_envs:Point --n-envs 1 --workers 1 --steps 32 --eval-episodes 1 --out run")
+    printed = subprocess.check_output([sys.executable, "-c", ACTING], cwd=tmp_path, env=ENVIRONMENT)
+    expected = ActorCriticPolicy.predict(TRPO.load("run").policy, np.array([1.0, 0.0]), deterministic=True)[0]
+    np.testing.assert_allclose(json.loads(printed), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda saved: saved["actor"]["layers"].pop(0),
+        lambda saved: saved["actor"]["layers"][0][0].fill(np.inf),
+        lambda saved: saved["actor"]["layers"].insert(1, ("eval", [])),
+        lambda saved: saved["agent"]["spaces"].__setitem__(1, {"Discrete": {"n": 10**10}}),
+    ],
+    ids=["shapes", "weights", "activation", "space"],
+)
+def test_a_damaged_copy_of_the_actor_is_refused(damage, tmp_path):
+    path = tmp_path / "model.ckpt"
+    agent_for(WIDE).save(path)
+    saved = read_checkpoint(path)
+    damage(saved)
+    write_checkpoint(path, saved)
+    with pytest.raises(UserError, match="damaged"):
+        load_policy(path)

@@ -16,7 +16,7 @@ from toy_envs import OBSERVATION_SPACES, Anything, Cards, Clock, Point, Points
 
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
-from curvrl.runs.policy import load_policy
+from curvrl.runs.policy import open_model
 from curvrl.runs.run.config_file import read_settings
 from curvrl.runs.sweep.grid import plan
 
@@ -204,9 +204,9 @@ def test_it_trains_with_more_envs_than_the_replay_buffer_has_transitions():
     assert agent.policy.is_fitted
 
 
-def test_load_policy_allocates_no_replay_buffer(curvrl, tmp_path):
+def test_a_model_that_is_opened_to_act_allocates_no_replay_buffer(curvrl, tmp_path):
     curvrl(f"train --env toy_envs:Point --gradient pathwise {TINY} --steps 32 --out run")
-    assert not load_policy(tmp_path / "run")._agent.trainer.buffer.capacity
+    assert not open_model(tmp_path / "run")[0].trainer.buffer.capacity
 
 
 def test_random_parameters_give_the_same_actions_after_saving_and_loading(tmp_path):
