@@ -20,7 +20,7 @@ from curvrl.cli.parser import Parser
 from curvrl.errors import UserError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read their memory from /proc")
-OPTIONS = {"a1": ["--film"]}
+OPTIONS = {"a1": ["--film"], "interfaces": ["--features", "masks", "loading"]}
 
 
 def read_rows(folder):
@@ -50,6 +50,12 @@ def test_every_benchmark_runs_at_the_tiny_size(name, tmp_path, monkeypatch, capf
     assert "| --- |" in printed
     assert {row["commit"] for row in rows} == {commit_of(ROOT)}
     assert all(row["defaults"].endswith("-tiny") for row in rows)
+
+
+@pytest.mark.slow
+def test_every_feature_is_timed_at_the_tiny_size(capfd):
+    assert main(["interfaces", "--tiny"]) == 0
+    assert "| completion |" in capfd.readouterr().out
 
 
 def test_a_part_without_its_package_or_data_is_skipped_with_the_remedy(monkeypatch, capsys):

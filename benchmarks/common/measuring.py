@@ -10,19 +10,22 @@ import psutil
 
 
 def median_seconds(
-    functions: Mapping[str, Callable[[], object]], repeats: int, clock: Callable[[], float] = time.perf_counter
+    functions: Mapping[str, Callable[[], object]],
+    repeats: int,
+    clock: Callable[[], float] = time.perf_counter,
+    warms_up: bool = True,
 ) -> dict[str, float]:
-    """The median time of each function, after one call that is not counted.
+    """The median time of each function. If it `warms_up`, one call before them is not counted.
 
     The functions take turns, so that a change in the machine's speed affects all alike.
     """
     times: dict[str, list[float]] = {name: [] for name in functions}
-    for _ in range(repeats + 1):
+    for _ in range(repeats + 1 if warms_up else repeats):
         for name, function in functions.items():
             started = clock()
             function()
             times[name].append(clock() - started)
-    return {name: statistics.median(durations[1:]) for name, durations in times.items()}
+    return {name: statistics.median(durations[-repeats:]) for name, durations in times.items()}
 
 
 def added_megabytes(function: Callable[[], object]) -> float:
