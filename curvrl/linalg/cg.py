@@ -109,4 +109,4 @@ def conjugate_gradient(
             r -= (past_residuals @ (r if preconditioner is None else r / preconditioner)) @ past_residuals
         alphas[step] = alpha
         rz_history[step] = rz
-    return Solution(x * b_scale, r.norm() / b.norm().clamp_min(limits.tiny), alphas, rz_history, z_rows)
+    return Solution(x * divisor, r.norm() / b.norm().clamp_min(limits.tiny), alphas, rz_history, z_rows)

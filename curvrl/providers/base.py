@@ -87,7 +87,8 @@ def checked_direction(provider: Provider, gradient: Tensor, curvature: Curvature
         max_entry = float(direction.vector.detach().abs().amax())
         if not math.isfinite(max_entry + float(direction.damping) + float(direction.decrement or 0)):
             raise UnusableDirection("the direction is not finite")
-        if max_entry == 0 and gradient.any():
+        # A saturated policy's gradient can be so small that any solve rounds it to zero.
+        if max_entry == 0 and gradient.abs().amax() > torch.finfo(gradient.dtype).tiny ** 0.5:
             raise UnusableDirection("the direction is zero although the gradient is not")
     except BaseException:  # after Ctrl-C too, since the state is then saved
         provider.load_state_dict(backup)

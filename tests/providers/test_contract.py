@@ -11,6 +11,7 @@ from toy_providers import NAMES, SOLVERS
 
 from curvrl.agents.policy.policy import Policy
 from curvrl.providers import make_provider
+from curvrl.providers.base import checked_direction
 
 VARIANTS = [
     *((name, {}) for name in NAMES),
@@ -60,6 +61,12 @@ def test_direction_does_not_modify_its_arguments_or_the_global_rng(make, problem
         before = gradient.clone(), fisher.params.clone(), torch.get_rng_state()
         provider.direction(gradient, fisher)
         assert all(map(torch.equal, before, (gradient, fisher.params, torch.get_rng_state())))
+
+
+def test_the_vanishing_gradient_of_a_saturated_policy_is_no_failure(make, problem):
+    gradient, fisher = problem()
+    for scale in (1e-30, 1e-39, 1e-44):
+        assert checked_direction(make(), scale * gradient, fisher).vector.isfinite().all()
 
 
 def test_a_zero_gradient_gives_a_zero_direction_and_the_next_one_is_valid(make, problem):
