@@ -164,7 +164,9 @@ class Blueprint:
         policy_class = self.kind
         require(not recipe.use_sde or parts.n_continuous == parts.size, "use_sde needs continuous actions.")
         arguments = (
-            self._recipe_arguments(recipe, log_std_init) | self.arguments if self.is_stock else dict(self.arguments)
+            self._recipe_arguments(recipe, log_std_init, device) | self.arguments
+            if self.is_stock
+            else dict(self.arguments)
         )
         if isinstance(layers := arguments.get("net_arch"), dict) and self.is_stock:
             arguments["net_arch"] = _actor_and_critic_layers(layers)
@@ -235,7 +237,7 @@ class Blueprint:
         )
         return "custom" if has_sb3_cnn or self.extractor not in STOCK_EXTRACTORS else None
 
-    def _recipe_arguments(self, recipe: Recipe, log_std_init: float) -> dict[str, Any]:
+    def _recipe_arguments(self, recipe: Recipe, log_std_init: float, device: torch.device) -> dict[str, Any]:
         """The arguments of SB3's policy that follow from the recipe."""
         arguments = {
             "net_arch": {"pi": list(recipe.actor_layers or ()), "vf": list(recipe.critic_layers or ())},
@@ -245,6 +247,8 @@ class Blueprint:
         if "optimizer_class" in self.arguments:
             return arguments
         options = {"eps": 1e-5} if recipe.gradient == "score" else {"decoupled_weight_decay": True}  # SB3's eps
+        if device.type == "cpu":  # where torch would otherwise step one tensor at a time, at three times the cost
+            options["fused"] = True
         return arguments | {
             "optimizer_class": Adam,
             "optimizer_kwargs": options | {"weight_decay": recipe.critic_weight_decay},
