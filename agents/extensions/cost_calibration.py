@@ -131,6 +131,13 @@ def is_rising(positions: np.ndarray, costs: np.ndarray) -> bool:
     return bool(correlation > 0 and correlation**2 * (len(costs) - 2) > t_squared_bound)
 
 
-def probe_length(episode_length: float, n_envs: int) -> int:
-    """The steps of each environment in a probe: an episode, so that the cost can answer to the new weights."""
-    return max(min(round(episode_length), COST_LIMIT.longest_probe), math.ceil(COST_LIMIT.least_probe_samples / n_envs))
+def probe_length(episode_length: float, n_envs: int, samples: float) -> int | None:
+    """The steps of each environment in a probe, or None if enough probes do not fit into so many `samples`.
+
+    If there is room it is an episode, so that the cost can answer to the new weights.
+    """
+    shortest = math.ceil(COST_LIMIT.least_probe_samples / n_envs)
+    longest = int(samples / (COST_LIMIT.least_probes * n_envs))
+    if longest < shortest:
+        return None
+    return max(min(round(episode_length), COST_LIMIT.longest_probe, longest), shortest)

@@ -1,6 +1,6 @@
 """Learning from logs: as a start for a live run, offline, and by fine-tuning a clone.
 
-The part `hopper` needs mujoco.
+The parts `hopper` and `live-hopper` need mujoco.
 """
 
 from collections.abc import Callable
@@ -52,6 +52,22 @@ def live(bench: Bench, seed: int) -> Row:
     return row
 
 
+def live_hopper(bench: Bench, seed: int) -> Row:
+    """15,000 live steps of Hopper, without logs and after adding 20,000 random steps."""
+    make_env = partial(gym.make, "Hopper-v5")
+    rng = np.random.default_rng(seed)
+    log = log_of(lambda _: (rng.uniform(-1, 1, 3), None), make_env, bench.steps(20_000), seed)
+    row = {}
+    for name in bench.few(("random", "none")):
+        with training_env(bench, make_env, seed) as env:
+            model = TRPO("MlpPolicy", env, seed=seed)
+            if name == "random":
+                model.add_transitions(log)
+            model.learn(bench.steps(15_000))
+        row[name] = evaluate(bench, model, make_env, 20).mean_return
+    return row
+
+
 def pendulum(bench: Bench, seed: int) -> Row:
     """Offline, from 20,000 random steps."""
     model = TRPO("MlpPolicy", PENDULUM(), seed=seed).add_transitions(pendulum_log(1.0, bench.size(100, 1), seed))
@@ -90,8 +106,8 @@ def mountain_car(bench: Bench, seed: int) -> Row:
     return {"clone": clone_return, "tuned": evaluate(bench, model, make_env, 20).mean_return}
 
 
-PARTS = {"live": live, "pendulum": pendulum, "hopper": hopper, "mountain-car": mountain_car}
+PARTS = {"live": live, "live-hopper": live_hopper, "pendulum": pendulum, "hopper": hopper, "mountain-car": mountain_car}
 
 
 def main(bench: Bench, parts: tuple[str, ...] = tuple(PARTS), seeds: tuple[int, ...] = SEEDS) -> None:
-    run_parts(bench, "logged-data", PARTS, {"hopper": ["mujoco"]}, parts, seeds)
+    run_parts(bench, "logged-data", PARTS, dict.fromkeys(("hopper", "live-hopper"), ("mujoco",)), parts, seeds)

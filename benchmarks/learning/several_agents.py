@@ -39,7 +39,7 @@ FILMS = {"simple_spread": "simple-spread.gif", "Connect Four": "connect-four.gif
 EPISODES = 200
 GAMES = 500
 TEST_SEED = 10_000
-RACE_STEPS = 20_000
+RACE_STEPS = 30_000
 PEER_STEPS = 300_000
 #: rl-zoo3 has none for this task. These are from PettingZoo's SB3 tutorial for Waterworld.
 PEER_SETTINGS = {"learning_rate": 1e-3, "batch_size": 256}

@@ -20,8 +20,10 @@ from curvrl.agents import TRPO
 N_ENVS = 16
 #: As many samples in an update as ours has, in minibatches of rl-zoo3's larger size.
 _ON_POLICY = {"n_steps": 128, "batch_size": 256}
-#: One update for every four steps, which is DQN's default, and about our mean over so short a run.
-_OFF_POLICY = {"train_freq": 1, "gradient_steps": N_ENVS // 4, "learning_starts": 1000, "buffer_size": 10_000}
+#: Both sides take one minibatch for every four steps, which is DQN's default. Our own default starts above it, and
+#: falls to an eighth of it.
+_OUR_OFF_POLICY = {"update_ratio": 0.25, "learning_starts": 1600}
+_OFF_POLICY = {"train_freq": 1, "gradient_steps": N_ENVS // 4, "learning_starts": 1600, "buffer_size": 10_000}
 
 
 class Training(NamedTuple):
@@ -35,8 +37,8 @@ class Training(NamedTuple):
 
 TRAININGS = {
     "on-policy": Training("Drift", 40_960, {"gradient": "score"}, partial(PPO, **_ON_POLICY)),
-    "off-policy": Training("Drift", 4096, {}, partial(SAC, **_OFF_POLICY)),
-    "images": Training("Frames", 2048, {}, partial(DQN, **_OFF_POLICY), "CnnPolicy"),
+    "off-policy": Training("Drift", 4096, _OUR_OFF_POLICY, partial(SAC, **_OFF_POLICY)),
+    "images": Training("Frames", 2560, _OUR_OFF_POLICY, partial(DQN, **_OFF_POLICY, batch_size=64), "CnnPolicy"),
     "recurrence": Training(
         "Drift",
         8192,
@@ -47,8 +49,8 @@ TRAININGS = {
     "goals": Training(
         "Goal",
         4096,
-        {},
-        partial(SAC, **_OFF_POLICY | {"learning_starts": 1600}, replay_buffer_class=HerReplayBuffer),
+        _OUR_OFF_POLICY,
+        partial(SAC, **_OFF_POLICY, replay_buffer_class=HerReplayBuffer),
         "MultiInputPolicy",
     ),
     "masks": Training("Masked", 40_960, {"gradient": "score"}, partial(MaskablePPO, **_ON_POLICY)),

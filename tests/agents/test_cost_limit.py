@@ -85,7 +85,7 @@ def logged(agent, tag):
 
 
 @MUST_NOT_WARN
-@pytest.mark.parametrize(("gradient", "limit", "steps"), [("score", 1, 100_000), ("pathwise", 2, 20_000)])
+@pytest.mark.parametrize(("gradient", "limit", "steps"), [("score", 1, 60_000), ("pathwise", 2, 20_000)])
 def test_a_tight_limit_is_kept_and_used(gradient, limit, steps):
     assert_near_the_optimum(agent_for(Offers, limit, gradient).learn(steps), limit)
 
@@ -96,6 +96,13 @@ def test_the_limit_acts_before_any_episode_has_ended(worlds, gradient):
     agent = agent_for(worlds, 25, gradient, stagger=False, n_steps=16).learn(12_000)
     assert not agent.ep_info_buffer
     assert accepted(agent).mean() < 0.1  # without a limit, the best policy accepts every offer
+
+
+@MAY_MISS
+def test_a_run_shorter_than_an_episode_is_calibrated_with_shorter_probes():
+    agent = agent_for(LongOffers, 25).learn(12_000)
+    assert agent.trainer.cost_limit.calibration.has_ended
+    assert 1000 * accepted(agent).mean() < 1.5 * 25  # a probe of 256 steps sees only six costs
 
 
 @MUST_NOT_WARN
@@ -113,7 +120,7 @@ def test_a_limit_of_zero_leaves_what_is_free(gradient, steps):
 
 
 def test_the_limit_holds_where_the_policy_sets_the_episodes_length():
-    # Longer episodes earn more. This run is still on its way up to the limit when the calibration starts.
+    # Longer episodes earn more.
     length = 1 / accepted(agent_for(Tolls, 4).learn(60_000)).mean()
     assert 0.85 * 4 < length < 1.1 * 4
 
@@ -167,9 +174,20 @@ def test_an_impossible_limit_is_not_blamed_on_the_runs_length(resets):
 
 
 def test_a_longer_run_is_advised_while_the_cost_is_coming_down():
-    # The same settings meet this limit in 100,000 steps, as the first test shows.
+    # The same settings meet this limit in 60,000 steps, as the first test shows.
     with pytest.warns(UserWarning, match="limit of 1 was not met.*start a longer run"):
-        agent_for(Offers, 1).learn(24_000)
+        agent_for(Offers, 1).learn(4000)
+
+
+def test_a_run_too_short_to_measure_its_final_policy_says_so():
+    with pytest.warns(UserWarning, match="limit of 4 may not be met.*too short to measure"):
+        agent_for(Tolls, 4).learn(1000)
+
+
+@MAY_MISS
+@pytest.mark.parametrize(("settings", "updates"), [({}, 20), ({"n_steps": 160}, 2)])
+def test_a_short_on_policy_run_shortens_only_its_default_rollouts(settings, updates):
+    assert agent_for(Offers, 2, **settings).learn(5120).trainer.updates == updates
 
 
 def test_a_limit_without_any_reward_says_so():
