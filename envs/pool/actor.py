@@ -15,6 +15,10 @@ LOG_STD_HALF_RANGE = 3.5
 _BLOCK_ROWS = 256  # that go through all the layers together, while they are in the cache
 
 
+def _relu(x: np.ndarray) -> np.ndarray:
+    return np.maximum(x, np.zeros(x.shape[-1], x.dtype))  # NumPy vectorises this, but not the maximum with a number
+
+
 def _elu(x: np.ndarray, alpha: float) -> np.ndarray:
     return np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))
 
@@ -32,7 +36,7 @@ def _gelu(x: np.ndarray, approximate: str) -> np.ndarray:
 #: For each torch activation module: its numpy function, and the module attributes to pass as extra arguments.
 ACTIVATIONS: dict[str, tuple[Callable[..., np.ndarray], tuple[str, ...]]] = {
     "Tanh": (np.tanh, ()),
-    "ReLU": (lambda x: np.maximum(x, 0), ()),
+    "ReLU": (_relu, ()),
     "ReLU6": (lambda x: x.clip(0, 6), ()),
     "LeakyReLU": (lambda x, slope: np.where(x > 0, x, slope * x), ("negative_slope",)),
     "ELU": (_elu, ("alpha",)),
@@ -159,7 +163,7 @@ class Actor:
         return values
 
     def _linear(self, values: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        product = (values[:, None] @ weight)[:, 0] if self.multiplies_by_row else values @ weight
+        product = (values[:, None] @ weight)[:, 0] if self.multiplies_by_row else values.dot(weight)
         product += bias
         return product
 

@@ -142,6 +142,8 @@ class ActionParts:
 
     def actions(self, rows: np.ndarray) -> Any:
         """Convert rows (batch, size) to the environment's structure and dtypes, clipped to its bounds."""
+        if self.places[0][0] is self.space:  # nothing is nested
+            return self._part(rows, self.space)
         return nested(self.space, (self._part(rows[:, place], part) for part, place in self.places))
 
     def listed(self, actions: Any) -> np.ndarray:
