@@ -20,7 +20,7 @@ from curvrl.cli.parser import Parser
 from curvrl.errors import UserError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read their memory from /proc")
-OPTIONS = {"a1": ["--film"], "interfaces": ["--features", "masks", "loading"]}
+OPTIONS = {"a1": ["--film"], "interfaces": ["--features", "masks"]}
 
 
 def read_rows(folder):

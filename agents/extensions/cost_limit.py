@@ -111,8 +111,8 @@ class CostLimit:
 
     def warn_if_missed(self, limit: float) -> None:
         if self._is_kept(limit):
-            is_binding = not self._multiplier.is_lowest and not self._is_kept(0)
-            if is_binding and not self.calibration:
+            may_bind = not self._multiplier.is_lowest and not self._is_kept(limit / COST_LIMIT.estimate_error)
+            if may_bind and not self.calibration:
                 warnings.warn(
                     f"The cost limit of {limit:g} may not be met: this run was too short to measure the final policy. "
                     "Start a longer run, or give planned_steps if it takes several calls of learn.",

@@ -205,6 +205,8 @@ class CostLimitConstants:
     """As multiples of the one at which the first costs would have been as large as the rewards."""
     tolerance: float = 1.1
     """A run warns if its final cost exceeds the limit by this factor."""
+    estimate_error: float = 4.0
+    """Without a calibration, the cost's running estimate may be too low by this factor."""
     negligible_cost: float = 1e-3
     """An episode's cost below this share of one costly step's counts as none, since a running mean never gets to 0."""
 

@@ -69,8 +69,8 @@ class Actor:
         log_std: None for a tanh-squashed policy, whose last layer outputs the means, the raw log stds and any logits.
         cell: a GRU's (weight, bias) for the input and for the hidden state, or empty if the policy is not recurrent.
             `layers` then takes the observation and the new hidden state, concatenated.
-        multiplies_by_row: whether each row has a product of its own. A matrix product is faster, but rounds differently
-            with the number of rows, which would make a run's results depend on the number of workers.
+        multiplies_by_row: whether each row has a product of its own even in a large batch. A matrix product is faster,
+            but rounds differently with the number of rows, so a run's results would depend on the number of workers.
     """
 
     encoder: Encoder
@@ -163,7 +163,8 @@ class Actor:
         return values
 
     def _linear(self, values: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        product = (values[:, None] @ weight)[:, 0] if self.multiplies_by_row else values.dot(weight)
+        is_by_row = len(values) > 1 and (self.multiplies_by_row or len(values) < _BLOCK_ROWS)
+        product = (values[:, None] @ weight)[:, 0] if is_by_row else values @ weight
         product += bias
         return product
 

@@ -57,6 +57,7 @@ def test_a_policy_that_empties_the_pond_gets_a_long_horizon_and_keeps_it(tmp_pat
 
 
 @pytest.mark.filterwarnings("ignore:The observation never changes")
+@pytest.mark.slow
 def test_gamma_follows_its_schedule_if_the_pond_cannot_be_emptied():
     assert trained_on_pond(regrowth=0.05).rollout_buffer.gamma < 0.993
 

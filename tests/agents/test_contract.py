@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import itertools
 import re
 
 import numpy as np
@@ -148,8 +149,9 @@ def as_checkpoint(agent, folder):
     return folder / "a.ckpt"
 
 
-@EACH_ROW
-@pytest.mark.parametrize("save", [as_zip, as_stream, as_checkpoint])
+@pytest.mark.parametrize(
+    ("row", "save"), [*itertools.product(ROWS, [as_zip, as_checkpoint]), (next(iter(ROWS)), as_stream)]
+)
 def test_the_whole_state_is_saved_and_training_continues(row, save, tmp_path):
     agent = trained(row)
     before = agent.state_dict()

@@ -184,6 +184,7 @@ def test_the_novelty_bonus_is_centred_and_ranks_by_the_error():
     assert bonus.tolist() == [0, 1, -1, 5]
 
 
+@pytest.mark.slow
 def test_the_critic_predicts_the_random_features_of_seen_states_better_than_of_new_ones():
     agent = TRPO("MlpPolicy", make_vec_env(Point, 8, 0, workers=1), batch_size=64, seed=0).learn(3000)
     replayed = sampler(agent).sequences(200, 1)
@@ -343,6 +344,7 @@ def test_a_discrete_actor_takes_half_of_newtons_step(algorithm):
     assert gains[1] == max(gains) > 0
 
 
+@pytest.mark.slow
 def test_it_finds_the_shortest_path_to_frozen_lakes_sparse_reward():
     env = make_vec_env("FrozenLake-v1", 16, 0, workers=1, env_kwargs={"is_slippery": False})
     agent = TRPO("MlpPolicy", env, **SMALL).learn(4000)

@@ -96,6 +96,7 @@ def test_a_bandits_actor_goes_as_far_as_the_kl_bound_allows(low, high, kl):
     assert agent.num_timesteps == 0
 
 
+@pytest.mark.slow
 def test_a_second_call_keeps_the_bound_about_the_log_and_not_about_the_first_result():
     agent = small(Untouched()).add_transitions(slope_log()).learn_offline(500).learn_offline(1500)
     assert act(agent).mean() == pytest.approx(-0.2 + 0.15, abs=0.04)

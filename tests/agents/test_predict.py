@@ -124,6 +124,12 @@ def test_a_bad_observation_is_refused(observation, tmp_path):
             policy.predict(observation, deterministic=True)
 
 
+def test_an_action_does_not_depend_on_the_others_in_a_small_batch():
+    agent = agent_for(WIDE)
+    one_by_one = [agent.predict(observation, deterministic=True)[0] for observation in SEEN]
+    np.testing.assert_array_equal(agent.predict(SEEN, deterministic=True)[0], one_by_one)
+
+
 def test_a_large_batch_gets_torchs_actions():
     agent = agent_for(WIDE)
     observations = np.random.default_rng(0).normal(size=(700, 3))

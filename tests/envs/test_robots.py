@@ -142,6 +142,7 @@ for name in ("HopperBulletEnv-v0", "curvrl/Basketball-v0"):
 
 
 @pytest.mark.skipif(not shutil.which("xvfb-run"), reason="needs Xvfb")
+@pytest.mark.slow
 def test_a_window_does_not_change_the_simulation():
     command = ["xvfb-run", "-a", "-s", "-screen 0 160x120x24 -noreset", sys.executable, "-c", WATCH]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"LP_NUM_THREADS": "1"})

@@ -102,6 +102,7 @@ def test_a_flag_turns_the_noise_schedule_off(curvrl, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Every reward")
+@pytest.mark.slow
 def test_acrobot_learns_to_reach_its_goal():
     env = make_vec_env("Acrobot-v1", 16, 0, workers=1)
     agent = TRPO("MlpPolicy", env, gradient="score", anneal=False, seed=0)

@@ -19,6 +19,7 @@ def study(curvrl, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_newton_and_adacurv_minimise_a_noiseless_quadratic(study):
     clean = study("quadratic --steps 12 --lr 9").query("noise == 0 and sparsity == 0")
     assert len(clean) == 4 and (clean[["newton", "adacurv"]] < 0.1).all(axis=None)
@@ -34,6 +35,7 @@ def test_shrinkage_reduces_the_fisher_error_of_a_small_batch(study):
     assert flat.shrunk[30] < 0.5 * flat["sample"][30] and flat["sample"].is_monotonic_decreasing
 
 
+@pytest.mark.slow
 def test_shp_matches_finite_differences_and_beats_the_fixed_rate(study):
     last = study("shp --dataset digits --windows 7").iloc[-1]
     assert 0.5 < last.h_max / last.finite_differences < 2 and last.accuracy > last.fixed_rate_accuracy
