@@ -9,7 +9,7 @@ from stable_baselines3.common.preprocessing import get_flattened_obs_dim, prepro
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
-from curvrl.agents.models.images import ImageEncoder, ImageShape
+from curvrl.agents.models.images import BoardEncoder, ImageEncoder, ImageShape
 from curvrl.agents.models.in_parts import in_parts
 from curvrl.agents.recipe.constants import ENCODER
 from curvrl.dense.gru import gru_sequence
@@ -18,18 +18,26 @@ from curvrl.dense.gru import gru_sequence
 class ConvolutionalExtractor(BaseFeaturesExtractor):
     """A features extractor with a CNN for each image of the observation. It flattens the other parts.
 
+    Args:
+        is_game: whether agents take turns, so that a grid may be a board.
+
     Attributes:
         image_keys: the images' keys, which is None for an observation that is one image.
         summary_size: the number of values in its `summary`.
     """
 
-    def __init__(self, observation_space: spaces.Space, features_dim: int = ENCODER.image_features) -> None:
+    def __init__(
+        self, observation_space: spaces.Space, features_dim: int = ENCODER.image_features, is_game: bool = False
+    ) -> None:
         parts = dict(observation_space) if isinstance(observation_space, spaces.Dict) else {None: observation_space}
         self.image_keys = [key for key, part in parts.items() if ImageShape.of_space(part)]
         self._vector_keys = [key for key in parts if key not in self.image_keys]
         vector_size = sum(get_flattened_obs_dim(parts[key]) for key in self._vector_keys)
         super().__init__(observation_space, vector_size + features_dim * len(self.image_keys))
-        images = [ImageEncoder(parts[key], features_dim) for key in self.image_keys]
+        images = []
+        for key in self.image_keys:
+            is_board = is_game and BoardEncoder.suits(parts[key])
+            images.append((BoardEncoder if is_board else ImageEncoder)(parts[key], features_dim))
         self.images: Any = nn.ModuleList(images)
         self.summary_size = vector_size + sum(image.summary_size for image in images)
 

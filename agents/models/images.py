@@ -117,16 +117,8 @@ class ImageEncoder(nn.Module):
         self.statistics = ChannelStatistics(
             shape.channels, 255.0 if shape.is_frame and space.dtype == np.uint8 else 1.0
         )
-        self.layers = nn.Sequential()
-        channels = shape.channels
-        sides = np.array([shape.height, shape.width])
-        for filters, kernel, stride in _convolutions(shape):
-            # Padding on both sides, where it is needed for the last kernel to reach the edge.
-            padding = (-(sides - kernel) % stride + 1) // 2
-            self.layers.extend([nn.Conv2d(channels, filters, kernel, stride, tuple(padding.tolist())), nn.ReLU()])
-            channels = filters
-            sides = (sides + 2 * padding - kernel) // stride + 1
-        linear = nn.Linear(channels * int(sides.prod()), size)
+        self.layers, n_outputs = self._make_layers()
+        linear = nn.Linear(n_outputs, size)
         self.head = nn.Sequential(linear, nn.LayerNorm(size, elementwise_affine=False), nn.ReLU())
         self._pooling = math.ceil(max(shape.height, shape.width) / ENCODER.summary_side)
         pooled_sides = (math.ceil(side / self._pooling) for side in (shape.height, shape.width))
@@ -136,7 +128,7 @@ class ImageEncoder(nn.Module):
         """From a batch in the space's own layout to `(batch, size)`."""
         standardised = self.statistics(self.shape.channels_first(images))
         maps = self.layers(standardised.contiguous(memory_format=torch.channels_last))
-        return self.head(maps.permute(0, 2, 3, 1).flatten(1))
+        return self.head(self._flatten(maps.permute(0, 2, 3, 1)))
 
     def summary(self, images: Tensor) -> Tensor:
         """The standardised images at a low resolution, as `(batch, summary_size)`. It has no learned weights."""
@@ -149,6 +141,46 @@ class ImageEncoder(nn.Module):
         """Add a batch to the channels' statistics. Of a large one, an evenly spaced sample is enough."""
         every = math.ceil(images.numel() / ENCODER.values_per_pass)
         self.statistics.update(self.shape.channels_first(images[::every].float()))
+
+    def _make_layers(self) -> tuple[nn.Sequential, int]:
+        """The convolutions, and the number of values that `_flatten` makes of their maps."""
+        shape = self.shape
+        layers = nn.Sequential()
+        channels = shape.channels
+        sides = np.array([shape.height, shape.width])
+        for filters, kernel, stride in _convolutions(shape):
+            # Padding on both sides, where it is needed for the last kernel to reach the edge.
+            padding = (-(sides - kernel) % stride + 1) // 2
+            layers.extend([nn.Conv2d(channels, filters, kernel, stride, tuple(padding.tolist())), nn.ReLU()])
+            channels = filters
+            sides = (sides + 2 * padding - kernel) // stride + 1
+        return layers, channels * int(sides.prod())
+
+    def _flatten(self, maps: Tensor) -> Tensor:
+        """From `(batch, height, width, filters)` to `(batch, values)`."""
+        return maps.flatten(1)
+
+
+class BoardEncoder(ImageEncoder):
+    """For a board game: wide filters centred on each cell, whose outputs are summed along each row and each column.
+
+    A game ends only once in many moves, so few examples show any one pattern in any one place. The sums let a pattern
+    that was learned in one place count in the others.
+    """
+
+    @staticmethod
+    def suits(space: spaces.Space) -> bool:
+        shape = ImageShape.of_space(space)
+        return shape is not None and not shape.is_frame and shape.channels <= ENCODER.most_board_channels
+
+    def _make_layers(self) -> tuple[nn.Sequential, int]:
+        shape = self.shape
+        filters, kernel = ENCODER.board_layer
+        layers = nn.Sequential(nn.Conv2d(shape.channels, filters, kernel, padding=kernel // 2), nn.ReLU())
+        return layers, filters * (shape.height + shape.width)
+
+    def _flatten(self, maps: Tensor) -> Tensor:
+        return torch.cat([maps.sum(1), maps.sum(2)], 1).flatten(1)
 
 
 def _convolutions(shape: ImageShape) -> list[tuple[int, int, int]]:

@@ -58,6 +58,7 @@ class Blueprint:
 
     Attributes:
         convolutions: whether the off-policy learner would give the images curvrl's CNNs.
+        takes_turns: whether the environment is a game in which agents take turns.
     """
 
     kind: Any
@@ -66,6 +67,7 @@ class Blueprint:
     actions: spaces.Space
     convolutions: bool
     critic_heads: Mapping[str, int] = field(default_factory=dict)
+    takes_turns: bool = False
 
     @staticmethod
     def of(
@@ -137,6 +139,7 @@ class Blueprint:
             continuous_inputs=sum(map(spaces.flatdim, boxes)),
             encoder=self._encoder_kind(),
             is_recurrent=bool(self.arguments.get("lstm_hidden_size")),
+            takes_turns=self.takes_turns,
         )
 
     def overrides(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -222,9 +225,10 @@ class Blueprint:
         given.pop("normalized_image", None)
         for name in given:
             require_choice("key of features_extractor_kwargs", name, ("features_dim", "cnn_output_dim"))
+        size = {"features_dim": max(given.values())} if given else {}
         return {
             "features_extractor_class": ConvolutionalExtractor,
-            "features_extractor_kwargs": {"features_dim": max(given.values())} if given else {},
+            "features_extractor_kwargs": size | {"is_game": self.takes_turns},
             "normalize_images": False,  # the CNNs standardise them
         }
 

@@ -58,6 +58,8 @@ class ScheduleConstants:
     epsilon_end: float = 0.4
     longest_epsilon_decay: int = 150_000
     """The probability of a random discrete action falls from 1 to 0 over `epsilon_end` of the run, or these steps."""
+    least_self_play_epsilon: float = 0.1
+    """In self-play it stays at this, or the games would narrow to the few lines that both sides prefer."""
     action_gap: float = 0.5
     final_coarse_action_gap: float = 0.9
     """The share of a discrete action's disadvantage that is taken off its target again. With a coarse Q it rises."""
@@ -154,6 +156,10 @@ class EncoderConstants:
     first_frame_layer: tuple[int, int, int] = 16, 8, 4
     later_layer: tuple[int, int, int] = 32, 4, 2
     """The filters, kernel size and stride of a convolution."""
+    board_layer: tuple[int, int] = 48, 7
+    """The filters and kernel size for a game's board. A kernel covers every line of four through its centre."""
+    most_board_channels: int = 6
+    """A board with more gets a grid's CNN, since kernels so wide would cost too much."""
     largest_map_side: int = 12
     """Later layers are added until the feature map is no larger than this."""
     image_features: int = 128

@@ -54,7 +54,7 @@ class Task:
         free_logits: one less than the number of values, summed over the discrete and binary actions.
         after_cnn: whether the on-policy learner would have SB3's CNN.
         encoder: what the off-policy learner would learn its features with, before any GRU.
-        is_simultaneous: whether several agents move at once.
+        is_simultaneous, takes_turns: whether several agents move at once, or one after another.
         why_not_off_policy: what a Q critic cannot do here. score_only: an argument that only the on-policy learner has.
     """
 
@@ -68,6 +68,7 @@ class Task:
     encoder: Literal["grid", "frame", "custom"] | None = None
     is_recurrent: bool = False
     is_simultaneous: bool = False
+    takes_turns: bool = False
 
     @property
     def has_coarse_q(self) -> bool:
@@ -205,6 +206,9 @@ def _for_pathwise(task: Task) -> dict[str, Any]:
     else:
         defaults |= {"target_kl": 0.1, "learning_rate": 2e-3, "gae_lambda": 0.85, "novelty_coef": 0.03}
         defaults["actor_activation"] = "tanh"  # saturating logits would kill a state's last ReLU
+    if task.takes_turns:
+        # A game's outcome says little about an early move. With long traces, the critic would memorise the games.
+        defaults |= {"gae_lambda": 0.4, "critic_weight_decay": 0.3}
     if task.encoder or task.is_recurrent:
         # The gradients of earlier features leave the Fisher matrix's range, where the solve would magnify them.
         defaults["provider_options"]["beta1"] = 0.0

@@ -219,7 +219,7 @@ class Scheduler:
         if recipe.gradient == "score" or not task.free_logits or self.is_inherited:
             return 0.0
         decayed = max(progress / SCHEDULE.epsilon_end, steps_so_far / SCHEDULE.longest_epsilon_decay)
-        return max(1 - decayed, 0.0)
+        return max(1 - decayed, SCHEDULE.least_self_play_epsilon if task.takes_turns else 0.0)
 
     def _deterministic_every(self, recipe: Recipe, task: rules.Task, progress: float) -> int:
         """A deterministic policy can repeat a useless action for ever, where any randomness would hide that."""

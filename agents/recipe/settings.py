@@ -109,7 +109,7 @@ class Recipe(Settings):
     critic_activation: Activation | None = None
     """The critic's activation. By default, relu."""
     critic_weight_decay: NonNegativeFloat = 0.01
-    """The critic's L2 penalty. With score the default is 0."""
+    """The critic's L2 penalty. The default is 0.3 in self-play, and 0 with score."""
     learning_rate: NonNegativeFloat | Callable[[float], float] | None = None
     """The critic's learning rate. By default from 1e-3 to 4e-3, by the learner, the actions and the encoder."""
     batch_size: PositiveInt = 256

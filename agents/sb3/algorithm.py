@@ -241,6 +241,7 @@ class Algorithm(OnPolicyAlgorithm):
         blueprint = self._blueprint = dataclasses.replace(
             Blueprint.of(self._policy, self.policy_kwargs, hidden_size, convolutions, *spaces),
             critic_heads=self._critic_heads or learner_class.auxiliary_heads,
+            takes_turns=self.env_properties.takes_turns,
         )
         task = blueprint.task(self.env_properties.has_goals, self.rollout_buffer_class is not None)
         task = dataclasses.replace(task, is_simultaneous=self.env_properties.is_simultaneous)

@@ -11,6 +11,7 @@ import pytest
 import torch
 from driving import PATHS, AtRolloutEnd
 from gymnasium import spaces
+from pettingzoo.classic.connect_four import connect_four
 from pettingzoo.classic.tictactoe.board import Board
 from pettingzoo.utils import BaseParallelWrapper
 from stable_baselines3.common.callbacks import EvalCallback
@@ -21,6 +22,7 @@ from toy_envs import Anything
 from toy_games import EarlyExit, Endless, InTurns, Ledger, Nim, Relay, Together, Unequal, best_nim_move
 
 from curvrl.agents import TRPO
+from curvrl.agents.models.images import BoardEncoder
 from curvrl.agents.recipe.constants import SelfPlayConstants
 from curvrl.agents.self_play.opponents import League, RandomActor
 from curvrl.common.events import read_scalars
@@ -68,6 +70,29 @@ def test_the_horizon_is_shorter_only_where_agents_move_at_once(game, horizon):
     trainer = TRPO("MlpPolicy", game(), **SMALL).trainer
     trainer.scheduler.ending_rate = 1 / 50
     assert 1 / (1 - trainer.schedule().gamma) == pytest.approx(horizon)
+
+
+def test_self_play_never_stops_exploring():
+    trainer = TRPO("MlpPolicy", Nim(), **SMALL).trainer
+    trainer.begin(0, 1000, True, None)
+    trainer.steps = 999, 1000
+    assert trainer.schedule().epsilon == 0.1
+
+
+def test_a_boards_features_stay_the_same_when_two_stones_swap_their_rows(tmp_path):
+    TRPO("MlpPolicy", connect_four.env(), **SMALL).learn(32).save(tmp_path / "player")
+    (encoder,) = TRPO.load(tmp_path / "player").policy.features_extractor.images
+    assert isinstance(encoder, BoardEncoder)
+    encoder = BoardEncoder(gym.spaces.Box(0, 1, (20, 21, 1)), 8)
+
+    def features(*stones):
+        board = torch.zeros(1, 20, 21, 1)
+        for row, column in stones:
+            board[0, row, column] = 1
+        return encoder(board)
+
+    torch.testing.assert_close(features((4, 4), (14, 14)), features((14, 4), (4, 14)))
+    assert not torch.allclose(features((4, 4), (14, 14)), features((4, 4), (14, 15)), atol=1e-3)
 
 
 def test_a_time_limit_truncates_every_agent():
