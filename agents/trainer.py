@@ -140,9 +140,10 @@ class Trainer:
 
     def rollout_length(self, n_steps: int) -> int:
         """The steps of each environment in the next rollout. With `episodes_per_update`, the fewest it may have."""
+        if self.cost_limit.probe_steps:
+            return self.cost_limit.probe_steps
         # An on-policy gradient from a few steps would be mostly noise.
-        steps = 1 if self.recipe.episodes_per_update and self.recipe.gradient == "pathwise" else n_steps
-        return self.cost_limit.rollout_length(steps, self.recipe)
+        return 1 if self.recipe.episodes_per_update and self.recipe.gradient == "pathwise" else n_steps
 
     def collect(self, steps: int, watcher: Watcher | None) -> Rollout | None:
         """Collect `steps` steps from each environment, or with `episodes_per_update` at least that many.

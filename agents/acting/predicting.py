@@ -79,6 +79,8 @@ def _batch_shape(interface: Interface, observation: Any) -> tuple[int, ...] | No
     batch_shapes = set()
     for path, space in interface.encoder.leaves:
         shape = np.shape(leaf(observation, path))
+        if path and not space.shape and shape[1:] == (1,):  # SB3's buffers keep a batch of numbers as a column
+            shape = shape[:1]
         if shape != space.shape and shape[1:] != space.shape:
             return None
         batch_shapes.add(shape[: len(shape) - len(space.shape)])

@@ -1,6 +1,5 @@
 """A limit on the cost of the deterministic policy: a Lagrange multiplier while it learns, and then a calibration."""
 
-import math
 import warnings
 from typing import Any
 
@@ -11,7 +10,6 @@ from curvrl.agents.extensions.cost_calibration import CostCalibration, probe_len
 from curvrl.agents.natural_step.step import NaturalStep
 from curvrl.agents.recipe.constants import COST_LIMIT
 from curvrl.agents.recipe.lagrange_multiplier import costs_of
-from curvrl.agents.recipe.rules import usual_samples
 from curvrl.agents.recipe.schedule import Schedule
 from curvrl.agents.recipe.scheduler import Scheduler
 from curvrl.agents.recipe.settings import Recipe
@@ -42,21 +40,6 @@ class CostLimit:
         """The estimated cost of an episode of the deterministic policy."""
         measured = self.calibration.episode_cost if self.calibration else None
         return self._multiplier.deterministic_cost if measured is None else measured
-
-    def rollout_length(self, n_steps: int, recipe: Recipe) -> int:
-        """The steps of each environment in the next rollout, where `n_steps` are usual.
-
-        An on-policy actor moves once in a rollout. So in a short run its default rollouts are shortened, or it could
-        not follow the multiplier.
-        """
-        if self.probe_steps:
-            return self.probe_steps
-        is_default = n_steps == math.ceil(usual_samples("score") / recipe.n_envs)
-        if recipe.cost_limit is None or recipe.gradient != "score" or not is_default:
-            return n_steps
-        run_samples = self._scheduler.earlier_steps + self._run_end
-        samples = max(run_samples / COST_LIMIT.least_periods, COST_LIMIT.least_rollout_samples)
-        return min(math.ceil(samples / recipe.n_envs), n_steps)
 
     def is_calibrated_to(self, limit: float) -> bool:
         """Whether a calibration has ended, and found that the present weights keep the limit."""
@@ -115,7 +98,7 @@ class CostLimit:
             if may_bind and not self.calibration:
                 warnings.warn(
                     f"The cost limit of {limit:g} may not be met: this run was too short to measure the final policy. "
-                    "Start a longer run, or give planned_steps if it takes several calls of learn.",
+                    "Start a longer run.",
                     stacklevel=7,
                 )
             return

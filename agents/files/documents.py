@@ -26,7 +26,7 @@ from curvrl.agents.files.archive import (
     report_as_damaged,
     write_archive,
 )
-from curvrl.agents.files.locating import locate
+from curvrl.agents.files.locating import locate, may_pickle
 from curvrl.agents.files.migrate import migrate
 from curvrl.agents.files.numpy_policy import encode_actor
 from curvrl.agents.files.sb3_zip import read_sb3_zip
@@ -41,7 +41,6 @@ from curvrl.providers import Provider
 from curvrl.providers.registry import BUILT_IN, describe
 
 A = TypeVar("A", bound=Algorithm)
-_PICKLE_FREE_SUFFIXES = (".ckpt", ".npz", ".safetensors")
 _ARGUMENTS = ("policy_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs")
 _ATTRIBUTES = ("verbose", "tensorboard_log", "planned_steps", "_stats_window_size")
 _MAX_SAMPLES = 2**24  # in one update
@@ -212,11 +211,6 @@ def unpickled(node: Any) -> Any:
     if isinstance(node, dict):
         return {key: unpickled(part) for key, part in node.items()}
     return pickle.loads(node.data) if isinstance(node, Pickled) else type(node)(map(unpickled, node))
-
-
-def may_pickle(path: Any) -> bool:
-    """Whether the file may hold pickles. One with the suffix of a pickle-free format may not."""
-    return not isinstance(path, Path) or path.suffix.lower() not in _PICKLE_FREE_SUFFIXES
 
 
 def _numpy_actor(agent: Algorithm, state: dict[str, Any]) -> dict[str, Any] | None:

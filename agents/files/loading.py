@@ -13,13 +13,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from curvrl.agents.files.archive import pickles_in, report_as_damaged
 from curvrl.agents.files.documents import (
-    may_pickle,
     read_document,
     restore,
     unpickled,
     without_training_code,
 )
-from curvrl.agents.files.locating import locate
+from curvrl.agents.files.locating import locate, may_pickle
 from curvrl.agents.files.replay import load_replay
 from curvrl.agents.files.transfer import architecture_of, transfer_weights
 from curvrl.agents.recipe.settings import Recipe

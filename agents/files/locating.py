@@ -1,4 +1,4 @@
-"""Finds the file that a path of a run or a model refers to."""
+"""Finds the file that a path of a run or a model refers to, and says what its name allows."""
 
 import io
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from curvrl.errors import UserError
 
 LATEST = "latest.ckpt"
+_PICKLE_FREE_SUFFIXES = (".ckpt", ".npz", ".safetensors")
 
 
 def locate(path: Any) -> Any:
@@ -21,3 +22,8 @@ def locate(path: Any) -> Any:
 
 class MissingFile(UserError, FileNotFoundError):
     """A UserError that is also a FileNotFoundError, which is what code written for SB3 catches."""
+
+
+def may_pickle(path: Any) -> bool:
+    """Whether the file may hold pickles. One with the suffix of a pickle-free format may not."""
+    return not isinstance(path, Path) or path.suffix.lower() not in _PICKLE_FREE_SUFFIXES

@@ -13,6 +13,7 @@ from curvrl.agents.acting.interface import Interface
 from curvrl.agents.acting.predicting import Prediction, Query, run_actor
 from curvrl.agents.acting.space_codec import decode_space
 from curvrl.agents.files.archive import FORMAT, checked_zip, pickles_in, read_archive, report_as_damaged
+from curvrl.agents.files.locating import may_pickle
 from curvrl.envs.pool.actor import ACTIVATIONS, Actor
 from curvrl.envs.pool.spaces import name_of, nested
 from curvrl.errors import UserError
@@ -37,6 +38,10 @@ class NumpyPolicy:
         """SB3's `predict`, for one raw observation, a batch of them, or a dict of them by agent."""
         query = Query(observation, state, episode_start, deterministic, action_masks)
         return predict_in_env(self.interface, self.env_properties, self._run, query)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Some activations are lambdas, which pickle cannot name."""
+        return _policy_from, (self.interface, self.env_properties, encode_actor(self.actor, self.interface))
 
     def _run(self, query: Query) -> Prediction:
         if prediction := run_actor(self.interface, self.actor, query, np.random):
@@ -64,7 +69,10 @@ def read_numpy_policy(path: Path) -> NumpyPolicy | None:
         if "tree.npy" not in archive.namelist():
             return None
         version, document = read_archive(archive, in_torch=False)
-        if version != FORMAT or not document.get("actor") or pickles_in(document):
+        if version != FORMAT or not document.get("actor"):
+            return None
+        model = document.get("model") or {}
+        if pickles_in([model.get("policy_class"), model.get("policy_kwargs")] if may_pickle(path) else document):
             return None
         policy = _decode_policy(document)
         _try_out(policy)
@@ -73,14 +81,19 @@ def read_numpy_policy(path: Path) -> NumpyPolicy | None:
 
 def _decode_policy(document: dict[str, Any]) -> NumpyPolicy:
     saved = document["actor"]
-    layers = [(ACTIVATIONS[first][0] if isinstance(first, str) else first, second) for first, second in saved["layers"]]
-    arrays: list[Any] = [array for layer in (*saved["cell"], *layers) if not callable(layer[0]) for array in layer]
+    arrays = [array for layer in (*saved["cell"], *saved["layers"]) if not isinstance(layer[0], str) for array in layer]
     if not all(np.isfinite(array).all() for array in arrays):
         raise ValueError("Its weights are not finite.")
     observation_space, action_space = map(decode_space, document["agent"]["spaces"])
     if max(flatdim(observation_space), flatdim(action_space), saved["state_size"]) > sum(map(np.size, arrays)):
         raise ValueError("Its spaces do not fit its weights.")
     interface = Interface(observation_space, action_space, saved["critic_only"], saved["state_size"])
+    return _policy_from(interface, EnvProperties(observation_space, **document["agent"]["surroundings"]), saved)
+
+
+def _policy_from(interface: Interface, env_properties: EnvProperties, saved: dict[str, Any]) -> NumpyPolicy:
+    """`saved` is from `encode_actor`."""
+    layers = [(ACTIVATIONS[first][0] if isinstance(first, str) else first, second) for first, second in saved["layers"]]
     actor = Actor(
         interface.encoder,
         saved["statistics"],
@@ -90,7 +103,7 @@ def _decode_policy(document: dict[str, Any]) -> NumpyPolicy:
         saved["cell"],
         multiplies_by_row=False,
     )
-    return NumpyPolicy(interface, EnvProperties(observation_space, **document["agent"]["surroundings"]), actor)
+    return NumpyPolicy(interface, env_properties, actor)
 
 
 def _try_out(policy: NumpyPolicy) -> None:

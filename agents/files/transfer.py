@@ -20,6 +20,7 @@ ACTOR_SETTINGS = (
     "normalize_observations",
     "memory",
     "convolutions",
+    "board_convolutions",
 )
 #: A weight belongs to the critic if its name contains one of these.
 _CRITIC_NAME_PARTS = (
@@ -43,7 +44,7 @@ def architecture_of(earlier: Algorithm) -> dict[str, Any]:
     )
     shape = {
         name: getattr(earlier.recipe, name)
-        for name in ("gradient", "use_sde", "normalize_observations", "n_critics", "critic_only")
+        for name in ("gradient", "use_sde", "normalize_observations", "n_critics", "critic_only", "board_convolutions")
     }
     if isinstance(network, QPolicy):  # these decide the critic's heads
         shape |= {name: getattr(earlier.recipe, name) for name in ("novelty_coef", "dynamics_coef")}

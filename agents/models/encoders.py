@@ -19,7 +19,7 @@ class ConvolutionalExtractor(BaseFeaturesExtractor):
     """A features extractor with a CNN for each image of the observation. It flattens the other parts.
 
     Args:
-        is_game: whether agents take turns, so that a grid may be a board.
+        has_boards: whether a grid gets a `BoardEncoder`, where that suits it.
 
     Attributes:
         image_keys: the images' keys, which is None for an observation that is one image.
@@ -27,7 +27,7 @@ class ConvolutionalExtractor(BaseFeaturesExtractor):
     """
 
     def __init__(
-        self, observation_space: spaces.Space, features_dim: int = ENCODER.image_features, is_game: bool = False
+        self, observation_space: spaces.Space, features_dim: int = ENCODER.image_features, has_boards: bool = False
     ) -> None:
         parts = dict(observation_space) if isinstance(observation_space, spaces.Dict) else {None: observation_space}
         self.image_keys = [key for key, part in parts.items() if ImageShape.of_space(part)]
@@ -36,7 +36,7 @@ class ConvolutionalExtractor(BaseFeaturesExtractor):
         super().__init__(observation_space, vector_size + features_dim * len(self.image_keys))
         images = []
         for key in self.image_keys:
-            is_board = is_game and BoardEncoder.suits(parts[key])
+            is_board = has_boards and BoardEncoder.suits(parts[key])
             images.append((BoardEncoder if is_board else ImageEncoder)(parts[key], features_dim))
         self.images: Any = nn.ModuleList(images)
         self.summary_size = vector_size + sum(image.summary_size for image in images)

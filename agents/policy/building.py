@@ -58,7 +58,6 @@ class Blueprint:
 
     Attributes:
         convolutions: whether the off-policy learner would give the images curvrl's CNNs.
-        takes_turns: whether the environment is a game in which agents take turns.
     """
 
     kind: Any
@@ -67,7 +66,6 @@ class Blueprint:
     actions: spaces.Space
     convolutions: bool
     critic_heads: Mapping[str, int] = field(default_factory=dict)
-    takes_turns: bool = False
 
     @staticmethod
     def of(
@@ -139,7 +137,6 @@ class Blueprint:
             continuous_inputs=sum(map(spaces.flatdim, boxes)),
             encoder=self._encoder_kind(),
             is_recurrent=bool(self.arguments.get("lstm_hidden_size")),
-            takes_turns=self.takes_turns,
         )
 
     def overrides(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -179,7 +176,7 @@ class Blueprint:
             arguments["optimizer_kwargs"] = {"provider": provider, "weight_decay": recipe.critic_weight_decay}
         extractor = ConvolutionalExtractor if recipe.convolutions else self.extractor
         if recipe.convolutions:
-            arguments |= self._convolution_arguments()
+            arguments |= self._convolution_arguments(recipe)
         if recipe.gradient == "pathwise":
             arguments |= self._off_policy_arguments(recipe, arguments)
         if recipe.critic_only:
@@ -219,7 +216,7 @@ class Blueprint:
             "share_features_extractor": True,  # only the critic's losses train one
         }
 
-    def _convolution_arguments(self) -> dict[str, Any]:
+    def _convolution_arguments(self, recipe: Recipe) -> dict[str, Any]:
         """The features' number may be given as for SB3's `NatureCNN` or its `CombinedExtractor`."""
         given = dict(self.arguments.get("features_extractor_kwargs") or {})
         given.pop("normalized_image", None)
@@ -228,7 +225,7 @@ class Blueprint:
         size = {"features_dim": max(given.values())} if given else {}
         return {
             "features_extractor_class": ConvolutionalExtractor,
-            "features_extractor_kwargs": size | {"is_game": self.takes_turns},
+            "features_extractor_kwargs": size | {"has_boards": recipe.board_convolutions},
             "normalize_images": False,  # the CNNs standardise them
         }
 

@@ -195,8 +195,6 @@ class CostLimitConstants:
     period_samples: int = 2048
     least_periods: int = 100
     """The controller's unit of time is `period_samples`, or less if the run would not have `least_periods`."""
-    least_rollout_samples: int = 256
-    """The on-policy learner's default rollout shrinks with that period, but not below this."""
     integral_gain: float = 0.15
     proportional_gain: float = 0.75
     """What the largest excess cost adds to the multiplier's logarithm: in each period, and at once."""

@@ -152,7 +152,7 @@ def resolve(given: Mapping[str, Any], task: Task) -> Recipe:
     require(values["final_gamma"] is None or values["gamma"] != 1, "With a final_gamma, gamma must be below 1.")
     if values["episodes_per_update"]:
         require_one_env(values["n_envs"])
-    samples = usual_samples(values["gradient"], task.encoder)
+    samples = usual_samples(values["gradient"], task.encoder, values["cost_limit"] is not None)
     values["n_steps"] = values["n_steps"] or math.ceil(samples / values["n_envs"])
     return Recipe.parse(values)
 
@@ -162,10 +162,10 @@ def require_one_env(n_envs: int) -> None:
     require(n_envs == 1, f"Updates between episodes need one environment, not {n_envs}. Give n_envs=1 (--n-envs 1).")
 
 
-def usual_samples(gradient: str | None, encoder: str | None = None) -> int:
+def usual_samples(gradient: str | None, encoder: str | None = None, has_cost_limit: bool = False) -> int:
     """The default size of a rollout, over all environments."""
     if gradient == "score":
-        return 2048
+        return 512 if has_cost_limit else 2048  # the actor moves once in a rollout, and must follow the multiplier
     return 512 if encoder == "grid" else 256
 
 
@@ -226,6 +226,7 @@ def _for_encoder(task: Task) -> dict[str, Any]:
     is_grid = task.encoder == "grid"
     return {
         "convolutions": task.encoder != "custom",
+        "board_convolutions": task.takes_turns,
         "critic_layers": (128,),
         "actor_layers": (128,),
         "batch_size": 128 if is_grid else 64,

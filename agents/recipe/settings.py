@@ -43,7 +43,7 @@ class Recipe(Settings):
     n_envs: PositiveInt = 16
     """The number of parallel environments, if the environment is given by its id."""
     n_steps: PositiveInt | None = None
-    """Steps of each environment per update. By default 256 over all of them, 512 for a grid, 2048 with score."""
+    """Each environment's steps per update. By default 256 in all, 512 for a grid; score 2048, 512 if cost-limited."""
     episodes_per_update: PositiveInt | None = None
     """With one environment, update only after so many whole episodes. It is SB3's train_freq=(n, "episode")."""
     target_kl: PositiveFloat | Callable[[float], float] | None = None
@@ -55,7 +55,7 @@ class Recipe(Settings):
     adapt_horizon: bool | None = None
     """Fit the discount to the episodes' length, and raise it for a short-sighted policy. On, unless gamma is given."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """The weight of longer returns in the targets. By default 0.7, or 0.85 if discrete; with score, 0.92 or 0.98."""
+    """The weight of longer returns. By default 0.7, 0.85 if discrete, 0.4 in self-play; score 0.92 or 0.98."""
     reused_rollouts: NonNegativeInt | None = None
     """Earlier rollouts that score learns from again. By default 3, but 0 for discrete actions from images."""
     overlap: float | None = Field(None, ge=0, lt=1)
@@ -84,6 +84,8 @@ class Recipe(Settings):
     """The size of a recurrent actor's GRU hidden state. MlpLstmPolicy and the other Lstm policies have 64."""
     convolutions: bool | None = None
     """Give each grid or frame one of curvrl's CNNs. The off-policy learner does, unless MlpPolicy gets one image."""
+    board_convolutions: bool = False
+    """Give a grid of up to six planes the CNN for board games. The off-policy learner does in self-play."""
     actor_activation: Activation = "relu"
     """The actor's activation. With score, and for a discrete action, the default is tanh."""
     log_std_init: float | None = None

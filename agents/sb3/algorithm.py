@@ -241,10 +241,12 @@ class Algorithm(OnPolicyAlgorithm):
         blueprint = self._blueprint = dataclasses.replace(
             Blueprint.of(self._policy, self.policy_kwargs, hidden_size, convolutions, *spaces),
             critic_heads=self._critic_heads or learner_class.auxiliary_heads,
-            takes_turns=self.env_properties.takes_turns,
         )
         task = blueprint.task(self.env_properties.has_goals, self.rollout_buffer_class is not None)
-        task = dataclasses.replace(task, is_simultaneous=self.env_properties.is_simultaneous)
+        env_properties = self.env_properties
+        task = dataclasses.replace(
+            task, is_simultaneous=env_properties.is_simultaneous, takes_turns=env_properties.takes_turns
+        )
         recipe = self._saved_recipe or arguments.resolve(self._given, blueprint, task, self.env)  # type: ignore[arg-type]
         if isinstance(self._provider, Provider):
             make_provider(

@@ -35,7 +35,7 @@ class _TorchPolicy:
 def load_policy(path: str | Path) -> Predictor:
     """Load the policy from a run folder's latest checkpoint, a checkpoint or a saved zip.
 
-    No code that the file names is run. An MLP or a GRU is loaded without importing torch.
+    No code that the file names is run. A standard MLP or GRU is loaded without importing torch.
     """
     return read_numpy_policy(locate(Path(path))) or _TorchPolicy(open_model(Path(path))[0])
 

@@ -174,20 +174,20 @@ def test_an_impossible_limit_is_not_blamed_on_the_runs_length(resets):
 
 
 def test_a_longer_run_is_advised_while_the_cost_is_coming_down():
-    # The same settings meet this limit in 60,000 steps, as the first test shows.
+    # A run meets this limit in 60,000 steps, as the first test shows.
     with pytest.warns(UserWarning, match="limit of 1 was not met.*start a longer run"):
-        agent_for(Offers, 1).learn(4000)
+        agent_for(Offers, 1, n_steps=16).learn(4000)
 
 
 def test_a_run_too_short_to_measure_its_final_policy_says_so():
     with pytest.warns(UserWarning, match="limit of 4 may not be met.*too short to measure"):
-        agent_for(Tolls, 4).learn(1000)
+        agent_for(Tolls, 4, n_steps=16).learn(1000)
 
 
 @MAY_MISS
-@pytest.mark.parametrize(("settings", "updates"), [({}, 20), ({"n_steps": 160}, 2)])
-def test_a_short_on_policy_run_shortens_only_its_default_rollouts(settings, updates):
-    assert agent_for(Offers, 2, **settings).learn(5120).trainer.updates == updates
+@pytest.mark.parametrize(("settings", "updates"), [({}, 8), ({"n_steps": 128}, 2)])
+def test_a_limit_shortens_only_the_default_on_policy_rollouts(settings, updates):
+    assert agent_for(Offers, 2, **settings).learn(4096).trainer.updates == updates
 
 
 def test_a_limit_without_any_reward_says_so():

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import subprocess
 import sys
 
@@ -135,6 +136,13 @@ def test_a_large_batch_gets_torchs_actions():
     observations = np.random.default_rng(0).normal(size=(700, 3))
     expected = ActorCriticPolicy.predict(agent.policy, observations, deterministic=True)[0]
     np.testing.assert_allclose(agent.predict(observations, deterministic=True)[0], expected, atol=1e-4)
+
+
+def test_a_loaded_policy_can_be_pickled_and_needs_no_schedule(tmp_path):
+    agent = agent_for(WIDE, actor_activation="silu", learning_rate=lambda remaining: remaining)
+    agent.save(tmp_path / "model")
+    copied = pickle.loads(pickle.dumps(load_policy(tmp_path / "model")))
+    np.testing.assert_allclose(copied.predict(SEEN, deterministic=True)[0], by_torch(agent), atol=1e-5)
 
 
 ACTING = """

@@ -95,6 +95,21 @@ def test_a_boards_features_stay_the_same_when_two_stones_swap_their_rows(tmp_pat
     assert not torch.allclose(features((4, 4), (14, 14)), features((4, 4), (14, 15)), atol=1e-3)
 
 
+def test_a_policy_keeps_its_cnn_when_it_moves_into_a_game(tmp_path):
+    game = connect_four.env()
+    solitaire = gym.Env()
+    solitaire.observation_space = game.observation_space("player_0")
+    solitaire.action_space = game.action_space("player_0")
+    solitaire.reset = lambda **_: (solitaire.observation_space.sample(), {})
+    agent = TRPO("MlpPolicy", solitaire, **SMALL)
+    agent.set_env(game)
+    agent.save(tmp_path / "model")
+    player = TRPO("MlpPolicy", connect_four.env(), **SMALL)
+    player.set_parameters(tmp_path / "model")
+    for model in (TRPO.load(tmp_path / "model"), player):
+        torch.testing.assert_close(model.policy.state_dict(), agent.policy.state_dict())
+
+
 def test_a_time_limit_truncates_every_agent():
     env = make_vec_env(Relay, 1, env_kwargs={"max_episode_steps": 3})
     agent = TRPO("MlpPolicy", env, n_steps=6, **SMALL).learn(6)
