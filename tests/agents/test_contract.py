@@ -79,6 +79,7 @@ ROWS = {
     ),
     "pathwise with agents that move at once": ((VECTOR, WIDE), PATHWISE),
     "pathwise with agents that move in turns, masked": ((VECTOR, ACTION_SPACES["discrete"], MASKS), PATHWISE),
+    "pathwise CNN on a board, with agents that move in turns": ((GRID, ACTION_SPACES["discrete"], MASKS), PATHWISE),
     "recurrent agents that move in turns": ((VECTOR, MIXED), SCORE | {"memory": 4, "cg_max_steps": 2}),
     "a value critic by ekfac": ((VECTOR, WIDE), SCORE | {"critic_provider": "ekfac"}),
 }
