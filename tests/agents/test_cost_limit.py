@@ -125,6 +125,7 @@ def test_the_limit_holds_where_the_policy_sets_the_episodes_length():
     assert 0.85 * 4 < length < 1.1 * 4
 
 
+@pytest.mark.slow
 def test_one_environment_takes_turns_at_exploring_and_measuring():
     assert_near_the_optimum(agent_for(Offers, 5, n_envs=1, n_steps=256).learn(20_000), 5)
 

@@ -83,6 +83,7 @@ def test_a_minari_data_set_is_read_by_its_name_with_each_action_beside_its_obser
 
 
 @BOTH_LEARNERS
+@pytest.mark.slow
 def test_a_controller_is_cloned_and_fine_tuning_keeps_its_return(gradient):
     agent = TRPO(
         "MlpPolicy", make_vec_env(Points, 16, workers=1), gradient=gradient, n_steps=16, planned_steps=3072, **SMALL
@@ -112,6 +113,7 @@ def test_a_new_actor_is_not_held_when_only_the_critic_is_inherited():
     assert trainer.policy.normaliser.count == 16
 
 
+@pytest.mark.slow
 def test_a_short_run_frees_the_clone_of_a_random_log():
     rng = np.random.default_rng(0)
     log = {"observations": rng.uniform(-1, 1, (400, 2)), "actions": rng.uniform(-1, 1, (400, 2))}

@@ -50,6 +50,7 @@ def test_image_observations():
     )
 
 
+@pytest.mark.slow
 def test_a_walking_robot_learns():
     agent = TRPO(
         "MlpPolicy",

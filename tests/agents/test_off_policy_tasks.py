@@ -92,6 +92,7 @@ def test_an_offset_keeps_its_meaning_where_episodes_can_terminate(offset, length
 
 
 @BOTH_SIZES
+@pytest.mark.slow
 def test_illegal_actions_are_not_bootstrapped(layers):
     agent = trained(Retirement, 10_000, layers)
     env = Retirement()
@@ -163,8 +164,9 @@ class Gamble(Batch):
 
 
 @pytest.mark.filterwarnings("ignore:This run has not learned")
-@pytest.mark.parametrize(("usual", "rare", "best"), [pytest.param(0, 1000, 1, marks=pytest.mark.slow), (1, -1000, 0)])
+@pytest.mark.parametrize(("usual", "rare", "best"), [(0, 1000, 1), (1, -1000, 0)])
 @BOTH_SIZES
+@pytest.mark.slow
 def test_a_rare_and_large_reward_counts_in_full(usual, rare, best, layers):
     obs = np.random.default_rng(1).uniform(-1, 1, (500, 2))
     actions = trained(Gamble, 30_000, layers, usual=usual, rare=rare).predict(obs, deterministic=True)[0]

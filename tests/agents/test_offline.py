@@ -86,6 +86,7 @@ def stored_rewards(agent):
 
 
 @pytest.mark.parametrize(("low", "high", "kl"), [pytest.param(-1, 1, 0.5, marks=pytest.mark.slow), (10, 30, 2.0)])
+@pytest.mark.slow
 def test_a_bandits_actor_goes_as_far_as_the_kl_bound_allows(low, high, kl):
     """Between Gaussians of one std, a KL of δ is a distance of √(2δ) stds. The environment is never used."""
     mean = low + 0.4 * (high - low)
