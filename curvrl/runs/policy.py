@@ -1,28 +1,16 @@
 """A trained run's policy, for use in the user's own program."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
 
 from curvrl.agents.files.locating import locate
-from curvrl.agents.files.numpy_policy import read_numpy_policy
+from curvrl.agents.files.numpy_policy import NumpyPolicy, read_numpy_policy
 
 if TYPE_CHECKING:
     from curvrl.agents.agent import Agent
     from curvrl.envs.source import Source
 
 __all__ = ["load_policy"]
-
-
-class Predictor(Protocol):
-    def predict(
-        self,
-        observation: Any,
-        state: Any = None,
-        episode_start: Any = None,
-        deterministic: bool = False,
-        action_masks: Any = None,
-    ) -> tuple[Any, Any]:
-        """SB3's `predict`, for one raw observation, a batch of them, or a dict of them by agent."""
 
 
 class _TorchPolicy:
@@ -32,7 +20,7 @@ class _TorchPolicy:
         self.predict = agent.predict
 
 
-def load_policy(path: str | Path) -> Predictor:
+def load_policy(path: str | Path) -> NumpyPolicy | _TorchPolicy:
     """Load the policy from a run folder's latest checkpoint, a checkpoint or a saved zip.
 
     No code that the file names is run. A standard MLP or GRU is loaded without importing torch.

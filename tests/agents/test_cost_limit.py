@@ -175,7 +175,7 @@ def test_an_impossible_limit_is_not_blamed_on_the_runs_length(resets):
 
 
 def test_a_longer_run_is_advised_while_the_cost_is_coming_down():
-    # A run meets this limit in 60,000 steps, as the first test shows.
+    # With the default rollout, a run of 60,000 steps meets this limit, as the first test shows.
     with pytest.warns(UserWarning, match="limit of 1 was not met.*start a longer run"):
         agent_for(Offers, 1, n_steps=16).learn(4000)
 

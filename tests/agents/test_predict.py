@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch import nn
 from toy_envs import Anything
 
 from curvrl.agents import TRPO
+from curvrl.agents.files.numpy_policy import NumpyPolicy
 from curvrl.errors import UserError
 from curvrl.runs.policy import load_policy
 
@@ -142,7 +144,22 @@ def test_a_loaded_policy_can_be_pickled_and_needs_no_schedule(tmp_path):
     agent = agent_for(WIDE, actor_activation="silu", learning_rate=lambda remaining: remaining)
     agent.save(tmp_path / "model")
     copied = pickle.loads(pickle.dumps(load_policy(tmp_path / "model")))
+    assert isinstance(copied, NumpyPolicy)  # the pickled schedule must not send it to torch
     np.testing.assert_allclose(copied.predict(SEEN, deterministic=True)[0], by_torch(agent), atol=1e-5)
+
+
+def test_a_loaded_policy_takes_a_batch_of_discrete_values_as_a_column(tmp_path):
+    env = gym.Env()
+    env.observation_space = spaces.Dict(place=spaces.Box(-1, 1, (3,)), mode=spaces.Discrete(3))
+    env.action_space = WIDE
+    env.reset = lambda **_: (env.observation_space.sample(), {})
+    TRPO("MultiInputPolicy", env, seed=0).save(tmp_path / "model")
+    policy = load_policy(tmp_path / "model")
+    modes = np.arange(len(SEEN)) % 3
+    from_column, from_row = (
+        policy.predict({"place": SEEN, "mode": values}, deterministic=True)[0] for values in (modes[:, None], modes)
+    )
+    np.testing.assert_array_equal(from_column, from_row)
 
 
 ACTING = """
