@@ -23,13 +23,11 @@ def vector_jacobian(
     differentiable = [(output, weight) for output, weight in zip(outputs, weights, strict=True) if output.requires_grad]
     if not differentiable:
         return tuple(torch.zeros_like(tensor) for tensor in inputs)
+    # Given the weights as `grad_outputs`, torch would import SymPy to check their shapes, which takes half a second.
+    with torch.enable_grad():
+        weighted_sums = [(output * weight).sum() for output, weight in differentiable]
     gradients = torch.autograd.grad(
-        [output for output, _ in differentiable],
-        inputs,
-        [weight for _, weight in differentiable],
-        retain_graph=True,
-        create_graph=keep_graph,
-        allow_unused=True,
+        weighted_sums, inputs, retain_graph=True, create_graph=keep_graph, allow_unused=True
     )
     return tuple(
         torch.zeros_like(tensor) if gradient is None else gradient

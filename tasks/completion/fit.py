@@ -148,7 +148,8 @@ def fit_cells(
     if bounds is None:
         bounds = rating_bounds or (None, None)
     bounds = checked_bounds(bounds)
-    shuffled = np.random.default_rng(seed).permutation(len(values))
+    rng = np.random.default_rng(seed)
+    shuffled = rng.permutation(len(values))
     test, non_test = np.split(shuffled, [math.ceil(holdout * len(values))])
     validation, training = np.split(non_test, [math.ceil(_VALIDATION_SHARE * len(non_test))])
 
@@ -158,17 +159,17 @@ def fit_cells(
     if scaling.has_mixed_units and len(unseen[scaling.axis]):
         raise UnknownUnits(scaling.axis, int(unseen[scaling.axis][0]))
     scaled = scaling.apply((rows, columns), values)
-    cells = Cells(torch.from_numpy(rows), torch.from_numpy(columns), torch.from_numpy(scaled).float())
+    cells = Cells(rows, columns, scaled.astype(np.float32))
     max_offset_ridges = [offset_ridge(axis_indices[non_test], scaled[non_test]) for axis_indices in (rows, columns)]
 
     def subset(indices: np.ndarray) -> Cells:
-        return cells.take(torch.from_numpy(np.sort(indices)))
+        return cells.take(np.sort(indices))
 
     def fit(model: LowRank, indices: np.ndarray, ridge: float) -> None:
         model.fit(subset(indices), ridge, (min(max_offset_ridges[0], ridge), min(max_offset_ridges[1], ridge)))
 
     # Go from strong ridges to weak ones. Each fit is warm-started from the last, which avoids poor local minima.
-    model = best_model = LowRank(shape, rank, subset(non_test), torch.Generator().manual_seed(seed))
+    model = best_model = LowRank(shape, rank, subset(non_test), rng)
     ridge = _collapsing_ridge(subset(training), shape)
     search: list[tuple[float, float]] = []
     for stage in range(_MAX_RIDGES):
@@ -200,7 +201,7 @@ def fit_cells(
 
 def _collapsing_ridge(cells: Cells, shape: tuple[int, int]) -> float:
     """Estimate the smallest ridge that makes every factor zero: the top singular value of the observed cells."""
-    matrix = scipy.sparse.csr_array((cells.values.numpy(), (cells.rows.numpy(), cells.columns.numpy())), shape)
+    matrix = scipy.sparse.csr_array((cells.values, (cells.rows, cells.columns)), shape)
     squared_singular_values, _ = lanczos(
         lambda v: torch.from_numpy(matrix @ (matrix.T @ v.numpy())), torch.linspace(1, 2, shape[0]), 10
     )
@@ -209,7 +210,7 @@ def _collapsing_ridge(cells: Cells, shape: tuple[int, int]) -> float:
 
 def _predict(model: LowRank, scaling: Scaling, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Predict in the matrix's original units. `rows` and `columns` are the model's indices."""
-    return scaling.undo((rows, columns), model.predict(torch.from_numpy(rows), torch.from_numpy(columns)).numpy())
+    return scaling.undo((rows, columns), model.predict(rows, columns))
 
 
 def _rmse(errors: np.ndarray) -> float:

@@ -5,9 +5,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import torch
 
 from curvrl.errors import UserError
 from curvrl.tasks import complete
+from curvrl.tasks.completion.objective import Objective, ObjectiveCurvature
 from curvrl.tasks.completion.observed import observed_cells
 from curvrl.tasks.completion.values import number_format, rating_range
 
@@ -17,6 +19,28 @@ def low_rank(height, width, rank, share):
     random = np.random.default_rng(0)
     truth = random.normal(size=(height, rank)) @ random.normal(size=(rank, width))
     return truth, random.random(truth.shape) < share
+
+
+def test_the_gradient_and_the_gauss_newton_matrix_are_those_of_autograd():
+    random = np.random.default_rng(0)
+    lines = np.stack([random.integers(0, 4, 15), random.integers(4, 9, 15)], 1)
+    values = random.normal(size=15)
+    penalties, units = random.uniform(0.1, 1, (2, 9, 3))
+    params, lagged, vector = torch.tensor(random.normal(size=(3, 27)))
+
+    def residuals(flat):
+        """Their squares sum to the objective."""
+        table = flat.view(9, 3) * torch.tensor(units)
+        rows, columns = table[lines[:, 0]], table[lines[:, 1]]
+        errors = rows[:, 0] + columns[:, 0] + (rows * columns)[:, 1:].sum(1) - torch.tensor(values)
+        return torch.cat([errors / 15**0.5, (table * torch.tensor(penalties).sqrt()).flatten()])
+
+    objective = Objective(lines, values, penalties, units)
+    jacobian = torch.autograd.functional.jacobian(residuals, params)
+    lagged_jacobian = torch.autograd.functional.jacobian(residuals, lagged)
+    curvature = ObjectiveCurvature(objective, params).at(lagged)
+    torch.testing.assert_close(objective.gradient(params), 2 * jacobian.T @ residuals(params))
+    torch.testing.assert_close(curvature(vector), 2 * lagged_jacobian.T @ lagged_jacobian @ vector)
 
 
 def read_rows(path):
