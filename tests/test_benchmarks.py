@@ -38,7 +38,7 @@ def no_downloads(monkeypatch):
 @pytest.mark.parametrize("name", find_benchmarks())
 def test_every_benchmark_runs_at_the_tiny_size(name, tmp_path, monkeypatch, capfd, no_downloads):
     monkeypatch.chdir(tmp_path)
-    if name == "sbx-speed":  # SBX has SB3's interface, so SB3 stands in for it
+    if name in ("sbx-speed", "half-cheetah"):  # SBX has SB3's interface, so SB3 stands in for it
         monkeypatch.setitem(sys.modules, "sbx", stable_baselines3)
     if name == "tuning":  # each real trial would start an interpreter
         monkeypatch.setattr("curvrl.cli.jobs.run_here", toy_runs.run)

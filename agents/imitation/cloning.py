@@ -13,7 +13,7 @@ from curvrl.agents.buffers.replay import ReplayBuffer
 from curvrl.agents.buffers.samplers import RowSequences, actor_batch
 from curvrl.agents.imitation.checks import is_legal
 from curvrl.agents.natural_step.fisher import linearise
-from curvrl.agents.natural_step.objective import Measure, Objective
+from curvrl.agents.natural_step.objective import Measure, Objective, smaller_fisher
 from curvrl.agents.natural_step.steps import LineSearch
 from curvrl.agents.policy.policy import Policy
 from curvrl.agents.policy.q_policy import QPolicy
@@ -24,6 +24,7 @@ from curvrl.curvature.base import Tensors
 _HELD_OUT_SHARE = 0.1
 _SEQUENCE_LENGTH = 32  # consecutive steps that stay together in the split and in batches
 _MAX_BATCH_SIZE = 2048
+_FISHER_SHARE = 0.25
 _FIRST_KL = 0.3
 _STEPS_BETWEEN_CHECKS = 8
 _MAX_KL_CUTS = 4  # each check without a gain divides the KL bound by 4
@@ -40,7 +41,8 @@ def clone(trainer: Trainer, demonstrations: ReplayBuffer, rng: np.random.Generat
     """Fit the actor to the demonstrations, and return the mean log-likelihood on the held-out steps."""
     policy = trainer.policy
     _unmask_illegal_actions(policy, demonstrations)
-    schedule = dataclasses.replace(trainer.schedule(), ent_coef=0.0)
+    recipe = trainer.recipe.model_copy(update={"fisher_share": _FISHER_SHARE})
+    schedule = dataclasses.replace(trainer.schedule(), ent_coef=0.0, recipe=recipe)
     n_rows = len(demonstrations)
     length = min(2 * _SEQUENCE_LENGTH if policy.state_size else _SEQUENCE_LENGTH, max(n_rows // 20, 1))
     padded = np.minimum(np.arange(math.ceil(n_rows / length) * length), n_rows - 1)
@@ -59,7 +61,8 @@ def clone(trainer: Trainer, demonstrations: ReplayBuffer, rng: np.random.Generat
             sequences = rng.permutation(train_rows.shape[1])[: max(_MAX_BATCH_SIZE // length, 1)]
             inputs, actions = _batch(policy, demonstrations, train_rows[:, sequences])
             actor = linearise(policy, inputs)
-            objective = Objective(policy, actor, actor.fisher_of(None), _log_likelihood(policy, actions), schedule)
+            fisher = smaller_fisher(actor, inputs.size, inputs.size, schedule, rng)
+            objective = Objective(policy, actor, fisher, _log_likelihood(policy, actions), schedule)
             LineSearch(kl_bound, schedule.recipe).take(natural_step.direction(objective), objective)
         with torch.no_grad():
             score = float(_log_likelihood(policy, held_out_actions)(policy.outputs(held_out_inputs)).mean())

@@ -27,6 +27,7 @@ from curvrl.agents.policy.structured import RecurrentBody
 from curvrl.curvature.base import Tensors
 from curvrl.curvature.layout import Layout
 from curvrl.dense.mlp import MLP, eager
+from curvrl.dense.threads import second_thread
 from curvrl.envs.pool.actor import Actor
 from curvrl.envs.pool.spaces import DISCRETE_SPACES, ActionParts, Encoder, leaf, standardised
 from curvrl.envs.worlds.batches import map_arrays
@@ -286,13 +287,17 @@ class Policy:
 
     @contextmanager
     def best_thread_count(self) -> Iterator[None]:
-        """A context in which torch has one thread, unless the network is large enough to gain from more."""
+        """A context in which torch has one thread, unless the network is large enough to gain from more.
+
+        Where torch gives up its threads, the compiled kernels get a second one.
+        """
         threads = torch.get_num_threads()
         n_parameters = sum(parameter.numel() for parameter in self.network.parameters())
         if n_parameters < _SMALL_POLICY or self.is_compiled:
             torch.set_num_threads(1)
         try:
-            yield
+            with second_thread() if threads > torch.get_num_threads() else nullcontext():
+                yield
         finally:
             torch.set_num_threads(threads)
 

@@ -12,7 +12,9 @@ from benchmarks.learning.suite import DEFAULT_METHOD, is_available, mean, measur
 from curvrl.errors import require_choice
 
 #: Tasks, each with its action repeat.
-HARD_CONTROL = tuple((task, 2) for task in ("CheetahRun", "FingerTurnHard", "HopperStand", "AcrobotSwingup"))
+HARD_CONTROL = tuple((task, 2) for task in ("CheetahRun", "FingerTurnHard", "HopperStand"))
+#: The defaults do not learn this one, so it shows little of what a part adds.
+UNLEARNED = (("AcrobotSwingup", 2),)
 SPARSE = (("CartpoleSwingupSparse", 2), ("MountainCarContinuous-v0", 1))
 TERMINATING = (("Hopper-v5", 1), ("HopperBulletEnv-v0", 1))
 
@@ -20,11 +22,13 @@ TERMINATING = (("Hopper-v5", 1), ("HopperBulletEnv-v0", 1))
 class Ablation(NamedTuple):
     flags: str
     tasks: tuple[tuple[str, int], ...] = HARD_CONTROL
-    seeds: tuple[int, ...] = SEEDS
+    seeds: tuple[int, ...] = SEEDS[:2]
 
 
 ABLATIONS = {
-    "adam-critic": Ablation("--critic-provider adam --learning-rate 0.01 --effort 1.3", seeds=(*SEEDS, 103, 104)),
+    "adam-critic": Ablation(
+        "--critic-provider adam --learning-rate 0.01 --effort 1.3", HARD_CONTROL + UNLEARNED, (*SEEDS, 103, 104)
+    ),
     "adam-actor": Ablation("--provider adam"),
     "no-novelty": Ablation("--novelty-coef 0", HARD_CONTROL + SPARSE),
     "no-dynamics": Ablation("--dynamics-coef 0"),
@@ -42,14 +46,24 @@ ABLATIONS = {
 }
 
 
-def main(bench: Bench, parts: tuple[str, ...] = tuple(ABLATIONS), checkout: Path = ROOT, jobs: int = 2) -> None:
+def main(
+    bench: Bench,
+    parts: tuple[str, ...] = tuple(ABLATIONS),
+    seeds: tuple[int, ...] = (),
+    checkout: Path = ROOT,
+    jobs: int = 2,
+) -> None:
+    """
+    Args:
+        seeds: in place of each part's own.
+    """
     for part in parts:
         require_choice("part", part, ABLATIONS)
     lines = []
     for part in bench.few(parts):
         ablation = ABLATIONS[part]
         tasks = bench.few((task, repeat) for task, repeat in ablation.tasks if is_available(task))
-        runs = [(task, repeat, seed) for seed in bench.few(ablation.seeds) for task, repeat in tasks]
+        runs = [(task, repeat, seed) for seed in bench.few(seeds or ablation.seeds) for task, repeat in tasks]
         default = measure(bench, DEFAULT_METHOD, "", runs, checkout, jobs)
         ablated = measure(bench, part, ablation.flags, runs, checkout, jobs)
         for task, _ in tasks:

@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from benchmarks.common.bench import SEEDS, Bench, can_run
 from benchmarks.common.results import Row, show_rows
 from benchmarks.defaults import PEER
-from benchmarks.speed._pendulum import time_to_solve
+from benchmarks.speed._racing import PENDULUM, time_to_solve
 from curvrl.common.processes import usable_cores
 
 #: Several steps in one compiled call are SBX's advice for speed. There is still one for each sample.
@@ -75,7 +75,7 @@ def sac_rates(bench: Bench, sbx: Any, env: str) -> Row:
 def sac_on_pendulum(bench: Bench, sbx: Any, env: str, seed: int) -> Row:
     model = sbx.SAC("MlpPolicy", env, learning_rate=1e-3, seed=seed, **FUSED)  # rl-zoo3's rate for it
     model.learn(bench.size(128, 0))  # compiles
-    return time_to_solve(bench, model)
+    return time_to_solve(bench, model, PENDULUM)
 
 
 def ppo_rates(bench: Bench, sbx: Any, env: str, n_envs: int) -> Row:

@@ -20,7 +20,7 @@ TANH, RELU, LINEAR = range(3)
 #: layouts of the weights. SOURCE, TARGET and NORMED are the columns of `activations` at which its inputs, outputs and
 #: normalised values start (NORMED is 0 without a LayerNorm). ACTIVATION is TANH, RELU or LINEAR.
 INPUTS, OUTPUTS, FLAT, PACKED, BACK, SOURCE, TARGET, NORMED, ACTIVATION = range(9)
-BLOCK = 132  # rows that go through all the layers together, while they are in the cache
+BLOCK = 144  # rows that go through all the layers together, while they are in the cache
 _F = np.float32
 _NORM_EPSILON = _F(1e-5)  # torch's default
 
@@ -248,7 +248,8 @@ def forward(plan: Any, packed: Any, inputs: Any, activations: Any, outputs: Any)
 def vector_jacobian(
     plan: Any, back: Any, activations: Any, work: Any, output_gradient: Any, weight_gradient: Any, input_gradient: Any
 ) -> None:
-    """`Jᵀu`: add to the packed `weight_gradient`, and write `input_gradient`. An empty array is skipped."""
+    """`Jᵀu`: write the packed `weight_gradient`, and `input_gradient`. An empty array is skipped."""
+    weight_gradient[:] = 0
     first = plan[0]
     last = plan[-1]
     for start in range(0, len(activations), BLOCK):

@@ -1,29 +1,44 @@
-"""Products of small tensors. On a CPU the compiled kernel takes under half of torch's time at a layer's size."""
+"""Products of small tensors. With AVX-512 the compiled kernel takes under half of torch's time at a layer's size."""
 
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from curvrl.dense import jit
+from curvrl.dense import jit, threads
 from curvrl.dense.product import multiply_unpadded
 
 
-def two_sided_product(left: Tensor | None, matrix: Tensor, right: Tensor | None, out: Tensor) -> None:
-    """Write `left @ matrix @ right` to `out`. The outer factors are square, and None stands for the identity.
+class TwoSidedProduct(NamedTuple):
+    """`out = left @ matrix @ right`. The outer factors are square, and None stands for the identity.
 
     All but `left` must be contiguous.
     """
-    fits_kernel = jit.IS_ENABLED and matrix.is_cpu and matrix.dtype == torch.float32
-    if fits_kernel and left is not None and right is not None:
-        _two_sided_product(left.numpy(), matrix.numpy(), right.numpy(), out.numpy())
-        return
-    if fits_kernel and left is not None:
-        _product(left.numpy(), matrix.numpy(), out.numpy())
-        return
-    product = matrix if left is None else left @ matrix
-    out.copy_(product if right is None else product @ right)
+
+    left: Tensor | None
+    matrix: Tensor
+    right: Tensor | None
+    out: Tensor
+
+
+def write_products(products: Sequence[TwoSidedProduct]) -> None:
+    """Compute independent products. If those that fit the kernels are large, they are divided between two threads."""
+    kernel_calls = []
+    for left, matrix, right, out in products:
+        height, width = matrix.shape
+        if left is None or not (jit.IS_ENABLED and matrix.is_cpu and matrix.dtype == torch.float32):
+            product = matrix if left is None else left @ matrix
+            out.copy_(product if right is None else product @ right)
+        elif right is None:
+            call = partial(_product, left.numpy(), matrix.numpy(), out.numpy())
+            kernel_calls.append((height * width * height, call))
+        else:
+            call = partial(_two_sided_product, left.numpy(), matrix.numpy(), right.numpy(), out.numpy())
+            kernel_calls.append((height * width * (height + width), call))
+    threads.run_balanced(kernel_calls)
 
 
 @jit.compiled

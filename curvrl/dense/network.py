@@ -3,17 +3,26 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from curvrl.dense import jit, kernels
+from curvrl.dense import jit, kernels, threads
 from curvrl.dense.product import LANES
 
 _ACTIVATIONS = {nn.Tanh: kernels.TANH, nn.ReLU: kernels.RELU}
 _EMPTY = np.zeros(0, np.float32)
+
+
+class Scratch(NamedTuple):
+    """The arrays that the kernels write to while they work on one part of a batch."""
+
+    activations: np.ndarray
+    work: np.ndarray
+    gradient: np.ndarray
 
 
 class Dense:
@@ -45,10 +54,11 @@ class Dense:
         self.width = column + LANES * (column // LANES % 2 == 0)
         self.packed_size = packed_offset
         self.back_size = back_offset + self.width  # the array ends with a row of zeros
-        self.activations = _zeros(kernels.BLOCK, self.width)
-        self.work = _zeros(kernels.BLOCK, self.width)
         self._packed = _zeros(packed_offset)
-        self._gradient = _zeros(packed_offset)
+        self._scratches = [
+            Scratch(_zeros(kernels.BLOCK, self.width), _zeros(kernels.BLOCK, self.width), _zeros(packed_offset))
+            for _ in range(2)
+        ]
 
     @staticmethod
     def recognise(modules: Sequence[nn.Module]) -> "Dense | None":
@@ -79,8 +89,20 @@ class Dense:
     def __call__(self, weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         """From `(batch, inputs)` to `(batch, outputs)`, keeping nothing for a backward pass."""
         outputs = np.empty((len(inputs), self.outputs), np.float32)
-        kernels.forward(self.plan, self.pack(weights), self.checked_inputs(inputs), self.activations, outputs)
+        inputs = self.checked_inputs(inputs)
+        forward = functools.partial(kernels.forward, self.plan, self.pack(weights))
+        self.run(len(inputs), lambda rows, scratch: forward(inputs[rows], scratch.activations, outputs[rows]))
         return outputs
+
+    def run(self, n_rows: int, kernel: Callable[[slice, Scratch], None]) -> list[Scratch]:
+        """Call `kernel` on all rows of a batch, in two parts if it is large. Returns the scratch of each part."""
+        parts = [slice(None)]
+        if n_rows > 1 and n_rows * self.size >= threads.LEAST_DIVIDED_WORK:
+            cut = int(threads.FIRST_SHARE * n_rows)
+            parts = [slice(cut), slice(cut, None)]
+        scratches = self._scratches[: len(parts)]
+        threads.run_parts([functools.partial(kernel, *pair) for pair in zip(parts, scratches, strict=True)])
+        return scratches
 
     def pack(self, flat: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
         """Convert flat weights to the kernels' layout, in `into` or else in a scratch array that is reused."""
@@ -89,11 +111,6 @@ class Dense:
         packed = self._packed if into is None else into
         kernels.convert_weights(self.plan, np.ascontiguousarray(flat, np.float32), packed, False)
         return packed
-
-    def zeroed_gradient(self) -> np.ndarray:
-        """The scratch array for a packed gradient, filled with zeros."""
-        self._gradient.fill(0)
-        return self._gradient
 
     def checked_inputs(self, inputs: np.ndarray) -> np.ndarray:
         if inputs.shape[1:] != (self.plan[0, kernels.INPUTS],):
@@ -109,15 +126,22 @@ class Pass:
         self._packed = network.pack(weights, _zeros(network.packed_size))
         self._activations = _aligned(len(inputs) * network.width).reshape(len(inputs), -1)
         self.outputs = np.empty((len(inputs), network.outputs), np.float32)
-        kernels.forward(network.plan, self._packed, network.checked_inputs(inputs), self._activations, self.outputs)
+        inputs = network.checked_inputs(inputs)
+        forward = functools.partial(kernels.forward, network.plan, self._packed)
+        network.run(len(inputs), lambda rows, _: forward(inputs[rows], self._activations[rows], self.outputs[rows]))
 
     def jvp(self, weight_tangent: np.ndarray) -> np.ndarray:
         """The Jacobian-vector product `J v`, `(batch, outputs)`, for a flat tangent of the weights."""
         network = self._network
         output_tangent = np.empty_like(self.outputs)
-        kernels.jacobian_vector(
-            network.plan, self._packed, network.pack(weight_tangent), self._activations, network.work, output_tangent
-        )
+        packed_tangent = network.pack(weight_tangent)
+
+        def multiply(rows: slice, scratch: Scratch) -> None:
+            kernels.jacobian_vector(
+                network.plan, self._packed, packed_tangent, self._activations[rows], scratch.work, output_tangent[rows]
+            )
+
+        network.run(len(output_tangent), multiply)
         return output_tangent
 
     def vjp(
@@ -129,13 +153,21 @@ class Pass:
         """
         network = self._network
         output_gradient = np.ascontiguousarray(output_gradient, np.float32).reshape(self.outputs.shape)
-        packed = _EMPTY if weight_gradient is None else network.zeroed_gradient()
         input_gradient = _EMPTY.reshape(0, 0) if input_gradient is None else input_gradient
-        kernels.vector_jacobian(
-            network.plan, self._back, self._activations, network.work, output_gradient, packed, input_gradient
-        )
+        back = self._back
+
+        def multiply(rows: slice, scratch: Scratch) -> None:
+            packed = _EMPTY if weight_gradient is None else scratch.gradient
+            activations = self._activations[rows]
+            kernels.vector_jacobian(
+                network.plan, back, activations, scratch.work, output_gradient[rows], packed, input_gradient[rows]
+            )
+
+        first, *others = network.run(len(output_gradient), multiply)
         if weight_gradient is not None:
-            kernels.convert_weights(network.plan, weight_gradient, packed, True)
+            for other in others:
+                np.add(first.gradient, other.gradient, out=first.gradient)
+            kernels.convert_weights(network.plan, weight_gradient, first.gradient, True)
 
     @functools.cached_property
     def _back(self) -> np.ndarray:

@@ -146,13 +146,18 @@ class _Eigenbasis:
 
     def _multiplied(self, vector: Tensor, sides: list[tuple[Tensor | None, Tensor | None]]) -> Tensor:
         """Replace each layer's matrix `M` by `left @ M @ right`, and copy the remaining entries."""
-        from curvrl.dense.matmul import two_sided_product  # loads numba, which other providers do not need
+        # This loads numba, which other providers do not need.
+        from curvrl.dense.matmul import TwoSidedProduct, write_products
 
         result = torch.empty_like(vector)
         *matrices, unrotated = vector.split_with_sizes(self._sizes)
         *products, unrotated_result = result.split_with_sizes(self._sizes)
-        for height, (left, right), matrix, product in zip(self._heights, sides, matrices, products, strict=True):
-            two_sided_product(left, matrix.view(height, -1), right, out=product.view(height, -1))
+        write_products(
+            [
+                TwoSidedProduct(left, matrix.view(height, -1), right, product.view(height, -1))
+                for height, (left, right), matrix, product in zip(self._heights, sides, matrices, products, strict=True)
+            ]
+        )
         unrotated_result.copy_(unrotated)
         return result
 

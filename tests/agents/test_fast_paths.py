@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -12,6 +13,22 @@ from toy_providers import Spy
 
 from curvrl.agents import TRPO
 from curvrl.envs import make_vec_env
+
+
+def test_a_run_with_a_second_thread_ends_with_the_same_weights_and_leaves_no_thread():
+    def trained(threads):
+        agent = TRPO("MlpPolicy", Point(), n_steps=300, learning_starts=300, actor_starts=0, update_ratio=0.02, seed=0)
+        seen = []
+        torch.set_num_threads(threads)
+        try:
+            agent.learn(900, lambda *_: seen.extend(thread.name for thread in threading.enumerate()) or True)
+        finally:
+            torch.set_num_threads(1)
+        assert any("kernels" in name for name in seen) == (threads > 1)
+        return agent.policy.state_dict()
+
+    assert_close(trained(2), trained(1), rtol=0, atol=0)
+    assert not any("kernels" in thread.name for thread in threading.enumerate())
 
 
 @pytest.mark.parametrize("decay", [0, 0.1])
@@ -74,7 +91,7 @@ from curvrl.envs.pool import workers
 start = workers.start_workers
 early = []
 workers.start_workers = lambda makers: (early.append("torch" not in sys.modules), start(makers))[1]
-assert main("train --env Pendulum-v1 --steps 1 --n-steps 2 --workers 2 --eval-episodes 0".split()) == 0
-assert early == [True] and "torch._dynamo" not in sys.modules
+assert main("train --env Pendulum-v1 --steps 64 --learning-starts 32 --n-steps 2 --workers 2 --eval-episodes 0".split()) == 0
+assert early == [True] and not {"torch._dynamo", "sympy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
-from curvrl.dense.matmul import two_sided_product
+from curvrl.dense.matmul import TwoSidedProduct, write_products
 from curvrl.dense.mlp import MLP, eager
 from curvrl.dense.network import Dense, Pass
+from curvrl.dense.threads import run_parts, second_thread
 
 
 def network(sizes, activation, is_normed):
@@ -38,7 +40,7 @@ def random_model_and_inputs(seed):
     activation = nn.Tanh if seed % 2 == 0 else nn.ReLU
     is_normed = seed % 4 > 1 and min(sizes) > 3
     model = network(sizes, activation, is_normed)
-    return model, 3 * torch.randn(int(random.choice([1, 5, 132, 133, 400])), sizes[0])
+    return model, 3 * torch.randn(int(random.choice([1, 5, 144, 145, 400])), sizes[0])
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -131,7 +133,7 @@ def test_two_sided_product_matches_torch_for_any_shape(shape):
     left = torch.randn(shape[0], shape[0])
     matrix = torch.randn(shape)
     right = torch.randn(shape[1], shape[1])
-    two_sided_product(left, matrix, right, out := torch.empty(shape))
+    write_products([TwoSidedProduct(left, matrix, right, out := torch.empty(shape))])
     assert_close(out, left @ matrix @ right, rtol=1e-4, atol=1e-3)
 
 
@@ -154,3 +156,41 @@ def test_the_process_that_compiles_the_kernels_rounds_as_later_ones_do(tmp_path)
     compiling = subprocess.check_output([sys.executable, "-c", PASSES], env=variables)
     cached = subprocess.check_output([sys.executable, "-c", PASSES], env=variables)
     assert compiling == cached
+
+
+@pytest.mark.parametrize("is_thread_late", [False, True])
+def test_a_second_thread_changes_no_bit_whenever_it_runs(monkeypatch, is_thread_late):
+    model = network([20, 128, 128, 7], nn.ReLU, is_normed=True)
+    dense = Dense.recognise(list(model))
+    weights = flat(model.parameters())
+    inputs, output_gradient = torch.randn(999, 20).numpy(), torch.randn(999, 7).numpy()
+    factors = torch.randn(4, 3, 128, 128)
+
+    def results():
+        forward_pass = Pass(dense, weights, inputs)
+        gradient, input_gradient = np.empty_like(weights), np.empty_like(inputs)
+        forward_pass.vjp(output_gradient, gradient, input_gradient)
+        products = torch.empty(4, 128, 128)
+        write_products([TwoSidedProduct(*three, out) for three, out in zip(factors, products, strict=True)])
+        return dense(weights, inputs), forward_pass.jvp(weights), gradient, input_gradient, products.numpy()
+
+    handed_over = []
+    submit = ThreadPoolExecutor.submit
+
+    def submit_and_wait(executor, part):
+        handed_over.append(part)
+        future = Future() if is_thread_late else submit(executor, part)
+        wait([future], timeout=0 if is_thread_late else None)
+        return future
+
+    alone = results()
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", submit_and_wait)
+    with second_thread():
+        np.testing.assert_equal(results(), alone)
+    assert len(handed_over) == 5
+    assert_close(alone[0], model(torch.from_numpy(inputs)).detach().numpy(), rtol=1e-4, atol=1e-4)
+
+
+def test_an_error_in_the_second_thread_reaches_the_caller():
+    with second_thread(), pytest.raises(ZeroDivisionError):
+        run_parts([lambda: None, lambda: 1 / 0])
