@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,8 +19,10 @@ from curvrl.curvature.base import OutputHessian, SplittableCurvature, Tensors
 from curvrl.curvature.factors import Factors
 from curvrl.curvature.gauss_newton import Batch, ForwardPass, GaussNewton
 from curvrl.curvature.layout import Layout
-from curvrl.dense.network import Dense, Pass
 from curvrl.errors import require
+
+if TYPE_CHECKING:
+    from curvrl.dense.network import Pass
 
 
 @dataclass(frozen=True)
@@ -185,7 +188,7 @@ class _DenseFisher(SplittableCurvature):
         self._policy = policy
         self._layout = layout
         self._inputs = inputs
-        self._network: Dense = policy.actor.compiled
+        self._network = policy.actor.compiled
         self._n_log_std = len(params) - self._network.size
 
     def __call__(self, vector: Tensor) -> Tensor:
@@ -229,8 +232,8 @@ class _DenseFisher(SplittableCurvature):
         return _DenseFisher(self._policy, self._layout, self._inputs.rows(indices), self.params)
 
     @cached_property
-    def _pass(self) -> Pass:
-        return Pass(self._network, self.params.numpy()[self._n_log_std :], self._inputs.observations.numpy())
+    def _pass(self) -> "Pass":
+        return self._network.forward_pass(self.params.numpy()[self._n_log_std :], self._inputs.observations.numpy())
 
     @cached_property
     def _hessian(self) -> OutputHessian:

@@ -1,15 +1,18 @@
 """A torch module whose forward and backward passes run in the compiled kernels, under any loss and optimizer."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from curvrl.dense.network import Dense, Pass
+if TYPE_CHECKING:
+    from curvrl.dense.network import Dense
 
 _is_eager = ContextVar("is_eager", default=False)
 
@@ -63,6 +66,8 @@ class MLP(nn.Sequential):
         """The `Dense` form, or None, and the linear layers. They are cached until a layer is replaced."""
         layers = tuple(self)
         if self._recognised is None or self._recognised[0] != layers:
+            from curvrl.dense.network import Dense  # numba takes a second to load, and acting does not need it
+
             network = Dense.recognise(layers)
             has_tied_weights = network and network.size != sum(weight.numel() for weight in self.parameters())
             linear_layers = [layer for layer in layers if isinstance(layer, nn.Linear)]
@@ -77,7 +82,7 @@ class _CompiledPass(torch.autograd.Function):
     def forward(context: Any, module: MLP, network: Dense, inputs: Tensor, *parameters: Tensor) -> Tensor:
         context.module = module
         context.network = network
-        context.forward_pass = Pass(network, _flatten(parameters), inputs.detach().numpy())
+        context.forward_pass = network.forward_pass(_flatten(parameters), inputs.detach().numpy())
         context.save_for_backward(inputs, *parameters)
         return torch.from_numpy(context.forward_pass.outputs)
 

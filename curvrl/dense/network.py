@@ -94,6 +94,10 @@ class Dense:
         self.run(len(inputs), lambda rows, scratch: forward(inputs[rows], scratch.activations, outputs[rows]))
         return outputs
 
+    def forward_pass(self, weights: np.ndarray, inputs: np.ndarray) -> "Pass":
+        """As a call, but the activations are kept for products with the Jacobian."""
+        return Pass(self, weights, inputs)
+
     def run(self, n_rows: int, kernel: Callable[[slice, Scratch], None]) -> list[Scratch]:
         """Call `kernel` on all rows of a batch, in two parts if it is large. Returns the scratch of each part."""
         parts = [slice(None)]

@@ -82,6 +82,18 @@ def test_the_fisher_matrix_of_a_share_of_the_samples_is_near_that_of_all():
     assert (subsampled(vector) - full(vector)).norm() < 0.15 * full(vector).norm()
 
 
+def test_loading_and_evaluating_a_model_do_not_import_numba(tmp_path):
+    TRPO("MlpPolicy", "Pendulum-v1", n_envs=1).save(tmp_path / "model.zip")
+    program = """
+import sys
+from curvrl.cli import main
+
+assert main("evaluate model.zip --env Pendulum-v1 --episodes 1".split()) == 0
+assert "numba" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
 def test_workers_start_before_torch_is_imported_and_dynamo_is_never_imported(tmp_path):
     program = """
 import sys
@@ -91,7 +103,8 @@ from curvrl.envs.pool import workers
 start = workers.start_workers
 early = []
 workers.start_workers = lambda makers: (early.append("torch" not in sys.modules), start(makers))[1]
-assert main("train --env Pendulum-v1 --steps 64 --learning-starts 32 --n-steps 2 --workers 2 --eval-episodes 0".split()) == 0
+command = "train --env Pendulum-v1 --steps 64 --learning-starts 32 --n-steps 2 --workers 2 --eval-episodes 0"
+assert main(command.split()) == 0
 assert early == [True] and not {"torch._dynamo", "sympy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
