@@ -24,7 +24,7 @@ from curvrl.curvature.base import Tensors
 _HELD_OUT_SHARE = 0.1
 _SEQUENCE_LENGTH = 32  # consecutive steps that stay together in the split and in batches
 _MAX_BATCH_SIZE = 2048
-_FISHER_SHARE = 0.25
+_FISHER_SHARE = 0.25  # of a batch, whatever the agent's `fisher_share`: it halves the time, for about the same fit
 _FIRST_KL = 0.3
 _STEPS_BETWEEN_CHECKS = 8
 _MAX_KL_CUTS = 4  # each check without a gain divides the KL bound by 4

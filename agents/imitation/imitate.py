@@ -27,10 +27,11 @@ def imitate(agent: Algorithm, source: Any, steps: int | None) -> None:
     source = sources.opened(source, agent)
     trainer = agent.trainer
     rng = np.random.default_rng([trainer.seed, trainer.updates])
-    if isinstance(source, sources.Demonstrations):
-        _clone_data(agent, source.first(steps), rng)
-    else:
-        _clone_teacher(agent, source, steps or _DEFAULT_TEACHER_STEPS, rng)
+    with trainer.policy.best_thread_count():
+        if isinstance(source, sources.Demonstrations):
+            _clone_data(agent, source.first(steps), rng)
+        else:
+            _clone_teacher(agent, source, steps or _DEFAULT_TEACHER_STEPS, rng)
     trainer.adopt_weights()
     trainer.has_new_env = False
     agent._last_obs = None

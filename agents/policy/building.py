@@ -31,7 +31,7 @@ from curvrl.agents.policy.spaces import (
 from curvrl.agents.policy.structured import RecurrentBody, StructuredPolicy
 from curvrl.agents.recipe.rules import Task
 from curvrl.agents.recipe.settings import Recipe
-from curvrl.common.devices import require_usable
+from curvrl.common.devices import one_torch_thread, require_usable
 from curvrl.envs.pool.spaces import ActionParts, leaves
 from curvrl.errors import require, require_choice
 from curvrl.providers import Provider, make_provider
@@ -156,6 +156,7 @@ class Blueprint:
             settings["critic_provider"] = None
         return settings
 
+    @one_torch_thread()  # the rounding of an orthogonal initialisation depends on the number of threads
     def build(
         self, recipe: Recipe, log_std_init: float, device: torch.device, critic_provider: Provider | None = None
     ) -> Policy:

@@ -24,6 +24,7 @@ from curvrl.agents.policy.normaliser import Normaliser, keyed
 from curvrl.agents.policy.plain import Plain, actor_layers, in_numpy, predicts_as_sb3, why_not_plain, why_not_separable
 from curvrl.agents.policy.q_policy import QPolicy
 from curvrl.agents.policy.structured import RecurrentBody
+from curvrl.common.devices import one_torch_thread
 from curvrl.curvature.base import Tensors
 from curvrl.curvature.layout import Layout
 from curvrl.dense.mlp import MLP, eager
@@ -291,15 +292,12 @@ class Policy:
 
         Where torch gives up its threads, the compiled kernels get a second one.
         """
-        threads = torch.get_num_threads()
         n_parameters = sum(parameter.numel() for parameter in self.network.parameters())
-        if n_parameters < _SMALL_POLICY or self.is_compiled:
-            torch.set_num_threads(1)
-        try:
-            with second_thread() if threads > torch.get_num_threads() else nullcontext():
-                yield
-        finally:
-            torch.set_num_threads(threads)
+        if n_parameters >= _SMALL_POLICY and not self.is_compiled:
+            yield
+            return
+        with second_thread() if torch.get_num_threads() > 1 else nullcontext(), one_torch_thread():
+            yield
 
     def actor_outputs(self, features: Tensor) -> Tensor:
         """The output of the off-policy actor's last layer, given the features that the critic sees."""

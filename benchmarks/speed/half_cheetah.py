@@ -1,6 +1,6 @@
 """The off-policy learner's wall time on HalfCheetah-v5: on two cores beside one, and to 5,000 beside SBX's SAC.
 
-Run it on an idle machine with two cores. SAC runs on one of them, where it is faster. Its settings are those of a grid
+Run it on an idle Linux machine. SAC runs on one core, where it is faster. Its settings are those of a grid
 that reach the return soonest on a tuning seed. No side is charged for its imports or for compiling.
 """
 
@@ -41,15 +41,14 @@ def our_model(bench: Bench, seed: int) -> TRPO:
     return TRPO("MlpPolicy", RACE.env, planned_steps=bench.steps(STEPS), seed=seed)
 
 
-def keep_to_one_core(bench: Bench) -> None:
+def use_cores(bench: Bench, count: int) -> None:
     if not bench.tiny:  # a tiny run shares its process with others
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        torch.set_num_threads(1)
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+        torch.set_num_threads(count)
 
 
 def time_learning(bench: Bench, used_cores: int, seed: int) -> Row:
-    if used_cores == 1:
-        keep_to_one_core(bench)
+    use_cores(bench, used_cores)
     model = our_model(bench, seed)
     with closing(model.get_env()):
         started = perf_counter()
@@ -58,11 +57,12 @@ def time_learning(bench: Bench, used_cores: int, seed: int) -> Row:
 
 
 def race_ours(bench: Bench, seed: int) -> Row:
+    use_cores(bench, 2)
     return time_to_solve(bench, our_model(bench, seed), RACE)
 
 
 def race_sac(bench: Bench, most_seconds: float, settings: Row, seed: int) -> Row:
-    keep_to_one_core(bench)
+    use_cores(bench, 1)
     import sbx
 
     env = make_vec_env(RACE.env, bench.size(SAC_ENVS, 1), seed)
@@ -81,11 +81,15 @@ def sac_rows(bench: Bench, seeds: tuple[int, ...]) -> list[Row]:
     best_settings = SAC_GRID[0]
     best_seconds = math.inf
     for settings in bench.few(SAC_GRID):
-        trial = row(best_seconds, settings, TUNING_SEED)
-        if trial["is_solved"] and trial["seconds"] < best_seconds:
+        seconds = seconds_of(row(best_seconds, settings, TUNING_SEED))
+        if seconds < best_seconds:
             best_settings = settings
-            best_seconds = trial["seconds"]
+            best_seconds = seconds
     return [row(math.inf, best_settings, seed) for seed in bench.few(seeds)]
+
+
+def seconds_of(row: Row) -> float:
+    return row["seconds"] if row.get("is_solved", True) else math.inf
 
 
 def main(bench: Bench, parts: tuple[Part, ...] = get_args(Part), seeds: tuple[int, ...] = SEEDS) -> None:
@@ -106,5 +110,5 @@ def main(bench: Bench, parts: tuple[Part, ...] = get_args(Part), seeds: tuple[in
     if "sbx" in parts and can_run("SBX", "sbx"):
         rows[f"SBX's SAC to {RACE.target:,}"] = sac_rows(bench, seeds)
     show_rows([row for group in rows.values() for row in group])
-    medians = {name: statistics.median(row["seconds"] for row in group) for name, group in rows.items()}
+    medians = {name: statistics.median(map(seconds_of, group)) for name, group in rows.items()}
     show(["", "median seconds"], list(medians.items()))

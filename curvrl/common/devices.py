@@ -1,4 +1,4 @@
-"""Choosing the torch device, and drawing random numbers on it without disturbing other code."""
+"""Choosing torch's device and threads, and drawing random numbers on it without disturbing other code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +15,16 @@ def choose_device(name: str, gains_from_gpu: bool) -> torch.device:
     device = torch.device(name)
     require_usable(device)
     return device
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def require_usable(device: torch.device) -> None:

@@ -18,8 +18,10 @@ def vector_jacobian(
 ) -> Tensors:
     """The vector-Jacobian product `Jᵀ weights`, with zeros wherever an output does not depend on an input.
 
-    `weights` have the shapes of `outputs`, and the result has the shapes of `inputs`.
+    `weights` have the shapes of `outputs`, and the result has the shapes of `inputs`. With `keep_graph` the result
+    can be differentiated by the weights, which must then not depend on `inputs`.
     """
+    weights = weights if keep_graph else [weight.detach() for weight in weights]
     differentiable = [(output, weight) for output, weight in zip(outputs, weights, strict=True) if output.requires_grad]
     if not differentiable:
         return tuple(torch.zeros_like(tensor) for tensor in inputs)

@@ -1,31 +1,65 @@
 """A second thread for the kernels, which release the GIL.
 
 Work is divided by its size alone. So the results are the same with or without the thread, and whenever it runs.
+`ThreadPoolExecutor` would not do: Ctrl-C can leave its locks held, and it refuses work once the main thread has ended.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from queue import SimpleQueue
 
 #: Less work than this many multiply-adds is not divided, since waking the thread would cost more than it saves.
 LEAST_DIVIDED_WORK = 6_000_000
 #: The calling thread's share of divided work. It is above a half, since the other thread starts later.
 FIRST_SHARE = 0.56
 
-_executor: ContextVar[ThreadPoolExecutor | None] = ContextVar("executor", default=None)
+
+class _Job:
+    """A function that is run once, by whichever thread comes first. The other waits until it is done."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+        self._lock = threading.Lock()
+        self._is_done = False
+
+    def finish(self) -> None:
+        with self._lock:
+            if not self._is_done:
+                self._function()
+                self._is_done = True
+
+
+class _Helper(threading.Thread):
+    """Runs the jobs in its queue, until it is given None."""
+
+    def __init__(self) -> None:
+        super().__init__(name="curvrl-kernels", daemon=True)
+        self.jobs: SimpleQueue[_Job | None] = SimpleQueue()
+
+    def run(self) -> None:
+        while job := self.jobs.get():
+            with suppress(Exception):  # the job's owner will run it again, and get the error
+                job.finish()
+
+
+_helper: ContextVar[_Helper | None] = ContextVar("helper", default=None)
 
 
 @contextmanager
 def second_thread() -> Iterator[None]:
     """A context in which the kernels use two threads."""
-    with ThreadPoolExecutor(1, "curvrl-kernels") as executor:
-        token = _executor.set(executor)
-        try:
-            yield
-        finally:
-            _executor.reset(token)
+    helper = _Helper()
+    helper.start()
+    token = _helper.set(helper)
+    try:
+        yield
+    finally:
+        _helper.reset(token)
+        helper.jobs.put(None)
+        helper.join()
 
 
 def run_balanced(calls: Sequence[tuple[int, Callable[[], None]]]) -> None:
@@ -43,21 +77,15 @@ def run_balanced(calls: Sequence[tuple[int, Callable[[], None]]]) -> None:
 
 def run_parts(parts: Sequence[Callable[[], None]]) -> None:
     """Run one function, or two that write to no common memory."""
-    executor = _executor.get()
-    if executor is None or len(parts) == 1:
+    helper = _helper.get()
+    if helper is None or len(parts) == 1 or not helper.is_alive():  # a forked child has no threads
         _run_in_turn(parts)
         return
     first, second = parts
-    future = executor.submit(second)
-    try:
-        first()
-    finally:
-        # If the other core is busy, the thread may not have started yet. Doing its part here is then sooner.
-        is_taken_back = future.cancel()
-        if not is_taken_back:
-            future.result()
-    if is_taken_back:
-        second()
+    job = _Job(second)
+    helper.jobs.put(job)
+    first()
+    job.finish()  # if the other core is busy, the helper may not have started it
 
 
 def _run_in_turn(calls: Sequence[Callable[[], None]]) -> None:

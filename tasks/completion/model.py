@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from curvrl.providers import AdaCurv
+from curvrl.providers.base import checked_direction
 from curvrl.tasks.completion.objective import Objective, ObjectiveCurvature, predictions
 
 _BATCH_SIZE = 5000  # as in the thesis
@@ -103,7 +104,7 @@ class LowRank:
     def _step(self, objective: Objective, provider: AdaCurv, learning_rate: float) -> None:
         params = torch.from_numpy((self.table / self._units).ravel())
         gradient = objective.gradient(params)
-        direction = provider.direction(gradient, ObjectiveCurvature(objective, params))
+        direction = checked_direction(provider, gradient, ObjectiveCurvature(objective, params))
         self.table = objective.table(params - direction.step_length(learning_rate, gradient) * direction.vector)
 
     def _batches(self, cells: Cells, count: int) -> Iterator[Cells]:

@@ -44,7 +44,7 @@ class Objective:
         return params.numpy().reshape(self.units.shape) * self.units
 
     def jacobian(self, table: np.ndarray) -> scipy.sparse.csr_array:
-        """Of the predictions, by the flat table. It is 1 for an offset, and for a factor it is the other line's."""
+        """The derivatives of the predictions: 1 by `r[i]` and `c[j]`, `B[j]` by `A[i]`, and so on."""
         derivatives = table.copy()
         derivatives[:, 0] = 1
         entries = derivatives.take(self._partner_lines, 0).ravel()
@@ -54,11 +54,15 @@ class Objective:
     def gradient(self, params: Tensor) -> Tensor:
         table = self.table(params)
         errors = predictions(table, self.lines) - self.values
-        return self.backpropagate(self.jacobian(table).T @ errors, table)
+        return self.add_penalty(self.jacobian(table).T @ errors, table)
 
-    def backpropagate(self, summed_over_cells: np.ndarray, table: np.ndarray) -> Tensor:
-        """`2 (summed_over_cells / cells + penalties · table)`, in the units of the flat parameters."""
-        by_table = summed_over_cells.reshape(table.shape) / len(self.lines) + self.penalties * table
+    def add_penalty(self, jacobian_product: np.ndarray, penalised: np.ndarray) -> Tensor:
+        """`2 (Jᵀu / cells + penalties · penalised)`, in the units of the flat parameters.
+
+        This is the gradient if `u` is the errors and `penalised` the table. It is the Gauss-Newton product with a
+        change `v` of the table if `u` is `Jv` and `penalised` is `v`.
+        """
+        by_table = jacobian_product.reshape(penalised.shape) / len(self.lines) + self.penalties * penalised
         return torch.from_numpy((2 * self.units * by_table).ravel())
 
 
@@ -72,7 +76,7 @@ class ObjectiveCurvature(Curvature):
     def __call__(self, vector: Tensor) -> Tensor:
         jacobian, transposed = self._jacobians
         change = self._objective.table(vector)
-        return self._objective.backpropagate(transposed @ (jacobian @ change.ravel()), change)
+        return self._objective.add_penalty(transposed @ (jacobian @ change.ravel()), change)
 
     def at(self, params: Tensor) -> Curvature:
         return ObjectiveCurvature(self._objective, params)

@@ -17,10 +17,11 @@ from curvrl.envs import make_vec_env
 
 def test_a_run_with_a_second_thread_ends_with_the_same_weights_and_leaves_no_thread():
     def trained(threads):
-        agent = TRPO("MlpPolicy", Point(), n_steps=300, learning_starts=300, actor_starts=0, update_ratio=0.02, seed=0)
         seen = []
         torch.set_num_threads(threads)
         try:
+            settings = {"n_steps": 300, "learning_starts": 300, "actor_starts": 0, "update_ratio": 0.02}
+            agent = TRPO("MlpPolicy", Point(), seed=0, **settings)
             agent.learn(900, lambda *_: seen.extend(thread.name for thread in threading.enumerate()) or True)
         finally:
             torch.set_num_threads(1)

@@ -4,7 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+import threading
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
+from curvrl.dense import threads
 from curvrl.dense.matmul import TwoSidedProduct, write_products
 from curvrl.dense.mlp import MLP, eager
 from curvrl.dense.network import Dense, Pass
@@ -174,20 +175,31 @@ def test_a_second_thread_changes_no_bit_whenever_it_runs(monkeypatch, is_thread_
         write_products([TwoSidedProduct(*three, out) for three, out in zip(factors, products, strict=True)])
         return dense(weights, inputs), forward_pass.jvp(weights), gradient, input_gradient, products.numpy()
 
-    handed_over = []
-    submit = ThreadPoolExecutor.submit
+    second_threads = []
 
-    def submit_and_wait(executor, part):
-        handed_over.append(part)
-        future = Future() if is_thread_late else submit(executor, part)
-        wait([future], timeout=0 if is_thread_late else None)
-        return future
+    def run_in_fixed_order(parts):
+        has_second_ended = threading.Event()
+
+        def first():
+            assert is_thread_late or has_second_ended.wait(60)
+            parts[0]()
+
+        def second():
+            parts[1]()
+            second_threads.append(threading.current_thread().name)
+            has_second_ended.set()
+
+        run_parts([first, second])
 
     alone = results()
-    monkeypatch.setattr(ThreadPoolExecutor, "submit", submit_and_wait)
+    monkeypatch.setattr(threads, "run_parts", run_in_fixed_order)
+    may_work = threading.Event()
     with second_thread():
+        if is_thread_late:
+            threads._helper.get().jobs.put(threads._Job(lambda: may_work.wait(60)))
         np.testing.assert_equal(results(), alone)
-    assert len(handed_over) == 5
+        may_work.set()
+    assert second_threads == 5 * [threading.current_thread().name if is_thread_late else "curvrl-kernels"]
     assert_close(alone[0], model(torch.from_numpy(inputs)).detach().numpy(), rtol=1e-4, atol=1e-4)
 
 
