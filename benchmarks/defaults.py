@@ -12,7 +12,7 @@ OPTIMIZER = "1f80e92"
 #: The simulation behind `RobotWorlds`.
 ROBOTS = "67da8fc"
 #: Matrix completion, the climate forecast and the small studies.
-TASKS = "79a0f25"
+TASKS = "2289193"
 #: `curvrl compare`, and the reading of event files.
 COMPARE = "32d4b1d"
 #: For other libraries and fixed policies, which no change to curvrl affects.
