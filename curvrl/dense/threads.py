@@ -76,7 +76,7 @@ def run_balanced(calls: Sequence[tuple[int, Callable[[], None]]]) -> None:
 
 
 def run_parts(parts: Sequence[Callable[[], None]]) -> None:
-    """Run one function, or two that write to no common memory."""
+    """Run one function, or two that write to no common memory. If the second raises, it may be run again."""
     helper = _helper.get()
     if helper is None or len(parts) == 1 or not helper.is_alive():  # a forked child has no threads
         _run_in_turn(parts)

@@ -44,7 +44,10 @@ class Objective:
         return params.numpy().reshape(self.units.shape) * self.units
 
     def jacobian(self, table: np.ndarray) -> scipy.sparse.csr_array:
-        """The derivatives of the predictions: 1 by `r[i]` and `c[j]`, `B[j]` by `A[i]`, and so on."""
+        """The derivatives of the predictions with respect to the flat table, `(cells, table.size)`.
+
+        They are 1 for the two offsets, `B[j]` for the row's factors `A[i]`, and `A[i]` for the column's factors `B[j]`.
+        """
         derivatives = table.copy()
         derivatives[:, 0] = 1
         entries = derivatives.take(self._partner_lines, 0).ravel()
